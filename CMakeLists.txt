@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.18)
+project(ggufsmith LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR
+    "ggufsmith needs a C++17 compiler and found none. Install one, then try again:\n"
+    "  Debian, Ubuntu:  sudo apt install g++ python3-dev\n"
+    "  Fedora:          sudo dnf install gcc-c++ python3-devel\n"
+    "  macOS:           xcode-select --install")
+endif()
+enable_language(CXX)
+if(MSVC)
+  message(FATAL_ERROR "MSVC lacks the vector extensions that ggufsmith uses. Build under WSL, or with clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CPU src/ggufsmith/kernels/cpu)
+nanobind_add_module(_core NOMINSIZE ${CPU}/bindings.cpp ${CPU}/pool.cpp)
+target_link_libraries(_core PRIVATE Threads::Threads)
+
+# The kernels are built once for each instruction set, and one build is chosen at run time.
+function(add_instruction_set name)
+  string(TOUPPER ${name} upper)
+  add_library(${name} OBJECT ${CPU}/backend.cpp)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${name} PRIVATE GS_ISA=${name} GS_${upper})
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_core PRIVATE ${name})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION ggufsmith/kernels)

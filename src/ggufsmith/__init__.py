@@ -1,0 +1,36 @@
+"""Turns a Hugging Face model into a quantized GGUF file, and measures what was lost.
+
+The names in `__all__` are the public API. All else may change between releases.
+"""
+
+from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
+from ggufsmith.base.progress import show_progress
+from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.convert import convert_model
+from ggufsmith.pipeline.imatrix import ImatrixFile, compute_imatrix
+from ggufsmith.pipeline.inspect import Inspection, StoredTensor, inspect_model
+from ggufsmith.pipeline.perplexity import measure_perplexity
+from ggufsmith.pipeline.quantize import quantize_model
+from ggufsmith.pipeline.tokenize import tokenize_file
+from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
+
+__all__ = [
+    "GgufsmithError",
+    "ImatrixFile",
+    "InputError",
+    "Inspection",
+    "ModelFile",
+    "OptionError",
+    "OutputError",
+    "PlannedTensor",
+    "Score",
+    "StoredTensor",
+    "UnsupportedError",
+    "compute_imatrix",
+    "convert_model",
+    "inspect_model",
+    "measure_perplexity",
+    "quantize_model",
+    "show_progress",
+    "tokenize_file",
+]

@@ -1,0 +1,3 @@
+from ggufsmith.cli.main import main
+
+main()

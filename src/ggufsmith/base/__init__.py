@@ -1,0 +1,1 @@
+"""Errors, files, the cache and progress: nothing about models."""

@@ -1,0 +1,47 @@
+"""The errors that the library raises. Each says what is wrong, where, and what to do next."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class GgufsmithError(Exception):
+    """A refused input or a failure. `hint` says what to do about it."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class InputError(GgufsmithError):
+    """A model, imatrix or text is missing, damaged or does not fit the others."""
+
+
+class UnsupportedError(GgufsmithError):
+    """An input is sound, but uses something that ggufsmith does not implement."""
+
+
+class OptionError(GgufsmithError):
+    """An argument is invalid, or contradicts another."""
+
+
+class OutputError(GgufsmithError):
+    """An output cannot be written."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A hint that names the choices closest to a mistyped word, or else all of them."""
+    known = {choice.lower(): choice for choice in choices}
+    close = [known[match] for match in difflib.get_close_matches(word.lower(), known)]
+    return f"Did you mean {' or '.join(close)}?" if close else f"Choose from {', '.join(known.values())}."
+
+
+def listing(names: Sequence[str], most: int = 4) -> str:
+    """The first few of many names, for a one-line message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def require_at_least(least: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and value < least:
+            raise OptionError(f"{name} is {value}, but must be at least {least}", f"Raise --{name}.")

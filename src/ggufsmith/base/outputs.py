@@ -1,0 +1,82 @@
+"""Atomic output files: check, write under a temporary name, sync, rename."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ggufsmith.base.errors import OutputError
+from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.sizes import format_size
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"cannot write {path}: {error.strerror}", "Fix that, or choose another place."
+        ) from error
+
+
+def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int = 0) -> None:
+    """Refuses, before any long work, an output that cannot or must not be written."""
+    with writing(path):
+        if not path.parent.is_dir():
+            raise OutputError(f"the folder {path.parent} does not exist", "Create it, or change -o.")
+        if path.exists():
+            for source in inputs:
+                if source.exists() and path.samefile(source):
+                    raise OutputError(f"the output {path} is the input {source}", "Choose another with -o.")
+            if not path.is_file():
+                raise OutputError(f"{path} is not a regular file", "Name a file with -o.")
+            if not force:
+                raise OutputError(f"{path} already exists", "Pass --force to replace it.")
+        if not os.access(path.parent, os.W_OK):
+            raise OutputError(f"the folder {path.parent} is not writable", "Choose another with -o.")
+        free = shutil.disk_usage(path.parent).free
+    if size > free:
+        raise OutputError(
+            f"{path} needs {format_size(size)}, but its disk has {format_size(free)} free",
+            "Free some space, or choose another disk with -o.",
+        )
+
+
+class OutputFile:
+    """A file of known size, written by range from any thread."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path = path
+        self._descriptor = descriptor
+
+    def write(self, offset: int, data: bytes | Bytes) -> None:
+        view = memoryview(data if isinstance(data, bytes) else data.reshape(-1).data)
+        with writing(self._path):
+            done = 0
+            while done < len(view):
+                done += os.pwrite(self._descriptor, view[done:], offset + done)
+            if hasattr(os, "posix_fadvise"):
+                # Starts the write to disk now, beside the work, and not all at the final sync.
+                os.posix_fadvise(self._descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def atomic_output(path: Path, size: int) -> Iterator[OutputFile]:
+    """A zero-filled file that takes its name only if the block ends without an error."""
+    temporary = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
+    try:
+        with writing(path), temporary.open("xb", buffering=0) as file:
+            file.truncate(size)
+            yield OutputFile(path, file.fileno())
+            os.fsync(file.fileno())
+            temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with atomic_output(path, len(data)) as file:
+        file.write(0, data)

@@ -1,0 +1,69 @@
+"""Progress of long work. The library is silent unless `show_progress` is in force; its notes go to
+the `ggufsmith` logger."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from datetime import timedelta
+
+Advance = Callable[[float], None]
+
+log = logging.getLogger("ggufsmith")
+
+_shown = ContextVar("progress is shown", default=False)
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def show_progress() -> Iterator[None]:
+    """Within this block, long work shows its progress and the time left on standard error."""
+    token = _shown.set(True)
+    try:
+        yield
+    finally:
+        _shown.reset(token)
+
+
+def progress(title: str, total: float) -> AbstractContextManager[Advance]:
+    """One stage of work. Call what it yields with each amount done."""
+    if not _shown.get():
+        return nullcontext(lambda amount: None)
+    return _bar(title, total) if sys.stderr.isatty() else _lines(title, total)
+
+
+@contextmanager
+def _bar(title: str, total: float) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    columns = (
+        f"{title:<18}",
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _lines(title: str, total: float) -> Iterator[Advance]:
+    """For a log file: a line now and then."""
+    start = time.monotonic()
+    due, done = start + 1, 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal due, done
+        done += amount
+        now = time.monotonic()
+        if now >= due and 0 < done < total:
+            left = timedelta(seconds=round((now - start) * (total - done) / done))
+            print(f"{title}: {done / total:.0%}, {left} left", file=sys.stderr)
+            due = now + _SECONDS_BETWEEN_LINES
+
+    yield advance
+    print(f"{title}: done in {time.monotonic() - start:.1f} s", file=sys.stderr)

@@ -1,0 +1,59 @@
+"""The entry point: notes, errors, signals and exit codes."""
+
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.progress import log, show_progress
+from ggufsmith.cli.commands import commands
+from ggufsmith.cli.printing import printable
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = "warning" if record.levelno >= logging.WARNING else "note"
+        click.echo(printable(f"{kind}: {record.getMessage()}"), err=True)
+
+
+class _Stopped(BaseException):
+    """A signal, as an exception that removes partial files on its way out."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _stop(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Stopped(number)
+
+
+def _fail(message: str, hint: str) -> NoReturn:
+    click.echo(printable(f"error: {message}"), err=True)
+    if hint:
+        click.echo(printable(f"hint: {hint}"), err=True)
+    sys.exit(1)
+
+
+def main() -> None:
+    log.addHandler(_Notes())
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        with show_progress():
+            commands.main(prog_name="ggufsmith")
+    except GgufsmithError as error:
+        _fail(str(error), error.hint)
+    except MemoryError:
+        _fail("out of memory", "Lower --memory, --context or --threads.")
+    except OSError as error:
+        _fail(str(error), "Check that path and its disk.")
+    except _Stopped as stopped:
+        click.echo("stopped", err=True)
+        os._exit(128 + stopped.number)  # without waiting for a download's threads

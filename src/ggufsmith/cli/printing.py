@@ -1,0 +1,111 @@
+"""Results as text and as JSON."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ggufsmith.base.sizes import format_size
+from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.imatrix import ImatrixFile
+from ggufsmith.pipeline.inspect import Inspection, StoredTensor
+from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
+
+Rows = Iterator[tuple[str, str]]
+
+
+def printable(line: str) -> str:
+    """Text from a file must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def as_json(result: Any) -> str:
+    """Fields without a value are left out, and JSON has no word for a number that is not finite."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(result if isinstance(result, dict) else plain(asdict(result)), default=str)
+
+
+def _table(rows: Iterable[Sequence[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _tensor_cells(tensor: PlannedTensor | StoredTensor) -> list[str]:
+    return [tensor.name, " x ".join(map(str, tensor.shape)), tensor.type, f"{tensor.bytes:>13,}"]
+
+
+def _type_counts(tensors: Iterable[PlannedTensor | StoredTensor]) -> str:
+    return ", ".join(
+        f"{count} {type}" for type, count in Counter(tensor.type for tensor in tensors).most_common()
+    )
+
+
+def _score_rows(score: Score, text: str | None = None) -> Rows:
+    original = "" if score.reference_ppl is None else f" (original {score.reference_ppl:.4f})"
+    yield "perplexity", f"{score.ppl:.4f} ± {score.ppl_error:.4f}{original}"
+    if score.kld is not None:
+        yield "KL divergence", f"{score.kld:.6f} ± {score.kld_error:.6f}"
+        yield "same top token", f"{score.same_top:.1%}"
+    yield (
+        "measured on",
+        f"{score.tokens:,} tokens{f' of {text}' if text else ''}, {score.activations} activations",
+    )
+
+
+def score_text(score: Score) -> str:
+    return _table(_score_rows(score))
+
+
+def model_file_text(file: ModelFile) -> str:
+    rows = [
+        ("file" if file.written else "would write", str(file.path)),
+        ("preset", f"{file.preset} ({_type_counts(file.tensors)})"),
+        ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
+        ("bits per weight", f"{file.bpw:.2f}"),
+    ]
+    if file.calibration:
+        rows.append(("calibration", file.calibration))
+    if file.validation:
+        rows += _score_rows(file.validation, file.validation_text)
+    if file.written:
+        return _table(rows)
+    plan = [[*_tensor_cells(tensor), tensor.reason] for tensor in file.tensors]
+    return _table([["tensor", "shape", "type", f"{'bytes':>13}", "reason"], *plan]) + "\n\n" + _table(rows)
+
+
+def imatrix_text(file: ImatrixFile) -> str:
+    rows = [
+        ("file", str(file.path)),
+        ("entries", str(file.entries)),
+        ("text", f"{file.chunks} chunks of {file.chunk_size} tokens from {', '.join(file.datasets)}"),
+    ]
+    if file.experts:
+        rows.append(("expert coverage", f"{file.experts_seen} of {file.experts} matrices saw tokens"))
+    return _table(rows)
+
+
+def inspection_text(found: Inspection) -> str:
+    def brief(value: Any) -> str:
+        text = f"[{value['items']:,} items]" if isinstance(value, dict) else str(value)
+        return text if len(text) <= 70 else f"{text[:67]}..."
+
+    summary = [
+        ("architecture", found.architecture or "none"),
+        ("preset", f"{found.preset or 'none'} ({_type_counts(found.tensors)})"),
+        ("parameters", f"{found.parameters:,}"),
+        ("tensor data", f"{format_size(found.size)} at {found.bpw:.2f} bits per weight"),
+    ]
+    metadata = [(key, brief(value)) for key, value in found.metadata.items()]
+    return "\n\n".join(
+        [_table(summary), _table(metadata), _table(map(_tensor_cells, found.tensors))]
+    ).rstrip()

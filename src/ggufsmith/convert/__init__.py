@@ -1,0 +1,1 @@
+"""A checkpoint seen as a lazy weight source in GGUF layout."""

@@ -1,0 +1,98 @@
+"""Opens a Hugging Face checkpoint as a weight source. Nothing in it is ever run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gguf import size_label
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.families import family_of_config
+from ggufsmith.arch.family import Family
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.inputs import read_json
+from ggufsmith.convert.hub import HubModel
+from ggufsmith.convert.mapping import map_tensors, pad_rows
+from ggufsmith.convert.weight_files import hub_weights, read_weights
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.tokenizer.huggingface import TOKENIZER_FILES, read_vocabulary
+from ggufsmith.tokenizer.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Repairs:
+    """What the user has agreed to, for a checkpoint that would otherwise be refused."""
+
+    split_rule: str | None = None
+    pad_embeddings: bool = False
+
+
+def _fetch(model: Path | HubModel) -> Path:
+    return model if isinstance(model, Path) else model.download(["config.json", *TOKENIZER_FILES])
+
+
+def checkpoint_vocabulary(model: Path | HubModel) -> Vocabulary:
+    """The tokenizer alone, whatever the model's family."""
+    folder = _fetch(model)
+    path = folder / "config.json"
+    return read_vocabulary(folder, read_json(path) if path.exists() else {}, 0)
+
+
+def _read_config(folder: Path, label: str) -> tuple[Family, Config]:
+    if not (folder / "config.json").exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        raise InputError(
+            f"{label} " + ("holds an adapter, not a model" if is_adapter else "has no config.json"),
+            "Merge it into its base model first."
+            if is_adapter
+            else "Give a checkpoint's folder, or a GGUF file itself.",
+        )
+    config = Config(f"{label}/config.json", read_json(folder / "config.json"))
+    family = family_of_config(config)
+    if packing := config.section("quantization_config"):
+        raise UnsupportedError(
+            f"{label} is already quantized, by {packing.get('quant_method', 'an unnamed method')}",
+            "Start from the model's 16-bit weights.",
+        )
+    return family, Config(config.label, {**family.defaults, **config.values})
+
+
+def open_checkpoint(model: Path | HubModel, repairs: Repairs) -> WeightSource:
+    folder = _fetch(model)
+    label = str(model) if isinstance(model, Path) else model.id
+    family, config = _read_config(folder, label)
+    keys = family.keys(config)
+    rows = config.count("vocab_size")
+    vocabulary = read_vocabulary(folder, config.values, rows, repairs.split_rule)
+    tokens = len(vocabulary.tokens)
+
+    metadata = Metadata()
+    metadata.put("general.architecture", family.name)
+    metadata.put("general.type", "model")
+    for key, value in {**keys, "vocab_size": tokens}.items():
+        metadata.put(f"{family.name}.{key}", value)
+    stored = read_weights(folder) if isinstance(model, Path) else hub_weights(model, folder)
+    tensors = map_tensors(family, config, replace(family.settings(metadata), vocabulary=rows), stored)
+
+    if tokens > rows:
+        if not repairs.pad_embeddings:
+            raise InputError(
+                f"the token {vocabulary.tokens[rows]!r} has the id {rows}, but {label} has {rows} embedding rows",
+                "Resize the model's embeddings, or pass --pad-embeddings to add untrained rows.",
+            )
+        for name in tensors.keys() & {Role.EMBEDDING.tensor(), Role.OUTPUT.tensor()}:
+            tensors[name] = pad_rows(tensors[name], tokens)
+
+    # A folder's name is no part of a model, so only the Hub gives one.
+    size = size_label(sum(tensor.weights for tensor in tensors.values()), 0, 0, 0)
+    name = f"{family.model_type} {size}" if isinstance(model, Path) else model.id.rpartition("/")[2]
+    metadata.put("general.name", name)
+    metadata.put("general.size_label", size)
+    metadata |= vocabulary.to_metadata()
+    files = tuple(
+        path
+        for path in folder.iterdir()
+        if path.suffix in (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt")
+    )
+    return WeightSource(label, metadata, tensors, files)

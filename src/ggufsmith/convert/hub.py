@@ -1,0 +1,61 @@
+"""Models on the Hugging Face Hub. Only the files that conversion reads are downloaded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class HubModel:
+    id: str
+    revision: str | None
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise InputError(
+                f"{self.id} is a gated model",
+                f"Accept its terms at https://huggingface.co/{self.id}, then run `hf auth login`.",
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise InputError(f"{self.id} has no revision {self.revision}", "Check --revision.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise InputError(
+                f"{self.id} is not a file, a folder or a model on the Hub",
+                "Check the spelling. For a private model, run `hf auth login`.",
+            ) from error
+        except Exception as error:  # the HTTP client differs between versions, and so do its errors
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self.id} is not a file or a folder, and cannot be fetched from the Hub: {cause}",
+                "Check the name, the network and the free disk space.",
+            ) from error
+
+    def download(self, patterns: Sequence[str]) -> Path:
+        """The folder of the snapshot, with those of the files that the model has."""
+        from huggingface_hub import snapshot_download
+
+        with self._asking():
+            return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=list(patterns)))
+
+    def list_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]] | None:
+        """Each tensor's dtype and shape, from the files' headers alone. None without safetensors."""
+        from huggingface_hub import errors, get_safetensors_metadata
+
+        with self._asking():
+            try:
+                files = get_safetensors_metadata(self.id, revision=self.revision).files_metadata
+            except errors.NotASafetensorsRepoError:
+                return None
+        return {
+            name: (info.dtype, tuple(info.shape))
+            for file in files.values()
+            for name, info in file.tensors.items()
+        }

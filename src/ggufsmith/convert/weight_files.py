@@ -1,0 +1,172 @@
+"""A checkpoint's weight files, as lazy tensors under their own names."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Bytes, InputFile, read_json, refuse_stand_in
+from ggufsmith.convert.hub import HubModel
+from ggufsmith.formats.blocks import TYPES
+from ggufsmith.formats.source import Layout, Tensor, stored_tensor
+
+# In the order in which transformers looks for them.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of any dtype. Only one that is used must be a float."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    open: Callable[[Layout], Tensor]
+
+    def tensor(self, name: str) -> Tensor:
+        if self.dtype not in _TORCH_DTYPES.values():
+            raise UnsupportedError(
+                f"{name} is stored as {self.dtype}", "Start from weights in float32, float16 or bfloat16."
+            )
+        return self.open(Layout(self.shape, TYPES[self.dtype]))
+
+
+def _shard_names(entry: Path) -> list[str]:
+    if entry.suffix != ".json":
+        return [entry.name]
+    names = read_json(entry).get("weight_map")
+    if not isinstance(names, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in names.values()
+    ):
+        raise InputError(f"{entry} does not map tensors to files in its own folder", "Save the model again.")
+    return sorted(set(names.values()))
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    for entry in _ENTRY_POINTS:
+        if (folder / entry).exists():
+            return [folder / name for name in _shard_names(folder / entry)]
+    return []
+
+
+def read_weights(folder: Path) -> dict[str, Stored]:
+    paths = weight_paths(folder)
+    if not paths:
+        raise InputError(
+            f"{folder} has no model.safetensors or pytorch_model.bin, and no index of shards", DOWNLOAD_AGAIN
+        )
+    tensors: dict[str, Stored] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"the shard {path} is missing", DOWNLOAD_AGAIN)
+        refuse_stand_in(path)
+        shard = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        if repeated := tensors.keys() & shard.keys():
+            raise InputError(f"{path} repeats {min(repeated)} from another shard", "Save the model again.")
+        tensors |= shard
+    return tensors
+
+
+def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
+    """Weights that are downloaded when one is first read, so that a dry run or a refusal costs nothing."""
+
+    @cache
+    def download() -> dict[str, Stored]:
+        for entry in _ENTRY_POINTS:
+            if (model.download([entry]) / entry).exists():
+                model.download(_shard_names(folder / entry))
+                break
+        return read_weights(folder)
+
+    cached = weight_paths(folder)
+    if cached and all(path.exists() for path in cached):
+        return read_weights(folder)
+    listed = model.list_tensors()
+    if listed is None:
+        return download()
+    downloading = Lock()
+
+    def open_later(name: str, layout: Layout) -> Tensor:
+        def read(start: int, stop: int) -> Bytes:
+            with downloading:
+                tensor = download()[name].tensor(name)
+            return tensor.read(start, stop)
+
+        return Tensor(layout.shape, layout.type, read)
+
+    return {name: Stored(dtype, shape, partial(open_later, name)) for name, (dtype, shape) in listed.items()}
+
+
+def _read_safetensors(path: Path) -> dict[str, Stored]:
+    from safetensors import SafetensorError, safe_open
+
+    file = InputFile(path)
+    try:
+        with safe_open(path, "numpy") as checked:
+            names = checked.keys()
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is cut short or damaged: {error}", DOWNLOAD_AGAIN) from error
+    length = int(file.read(0, 8).view("<u8")[0])
+    header = json.loads(file.read(8, length).tobytes())
+    return {
+        name: Stored(
+            header[name]["dtype"],
+            tuple(header[name]["shape"]),
+            partial(stored_tensor, file, 8 + length + header[name]["data_offsets"][0]),
+        )
+        for name in names
+    }
+
+
+def _read_pickle(path: Path) -> dict[str, Stored]:
+    """`weights_only` runs no code from the file. A zip checkpoint is only listed here, and its tensors
+    are read from their places in it; one from before torch 1.6 has to be loaded whole."""
+    import torch
+
+    @cache
+    def load(device: str) -> dict[str, Any]:
+        try:
+            content = torch.load(
+                path, map_location=device, weights_only=True, mmap=is_zip and device == "cpu"
+            )
+            return {name: value.detach() for name, value in content.items()}
+        except Exception as error:  # a damaged pickle can fail in any way
+            raise InputError(
+                f"{path} is damaged, or holds more than plain tensors ({type(error).__name__})",
+                f"ggufsmith runs no code from a checkpoint. {DOWNLOAD_AGAIN}",
+            ) from error
+
+    def open_tensor(name: str, layout: Layout) -> Tensor:
+        listed = tensors[name]
+        offset = getattr(listed.untyped_storage(), "_checkpoint_offset", None)
+        if offset is not None and listed.is_contiguous():
+            return stored_tensor(file, offset + listed.storage_offset() * layout.type.bytes, layout)
+
+        def read(start: int, stop: int) -> Bytes:
+            rows = load("cpu")[name].reshape(-1, layout.columns)[start:stop]
+            return np.array(rows.contiguous().view(torch.uint8).numpy())
+
+        return Tensor(layout.shape, layout.type, read)
+
+    file, is_zip = InputFile(path), zipfile.is_zipfile(path)
+    tensors = load("meta" if is_zip else "cpu")
+    return {
+        name: Stored(
+            _TORCH_DTYPES.get(str(value.dtype), str(value.dtype)),
+            tuple(value.shape),
+            partial(open_tensor, name),
+        )
+        for name, value in tensors.items()
+    }

@@ -1,0 +1,1 @@
+"""Block types, tensor roles, plans, and the GGUF and imatrix files."""

@@ -1,0 +1,82 @@
+"""Writes a GGUF file whose layout is known in advance, taking rows in any order."""
+
+import struct
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.outputs import atomic_output
+from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
+from ggufsmith.formats.source import Layout
+
+MAGIC = b"GGUF"
+ALIGNMENT = 32
+
+WriteRows = Callable[[str, int, Bytes], None]
+
+
+def aligned(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+def _string(text: str) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    return len(data).to_bytes(8, "little") + data
+
+
+def _value(value: Value) -> bytes:
+    if isinstance(value.data, list):
+        items, prefix = value.data, struct.pack("<IIQ", Kind.ARRAY, value.kind, len(value.data))
+    else:
+        items, prefix = [value.data], struct.pack("<I", value.kind)
+    if value.kind == Kind.STRING:
+        return prefix + b"".join(map(_string, items))
+    return prefix + np.array(items, DTYPES[value.kind]).tobytes()
+
+
+class GgufLayout:
+    """The header of a file, where each tensor goes, and the file's exact size."""
+
+    def __init__(self, metadata: Metadata, tensors: Mapping[str, Layout]) -> None:
+        alignment = metadata.read("general.alignment", int, ALIGNMENT)
+        parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+        parts += [_string(key) + _value(value) for key, value in metadata.items()]
+        offsets, end = {}, 0
+        for name, tensor in tensors.items():
+            rank = len(tensor.shape)
+            parts += [
+                _string(name),
+                struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type.id, end),
+            ]
+            offsets[name] = end
+            end += aligned(tensor.bytes, alignment)
+        self.tensors = tensors
+        self.header = b"".join(parts)
+        start = aligned(len(self.header), alignment)
+        self.offsets = {name: start + offset for name, offset in offsets.items()}
+        self.size = start + end
+
+
+@contextmanager
+def gguf_writer(path: Path, layout: GgufLayout) -> Iterator[WriteRows]:
+    """Yields write(tensor, first_row, rows). The file appears only once every row is written."""
+    missing = {name: tensor.rows for name, tensor in layout.tensors.items()}
+    counting = threading.Lock()
+    with atomic_output(path, layout.size) as file:
+
+        def write(name: str, start: int, rows: Bytes) -> None:
+            tensor = layout.tensors[name]
+            if rows.shape[1] != tensor.row_bytes or not 0 <= start <= tensor.rows - len(rows):
+                raise ValueError(f"rows of shape {rows.shape} do not fit {name} at row {start}")
+            file.write(layout.offsets[name] + start * tensor.row_bytes, rows)
+            with counting:
+                missing[name] -= len(rows)
+
+        file.write(0, layout.header)
+        yield write
+        if unfinished := [name for name, rows in missing.items() if rows]:
+            raise ValueError(f"{unfinished[0]} was not written exactly once")

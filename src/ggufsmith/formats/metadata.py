@@ -1,0 +1,59 @@
+"""Typed GGUF metadata. llama.cpp checks each key's exact type, so values keep theirs."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from gguf import GGUFValueType as Kind
+
+from ggufsmith.base.errors import InputError
+
+__all__ = ["DTYPES", "Kind", "Metadata", "Value"]
+
+T = TypeVar("T")
+
+DTYPES: dict[Kind, np.dtype[Any]] = {
+    kind: np.dtype(kind.name.lower()).newbyteorder("<")
+    for kind in Kind
+    if kind not in (Kind.STRING, Kind.ARRAY)
+}
+
+_USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A Python scalar of that kind, or a list of them."""
+
+    kind: Kind
+    data: Any
+
+
+class Metadata(dict[str, Value]):
+    def put(self, key: str, data: bool | int | float | str) -> None:
+        """Stores a scalar as the kind that llama.cpp expects of counts, reals, flags and texts."""
+        self[key] = Value(_USUAL_KINDS[type(data)], float(np.float32(data)) if type(data) is float else data)
+
+    def find(self, key: str, expected: type[T]) -> T | None:
+        if key not in self:
+            return None
+        data = self[key].data
+        if not isinstance(data, expected):
+            raise InputError(
+                f"the metadata key {key} is of type {type(data).__name__}, not {expected.__name__}",
+                "Convert the model again.",
+            )
+        return data
+
+    def read(self, key: str, expected: type[T], default: T | None = None) -> T:
+        """Without a default, the key is required."""
+        data = self.find(key, expected)
+        if data is not None:
+            return data
+        if default is None:
+            raise InputError(f"the metadata lacks the key {key}", "Convert the model again.")
+        return default
+
+    @property
+    def architecture(self) -> str:
+        return self.read("general.architecture", str)

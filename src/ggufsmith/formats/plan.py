@@ -1,0 +1,26 @@
+"""The type of every tensor of an output, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ggufsmith.formats.source import Layout
+
+
+@dataclass(frozen=True)
+class Choice(Layout):
+    reason: str
+    needs_imatrix: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tensors in file order. `preset` and `file_type` are what other programs call the file."""
+
+    preset: str
+    file_type: int
+    tensors: Mapping[str, Choice]
+
+
+def bits_per_weight(tensors: Mapping[str, Layout]) -> float:
+    weights = sum(tensor.weights for tensor in tensors.values())
+    return 8 * sum(tensor.bytes for tensor in tensors.values()) / weights if weights else 0.0

@@ -1,0 +1,95 @@
+"""A model's weights as lazy tensors in GGUF layout, wherever they are stored."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import Bytes, Floats, InputFile
+from ggufsmith.formats.blocks import F32, BlockType
+from ggufsmith.formats.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shape in numpy's order, and a type. Rows run on through all leading dimensions."""
+
+    shape: tuple[int, ...]
+    type: BlockType
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def matrices(self) -> int:
+        """The number of experts, or 1."""
+        return math.prod(self.shape[:-2])
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.type.row_bytes(self.columns)
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def tiles(self, weights: int = 1 << 20) -> Iterator[tuple[int, int]]:
+        """Row ranges of about that many weights, each within one matrix."""
+        height = self.rows // self.matrices
+        step = max(1, weights // self.columns // 32) * 32
+        for top in range(0, self.rows, height):
+            for start in range(top, top + height, step):
+                yield start, min(start + step, top + height)
+
+
+@dataclass(frozen=True)
+class Tensor(Layout):
+    """`read(start, stop)` gives those rows as [rows, row_bytes], and is safe from any thread."""
+
+    read: Callable[[int, int], Bytes]
+
+    def read_all(self) -> Bytes:
+        return self.read(0, self.rows)
+
+
+def stored_tensor(file: InputFile, offset: int, layout: Layout) -> Tensor:
+    size = layout.row_bytes
+
+    def read(start: int, stop: int) -> Bytes:
+        return file.read(offset + start * size, (stop - start) * size).reshape(-1, size)
+
+    return Tensor(layout.shape, layout.type, read)
+
+
+def constant_tensor(values: Floats) -> Tensor:
+    rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
+    return Tensor(values.shape, F32, lambda start, stop: rows[start:stop].copy())
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads."""
+
+    label: str
+    metadata: Metadata
+    tensors: Mapping[str, Tensor]
+    files: tuple[Path, ...]
+
+
+def not_finite(source: WeightSource, name: str) -> InputError:
+    return InputError(
+        f"{name} in {source.label} has values that are NaN or infinite",
+        "The weights are damaged, or training diverged. Use another copy or an earlier checkpoint.",
+    )

@@ -1,0 +1,1 @@
+"""The compiled core, and the operations that layers are written over."""

@@ -1,0 +1,130 @@
+// Formats whose stored codes index a codebook: 16 levels, or a grid of 4- or 8-weight entries.
+
+GS_FN void look_up_nibbles(Bytes p, Codebook levels, GS_LOCAL Group& out) {
+    for (int i = 0; i < 16; i++) {
+        out.code[i] = levels[p[i] & 15];
+        out.code[i + 16] = levels[p[i] >> 4];
+    }
+}
+
+struct MXFP4 : Format<32, 17, 32, -12, 12> {
+    static GS_FN void unpack(Bytes b, int, Codebook levels, GS_LOCAL Group& out) {
+        // 2^(e - 128), since the levels are doubled. The two smallest are subnormal.
+        union { unsigned bits; float value; } d = {b[0] < 2 ? 0x200000u << b[0] : (b[0] - 1u) << 23};
+        set_scales(out, d.value);
+        look_up_nibbles(b + 1, levels, out);
+    }
+};
+
+struct IQ4_NL : Format<32, 18, 32, -127, 113> {
+    static GS_FN void unpack(Bytes b, int, Codebook levels, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        look_up_nibbles(b + 2, levels, out);
+    }
+};
+
+struct IQ4_XS : Format<256, 136, 32, -127, 113> {
+    static GS_FN void unpack(Bytes b, int g, Codebook levels, GS_LOCAL Group& out) {
+        int scale = (nibble(b + 4, g) | int(load16(b + 2) >> (2 * g) & 3) << 4) - 32;
+        set_scales(out, load_half(b), scale, scale);
+        look_up_nibbles(b + 8 + 16 * g, levels, out);
+    }
+};
+
+// Copies a grid entry of N magnitudes to the group's slot k.
+template <int N>
+GS_FN void copy_entry(Codebook grid, int entry, int k, GS_LOCAL Group& out) {
+    for (int i = 0; i < N; i++) out.code[N * k + i] = grid[N * entry + i];
+}
+
+GS_FN void apply_signs(unsigned signs, GS_LOCAL Group& out) {
+    for (int i = 0; i < 32; i++) out.code[i] = (signs >> i & 1) != 0 ? -out.code[i] : out.code[i];
+}
+
+// Four runs of seven sign bits, each completed by the bit that makes its parity even.
+GS_FN unsigned complete_signs(unsigned bits) {
+    unsigned spread = (bits & 0x7f) | (bits << 1 & 0x7f00) | (bits << 2 & 0x7f0000) | (bits << 3 & 0x7f000000);
+    unsigned parity = spread ^ spread >> 4;
+    parity ^= parity >> 2;
+    parity ^= parity >> 1;
+    return spread | (parity & 0x01010101) << 7;
+}
+
+GS_FN void set_odd_scales(GS_LOCAL Group& out, float d, int first, int second) {
+    set_scales(out, d, 2 * first + 1, 2 * second + 1);
+}
+
+struct IQ2_XXS : Format<256, 66, 32, -43, 43> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        Bytes p = b + 2 + 8 * g;
+        set_odd_scales(out, load_half(b) * 0.125f, p[7] >> 4, p[7] >> 4);
+        for (int k = 0; k < 4; k++) copy_entry<8>(grid, p[k], k, out);
+        apply_signs(complete_signs(load32(p + 4)), out);
+    }
+};
+
+struct IQ2_XS : Format<256, 74, 16, -43, 43> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        set_odd_scales(out, load_half(b) * 0.125f, b[66 + g] & 15, b[66 + g] >> 4);
+        unsigned signs = 0;
+        for (int k = 0; k < 4; k++) {
+            unsigned word = load16(b + 2 + 8 * g + 2 * k);
+            copy_entry<8>(grid, word & 511, k, out);
+            signs |= word >> 9 << (7 * k);
+        }
+        apply_signs(complete_signs(signs), out);
+    }
+};
+
+struct IQ2_S : Format<256, 82, 16, -43, 43> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        set_odd_scales(out, load_half(b) * 0.125f, b[74 + g] & 15, b[74 + g] >> 4);
+        for (int k = 0; k < 4; k++)
+            copy_entry<8>(grid, b[2 + 4 * g + k] | (b[66 + g] >> (2 * k) & 3) << 8, k, out);
+        apply_signs(load32(b + 34 + 4 * g), out);
+    }
+};
+
+struct IQ3_XXS : Format<256, 98, 32, -62, 62> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        unsigned word = load32(b + 66 + 4 * g);
+        set_odd_scales(out, load_half(b) * 0.25f, word >> 28, word >> 28);
+        for (int k = 0; k < 8; k++) copy_entry<4>(grid, b[2 + 8 * g + k], k, out);
+        apply_signs(complete_signs(word), out);
+    }
+};
+
+struct IQ3_S : Format<256, 110, 32, -15, 15> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        set_odd_scales(out, load_half(b), nibble(b + 106, g), nibble(b + 106, g));
+        for (int k = 0; k < 8; k++)
+            copy_entry<4>(grid, b[2 + 8 * g + k] | (b[66 + g] >> k & 1) << 8, k, out);
+        apply_signs(load32(b + 74 + 4 * g), out);
+    }
+};
+
+// IQ1's entries of -1, 0 and 1 are shifted by an eighth either way, so its codes count eighths.
+GS_FN void copy_shifted_entry(Codebook grid, int entry, bool down, int k, GS_LOCAL Group& out) {
+    for (int i = 0; i < 8; i++) out.code[8 * k + i] = 8 * grid[8 * entry + i] + (down ? -1 : 1);
+}
+
+struct IQ1_S : Format<256, 50, 32, -9, 9> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        unsigned word = load16(b + 34 + 2 * g);
+        set_odd_scales(out, load_half(b) * 0.125f, word >> 12 & 7, word >> 12 & 7);
+        for (int k = 0; k < 4; k++)
+            copy_shifted_entry(grid, b[2 + 4 * g + k] | (word >> (3 * k) & 7) << 8, word >> 15 != 0, k, out);
+    }
+};
+
+struct IQ1_M : Format<256, 56, 16, -9, 9> {
+    static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
+        unsigned d = b[49] >> 4 | (b[51] & 0xf0) | (b[53] & 0xf0) << 4 | (b[55] & 0xf0) << 8;
+        unsigned scales = load16(b + 48 + g / 2 * 2) >> (g % 2 * 6);
+        set_odd_scales(out, half_to_float(d) * 0.125f, scales & 7, scales >> 3 & 7);
+        for (int k = 0; k < 4; k++) {
+            int high = nibble(b + 32, 4 * g + k);
+            copy_shifted_entry(grid, b[4 * g + k] | (high & 7) << 8, high >= 8, k, out);
+        }
+    }
+};

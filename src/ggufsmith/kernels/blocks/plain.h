@@ -1,0 +1,76 @@
+// Formats with one scale for the whole block.
+
+GS_FN void add_fifth_bits(unsigned bits, GS_LOCAL Group& out) {
+    for (int i = 0; i < 32; i++) out.code[i] += (bits >> i & 1) << 4;
+}
+
+struct Q4_0 : Format<32, 18, 32, -8, 7> {
+    static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        split_nibbles(b + 2, -8, out);
+    }
+};
+
+struct Q4_1 : Format<32, 20, 32, 0, 15, true> {
+    static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        set_mins(out, -load_half(b + 2));
+        split_nibbles(b + 4, 0, out);
+    }
+};
+
+struct Q5_0 : Format<32, 22, 32, -16, 15> {
+    static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        split_nibbles(b + 6, -16, out);
+        add_fifth_bits(load32(b + 2), out);
+    }
+};
+
+struct Q5_1 : Format<32, 24, 32, 0, 31, true> {
+    static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        set_mins(out, -load_half(b + 2));
+        split_nibbles(b + 8, 0, out);
+        add_fifth_bits(load32(b + 4), out);
+    }
+};
+
+struct Q8_0 : Format<32, 34, 32, -128, 127> {
+    static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        for (int i = 0; i < 32; i++) out.code[i] = (signed char)b[2 + i];
+    }
+};
+
+struct Q1_0 : Format<128, 18, 32, -1, 1> {
+    static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        unsigned bits = load32(b + 2 + 4 * g);
+        for (int i = 0; i < 32; i++) out.code[i] = int(bits >> i & 1) * 2 - 1;
+    }
+};
+
+// A byte is a base-3 fraction of up to five digits: 32 bytes hold weights 0..159, 16 more hold
+// 160..239, and the last four hold the rest.
+struct TQ1_0 : Format<256, 54, 32, -1, 1> {
+    static GS_FN void digits(Bytes p, int count, int place, GS_LOCAL signed char* code) {
+        int power = 1;
+        for (int i = 0; i < place; i++) power *= 3;
+        for (int i = 0; i < count; i++) code[i] = ((p[i] * power & 255) * 3 >> 8) - 1;
+    }
+    static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b + 52));
+        if (g < 5) return digits(b, 32, g, out.code);
+        digits(b + 32, 16, 2 * (g - 5), out.code);
+        if (g < 7) return digits(b + 32, 16, 2 * (g - 5) + 1, out.code + 16);
+        for (int place = 0; place < 4; place++) digits(b + 48, 4, place, out.code + 16 + 4 * place);
+    }
+};
+
+struct TQ2_0 : Format<256, 66, 32, -1, 2> {
+    static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b + 64));
+        for (int i = 0; i < 32; i++) out.code[i] = (b[g / 4 * 32 + i] >> (g % 4 * 2) & 3) - 1;
+    }
+};

@@ -1,0 +1,37 @@
+// Compiled once for each instruction set, with GS_ISA as its name. All but the table at the end has
+// internal linkage, and no standard-library template is used, so the linker cannot mix two builds.
+#include "backend.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+#ifdef GS_TUNE
+extern "C" float tune[32];
+#define TUNE(i, d) (tune[i] == tune[i] ? tune[i] : float(d))
+#else
+#define TUNE(i, d) float(d)
+#endif
+
+namespace gs::GS_ISA {
+namespace {
+#include "simd.h"
+#include "../blocks/formats.h"
+#include "../encoders/encoders.h"
+#include "decode.h"
+#include "encode.h"
+#include "rowwise.h"
+#include "matmul_float.h"
+#include "matmul_int8.h"
+#include "attention.h"
+}  // namespace
+
+#define GS_QUOTED(name) #name
+#define GS_NAME(name) GS_QUOTED(name)
+
+extern const Backend backend = {
+    GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, rms_norm, rope, swiglu, softmax, mix, add_squares,
+};
+
+}  // namespace gs::GS_ISA

@@ -1,0 +1,72 @@
+// The boundary between the bindings and the kernels, which are compiled once for each instruction
+// set. Only plain data crosses it, so no inline function can be shared between two such builds.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+namespace gs {
+
+enum : int { F32 = 0, F16 = 1, BF16 = 30 };
+
+class Pool;
+
+// Runs task(context, 0 .. count - 1) on the pool's threads.
+void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void* context);
+
+// A 64-byte aligned buffer that the calling thread keeps until its next call for the same slot.
+enum class Scratch { task, call };
+void* scratch(Scratch slot, size_t bytes);
+
+// A format's codebook, and for a grid the program that searches it.
+struct Tables {
+    const signed char* codebook;
+    const short* search;
+};
+
+struct Matrix {
+    int type;
+    const unsigned char* data;
+    int64_t rows, columns, row_bytes;
+    Tables tables;
+};
+
+// Output row i is weights[m] times input row token[i], for offsets[m] <= i < offsets[m + 1].
+struct Matmul {
+    Matrix weights;  // the first of `matrices` that follow each other
+    int64_t matrices;
+    const float* input;
+    int64_t input_rows;
+    const int64_t *offsets, *token;  // no `token` means token[i] = i
+    bool round_input;
+    float* output;
+};
+
+// Causal attention of the queries at positions start .. start + tokens over the keys before them.
+struct Attention {
+    const float* queries;        // [sequences, tokens, heads, key_size]
+    const unsigned char* keys;   // [sequences, kv_heads, capacity, key_size]
+    const unsigned char* values; // [sequences, kv_heads, capacity, value_size]
+    int cache_type;
+    int64_t sequences, tokens, heads, kv_heads, capacity, key_size, value_size, start;
+    float scale;
+    float* output;  // [sequences, tokens, heads, value_size]
+};
+
+struct Backend {
+    const char* name;
+    // Bytes in a row of that many columns, or 0 for an unknown type or a partial block.
+    int64_t (*row_bytes)(int type, int64_t columns);
+    // Rewrites a matrix in another type. Returns its largest magnitude, which is not finite if a value is not.
+    float (*encode)(const Matrix& source, int type, Tables tables, const float* importance, unsigned char* out);
+    void (*decode)(const Matrix& source, float* out);
+    void (*matmul)(Pool&, const Matmul&);
+    void (*attention)(Pool&, const Attention&);
+    void (*rms_norm)(Pool&, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out);
+    void (*rope)(Pool&, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out);
+    void (*swiglu)(Pool&, const float* gate, const float* up, int64_t rows, int64_t columns, float* out);
+    void (*softmax)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
+    void (*mix)(Pool&, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out);
+    void (*add_squares)(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums);
+};
+
+}  // namespace gs

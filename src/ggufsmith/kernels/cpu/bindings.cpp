@@ -1,0 +1,171 @@
+// The Python face of the core. Every size is checked here, so the kernels check none.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "dispatch.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace gs;
+
+namespace {
+
+template <class T, int Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
+template <int Dims> using In = Array<const float, Dims>;
+template <int Dims> using Out = Array<float, Dims>;
+using Rows = Array<const int64_t, 1>;
+
+void require(bool holds, const char* what) {
+    if (!holds) throw std::invalid_argument(what);
+}
+
+template <class A>
+bool has_shape(const A& array, std::initializer_list<size_t> shape) {
+    return std::equal(shape.begin(), shape.end(), array.shape_ptr(), [](size_t a, int64_t b) { return int64_t(a) == b; });
+}
+
+template <class A>
+void require_below(const A& indices, size_t limit) {
+    auto inside = [=](int64_t i) { return i >= 0 && size_t(i) < limit; };
+    require(std::all_of(indices.data(), indices.data() + indices.size(), inside), "a row index is out of range");
+}
+
+// A block type with the tables that kernels/codebooks.py made for it.
+struct Type {
+    int id;
+    std::vector<signed char> codebook;
+    std::vector<short> search;
+    Tables tables() const { return {codebook.data(), search.data()}; }
+};
+
+const Backend& backend_named(const std::string& name) {
+    for (const Backend* backend : usable_backends())
+        if (name == backend->name) return *backend;
+    throw std::invalid_argument("this processor has no instruction set named " + name);
+}
+
+void check_signals() {
+    nb::gil_scoped_acquire held;
+    if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+struct Core {
+    const Backend& kernels;
+    Pool pool;
+
+    Core(const std::string& name, int threads) : kernels(backend_named(name)), pool(threads, check_signals) {}
+
+    Matrix matrix(const Type& type, const uint8_t* data, size_t rows, size_t columns, size_t row_bytes) const {
+        require(row_bytes > 0 && kernels.row_bytes(type.id, columns) == int64_t(row_bytes), "rows do not fit their type");
+        return {type.id, data, int64_t(rows), int64_t(columns), int64_t(row_bytes), type.tables()};
+    }
+
+    float encode(const Type& from, Array<const uint8_t, 2> data, size_t columns, const Type& to,
+                 std::optional<In<1>> importance, Array<uint8_t, 2> out) {
+        Matrix source = matrix(from, data.data(), data.shape(0), columns, data.shape(1));
+        matrix(to, out.data(), out.shape(0), columns, out.shape(1));
+        require(out.shape(0) == data.shape(0) && (!importance || importance->size() == columns), "shapes disagree");
+        return kernels.encode(source, to.id, to.tables(), importance ? importance->data() : nullptr, out.data());
+    }
+
+    void decode(const Type& type, Array<const uint8_t, 2> data, Out<2> out) {
+        require(out.shape(0) == data.shape(0), "shapes disagree");
+        kernels.decode(matrix(type, data.data(), data.shape(0), out.shape(1), data.shape(1)), out.data());
+    }
+
+    void matmul(const Type& type, Array<const uint8_t, 3> weights, In<2> x, Rows offsets, std::optional<Rows> token,
+                bool round_input, Out<2> out) {
+        const size_t matrices = weights.shape(0), outputs = token ? token->size() : x.shape(0);
+        require(has_shape(out, {outputs, weights.shape(1)}) && offsets.size() == matrices + 1, "shapes disagree");
+        require(offsets(0) == 0 && size_t(offsets(matrices)) == outputs &&
+                std::is_sorted(offsets.data(), offsets.data() + matrices + 1), "offsets must rise from 0 to the row count");
+        if (token) require_below(*token, x.shape(0));
+        kernels.matmul(pool, {matrix(type, weights.data(), weights.shape(1), x.shape(1), weights.shape(2)),
+                              int64_t(matrices), x.data(), int64_t(x.shape(0)), offsets.data(),
+                              token ? token->data() : nullptr, round_input, out.data()});
+    }
+
+    void attention(In<4> q, Array<const uint8_t, 4> k, Array<const uint8_t, 4> v, int type, size_t start, float scale, Out<4> out) {
+        const size_t sequences = q.shape(0), tokens = q.shape(1), heads = q.shape(2), kv_heads = k.shape(1), capacity = k.shape(2);
+        require(type == F32 || type == F16, "the cache must be F32 or F16");
+        require(kv_heads > 0 && heads % kv_heads == 0 && start <= capacity && tokens <= capacity - start &&
+                has_shape(k, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, q.shape(3)))}) &&
+                has_shape(v, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, out.shape(3)))}) &&
+                has_shape(out, {sequences, tokens, heads}), "shapes disagree");
+        kernels.attention(pool, {q.data(), k.data(), v.data(), type, int64_t(sequences), int64_t(tokens), int64_t(heads),
+                                 int64_t(kv_heads), int64_t(capacity), int64_t(q.shape(3)), int64_t(out.shape(3)),
+                                 int64_t(start), scale, out.data()});
+    }
+
+    void rms_norm(In<2> x, In<1> gain, float epsilon, Out<2> out) {
+        require(gain.size() == x.shape(1) && out.size() == x.size(), "shapes disagree");
+        kernels.rms_norm(pool, x.data(), gain.data(), epsilon, x.shape(0), x.shape(1), out.data());
+    }
+
+    void rope(In<4> x, In<3> turns, Out<4> out) {
+        require(x.shape(3) % 2 == 0 && has_shape(turns, {x.shape(1), x.shape(3) / 2, 2}) && out.size() == x.size(), "shapes disagree");
+        kernels.rope(pool, x.data(), turns.data(), x.shape(0) * x.shape(1), x.shape(1), x.shape(2), x.shape(3), out.data());
+    }
+
+    void swiglu(In<2> gate, In<2> up, Out<2> out) {
+        require(up.size() == gate.size() && out.size() == gate.size(), "shapes disagree");
+        kernels.swiglu(pool, gate.data(), up.data(), gate.shape(0), gate.shape(1), out.data());
+    }
+
+    void softmax(In<2> x, Out<2> out) {
+        require(x.shape(1) > 0 && out.size() == x.size(), "shapes disagree");
+        kernels.softmax(pool, x.data(), x.shape(0), x.shape(1), out.data());
+    }
+
+    void mix(In<2> x, Array<const int64_t, 2> picks, In<2> shares, Out<2> out) {
+        require(shares.size() == picks.size() && has_shape(out, {picks.shape(0), x.shape(1)}), "shapes disagree");
+        require_below(picks, x.shape(0));
+        kernels.mix(pool, x.data(), picks.data(), shares.data(), picks.shape(0), picks.shape(1), x.shape(1), out.data());
+    }
+
+    void add_squares(In<2> x, std::optional<Rows> token, Out<1> sums) {
+        require(sums.size() == x.shape(1), "shapes disagree");
+        if (token) require_below(*token, x.shape(0));
+        kernels.add_squares(x.data(), token ? token->data() : nullptr, token ? token->size() : x.shape(0), x.shape(1), sums.data());
+    }
+};
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+    nb::set_leak_warnings(false);  // cached objects may outlive the module at exit
+
+    m.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const Backend* backend : usable_backends()) names.push_back(backend->name);
+        return names;
+    });
+
+    nb::class_<Type>(m, "Type").def("__init__", [](Type* self, int id, Array<const int8_t, 1> codebook, Array<const int16_t, 1> search) {
+        new (self) Type{id, {codebook.data(), codebook.data() + codebook.size()}, {search.data(), search.data() + search.size()}};
+    });
+
+    // An output is never converted, since the result would go to the copy.
+    const auto out = "out"_a.noconvert();
+    const nb::call_guard<nb::gil_scoped_release> unlocked;
+    nb::class_<Core>(m, "Core")
+        .def(nb::init<const std::string&, int>())
+        .def("encode", &Core::encode, "source"_a, "data"_a, "columns"_a, "target"_a, "importance"_a.none(), out, unlocked)
+        .def("decode", &Core::decode, "type"_a, "data"_a, out, unlocked)
+        .def("matmul", &Core::matmul, "type"_a, "weights"_a, "x"_a, "offsets"_a, "token"_a.none(), "round_input"_a, out, unlocked)
+        .def("attention", &Core::attention, "q"_a, "k"_a, "v"_a, "type"_a, "start"_a, "scale"_a, out, unlocked)
+        .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
+        .def("rope", &Core::rope, "x"_a, "turns"_a, out, unlocked)
+        .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)
+        .def("softmax", &Core::softmax, "x"_a, out, unlocked)
+        .def("mix", &Core::mix, "x"_a, "picks"_a, "shares"_a, out, unlocked)
+        .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked);
+}

@@ -1,0 +1,79 @@
+// Runs an encoder over a matrix, LANES rows at a time.
+
+// Magnitudes compare as integers, with infinity and NaN above every finite value.
+GS_FN void raise_peak(vi& peak, const vf* x, int64_t count) {
+    for (int64_t i = 0; i < count; i++) peak = vmax(peak, as_int(magnitude(x[i])));
+}
+
+GS_FN float peak_value(vi peak) {
+    for (int lane = 1; lane < LANES; lane++) peak[0] = peak[lane] > peak[0] ? peak[lane] : peak[0];
+    return as_float(peak)[0];
+}
+
+// Scales each block's importances to at most 1. A floor keeps a column that the calibration never
+// saw from being rounded to anything at all.
+const float* relative_importance(const float* importance, int64_t columns, int size) {
+    float* out = (float*)scratch(Scratch::call, 4 * columns);
+    for (int64_t first = 0; first < columns; first += size) {
+        float top = 0;
+        for (int i = 0; importance && i < size; i++) top = importance[first + i] > top ? importance[first + i] : top;
+        for (int i = 0; i < size; i++) out[first + i] = top > 0 ? importance[first + i] / top + 1e-7f : 1;
+    }
+    return out;
+}
+
+template <class F>
+float encode_blocks(const Matrix& source, Tables tables, const float* importance, unsigned char* out) {
+    const EncoderOf<F> encoder(tables);
+    const int64_t out_row = source.columns / F::size * F::bytes;
+    importance = relative_importance(importance, source.columns, F::size);
+    vi peak = {};
+    for (int64_t row = 0; row < source.rows; row += LANES)
+        for (int64_t first = 0; first < source.columns; first += SPAN) {
+            const int64_t count = least(SPAN, source.columns - first);
+            vf x[SPAN];
+            decode_lanes(source, row, first, count, x, 1);
+            raise_peak(peak, x, count);
+            for (int64_t i = 0; i < count; i += F::size) {
+                vi bytes[F::bytes];
+                encode_block<F>(encoder, x + i, importance + first + i, bytes);
+                for (int lane = 0; lane < least(LANES, source.rows - row); lane++) {
+                    unsigned char* block = out + (row + lane) * out_row + (first + i) / F::size * F::bytes;
+                    for (int k = 0; k < F::bytes; k++) block[k] = bytes[k][lane];
+                }
+            }
+        }
+    return peak_value(peak);
+}
+
+GS_FN vi bfloat_bits(vf x) {
+    vu bits = (vu)clamp(x, -0x1.fep127f, 0x1.fep127f);
+    return (vi)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+float encode_floats(const Matrix& source, int type, unsigned char* out) {
+    vi peak = {};
+    for (int64_t row = 0; row < source.rows; row++)
+        for (int64_t first = 0; first < source.columns; first += SPAN) {
+            const int64_t count = least(SPAN, source.columns - first), vectors = pieces(count, LANES);
+            vf x[SPAN / LANES];
+            vh narrow[SPAN / LANES];
+            x[vectors - 1] = vf{};
+            decode_span(source.type, row_at(source, row), first, count, source.tables.codebook, (float*)x);
+            raise_peak(peak, x, vectors);
+            for (int64_t v = 0; type != F32 && v < vectors; v++)
+                narrow[v] = __builtin_convertvector(type == F16 ? half_bits(x[v]) : bfloat_bits(x[v]), vh);
+            __builtin_memcpy(out, type == F32 ? (void*)x : (void*)narrow, row_bytes(type, count));
+            out += row_bytes(type, count);
+        }
+    return peak_value(peak);
+}
+
+float encode(const Matrix& source, int type, Tables tables, const float* importance, unsigned char* out) {
+    switch (type) {
+#define X(F, id) case id: return encode_blocks<F>(source, tables, importance, out);
+        GS_FORMATS(X)
+#undef X
+    }
+    return encode_floats(source, type, out);
+}

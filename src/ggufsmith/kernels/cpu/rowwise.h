@@ -1,0 +1,87 @@
+// The small operations between matmuls. They live here, and not in torch, so that their bits are
+// the same on every machine.
+
+template <class Body>
+void for_each_row(Pool& pool, int64_t rows, int64_t columns, const Body& body) {
+    const int64_t span = pieces(16384, columns + 1);
+    parallel(pool, pieces(rows, span), [&](int64_t task) {
+        for (int64_t row = task * span; row < least(rows, (task + 1) * span); row++) body(row);
+    });
+}
+
+// Sixteen running sums, whatever the vector width.
+template <class Term>
+GS_FN float ordered_sum(const float* x, int64_t count, const Term& term) {
+    vf sums[16 / LANES] = {};
+    for (int64_t i = 0; i < count; i += 16)
+        for (int v = 0; v < 16 / LANES && i + v * LANES < count; v++)
+            sums[v] += term(load(x + i + v * LANES, count - i - v * LANES));
+    float total = 0;
+    for (int i = 0; i < 16; i++) total += sums[i / LANES][i % LANES];
+    return total;
+}
+
+void rms_norm(Pool& pool, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out) {
+    for_each_row(pool, rows, columns, [=](int64_t row) {
+        const float* in = x + row * columns;
+        const float power = ordered_sum(in, columns, [](vf v) { return v * v; }) / columns;
+        const float inverse = 1 / __builtin_sqrtf(power + epsilon);
+        for (int64_t i = 0; i < columns; i++) out[row * columns + i] = in[i] * inverse * gain[i];
+    });
+}
+
+// Turns adjacent pairs. A row is one token's heads, and `turns` is [tokens, size / 2, cos and sin].
+void rope(Pool& pool, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out) {
+    for_each_row(pool, rows, heads * size, [=](int64_t row) {
+        const float* turn = turns + row % tokens * size;
+        for (int64_t at = row * heads * size; at < (row + 1) * heads * size; at += size)
+            for (int64_t i = 0; i < size; i += LANES) {
+                // Written on vectors: a compiler fuses the scalar form into a complex multiply-add.
+                vf v = load(x + at + i, size - i), swapped = v, cos = load(turn + i, size - i), sin = cos;
+                for (int k = 0; k < LANES; k += 2) {
+                    swapped[k] = -v[k + 1], swapped[k + 1] = v[k];
+                    cos[k + 1] = cos[k], sin[k] = sin[k + 1];
+                }
+                store(out + at + i, fma(v, cos, swapped * sin), size - i);
+            }
+    });
+}
+
+void swiglu(Pool& pool, const float* gate, const float* up, int64_t rows, int64_t columns, float* out) {
+    for_each_row(pool, rows, columns, [=](int64_t row) {
+        for (int64_t i = row * columns, end = i + columns; i < end; i += LANES) {
+            vf g = load(gate + i, end - i), e = exp_negative(-magnitude(g));
+            store(out + i, (g < 0.0f ? g * e : g) / (1.0f + e) * load(up + i, end - i), end - i);
+        }
+    });
+}
+
+void softmax(Pool& pool, const float* x, int64_t rows, int64_t columns, float* out) {
+    for_each_row(pool, rows, columns, [=](int64_t row) {
+        const float* in = x + row * columns;
+        float *p = out + row * columns, top = in[0];
+        for (int64_t i = 1; i < columns; i++) top = in[i] > top ? in[i] : top;
+        for (int64_t i = 0; i < columns; i += LANES) store(p + i, exp_negative(load(in + i, columns - i) - top), columns - i);
+        const float inverse = 1 / ordered_sum(p, columns, [](vf v) { return v; });
+        for (int64_t i = 0; i < columns; i++) p[i] *= inverse;
+    });
+}
+
+// out[row] is the sum over k of shares[row, k] * x[picks[row, k]].
+void mix(Pool& pool, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out) {
+    for_each_row(pool, rows, count * columns, [=](int64_t row) {
+        float* sum = out + row * columns;
+        for (int64_t i = 0; i < columns; i++) sum[i] = 0;
+        for (int64_t k = row * count; k < (row + 1) * count; k++) {
+            const float *in = x + picks[k] * columns, share = shares[k];
+            for (int64_t i = 0; i < columns; i++) sum[i] += share * in[i];
+        }
+    });
+}
+
+void add_squares(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums) {
+    for (int64_t row = 0; row < rows; row++) {
+        const float* in = x + (token ? token[row] : row) * columns;
+        for (int64_t i = 0; i < columns; i++) sums[i] += in[i] * in[i];
+    }
+}

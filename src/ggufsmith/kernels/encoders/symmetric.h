@@ -1,0 +1,129 @@
+// Encoders for formats without a minimum: a weight is a scale times a level.
+
+// Trial levels for a sub-block's extreme value: `count` of them, evenly spaced from `first` to `last`.
+struct Trials {
+    float first, last;
+    int count;
+    GS_FN float operator[](int i) const { return count > 1 ? first + (last - first) * i / (count - 1) : first; }
+};
+
+// The best scale so far. `gain` is the squared error that it removes, and `curvature` how fast the
+// error grows as the scale moves off.
+struct ScaleFit {
+    vf scale = splat(0), curvature = splat(0), gain = splat(-1);
+
+    // Takes the least-squares scale of one choice of levels, from its sums of w x l and w l l.
+    GS_FN void offer(vf xl, vf ll) {
+        vf fitted = ratio(xl, ll);
+        auto better = fitted * xl > gain;
+        gain = better ? fitted * xl : gain;
+        scale = better ? fitted : scale;
+        curvature = better ? ll : curvature;
+    }
+};
+
+// Rounds N values at each trial, three at a time so that their sums overlap in the pipeline.
+template <int N, class Levels>
+GS_FN void search_scale(const vf* x, const vf* w, const Levels& levels, vf peak, Trials trials, ScaleFit& fit) {
+    constexpr int T = 3;
+    vf unit = ratio(splat(1), peak);
+    for (int first = 0; first < trials.count; first += T) {
+        vf inverse[T], xl[T] = {}, ll[T] = {};
+        for (int t = 0; t < T; t++) inverse[t] = unit * trials[first + t < trials.count ? first + t : first];
+        for (int i = 0; i < N; i++)
+            for (int t = 0; t < T; t++) {
+                vf level = levels.near(x[i], inverse[t]), weighted = w[i] * level;
+                xl[t] = fma(weighted, x[i], xl[t]);
+                ll[t] = fma(weighted, level, ll[t]);
+            }
+        for (int t = 0; t < T; t++) fit.offer(xl[t], ll[t]);
+    }
+}
+
+// A block's scale is the same problem one level up: its values are the sub-blocks' ideal scales.
+template <int Subs, class Levels>
+GS_FN vf fit_block_scale(const vf* ideal, const vf* curvature, const Levels& levels, float top) {
+    ScaleFit fit;
+    search_scale<Subs>(ideal, curvature, levels, extreme<Subs>(ideal), {top * TUNE(1, 1.03f), top * TUNE(2, 0.85f), int(TUNE(3, 12))}, fit);
+    return fit.scale;
+}
+
+template <int N, class Levels>
+GS_FN vf error_at(const vf* x, const vf* w, const Levels& levels, vf scale) {
+    vf inverse = ratio(splat(1), scale), error[2] = {};
+    for (int i = 0; i < N; i += 2)
+        for (int k = 0; k < 2; k++) {
+            vf miss = fma(levels.near(x[i + k], inverse), -scale, x[i + k]);
+            error[k] = fma(w[i + k] * miss, miss, error[k]);
+        }
+    return error[0] + error[1];
+}
+
+// `Spec` gives the levels and the search. Sub-scales lie in -Spec::top..Spec::top - 1.
+template <class F, int Sub, class Spec>
+struct SymmetricEncoder {
+    typedef Block<F::size, Sub> State;
+    enum : int { group = 1 };
+    typename Spec::Levels levels;
+
+    GS_FN explicit SymmetricEncoder(const Tables& tables) : levels(tables.codebook) {}
+
+    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
+        vf curvature[State::subs];
+        for (int s = 0; s < State::subs; s++, x += Sub, w += Sub) {
+            // Levels reach further below zero than above, so the scale's sign is searched too.
+            vf peak = extreme<Sub>(x);
+            if (Spec::down().count == 0) peak = magnitude(peak);
+            ScaleFit fit;
+            search_scale<Sub>(x, w, levels, peak, Spec::down(), fit);
+            search_scale<Sub>(x, w, levels, peak, Spec::up(), fit);
+            b.ideal[s] = fit.scale;
+            curvature[s] = fit.curvature;
+        }
+        if constexpr (State::subs == 1) b.d = storable(b.ideal[0]);
+        else b.d = storable(fit_block_scale<State::subs>(b.ideal, curvature, Integers<-Spec::top, Spec::top - 1>(), -Spec::top));
+    }
+
+    GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
+        b.scale[s] = splat(1);
+        if constexpr (State::subs > 1) {
+            vf first = ratio(b.ideal[s], b.d) - 0.5f * (Spec::sub_trials() - 1), least = splat(INFINITE);
+            for (int t = 0; t < Spec::sub_trials(); t++) {
+                vf scale = round_within(first + float(t), -Spec::top, Spec::top - 1);
+                vf error = error_at<Sub>(x, w, levels, b.d * scale);
+                b.scale[s] = error < least ? scale : b.scale[s];
+                least = vmin(error, least);
+            }
+        }
+    }
+
+    GS_FN void assign(const vf* x, const vf*, int column, State& b, vf* rounded) const {
+        vf scale = b.d * b.scale[column / Sub];
+        *rounded = scale * levels.choose(*x, ratio(splat(1), scale), b.code[column]);
+    }
+};
+
+// MXFP4's scale is a power of two, so the three around the block's peak are all that can win.
+struct Mxfp4Encoder {
+    typedef Block<32, 32> State;
+    enum : int { group = 1 };
+
+    GS_FN explicit Mxfp4Encoder(const Tables&) {}
+
+    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
+        vf power = vmax(as_float(as_int(extreme<32>(x)) & 0x7f800000), splat(0x1p-78f));
+        vf least = splat(INFINITE);
+        b.d = power;
+        for (float share = 0.25f; share > 0.05f; share *= 0.5f) {
+            vf error = error_at<32>(x, w, Fp4Levels(), power * share);
+            b.d = error < least ? power * share : b.d;
+            least = vmin(error, least);
+        }
+    }
+
+    GS_FN void fit_sub(const vf*, const vf*, int, State&) const {}
+
+    GS_FN void assign(const vf* x, const vf*, int column, State& b, vf* rounded) const {
+        *rounded = b.d * Fp4Levels().choose(*x, 1.0f / b.d, b.code[column]);
+    }
+};

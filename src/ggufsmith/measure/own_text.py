@@ -1,0 +1,117 @@
+"""Text that a model writes for itself, when the user gives none. It is cached by the model's content."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.inputs import read_json
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.progress import log, progress
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.measure.corpus import Chunks
+from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.sampling import Decoder, Writer, cache_bytes
+from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+_VERSION = 1
+_PROMPTS = {"calibration": CALIBRATION, "validation": VALIDATION}
+_TEMPERATURE = 1.0
+_MOST_SEQUENCES = 64
+
+
+@dataclass(frozen=True)
+class _Sample:
+    purpose: str
+    index: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.purpose} {self.index}"
+
+
+def own_text(
+    model: Model, tokenizer: Tokenizer, counts: Mapping[str, int], length: int, seed: int, memory: int
+) -> dict[str, Chunks]:
+    """That many chunks for "calibration" and for "validation". The two never share a prompt."""
+    samples = [_Sample(purpose, index) for purpose, number in counts.items() for index in range(number)]
+    path = cache_folder("text") / f"{_fingerprint(model, length, seed)}.json"
+    known: dict[str, list[int]] = {}
+    try:
+        content = read_json(path)
+        known = content["chunks"] if content.get("version") == _VERSION else {}
+    except InputError:
+        pass  # absent or damaged, and written anew below
+    if missing := [sample for sample in samples if sample.key not in known]:
+        known |= _write(model, tokenizer, missing, length, seed, memory)
+        write_atomically(path, json.dumps({"version": _VERSION, "chunks": known}).encode())
+    return {
+        purpose: [known[sample.key] for sample in samples if sample.purpose == purpose] for purpose in counts
+    }
+
+
+def _fingerprint(model: Model, length: int, seed: int) -> str:
+    source = model.source
+    digest = hashlib.sha256(repr((_PROMPTS, _TEMPERATURE, length, seed)).encode())
+    digest.update(GgufLayout(source.metadata, source.tensors).header)
+    with progress("Reading", sum(tensor.rows for tensor in source.tensors.values())) as advance:
+        for tensor in source.tensors.values():
+            for start, stop in tensor.tiles():
+                digest.update(tensor.read(start, stop).data)
+                advance(stop - start)
+    return digest.hexdigest()[:32]
+
+
+def sequences_that_fit(model: Model, length: int, memory: int) -> int:
+    weights = sum(tensor.bytes for tensor in model.source.tensors.values())
+    each = cache_bytes(model, length) + 12 * model.settings.vocabulary
+    if weights + each > memory:
+        raise OptionError(
+            f"{model.source.label} needs {format_size(weights + each)} of memory to write its own text, "
+            f"and has {format_size(memory)}",
+            "Give texts with --calibration and --text (or --no-validate), which need one layer at a time.",
+        )
+    return min(_MOST_SEQUENCES, (memory - weights) // each)
+
+
+def _write(
+    model: Model, tokenizer: Tokenizer, samples: list[_Sample], length: int, seed: int, memory: int
+) -> dict[str, list[int]]:
+    together = sequences_that_fit(model, length, memory)
+    chats = _can_chat(tokenizer)
+
+    def encode(prompt: Prompt) -> list[int]:
+        if prompt.chat and chats:
+            ids = encode_chat(tokenizer, [{"role": "user", "content": prompt.text}], prompt_reply=True)
+        else:
+            ids = tokenizer.encode(f"Question: {prompt.text}\nAnswer:" if prompt.chat else prompt.text)
+        return tokenizer.with_prefix(ids)
+
+    def writer(sample: _Sample) -> Writer:
+        prompts, turn = _PROMPTS[sample.purpose], count(sample.index, 5)
+        random = np.random.default_rng([seed, list(_PROMPTS).index(sample.purpose), sample.index])
+        return Writer(lambda: encode(prompts[next(turn) % len(prompts)]), tokenizer.stop_ids, random)
+
+    writers = [writer(sample) for sample in samples]
+    decoder = Decoder(model)
+    with progress("Sampling text", len(samples) * (length - 1)) as advance:
+        for first in range(0, len(writers), together):
+            decoder.write(writers[first : first + together], length, _TEMPERATURE, advance)
+    return {sample.key: writer.tokens for sample, writer in zip(samples, writers, strict=True)}
+
+
+def _can_chat(tokenizer: Tokenizer) -> bool:
+    try:
+        return bool(encode_chat(tokenizer, [{"role": "user", "content": "Hello"}], prompt_reply=True))
+    except InputError as error:
+        if tokenizer.vocabulary.templates:
+            log.warning(f"{error}; its own text will have no chats")
+        return False

@@ -1,0 +1,1 @@
+"""One model, end to end. The public functions live here."""

@@ -1,0 +1,49 @@
+"""The `convert` command."""
+
+from collections import Counter
+
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import thread_count
+from ggufsmith.base.outputs import check_output
+from ggufsmith.convert.checkpoint import Repairs
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.opening import open_model, output_path
+from ggufsmith.pipeline.options import choose
+from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, refuse_requantizing, write_model
+from ggufsmith.quant.planner import Overrides, make_plan
+from ggufsmith.quant.presets import find_preset
+
+
+def _own_type(source: WeightSource) -> str:
+    weights = Counter[BlockType]()
+    for tensor in source.tensors.values():
+        weights[tensor.type] += tensor.weights
+    commonest = weights.most_common(1)[0][0]
+    return "f16" if commonest.quantized else commonest.name
+
+
+def convert_model(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    type: str = "auto",
+    revision: str | None = None,
+    split_rule: str | None = None,
+    pad_embeddings: bool = False,
+    threads: int | None = None,
+    force: bool = False,
+) -> ModelFile:
+    """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in."""
+    type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
+    threads = thread_count(threads)
+    source = open_model(model, revision, Repairs(split_rule, pad_embeddings))
+    if type == "q8_0":
+        refuse_requantizing(source, "Or use `quantize --allow-requantize`.")
+    preset = find_preset(_own_type(source) if type == "auto" else type)
+    plan = make_plan(source, preset, Overrides(), has_imatrix=False)
+    layout = file_layout(source, plan)
+    path = output_path(output, model, preset.name)
+    check_output(path, source.files, force=force, size=layout.size)
+    write_model(path, source, plan, layout, {}, threads)
+    return describe(path, plan, layout, written=True)

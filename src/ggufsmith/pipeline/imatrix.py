@@ -1,0 +1,87 @@
+"""The `imatrix` command."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.base.errors import OptionError, require_at_least
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.outputs import check_output
+from ggufsmith.formats.imatrix import merge
+from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
+from ggufsmith.measure.corpus import text_files
+from ggufsmith.pipeline.opening import as_path, open_model
+from ggufsmith.pipeline.options import (
+    CALIBRATION_CHUNKS,
+    CONTEXT,
+    Paths,
+    Resources,
+    as_paths,
+    dataset_names,
+    one_or_many,
+)
+from ggufsmith.quant.importance import fit_entries
+
+
+@dataclass(frozen=True)
+class ImatrixFile:
+    """`experts_seen` of the `experts` expert matrices saw at least one token."""
+
+    path: Path
+    entries: int
+    chunks: int
+    chunk_size: int
+    datasets: tuple[str, ...]
+    experts: int
+    experts_seen: int
+
+
+def compute_imatrix(
+    inputs: Paths,
+    output: StrPath,
+    *,
+    texts: Paths | None = None,
+    chunks: int | None = None,
+    context: int = CONTEXT,
+    process_output: bool = False,
+    revision: str | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    seed: int = 0,
+    force: bool = False,
+) -> ImatrixFile:
+    """Writes the sum of `inputs`: imatrix files, and at most one model, which is measured on `texts`
+    (all of them, unless `chunks` says) or on 32 chunks of its own. A .dat name selects the older form.
+    """
+    resources = Resources.of(threads, device, memory)
+    require_at_least(1, chunks=chunks, context=context)
+    require_at_least(0, seed=seed)
+    path, paths = as_path(output), as_paths(texts)
+    files = [as_path(given) for given in one_or_many(inputs) if is_imatrix(as_path(given))]
+    models = [given for given in one_or_many(inputs) if as_path(given) not in files]
+    if len(models) > 1 or (paths and not models) or not (models or files):
+        raise OptionError(
+            f"{len(models)} of the inputs are models, and {len(files)} are imatrix files",
+            "Give one model to measure, imatrix files to merge, or both.",
+        )
+    parts = [read_imatrix(file) for file in files]
+    source = open_model(models[0], revision) if models else None
+    read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
+    check_output(path, read, force=force)
+
+    if source is not None:
+        from ggufsmith.pipeline.session import open_session
+        from ggufsmith.pipeline.trial import Trial
+
+        for part in parts:
+            fit_entries(part, source.tensors)
+        with open_session(resources) as session:
+            count = chunks or (None if paths else CALIBRATION_CHUNKS)
+            trial = Trial(session, source, {"calibration": (paths, count)}, context, seed)
+            parts.append(trial.calibrate(dataset_names(paths), head=process_output))
+    imatrix = merge(parts)
+    write_imatrix(imatrix, path)
+    seen, experts = imatrix.coverage()
+    return ImatrixFile(
+        path, len(imatrix.entries), imatrix.chunks, imatrix.chunk_size, imatrix.datasets, experts, seen
+    )

@@ -1,0 +1,54 @@
+"""Checks of the arguments that several public functions share."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.base.errors import OptionError, UnsupportedError, nearest
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import memory_budget, thread_count
+from ggufsmith.pipeline.opening import as_path
+
+CONTEXT = 512
+CALIBRATION_CHUNKS = 32
+VALIDATION_CHUNKS = 8
+OWN_TEXT = "model-written text"
+
+Paths = StrPath | Sequence[StrPath]
+
+
+def one_or_many(paths: Paths) -> Sequence[StrPath]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def as_paths(paths: Paths | None) -> list[Path]:
+    return [] if paths is None else [as_path(path) for path in one_or_many(paths)]
+
+
+def dataset_names(paths: Sequence[Path]) -> tuple[str, ...]:
+    """What a file records of its texts: never a local path, or a folder's name."""
+    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (OWN_TEXT,)
+
+
+def choose(option: str, value: str, *choices: str) -> str:
+    if value.lower() not in choices:
+        raise OptionError(f"{option} cannot be {value!r}", nearest(value, choices))
+    return value.lower()
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int
+    memory: int
+    activations: str
+
+    @classmethod
+    def of(
+        cls, threads: int | None, device: str, memory: int | str | None, activations: str = "int8"
+    ) -> "Resources":
+        if choose("device", device, "auto", "cpu", "cuda", "mps") not in ("auto", "cpu"):
+            raise UnsupportedError(f"this version has no {device} kernels", "Use --device cpu.")
+        return cls(
+            thread_count(threads), memory_budget(memory), choose("activations", activations, "int8", "float")
+        )

@@ -1,0 +1,55 @@
+"""Runs an original model for what is asked of it: its imatrix, and a verdict on a copy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.measure.corpus import Chunks, read_chunks
+from ggufsmith.measure.imatrix import measure_imatrix
+from ggufsmith.measure.own_text import own_text
+from ggufsmith.measure.perplexity import score
+from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.session import Session
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+
+class Trial:
+    """`wanted` gives the texts and the number of chunks for "calibration", "validation" or both. Where
+    there are no texts the model writes its own. All given texts are read before any long work."""
+
+    def __init__(
+        self,
+        session: Session,
+        source: WeightSource,
+        wanted: dict[str, tuple[Sequence[Path], int | None]],
+        context: int,
+        seed: int,
+    ) -> None:
+        self._session = session
+        try:
+            tokenizer = Tokenizer(source.metadata)
+            self._chunks: dict[str, Chunks] = {
+                purpose: read_chunks(tokenizer, paths, context, count)
+                for purpose, (paths, count) in wanted.items()
+                if paths
+            }
+            self._model = session.model(source)
+        except UnsupportedError as error:
+            hint = "To quantize it without running it, give --imatrix or `--calibration none`, and --no-validate."
+            raise UnsupportedError(str(error), hint) from error
+        if unwritten := {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}:
+            self._chunks |= own_text(self._model, tokenizer, unwritten, context, seed, session.memory)
+
+    def calibrate(self, datasets: tuple[str, ...], *, head: bool) -> Imatrix:
+        return measure_imatrix(
+            self._model, self._chunks["calibration"], datasets, self._session.memory, head=head
+        )
+
+    def validate(self, path: Path) -> Score:
+        """Evaluates the bytes that were written."""
+        session = self._session
+        copy = session.model(read_gguf(path))
+        return score(copy, self._model, self._chunks["validation"], session.memory, session.activations)

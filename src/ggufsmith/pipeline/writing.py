@@ -1,0 +1,87 @@
+"""Carries out a plan, and reports on the file."""
+
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from gguf import GGML_QUANT_VERSION
+
+from ggufsmith.base.errors import OptionError
+from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
+from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.plan import Plan, bits_per_weight
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.measure.score import Score
+from ggufsmith.quant.importance import Importance
+from ggufsmith.quant.rounding import round_tensors
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A GGUF that was written or, if not `written`, only planned. `size` is exact, in bytes.
+    `calibration` and `validation_text` name the texts used, and `validation` is against the original."""
+
+    path: Path
+    preset: str
+    size: int
+    bpw: float
+    tensors: tuple[PlannedTensor, ...]
+    written: bool
+    calibration: str | None = None
+    validation: Score | None = None
+    validation_text: str | None = None
+
+
+def describe(path: Path, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
+    tensors = tuple(
+        PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason)
+        for name, choice in plan.tensors.items()
+    )
+    return ModelFile(path, plan.preset, layout.size, bits_per_weight(plan.tensors), tensors, written)
+
+
+def refuse_requantizing(source: WeightSource, hint: str) -> None:
+    for name, tensor in source.tensors.items():
+        if tensor.type.quantized:
+            raise OptionError(
+                f"{source.label} is already quantized ({name} is {tensor.type}), and rounding twice loses much more",
+                f"Start from the original model. {hint}".strip(),
+            )
+
+
+def _short_name(path: str) -> str:
+    return (
+        PureWindowsPath(path).name.encode(errors="replace")[:127].decode(errors="ignore")
+    )  # either kind of slash
+
+
+def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None) -> GgufLayout:
+    """Of an imatrix only the names bear on the file's size, so one without entries serves to plan it."""
+    dropped = ("split.", "quantize.imatrix.", "general.alignment")
+    metadata = Metadata({key: value for key, value in source.metadata.items() if not key.startswith(dropped)})
+    metadata.put("general.quantization_version", GGML_QUANT_VERSION)
+    metadata.put("general.file_type", plan.file_type)
+    if imatrix is not None:
+        metadata.put("quantize.imatrix.file", _short_name(imatrix.label))
+        if imatrix.datasets:
+            metadata.put("quantize.imatrix.dataset", _short_name(imatrix.datasets[0]))
+        metadata.put("quantize.imatrix.entries_count", len(imatrix.entries))
+        metadata.put("quantize.imatrix.chunks_count", imatrix.chunks)
+    return GgufLayout(metadata, plan.tensors)
+
+
+def write_model(
+    path: Path, source: WeightSource, plan: Plan, layout: GgufLayout, importance: Importance, threads: int
+) -> None:
+    next(iter(source.tensors.values())).read(0, 1)  # any download happens here, where Ctrl-C can stop it
+    with gguf_writer(path, layout) as write:
+        round_tensors(source, plan, importance, threads, write)

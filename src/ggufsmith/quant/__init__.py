@@ -1,0 +1,1 @@
+"""Which type each tensor takes, and the rounding to it."""

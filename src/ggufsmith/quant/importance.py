@@ -1,0 +1,60 @@
+"""Matches an imatrix to a model's tensors."""
+
+from collections.abc import Mapping
+
+from ggufsmith.base.errors import InputError, OptionError, listing
+from ggufsmith.base.inputs import Floats
+from ggufsmith.base.progress import log
+from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import Layout
+
+Importance = dict[str, Floats]
+
+_OTHER_MODEL = "It was probably made for another model. Run the `imatrix` command on this one."
+
+
+def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
+    """Each covered tensor's importances, as [matrices, columns]. A tied embedding takes the head's."""
+    importance, foreign = {}, []
+    for name, entry in imatrix.entries.items():
+        if name == Role.OUTPUT.tensor() and name not in tensors:
+            name = Role.EMBEDDING.tensor()
+        if (tensor := tensors.get(name)) is None:
+            foreign.append(name)
+        elif entry.sums.size != tensor.matrices * tensor.columns:
+            raise InputError(
+                f"{imatrix.label} has {entry.sums.size} columns for {name}, "
+                f"but the model has {tensor.matrices * tensor.columns}",
+                _OTHER_MODEL,
+            )
+        else:
+            importance[name] = entry.means().reshape(tensor.matrices, tensor.columns)
+    if foreign or not importance:
+        covered = f"{listing(foreign)}, which the model lacks" if foreign else "no tensor"
+        raise InputError(f"{imatrix.label} covers {covered}", _OTHER_MODEL)
+    return importance
+
+
+def match_imatrix(plan: Plan, imatrix: Imatrix | None) -> Importance:
+    """Refuses a plan whose types need an entry that is not there."""
+    importance = fit_entries(imatrix, plan.tensors) if imatrix else {}
+    lacking = [
+        name for name, choice in plan.tensors.items() if choice.type.quantized and name not in importance
+    ]
+    if required := [name for name in lacking if plan.tensors[name].needs_imatrix]:
+        need = f"{listing(required)}, whose type {plan.tensors[required[0]].type} needs"
+        if imatrix is None:
+            raise OptionError(
+                f"there is no imatrix for {need} one", "Drop `--calibration none`, or give --imatrix."
+            )
+        raise InputError(f"{imatrix.label} lacks {need} an entry", _OTHER_MODEL)
+    if imatrix is not None:
+        if unweighted := [name for name in lacking if layer_of(name) is not None]:
+            log.warning(f"{imatrix.label} lacks {listing(unweighted)}, so their columns all count alike")
+        seen, total = imatrix.coverage()
+        if total:
+            rest = "; the rest get neutral weights" * (seen < total)
+            log.info(f"expert coverage: {seen} of {total} matrices saw tokens{rest}")
+    return importance

@@ -1,0 +1,143 @@
+"""From a preset and the user's overrides to a plan. No weight is read."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggufsmith.base.errors import OptionError, listing
+from ggufsmith.base.progress import log
+from ggufsmith.formats import blocks as t
+from ggufsmith.formats.blocks import BlockType, block_type
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.roles import Role, is_quantizable, layer_of, model_order
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.quant.policy import Facts, Kind, ModelFacts, Preset
+
+_NEED_IMATRIX = {t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.IQ3_XXS}
+
+# The 32-weight type of at least the same quality, for a width that 256 does not divide.
+_NARROW = {
+    **dict.fromkeys((*_NEED_IMATRIX, t.IQ3_S, t.IQ4_XS), t.IQ4_NL),
+    **dict.fromkeys((t.TQ1_0, t.TQ2_0, t.Q2_K, t.Q3_K), t.Q4_0),
+    t.Q4_K: t.Q5_0,
+    t.Q5_K: t.Q5_1,
+    t.Q6_K: t.Q8_0,
+}
+
+
+@dataclass(frozen=True)
+class TypeOverride:
+    text: str
+    pattern: re.Pattern[str]
+    type: BlockType
+
+    @classmethod
+    def parse(cls, text: str) -> "TypeOverride":
+        regex, _, name = text.rpartition("=")
+        hint = "Write it as REGEX=TYPE, such as attn_v=Q8_0."
+        if not regex.strip():
+            raise OptionError(f"cannot read the tensor type {text!r}", hint)
+        try:
+            return cls(text, re.compile(regex.strip(), re.IGNORECASE), block_type(name))
+        except re.error as error:
+            raise OptionError(f"{regex!r} is not a regular expression: {error}", hint) from error
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """In order of precedence. The first of `tensor_types` that matches a tensor wins."""
+
+    tensor_types: Sequence[TypeOverride] = ()
+    embedding_type: BlockType | None = None
+    output_type: BlockType | None = None
+    leave_output: bool = False
+    pure: bool = False
+
+
+def _model_facts(metadata: Metadata, has_imatrix: bool) -> ModelFacts:
+    def count(key: str, default: int) -> int:
+        value = metadata.get(f"{metadata.architecture}.{key}")
+        data = default if value is None else value.data
+        return int(data[0] if isinstance(data, list) else data)  # of the first layer, if they differ
+
+    heads = count("attention.head_count", 0)
+    kv_heads = count("attention.head_count_kv", heads)
+    ratio = heads // kv_heads if kv_heads else 0
+    return ModelFacts(
+        metadata.architecture, count("block_count", 0), ratio, count("expert_count", 0), has_imatrix
+    )
+
+
+def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
+    model = _model_facts(source.metadata, has_imatrix)
+    tied = Role.OUTPUT.tensor() not in source.tensors
+
+    def kind_of(name: str) -> Kind:
+        kind = next(kind for kind in Kind if any(part in name for part in kind.value))
+        return Kind.HEAD if name == Role.OUTPUT.tensor() or (tied and kind == Kind.EMBEDDING) else kind
+
+    names = sorted(
+        (name for name, tensor in source.tensors.items() if is_quantizable(name, tensor.shape)),
+        key=model_order,
+    )
+    kinds = {name: kind_of(name) for name in names}
+    totals, seen = Counter(kinds.values()), Counter[Kind]()
+    facts = {}
+    for name, kind in kinds.items():
+        # Not every layer has attention, so values are placed among themselves.
+        place, places = (
+            (seen[kind], totals[kind]) if kind == Kind.VALUES else (layer_of(name) or 0, model.layers)
+        )
+        facts[name] = Facts(model, source.tensors[name], kind, place, places, seen[kind])
+        seen[kind] += 1
+    return facts
+
+
+def _wanted(name: str, facts: Facts, preset: Preset, overrides: Overrides) -> tuple[BlockType, str]:
+    for override in overrides.tensor_types:
+        if override.pattern.search(name):
+            return override.type, f"--tensor-type {override.text}"
+    if overrides.embedding_type and name.endswith(Role.EMBEDDING.tensor()):
+        return overrides.embedding_type, "--token-embedding-type"
+    if overrides.output_type and facts.kind == Kind.HEAD:
+        return overrides.output_type, "--output-tensor-type"
+    if overrides.leave_output and name == Role.OUTPUT.tensor():
+        return facts.layout.type, "--leave-output-tensor"
+    return (preset.base, "--pure") if overrides.pure else preset.choose(facts)
+
+
+def make_plan(
+    source: WeightSource, preset: Preset, overrides: Overrides, *, has_imatrix: bool, strict: bool = False
+) -> Plan:
+    """With `strict`, a width that its type cannot hold is refused, and no type is substituted."""
+    all_facts = _tensor_facts(source, has_imatrix)
+    for override in overrides.tensor_types:
+        if not any(map(override.pattern.search, all_facts)):
+            log.warning(f"--tensor-type {override.text} matches no tensor that can be quantized")
+    if overrides.leave_output and Role.OUTPUT.tensor() not in source.tensors:
+        log.warning("--leave-output-tensor does nothing for a tied embedding; use --token-embedding-type")
+
+    choices, misfits = {}, []
+    for name in sorted(source.tensors, key=model_order):
+        tensor = source.tensors[name]
+        if (facts := all_facts.get(name)) is None:
+            choices[name] = Choice(tensor.shape, tensor.type, "never quantized")
+            continue
+        type, reason = _wanted(name, facts, preset, overrides)
+        if tensor.columns % type.size:
+            misfits.append(name)
+            reason += f"; {type} cannot hold {tensor.columns} columns"
+            type = _NARROW.get(type, t.F16) if tensor.columns % 32 == 0 else t.F16
+        delicate = type in _NEED_IMATRIX or (type == t.Q2_K and preset.name == "Q2_K_S")
+        needs_imatrix = delicate and type != tensor.type and facts.kind not in (Kind.HEAD, Kind.EMBEDDING)
+        choices[name] = Choice(tensor.shape, type, reason, needs_imatrix)
+    if misfits and strict:
+        raise OptionError(
+            f"the widths of {listing(misfits)} do not fit their types",
+            "Drop --strict to substitute types, or choose a preset with 32-weight blocks, such as Q5_0.",
+        )
+    if misfits:
+        log.info(f"{len(misfits)} tensors have widths that their types cannot hold, and take larger ones")
+    return Plan(preset.name, preset.file_type, choices)

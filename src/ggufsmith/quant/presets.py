@@ -1,0 +1,197 @@
+"""llama-quantize's presets, as tables. Tests hold them to its choice for every tensor."""
+
+from gguf import LlamaFileType
+
+from ggufsmith.base.errors import OptionError, nearest
+from ggufsmith.formats import blocks as t
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.quant.policy import Facts, Kind, Preset, Rule, When
+
+HEAD, EMBEDDING, V, K, Q = Kind.HEAD, Kind.EMBEDDING, Kind.VALUES, Kind.KEYS, Kind.QUERIES
+OUT, GATE_OR_UP, DOWN = Kind.ATTENTION_OUTPUT, Kind.GATE_OR_UP, Kind.DOWN
+
+
+def _is_early(f: Facts) -> bool:
+    return f.place < f.places // 8
+
+
+def _is_middle(f: Facts) -> bool:
+    return f.places // 8 <= f.place < 7 * f.places // 8
+
+
+def _is_70b(f: Facts) -> bool:
+    grouped_llama = f.model.architecture == "llama" and f.model.query_ratio > 1 and f.model.experts != 8
+    return f.model.layers == 80 and (grouped_llama or f.model.architecture in ("qwen2", "olmo", "deci"))
+
+
+def _first(count: int) -> When:
+    return When(f"first {count} layers", lambda f: f.place < count)
+
+
+EARLY = When("first eighth of the layers", _is_early)
+EARLIEST = When("first sixteenth of the layers", lambda f: f.place < f.places // 16)
+EARLY_RANK = When("first eighth of the layers", lambda f: f.rank < f.model.layers // 8)
+MIDDLE = When("middle layers", _is_middle)
+FAVOURED = When(
+    "outer or every third layer", lambda f: not _is_middle(f) or (f.place - f.places // 8) % 3 == 2
+)
+GQA = When("4 or more query heads share each", lambda f: f.model.query_ratio >= 4)
+EXPERTS = When("4 or more experts", lambda f: f.model.experts >= 4)
+EIGHT = When("8 experts", lambda f: f.model.experts == 8)
+IMATRIX = When("an imatrix", lambda f: f.model.has_imatrix)
+NO_IMATRIX = When("no imatrix", lambda f: not f.model.has_imatrix)
+FALCON = When("Falcon", lambda f: f.model.architecture == "falcon")
+LARGE = When("a 70B model", _is_70b)
+STACKED = When("stacked matrices", lambda f: len(f.layout.shape) > 2 and f.layout.shape[-3] > 1)
+UNSTACKED = When("not an expert", lambda f: True)
+
+PRESETS: dict[str, Preset] = {}
+_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+
+
+def _add(name: str, base: BlockType, *rules: Rule) -> None:
+    file_type = LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
+    PRESETS[name] = Preset(name, int(file_type), base, rules)
+
+
+def _head(base: BlockType, type: BlockType) -> tuple[Rule, ...]:
+    misfit = When(f"width not a multiple of {base.size}", lambda f: f.layout.columns % base.size != 0)
+    return Rule(HEAD, t.Q8_0, FALCON), Rule(HEAD, t.Q8_0, misfit), Rule(HEAD, type)
+
+
+def _mix(name: str, base: BlockType, *rules: Rule, head: BlockType = t.Q6_K, eight_out: bool = False) -> None:
+    """A preset of about 2.5 bits and up. Beside eight experts attention is small, so it takes more bits."""
+    eight = Rule(V, t.Q8_0, EIGHT), Rule(K, t.Q8_0, EIGHT)
+    falcon = Rule(OUT, t.Q4_K if name == "Q3_K_L" else None, FALCON)
+    out = Rule(OUT, t.Q5_K if eight_out else None, EIGHT)
+    # In a 70B model, values that would take Q3_K or Q4_K take Q5_K.
+    values = [rule for rule in rules if rule.kind == V] + [Rule(V, base)]
+    large = [
+        Rule(V, t.Q5_K if rule.type in (t.Q3_K, t.Q4_K) else rule.type, LARGE & rule.when) for rule in values
+    ]
+    _add(name, base, *_head(base, head), *eight, falcon, out, *large, *rules)
+
+
+def _tiny(name: str, base: BlockType, raised: BlockType, out: BlockType | None = None) -> None:
+    """A preset under 3 bits, where a few tensors are `raised`."""
+    _add(
+        name,
+        base,
+        *_head(base, t.Q5_K),
+        Rule(EMBEDDING, raised),
+        Rule(V, t.Q4_K, GQA | EXPERTS),
+        Rule(V, raised),
+        Rule(K, t.Q4_K, EIGHT),
+        Rule(DOWN, raised, EARLY_RANK),
+        Rule(OUT, t.Q5_K, EIGHT),
+        Rule(OUT, out),
+    )
+
+
+for _float in (t.F32, t.F16, t.BF16):
+    _add(_float.name, _float)
+_add("MXFP4_MOE", t.MXFP4, Rule(None, t.MXFP4, STACKED), Rule(None, t.Q8_0, UNSTACKED))
+
+_mix("Q8_0", t.Q8_0, head=t.Q8_0)
+_mix("Q5_1", t.Q5_1)
+_mix("Q5_0", t.Q5_0, Rule(DOWN, t.Q5_1, EARLY & IMATRIX))
+_mix("Q4_1", t.Q4_1)
+_mix("Q4_0", t.Q4_0, Rule(DOWN, t.Q4_1, EARLY & IMATRIX))
+_mix("Q1_0", t.Q1_0)
+_mix("TQ2_0", t.TQ2_0, Rule(EMBEDDING, t.Q4_K))
+_mix("TQ1_0", t.TQ1_0, Rule(EMBEDDING, t.Q4_K))
+
+_mix("Q6_K", t.Q6_K)
+_mix("Q5_K_M", t.Q5_K, Rule(V, t.Q6_K, FAVOURED), Rule(DOWN, t.Q6_K, FAVOURED))
+_mix("Q5_K_S", t.Q5_K)
+_mix(
+    "Q4_K_M",
+    t.Q4_K,
+    Rule(V, t.Q6_K, FAVOURED),
+    Rule(DOWN, t.Q6_K, FALCON & EARLIEST),
+    Rule(DOWN, t.Q5_K, FALCON & FAVOURED),
+    Rule(DOWN, t.Q6_K, FAVOURED),
+    eight_out=True,
+)
+_mix(
+    "Q4_K_S",
+    t.Q4_K,
+    Rule(V, t.Q5_K, _first(4)),
+    Rule(DOWN, None, FALCON),
+    Rule(DOWN, t.Q5_K, EARLY),
+    eight_out=True,
+)
+_mix("Q3_K_L", t.Q3_K, Rule(V, t.Q5_K), Rule(DOWN, t.Q4_K, FALCON), Rule(DOWN, t.Q5_K), Rule(OUT, t.Q5_K))
+_mix(
+    "Q3_K_M",
+    t.Q3_K,
+    Rule(V, t.Q5_K, _first(2)),
+    Rule(V, t.Q4_K),
+    Rule(DOWN, t.Q5_K, EARLIEST),
+    Rule(DOWN, t.Q4_K, FALCON & FAVOURED),
+    Rule(DOWN, None, FALCON),
+    Rule(DOWN, t.Q4_K),
+    Rule(OUT, t.Q4_K),
+    eight_out=True,
+)
+_mix("Q3_K_S", t.Q3_K, eight_out=True)
+_mix(
+    "Q2_K",
+    t.Q2_K,
+    Rule(V, t.Q4_K, GQA),
+    Rule(V, t.Q3_K),
+    Rule(DOWN, t.Q3_K),
+    Rule(OUT, t.Q3_K),
+    eight_out=True,
+)
+_mix("Q2_K_S", t.Q2_K, Rule(V, t.Q4_K, GQA), Rule(DOWN, t.Q4_K, EARLY))
+
+for _base in (t.IQ4_NL, t.IQ4_XS):
+    _mix(_base.name, _base, Rule(V, t.Q5_K, GQA), Rule(DOWN, t.Q5_K, EARLY & NO_IMATRIX), eight_out=True)
+_mix(
+    "IQ3_M",
+    t.IQ3_S,
+    Rule(V, t.Q4_K),
+    Rule(DOWN, t.Q4_K, EARLY),
+    Rule(DOWN, t.Q4_K, EIGHT & FAVOURED),
+    Rule(OUT, t.Q4_K),
+    eight_out=True,
+)
+_mix("IQ3_S", t.IQ3_S, Rule(V, t.Q4_K, GQA), eight_out=True)
+_mix(
+    "IQ3_XS",
+    t.IQ3_S,
+    Rule(V, t.Q4_K, GQA),
+    Rule(Q, t.IQ3_XXS),
+    Rule(K, t.IQ3_XXS),
+    Rule(GATE_OR_UP, t.IQ3_XXS, MIDDLE),
+    eight_out=True,
+)
+_mix(
+    "IQ3_XXS",
+    t.IQ3_XXS,
+    Rule(EMBEDDING, t.IQ3_S),
+    Rule(V, t.Q4_K, GQA),
+    Rule(V, t.IQ3_S, NO_IMATRIX),
+    Rule(Q, t.IQ2_S),
+    Rule(K, t.IQ2_S),
+    Rule(DOWN, t.Q4_K, EARLY & NO_IMATRIX),
+    Rule(DOWN, t.Q3_K, NO_IMATRIX),
+    Rule(OUT, t.IQ3_S),
+    head=t.Q5_K,
+    eight_out=True,
+)
+
+_tiny("IQ2_M", t.IQ2_S, t.IQ3_S, out=t.IQ3_S)
+_tiny("IQ2_S", t.IQ2_XS, t.IQ3_S, out=t.IQ3_S)
+_tiny("IQ2_XS", t.IQ2_XS, t.Q2_K)
+_tiny("IQ2_XXS", t.IQ2_XXS, t.Q2_K)
+_tiny("IQ1_M", t.IQ1_M, t.Q2_K, out=t.IQ2_XXS)
+_tiny("IQ1_S", t.IQ1_S, t.Q2_K, out=t.IQ2_XXS)
+
+
+def find_preset(name: str) -> Preset:
+    key = name.strip().upper().replace("-", "_")
+    if (preset := PRESETS.get(_ALIASES.get(key, key))) is None:
+        raise OptionError(f"there is no preset {name!r}", nearest(key, PRESETS))
+    return preset

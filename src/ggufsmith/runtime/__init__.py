@@ -1,0 +1,1 @@
+"""Runs a model from any weight source."""

@@ -1,0 +1,133 @@
+"""A transformer layer, written once over the Ops protocol. The stream x is [tokens, hidden]."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ggufsmith.arch import parts
+from ggufsmith.arch.family import Family
+from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.codec import decode
+from ggufsmith.kernels.ops import Ops, Route
+from ggufsmith.runtime.cache import LayerCache
+
+# Is shown every matmul's input: the weight's name, the input, and its route among the experts.
+Observer = Callable[[str, Tensor, Route | None], None]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a batch sits: `sequences` runs of equal length from position `start`, with their turns."""
+
+    sequences: int
+    start: int
+    turns: Tensor
+    cache_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Loads the tensors of one layer, or those outside the layers."""
+
+    source: WeightSource
+    settings: Settings
+    ops: Ops
+    layer: int | None = None
+    observer: Observer | None = None
+
+    def has(self, role: Role, suffix: str = "weight") -> bool:
+        return role.tensor(self.layer, suffix) in self.source.tensors
+
+    def vector(self, role: Role, suffix: str = "weight") -> Tensor:
+        tensor = self.source.tensors[role.tensor(self.layer, suffix)]
+        return torch.from_numpy(decode(tensor.read_all(), tensor.type)[0])
+
+
+class Linear:
+    def __init__(self, load: Loader, role: Role) -> None:
+        self.ops, self.observer, self.name = load.ops, load.observer, role.tensor(load.layer)
+        tensor = load.source.tensors[self.name]
+        self.weight = load.ops.load(tensor, tensor.read_all())
+        self.bias = load.vector(role, "bias") if load.has(role, "bias") else None
+
+    def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
+        if self.observer:
+            self.observer(self.name, x, route)
+        y = self.ops.matmul(self.weight, x, route)
+        return y if self.bias is None else y + self.bias
+
+
+class Norm:
+    def __init__(self, load: Loader, role: Role) -> None:
+        self.ops, self.gain, self.epsilon = load.ops, load.vector(role), load.settings.epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.gain, self.epsilon)
+
+
+class Attention:
+    def __init__(self, load: Loader) -> None:
+        self.ops, self.settings = load.ops, load.settings
+        self.q, self.k, self.v = (Linear(load, role) for role in (Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V))
+        self.output = Linear(load, Role.ATTN_OUTPUT)
+
+    def __call__(self, x: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
+        heads = span.sequences, len(x) // span.sequences, -1, self.settings.head_size
+        q = self.ops.rope(self.q(x).view(heads), span.turns)
+        k = self.ops.rope(self.k(x).view(heads), span.turns).transpose(1, 2)
+        v = self.v(x).view(heads).transpose(1, 2)
+        k, v = cache.store(k, v, span.start) if cache else (k.to(span.cache_dtype), v.to(span.cache_dtype))
+        mixed = self.ops.attention(q, k, v, span.start, self.settings.attention_scale)
+        return self.output(mixed.reshape(len(x), -1))
+
+
+class Gated:
+    def __init__(
+        self, load: Loader, roles: tuple[Role, Role, Role] = (Role.FFN_GATE, Role.FFN_UP, Role.FFN_DOWN)
+    ) -> None:
+        self.ops = load.ops
+        self.gate, self.up, self.down = (Linear(load, role) for role in roles)
+
+    def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
+        inner = self.ops.swiglu(self.gate(x, route), self.up(x, route))
+        return self.down(inner, route and Route(route.offsets))
+
+
+class Experts:
+    def __init__(self, load: Loader) -> None:
+        self.ops, self.settings = load.ops, load.settings
+        self.router = Linear(load, Role.ROUTER)
+        self.experts = Gated(load, (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        used = self.settings.experts_used
+        scores, ranked = self.router(x).sort(dim=-1, descending=True, stable=True)
+        chosen, order = ranked[:, :used].flatten().sort(stable=True)  # each expert's tokens together
+        offsets = torch.searchsorted(chosen, torch.arange(self.settings.experts + 1))
+        results = self.experts(x, Route(offsets, order // used))
+        return self.ops.mix(results, order.argsort().view(-1, used), self.ops.softmax(scores[:, :used]))
+
+
+_MIXERS = {parts.Attention: Attention}
+_FEED_FORWARDS: dict[type, Callable[[Loader], Callable[[Tensor], Tensor]]] = {
+    parts.Gated: Gated,
+    parts.Experts: Experts,
+}
+
+
+class Layer:
+    def __init__(self, family: Family, load: Loader) -> None:
+        self.scale = load.settings.residual_scale
+        self.mixer_norm, self.mixer = Norm(load, Role.ATTN_NORM), _MIXERS[type(family.mixer)](load)
+        self.ffn_norm, self.ffn = Norm(load, Role.FFN_NORM), _FEED_FORWARDS[type(family.ffn)](load)
+
+    def __call__(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
+        x = self._add(x, self.mixer(self.mixer_norm(x), span, cache))
+        return self._add(x, self.ffn(self.ffn_norm(x)))
+
+    def _add(self, x: Tensor, change: Tensor) -> Tensor:
+        return x + (change if self.scale == 1 else change * self.scale)

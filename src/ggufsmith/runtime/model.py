@@ -1,0 +1,72 @@
+"""A model over a weight source. It holds no weights: callers load the layers that they need."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ggufsmith.arch.families import family_of_gguf
+from ggufsmith.arch.rope import frequencies
+from ggufsmith.base.errors import InputError
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import Layout, WeightSource, not_finite
+from ggufsmith.kernels.codec import decode
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.layers import Layer, Loader, Norm, Observer, Span
+
+Head = Callable[[Tensor], Tensor]
+
+
+class Model:
+    def __init__(self, source: WeightSource, ops: Ops, cache_dtype: torch.dtype = torch.float16) -> None:
+        self.source, self.ops, self.cache_dtype = source, ops, cache_dtype
+        self._family = family_of_gguf(source.metadata)
+        self.settings = settings = self._family.check(source)
+        self._load = Loader(source, settings, ops)
+        self.final_norm = Norm(self._load, Role.OUTPUT_NORM)
+        self._frequencies = frequencies(settings.rope_base, settings.head_size) / settings.rope_stretch
+        if self._load.has(Role.ROPE_DIVISORS):
+            self._frequencies /= self._load.vector(Role.ROPE_DIVISORS).numpy()
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Reads only the rows that it needs."""
+        table = self.source.tensors[Role.EMBEDDING.tensor()]
+        distinct, index = tokens.flatten().unique(return_inverse=True)
+        rows = np.concatenate([table.read(token, token + 1) for token in distinct.tolist()])
+        return torch.from_numpy(decode(rows, table.type))[index] * self.settings.embedding_scale
+
+    def span(self, sequences: int, start: int, tokens: int) -> Span:
+        angles = np.arange(start, start + tokens)[:, None] * self._frequencies
+        turns = np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
+        return Span(sequences, start, torch.from_numpy(turns), self.cache_dtype)
+
+    def layer(self, index: int, observer: Observer | None = None) -> Layer:
+        return Layer(self._family, replace(self._load, layer=index, observer=observer))
+
+    def head(self, start: int = 0, stop: int | None = None) -> Head:
+        """From normed states to the logits of the tokens start to stop."""
+        table = self.source.tensors[(Role.OUTPUT if self._load.has(Role.OUTPUT) else Role.EMBEDDING).tensor()]
+        rows = table.read(start, stop or table.rows)
+        weight = self.ops.load(Layout((len(rows), table.columns), table.type), rows)
+        divisor = self.settings.logit_divisor
+        return lambda x: self.ops.matmul(weight, x) if divisor == 1 else self.ops.matmul(weight, x) / divisor
+
+    def head_tiles(self, rows: int) -> Iterator[tuple[int, Head]]:
+        for start in range(0, self.settings.vocabulary, rows):
+            yield start, self.head(start, min(start + rows, self.settings.vocabulary))
+
+    def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
+        """Passes finite values on. Otherwise names the bad tensor, looking first in `layer`."""
+        if x.sum().isfinite():
+            return x
+        for name in sorted(self.source.tensors, key=lambda name: layer_of(name) not in (layer, None)):
+            tensor = self.source.tensors[name]
+            if not all(np.isfinite(decode(tensor.read(*tile), tensor.type)).all() for tile in tensor.tiles()):
+                raise not_finite(self.source, name)
+        raise InputError(
+            f"the activations of {self.source.label} overflow"
+            + ("" if layer is None else f" in layer {layer}"),
+            "Its weights are finite but extreme. To quantize it anyway, pass --calibration none --no-validate.",
+        )

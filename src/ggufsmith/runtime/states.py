@@ -1,0 +1,65 @@
+"""The hidden states of a long text, batch by batch."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.outputs import writing
+
+
+class States:
+    """Keeps batches in memory up to `budget` bytes, and the rest in a nameless file in the cache.
+    A batch may be replaced by one that is no larger."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._batches: list[Tensor | tuple[int, torch.Size]] = []
+        self._file: IO[bytes] | None = None
+        self._end = 0
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+    @contextmanager
+    def _spill(self, offset: int) -> Iterator[IO[bytes]]:
+        folder = cache_folder("states")
+        with writing(folder):
+            self._file = self._file or tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            self._file.seek(offset)
+            yield self._file
+            self._file.flush()
+
+    def append(self, x: Tensor) -> None:
+        self._room -= x.nbytes
+        if self._room >= 0:
+            self._batches.append(x)
+        else:
+            self._batches.append((self._end, x.shape))
+            self._end += x.nbytes
+            self[-1] = x
+
+    def __setitem__(self, index: int, x: Tensor) -> None:
+        place = self._batches[index]
+        if isinstance(place, Tensor):
+            self._batches[index] = x
+        else:
+            self._batches[index] = place[0], x.shape
+            with self._spill(place[0]) as file:
+                file.write(x.contiguous().numpy().data)
+
+    def __getitem__(self, index: int) -> Tensor:
+        place = self._batches[index]
+        if isinstance(place, Tensor):
+            return place
+        with self._spill(place[0]) as file:
+            data = bytearray(file.read(4 * place[1].numel()))
+        return torch.frombuffer(data, dtype=torch.float32).view(place[1])

@@ -1,0 +1,36 @@
+"""Runs chunks of text through a model with the layers outside and the batches inside, so that one
+layer's weights are in memory at a time and each is read once."""
+
+from torch import Tensor
+
+from ggufsmith.base.progress import progress
+from ggufsmith.runtime.layers import Observer
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.states import States
+
+_BATCH_TOKENS = 1024
+
+
+def batches(chunks: Tensor) -> tuple[Tensor, ...]:
+    """Whole chunks of [chunks, context], a few at a time."""
+    return chunks.split(max(1, _BATCH_TOKENS // chunks.shape[1]))
+
+
+def sweep(model: Model, chunks: Tensor, memory: int, title: str, observer: Observer | None = None) -> States:
+    """The normed last states of each batch, as [tokens, hidden]. Every chunk starts with an empty cache."""
+    states = States(memory // 8)
+    for batch in batches(chunks):
+        states.append(model.embed(batch))
+    context = chunks.shape[1]
+    spans = {count: model.span(count, 0, context) for count in {len(batch) for batch in batches(chunks)}}
+    with progress(title, model.settings.layers * len(states)) as advance:
+        for depth in range(model.settings.layers):
+            layer = model.layer(depth, observer)
+            for index in range(len(states)):
+                x = states[index]
+                states[index] = model.require_finite(layer(x, spans[len(x) // context]), depth)
+                advance(1)
+            del layer
+    for index in range(len(states)):
+        states[index] = model.require_finite(model.final_norm(states[index]))
+    return states
