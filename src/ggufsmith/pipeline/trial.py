@@ -30,15 +30,15 @@ class Trial:
     ) -> None:
         self._session = session
         try:
+            self._model = session.model(source)
             tokenizer = Tokenizer(source.metadata)
             self._chunks: dict[str, Chunks] = {
                 purpose: read_chunks(tokenizer, paths, context, count)
                 for purpose, (paths, count) in wanted.items()
                 if paths
             }
-            self._model = session.model(source)
         except UnsupportedError as error:
-            hint = "To quantize it without running it, give --imatrix or `--calibration none`, and --no-validate."
+            hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
         if unwritten := {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}:
             self._chunks |= own_text(self._model, tokenizer, unwritten, context, seed, session.memory)

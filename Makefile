@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ORACLE := .tools/llama.cpp
+CORE := CMakeLists.txt pyproject.toml $(wildcard src/ggufsmith/kernels/*/*.h src/ggufsmith/kernels/*/*.cpp)
+
+.PHONY: setup demo test test-all lint oracle
+
+setup: build/.installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+build/.installed: $(CORE) | $(BIN)/python
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
+	  echo "ggufsmith needs a C++17 compiler. Install g++ (Debian, Ubuntu: sudo apt install g++ python3-dev;"; \
+	  echo "Fedora: sudo dnf install gcc-c++ python3-devel) or, on macOS, run xcode-select --install."; exit 1; }
+	$(BIN)/pip install --quiet torch==2.13.0 scikit-build-core nanobind cmake ninja
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation \
+	  --config-settings=build-dir=build --editable '.[test,lint]'
+	@touch $@
+
+demo: setup
+	$(BIN)/ggufsmith quantize HuggingFaceTB/SmolLM2-135M-Instruct --force
+
+# llama.cpp judges our files. Without micromamba, the tests that need it are skipped.
+oracle:
+	@if [ -z "$$LLAMA_CPP_BIN" ] && [ ! -x $(ORACLE)/bin/llama-quantize ] && command -v micromamba >/dev/null; then \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/$(ORACLE)" --channel conda-forge 'llama.cpp=9222=cpu*' \
+	  || echo "llama.cpp could not be installed."; \
+	fi
+
+test: setup oracle
+	$(BIN)/pytest
+
+test-all: setup oracle
+	$(BIN)/pytest --all
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,145 @@
+import inspect
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support.ggufs import hollow, rewrite
+from support.running import COMMAND, run
+
+import ggufsmith
+from ggufsmith.cli.commands import commands
+
+FUNCTIONS = {
+    "quantize": ggufsmith.quantize_model,
+    "convert": ggufsmith.convert_model,
+    "imatrix": ggufsmith.compute_imatrix,
+    "perplexity": ggufsmith.measure_perplexity,
+    "tokenize": ggufsmith.tokenize_file,
+    "inspect": ggufsmith.inspect_model,
+}
+
+
+def result(*arguments):
+    done = run(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_a_command_has_the_options_of_its_function(name):
+    options = {option.name for option in commands.commands[name].params} - {"as_json"}
+    assert options == set(inspect.signature(FUNCTIONS[name]).parameters)
+
+
+def test_the_main_job_prints_its_figures(checkpoint, tmp_path):
+    done = run("quantize", checkpoint("llama"), "--chunks", 1, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    [path] = tmp_path.iterdir()
+    for expected in (
+        f"{path.stat().st_size:,} bytes",
+        "bits per weight",
+        "perplexity",
+        "KL divergence",
+        "int8 activations",
+    ):
+        assert expected in done.stdout
+    assert "Calibrating" in done.stderr
+
+
+def test_each_command_prints_one_json_object(checkpoint, text, tmp_path):
+    full, imatrix, small = (tmp_path / name for name in ("f 16 é.gguf", "i.dat", "q.gguf"))
+    assert (
+        result("convert", checkpoint("mixtral"), "-o", full, "--type", "F16")["size"] == full.stat().st_size
+    )
+    assert result("imatrix", full, "-o", imatrix, "-f", text, "--chunks", 1)["experts"] == 48
+    assert (
+        result("quantize", full, "-o", small, "-t", "q5_k_m", "--imatrix", imatrix, "--no-validate")["preset"]
+        == "Q5_K_M"
+    )
+    score = result("perplexity", small, "-f", text, "--chunks", 1, "--reference", full)
+    assert {"ppl", "ppl_error", "tokens", "kld", "kld_error", "same_top"} <= score.keys()
+    assert result("tokenize", small, "-f", text, "--no-special") == {
+        "ids": ggufsmith.tokenize_file(full, text)[1:]
+    }
+    assert result("inspect", small)["metadata"]["quantize.imatrix.file"] == "i.dat"
+
+
+def test_a_refusal_is_an_error_and_a_hint_and_wrong_usage_is_code_2(tmp_path):
+    done = run("quantize", tmp_path / "absent.gguf")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert [line.split(":")[0] for line in done.stderr.splitlines()] == ["error", "hint"]
+    assert run("quantize", "--no-such-flag").returncode == 2
+
+
+def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, out):
+    out.write_bytes(b"older")
+    done = run(
+        "convert",
+        gguf_of("llama"),
+        "-o",
+        out,
+        "--force",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert done.returncode == 1
+    assert f"error: cannot write {out}: File too large" in done.stderr
+    assert [path.read_bytes() for path in out.parent.iterdir()] == [b"older"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "number"),
+    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Sampling", signal.SIGINT)],
+)
+def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, out, stage, number):
+    if stage == "Writing":
+        model = hollow(tmp_path / "m.gguf", hidden=2048, ffn=8192)
+        arguments = [model, "-t", "IQ3_S", "--calibration", "none", "--no-validate"]
+    else:
+        arguments = [gguf_of("mixtral"), "--chunks", "2000"]
+    command = [*COMMAND, "quantize", *arguments, "-o", out]
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job inherits it ignored)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+        assert " left" in next(line for line in process.stderr if line.startswith(stage))
+        process.send_signal(number)
+        start = time.monotonic()
+        assert process.wait() == 128 + number
+        assert time.monotonic() - start < 2
+        assert "Traceback" not in process.stderr.read()
+    assert not list(out.parent.iterdir())
+
+
+def test_quick_commands_never_import_torch(checkpoint, gguf_of, imatrix_of, out):
+    for arguments in (
+        ["--help"],
+        ["inspect", gguf_of("llama")],
+        ["quantize", checkpoint("llama"), "--dry-run"],
+        [
+            "quantize",
+            gguf_of("llama"),
+            "-o",
+            out,
+            "--imatrix",
+            imatrix_of("llama"),
+            "--effort",
+            "fast",
+            "--no-validate",
+        ],
+    ):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert "numpy" in imported
+        assert "torch" not in imported
+
+
+def test_metadata_cannot_steer_the_terminal(gguf_of, out):
+    rewrite(gguf_of("llama"), out, lambda metadata, _: metadata.put("general.name", "a\x1b[2Jb"))
+    assert "a\\x1b[2Jb" in run("inspect", out).stdout

@@ -1,0 +1,96 @@
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import checkpoints
+from support.llama_cpp import LlamaCpp
+from support.texts import PROSE
+
+import ggufsmith
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the full matrices too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def llama():
+    folder = os.environ.get("LLAMA_CPP_BIN") or ROOT / ".tools/llama.cpp/bin"
+    if not shutil.which("llama-quantize", path=folder):
+        reason = "needs llama.cpp build 9222: install micromamba and run `make oracle`, or set LLAMA_CPP_BIN"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return LlamaCpp(Path(folder))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = ROOT.parent / "shared/data"
+    if not folder.is_dir():
+        pytest.skip("needs the public test data in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny model, by its name in support/checkpoints.py. Not to be changed."""
+    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def gguf_of(checkpoint, tmp_path_factory):
+    @functools.cache
+    def convert(name):
+        return ggufsmith.convert_model(
+            checkpoint(name), tmp_path_factory.mktemp("gguf") / f"{name}.gguf"
+        ).path
+
+    return convert
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(PROSE[:20_000], encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def imatrix_of(gguf_of, text, tmp_path_factory):
+    @functools.cache
+    def compute(name):
+        path = tmp_path_factory.mktemp("imatrix") / "imatrix.gguf"
+        return ggufsmith.compute_imatrix(gguf_of(name), path, texts=text, chunks=2).path
+
+    return compute
+
+
+@pytest.fixture
+def editable(checkpoint, tmp_path):
+    """A copy of a tiny model's folder, for a test to damage."""
+    return lambda name="llama": Path(shutil.copytree(checkpoint(name), tmp_path / name))
+
+
+@pytest.fixture
+def out(tmp_path):
+    """An output path, alone in its folder."""
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out/model.gguf"

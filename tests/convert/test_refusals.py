@@ -1,0 +1,97 @@
+import os
+
+import pytest
+import torch
+from support.checkpoints import edit_json, edit_weights
+from support.running import our_logits
+from support.tokenizers import VOCABULARY
+
+from ggufsmith import GgufsmithError, convert_model
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def config(**changes):
+    return lambda folder: edit_json(folder / "config.json", changes)
+
+
+def add_token(folder):
+    edit_json(
+        folder / "tokenizer.json",
+        lambda content: content["added_tokens"].append({"id": VOCABULARY, "content": "<new>"}),
+    )
+
+
+def index(shard):
+    def change(folder):
+        (folder / "model.safetensors").rename(folder / "first.safetensors")
+        (folder / "model.safetensors.index.json").write_text(
+            f'{{"weight_map": {{"a": "first.safetensors", "b": "{shard}"}}}}'
+        )
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda folder: (folder / "model.safetensors").write_text(POINTER),
+            "model.safetensors is a Git LFS pointer",
+        ),
+        (
+            lambda folder: (folder / "tokenizer.json").write_text(POINTER),
+            "tokenizer.json is a Git LFS pointer",
+        ),
+        (
+            lambda folder: os.truncate(folder / "model.safetensors", 1_000_000),
+            "model.safetensors is cut short",
+        ),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer files .* are malformed"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (index("second.safetensors"), "second.safetensors is missing"),
+        (index("../outside.safetensors"), "in its own folder"),
+        (config(num_hidden_layers=3), "lacks the tensor model.layers.2"),
+        (config(num_hidden_layers=1), "does not use: model.layers.1"),
+        (config(intermediate_size=500), r"shape \[512, 256\].*implies \[500, 256\]"),
+        (config(hidden_size="256"), "hidden_size = '256'"),
+        (config(model_type="rwkv", architectures=["RwkvForCausalLM"]), "unsupported family: RwkvForCausalLM"),
+        (config(hidden_act="gelu"), "hidden_act = 'gelu'"),
+        (config(rope_parameters={"rope_type": "dynamic", "factor": 2}), "rope_type = 'dynamic'"),
+        (config(quantization_config={"quant_method": "gptq"}), "already quantized, by gptq"),
+        (
+            lambda folder: edit_weights(folder, lambda x: x.update({UP: x[UP].to(torch.int8)})),
+            f"{UP} is stored as I8",
+        ),
+        (
+            lambda folder: edit_weights(folder, lambda x: x[UP][5, 5].fill_(torch.nan)),
+            "blk.1.ffn_up.weight .* NaN",
+        ),
+        (add_token, "'<new>' has the id 1024"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name_and_leaves_nothing(editable, out, damage, message):
+    folder = editable()
+    damage(folder)
+    with pytest.raises(GgufsmithError, match=message) as refusal:
+        convert_model(folder, out)
+    assert refusal.value.hint
+    assert not list(out.parent.iterdir())
+
+
+def test_padding_gives_a_new_token_the_mean_logit(editable, out):
+    folder = editable()
+    add_token(folder)
+    logits = our_logits(convert_model(folder, out, pad_embeddings=True).path, [[5, VOCABULARY, 7]])
+    torch.testing.assert_close(logits[..., -1], logits[..., :-1].mean(-1), atol=1e-5, rtol=0)
+
+
+def test_a_sliding_window_that_llama_cpp_ignores_is_reported(editable, out, caplog):
+    folder = editable("mistral")
+    config(sliding_window=32)(folder)
+    convert_model(folder, out)
+    assert "past 32 tokens" in caplog.text

@@ -1,0 +1,177 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import edit_weights
+from support.ggufs import hollow, rewrite
+
+import ggufsmith
+from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, quantize_model
+from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.kernels.codec import instruction_sets
+
+
+def test_a_checkpoint_alone_gives_a_validated_file_and_no_other(checkpoint, out):
+    report = quantize_model(checkpoint("llama3"), out.parent, chunks=2)
+    assert list(out.parent.iterdir()) == [report.path]
+    assert report.path.name == f"{checkpoint('llama3').name}-Q4_K_M.gguf"
+    assert report.size == report.path.stat().st_size
+    assert report.calibration == report.validation_text == "model-written text"
+    assert 0 < report.validation.kld < 0.1
+    assert report.validation.tokens == 510
+
+
+def test_validation_is_the_perplexity_command_on_the_written_file(checkpoint, text, out):
+    report = quantize_model(checkpoint("granitemoe"), out, calibration=text, text=text, chunks=2)
+    assert report.validation == ggufsmith.measure_perplexity(
+        out, text, chunks=2, reference=checkpoint("granitemoe")
+    )
+
+
+@pytest.mark.parametrize("source", ["computed", "given", "none"])
+def test_a_dry_run_gives_the_exact_size_and_writes_nothing(checkpoint, imatrix_of, text, out, source):
+    options = {
+        "computed": {"calibration": text},
+        "given": {"imatrix": imatrix_of("odd")},
+        "none": {"calibration": "none"},
+    }[source]
+    planned = quantize_model(checkpoint("odd"), out, dry_run=True, **options)
+    assert not out.exists()
+    report = quantize_model(checkpoint("odd"), out, chunks=1, validate=False, **options)
+    assert report == replace(planned, written=True)
+    assert planned.size == out.stat().st_size
+    assert str(text.parent.parent).encode() not in out.read_bytes()
+
+
+def test_calibration_and_all_give_the_same_bytes_on_any_threads_and_instruction_set(
+    checkpoint, text, out, monkeypatch
+):
+    files = set()
+    for threads, isa in enumerate([*instruction_sets(), instruction_sets()[-1]], 1):
+        monkeypatch.setenv("GGUFSMITH_ISA", isa)
+        quantize_model(
+            checkpoint("granitemoe"),
+            out,
+            calibration=text,
+            chunks=1,
+            validate=False,
+            threads=threads,
+            force=True,
+        )
+        files.add(out.read_bytes())
+    assert len(files) == 1
+
+
+def test_each_expert_is_rounded_by_its_own_importance(gguf_of, imatrix_of, tmp_path):
+    def experts(imatrix):
+        path = quantize_model(
+            gguf_of("mixtral"), tmp_path / "q.gguf", imatrix=imatrix, validate=False, force=True
+        ).path
+        return (
+            ggufsmith.pipeline.opening.open_model(path)
+            .tensors["blk.1.ffn_up_exps.weight"]
+            .read_all()
+            .reshape(8, -1)
+        )
+
+    imatrix = read_imatrix(imatrix_of("mixtral"))
+    imatrix.entries["blk.1.ffn_up_exps.weight"].sums[5, ::2] *= 100
+    write_imatrix(imatrix, tmp_path / "changed.gguf")
+    assert np.flatnonzero(
+        (experts(imatrix_of("mixtral")) != experts(tmp_path / "changed.gguf")).any(1)
+    ).tolist() == [5]
+
+
+def test_idle_experts_are_counted_and_still_quantized(gguf_of, text, tmp_path, out):
+    found = ggufsmith.compute_imatrix(
+        gguf_of("mixtral"), tmp_path / "i.gguf", texts=text, context=2, chunks=1
+    )
+    assert found.experts == 48
+    assert 12 <= found.experts_seen <= 24
+    report = quantize_model(
+        gguf_of("mixtral"), out, preset="IQ3_XXS", imatrix=found.path, text=text, chunks=1
+    )
+    assert report.validation.kld < 0.5
+
+
+def test_imatrix_files_merge_with_each_other_and_with_a_run(gguf_of, imatrix_of, text, out):
+    found = ggufsmith.compute_imatrix(
+        [imatrix_of("llama"), gguf_of("llama"), imatrix_of("llama")], out, texts=text, chunks=2
+    )
+    assert found.chunks == 6
+    for name, entry in read_imatrix(imatrix_of("llama")).entries.items():
+        np.testing.assert_allclose(read_imatrix(out).entries[name].sums, 3 * entry.sums, rtol=1e-6)
+
+
+def test_a_wrong_imatrix_is_refused_before_writing(gguf_of, imatrix_of, tmp_path, out):
+    partial = read_imatrix(imatrix_of("llama"))
+    del partial.entries["blk.1.ffn_up.weight"]
+    write_imatrix(partial, tmp_path / "partial.gguf")
+    for imatrix, message in [
+        (imatrix_of("odd"), r"96 columns for blk\.0\.attn_k\.weight, but the model has 256"),
+        (imatrix_of("mixtral"), r"ffn_down_exps.*which the model lacks"),
+        (tmp_path / "partial.gguf", r"lacks blk\.1\.ffn_up\.weight, whose type IQ2_S"),
+        (gguf_of("odd"), "not an imatrix"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            quantize_model(gguf_of("llama"), out, preset="IQ2_M", imatrix=imatrix)
+    assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    "tensor", ["model.layers.1.input_layernorm.weight", "model.layers.1.self_attn.k_proj.weight"]
+)
+@pytest.mark.parametrize("calibration", ["own", "text", "none"])
+def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, calibration):
+    folder = editable()
+    edit_weights(folder, lambda tensors: tensors[tensor].view(-1)[9].fill_(torch.nan))
+    with pytest.raises(InputError, match=r"blk\.1\.attn_(norm|k)\.weight .* NaN"):
+        quantize_model(
+            folder,
+            out,
+            calibration={"own": None, "text": text}.get(calibration, "none"),
+            chunks=1,
+            validate=False,
+        )
+    assert not list(out.parent.iterdir())
+
+
+def test_requantizing_needs_leave(gguf_of, tmp_path, out):
+    q8 = ggufsmith.convert_model(gguf_of("llama"), tmp_path / "q8.gguf", type="q8_0").path
+    with pytest.raises(OptionError, match="already quantized"):
+        quantize_model(q8, out)
+    assert (
+        quantize_model(q8, out, allow_requantize=True, calibration="none", validate=False).size
+        < q8.stat().st_size
+    )
+
+
+@pytest.mark.parametrize("role", ["model", "imatrix", "text"])
+def test_no_input_is_overwritten_even_by_force(gguf_of, imatrix_of, text, tmp_path, role):
+    inputs = {"model": gguf_of("llama"), "imatrix": imatrix_of("llama"), "text": text}
+    inputs[role] = shutil.copy(inputs[role], tmp_path)
+    with pytest.raises(OutputError, match="is the input"):
+        quantize_model(output=inputs[role], force=True, **inputs)
+
+
+def test_a_gguf_that_llama_cpp_would_refuse_is_refused(gguf_of, tmp_path, out):
+    def repeat_token(metadata, tensors):
+        tokens = metadata["tokenizer.ggml.tokens"].data
+        tokens[9] = tokens[8]
+
+    for change, message in [
+        (lambda _, tensors: tensors.pop("blk.1.attn_v.weight"), "lacks the tensor"),
+        (repeat_token, "2 times"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            quantize_model(rewrite(gguf_of("llama"), tmp_path / "bad.gguf", change), out)
+
+
+def test_an_unknown_family_is_quantized_but_not_run(tmp_path, out):
+    model = hollow(tmp_path / "m.gguf", arch="falcon", layers=1)
+    with pytest.raises(UnsupportedError) as refusal:
+        quantize_model(model, out)
+    assert "--no-validate" in refusal.value.hint
+    assert quantize_model(model, out, calibration="none", validate=False).written

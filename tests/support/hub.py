@@ -1,0 +1,60 @@
+"""A stand-in for the Hub, on loopback, that serves one folder as org/tiny."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "1" * 40
+
+
+@contextmanager
+def serve(folder):
+    """Yields the address, and the list of files that were downloaded whole."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    downloads = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self, status, body=b"", **headers):
+            self.send_response(status)
+            for name, value in {"Content_Length": len(body), "X_Repo_Commit": COMMIT, **headers}.items():
+                self.send_header(name.replace("_", "-"), str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            name = path.rpartition("/")[2]
+            if "/org/tiny" not in path:
+                self.reply(404, X_Error_Code="RepoNotFound")
+            elif "/tree/" in path:
+                tree = [
+                    {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                    for n, d in files.items()
+                ]
+                self.reply(200, json.dumps(tree).encode())
+            elif path.startswith("/api/"):
+                siblings = [{"rfilename": name} for name in files]
+                self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode())
+            elif name not in files:
+                self.reply(404, X_Error_Code="EntryNotFound")
+            elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.reply(206, files[name][int(span[1]) : int(span[2]) + 1])
+            else:
+                downloads.extend([name] * (self.command == "GET"))
+                self.reply(200, files[name], ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"')
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", downloads
+        finally:
+            server.shutdown()

@@ -1,0 +1,63 @@
+"""llama.cpp's programs, as oracles."""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+
+class LlamaCpp:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def run(self, program, *arguments):
+        command = [self.folder / f"llama-{program}", *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, check=False
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return done
+
+    def tokenize(self, model, text, *flags):
+        return json.loads(
+            self.run(
+                "tokenize", "-m", model, "-f", text, "--ids", "--no-escape", "--log-disable", *flags
+            ).stdout
+        )
+
+    def planned_types(self, model, preset, *flags):
+        done = self.run("quantize", "--dry-run", *flags, model, preset)
+        lines = re.findall(
+            r"\] (\S+) +- \[.*type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", done.stderr + done.stdout
+        )
+        return {name: (new or old).upper() for name, old, new in lines}
+
+    def log_probs(self, model, text, context=128, chunks=2):
+        """The tokens [chunks, context], and log-probabilities [chunks, scored, vocabulary] down to 16 below the top."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "base")
+            sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 2
+            self.run(
+                "perplexity",
+                "-m",
+                model,
+                "-f",
+                text,
+                *sizes,
+                "--check-tensors",
+                "--no-warmup",
+                "--kl-divergence-base",
+                path,
+            )
+            data = path.read_bytes()
+        _, vocabulary, chunks = np.frombuffer(data, "<i4", 3, 8)
+        tokens = np.frombuffer(data, "<i4", chunks * context, 20).reshape(chunks, context)
+        record = np.dtype(
+            [("step", "<f4"), ("base", "<f4"), ("codes", "<u2", (vocabulary + vocabulary % 2,))]
+        )
+        records = np.frombuffer(data, record, offset=20 + tokens.nbytes).reshape(chunks, -1)
+        values = records["base"][..., None] + records["step"][..., None] * records["codes"][..., :vocabulary]
+        return tokens.astype(np.int64), values
