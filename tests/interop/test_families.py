@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import MODELS, their_logits
+from support.ggufs import rewrite
 from support.running import our_logits
-from support.texts import HARD
+from support.texts import HARD, PROSE
 
 import ggufsmith
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.split_rules import RULES
 
 
 def errors_by_token(llama, model, text, logits_of):
@@ -102,8 +104,19 @@ def test_any_shard_of_llama_gguf_split_opens_the_model(llama, gguf_of, tmp_path,
     assert ggufsmith.convert_model(second, out.parent).path.read_bytes() == gguf_of("llama").read_bytes()
     assert (out.parent / "m-F32.gguf").exists()
     third.write_bytes(second.read_bytes())
-    with pytest.raises(ggufsmith.InputError, match="00003-of-00003.gguf does not belong"):
+    with pytest.raises(ggufsmith.InputError, match=r"00003-of-00003\.gguf does not belong"):
         ggufsmith.inspect_model(first)
     third.unlink()
-    with pytest.raises(ggufsmith.InputError, match="00003-of-00003.gguf is missing"):
+    with pytest.raises(ggufsmith.InputError, match=r"00003-of-00003\.gguf is missing"):
         ggufsmith.inspect_model(first)
+
+
+@pytest.mark.parametrize("rule", [name for rule in RULES for name in rule.names])
+def test_every_split_rule_and_its_defaults_match_llama_cpp(llama, gguf_of, tmp_path, out, rule):
+    def change(metadata, tensors):
+        metadata.put("tokenizer.ggml.pre", rule)
+        del metadata["tokenizer.ggml.add_bos_token"]
+
+    rewrite(gguf_of("llama"), out, change)
+    (tmp_path / "text").write_bytes("".join([*HARD, PROSE[:3000], "."]).encode())
+    assert ggufsmith.tokenize_file(out, tmp_path / "text") == llama.tokenize(out, tmp_path / "text")

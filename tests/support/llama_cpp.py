@@ -36,7 +36,7 @@ class LlamaCpp:
         return {name: (new or old).upper() for name, old, new in lines}
 
     def log_probs(self, model, text, context=128, chunks=2):
-        """The tokens [chunks, context], and log-probabilities [chunks, scored, vocabulary] down to 16 below the top."""
+        """Tokens [chunks, context] and log-probabilities [chunks, scored, vocabulary]."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "base")
             sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 2

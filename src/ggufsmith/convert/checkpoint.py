@@ -78,7 +78,8 @@ def open_checkpoint(model: Path | HubModel, repairs: Repairs) -> WeightSource:
     if tokens > rows:
         if not repairs.pad_embeddings:
             raise InputError(
-                f"the token {vocabulary.tokens[rows]!r} has the id {rows}, but {label} has {rows} embedding rows",
+                f"the token {vocabulary.tokens[rows]!r} has the id {rows}, "
+                f"but {label} has only {rows} embedding rows",
                 "Resize the model's embeddings, or pass --pad-embeddings to add untrained rows.",
             )
         for name in tensors.keys() & {Role.EMBEDDING.tensor(), Role.OUTPUT.tensor()}:

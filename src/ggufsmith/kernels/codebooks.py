@@ -51,7 +51,7 @@ def _share_minimums(needs: NDArray[np.int16], slots: int) -> list[tuple[int, int
     """Joins the two slots that most rows need together, until each row needs one."""
     together = np.triu(needs[:, :slots].T @ needs, 1)
     together = np.pad(together, ((0, _MOST_STEPS), (0, 0)))
-    steps = []
+    steps: list[tuple[int, int]] = []
     while True:
         a, b = divmod(int(together[:slots, :slots].argmax()), slots)
         if not together[a, b]:

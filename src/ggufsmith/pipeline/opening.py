@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ggufsmith.arch.families import family_of_gguf
@@ -46,10 +47,8 @@ def open_model(model: StrPath, revision: str | None = None, repairs: Repairs | N
         content = "an imatrix" if holds_imatrix(source) else "no tensors"
         raise InputError(f"{place} holds {content}, and is not a model", "Give the model's own file.")
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
-    try:
+    with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)
-    except UnsupportedError:
-        pass  # it cannot be run, but it can be rewritten
     return source
 
 

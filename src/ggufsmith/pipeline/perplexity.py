@@ -60,5 +60,5 @@ def measure_perplexity(
                 f"the model was trained on at most {tested.settings.context} tokens of context, not {context}"
             )
         return score(
-            tested, original and session.model(original), tokens, session.memory, session.activations
+            tested, session.model(original) if original else None, tokens, session.memory, session.activations
         )

@@ -53,19 +53,18 @@ def refuse_requantizing(source: WeightSource, hint: str) -> None:
     for name, tensor in source.tensors.items():
         if tensor.type.quantized:
             raise OptionError(
-                f"{source.label} is already quantized ({name} is {tensor.type}), and rounding twice loses much more",
-                f"Start from the original model. {hint}".strip(),
+                f"{source.label} is already quantized ({name} is {tensor.type})",
+                f"Rounding twice loses much more, so start from the original model. {hint}",
             )
 
 
 def _short_name(path: str) -> str:
-    return (
-        PureWindowsPath(path).name.encode(errors="replace")[:127].decode(errors="ignore")
-    )  # either kind of slash
+    name = PureWindowsPath(path).name  # after either kind of slash
+    return name.encode(errors="replace")[:127].decode(errors="ignore")
 
 
 def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None) -> GgufLayout:
-    """Of an imatrix only the names bear on the file's size, so one without entries serves to plan it."""
+    """Only an imatrix's names bear on the file's size, so one without entries serves to plan it."""
     dropped = ("split.", "quantize.imatrix.", "general.alignment")
     metadata = Metadata({key: value for key, value in source.metadata.items() if not key.startswith(dropped)})
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)

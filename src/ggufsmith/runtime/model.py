@@ -33,9 +33,9 @@ class Model:
     def embed(self, tokens: Tensor) -> Tensor:
         """Reads only the rows that it needs."""
         table = self.source.tensors[Role.EMBEDDING.tensor()]
-        distinct, index = tokens.flatten().unique(return_inverse=True)
+        distinct, index = np.unique(tokens.flatten().numpy(), return_inverse=True)
         rows = np.concatenate([table.read(token, token + 1) for token in distinct.tolist()])
-        return torch.from_numpy(decode(rows, table.type))[index] * self.settings.embedding_scale
+        return torch.from_numpy(decode(rows, table.type)[index]) * self.settings.embedding_scale
 
     def span(self, sequences: int, start: int, tokens: int) -> Span:
         angles = np.arange(start, start + tokens)[:, None] * self._frequencies
@@ -68,5 +68,5 @@ class Model:
         raise InputError(
             f"the activations of {self.source.label} overflow"
             + ("" if layer is None else f" in layer {layer}"),
-            "Its weights are finite but extreme. To quantize it anyway, pass --calibration none --no-validate.",
+            "Its weights are extreme. To quantize it anyway, pass --calibration none --no-validate.",
         )

@@ -1,6 +1,7 @@
 """Runs chunks of text through a model with the layers outside and the batches inside, so that one
 layer's weights are in memory at a time and each is read once."""
 
+import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
@@ -13,7 +14,7 @@ _BATCH_TOKENS = 1024
 
 def batches(chunks: Tensor) -> tuple[Tensor, ...]:
     """Whole chunks of [chunks, context], a few at a time."""
-    return chunks.split(max(1, _BATCH_TOKENS // chunks.shape[1]))
+    return torch.split(chunks, max(1, _BATCH_TOKENS // chunks.shape[1]))
 
 
 def sweep(model: Model, chunks: Tensor, memory: int, title: str, observer: Observer | None = None) -> States:

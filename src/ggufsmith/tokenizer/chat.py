@@ -1,7 +1,7 @@
 """Chats, rendered by a model's own template."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -32,15 +32,16 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
 @lru_cache(4)
 def _compile(template: str) -> Template:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
-    to_json: Callable[..., str] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    sandbox.filters["tojson"] = to_json
+    sandbox.filters["tojson"] = _to_json
     return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": _TODAY.strftime})
 
 

@@ -63,10 +63,9 @@ def _read_json(path: Path) -> StoredTokenizer:
     )
     if stored.model == BYTE_LEVEL:
         rule = recognise(content["pre_tokenizer"], whole_words := bool(model.get("ignore_merges")))
-        if rule and rule.whole_words != whole_words:
-            log.warning(
-                f"llama.cpp's {rule.names[0]} rule differs from {path.name} on ignore_merges, so a few words may too"
-            )
+        if rule and (rule.whole_words != whole_words or rule.approximation):
+            words = "with combining marks or non-ASCII capitals" if rule.approximation else "that are tokens"
+            log.warning(f"llama.cpp's {rule.names[0]} rule cuts some words {words} unlike {path.name}")
         stored.split_rule = rule.names[0] if rule else None
         stored.merges = [" ".join(pair) for pair in pairs if not any(" " in part for part in pair)]
         preparation = steps(content.get("normalizer"))

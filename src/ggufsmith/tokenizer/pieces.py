@@ -21,7 +21,10 @@ class ByteLevel:
             (left, right) for left, right in pairs if left in ids and right in ids and left + right in ids
         ]
         self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+        splits = [
+            pre_tokenizers.Split(Regex(pattern), "isolated")
+            for pattern in rule.approximation or rule.patterns
+        ]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
 

@@ -9,11 +9,13 @@ from ggufsmith.base.errors import UnsupportedError, nearest
 @dataclass(frozen=True)
 class SplitRule:
     """Each pattern in turn cuts the pieces at its matches. With `whole_words`, a word that is a token
-    skips the merges. The first name is the one written."""
+    skips the merges. The first name is the one written. Where llama.cpp only approximates the
+    patterns, `approximation` is what it runs."""
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]
     whole_words: bool = False
+    approximation: tuple[str, ...] = ()
 
 
 _DIGIT = r"\p{N}"
@@ -21,26 +23,32 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UNICODE_CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ASCII_CASES = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
 
 
 def _llama3(digits: str) -> str:
     return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _by_case(ending: str, digits: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def _by_case(names: tuple[str, ...], ending: str, digits: str, whole_words: bool = False) -> SplitRule:
+    def pattern(upper: str, lower: str) -> str:
+        words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+        return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+    return SplitRule(names, (pattern(*_UNICODE_CASES),), whole_words, (pattern(*_ASCII_CASES),))
 
 
 RULES = (
     SplitRule(("gpt-2", "phi-2", "mpt", "olmo"), (_GPT2,)),
     SplitRule(("smollm", "starcoder", "refact", "codeshell", "command-r"), (_DIGIT, _GPT2)),
-    SplitRule(("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), (_llama3(r"\p{N}{1,3}"),), True),
+    SplitRule(
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"), (_llama3(r"\p{N}{1,3}"),), whole_words=True
+    ),
     SplitRule(("dbrx", "smaug-bpe"), (_llama3(r"\p{N}{1,3}"),)),
     SplitRule(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_llama3(_DIGIT),)),
-    SplitRule(("tekken",), (_by_case("", _DIGIT),), True),
-    SplitRule(("gpt-4o", "llama4"), (_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
+    _by_case(("tekken",), "", _DIGIT, whole_words=True),
+    _by_case(("gpt-4o", "llama4"), f"{_CONTRACTION}?", r"\p{N}{1,3}"),
     SplitRule(("falcon",), (r"[\p{P}\$\+<=>\^~\|`]+", _GPT2, "[0-9][0-9][0-9]")),
     SplitRule(("deepseek-coder",), ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", _DIGIT)),
     SplitRule(("default",), (r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),

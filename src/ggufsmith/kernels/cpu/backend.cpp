@@ -7,12 +7,6 @@
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
-#ifdef GS_TUNE
-extern "C" float tune[32];
-#define TUNE(i, d) (tune[i] == tune[i] ? tune[i] : float(d))
-#else
-#define TUNE(i, d) float(d)
-#endif
 
 namespace gs::GS_ISA {
 namespace {

@@ -174,7 +174,7 @@ struct Dot4 {
 // Keeps a running sum in a register. Without it the compiler reorders whole-number sums into
 // trees, and spills them.
 GS_FN void pin(vi& x) {
-#if defined(__AVX2__)
+#if defined(GS_AVX2) || defined(__AVX512F__)
     asm("" : "+v"(x));
 #else
     (void)x;

@@ -70,13 +70,11 @@ struct AffineEncoder {
             }
             try_lines(centred, w, inverse, offset, line);
         }
-        for (int round = 0; round < Spec::refinements(); round++) {
-            for (int t = 0; t < T; t++) {
-                inverse[t] = ratio(splat(1), line.scale);
-                offset[t] = (line.mean + line.min) * inverse[t] + TUNE(4, 0.12f) * (t - 1);
-            }
-            try_lines(centred, w, inverse, offset, line);
+        for (int t = 0; t < T; t++) {  // then the best line again, and just beside it
+            inverse[t] = ratio(splat(1), line.scale);
+            offset[t] = (line.mean + line.min) * inverse[t] + 0.11f * (t - 1);
         }
+        try_lines(centred, w, inverse, offset, line);
         return line;
     }
 
@@ -101,8 +99,8 @@ struct AffineEncoder {
     GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
         b.scale[s] = b.min[s] = splat(1);
         if constexpr (State::subs > 1) {
-            vf first = ratio(b.ideal[s], b.d) - 0.5f * (Spec::sub_trials() - 1), least = splat(INFINITE);
-            for (int t = 0; t < Spec::sub_trials(); t++) {
+            vf first = ratio(b.ideal[s], b.d) - 0.5f * (Spec::sub_trials - 1), least = splat(INFINITE);
+            for (int t = 0; t < Spec::sub_trials; t++) {
                 vf scale = round_within(first + float(t), 0, Spec::top), step = b.d * scale;
                 vf wanted = ratio(b.ideal_min[s] + (step - b.ideal[s]) * b.mean_level[s], b.dmin);
                 vf inverse = ratio(splat(1), step), min[2], shift[2], error[2] = {};

@@ -71,7 +71,8 @@ GS_FN vf extreme(const vf* x) {
 
 // The weight of each value's squared error: its column's importance, raised for large values.
 // Least squares alone shrinks a matrix toward zero, which harms a model more than noise does.
-template <int N>
+// With one bit for each weight there is no choice of level to steer, and plain importance is best.
+template <int N, bool Steer>
 GS_FN void weigh(const vf* x, const float* importance, vf* w) {
     vf inverse = ratio(splat(1), extreme<N>(x)), power = splat(1e-6f);
     for (int i = 0; i < N; i++) {
@@ -79,6 +80,6 @@ GS_FN void weigh(const vf* x, const float* importance, vf* w) {
         w[i] = t * t;
         power += w[i];
     }
-    power *= TUNE(0, 2.0f) / N;
-    for (int i = 0; i < N; i++) w[i] = importance[i] * vsqrt(power + w[i]);
+    power *= 2.0f / N;
+    for (int i = 0; i < N; i++) w[i] = importance[i] * (Steer ? vsqrt(power + w[i]) : splat(1));
 }

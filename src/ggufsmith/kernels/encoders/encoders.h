@@ -15,62 +15,60 @@ constexpr float INFINITE = 1e37f;
 template <class F> struct EncoderFor;
 
 // `down` and `up` are the negative and positive levels tried for a sub-block's extreme value.
+// `sub_trials` stored sub-scales are then tried around the ideal one.
 #define GS_SYMMETRIC(F, SUB, LEVELS, DOWN, UP, TOP, SUB_TRIALS) \
     struct F##_Search { \
         typedef GS_BARE LEVELS Levels; \
-        enum : int { top = TOP }; \
-        static GS_FN Trials down() { Trials t{GS_BARE DOWN}; return {TUNE(10,t.first),TUNE(11,t.last),int(TUNE(12,t.count))}; } \
-        static GS_FN Trials up() { Trials t{GS_BARE UP}; return {TUNE(13,t.first),TUNE(14,t.last),int(TUNE(15,t.count))}; } \
-        static GS_FN int sub_trials() { return TUNE(16,SUB_TRIALS); } \
+        enum : int { top = TOP, sub_trials = SUB_TRIALS }; \
+        static GS_FN Trials down() { return {GS_BARE DOWN}; } \
+        static GS_FN Trials up() { return {GS_BARE UP}; } \
     }; \
     template <> struct EncoderFor<F> { typedef SymmetricEncoder<F, SUB, F##_Search> Type; };
 
 // `overhang` is how many levels past the first or last one an end of the range is tried at.
-#define GS_AFFINE(F, OVERHANG, REFINEMENTS, TOP, SUB_TRIALS) \
+#define GS_AFFINE(F, OVERHANG, TOP, SUB_TRIALS) \
     struct F##_Search { \
-        enum : int { top = TOP }; \
-        static GS_FN Trials overhang() { Trials t{GS_BARE OVERHANG}; return {TUNE(10,t.first),TUNE(11,t.last),int(TUNE(12,t.count))}; } \
-        static GS_FN int refinements() { return TUNE(15,REFINEMENTS); } \
-        static GS_FN int sub_trials() { return TUNE(16,SUB_TRIALS); } \
+        enum : int { top = TOP, sub_trials = SUB_TRIALS }; \
+        static GS_FN Trials overhang() { return {GS_BARE OVERHANG}; } \
     }; \
     template <> struct EncoderFor<F> { typedef AffineEncoder<F, F##_Search> Type; };
 
-// `size_levels` are the levels tried for a sub-block's typical value.
-#define GS_GRID(F, ROUNDER, DIVISOR, SIZE_LEVELS, TOP, SUB_TRIALS) \
+// The first guess at a scale puts a sub-block's typical value at `typical_level`. That value is its
+// RMS, moved `peak_share` of the way toward 0.45 of its peak.
+#define GS_GRID(F, ROUNDER, DIVISOR, TYPICAL_LEVEL, PEAK_SHARE, TOP, SUB_TRIALS) \
     struct F##_Search { \
         typedef GS_BARE ROUNDER Rounder; \
-        enum : int { top = TOP, divisor = DIVISOR }; \
-        static GS_FN Trials size_levels() { Trials t{GS_BARE SIZE_LEVELS}; return {TUNE(10,t.first),TUNE(11,t.last),int(TUNE(12,t.count))}; } \
-        static GS_FN int sub_trials() { return TUNE(16,SUB_TRIALS); } \
+        enum : int { top = TOP, sub_trials = SUB_TRIALS, divisor = DIVISOR }; \
+        static constexpr float typical_level = TYPICAL_LEVEL, peak_share = PEAK_SHARE; \
     }; \
     template <> struct EncoderFor<F> { typedef GridEncoder<F, F##_Search> Type; };
 
 #define GS_BARE(...) __VA_ARGS__
 
-GS_SYMMETRIC(Q4_0, 32, (Integers<-8, 7>), (-7.0f, -9.2f, 12), (6.6f, 7.4f, 3), 0, 0)
-GS_SYMMETRIC(Q5_0, 32, (Integers<-16, 15>), (-14.4f, -17.0f, 12), (14.6f, 15.4f, 3), 0, 0)
+GS_SYMMETRIC(Q4_0, 32, (Integers<-8, 7>), (-6.8f, -10.8f, 12), (6.2f, 7.4f, 3), 0, 0)
+GS_SYMMETRIC(Q5_0, 32, (Integers<-16, 15>), (-12.4f, -17.9f, 12), (14.2f, 15.4f, 3), 0, 0)
 GS_SYMMETRIC(Q8_0, 32, (Integers<-127, 127, 0>), (0, 0, 0), (127, 125, 3), 0, 0)
 GS_SYMMETRIC(Q1_0, 128, (Signs), (0, 0, 0), (1, 1, 1), 0, 0)
 GS_SYMMETRIC(TQ1_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
 GS_SYMMETRIC(TQ2_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
-GS_SYMMETRIC(Q3_K, 16, (Integers<-4, 3>), (-3.2f, -4.9f, 9), (2.7f, 3.5f, 3), 32, 2)
-GS_SYMMETRIC(Q6_K, 16, (Integers<-32, 31>), (-29.0f, -32.5f, 12), (0, 0, 0), 128, 2)
-GS_SYMMETRIC(IQ4_NL, 32, (UnevenLevels), (-112, -140, 9), (104, 126, 6), 0, 0)
-GS_SYMMETRIC(IQ4_XS, 32, (UnevenLevels), (-112, -140, 6), (104, 126, 6), 32, 2)
+GS_SYMMETRIC(Q3_K, 16, (Integers<-4, 3>), (-3.0f, -6.6f, 12), (2.4f, 4.0f, 3), 32, 2)
+GS_SYMMETRIC(Q6_K, 16, (Integers<-32, 31>), (-25.5f, -33.1f, 12), (0, 0, 0), 128, 2)
+GS_SYMMETRIC(IQ4_NL, 32, (UnevenLevels), (-100, -145, 9), (100, 135, 6), 0, 0)
+GS_SYMMETRIC(IQ4_XS, 32, (UnevenLevels), (-105, -145, 6), (102, 126, 3), 32, 2)
 
-GS_AFFINE(Q4_1, (-0.4f, 0.5f, 3), 2, 0, 0)
-GS_AFFINE(Q5_1, (-0.4f, 0.5f, 3), 2, 0, 0)
-GS_AFFINE(Q2_K, (-0.1f, 0.7f, 3), 1, 15, 2)
-GS_AFFINE(Q4_K, (-0.4f, 0.5f, 3), 1, 63, 2)
-GS_AFFINE(Q5_K, (-0.4f, 0.5f, 3), 1, 63, 2)
+GS_AFFINE(Q4_1, (-0.8f, 0.9f, 4), 0, 0)
+GS_AFFINE(Q5_1, (-1.2f, 0.6f, 4), 0, 0)
+GS_AFFINE(Q2_K, (-0.2f, 1.0f, 3), 15, 2)
+GS_AFFINE(Q4_K, (-0.75f, 0.6f, 3), 63, 2)
+GS_AFFINE(Q5_K, (-0.8f, 0.6f, 3), 63, 2)
 
-GS_GRID(IQ2_XXS, (SignedRounder<8, 3, true>), 8, (21, 21, 1), 15, 3)
-GS_GRID(IQ2_XS, (SignedRounder<8, 3, true>), 8, (22, 22, 1), 15, 3)
-GS_GRID(IQ2_S, (SignedRounder<8, 3, false>), 8, (23, 23, 1), 15, 3)
-GS_GRID(IQ3_XXS, (SignedRounder<4, 8, true>), 4, (26, 26, 1), 15, 3)
-GS_GRID(IQ3_S, (SignedRounder<4, 8, false>), 1, (6.5f, 6.5f, 1), 15, 3)
-GS_GRID(IQ1_S, (ShiftedRounder<false>), 1, (0.8f, 0.8f, 1), 7, 2)
-GS_GRID(IQ1_M, (ShiftedRounder<true>), 1, (0.8f, 0.8f, 1), 7, 2)
+GS_GRID(IQ2_XXS, (SignedRounder<8, 3, true>), 8, 26, 0.5f, 15, 3)
+GS_GRID(IQ2_XS, (SignedRounder<8, 3, true>), 8, 25.5f, 0.5f, 15, 3)
+GS_GRID(IQ2_S, (SignedRounder<8, 3, false>), 8, 25.5f, 0.5f, 15, 3)
+GS_GRID(IQ3_XXS, (SignedRounder<4, 8, true>), 4, 30, 0.9f, 15, 3)
+GS_GRID(IQ3_S, (SignedRounder<4, 8, false>), 1, 7, 0.9f, 15, 2)
+GS_GRID(IQ1_S, (ShiftedRounder<false>), 1, 1, 0.1f, 7, 2)
+GS_GRID(IQ1_M, (ShiftedRounder<true>), 1, 0.93f, 0.3f, 7, 1)
 
 template <> struct EncoderFor<MXFP4> { typedef Mxfp4Encoder Type; };
 
@@ -85,7 +83,7 @@ GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importa
     State b;
     vf w[F::size], rounded[group];
     for (int i = 0; i < F::size; i++) x[i] = clamp(x[i], -1e12f, 1e12f);  // keeps sums of squares finite
-    weigh<F::size>(x, importance, w);
+    weigh<F::size, (8 * F::bytes > F::size + 16)>(x, importance, w);
     encoder.fit_scale(x, w, b);
     for (int s = 0; s < State::subs; s++) {
         const int first = s * State::sub;

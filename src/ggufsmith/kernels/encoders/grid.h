@@ -80,7 +80,8 @@ struct GridEncoder {
 
     GS_FN explicit GridEncoder(const Tables& tables) : rounder{decltype(rounder.search)(tables)} {}
 
-    GS_FN void try_scale(const vf* x, const vf* w, vf scale, ScaleFit& fit) const {
+    // The least-squares scale of the entries that are nearest at this one.
+    GS_FN ScaleFit refit(const vf* x, const vf* w, vf scale) const {
         vf xl = {}, ll = {};
         for (int first = 0; first < N; first += group) {
             vi code[group], negative[group];
@@ -92,7 +93,9 @@ struct GridEncoder {
                 ll = fma(weighted, level[i], ll);
             }
         }
+        ScaleFit fit;
         fit.offer(vmax(xl, splat(0)), ll);
+        return fit;
     }
 
     // A grid's entries are of much the same length, so the search starts from the values' size.
@@ -102,10 +105,8 @@ struct GridEncoder {
             vf power = {}, weight = {};
             for (int i = 0; i < N; i++) power = fma(w[i] * x[i], x[i], power), weight += w[i];
             vf size = vsqrt(ratio(power, weight));
-            size += (magnitude(extreme<N>(x)) * 0.45f - size) * TUNE(5, 0.5f);
-            const Trials trials = Spec::size_levels();
-            ScaleFit fit;
-            for (int t = 0; t < trials.count; t++) try_scale(x, w, size * (1 / trials[t]), fit);
+            size += (magnitude(extreme<N>(x)) * 0.45f - size) * Spec::peak_share;
+            const ScaleFit fit = refit(x, w, size * (1 / Spec::typical_level));
             b.ideal[s] = fit.scale;
             curvature[s] = fit.curvature;
         }
@@ -115,9 +116,9 @@ struct GridEncoder {
 
     GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
         vf unit = b.d * (1.0f / Spec::divisor), least = splat(INFINITE);
-        vf first = round_within((ratio(b.ideal[s], unit) - float(Spec::sub_trials())) * 0.5f, 0, Spec::top + 1 - Spec::sub_trials());
+        vf first = round_within((ratio(b.ideal[s], unit) - float(Spec::sub_trials)) * 0.5f, 0, Spec::top + 1 - Spec::sub_trials);
         b.scale[s] = splat(1), b.min[s] = splat(0.125f);
-        for (int t = 0; t < Spec::sub_trials() * Rounder::shifts; t++) {
+        for (int t = 0; t < Spec::sub_trials * Rounder::shifts; t++) {
             vf scale = (first + float(t / Rounder::shifts)) * 2.0f + 1.0f, error = {};
             vf shift = splat(t % Rounder::shifts ? -0.125f : 0.125f);
             for (int i = 0; i < N; i += group)

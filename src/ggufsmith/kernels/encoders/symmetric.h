@@ -44,7 +44,7 @@ GS_FN void search_scale(const vf* x, const vf* w, const Levels& levels, vf peak,
 template <int Subs, class Levels>
 GS_FN vf fit_block_scale(const vf* ideal, const vf* curvature, const Levels& levels, float top) {
     ScaleFit fit;
-    search_scale<Subs>(ideal, curvature, levels, extreme<Subs>(ideal), {top * TUNE(1, 1.03f), top * TUNE(2, 0.85f), int(TUNE(3, 12))}, fit);
+    search_scale<Subs>(ideal, curvature, levels, extreme<Subs>(ideal), {top * 1.04f, top * 0.82f, 18}, fit);
     return fit.scale;
 }
 
@@ -87,8 +87,8 @@ struct SymmetricEncoder {
     GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
         b.scale[s] = splat(1);
         if constexpr (State::subs > 1) {
-            vf first = ratio(b.ideal[s], b.d) - 0.5f * (Spec::sub_trials() - 1), least = splat(INFINITE);
-            for (int t = 0; t < Spec::sub_trials(); t++) {
+            vf first = ratio(b.ideal[s], b.d) - 0.5f * (Spec::sub_trials - 1), least = splat(INFINITE);
+            for (int t = 0; t < Spec::sub_trials; t++) {
                 vf scale = round_within(first + float(t), -Spec::top, Spec::top - 1);
                 vf error = error_at<Sub>(x, w, levels, b.d * scale);
                 b.scale[s] = error < least ? scale : b.scale[s];

@@ -1,0 +1,79 @@
+// Runs every kernel of one build on fixed inputs, and prints a digest of each result.
+// Standard input has, for each type: its id, then the lengths and values of its two tables.
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <random>
+#include <vector>
+
+#include "pool.h"
+
+namespace gs::GS_ISA { extern const Backend backend; }
+
+using Floats = std::vector<float>;
+using Bytes = std::vector<unsigned char>;
+
+static Floats noise(size_t count) {
+    static std::mt19937 random;
+    Floats values(count);
+    for (float& value : values) {
+        int a = int(random() % 2001) - 1000;
+        value = float(a * int(random() % 1000)) / 262144;
+    }
+    return values;
+}
+
+template <class T>
+static void report(const char* what, int type, const std::vector<T>& values) {
+    uint64_t digest = 0;
+    for (size_t i = 0; i < values.size() * sizeof(T); i++) digest = digest * 1099511628211u + ((const unsigned char*)values.data())[i];
+    std::printf("%s %d %llx\n", what, type, (unsigned long long)digest);
+}
+
+template <class T>
+static std::vector<T> read_table() {
+    int count, value;
+    std::vector<T> table;
+    for (std::cin >> count; count-- && std::cin >> value;) table.push_back(T(value));
+    return table;
+}
+
+int main() {
+    const gs::Backend& k = gs::GS_ISA::backend;
+    gs::Pool pool(2, [] {});
+    const int64_t rows = 37, columns = 512, tokens = 23, offsets[] = {0, tokens};
+    const Floats weights = noise(rows * columns), x = noise(tokens * columns), y = noise(tokens * columns);
+    Floats importance = noise(columns);
+    for (float& value : importance) value *= value;
+
+    for (int type; std::cin >> type;) {
+        const auto codebook = read_table<signed char>();
+        const auto search = read_table<short>();
+        const gs::Tables tables{codebook.data(), search.data()};
+        Bytes stored(rows * k.row_bytes(type, columns));
+        k.encode({gs::F32, (const unsigned char*)weights.data(), rows, columns, 4 * columns, {}}, type, tables, importance.data(), stored.data());
+        report("encode", type, stored);
+        const gs::Matrix matrix{type, stored.data(), rows, columns, k.row_bytes(type, columns), tables};
+        Floats decoded(rows * columns), product(tokens * rows);
+        k.decode(matrix, decoded.data());
+        report("decode", type, decoded);
+        for (bool round : {false, true}) {
+            k.matmul(pool, {matrix, 1, x.data(), tokens, offsets, nullptr, round, product.data()});
+            report("matmul", type, product);
+        }
+        if (type == gs::F32 || type == gs::F16) {
+            Floats mixed(tokens * 6 * 42);
+            k.attention(pool, {x.data(), stored.data(), stored.data(), type, 1, tokens, 6, 2, 100, 38, 42, 70, 0.1f, mixed.data()});
+            report("attention", type, mixed);
+        }
+    }
+
+    const int64_t width = 3 * 38, picks[] = {4, 1, 0, 7};
+    Floats out(tokens * width);
+    k.rms_norm(pool, x.data(), y.data(), 1e-5f, tokens, width, out.data()), report("rms_norm", 0, out);
+    k.rope(pool, x.data(), y.data(), tokens, tokens, 3, 38, out.data()), report("rope", 0, out);
+    k.swiglu(pool, x.data(), y.data(), tokens, width, out.data()), report("swiglu", 0, out);
+    k.softmax(pool, x.data(), tokens, width, out.data()), report("softmax", 0, out);
+    k.mix(pool, x.data(), picks, y.data(), 2, 2, width, out.data()), report("mix", 0, out);
+    k.add_squares(x.data(), picks, 4, width, out.data()), report("add_squares", 0, out);
+}

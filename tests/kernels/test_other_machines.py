@@ -1,0 +1,94 @@
+"""The builds that an x86 machine without AVX-512 cannot run, under emulation, against its AVX2 build.
+
+On Debian the tools are: g++-aarch64-linux-gnu qemu-user libsimde-dev clang.
+"""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ggufsmith.formats.blocks import TYPES
+from ggufsmith.kernels.codebooks import codebook, search_program
+from ggufsmith.kernels.codec import instruction_sets
+
+pytestmark = pytest.mark.full
+
+CPU = Path(__file__).parents[2] / "src/ggufsmith/kernels/cpu"
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+ARM = "aarch64-linux-gnu-g++"
+
+# SIMDe stands in for the intrinsics. It lacks one, misdeclares one, and its multiply-add rounds twice.
+SIMDE = """
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps fused
+inline simde__m512 fused(simde__m512 a, simde__m512 b, simde__m512 c) {
+    for (int i = 0; i < 16; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+}
+#define _mm512_cvtph_ps widened
+inline simde__m512 widened(__m256i halves) {
+    simde__m512 x;
+    for (int i = 0; i < 16; i++) x[i] = _cvtsh_ss(((__v16hu)halves)[i]);
+    return x;
+}
+"""
+
+
+def digests(folder, compiler, isa, *flags, runner=()):
+    if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
+        pytest.skip(f"needs {missing[0]}")
+    options = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", f"-I{CPU}"]
+    sources = [Path(__file__).with_name("digest.cpp"), CPU / "pool.cpp", CPU / "backend.cpp"]
+    subprocess.run(
+        [
+            compiler,
+            *options,
+            f"-DGS_ISA={isa}",
+            f"-DGS_{isa.upper()}",
+            *flags,
+            *sources,
+            "-o",
+            folder / "run",
+        ],
+        check=True,
+    )
+    tables = [
+        [type.id, codebook(type).size, *codebook(type).flat, search_program(type).size, *search_program(type)]
+        for type in TYPES.values()
+    ]
+    numbers = " ".join(str(number) for table in tables for number in table)
+    return subprocess.check_output([*runner, folder / "run"], input=numbers, text=True).splitlines()
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    if "avx2" not in instruction_sets():
+        pytest.skip("needs an x86 processor with AVX2")
+    lines = digests(tmp_path_factory.mktemp("avx2"), "g++", "avx2", *AVX2)
+    assert len(lines) > 4 * len(TYPES)
+    return lines
+
+
+@pytest.mark.parametrize(("isa", "flags"), [("baseline", []), ("neon", ["-march=armv8.2-a+dotprod"])])
+def test_arm_under_qemu(expected, tmp_path, isa, flags):
+    assert digests(tmp_path, ARM, isa, "-O3", "-static", *flags, runner=["qemu-aarch64"]) == expected
+
+
+def test_avx512_through_simde(expected, tmp_path):
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("needs SIMDe's headers")
+    (tmp_path / "simde.h").write_text(SIMDE)
+    assert (
+        digests(tmp_path, "g++", "avx512", "-O1", "-Wno-psabi", *AVX2, "-include", tmp_path / "simde.h")
+        == expected
+    )
+
+
+def test_clang(expected, tmp_path):
+    assert digests(tmp_path, "clang++", "avx2", *AVX2) == expected
