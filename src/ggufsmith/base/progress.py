@@ -27,9 +27,13 @@ def show_progress() -> Iterator[None]:
         _shown.reset(token)
 
 
+def progress_is_shown() -> bool:
+    return _shown.get()
+
+
 def progress(title: str, total: float) -> AbstractContextManager[Advance]:
     """One stage of work. Call what it yields with each amount done."""
-    if not _shown.get():
+    if not progress_is_shown():
         return nullcontext(lambda amount: None)
     return _bar(title, total) if sys.stderr.isatty() else _lines(title, total)
 

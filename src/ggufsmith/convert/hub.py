@@ -1,11 +1,27 @@
 """Models on the Hugging Face Hub. Only the files that conversion reads are downloaded."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.progress import progress_is_shown
+
+
+@contextmanager
+def _hub_bars(shown: bool) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with ExitStack() as stack:
+        if not shown and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
 
 
 @dataclass(frozen=True)
@@ -38,18 +54,18 @@ class HubModel:
                 "Check the name, the network and the free disk space.",
             ) from error
 
-    def download(self, patterns: Sequence[str]) -> Path:
+    def download(self, patterns: Sequence[str], *, large: bool = False) -> Path:
         """The folder of the snapshot, with those of the files that the model has."""
         from huggingface_hub import snapshot_download
 
-        with self._asking():
+        with self._asking(), _hub_bars(large and progress_is_shown()):
             return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=list(patterns)))
 
     def list_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]] | None:
         """Each tensor's dtype and shape, from the files' headers alone. None without safetensors."""
         from huggingface_hub import errors, get_safetensors_metadata
 
-        with self._asking():
+        with self._asking(), _hub_bars(False):
             try:
                 files = get_safetensors_metadata(self.id, revision=self.revision).files_metadata
             except errors.NotASafetensorsRepoError:

@@ -85,8 +85,10 @@ def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
     @cache
     def download() -> dict[str, Stored]:
         for entry in _ENTRY_POINTS:
-            if (model.download([entry]) / entry).exists():
-                model.download(_shard_names(folder / entry))
+            is_index = entry.endswith(".json")
+            if (model.download([entry], large=not is_index) / entry).exists():
+                if is_index:
+                    model.download(_shard_names(folder / entry), large=True)
                 break
         return read_weights(folder)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ggufsmith.arch.families import family_of_gguf
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import Imatrix
@@ -30,13 +31,14 @@ class Trial:
     ) -> None:
         self._session = session
         try:
-            self._model = session.model(source)
+            family_of_gguf(source.metadata)
             tokenizer = Tokenizer(source.metadata)
             self._chunks: dict[str, Chunks] = {
                 purpose: read_chunks(tokenizer, paths, context, count)
                 for purpose, (paths, count) in wanted.items()
                 if paths
             }
+            self._model = session.model(source)
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error

@@ -1,9 +1,10 @@
 // Formats whose stored codes index a codebook: 16 levels, or a grid of 4- or 8-weight entries.
 
 GS_FN void look_up_nibbles(Bytes p, Codebook levels, GS_LOCAL Group& out) {
-    for (int i = 0; i < 16; i++) {
-        out.code[i] = levels[p[i] & 15];
-        out.code[i + 16] = levels[p[i] >> 4];
+    for (int i = 0; i < 8; i++) {
+        unsigned word = 0;
+        for (int k = 0; k < 4; k++) word |= unsigned(Bytes(levels)[p[i % 4 * 4 + k] >> (i / 4 * 4) & 15]) << (8 * k);
+        out.word[i] = word;
     }
 }
 
@@ -34,11 +35,12 @@ struct IQ4_XS : Format<256, 136, 32, -127, 113> {
 // Copies a grid entry of N magnitudes to the group's slot k.
 template <int N>
 GS_FN void copy_entry(Codebook grid, int entry, int k, GS_LOCAL Group& out) {
-    for (int i = 0; i < N; i++) out.code[N * k + i] = grid[N * entry + i];
+    for (int i = 0; i < N / 4; i++) out.word[N / 4 * k + i] = load32(Bytes(grid) + N * entry + 4 * i);
 }
 
+// No magnitude is zero, so negating one carries into no other.
 GS_FN void apply_signs(unsigned signs, GS_LOCAL Group& out) {
-    for (int i = 0; i < 32; i++) out.code[i] = (signs >> i & 1) != 0 ? -out.code[i] : out.code[i];
+    for (int i = 0; i < 8; i++) out.word[i] = (out.word[i] ^ spread_bits(signs, i) * 255) + spread_bits(signs, i);
 }
 
 // Four runs of seven sign bits, each completed by the bit that makes its parity even.
@@ -105,7 +107,10 @@ struct IQ3_S : Format<256, 110, 32, -15, 15> {
 
 // IQ1's entries of -1, 0 and 1 are shifted by an eighth either way, so its codes count eighths.
 GS_FN void copy_shifted_entry(Codebook grid, int entry, bool down, int k, GS_LOCAL Group& out) {
-    for (int i = 0; i < 8; i++) out.code[8 * k + i] = 8 * grid[8 * entry + i] + (down ? -1 : 1);
+    for (int i = 0; i < 2; i++) {
+        unsigned levels = (plane(Bytes(grid) + 8 * entry, i, 0, 3) + each_byte(1)) & each_byte(3);  // 0, 1, 2
+        out.word[2 * k + i] = less(levels << 3, down ? 9 : 7);
+    }
 }
 
 struct IQ1_S : Format<256, 50, 32, -9, 9> {

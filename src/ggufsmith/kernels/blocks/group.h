@@ -1,13 +1,18 @@
 // What every block format unpacks to. The files of this folder are header-free C++14, so that any
 // backend can compile them. A backend defines GS_FN (how a function is inlined), GS_GLOBAL and
-// GS_LOCAL (address spaces of buffers and of locals) and `float half_to_float(unsigned)`.
+// GS_LOCAL (address spaces of buffers and of locals), `float half_to_float(unsigned)`, and
+// `unsigned load32(pointer)`, which reads at any alignment: blocks are aligned to two bytes at best.
 
 typedef GS_GLOBAL const unsigned char* Bytes;
 typedef GS_GLOBAL const signed char* Codebook;
 
 // 32 consecutive weights. Weight i is (d * scale[i / 16]) * code[i] - dmin * min[i / 16].
+// Codes are unpacked four at a time, as the bytes of a word.
 struct Group {
-    signed char code[32];
+    union {
+        unsigned word[8];
+        signed char code[32];
+    };
     float d, dmin;
     int scale[2], min[2];
 };
@@ -25,10 +30,25 @@ struct Format {
     };
 };
 
-// Blocks are aligned to two bytes at best, so wider fields are put together from bytes.
 GS_FN unsigned load16(Bytes p) { return p[0] | unsigned(p[1]) << 8; }
-GS_FN unsigned load32(Bytes p) { return load16(p) | load16(p + 2) << 16; }
 GS_FN float load_half(Bytes p) { return half_to_float(load16(p)); }
+
+// Field `index` of a run of 4-bit fields, low nibble first.
+GS_FN int nibble(Bytes p, int index) { return p[index / 2] >> (index % 2 * 4) & 15; }
+
+GS_FN unsigned each_byte(unsigned value) { return value * 0x01010101u; }
+
+// The field at `shift` of each of the four bytes of word `index`.
+GS_FN unsigned plane(Bytes p, int index, int shift, unsigned mask) { return load32(p + 4 * index) >> shift & each_byte(mask); }
+
+// Bits 4 * index and up, one in each byte.
+GS_FN unsigned spread_bits(unsigned bits, int index) { return (bits >> (4 * index) & 15) * 0x00204081u & each_byte(1); }
+
+// Subtracts from each byte; both are below 128.
+GS_FN unsigned less(unsigned word, unsigned amount) { return (word + each_byte(128 - amount)) ^ each_byte(128); }
+
+// Word `index` of 32 codes whose first 16 are the low nibbles of 16 bytes, and the rest the high ones.
+GS_FN unsigned split_nibbles(Bytes p, int index) { return plane(p, index % 4, index / 4 * 4, 15); }
 
 GS_FN void set_scales(GS_LOCAL Group& out, float d, int first = 1, int second = 1) {
     out.d = d;
@@ -42,15 +62,6 @@ GS_FN void set_mins(GS_LOCAL Group& out, float dmin, int first = 1, int second =
     out.dmin = dmin;
     out.min[0] = first;
     out.min[1] = second;
-}
-
-// Field `index` of a run of 4-bit fields, low nibble first.
-GS_FN int nibble(Bytes p, int index) { return p[index / 2] >> (index % 2 * 4) & 15; }
-
-// 16 bytes that hold codes 0..15 in their low nibbles and 16..31 in their high ones.
-GS_FN void split_nibbles(Bytes p, int offset, GS_LOCAL Group& out) {
-    for (int i = 0; i < 16; i++) out.code[i] = (p[i] & 15) + offset;
-    for (int i = 0; i < 16; i++) out.code[i + 16] = (p[i] >> 4) + offset;
 }
 
 template <class F>

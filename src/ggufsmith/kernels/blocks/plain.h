@@ -1,13 +1,12 @@
 // Formats with one scale for the whole block.
 
-GS_FN void add_fifth_bits(unsigned bits, GS_LOCAL Group& out) {
-    for (int i = 0; i < 32; i++) out.code[i] += (bits >> i & 1) << 4;
-}
+// 32 fifth bits, then the nibbles.
+GS_FN unsigned five_bits(Bytes p, int index) { return split_nibbles(p + 4, index) | spread_bits(load32(p), index) << 4; }
 
 struct Q4_0 : Format<32, 18, 32, -8, 7> {
     static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
-        split_nibbles(b + 2, -8, out);
+        for (int i = 0; i < 8; i++) out.word[i] = less(split_nibbles(b + 2, i), 8);
     }
 };
 
@@ -15,15 +14,14 @@ struct Q4_1 : Format<32, 20, 32, 0, 15, true> {
     static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
         set_mins(out, -load_half(b + 2));
-        split_nibbles(b + 4, 0, out);
+        for (int i = 0; i < 8; i++) out.word[i] = split_nibbles(b + 4, i);
     }
 };
 
 struct Q5_0 : Format<32, 22, 32, -16, 15> {
     static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
-        split_nibbles(b + 6, -16, out);
-        add_fifth_bits(load32(b + 2), out);
+        for (int i = 0; i < 8; i++) out.word[i] = less(five_bits(b + 2, i), 16);
     }
 };
 
@@ -31,23 +29,21 @@ struct Q5_1 : Format<32, 24, 32, 0, 31, true> {
     static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
         set_mins(out, -load_half(b + 2));
-        split_nibbles(b + 8, 0, out);
-        add_fifth_bits(load32(b + 4), out);
+        for (int i = 0; i < 8; i++) out.word[i] = five_bits(b + 4, i);
     }
 };
 
 struct Q8_0 : Format<32, 34, 32, -128, 127> {
     static GS_FN void unpack(Bytes b, int, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
-        for (int i = 0; i < 32; i++) out.code[i] = (signed char)b[2 + i];
+        for (int i = 0; i < 8; i++) out.word[i] = load32(b + 2 + 4 * i);
     }
 };
 
 struct Q1_0 : Format<128, 18, 32, -1, 1> {
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
-        unsigned bits = load32(b + 2 + 4 * g);
-        for (int i = 0; i < 32; i++) out.code[i] = int(bits >> i & 1) * 2 - 1;
+        for (int i = 0; i < 8; i++) out.word[i] = less(2 * spread_bits(load32(b + 2 + 4 * g), i), 1);
     }
 };
 
@@ -71,6 +67,6 @@ struct TQ1_0 : Format<256, 54, 32, -1, 1> {
 struct TQ2_0 : Format<256, 66, 32, -1, 2> {
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b + 64));
-        for (int i = 0; i < 32; i++) out.code[i] = (b[g / 4 * 32 + i] >> (g % 4 * 2) & 3) - 1;
+        for (int i = 0; i < 8; i++) out.word[i] = less(plane(b + g / 4 * 32, i, g % 4 * 2, 3), 1);
     }
 };

@@ -10,6 +10,8 @@ enum : int { F32 = 0, F16 = 1, BF16 = 30 };
 
 class Pool;
 
+int thread_count(const Pool& pool);
+
 // Runs task(context, 0 .. count - 1) on the pool's threads.
 void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void* context);
 

@@ -85,7 +85,7 @@ struct Core {
                 bool round_input, Out<2> out) {
         const size_t matrices = weights.shape(0), outputs = token ? token->size() : x.shape(0);
         require(has_shape(out, {outputs, weights.shape(1)}) && offsets.size() == matrices + 1, "shapes disagree");
-        require(offsets(0) == 0 && size_t(offsets(matrices)) == outputs &&
+        require(weights.size() > 0 && offsets(0) == 0 && size_t(offsets(matrices)) == outputs &&
                 std::is_sorted(offsets.data(), offsets.data() + matrices + 1), "offsets must rise from 0 to the row count");
         if (token) require_below(*token, x.shape(0));
         kernels.matmul(pool, {matrix(type, weights.data(), weights.shape(1), x.shape(1), weights.shape(2)),

@@ -27,7 +27,7 @@ void widen(Bytes data, int64_t count, float* out) {
     auto step = [&](int64_t i, int64_t n) {
         vh bits = {};
         __builtin_memcpy(&bits, data + 2 * i, 2 * n);
-        store(out + i, Type == F16 ? halves_to_floats(bits) : (vf)(__builtin_convertvector(bits, vu) << 16), n);
+        store(out + i, Type == F16 ? halves_to_floats(bits) : bfloats_to_floats(bits), n);
     };
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) step(i, LANES);

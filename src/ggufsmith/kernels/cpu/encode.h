@@ -2,12 +2,15 @@
 
 // Magnitudes compare as integers, with infinity and NaN above every finite value.
 GS_FN void raise_peak(vi& peak, const vf* x, int64_t count) {
-    for (int64_t i = 0; i < count; i++) peak = vmax(peak, as_int(magnitude(x[i])));
+    vi top = {};
+    for (int64_t i = 0; i < count; i++) top = vmax(top, as_int(magnitude(x[i])));
+    peak = vmax(peak, top);
 }
 
 GS_FN float peak_value(vi peak) {
-    for (int lane = 1; lane < LANES; lane++) peak[0] = peak[lane] > peak[0] ? peak[lane] : peak[0];
-    return as_float(peak)[0];
+    int top = 0;
+    for (int lane = 0; lane < LANES; lane++) top = peak[lane] > top ? peak[lane] : top;
+    return as_float(splat_int(top))[0];
 }
 
 // Scales each block's importances to at most 1. A floor keeps a column that the calibration never

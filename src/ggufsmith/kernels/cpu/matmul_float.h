@@ -10,7 +10,7 @@ template <int N> struct Constant { enum : int { value = N }; };
 template <int Most, class Body>
 GS_FN void in_tiles(int64_t count, const Body& body, int64_t first = 0) {
     for (; first + Most <= count; first += Most) body(Constant<Most>(), first);
-    if constexpr (Most > 1) in_tiles<(Most + 1) / 2>(count, body, first);
+    if constexpr (Most > 1) in_tiles<2 * Most / 3>(count, body, first);
 }
 
 // As many tokens as leave the sums in registers.
@@ -38,6 +38,14 @@ struct Strip {
 
     GS_FN int64_t token(int64_t i) const { return job.token ? job.token[first + i] : first + i; }
 
+    // Asks for the share of the next strip's weights that goes with these tokens, so that they have
+    // left main memory by the time they are unpacked.
+    GS_FN void prefetch(int64_t i, int tokens) const {
+        const int64_t next = row + STRIP * LANES, bytes = least(STRIP * LANES, weights.rows - next) * weights.row_bytes;
+        for (int64_t at = bytes * i / count; at < bytes * (i + tokens) / count; at += 64)
+            __builtin_prefetch(weights.data + next * weights.row_bytes + at, 0, 2);
+    }
+
     template <int T>
     GS_FN void write(int64_t i, const vf (&sum)[T][STRIP]) const {
         GS_UNROLL(12)
@@ -51,15 +59,18 @@ struct Strip {
     }
 };
 
-// A task takes a few strips, so that two threads seldom write to one cache line.
+// A task takes a few strips, so that two threads seldom write to one cache line, and each fetches
+// ahead for itself.
 template <class Body>
 void for_each_strip(Pool& pool, const Matmul& job, const Body& body) {
-    const int64_t rows = job.weights.rows, span = rows >= 512 ? 64 : STRIP * LANES, tasks = pieces(rows, span);
+    const int64_t rows = job.weights.rows, height = STRIP * LANES;
+    const int64_t span = height * least(128 / height, pieces(job.matrices * rows, 6 * thread_count(pool) * height));
+    const int64_t tasks = pieces(rows, span);
     parallel(pool, job.matrices * tasks, [&](int64_t task) {
         const int64_t m = task / tasks, first = task % tasks * span;
         Strip strip{job, job.weights, first, job.offsets[m], job.offsets[m + 1] - job.offsets[m]};
         strip.weights.data += m * rows * job.weights.row_bytes;
-        for (; strip.count > 0 && strip.row < least(first + span, rows); strip.row += STRIP * LANES) body(strip);
+        for (; strip.count > 0 && strip.row < least(first + span, rows); strip.row += height) body(strip);
     });
 }
 
@@ -76,6 +87,7 @@ void matmul_float(Pool& pool, const Matmul& job) {
             const float* input[T];
             for (int t = 0; t < T; t++) input[t] = job.input + strip.token(i + t) * columns;
             vf sum[T][STRIP] = {};
+            strip.prefetch(i, T);
             accumulate(panel, columns, [&](int t, int64_t k) { return input[t][k]; }, sum);
             strip.write(i, sum);
         });

@@ -45,20 +45,28 @@ struct Panel {
     vf d[STRIP], dmin[STRIP];
 
     template <class F>
+    static constexpr unsigned char bias = Dot::is_unsigned ? -F::lowest : 0;
+
+    template <class F>
+    GS_FN void add_bias() {
+        for (int k = 0; bias<F> && k < Run / 4; k++)
+            for (int r = 0; r < STRIP; r++) code[k][r] = (vi)((vb)code[k][r] + bias<F>);
+    }
+
+    template <class F>
     GS_FN void unpack(Bytes row, int64_t index, Codebook codebook, int r, int lane) {
-        constexpr int bias = Dot::is_unsigned ? -F::lowest : 0, groups = F::size / 32;
+        constexpr int groups = F::size / 32;
         short shifts[2 * pairs] = {};
         GS_UNROLL(8)
         for (int g = 0; g < Run / 32; g++) {
             Group group;
             if constexpr (Run == 256) F::unpack(row + index * F::bytes, g, codebook, group);
             else F::unpack(row + index / groups * F::bytes, index % groups, codebook, group);
-            for (int i = 0; i < 32; i++) group.code[i] += bias;
-            for (int k = 0; k < 8; k++) __builtin_memcpy((int*)&code[8 * g + k][r] + lane, group.code + 4 * k, 4);
+            for (int k = 0; k < 8; k++) ((unsigned*)&code[8 * g + k][r])[lane] = group.word[k];
             for (int h = 0; h < 32 / Sub; h++) {
                 const int s = g * (32 / Sub) + h;
                 scale[s][r][lane] = Dot::multiplier(group.scale[h]);
-                shifts[s] = HasMin ? group.min[h] : group.scale[h] * bias;
+                shifts[s] = HasMin ? group.min[h] : group.scale[h] * bias<F>;
             }
             d[r][lane] = group.d, dmin[r][lane] = -group.dmin;
         }
@@ -98,6 +106,7 @@ struct Panel {
             const Input* input[T];
             for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * runs;
             vf sum[T][STRIP] = {};
+            strip.prefetch(i, T);
             for (int64_t index = 0; index < runs; index++) panels[index].apply(input, index, sum);
             strip.write(i, sum);
         });
@@ -122,6 +131,7 @@ void matmul_int8(Pool& pool, const Matmul& job) {
             for (int64_t index = 0; index < runs; index++)
                 panels[index].template unpack<F>(row, index, job.weights.tables.codebook, i / LANES, i % LANES);
         }
+        for (int64_t index = 0; index < runs; index++) panels[index].template add_bias<F>();
         P::multiply(strip, panels, inputs, runs);
     });
 }

@@ -81,6 +81,8 @@ void Pool::run(int64_t count, void (*task)(const void*, int64_t), const void* co
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
+int thread_count(const Pool& pool) { return pool.threads(); }
+
 void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void* context) {
     pool.run(count, task, context);
 }

@@ -17,6 +17,7 @@ public:
     // The calling thread runs `poll` now and then during long work. If it throws, the work stops.
     Pool(int threads, std::function<void()> poll);
     ~Pool();
+    int threads() const { return int(workers_.size()) + 1; }
     void run(int64_t count, void (*task)(const void*, int64_t), const void* context);
 
 private:

@@ -2,6 +2,7 @@
 // Every one gives the same bits on every set: FMA is used where it is written, and nowhere else.
 
 #define GS_FN inline __attribute__((always_inline))
+#define GS_APART __attribute__((noinline))  // a loop that needs every register for itself
 #define GS_GLOBAL
 #define GS_LOCAL
 #define GS_PRAGMA(text) _Pragma(#text)
@@ -23,6 +24,7 @@ typedef float vf __attribute__((vector_size(4 * LANES), may_alias));
 typedef int vi __attribute__((vector_size(4 * LANES), may_alias));
 typedef short vs __attribute__((vector_size(4 * LANES)));
 typedef unsigned vu __attribute__((vector_size(4 * LANES)));
+typedef unsigned char vb __attribute__((vector_size(4 * LANES)));
 typedef unsigned short vh __attribute__((vector_size(2 * LANES)));
 
 GS_FN vf splat(float x) { return x - vf{}; }
@@ -31,8 +33,13 @@ GS_FN vi as_int(vf x) { return (vi)x; }
 GS_FN vf as_float(vi x) { return (vf)x; }
 GS_FN vi to_int(vf x) { return __builtin_convertvector(x, vi); }
 GS_FN vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+#if defined(GS_AVX2)  // the same meaning, where the compiler would compare and blend
+GS_FN vf vmin(vf a, vf b) { return _mm256_min_ps(a, b); }
+GS_FN vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
+#else
 GS_FN vf vmin(vf a, vf b) { return a < b ? a : b; }
 GS_FN vf vmax(vf a, vf b) { return a > b ? a : b; }
+#endif
 GS_FN vi vmin(vi a, vi b) { return a < b ? a : b; }
 GS_FN vi vmax(vi a, vi b) { return a > b ? a : b; }
 GS_FN int lane_of(const vi& x, int lane) { return x[lane]; }
@@ -47,6 +54,12 @@ GS_FN V load(const void* p, int64_t count = LANES) {
     if (count >= LANES) __builtin_memcpy(&x, p, sizeof x);
     else __builtin_memcpy(&x, p, 4 * count);
     return x;
+}
+
+GS_FN unsigned load32(const void* p) {
+    unsigned word;
+    __builtin_memcpy(&word, p, 4);
+    return word;
 }
 
 GS_FN void store(float* p, vf x, int64_t count = LANES) {
@@ -103,8 +116,16 @@ GS_FN vf halves_to_floats(vh bits) {
 #endif
 }
 
+GS_FN vf bfloats_to_floats(vh bits) {
+#if defined(GS_AVX2)
+    return (vf)((vu)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+#else
+    return (vf)(__builtin_convertvector(bits, vu) << 16);
+#endif
+}
+
 // Sixteen bytes, repeated across the vector. The first must be 0: an index's high bytes pick it.
-typedef unsigned char ByteTable __attribute__((vector_size(4 * LANES)));
+typedef vb ByteTable;
 
 GS_FN ByteTable byte_table(const signed char* values, int bias) {
     ByteTable table = {};

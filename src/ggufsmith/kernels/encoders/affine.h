@@ -36,7 +36,7 @@ struct AffineEncoder {
 
     static GS_FN vf near(vf x, vf inverse, vf offset) { return round_within(fma(x, inverse, offset), 0, F::highest); }
 
-    static GS_FN void try_lines(const vf* centred, const vf* w, const vf* inverse, const vf* offset, Line& line) {
+    static GS_APART void try_lines(const vf* centred, const vf* w, const vf* inverse, const vf* offset, Line& line) {
         vf l[T] = {}, ll[T] = {}, xl[T] = {};
         for (int i = 0; i < N; i++)
             for (int t = 0; t < T; t++) {

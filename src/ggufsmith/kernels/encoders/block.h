@@ -74,12 +74,12 @@ GS_FN vf extreme(const vf* x) {
 // With one bit for each weight there is no choice of level to steer, and plain importance is best.
 template <int N, bool Steer>
 GS_FN void weigh(const vf* x, const float* importance, vf* w) {
-    vf inverse = ratio(splat(1), extreme<N>(x)), power = splat(1e-6f);
-    for (int i = 0; i < N; i++) {
-        vf t = x[i] * inverse;
-        w[i] = t * t;
-        power += w[i];
-    }
-    power *= 2.0f / N;
+    vf inverse = ratio(splat(1), extreme<N>(x)), sums[4] = {};
+    for (int i = 0; i < N; i += 4)
+        for (int k = 0; k < 4; k++) {
+            vf t = x[i + k] * inverse;
+            sums[k] += w[i + k] = t * t;
+        }
+    const vf power = (sums[0] + sums[1] + sums[2] + sums[3] + 1e-6f) * (2.0f / N);
     for (int i = 0; i < N; i++) w[i] = importance[i] * (Steer ? vsqrt(power + w[i]) : splat(1));
 }
