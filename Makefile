@@ -5,12 +5,12 @@ CORE := CMakeLists.txt pyproject.toml $(wildcard src/ggufsmith/kernels/*/*.h src
 
 .PHONY: setup demo test test-all lint oracle
 
-setup: build/.installed
+setup: .venv/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-build/.installed: $(CORE) | $(BIN)/python
+.venv/.installed: $(CORE) | $(BIN)/python
 	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || { \
 	  echo "ggufsmith needs a C++17 compiler. Install g++ (Debian, Ubuntu: sudo apt install g++ python3-dev;"; \
 	  echo "Fedora: sudo dnf install gcc-c++ python3-devel) or, on macOS, run xcode-select --install."; exit 1; }

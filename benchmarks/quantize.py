@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 import statistics
 import tempfile
@@ -257,11 +256,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     bench = Bench(options, options.model, options.work)
-    banner = timed(options.llama_quantize, "--dry-run", bench.full, "Q8_0").stderr
-    print(
-        f"{machine()}, {instruction_set()}, {options.threads} threads; llama-quantize",
-        *re.findall(r"build = \d+", banner),
-    )
+    print(f"{machine()}, {instruction_set()}, {options.threads} threads")
     for part in (presets, error, memory, demo):
         if part.__name__ in options.parts:
             part(bench)

@@ -1,5 +1,8 @@
 """Each operation, on each instruction set, against float64; and the same bits from all of them."""
 
+import signal
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -118,3 +121,21 @@ def test_the_core_refuses_shapes_that_would_read_out_of_bounds():
         matmul((4, 32), t.Q8_0, Route(torch.tensor([0, 1]), torch.tensor([2])))(ops, x)
     with pytest.raises(ValueError, match="shapes disagree"):
         ops.attention(torch.zeros(1, 2, 1, 4), torch.zeros(1, 1, 2, 4), torch.zeros(1, 1, 2, 4), 1, 1.0)
+
+
+def test_a_signal_stops_a_long_matmul_and_the_pool_works_on():
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    ops, x = CpuOps(2, False), torch.zeros(4096, 8192)
+    weight = ops.load(Layout((32768, 8192), t.BF16), np.zeros((32768, 16384), np.uint8))
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    start = time.monotonic()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            ops.matmul(weight, x)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert time.monotonic() - start < 2.2
+    assert ops.softmax(x[:64]).sum() == 64

@@ -1,10 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
+from support.ggufs import rewrite
 from support.running import our_logits
 
 from ggufsmith import InputError, OptionError, measure_perplexity, quantize_model, tokenize_file
+from ggufsmith.formats.source import constant_tensor
 from ggufsmith.measure import perplexity
 
 
@@ -45,6 +48,15 @@ def test_rounding_activations_adds_divergence(gguf_of, text, out):
     )
     assert int8.kld > 1.3 * exact.kld > 0
     assert (int8.activations, exact.activations) == ("int8", "float")
+
+
+def test_a_nan_in_a_quantized_model_is_named_and_not_rounded_away(gguf_of, text, tmp_path, out):
+    def spoil(metadata, tensors):
+        tensors["blk.0.ffn_norm.weight"] = constant_tensor(np.float32([np.nan] + [1] * 255))
+
+    quantize_model(gguf_of("llama"), out, calibration="none", validate=False)
+    with pytest.raises(InputError, match=r"blk\.0\.ffn_norm\.weight .* NaN"):
+        measure_perplexity(rewrite(out, tmp_path / "bad.gguf", spoil), text, chunks=1)
 
 
 def test_refusals(gguf_of, text):

@@ -11,6 +11,7 @@ import ggufsmith
 from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, quantize_model
 from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import instruction_sets
+from ggufsmith.pipeline.opening import open_model
 
 
 def test_a_checkpoint_alone_gives_a_validated_file_and_no_other(checkpoint, out):
@@ -69,12 +70,7 @@ def test_each_expert_is_rounded_by_its_own_importance(gguf_of, imatrix_of, tmp_p
         path = quantize_model(
             gguf_of("mixtral"), tmp_path / "q.gguf", imatrix=imatrix, validate=False, force=True
         ).path
-        return (
-            ggufsmith.pipeline.opening.open_model(path)
-            .tensors["blk.1.ffn_up_exps.weight"]
-            .read_all()
-            .reshape(8, -1)
-        )
+        return open_model(path).tensors["blk.1.ffn_up_exps.weight"].read_all().reshape(8, -1)
 
     imatrix = read_imatrix(imatrix_of("mixtral"))
     imatrix.entries["blk.1.ffn_up_exps.weight"].sums[5, ::2] *= 100
@@ -136,6 +132,22 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
             validate=False,
         )
     assert not list(out.parent.iterdir())
+
+
+def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text, out, monkeypatch):
+    folder = editable()
+    edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][2].fill_(torch.inf))
+    monkeypatch.setattr("ggufsmith.pipeline.trial.measure_imatrix", None)
+    with pytest.raises(InputError, match=r"token_embd\.weight .* infinite"):
+        quantize_model(folder, out, calibration=text, validate=False)
+
+
+def test_values_beyond_a_types_range_saturate_with_a_warning(editable, out, caplog):
+    folder = editable()
+    edit_weights(folder, lambda tensors: tensors["lm_head.weight"][0, 0].fill_(1e9))
+    ggufsmith.convert_model(folder, out, type="f16")
+    assert "output.weight has values up to 1e+09" in caplog.text
+    assert open_model(out).tensors["output.weight"].read(0, 1).view(np.float16)[0, 0] == 65504
 
 
 def test_requantizing_needs_leave(gguf_of, tmp_path, out):

@@ -66,6 +66,8 @@ def read_settings(metadata: Metadata, multipliers: bool) -> Settings:
     ]
     unsupported += ["rope.scaling.type"] * (scaling not in ("none", "linear"))
     unsupported += ["rope.scaling.attn_factor"] * (real("rope.scaling.attn_factor", 1.0) != 1)
+    if multipliers and metadata.find(prefix + "rope.scaling.finetuned", bool) is False:
+        unsupported.append("rope.scaling.finetuned")  # which in these families turns RoPE off
     if unsupported:
         key = prefix + unsupported[0]
         raise UnsupportedError(f"{key} = {metadata[key].data!r} is not supported")
@@ -81,7 +83,7 @@ def read_settings(metadata: Metadata, multipliers: bool) -> Settings:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        attention_scale=real("attention.scale", 0.0) or head_size**-0.5,
+        attention_scale=multiplier("attention.scale") or head_size**-0.5,
         rope_base=real("rope.freq_base", 10000.0),
         rope_stretch=stretch if stretch and scaling == "linear" else 1.0,
         experts=experts,

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.progress import progress_is_shown
+from ggufsmith.base.waiting import interruptibly
 
 
 @contextmanager
@@ -59,7 +61,8 @@ class HubModel:
         from huggingface_hub import snapshot_download
 
         with self._asking(), _hub_bars(large and progress_is_shown()):
-            return Path(snapshot_download(self.id, revision=self.revision, allow_patterns=list(patterns)))
+            download = partial(snapshot_download, self.id, revision=self.revision, allow_patterns=[*patterns])
+            return Path(interruptibly(download))
 
     def list_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]] | None:
         """Each tensor's dtype and shape, from the files' headers alone. None without safetensors."""

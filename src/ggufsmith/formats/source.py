@@ -9,6 +9,7 @@ import numpy as np
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import Bytes, Floats, InputFile
+from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.metadata import Metadata
 
@@ -86,6 +87,15 @@ class WeightSource:
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     files: tuple[Path, ...]
+
+
+def for_each_tile(source: WeightSource, title: str, visit: Callable[[str, int, int], object]) -> None:
+    """Visits every tensor's name and row ranges, as a stage of work with that title."""
+    with progress(title, sum(tensor.weights for tensor in source.tensors.values())) as advance:
+        for name, tensor in source.tensors.items():
+            for start, stop in tensor.tiles():
+                visit(name, start, stop)
+                advance((stop - start) * tensor.columns)
 
 
 def not_finite(source: WeightSource, name: str) -> InputError:

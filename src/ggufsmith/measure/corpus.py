@@ -38,7 +38,7 @@ def read_chunks(tokenizer: Tokenizer, paths: Sequence[Path], context: int, count
     chunks = list(islice(filter(None, chain.from_iterable(zip_longest(*cut))), count))
     names = ", ".join(map(str, paths))
     if not chunks:
-        found = sum(map(len, streams)) - len(paths) * len(tokenizer.prefix)
+        found = max(0, sum(map(len, streams)) - len(paths) * len(tokenizer.prefix))
         raise InputError(f"{names} has {found} tokens, but one chunk needs {context}", "Give a longer text.")
     if count and len(chunks) < count:
         log.info(f"{names} has only {len(chunks)} of {count} chunks of {context} tokens")

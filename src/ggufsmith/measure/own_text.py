@@ -15,6 +15,7 @@ from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.source import for_each_tile
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.runtime.model import Model
@@ -62,15 +63,13 @@ def _fingerprint(model: Model, length: int, seed: int) -> str:
     source = model.source
     digest = hashlib.sha256(repr((_PROMPTS, _TEMPERATURE, length, seed)).encode())
     digest.update(GgufLayout(source.metadata, source.tensors).header)
-    with progress("Reading", sum(tensor.rows for tensor in source.tensors.values())) as advance:
-        for tensor in source.tensors.values():
-            for start, stop in tensor.tiles():
-                digest.update(tensor.read(start, stop).data)
-                advance(stop - start)
+    for_each_tile(
+        source, "Hashing weights", lambda name, *rows: digest.update(source.tensors[name].read(*rows).data)
+    )
     return digest.hexdigest()[:32]
 
 
-def sequences_that_fit(model: Model, length: int, memory: int) -> int:
+def _sequences_that_fit(model: Model, length: int, memory: int) -> int:
     weights = sum(tensor.bytes for tensor in model.source.tensors.values())
     each = cache_bytes(model, length) + 12 * model.settings.vocabulary
     if weights + each > memory:
@@ -85,7 +84,7 @@ def sequences_that_fit(model: Model, length: int, memory: int) -> int:
 def _write(
     model: Model, tokenizer: Tokenizer, samples: list[_Sample], length: int, seed: int, memory: int
 ) -> dict[str, list[int]]:
-    together = sequences_that_fit(model, length, memory)
+    together = _sequences_that_fit(model, length, memory)
     chats = _can_chat(tokenizer)
 
     def encode(prompt: Prompt) -> list[int]:

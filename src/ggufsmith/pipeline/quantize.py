@@ -13,6 +13,7 @@ from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.formats.blocks import Q8_0, block_type
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.plan import Plan
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.pipeline.opening import as_path, open_model, output_path
 from ggufsmith.pipeline.options import (
@@ -29,6 +30,10 @@ from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, refuse_
 from ggufsmith.quant.importance import match_imatrix
 from ggufsmith.quant.planner import Overrides, TypeOverride, make_plan
 from ggufsmith.quant.presets import find_preset
+
+
+def _gains_from_calibration(plan: Plan) -> bool:
+    return any(choice.type.quantized and choice.type != Q8_0 for choice in plan.tensors.values())
 
 
 def quantize_model(
@@ -63,7 +68,7 @@ def quantize_model(
     """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
-    the model writes its own. `chunks` counts calibration chunks, and caps the validation's.
+    the model writes its own. `chunks` replaces both defaults: 32 to calibrate and 8 to validate.
     `tensor_types` holds REGEX=TYPE rules.
     """
     resources = Resources.of(threads, device, memory, activations)
@@ -71,24 +76,22 @@ def quantize_model(
     require_at_least(1, chunks=chunks)
     require_at_least(0, seed=seed)
     chosen = find_preset(preset)
+    tensor_types = [tensor_types] if isinstance(tensor_types, str) else tensor_types
     overrides = Overrides(
-        [
-            TypeOverride.parse(rule)
-            for rule in ([tensor_types] if isinstance(tensor_types, str) else tensor_types)
-        ],
+        [TypeOverride.parse(rule) for rule in tensor_types],
         block_type(token_embedding_type) if token_embedding_type else None,
         block_type(output_tensor_type) if output_tensor_type else None,
         leave_output_tensor,
         pure,
     )
     texts, held_out = as_paths(calibration), as_paths(text)
-    without_data = Path("none") in (Path(str(path).lower()) for path in texts)
+    without_data = any(str(path).lower() == "none" for path in texts)
     if (texts and imatrix is not None) or (without_data and len(texts) > 1):
         raise OptionError(
             "--imatrix, --calibration FILE and `--calibration none` exclude each other", "Give one."
         )
     if held_out and not validate:
-        raise OptionError("--text is for validation, which --no-validate turns off", "Drop one of them.")
+        log.warning("--text is not used, since --no-validate turns validation off")
 
     source = open_model(model, revision, Repairs(split_rule, pad_embeddings))
     if not allow_requantize:
@@ -96,12 +99,10 @@ def quantize_model(
     statistics = None if imatrix is None else read_imatrix(as_path(imatrix))
     plan = make_plan(source, chosen, overrides, has_imatrix=not without_data, strict=strict)
     calibrate = statistics is None and not without_data
-    if calibrate and all(
-        not choice.type.quantized or choice.type == Q8_0 for choice in plan.tensors.values()
-    ):
+    if calibrate and not _gains_from_calibration(plan):
         log.info("types of 8 bits and more need no calibration")
         calibrate = False
-    if calibrate:
+    if calibrate:  # a stand-in, from which the file's size follows
         statistics = Imatrix(COMPUTED, {}, dataset_names(texts), 0, CONTEXT)
     else:
         importance = match_imatrix(plan, statistics)
@@ -110,9 +111,8 @@ def quantize_model(
     layout = file_layout(source, plan, statistics)
     report = describe(path, plan, layout, written=not dry_run)
     if statistics is not None:
-        report = replace(
-            report, calibration=", ".join(statistics.datasets) if calibrate else Path(statistics.label).name
-        )
+        origin = ", ".join(statistics.datasets) if calibrate else Path(statistics.label).name
+        report = replace(report, calibration=origin)
     if dry_run:
         return report
     read = [file for given in (*texts, *held_out, *as_paths(imatrix)) for file in text_files(given)]

@@ -19,7 +19,7 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 
 class Trial:
     """`wanted` gives the texts and the number of chunks for "calibration", "validation" or both. Where
-    there are no texts the model writes its own. All given texts are read before any long work."""
+    there are no texts the model writes its own. Texts and weights are checked before any long work."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class Trial:
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
+        self._model.check_weights()
         if unwritten := {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}:
             self._chunks |= own_text(self._model, tokenizer, unwritten, context, seed, session.memory)
 

@@ -81,6 +81,6 @@ def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None
 def write_model(
     path: Path, source: WeightSource, plan: Plan, layout: GgufLayout, importance: Importance, threads: int
 ) -> None:
-    next(iter(source.tensors.values())).read(0, 1)  # any download happens here, where Ctrl-C can stop it
+    next(iter(source.tensors.values())).read(0, 1)  # any download happens here, and not in a worker
     with gguf_writer(path, layout) as write:
         round_tensors(source, plan, importance, threads, write)

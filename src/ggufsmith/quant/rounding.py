@@ -2,14 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ggufsmith.base.progress import log, progress
+from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import BF16, F32, MXFP4
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
-from ggufsmith.formats.source import WeightSource, not_finite
+from ggufsmith.formats.source import WeightSource, for_each_tile, not_finite
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.quant.importance import Importance
 
@@ -22,7 +21,7 @@ def round_tensors(
     """Each thread reads, rounds and writes its own tiles, so memory does not grow with the model."""
     clipped: dict[str, float] = {}
 
-    def round_tile(name: str, start: int, stop: int) -> int:
+    def round_tile(name: str, start: int, stop: int) -> None:
         tensor, type = source.tensors[name], plan.tensors[name].type
         rows = tensor.read(start, stop)
         columns = importance[name][start * tensor.matrices // tensor.rows] if name in importance else None
@@ -33,21 +32,19 @@ def round_tensors(
         if peak > _LARGEST_HALF and not copied and type not in (F32, BF16, MXFP4):
             clipped[name] = max(peak, clipped.get(name, 0))
         write(name, start, rows if copied else rounded)
-        return (stop - start) * tensor.columns
-
-    def tiles() -> Iterator[tuple[str, int, int]]:
-        return ((name, *tile) for name in plan.tensors for tile in source.tensors[name].tiles())
 
     pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[int]] = deque()
+    pending: deque[Future[None]] = deque()
+
+    def submit(name: str, start: int, stop: int) -> None:
+        pending.append(pool.submit(round_tile, name, start, stop))
+        if len(pending) > 8 * threads:
+            pending.popleft().result()
+
     try:
-        with progress("Writing", sum(choice.weights for choice in plan.tensors.values())) as advance:
-            for tile in tiles():
-                pending.append(pool.submit(round_tile, *tile))
-                if len(pending) > 8 * threads:
-                    advance(pending.popleft().result())
-            while pending:
-                advance(pending.popleft().result())
+        for_each_tile(source, "Writing", submit)
+        for future in pending:
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
     for name, peak in clipped.items():

@@ -1,5 +1,6 @@
 """A model over a weight source. It holds no weights: callers load the layers that they need."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from ggufsmith.arch.families import family_of_gguf
 from ggufsmith.arch.rope import frequencies
 from ggufsmith.base.errors import InputError
-from ggufsmith.formats.roles import Role, layer_of
-from ggufsmith.formats.source import Layout, WeightSource, not_finite
-from ggufsmith.kernels.codec import decode
+from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Layout, WeightSource, for_each_tile, not_finite
+from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.layers import Layer, Loader, Norm, Observer, Span
 
@@ -57,14 +59,21 @@ class Model:
         for start in range(0, self.settings.vocabulary, rows):
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
+    def check_weights(self) -> None:
+        """Names a tensor with a value that is not finite, even one that no token would reach."""
+
+        def check(name: str, start: int, stop: int) -> None:
+            tensor = self.source.tensors[name]
+            if not math.isfinite(transcode(tensor.read(start, stop), tensor.type, F32)[1]):
+                raise not_finite(self.source, name)
+
+        for_each_tile(self.source, "Checking weights", check)
+
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
-        """Passes finite values on. Otherwise names the bad tensor, looking first in `layer`."""
+        """Passes finite values on, and otherwise finds the cause."""
         if x.sum().isfinite():
             return x
-        for name in sorted(self.source.tensors, key=lambda name: layer_of(name) not in (layer, None)):
-            tensor = self.source.tensors[name]
-            if not all(np.isfinite(decode(tensor.read(*tile), tensor.type)).all() for tile in tensor.tiles()):
-                raise not_finite(self.source, name)
+        self.check_weights()
         raise InputError(
             f"the activations of {self.source.label} overflow"
             + ("" if layer is None else f" in layer {layer}"),

@@ -93,7 +93,8 @@ def _assemble(folder: Path, config: Mapping[str, Any], rows: int, split_rule: st
                     f"{folder / 'tokenizer.json'} adds {len(side)} tokens as {name.upper()}",
                     "A GGUF can add one.",
                 )
-            special |= dict.fromkeys([name] * len(side), *side)
+            if side:
+                special[name] = side[0]
         add_bos, add_eos = stored.around
     if stored.model == BYTE_LEVEL and "eos" in special:
         special.setdefault("bos", special["eos"])  # else llama.cpp takes token 11, whatever that is

@@ -6,8 +6,11 @@ from functools import lru_cache
 from itertools import pairwise
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.waiting import interruptibly
 from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.vocabulary import SPACE, Vocabulary
+
+_LONG_TEXT = 100_000
 
 
 class ByteLevel:
@@ -29,8 +32,10 @@ class ByteLevel:
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
 
     def __call__(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        def encode() -> list[int]:  # the batch form releases the GIL
+            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+        return interruptibly(encode) if len(text) > _LONG_TEXT else encode()
 
 
 class SentencePiece:

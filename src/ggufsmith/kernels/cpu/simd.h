@@ -223,7 +223,7 @@ GS_FN void transpose(vf* rows) {
     if constexpr (B > 1) transpose<B / 2>(rows);
 }
 
-// e^x for x <= 0, to two units in the last place, and exactly 0 below -86.
+// e^x for x <= 0, to about 3 parts in 10 million, and exactly 0 below -86.
 GS_FN vf exp_negative(vf x) {
     constexpr float rounder = 12582912.0f;
     vf shifted = fma(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;

@@ -1,5 +1,6 @@
 // What the encoders share. Each lane of `vf` and `vi` holds one row of the matrix and lanes never
-// mix, so the bytes do not depend on the vector width.
+// mix, so the bytes do not depend on the vector width. The files of this folder include nothing:
+// a backend supplies `vf`, `vi`, LANES and their operations, as cpu/simd.h does.
 //
 // An encoder is four steps over the values x and error weights w of one block:
 //   fit_scale   the block's scale, and an ideal real scale for each sub-block
@@ -69,9 +70,8 @@ GS_FN vf extreme(const vf* x) {
     return -low > high ? low : high;
 }
 
-// The weight of each value's squared error: its column's importance, raised for large values.
-// Least squares alone shrinks a matrix toward zero, which harms a model more than noise does.
-// With one bit for each weight there is no choice of level to steer, and plain importance is best.
+// The weight of each value's squared error: its column's importance, and with `Steer` also
+// sqrt(2 * mean square + x * x), which favours large values as llama-quantize's objective does.
 template <int N, bool Steer>
 GS_FN void weigh(const vf* x, const float* importance, vf* w) {
     vf inverse = ratio(splat(1), extreme<N>(x)), sums[4] = {};

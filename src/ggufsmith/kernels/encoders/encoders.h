@@ -83,7 +83,8 @@ GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importa
     State b;
     vf w[F::size], rounded[group];
     for (int i = 0; i < F::size; i++) x[i] = clamp(x[i], -1e12f, 1e12f);  // keeps sums of squares finite
-    weigh<F::size, (8 * F::bytes > F::size + 16)>(x, importance, w);
+    constexpr bool signs_only = 8 * F::bytes == F::size + 16;  // so there is no choice of level to steer
+    weigh<F::size, !signs_only>(x, importance, w);
     encoder.fit_scale(x, w, b);
     for (int s = 0; s < State::subs; s++) {
         const int first = s * State::sub;
