@@ -203,6 +203,8 @@ def memory(bench):
     import torch
     import transformers
 
+    transformers.logging.set_verbosity_error()  # it would list the layers that are left out
+    transformers.logging.disable_progress_bar()
     heading("Peak memory in MB", "layers", "convert", "quantize")
     config = transformers.AutoConfig.from_pretrained(bench.model)
     out = bench.folder / "ours.gguf"
