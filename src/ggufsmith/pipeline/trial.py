@@ -31,7 +31,7 @@ class Trial:
     ) -> None:
         self._session = session
         try:
-            family_of_gguf(source.metadata)
+            family_of_gguf(source.metadata)  # refuses the family before its tokenizer or texts are read
             tokenizer = Tokenizer(source.metadata)
             self._chunks: dict[str, Chunks] = {
                 purpose: read_chunks(tokenizer, paths, context, count)
