@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ORACLE := .tools/llama.cpp
-CORE := CMakeLists.txt pyproject.toml $(wildcard src/ggufsmith/kernels/*/*.h src/ggufsmith/kernels/*/*.cpp)
+CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
 .PHONY: setup demo test test-all lint oracle
 

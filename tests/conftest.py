@@ -17,6 +17,9 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+os.environ["GGUFSMITH_DEVICE"] = "cpu"  # even beside a GPU, which pipeline/test_devices.py asks for by name
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the full matrices too")
 

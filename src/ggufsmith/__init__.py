@@ -5,8 +5,10 @@ The names in `__all__` are the public API. All else may change between releases.
 
 from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.progress import show_progress
+from ggufsmith.kernels.checks import Check
 from ggufsmith.measure.score import Score
 from ggufsmith.pipeline.convert import convert_model
+from ggufsmith.pipeline.doctor import Backend, Diagnosis, check_backends
 from ggufsmith.pipeline.imatrix import ImatrixFile, compute_imatrix
 from ggufsmith.pipeline.inspect import Inspection, StoredTensor, inspect_model
 from ggufsmith.pipeline.perplexity import measure_perplexity
@@ -15,6 +17,9 @@ from ggufsmith.pipeline.tokenize import tokenize_file
 from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
 
 __all__ = [
+    "Backend",
+    "Check",
+    "Diagnosis",
     "GgufsmithError",
     "ImatrixFile",
     "InputError",
@@ -26,6 +31,7 @@ __all__ = [
     "Score",
     "StoredTensor",
     "UnsupportedError",
+    "check_backends",
     "compute_imatrix",
     "convert_model",
     "inspect_model",

@@ -14,6 +14,7 @@ import ggufsmith
 from ggufsmith.cli.commands import commands
 
 FUNCTIONS = {
+    "doctor": ggufsmith.check_backends,
     "quantize": ggufsmith.quantize_model,
     "convert": ggufsmith.convert_model,
     "imatrix": ggufsmith.compute_imatrix,

@@ -9,6 +9,7 @@ from support.running import our_logits
 from support.texts import HARD, PROSE
 
 import ggufsmith
+from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -40,7 +41,7 @@ def test_llama_cpp_matches_transformers_on_our_file(llama, checkpoint, gguf_of, 
 def test_we_match_llama_cpp_on_a_file_that_it_rewrote(llama, gguf_of, text, out, name):
     llama.run("quantize", gguf_of(name), out, "F16")
     assert_agree(
-        errors_by_token(llama, out, text, lambda tokens: our_logits(out, tokens, cache=torch.float16)),
+        errors_by_token(llama, out, text, lambda tokens: our_logits(out, tokens, cache=F16)),
         name,
         0.005,
     )

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
 from support.ggufs import hollow
 from support.running import our_logits
 
 from ggufsmith import quantize_model
-from ggufsmith.formats.blocks import TYPES
+from ggufsmith.formats.blocks import F16, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import Entry, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
@@ -99,7 +98,7 @@ def test_every_preset_loads_checked_and_means_the_same_to_llama_cpp(
 ):
     quantize_model(gguf_of(name), out, preset=preset, imatrix=imatrix_of(name), validate=False)
     tokens, expected = llama.log_probs(out, text, context=32)
-    found = our_logits(out, tokens, cache=torch.float16)[:, 16:-1].log_softmax(-1).numpy()
+    found = our_logits(out, tokens, cache=F16)[:, 16:-1].log_softmax(-1).numpy()
     # What remains is llama.cpp's rounding of activations. Two different models are about 1 apart.
     assert np.median(np.sqrt(((found - expected) ** 2).mean(-1))) < 0.08
 

@@ -61,10 +61,14 @@ int main() {
             k.matmul(pool, {matrix, 1, x.data(), tokens, offsets, nullptr, round, product.data()});
             report("matmul", type, product);
         }
+        if (type == 2 || type == 8) k.cache_blocks(type, weights.data(), rows * columns, stored.data()), report("cache", type, stored);
         if (type == gs::F32 || type == gs::F16) {
             Floats mixed(tokens * 6 * 42);
             k.attention(pool, {x.data(), stored.data(), stored.data(), type, 1, tokens, 6, 2, 100, 38, 42, 70, 0.1f, mixed.data()});
             report("attention", type, mixed);
+            k.attention(pool, {x.data(), stored.data(), stored.data(), type, 1, tokens, 6, 2, 100, 38, 42, 70, 0.1f, mixed.data(),
+                               false, 50, 3.0f, importance.data(), y.data(), y.data()});
+            report("scored attention", type, mixed);
         }
     }
 

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.codec import encode, every_type, oracle_decode, round_trip
+from support.codec import encode, every_type, round_trip
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.codebooks import codebook
 from ggufsmith.kernels.codec import decode, instruction_sets, transcode
+from ggufsmith.kernels.suite.weights import oracle_decode
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = (RANDOM.standard_t(5, (37, 512)) * 0.02).astype(np.float32)

@@ -7,6 +7,7 @@ from support.ggufs import rewrite
 from support.running import our_logits
 
 from ggufsmith import InputError, OptionError, measure_perplexity, quantize_model, tokenize_file
+from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.source import constant_tensor
 from ggufsmith.measure import perplexity
 
@@ -20,8 +21,7 @@ def test_figures_match_a_plain_computation_over_whole_logits(gguf_of, text, out,
     tokens = torch.tensor(tokenize_file(original, text)[: 12 * 101]).view(12, 101)
     tokens[:, 0] = 0  # BOS
     q, p = (
-        our_logits(path, tokens, cache=torch.float16)[:, 50:-1].double().log_softmax(-1)
-        for path in (out, original)
+        our_logits(path, tokens, cache=F16)[:, 50:-1].double().log_softmax(-1) for path in (out, original)
     )
     losses, divergences = -q.gather(2, tokens[:, 51:, None]), (p.exp() * (p - q)).sum(-1)
     assert found.tokens == losses.numel() == 600

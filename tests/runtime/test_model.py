@@ -5,6 +5,7 @@ from support.checkpoints import MODELS, their_logits
 from support.running import our_logits
 
 from ggufsmith import quantize_model
+from ggufsmith.formats.blocks import F16
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.reference import ReferenceOps
 from ggufsmith.pipeline.opening import open_model
@@ -34,7 +35,7 @@ def test_states_spilled_to_disk_give_the_same_bits(gguf_of):
 def test_the_cache_gives_the_bits_of_a_whole_pass(gguf_of, name, out):
     quantize_model(gguf_of(name), out, calibration="none", validate=False)
     ops = CpuOps(2, round_activations=True)
-    expected = our_logits(out, TOKENS, ops, torch.float16)[1]
+    expected = our_logits(out, TOKENS, ops, F16)[1]
     decoder = Decoder(Model(open_model(out), ops))
     cache = decoder.new_cache(1, 150)
     for start, stop in [(0, 47), (47, 48), (48, 49), (49, 149), (149, 150)]:

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from ggufsmith.formats.blocks import F32
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
@@ -13,7 +14,7 @@ from ggufsmith.runtime.sweep import sweep
 COMMAND = [sys.executable, "-m", "ggufsmith"]
 
 
-def our_logits(path, tokens, ops=None, cache=torch.float32, memory=1 << 30):
+def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30):
     tokens = torch.as_tensor(tokens)
     model = Model(open_model(path), ops or CpuOps(2, round_activations=False), cache)
     states, head = sweep(model, tokens, memory, "test"), model.head()

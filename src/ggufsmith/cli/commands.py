@@ -5,11 +5,13 @@ from typing import Any
 
 import click
 
+from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
 from ggufsmith.pipeline.convert import convert_model
+from ggufsmith.pipeline.doctor import check_backends
 from ggufsmith.pipeline.imatrix import compute_imatrix
 from ggufsmith.pipeline.inspect import inspect_model
-from ggufsmith.pipeline.options import CONTEXT
+from ggufsmith.pipeline.options import CONTEXT, DEVICES
 from ggufsmith.pipeline.perplexity import measure_perplexity
 from ggufsmith.pipeline.quantize import quantize_model
 from ggufsmith.pipeline.tokenize import tokenize_file
@@ -40,9 +42,10 @@ def _show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 
 model = click.argument("model")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 common = _all(
     click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model."),
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    json_flag,
 )
 threads = click.option("--threads", type=int, metavar="N", help="Default: one for each processor.")
 force = _flag("--force", "Replace an existing output.")
@@ -51,7 +54,7 @@ context = click.option("--context", type=int, default=CONTEXT, help="Tokens in a
 activations = _choice("--activations", ["int8", "float"], "int8 rounds them as llama.cpp does on a CPU.")
 running = _all(
     threads,
-    _choice("--device", ["auto", "cpu", "cuda", "mps"], "Where the model runs."),
+    _choice("--device", list(DEVICES), "Where the model runs. auto takes a GPU that works."),
     click.option("--memory", metavar="SIZE", help="Such as 8GiB. Default: three quarters of the machine's."),
 )
 converting = _all(
@@ -132,7 +135,7 @@ def imatrix(as_json: bool, **options: Any) -> None:
 @click.option("-f", "--file", "text", required=True, metavar="TEXT", help="The text to score.")
 @click.option("--chunks", type=int, metavar="N", help="Default: the whole text.")
 @click.option("--reference", metavar="MODEL", help="Also measure KL divergence from this model.")
-@_choice("--cache-type", ["f16", "f32"], "The precision of keys and values.")
+@_choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
 @_all(context, activations, running, common)
 def perplexity(as_json: bool, **options: Any) -> None:
     """Measure perplexity as llama.cpp does."""
@@ -156,3 +159,18 @@ def tokenize(as_json: bool, **options: Any) -> None:
 def inspect(as_json: bool, **options: Any) -> None:
     """Print a model's metadata and tensors."""
     _show(inspect_model(**options), as_json, printing.inspection_text)
+
+
+@commands.command()
+@_flag("--bench", "Time the operations too.")
+@_choice("--device", list(DEVICES), "auto checks every backend that is there.")
+@_all(threads, json_flag)
+def doctor(as_json: bool, **options: Any) -> None:
+    """List the backends, and check their kernels on this machine."""
+    diagnosis = check_backends(**options)
+    _show(diagnosis, as_json, printing.diagnosis_text)
+    if failed := [check.backend for check in diagnosis.checks if not check.ok]:
+        raise GgufsmithError(
+            f"{len(failed)} of the checks failed, on {' and '.join(dict.fromkeys(failed))}",
+            "Use another --device, and report the output of `ggufsmith doctor --json`.",
+        )

@@ -8,7 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from ggufsmith.base.sizes import format_size
+from ggufsmith.kernels.checks import Check
 from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.doctor import Diagnosis
 from ggufsmith.pipeline.imatrix import ImatrixFile
 from ggufsmith.pipeline.inspect import Inspection, StoredTensor
 from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
@@ -56,10 +58,8 @@ def _score_rows(score: Score, text: str | None = None) -> Rows:
     if score.kld is not None:
         yield "KL divergence", f"{score.kld:.6f} ± {score.kld_error:.6f}"
         yield "same top token", f"{score.same_top:.1%}"
-    yield (
-        "measured on",
-        f"{score.tokens:,} tokens{f' of {text}' if text else ''}, {score.activations} activations",
-    )
+    tokens = f"{score.tokens:,} tokens{f' of {text}' if text else ''}"
+    yield "measured on", f"{tokens}, {score.activations} activations, {score.device}"
 
 
 def score_text(score: Score) -> str:
@@ -109,3 +109,26 @@ def inspection_text(found: Inspection) -> str:
     return "\n\n".join(
         [_table(summary), _table(metadata), _table(map(_tensor_cells, found.tensors))]
     ).rstrip()
+
+
+def diagnosis_text(diagnosis: Diagnosis) -> str:
+    def label(check: Check) -> list[str]:
+        return [check.backend, check.op, check.type, check.shape]
+
+    groups: dict[tuple[str, str], list[Check]] = {}
+    for check in diagnosis.checks:
+        groups.setdefault((check.backend, check.op), []).append(check)
+    backends = [
+        [b.name, "available" if b.available else "not available", b.detail] for b in diagnosis.backends
+    ]
+    summary = [["backend", "op", "passed", "largest error"]] + [
+        [*key, f"{sum(c.ok for c in group)} of {len(group)}", f"{max(c.error or 0 for c in group):.1e}"]
+        for key, group in groups.items()
+    ]
+    failures = [
+        ["FAILED", *label(c), c.failure[:120] if c.failure else f"error {c.error:.1e}"]
+        for c in diagnosis.checks
+        if not c.ok
+    ]
+    times = [[*label(c), f"{c.seconds * 1e3:10.3f} ms"] for c in diagnosis.checks if c.seconds]
+    return "\n\n".join(_table(rows) for rows in (backends, summary, times, failures) if rows)

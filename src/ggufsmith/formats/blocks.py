@@ -1,5 +1,6 @@
 """The table of tensor types."""
 
+import math
 from dataclasses import dataclass
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -19,6 +20,11 @@ class BlockType:
     @property
     def quantized(self) -> bool:
         return self.size > 1
+
+    @property
+    def alignment(self) -> int:
+        """Of every block in an aligned buffer. A wider load faults on a GPU."""
+        return math.gcd(self.bytes, 16)
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.size * self.bytes
@@ -43,6 +49,7 @@ IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS = map(_type, ("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_X
 IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S = map(_type, ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"))
 TQ2_0, TQ1_0, MXFP4 = map(_type, ("TQ2_0", "TQ1_0", "MXFP4"))
 
+CACHE_TYPES = F16, F32, Q8_0, Q4_0
 TYPES_BY_ID = {type.id: type for type in TYPES.values()}
 
 

@@ -13,6 +13,8 @@ from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.metadata import Metadata
 
+TILE = 1 << 20  # weights
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,7 +48,7 @@ class Layout:
     def bytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def tiles(self, weights: int = 1 << 20) -> Iterator[tuple[int, int]]:
+    def tiles(self, weights: int = TILE) -> Iterator[tuple[int, int]]:
         """Row ranges of about that many weights, each within one matrix."""
         height = self.rows // self.matrices
         step = max(1, weights // self.columns // 32) * 32
@@ -89,11 +91,13 @@ class WeightSource:
     files: tuple[Path, ...]
 
 
-def for_each_tile(source: WeightSource, title: str, visit: Callable[[str, int, int], object]) -> None:
+def for_each_tile(
+    source: WeightSource, title: str, visit: Callable[[str, int, int], object], tile: int = TILE
+) -> None:
     """Visits every tensor's name and row ranges, as a stage of work with that title."""
     with progress(title, sum(tensor.weights for tensor in source.tensors.values())) as advance:
         for name, tensor in source.tensors.items():
-            for start, stop in tensor.tiles():
+            for start, stop in tensor.tiles(tile):
                 visit(name, start, stop)
                 advance((stop - start) * tensor.columns)
 

@@ -26,8 +26,22 @@ class Core:
         out: _Array,
     ) -> None: ...
     def attention(
-        self, q: _Array, k: _Array, v: _Array, type: int, start: int, scale: float, out: _Array
+        self,
+        q: _Array,
+        k: _Array,
+        v: _Array,
+        type: int,
+        start: int,
+        scale: float,
+        causal: bool,
+        window: int,
+        softcap: float,
+        slopes: _Array | None,
+        sinks: _Array | None,
+        mask: _Array | None,
+        out: _Array,
     ) -> None: ...
+    def cache_blocks(self, type: int, x: _Array, out: _Array) -> None: ...
     def rms_norm(self, x: _Array, gain: _Array, epsilon: float, out: _Array) -> None: ...
     def rope(self, x: _Array, turns: _Array, out: _Array) -> None: ...
     def swiglu(self, gate: _Array, up: _Array, out: _Array) -> None: ...

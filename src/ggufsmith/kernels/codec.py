@@ -1,6 +1,8 @@
 """Encoding and decoding rows of any type, on numpy arrays. Calls release the GIL."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.inputs import Bytes, Floats
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.source import TILE
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codebooks import codebook, search_program
 
@@ -63,3 +66,12 @@ def transcode(
     out = np.empty((len(rows), target.row_bytes(columns)), np.uint8)
     core = _single_threaded(instruction_set())
     return out, core.encode(readable(source), rows, columns, _writable(target), importance, out)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Where a model is rounded: `threads` threads each pass tiles of about `tile` weights to `transcode`."""
+
+    threads: int
+    transcode: Callable[[Bytes, BlockType, BlockType, Floats | None], tuple[Bytes, float]] = transcode
+    tile: int = TILE

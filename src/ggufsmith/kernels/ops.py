@@ -1,4 +1,5 @@
-"""The operations that layers are written over. Activations are float32 torch tensors."""
+"""The operations that layers are written over. Activations are float32 torch tensors, on the
+backend's own device."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ggufsmith.base.inputs import Bytes
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 
 
@@ -25,8 +27,55 @@ class Route:
     tokens: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Cache:
+    """Keys or values of `size` each. `data` is [sequences, kv_heads, capacity, ...] in the backend's form."""
+
+    type: BlockType
+    size: int
+    data: Tensor
+
+    def holds(self, sequences: int, heads: int, length: int) -> bool:
+        return self.data.shape[:2] == (sequences, heads) and length <= self.data.shape[2]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query scores a key, in this order: their product times `scale`; softcap * tanh(that /
+    softcap); less its head's ALiBi slope times their distance; plus the `mask`, which is
+    [sequences or 1, tokens, keys].
+
+    A key is hidden where the mask is -inf, at a distance of `window` or more, and with `causal` after
+    the query. A head's sink is one more score in the softmax, which has no value. A query that sees no
+    key gives zeros. A `softcap` or `window` of 0 is none."""
+
+    scale: float
+    causal: bool = True
+    window: int = 0
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    mask: Tensor | None = None
+
+
+def activation_run(type: BlockType) -> int:
+    """How many activations share a scale when llama.cpp rounds them for a weight of this type, or 0."""
+    return 0 if not type.quantized else 256 if type.size == 256 else 32
+
+
 class Ops(Protocol):
+    name: str  # the value of --device
+
+    def place(self, x: Tensor) -> Tensor:
+        """From the host to the backend's device. `.cpu()` brings it back."""
+
+    def free_memory(self) -> int | None:
+        """Of a GPU."""
+
     def load(self, layout: Layout, rows: Bytes) -> Weight: ...
+
+    def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
+        """All rows as [rows, columns], or the picked ones."""
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
@@ -37,9 +86,14 @@ class Ops(Protocol):
         """Turns adjacent pairs of x [sequences, tokens, heads, size] by the cosines and sines in
         turns [tokens, size / 2, 2]."""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float) -> Tensor:
-        """Causal attention of q [sequences, tokens, heads, size], at positions from `start`, over
-        k and v [sequences, kv_heads, capacity, size] in float16 or float32."""
+    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache: ...
+
+    def store(self, cache: Cache, x: Tensor, start: int) -> None:
+        """Rounds x [sequences, tokens, kv_heads, size] into the cells from `start`."""
+
+    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+        """Of q [sequences, tokens, heads, size], at positions from `start`, over the cells up to the last
+        of them. Those cells must be finite, even where hidden."""
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 
@@ -49,5 +103,11 @@ class Ops(Protocol):
     def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
         """Row t is the sum over k of shares[t, k] * x[picks[t, k]]."""
 
-    def add_squares(self, sums: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
-        """Adds the squares of x's rows, or of the given ones, to each column's sum."""
+    def cumsum(self, x: Tensor) -> Tensor:
+        """Along each row."""
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        """Each row as the diagonal of a matrix."""
+
+    def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:
+        """Adds the squares of the rows that each matrix would meet to sums [matrices, columns]."""

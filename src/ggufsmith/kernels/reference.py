@@ -2,31 +2,46 @@
 
 from itertools import pairwise
 
+import gguf
 import torch
 from torch import Tensor
 
 from ggufsmith.base.inputs import Bytes
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Route, Weight
+from ggufsmith.kernels.ops import Cache, Route, Scoring, Weight
+
+
+def _by_expert(x: Tensor, route: Route | None) -> list[Tensor]:
+    if route is None:
+        return [x]
+    x = x if route.tokens is None else x[route.tokens]
+    return [x[start:stop] for start, stop in pairwise(route.offsets.tolist())]
 
 
 class ReferenceOps:
     """Computes in the precision of its inputs, and never rounds activations."""
 
+    name = "reference"
+
+    def place(self, x: Tensor) -> Tensor:
+        return x
+
+    def free_memory(self) -> int | None:
+        return None
+
     def load(self, layout: Layout, rows: Bytes) -> Weight:
         values = torch.from_numpy(decode(rows, layout.type))
         return Weight(layout.shape, layout.type, values.view(layout.matrices, -1, layout.columns))
 
+    def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
+        rows = weight.data.flatten(0, 1)
+        return rows if picks is None else rows[picks]
+
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
-        matrices = weight.data.to(x.dtype)
-        if route is None:
-            return x @ matrices[0].T
-        x = x if route.tokens is None else x[route.tokens]
-        spans = pairwise(route.offsets.tolist())
-        return torch.cat(
-            [x[start:stop] @ matrix.T for matrix, (start, stop) in zip(matrices, spans, strict=True)]
-        )
+        pairs = zip(_by_expert(x, route), weight.data.to(x.dtype), strict=True)
+        return torch.cat([rows @ matrix.T for rows, matrix in pairs])
 
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
@@ -36,14 +51,34 @@ class ReferenceOps:
         cos, sin = turns[:, None].unbind(-1)
         return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, start: int, scale: float) -> Tensor:
-        end = start + q.shape[1]
-        k, v = (
-            cache[:, :, :end].to(q.dtype).repeat_interleave(q.shape[2] // k.shape[1], 1) for cache in (k, v)
+    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache:
+        return Cache(type, size, torch.zeros(sequences, heads, capacity, size))
+
+    def store(self, cache: Cache, x: Tensor, start: int) -> None:
+        """The gguf package rounds the values, and gradients pass straight through."""
+        x, kind = x.float(), gguf.GGMLQuantizationType(cache.type.id)
+        rounded = torch.from_numpy(
+            gguf.dequantize(gguf.quantize(x.detach().contiguous().numpy(), kind), kind)
         )
-        scores = torch.einsum("sthd,shkd->shtk", q, k) * scale
-        future = torch.arange(end) > torch.arange(start, end)[:, None]
-        return torch.einsum("shtk,shkd->sthd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+        cache.data[:, :, start : start + x.shape[1]] = (x - x.detach() + rounded).transpose(1, 2)
+
+    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+        end, group = start + q.shape[1], q.shape[2] // keys.data.shape[1]
+        k, v = (cache.data[:, :, :end].to(q.dtype).repeat_interleave(group, 1) for cache in (keys, values))
+        scores = torch.einsum("sthd,shkd->shtk", q, k) * scoring.scale
+        distance = torch.arange(start, end)[:, None] - torch.arange(end)
+        if scoring.softcap:
+            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
+        if scoring.slopes is not None:
+            scores = scores - scoring.slopes[:, None, None] * distance.abs()
+        if scoring.mask is not None:
+            scores = scores + scoring.mask[:, None]
+        hidden = (distance.abs() >= (scoring.window or end)) | ((distance < 0) & scoring.causal)
+        # The last column is the sink. Without one it takes all of a query that sees no key.
+        sinks = q.new_full(q.shape[2:3], -1e30) if scoring.sinks is None else scoring.sinks
+        last = sinks[:, None, None].expand(*scores.shape[:3], 1)
+        shares = torch.cat([scores.masked_fill(hidden, -torch.inf), last], -1).softmax(-1)
+        return torch.einsum("shtk,shkd->sthd", shares[..., :-1], v)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return torch.nn.functional.silu(gate) * up
@@ -54,5 +89,11 @@ class ReferenceOps:
     def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
         return (x[picks] * shares[..., None]).sum(1)
 
-    def add_squares(self, sums: Tensor, x: Tensor, rows: Tensor | None = None) -> None:
-        sums += (x if rows is None else x[rows]).square().sum(0)
+    def cumsum(self, x: Tensor) -> Tensor:
+        return x.cumsum(1)
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return x[:, :, None] * torch.eye(x.shape[1])
+
+    def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:
+        sums += torch.stack([rows.square().sum(0) for rows in _by_expert(x, route)])

@@ -1,7 +1,5 @@
 """Measures how large the inputs to each weight matrix are, column by column."""
 
-from itertools import pairwise
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,26 +17,22 @@ def measure_imatrix(
     model: Model, chunks: Chunks, datasets: tuple[str, ...], memory: int, *, head: bool
 ) -> Imatrix:
     """Covers every matmul in the layers, routers too, and with `head` the output head."""
-    entries: dict[str, Entry] = {}
+    sums: dict[str, Tensor] = {}
+    counts: dict[str, Tensor | int] = {}
 
     def observe(name: str, x: Tensor, route: Route | None) -> None:
-        offsets = route.offsets.tolist() if route else [0, len(x)]
-        if name not in entries:
-            matrices = len(offsets) - 1
-            entries[name] = Entry(
-                np.zeros((matrices, x.shape[1]), np.float32), np.zeros(matrices, np.float32)
-            )
-        sums = torch.from_numpy(entries[name].sums)
-        for matrix, (start, stop) in enumerate(pairwise(offsets)):
-            if route and route.tokens is not None:
-                model.ops.add_squares(sums[matrix], x, route.tokens[start:stop])
-            else:
-                model.ops.add_squares(sums[matrix], x[start:stop])
-        entries[name].counts[:] += np.diff(offsets)
+        if name not in sums:
+            sums[name], counts[name] = x.new_zeros((len(route.offsets) - 1 if route else 1, x.shape[1])), 0
+        model.ops.add_squares(sums[name], x, route)
+        counts[name] = counts[name] + (route.offsets.diff() if route else len(x))
 
     states = sweep(model, torch.tensor(chunks), memory, "Calibrating", observe)
     for index in range(len(states) if head else 0):
         observe(Role.OUTPUT.tensor(), states[index], None)
+    entries = {
+        name: Entry(total.cpu().numpy(), torch.as_tensor(counts[name]).cpu().float().view(-1).numpy())
+        for name, total in sums.items()
+    }
     for name, entry in entries.items():
         if not np.isfinite(entry.sums).all():
             raise InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")

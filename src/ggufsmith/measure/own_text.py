@@ -62,6 +62,8 @@ def own_text(
 def _fingerprint(model: Model, length: int, seed: int) -> str:
     source = model.source
     digest = hashlib.sha256(repr((_PROMPTS, _TEMPERATURE, length, seed)).encode())
+    if model.ops.name != "cpu":  # a GPU's text differs, and must not change what the CPU makes
+        digest.update(model.ops.name.encode())
     digest.update(GgufLayout(source.metadata, source.tensors).header)
     for_each_tile(
         source, "Hashing weights", lambda name, *rows: digest.update(source.tensors[name].read(*rows).data)
@@ -69,22 +71,34 @@ def _fingerprint(model: Model, length: int, seed: int) -> str:
     return digest.hexdigest()[:32]
 
 
-def _sequences_that_fit(model: Model, length: int, memory: int) -> int:
+def _what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
+    """How many sequences to write together, and how many layers to keep loaded."""
     weights = sum(tensor.bytes for tensor in model.source.tensors.values())
     each = cache_bytes(model, length) + 12 * model.settings.vocabulary
+    layers, room = model.settings.layers, (model.ops.free_memory() or 0) * 7 // 8
+    if weights + each * _MOST_SEQUENCES <= room:
+        return _MOST_SEQUENCES, layers
     if weights + each > memory:
         raise OptionError(
             f"{model.source.label} needs {format_size(weights + each)} of memory to write its own text, "
             f"and has {format_size(memory)}",
             "Give texts with --calibration and --text (or --no-validate), which need one layer at a time.",
         )
-    return min(_MOST_SEQUENCES, (memory - weights) // each)
+    if not room:
+        return min(_MOST_SEQUENCES, (memory - weights) // each), layers
+    # The other layers pass through the GPU at every step, from the system's cache of the files.
+    layer = (
+        sum(tensor.bytes for name, tensor in model.source.tensors.items() if name.startswith("blk."))
+        // layers
+    )
+    together = max(1, min(_MOST_SEQUENCES, room // 2 // each))
+    return together, max(0, layers - 1 + (room - together * each - weights) // layer)
 
 
 def _write(
     model: Model, tokenizer: Tokenizer, samples: list[_Sample], length: int, seed: int, memory: int
 ) -> dict[str, list[int]]:
-    together = _sequences_that_fit(model, length, memory)
+    together, resident = _what_fits(model, length, memory)
     chats = _can_chat(tokenizer)
 
     def encode(prompt: Prompt) -> list[int]:
@@ -100,7 +114,7 @@ def _write(
         return Writer(lambda: encode(prompts[next(turn) % len(prompts)]), tokenizer.stop_ids, random)
 
     writers = [writer(sample) for sample in samples]
-    decoder = Decoder(model)
+    decoder = Decoder(model, resident)
     with progress("Sampling text", len(samples) * (length - 1)) as advance:
         for first in range(0, len(writers), together):
             decoder.write(writers[first : first + together], length, _TEMPERATURE, advance)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Score:
-    """Errors are standard errors over the `tokens` scored. The last four fields need a reference:
+    """Errors are standard errors over the `tokens` scored. The optional figures need a reference:
     `kld` is in nats, and `same_top` is the share of tokens where both models' likeliest agree."""
 
     ppl: float
@@ -16,3 +16,4 @@ class Score:
     kld_error: float | None = None
     same_top: float | None = None
     reference_ppl: float | None = None
+    device: str = "cpu"

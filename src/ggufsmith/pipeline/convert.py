@@ -8,6 +8,7 @@ from ggufsmith.base.outputs import check_output
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.opening import open_model, output_path
 from ggufsmith.pipeline.options import choose
 from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, refuse_requantizing, write_model
@@ -45,5 +46,5 @@ def convert_model(
     layout = file_layout(source, plan)
     path = output_path(output, model, preset.name)
     check_output(path, source.files, force=force, size=layout.size)
-    write_model(path, source, plan, layout, {}, threads)
+    write_model(path, source, plan, layout, {}, Encoder(threads))
     return describe(path, plan, layout, written=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.base.errors import OptionError, UnsupportedError, nearest
+from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import memory_budget, thread_count
 from ggufsmith.pipeline.opening import as_path
@@ -13,6 +13,7 @@ from ggufsmith.pipeline.opening import as_path
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
 VALIDATION_CHUNKS = 8
+DEVICES = "auto", "cpu", "cuda", "mps"
 OWN_TEXT = "model-written text"
 
 Paths = StrPath | Sequence[StrPath]
@@ -40,6 +41,7 @@ def choose(option: str, value: str, *choices: str) -> str:
 @dataclass(frozen=True)
 class Resources:
     threads: int
+    device: str
     memory: int
     activations: str
 
@@ -47,8 +49,11 @@ class Resources:
     def of(
         cls, threads: int | None, device: str, memory: int | str | None, activations: str = "int8"
     ) -> "Resources":
-        if choose("device", device, "auto", "cpu", "cuda", "mps") not in ("auto", "cpu"):
-            raise UnsupportedError(f"this version has no {device} kernels", "Use --device cpu.")
+        if (device := choose("device", device, *DEVICES)) == "auto":
+            device = choose("GGUFSMITH_DEVICE", os.environ.get("GGUFSMITH_DEVICE") or "auto", *DEVICES)
         return cls(
-            thread_count(threads), memory_budget(memory), choose("activations", activations, "int8", "float")
+            thread_count(threads),
+            device,
+            memory_budget(memory),
+            choose("activations", activations, "int8", "float"),
         )

@@ -14,6 +14,7 @@ from ggufsmith.formats.blocks import Q8_0, block_type
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.plan import Plan
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.pipeline.opening import as_path, open_model, output_path
 from ggufsmith.pipeline.options import (
@@ -124,15 +125,19 @@ def quantize_model(
     if validate:
         wanted["validation"] = held_out, chunks or VALIDATION_CHUNKS
     with ExitStack() as stack:
-        if wanted:  # only now is torch imported
+        encoder = Encoder(resources.threads)
+        if wanted or resources.device not in ("auto", "cpu"):  # only now is torch imported
             from ggufsmith.pipeline.session import open_session
             from ggufsmith.pipeline.trial import Trial
 
-            trial = Trial(stack.enter_context(open_session(resources)), source, wanted, CONTEXT, seed)
+            session = stack.enter_context(open_session(resources))
+            encoder = session.encoder
+        if wanted:
+            trial = Trial(session, source, wanted, CONTEXT, seed)
         if calibrate:
             statistics = trial.calibrate(dataset_names(texts), head=True)
             importance, layout = match_imatrix(plan, statistics), file_layout(source, plan, statistics)
-        write_model(path, source, plan, layout, importance, resources.threads)
+        write_model(path, source, plan, layout, importance, encoder)
         if validate:
             log.info(f"{path} is complete; validating it")
             report = replace(

@@ -1,41 +1,58 @@
 """The options that every command which runs a model shares. Importing this imports torch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from ggufsmith.base.errors import OptionError, nearest
+from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.backends import choose_gpu, explaining_memory, make_ops
+from ggufsmith.kernels.codec import Encoder
+from ggufsmith.kernels.gpu.encoder import TILE, GpuEncoder
+from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.pipeline.options import Resources
 from ggufsmith.runtime.model import Model
 
-_CACHE_TYPES = {"f16": torch.float16, "f32": torch.float32}
+_CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
+_MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in its memory
 
 
 @dataclass(frozen=True)
 class Session:
     ops: Ops
+    encoder: Encoder
     memory: int
     activations: str
 
     def model(self, source: WeightSource, cache_type: str = "f16") -> Model:
-        if (dtype := _CACHE_TYPES.get(cache_type.lower())) is None:
+        if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
-        return Model(source, self.ops, dtype)
+        return Model(source, self.ops, type)
 
 
 @contextmanager
-def open_session(resources: Resources) -> Iterator[Session]:
+def quiet_torch() -> Iterator[None]:
     """torch keeps to one thread meanwhile: its idle threads would spin on the core's processors."""
     torch_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with torch.inference_mode():
-            ops = CpuOps(resources.threads, round_activations=resources.activations == "int8")
-            yield Session(ops, resources.memory, resources.activations)
+            yield
     finally:
         torch.set_num_threads(torch_threads)
+
+
+@contextmanager
+def open_session(resources: Resources) -> Iterator[Session]:
+    with quiet_torch():
+        gpu = choose_gpu(resources.device)
+        with explaining_memory(gpu.name) if gpu else nullcontext():
+            ops = make_ops(gpu, resources.threads, resources.activations == "int8")
+            encoder = Encoder(resources.threads)
+            if isinstance(ops, GpuOps) and ops.name == "cuda":
+                encoder = Encoder(min(resources.threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, TILE)
+            yield Session(ops, encoder, resources.memory, resources.activations)

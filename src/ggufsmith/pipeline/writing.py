@@ -11,6 +11,7 @@ from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Plan, bits_per_weight
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.score import Score
 from ggufsmith.quant.importance import Importance
 from ggufsmith.quant.rounding import round_tensors
@@ -79,8 +80,8 @@ def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None
 
 
 def write_model(
-    path: Path, source: WeightSource, plan: Plan, layout: GgufLayout, importance: Importance, threads: int
+    path: Path, source: WeightSource, plan: Plan, layout: GgufLayout, importance: Importance, encoder: Encoder
 ) -> None:
     next(iter(source.tensors.values())).read(0, 1)  # any download happens here, and not in a worker
     with gguf_writer(path, layout) as write:
-        round_tensors(source, plan, importance, threads, write)
+        round_tensors(source, plan, importance, encoder, write)

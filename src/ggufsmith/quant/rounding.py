@@ -9,14 +9,14 @@ from ggufsmith.formats.blocks import BF16, F32, MXFP4
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource, for_each_tile, not_finite
-from ggufsmith.kernels.codec import transcode
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.quant.importance import Importance
 
 _LARGEST_HALF = 65504
 
 
 def round_tensors(
-    source: WeightSource, plan: Plan, importance: Importance, threads: int, write: WriteRows
+    source: WeightSource, plan: Plan, importance: Importance, encoder: Encoder, write: WriteRows
 ) -> None:
     """Each thread reads, rounds and writes its own tiles, so memory does not grow with the model."""
     clipped: dict[str, float] = {}
@@ -26,23 +26,23 @@ def round_tensors(
         rows = tensor.read(start, stop)
         columns = importance[name][start * tensor.matrices // tensor.rows] if name in importance else None
         copied = type == tensor.type
-        rounded, peak = transcode(rows, tensor.type, F32 if copied else type, columns)
+        rounded, peak = encoder.transcode(rows, tensor.type, F32 if copied else type, columns)
         if not math.isfinite(peak):
             raise not_finite(source, name)
         if peak > _LARGEST_HALF and not copied and type not in (F32, BF16, MXFP4):
             clipped[name] = max(peak, clipped.get(name, 0))
         write(name, start, rows if copied else rounded)
 
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(encoder.threads)
     pending: deque[Future[None]] = deque()
 
     def submit(name: str, start: int, stop: int) -> None:
         pending.append(pool.submit(round_tile, name, start, stop))
-        if len(pending) > 8 * threads:
+        if len(pending) > 8 * encoder.threads:
             pending.popleft().result()
 
     try:
-        for_each_tile(source, "Writing", submit)
+        for_each_tile(source, "Writing", submit, encoder.tile)
         for future in pending:
             future.result()
     finally:

@@ -9,10 +9,11 @@ from torch import Tensor
 from ggufsmith.arch import parts
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Ops, Route
+from ggufsmith.kernels.ops import Ops, Route, Scoring
 from ggufsmith.runtime.cache import LayerCache
 
 # Is shown every matmul's input: the weight's name, the input, and its route among the experts.
@@ -26,7 +27,7 @@ class Span:
     sequences: int
     start: int
     turns: Tensor
-    cache_dtype: torch.dtype
+    cache_type: BlockType
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Loader:
 
     def vector(self, role: Role, suffix: str = "weight") -> Tensor:
         tensor = self.source.tensors[role.tensor(self.layer, suffix)]
-        return torch.from_numpy(decode(tensor.read_all(), tensor.type)[0])
+        return self.ops.place(torch.from_numpy(decode(tensor.read_all(), tensor.type)[0]))
 
 
 class Linear:
@@ -74,14 +75,15 @@ class Attention:
         self.ops, self.settings = load.ops, load.settings
         self.q, self.k, self.v = (Linear(load, role) for role in (Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V))
         self.output = Linear(load, Role.ATTN_OUTPUT)
+        self.scoring = Scoring(load.settings.attention_scale)
 
     def __call__(self, x: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
         heads = span.sequences, len(x) // span.sequences, -1, self.settings.head_size
         q = self.ops.rope(self.q(x).view(heads), span.turns)
-        k = self.ops.rope(self.k(x).view(heads), span.turns).transpose(1, 2)
-        v = self.v(x).view(heads).transpose(1, 2)
-        k, v = cache.store(k, v, span.start) if cache else (k.to(span.cache_dtype), v.to(span.cache_dtype))
-        mixed = self.ops.attention(q, k, v, span.start, self.settings.attention_scale)
+        cache = cache or LayerCache(self.ops, self.settings, span.cache_type, *heads[:2])
+        self.ops.store(cache.keys, self.ops.rope(self.k(x).view(heads), span.turns), span.start)
+        self.ops.store(cache.values, self.v(x).view(heads), span.start)
+        mixed = self.ops.attention(q, cache.keys, cache.values, span.start, self.scoring)
         return self.output(mixed.reshape(len(x), -1))
 
 
@@ -102,12 +104,13 @@ class Experts:
         self.ops, self.settings = load.ops, load.settings
         self.router = Linear(load, Role.ROUTER)
         self.experts = Gated(load, (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN))
+        self.numbers = load.ops.place(torch.arange(load.settings.experts + 1))
 
     def __call__(self, x: Tensor) -> Tensor:
         used = self.settings.experts_used
         scores, ranked = self.router(x).sort(dim=-1, descending=True, stable=True)
         chosen, order = ranked[:, :used].flatten().sort(stable=True)  # each expert's tokens together
-        offsets = torch.searchsorted(chosen, torch.arange(self.settings.experts + 1))
+        offsets = torch.searchsorted(chosen, self.numbers)
         results = self.experts(x, Route(offsets, order // used))
         return self.ops.mix(results, order.argsort().view(-1, used), self.ops.softmax(scores[:, :used]))
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ggufsmith.arch.families import family_of_gguf
 from ggufsmith.arch.rope import frequencies
-from ggufsmith.base.errors import InputError
-from ggufsmith.formats.blocks import F32
+from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.formats.blocks import F16, F32, BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource, for_each_tile, not_finite
-from ggufsmith.kernels.codec import decode, transcode
+from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.layers import Layer, Loader, Norm, Observer, Span
 
@@ -22,27 +22,37 @@ Head = Callable[[Tensor], Tensor]
 
 
 class Model:
-    def __init__(self, source: WeightSource, ops: Ops, cache_dtype: torch.dtype = torch.float16) -> None:
-        self.source, self.ops, self.cache_dtype = source, ops, cache_dtype
+    def __init__(self, source: WeightSource, ops: Ops, cache_type: BlockType = F16) -> None:
+        self.source, self.ops, self.cache_type = source, ops, cache_type
         self._family = family_of_gguf(source.metadata)
         self.settings = settings = self._family.check(source)
+        if settings.head_size % cache_type.size:
+            raise OptionError(
+                f"a {cache_type} cache needs heads whose size is a multiple of {cache_type.size}, "
+                f"and those of {source.label} have {settings.head_size}",
+                "Use --cache-type f16.",
+            )
         self._load = Loader(source, settings, ops)
         self.final_norm = Norm(self._load, Role.OUTPUT_NORM)
         self._frequencies = frequencies(settings.rope_base, settings.head_size) / settings.rope_stretch
         if self._load.has(Role.ROPE_DIVISORS):
-            self._frequencies /= self._load.vector(Role.ROPE_DIVISORS).numpy()
+            self._frequencies /= self._load.vector(Role.ROPE_DIVISORS).cpu().numpy()
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Reads only the rows that it needs."""
         table = self.source.tensors[Role.EMBEDDING.tensor()]
         distinct, index = np.unique(tokens.flatten().numpy(), return_inverse=True)
         rows = np.concatenate([table.read(token, token + 1) for token in distinct.tolist()])
-        return torch.from_numpy(decode(rows, table.type)[index]) * self.settings.embedding_scale
+        weight = self.ops.load(Layout((len(rows), table.columns), table.type), rows)
+        return (
+            self.ops.dequantize(weight, self.ops.place(torch.from_numpy(index)))
+            * self.settings.embedding_scale
+        )
 
     def span(self, sequences: int, start: int, tokens: int) -> Span:
         angles = np.arange(start, start + tokens)[:, None] * self._frequencies
         turns = np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
-        return Span(sequences, start, torch.from_numpy(turns), self.cache_dtype)
+        return Span(sequences, start, self.ops.place(torch.from_numpy(turns)), self.cache_type)
 
     def layer(self, index: int, observer: Observer | None = None) -> Layer:
         return Layer(self._family, replace(self._load, layer=index, observer=observer))

@@ -34,17 +34,18 @@ class Writer:
 
 
 class Decoder:
-    """A whole model in memory."""
+    """A whole model in memory. Layers past the first `resident` are loaded again for every step."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, resident: int | None = None) -> None:
         self._model = model
-        self._layers = [model.layer(index) for index in range(model.settings.layers)]
+        self._layers = [model.layer(index) for index in range(model.settings.layers)[:resident]]
         self._head = model.head()
 
     def new_cache(self, sequences: int, capacity: int) -> list[LayerCache]:
+        model = self._model
         return [
-            LayerCache(self._model.settings, sequences, capacity, self._model.cache_dtype)
-            for _ in self._layers
+            LayerCache(model.ops, model.settings, model.cache_type, sequences, capacity)
+            for _ in range(model.settings.layers)
         ]
 
     def step(self, tokens: Tensor, start: int, cache: Sequence[LayerCache]) -> Tensor:
@@ -52,8 +53,10 @@ class Decoder:
         model = self._model
         span = model.span(len(tokens), start, tokens.shape[1])
         x = model.embed(tokens)
-        for layer, layer_cache in zip(self._layers, cache, strict=True):
-            x = layer(x, span, layer_cache)
+        for depth, layer_cache in enumerate(cache):
+            x = (self._layers[depth] if depth < len(self._layers) else model.layer(depth))(
+                x, span, layer_cache
+            )
         return model.require_finite(self._head(model.final_norm(x.view(*tokens.shape, -1)[:, -1])))
 
     def write(self, writers: Sequence[Writer], length: int, temperature: float, advance: Advance) -> None:
@@ -62,7 +65,7 @@ class Decoder:
         for position in range(length - 1):
             logits = self.step(torch.tensor([writer.tokens[-1:] for writer in writers]), position, cache)
             for writer, row in zip(
-                writers, self._model.ops.softmax(logits / temperature).numpy(), strict=True
+                writers, self._model.ops.softmax(logits / temperature).cpu().numpy(), strict=True
             ):
                 writer.extend(row)
             advance(len(writers))
@@ -71,4 +74,4 @@ class Decoder:
 def cache_bytes(model: Model, length: int) -> int:
     """The KV cache of one sequence."""
     s = model.settings
-    return 2 * s.layers * s.kv_heads * s.head_size * length * model.cache_dtype.itemsize
+    return 2 * s.layers * s.kv_heads * length * model.cache_type.row_bytes(s.head_size)

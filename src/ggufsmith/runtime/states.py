@@ -10,14 +10,17 @@ from torch import Tensor
 
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.outputs import writing
+from ggufsmith.kernels.ops import Ops
 
 
 class States:
-    """Keeps batches in memory up to `budget` bytes, and the rest in a nameless file in the cache.
-    A batch may be replaced by one that is no larger."""
+    """Keeps an eighth of `memory` on a GPU that has room for it, as much on the host, and the rest in a
+    nameless file in the cache. A batch may be replaced by one that is no larger."""
 
-    def __init__(self, budget: int) -> None:
-        self._room = budget
+    def __init__(self, ops: Ops, memory: int) -> None:
+        self._ops, self._room = ops, memory // 8
+        self._device_room = min(memory, ops.free_memory() or 0) // 8
+        self._on_device = 0
         self._batches: list[Tensor | tuple[int, torch.Size]] = []
         self._file: IO[bytes] | None = None
         self._end = 0
@@ -39,27 +42,32 @@ class States:
             self._file.flush()
 
     def append(self, x: Tensor) -> None:
+        self._device_room -= x.nbytes
+        if self._device_room >= 0:
+            self._on_device += 1
+            self._batches.append(x)
+            return
         self._room -= x.nbytes
         if self._room >= 0:
-            self._batches.append(x)
+            self._batches.append(x.cpu())
         else:
             self._batches.append((self._end, x.shape))
             self._end += x.nbytes
-            self[-1] = x
+            self[len(self) - 1] = x
 
     def __setitem__(self, index: int, x: Tensor) -> None:
         place = self._batches[index]
         if isinstance(place, Tensor):
-            self._batches[index] = x
+            self._batches[index] = x if index < self._on_device else x.cpu()
         else:
             self._batches[index] = place[0], x.shape
             with self._spill(place[0]) as file:
-                file.write(x.contiguous().numpy().data)
+                file.write(x.cpu().contiguous().numpy().data)
 
     def __getitem__(self, index: int) -> Tensor:
         place = self._batches[index]
         if isinstance(place, Tensor):
-            return place
+            return self._ops.place(place)
         with self._spill(place[0]) as file:
             data = bytearray(file.read(4 * place[1].numel()))
-        return torch.frombuffer(data, dtype=torch.float32).view(place[1])
+        return self._ops.place(torch.frombuffer(data, dtype=torch.float32).view(place[1]))

@@ -19,7 +19,7 @@ def batches(chunks: Tensor) -> tuple[Tensor, ...]:
 
 def sweep(model: Model, chunks: Tensor, memory: int, title: str, observer: Observer | None = None) -> States:
     """The normed last states of each batch, as [tokens, hidden]. Every chunk starts with an empty cache."""
-    states = States(memory // 8)
+    states = States(model.ops, memory)
     for batch in batches(chunks):
         states.append(model.embed(batch))
     context = chunks.shape[1]

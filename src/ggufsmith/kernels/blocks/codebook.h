@@ -1,5 +1,23 @@
 // Formats whose stored codes index a codebook: 16 levels, or a grid of 4- or 8-weight entries.
 
+#ifdef GS_PERMUTES
+// With `permute(a, b, selector)`, which picks four of eight bytes by the selector's nibbles.
+GS_FN unsigned four_levels(Codebook levels, unsigned nibbles) {
+    unsigned below = permute(codebook_word(levels, 0), codebook_word(levels, 1), nibbles & 0x7777);
+    unsigned above = permute(codebook_word(levels, 2), codebook_word(levels, 3), nibbles & 0x7777);
+    return permute(below, above, 0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+GS_FN void look_up_nibbles(Bytes p, Codebook levels, GS_LOCAL Group& out) {
+    unsigned stored[4];
+    load_run<4>(p, stored);
+    for (int i = 0; i < 4; i++) {
+        unsigned front = four_levels(levels, stored[i]), back = four_levels(levels, stored[i] >> 16);
+        out.word[i] = permute(front, back, 0x6420);
+        out.word[i + 4] = permute(front, back, 0x7531);
+    }
+}
+#else
 GS_FN void look_up_nibbles(Bytes p, Codebook levels, GS_LOCAL Group& out) {
     for (int i = 0; i < 8; i++) {
         unsigned word = 0;
@@ -7,8 +25,10 @@ GS_FN void look_up_nibbles(Bytes p, Codebook levels, GS_LOCAL Group& out) {
         out.word[i] = word;
     }
 }
+#endif
 
-struct MXFP4 : Format<32, 17, 32, -12, 12> {
+struct MXFP4 {
+    GS_FACTS(32, 17, 32, -12, 12, 0)
     static GS_FN void unpack(Bytes b, int, Codebook levels, GS_LOCAL Group& out) {
         // 2^(e - 128), since the levels are doubled. The two smallest are subnormal.
         union { unsigned bits; float value; } d = {b[0] < 2 ? 0x200000u << b[0] : (b[0] - 1u) << 23};
@@ -17,14 +37,16 @@ struct MXFP4 : Format<32, 17, 32, -12, 12> {
     }
 };
 
-struct IQ4_NL : Format<32, 18, 32, -127, 113> {
+struct IQ4_NL {
+    GS_FACTS(32, 18, 32, -127, 113, 0)
     static GS_FN void unpack(Bytes b, int, Codebook levels, GS_LOCAL Group& out) {
         set_scales(out, load_half(b));
         look_up_nibbles(b + 2, levels, out);
     }
 };
 
-struct IQ4_XS : Format<256, 136, 32, -127, 113> {
+struct IQ4_XS {
+    GS_FACTS(256, 136, 32, -127, 113, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook levels, GS_LOCAL Group& out) {
         int scale = (nibble(b + 4, g) | int(load16(b + 2) >> (2 * g) & 3) << 4) - 32;
         set_scales(out, load_half(b), scale, scale);
@@ -35,7 +57,7 @@ struct IQ4_XS : Format<256, 136, 32, -127, 113> {
 // Copies a grid entry of N magnitudes to the group's slot k.
 template <int N>
 GS_FN void copy_entry(Codebook grid, int entry, int k, GS_LOCAL Group& out) {
-    for (int i = 0; i < N / 4; i++) out.word[N / 4 * k + i] = load32(Bytes(grid) + N * entry + 4 * i);
+    for (int i = 0; i < N / 4; i++) out.word[N / 4 * k + i] = codebook_word(grid, N / 4 * entry + i);
 }
 
 // No magnitude is zero, so negating one carries into no other.
@@ -56,7 +78,8 @@ GS_FN void set_odd_scales(GS_LOCAL Group& out, float d, int first, int second) {
     set_scales(out, d, 2 * first + 1, 2 * second + 1);
 }
 
-struct IQ2_XXS : Format<256, 66, 32, -43, 43> {
+struct IQ2_XXS {
+    GS_FACTS(256, 66, 32, -43, 43, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         Bytes p = b + 2 + 8 * g;
         set_odd_scales(out, load_half(b) * 0.125f, p[7] >> 4, p[7] >> 4);
@@ -65,7 +88,8 @@ struct IQ2_XXS : Format<256, 66, 32, -43, 43> {
     }
 };
 
-struct IQ2_XS : Format<256, 74, 16, -43, 43> {
+struct IQ2_XS {
+    GS_FACTS(256, 74, 16, -43, 43, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         set_odd_scales(out, load_half(b) * 0.125f, b[66 + g] & 15, b[66 + g] >> 4);
         unsigned signs = 0;
@@ -78,7 +102,8 @@ struct IQ2_XS : Format<256, 74, 16, -43, 43> {
     }
 };
 
-struct IQ2_S : Format<256, 82, 16, -43, 43> {
+struct IQ2_S {
+    GS_FACTS(256, 82, 16, -43, 43, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         set_odd_scales(out, load_half(b) * 0.125f, b[74 + g] & 15, b[74 + g] >> 4);
         for (int k = 0; k < 4; k++)
@@ -87,7 +112,8 @@ struct IQ2_S : Format<256, 82, 16, -43, 43> {
     }
 };
 
-struct IQ3_XXS : Format<256, 98, 32, -62, 62> {
+struct IQ3_XXS {
+    GS_FACTS(256, 98, 32, -62, 62, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         unsigned word = load32(b + 66 + 4 * g);
         set_odd_scales(out, load_half(b) * 0.25f, word >> 28, word >> 28);
@@ -96,7 +122,8 @@ struct IQ3_XXS : Format<256, 98, 32, -62, 62> {
     }
 };
 
-struct IQ3_S : Format<256, 110, 32, -15, 15> {
+struct IQ3_S {
+    GS_FACTS(256, 110, 32, -15, 15, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         set_odd_scales(out, load_half(b), nibble(b + 106, g), nibble(b + 106, g));
         for (int k = 0; k < 8; k++)
@@ -108,12 +135,13 @@ struct IQ3_S : Format<256, 110, 32, -15, 15> {
 // IQ1's entries of -1, 0 and 1 are shifted by an eighth either way, so its codes count eighths.
 GS_FN void copy_shifted_entry(Codebook grid, int entry, bool down, int k, GS_LOCAL Group& out) {
     for (int i = 0; i < 2; i++) {
-        unsigned levels = (plane(Bytes(grid) + 8 * entry, i, 0, 3) + each_byte(1)) & each_byte(3);  // 0, 1, 2
+        unsigned levels = ((codebook_word(grid, 2 * entry + i) & each_byte(3)) + each_byte(1)) & each_byte(3);  // 0, 1, 2
         out.word[2 * k + i] = less(levels << 3, down ? 9 : 7);
     }
 }
 
-struct IQ1_S : Format<256, 50, 32, -9, 9> {
+struct IQ1_S {
+    GS_FACTS(256, 50, 32, -9, 9, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         unsigned word = load16(b + 34 + 2 * g);
         set_odd_scales(out, load_half(b) * 0.125f, word >> 12 & 7, word >> 12 & 7);
@@ -122,7 +150,8 @@ struct IQ1_S : Format<256, 50, 32, -9, 9> {
     }
 };
 
-struct IQ1_M : Format<256, 56, 16, -9, 9> {
+struct IQ1_M {
+    GS_FACTS(256, 56, 16, -9, 9, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook grid, GS_LOCAL Group& out) {
         unsigned d = b[49] >> 4 | (b[51] & 0xf0) | (b[53] & 0xf0) << 4 | (b[55] & 0xf0) << 8;
         unsigned scales = load16(b + 48 + g / 2 * 2) >> (g % 2 * 6);

@@ -1,7 +1,7 @@
 // What every block format unpacks to. The files of this folder are header-free C++14, so that any
 // backend can compile them. A backend defines GS_FN (how a function is inlined), GS_GLOBAL and
 // GS_LOCAL (address spaces of buffers and of locals), `float half_to_float(unsigned)`, and
-// `unsigned load32(pointer)`, which reads at any alignment: blocks are aligned to two bytes at best.
+// `unsigned load32(pointer)`, which may assume only the format's alignment (formats/blocks.py).
 
 typedef GS_GLOBAL const unsigned char* Bytes;
 typedef GS_GLOBAL const signed char* Codebook;
@@ -17,18 +17,13 @@ struct Group {
     int scale[2], min[2];
 };
 
-// The facts of a format. `Sub` weights share a sub-scale; codes lie in Lowest..Highest.
-template <int Size, int Length, int Sub, int Lowest, int Highest, bool HasMin = false>
-struct Format {
-    enum : int {
-        size = Size,
-        bytes = Length,
-        sub = Sub,
-        lowest = Lowest,
-        highest = Highest,
-        has_min = HasMin,
-    };
-};
+// The facts of a format. SUB weights share a sub-scale; codes lie in LOWEST..HIGHEST. A macro,
+// since Metal has no derived classes.
+#define GS_FACTS(SIZE, BYTES, SUB, LOWEST, HIGHEST, HAS_MIN) \
+    enum : int { size = SIZE, bytes = BYTES, sub = SUB, lowest = LOWEST, highest = HIGHEST, has_min = HAS_MIN };
+
+// A codebook is aligned to 16 bytes, whatever the format's own alignment.
+GS_FN unsigned codebook_word(Codebook book, int index) { return ((GS_GLOBAL const unsigned*)book)[index]; }
 
 GS_FN unsigned load16(Bytes p) { return p[0] | unsigned(p[1]) << 8; }
 GS_FN float load_half(Bytes p) { return half_to_float(load16(p)); }
@@ -37,6 +32,14 @@ GS_FN float load_half(Bytes p) { return half_to_float(load16(p)); }
 GS_FN int nibble(Bytes p, int index) { return p[index / 2] >> (index % 2 * 4) & 15; }
 
 GS_FN unsigned each_byte(unsigned value) { return value * 0x01010101u; }
+
+// Words that are aligned as their block is, so that a backend may load several at once.
+#ifndef GS_WIDE_RUNS
+template <int Count>
+GS_FN void load_run(Bytes p, GS_LOCAL unsigned* words) {
+    for (int i = 0; i < Count; i++) words[i] = load32(p + 4 * i);
+}
+#endif
 
 // The field at `shift` of each of the four bytes of word `index`.
 GS_FN unsigned plane(Bytes p, int index, int shift, unsigned mask) { return load32(p + 4 * index) >> shift & each_byte(mask); }

@@ -1,6 +1,7 @@
 // The K formats: 256 weights, with integer sub-scales under one half-precision scale.
 
-struct Q2_K : Format<256, 84, 16, 0, 3, true> {
+struct Q2_K {
+    GS_FACTS(256, 84, 16, 0, 3, 1)
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b + 80), b[2 * g] & 15, b[2 * g + 1] & 15);
         set_mins(out, load_half(b + 82), b[2 * g] >> 4, b[2 * g + 1] >> 4);
@@ -8,7 +9,8 @@ struct Q2_K : Format<256, 84, 16, 0, 3, true> {
     }
 };
 
-struct Q3_K : Format<256, 110, 16, -4, 3> {
+struct Q3_K {
+    GS_FACTS(256, 110, 16, -4, 3, 0)
     static GS_FN int sub_scale(Bytes p, int s) {
         return ((p[s % 8] >> (s / 8 * 4) & 15) | (p[8 + s % 4] >> (s / 4 * 2) & 3) << 4) - 32;
     }
@@ -21,29 +23,38 @@ struct Q3_K : Format<256, 110, 16, -4, 3> {
 
 // Q4_K and Q5_K start alike: d, dmin, then eight 6-bit scales and minimums in 12 bytes.
 GS_FN void unpack_scales_and_mins(Bytes b, int g, GS_LOCAL Group& out) {
-    Bytes p = b + 4 + g % 4;
-    int scale = g < 4 ? p[0] & 63 : (p[8] & 15) | (p[0] >> 6) << 4;
-    int min = g < 4 ? p[4] & 63 : (p[8] >> 4) | (p[4] >> 6) << 4;
-    set_scales(out, load_half(b), scale, scale);
-    set_mins(out, load_half(b + 2), min, min);
+    unsigned head[4];
+    load_run<4>(b, head);
+    unsigned first = head[1] >> (g % 4 * 8), second = head[2] >> (g % 4 * 8), third = head[3] >> (g % 4 * 8);
+    int scale = g < 4 ? first & 63 : (third & 15) | (first >> 2 & 48);
+    int min = g < 4 ? second & 63 : (third >> 4 & 15) | (second >> 2 & 48);
+    set_scales(out, half_to_float(head[0] & 0xffff), scale, scale);
+    set_mins(out, half_to_float(head[0] >> 16), min, min);
 }
 
-struct Q4_K : Format<256, 144, 32, 0, 15, true> {
+struct Q4_K {
+    GS_FACTS(256, 144, 32, 0, 15, 1)
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         unpack_scales_and_mins(b, g, out);
-        for (int i = 0; i < 8; i++) out.word[i] = plane(b + 16 + g / 2 * 32, i, g % 2 * 4, 15);
+        unsigned low[8];
+        load_run<8>(b + 16 + g / 2 * 32, low);
+        for (int i = 0; i < 8; i++) out.word[i] = low[i] >> (g % 2 * 4) & each_byte(15);
     }
 };
 
-struct Q5_K : Format<256, 176, 32, 0, 31, true> {
+struct Q5_K {
+    GS_FACTS(256, 176, 32, 0, 31, 1)
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         unpack_scales_and_mins(b, g, out);
-        Bytes low = b + 48 + g / 2 * 32;
-        for (int i = 0; i < 8; i++) out.word[i] = plane(low, i, g % 2 * 4, 15) | plane(b + 16, i, g, 1) << 4;
+        unsigned low[8], high[8];
+        load_run<8>(b + 48 + g / 2 * 32, low);
+        load_run<8>(b + 16, high);
+        for (int i = 0; i < 8; i++) out.word[i] = (low[i] >> (g % 2 * 4) & each_byte(15)) | (high[i] >> g & each_byte(1)) << 4;
     }
 };
 
-struct Q6_K : Format<256, 210, 16, -32, 31> {
+struct Q6_K {
+    GS_FACTS(256, 210, 16, -32, 31, 0)
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
         set_scales(out, load_half(b + 208), (signed char)b[192 + 2 * g], (signed char)b[193 + 2 * g]);
         Bytes low = b + g / 4 * 64 + g % 2 * 32, high = b + 128 + g / 4 * 32;

@@ -18,6 +18,7 @@ namespace {
 #include "rowwise.h"
 #include "matmul_float.h"
 #include "matmul_int8.h"
+#include "cache.h"
 #include "attention.h"
 }  // namespace
 
@@ -25,7 +26,8 @@ namespace {
 #define GS_NAME(name) GS_QUOTED(name)
 
 extern const Backend backend = {
-    GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, rms_norm, rope, swiglu, softmax, mix, add_squares,
+    GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
+    rms_norm, rope, swiglu, softmax, mix, add_squares,
 };
 
 }  // namespace gs::GS_ISA

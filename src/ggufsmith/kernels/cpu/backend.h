@@ -43,7 +43,8 @@ struct Matmul {
     float* output;
 };
 
-// Causal attention of the queries at positions start .. start + tokens over the keys before them.
+// Attention of the queries at positions start .. start + tokens over the keys up to the last of them.
+// kernels/ops.py describes the options, under Scoring.
 struct Attention {
     const float* queries;        // [sequences, tokens, heads, key_size]
     const unsigned char* keys;   // [sequences, kv_heads, capacity, key_size]
@@ -52,6 +53,12 @@ struct Attention {
     int64_t sequences, tokens, heads, kv_heads, capacity, key_size, value_size, start;
     float scale;
     float* output;  // [sequences, tokens, heads, value_size]
+    bool causal = true;
+    int64_t window = 0;
+    float softcap = 0;
+    const float *slopes = nullptr, *sinks = nullptr;  // [heads]
+    const float* mask = nullptr;                      // [masks, tokens, start + tokens]
+    int64_t masks = 1;                                // 1, or `sequences`
 };
 
 struct Backend {
@@ -63,6 +70,8 @@ struct Backend {
     void (*decode)(const Matrix& source, float* out);
     void (*matmul)(Pool&, const Matmul&);
     void (*attention)(Pool&, const Attention&);
+    // Rounds `count` values, a whole number of blocks, into a Q8_0 or Q4_0 cache.
+    void (*cache_blocks)(int type, const float* x, int64_t count, unsigned char* out);
     void (*rms_norm)(Pool&, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out);
     void (*rope)(Pool&, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out);
     void (*swiglu)(Pool&, const float* gate, const float* up, int64_t rows, int64_t columns, float* out);

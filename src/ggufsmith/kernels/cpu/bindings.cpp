@@ -38,6 +38,11 @@ void require_below(const A& indices, size_t limit) {
     require(std::all_of(indices.data(), indices.data() + indices.size(), inside), "a row index is out of range");
 }
 
+template <class A>
+auto data_of(const std::optional<A>& array) { return array ? array->data() : nullptr; }
+
+bool is_cache_block(int type) { return type == 2 || type == 8; }  // Q4_0 and Q8_0
+
 // A block type with the tables that kernels/codebooks.py made for it.
 struct Type {
     int id;
@@ -73,7 +78,7 @@ struct Core {
         Matrix source = matrix(from, data.data(), data.shape(0), columns, data.shape(1));
         matrix(to, out.data(), out.shape(0), columns, out.shape(1));
         require(out.shape(0) == data.shape(0) && (!importance || importance->size() == columns), "shapes disagree");
-        return kernels.encode(source, to.id, to.tables(), importance ? importance->data() : nullptr, out.data());
+        return kernels.encode(source, to.id, to.tables(), data_of(importance), out.data());
     }
 
     void decode(const Type& type, Array<const uint8_t, 2> data, Out<2> out) {
@@ -90,19 +95,31 @@ struct Core {
         if (token) require_below(*token, x.shape(0));
         kernels.matmul(pool, {matrix(type, weights.data(), weights.shape(1), x.shape(1), weights.shape(2)),
                               int64_t(matrices), x.data(), int64_t(x.shape(0)), offsets.data(),
-                              token ? token->data() : nullptr, round_input, out.data()});
+                              data_of(token), round_input, out.data()});
     }
 
-    void attention(In<4> q, Array<const uint8_t, 4> k, Array<const uint8_t, 4> v, int type, size_t start, float scale, Out<4> out) {
+    void attention(In<4> q, Array<const uint8_t, 4> k, Array<const uint8_t, 4> v, int type, size_t start, float scale,
+                   bool causal, int window, float softcap, std::optional<In<1>> slopes, std::optional<In<1>> sinks,
+                   std::optional<In<3>> mask, Out<4> out) {
         const size_t sequences = q.shape(0), tokens = q.shape(1), heads = q.shape(2), kv_heads = k.shape(1), capacity = k.shape(2);
-        require(type == F32 || type == F16, "the cache must be F32 or F16");
+        require(type == F32 || type == F16 || is_cache_block(type), "a cache cannot have this type");
+        require(k.size() > 0 && v.size() > 0 && window >= 0 && window <= 1 << 30 && (!slopes || slopes->size() == heads) &&
+                (!sinks || sinks->size() == heads) &&
+                (!mask || has_shape(*mask, {mask->shape(0) == 1 ? 1 : sequences, tokens, start + tokens})), "options disagree");
         require(kv_heads > 0 && heads % kv_heads == 0 && start <= capacity && tokens <= capacity - start &&
                 has_shape(k, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, q.shape(3)))}) &&
                 has_shape(v, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, out.shape(3)))}) &&
                 has_shape(out, {sequences, tokens, heads}), "shapes disagree");
         kernels.attention(pool, {q.data(), k.data(), v.data(), type, int64_t(sequences), int64_t(tokens), int64_t(heads),
                                  int64_t(kv_heads), int64_t(capacity), int64_t(q.shape(3)), int64_t(out.shape(3)),
-                                 int64_t(start), scale, out.data()});
+                                 int64_t(start), scale, out.data(), causal, window, softcap, data_of(slopes), data_of(sinks),
+                                 data_of(mask), mask ? int64_t(mask->shape(0)) : 1});
+    }
+
+    void cache_blocks(int type, In<2> x, Array<uint8_t, 2> out) {
+        require(is_cache_block(type) && out.size() > 0 && has_shape(out, {x.shape(0), size_t(kernels.row_bytes(type, x.shape(1)))}),
+                "shapes disagree");
+        kernels.cache_blocks(type, x.data(), x.size(), out.data());
     }
 
     void rms_norm(In<2> x, In<1> gain, float epsilon, Out<2> out) {
@@ -134,7 +151,7 @@ struct Core {
     void add_squares(In<2> x, std::optional<Rows> token, Out<1> sums) {
         require(sums.size() == x.shape(1), "shapes disagree");
         if (token) require_below(*token, x.shape(0));
-        kernels.add_squares(x.data(), token ? token->data() : nullptr, token ? token->size() : x.shape(0), x.shape(1), sums.data());
+        kernels.add_squares(x.data(), data_of(token), token ? token->size() : x.shape(0), x.shape(1), sums.data());
     }
 };
 
@@ -161,7 +178,9 @@ NB_MODULE(_core, m) {
         .def("encode", &Core::encode, "source"_a, "data"_a, "columns"_a, "target"_a, "importance"_a.none(), out, unlocked)
         .def("decode", &Core::decode, "type"_a, "data"_a, out, unlocked)
         .def("matmul", &Core::matmul, "type"_a, "weights"_a, "x"_a, "offsets"_a, "token"_a.none(), "round_input"_a, out, unlocked)
-        .def("attention", &Core::attention, "q"_a, "k"_a, "v"_a, "type"_a, "start"_a, "scale"_a, out, unlocked)
+        .def("attention", &Core::attention, "q"_a, "k"_a, "v"_a, "type"_a, "start"_a, "scale"_a, "causal"_a, "window"_a,
+             "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
+        .def("cache_blocks", &Core::cache_blocks, "type"_a, "x"_a, out, unlocked)
         .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
         .def("rope", &Core::rope, "x"_a, "turns"_a, out, unlocked)
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)

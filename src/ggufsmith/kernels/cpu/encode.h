@@ -13,15 +13,9 @@ GS_FN float peak_value(vi peak) {
     return as_float(splat_int(top))[0];
 }
 
-// Scales each block's importances to at most 1. A floor keeps a column that the calibration never
-// saw from being rounded to anything at all.
 const float* relative_importance(const float* importance, int64_t columns, int size) {
     float* out = (float*)scratch(Scratch::call, 4 * columns);
-    for (int64_t first = 0; first < columns; first += size) {
-        float top = 0;
-        for (int i = 0; importance && i < size; i++) top = importance[first + i] > top ? importance[first + i] : top;
-        for (int i = 0; i < size; i++) out[first + i] = top > 0 ? importance[first + i] / top + 1e-7f : 1;
-    }
+    for (int64_t first = 0; first < columns; first += size) scale_importance(importance ? importance + first : nullptr, size, out + first);
     return out;
 }
 

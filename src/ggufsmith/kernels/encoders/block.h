@@ -49,8 +49,10 @@ GS_FN vi half_bits(vf x) {
     return (size < 0x1p-14f ? subnormal : normal) | (as_int(x) >> 16 & 0x8000);
 }
 
+// No step yields a subnormal float, which a GPU would flush to zero.
 GS_FN vf half_value(vi bits) {
-    vf size = as_float((bits & 0x7fff) << 13) * 0x1p112f;
+    vi rest = bits & 0x7fff;
+    vf size = rest < 0x400 ? as_float(rest | as_int(splat(0.5f))) - 0.5f : as_float((rest << 13) + (112 << 23));
     return (bits & 0x8000) != 0 ? -size : size;
 }
 

@@ -75,6 +75,14 @@ template <> struct EncoderFor<MXFP4> { typedef Mxfp4Encoder Type; };
 template <class F>
 using EncoderOf = typename EncoderFor<F>::Type;
 
+// Scales a block's importances, if it has any, to at most 1. A floor keeps a column that the
+// calibration never saw from being rounded to anything at all.
+GS_FN void scale_importance(const float* importance, int size, float* out) {
+    float top = 0;
+    for (int i = 0; importance && i < size; i++) top = importance[i] > top ? importance[i] : top;
+    for (int i = 0; i < size; i++) out[i] = top > 0 ? importance[i] / top + 1e-7f : 1;
+}
+
 // The four steps in plain order: one block of values in, its bytes out.
 template <class F>
 GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importance, vi* bytes) {

@@ -65,7 +65,7 @@ struct GridSearch {
         for (int word = 0; word < Dims / 4; word++) {
             vi bytes = {};
             for (int lane = 0; lane < LANES; lane++)
-                set_lane(bytes, lane, int(load32((Bytes)grid + lane_of(entry, lane) * Dims + 4 * word)));
+                set_lane(bytes, lane, int(codebook_word(grid, lane_of(entry, lane) * (Dims / 4) + word)));
             for (int i = 0; i < 4; i++) out[4 * word + i] = to_float(((bytes >> 8 * i & 255) ^ 128) - 128);
         }
     }

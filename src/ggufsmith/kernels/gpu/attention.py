@@ -1,0 +1,71 @@
+"""Chooses and launches the kernels of attention."""
+
+import torch
+from torch import Tensor
+
+from ggufsmith.kernels.gpu import programs
+from ggufsmith.kernels.gpu.device import Device, Limits
+from ggufsmith.kernels.gpu.programs import pieces
+from ggufsmith.kernels.ops import Cache, Scoring
+
+_EVERY_KEY = 1 << 30
+_WARPS_FOR_EACH_PROCESSOR = 8
+_LEAST_SHARE = 128  # keys
+
+
+def _tile(limits: Limits, count: int, heads: int, key_size: int, extras: bool) -> tuple[int, int]:
+    """For `count` queries on each of `heads` KV heads."""
+    few, many, most = programs.ATTENTION_TILES
+    if count <= 16:
+        return few
+    plenty = count // 128 * heads >= 2 * limits.processors
+    return most if plenty and programs.two_strips_fit(limits, key_size, extras) else many
+
+
+def _visible_tiles(mask: Tensor, group: int, queries: int, keys: int) -> Tensor:
+    """[masks, blocks of queries, tiles of keys]: 0 where the mask hides all of it."""
+
+    def any_of_each(x: Tensor, size: int) -> Tensor:
+        x = torch.cat([x, x.new_zeros((*x.shape[:2], -x.shape[2] % size))], 2).contiguous()
+        return x.view(*x.shape[:2], -1, size).any(3).transpose(1, 2)
+
+    by_query = any_of_each(mask > -torch.inf, keys).transpose(1, 2).repeat_interleave(group, 1)
+    return any_of_each(by_query.transpose(1, 2), queries).to(torch.uint8).contiguous()
+
+
+def attention(device: Device, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+    sequences, tokens, heads, _ = q.shape
+    kv_heads, capacity = keys.data.shape[1:3]
+    mask, slopes, sinks = (
+        x if x is None else x.contiguous() for x in (scoring.mask, scoring.slopes, scoring.sinks)
+    )
+    extras, count = mask is not None or slopes is not None or scoring.softcap != 0, tokens * heads // kv_heads
+    warps, strips = _tile(device.limits, count, sequences * kv_heads, keys.size, extras)
+    program = programs.attention(keys.type, device.limits, keys.size, values.size, warps, strips, extras)
+    columns = sequences * kv_heads * pieces(values.size, program["PANEL"])
+    blocks = pieces(count, 16 * warps * strips)
+
+    # Where the queries alone would leave processors idle, the keys are shared out too.
+    window = scoring.window or _EVERY_KEY
+    wanted = _WARPS_FOR_EACH_PROCESSOR * device.limits.processors // (columns * blocks * warps)
+    shares = max(1, min(wanted, min(start + tokens, window) // _LEAST_SHARE, programs.MERGE.threads))
+    results = q.new_empty((shares, sequences, tokens, heads, values.size))
+    tallies = q.new_empty((shares, sequences, tokens, heads, 2)) if shares > 1 else None
+
+    visible = None
+    if mask is not None:
+        visible = _visible_tiles(mask, heads // kv_heads, 16 * warps * strips, program["KEYS"])
+    device.launch(
+        program,
+        "attention",
+        (columns, blocks, shares),
+        *(q, keys.data, values.data, mask, visible, slopes, sinks, results, tallies),
+        *(sequences, tokens, heads, kv_heads, capacity, start, window, 1 if scoring.causal else window),
+        *(0 if mask is None else len(mask), int(slopes is not None), int(sinks is not None), shares),
+        *(float(scoring.scale), float(scoring.softcap)),
+    )
+    if shares == 1:
+        return results[0]
+    out, rows = q.new_empty(results.shape[1:]), sequences * tokens * heads
+    device.launch(programs.MERGE, "merge", (rows, 1, 1), results, tallies, out, rows, values.size, shares)
+    return out

@@ -1,0 +1,14 @@
+// Stored rows as floats, a block for each: all in order, or those that `picks` names.
+#include "stored.h"
+
+KERNEL(dequantize, IN(unsigned char) weights, IN(signed char) book, IN(Offset) picks, OUT(float4) out, INT columns, INT picked) {
+    Bytes row = weights + (picked ? picks[BLOCK_X] : Offset(BLOCK_X)) * row_bytes(columns);
+    for (int group = THREAD; group < columns / 32; group += THREADS) {
+        Held held;
+        fetch(row, group, book, held);
+        UNROLL for (int i = 0; i < 32; i += 4) {
+            const float4 values = {value_of(held, i), value_of(held, i + 1), value_of(held, i + 2), value_of(held, i + 3)};
+            out[(Offset(BLOCK_X) * columns + group * 32 + i) / 4] = values;
+        }
+    }
+}

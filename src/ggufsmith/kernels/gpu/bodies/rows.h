@@ -1,0 +1,89 @@
+// The small operations, a block for each row of the result. kernels/ops.py says what they compute.
+
+#define EACH_COLUMN(i) for (int i = THREAD; i < columns; i += THREADS)
+#define ROW (Offset(BLOCK_X) * columns)
+
+KERNEL(rms_norm, IN(float) x, IN(float) gain, OUT(float) out, INT columns, REAL epsilon) {
+    SHARED_MEMORY(Partials, partials);
+    float power = 0;
+    EACH_COLUMN(i) power = fused(x[ROW + i], x[ROW + i], power);
+    const float inverse = 1 / vsqrt(across_block<Total>(power, partials, THREAD) / float(columns) + epsilon);
+    EACH_COLUMN(i) out[ROW + i] = x[ROW + i] * inverse * gain[i];
+}
+
+// A row is one token's heads.
+KERNEL(rope, IN(float) x, IN(float) turns, OUT(float) out, INT columns, INT tokens, INT size) {
+    for (int i = 2 * THREAD; i < columns; i += 2 * THREADS) {
+        GS_GLOBAL const float* turn = turns + Offset(BLOCK_X % tokens) * size + i % size;
+        const float even = x[ROW + i], odd = x[ROW + i + 1];
+        out[ROW + i] = fused(even, turn[0], -odd * turn[1]);
+        out[ROW + i + 1] = fused(odd, turn[0], even * turn[1]);
+    }
+}
+
+KERNEL(swiglu, IN(float) gate, IN(float) up, OUT(float) out, INT columns) {
+    EACH_COLUMN(i) {
+        const float g = gate[ROW + i], e = two_to((g < 0 ? g : -g) * LOG2_E);
+        out[ROW + i] = (g < 0 ? g * e : g) / (1 + e) * up[ROW + i];
+    }
+}
+
+KERNEL(softmax, IN(float) x, OUT(float) out, INT columns) {
+    SHARED_MEMORY(Partials, partials);
+    float top = x[ROW], total = 0;
+    EACH_COLUMN(i) top = vmax(top, x[ROW + i]);
+    top = across_block<Highest>(top, partials, THREAD);
+    EACH_COLUMN(i) total += two_to((x[ROW + i] - top) * LOG2_E);
+    const float inverse = 1 / across_block<Total>(total, partials, THREAD);
+    EACH_COLUMN(i) out[ROW + i] = two_to((x[ROW + i] - top) * LOG2_E) * inverse;
+}
+
+KERNEL(mix, IN(float) x, IN(Offset) picks, IN(float) shares, OUT(float) out, INT columns, INT count) {
+    EACH_COLUMN(i) {
+        float sum = 0;
+        for (int k = BLOCK_X * count; k < (BLOCK_X + 1) * count; k++) sum = fused(shares[k], x[picks[k] * columns + i], sum);
+        out[ROW + i] = sum;
+    }
+}
+
+KERNEL(cumsum, IN(float) x, OUT(float) out, INT columns) {
+    SHARED_MEMORY(Partials, partials);
+    float carried = 0;
+    for (int first = 0; first < columns; first += THREADS) {
+        const int i = first + THREAD;
+        float sum = i < columns ? x[ROW + i] : 0.0f;
+        UNROLL for (int step = 1; step < 32; step *= 2) {
+            const float behind = shuffle(sum, vmax(LANE - step, 0));
+            sum += LANE >= step ? behind : 0.0f;
+        }
+        if (LANE == 31) partials.of_warp[WARP] = sum;
+        barrier();
+        for (int warp = 0; warp < WARPS; warp++) {
+            if (warp == WARP && i < columns) out[ROW + i] = carried + sum;
+            carried += partials.of_warp[warp];
+        }
+        barrier();
+    }
+}
+
+KERNEL(diagonal, IN(float) x, OUT(float) out, INT columns) {
+    EACH_COLUMN(i) out[ROW + i] = i == BLOCK_X % columns ? x[BLOCK_X] : 0.0f;
+}
+
+struct ColumnSums { float of_thread[THREADS]; };
+
+// A block takes 32 columns of the matrix along y, and its warps take the rows in turn.
+KERNEL(add_squares, IN(float) x, IN(Offset) offsets, IN(Offset) sources, OUT(float) sums, INT columns, INT count, INT experts, INT gathered) {
+    SHARED_MEMORY(ColumnSums, shared);
+    const int column = BLOCK_X * 32 + LANE, first = experts ? int(offsets[BLOCK_Y]) : 0, end = experts ? int(offsets[BLOCK_Y + 1]) : count;
+    float sum = 0;
+    for (int row = first + WARP; row < end && column < columns; row += WARPS) {
+        const float value = x[(gathered ? sources[row] : Offset(row)) * columns + column];
+        sum = fused(value, value, sum);
+    }
+    shared.of_thread[THREAD] = sum;
+    barrier();
+    if (WARP != 0 || column >= columns) return;
+    for (int warp = 1; warp < WARPS; warp++) sum += shared.of_thread[32 * warp + LANE];
+    sums[Offset(BLOCK_Y) * columns + column] += sum;
+}

@@ -1,0 +1,71 @@
+"""Cases on the KV cache: storing, and attention with each option."""
+
+import torch
+from torch import Tensor
+
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.ops import Cache, Scoring
+from ggufsmith.kernels.suite.case import Case, Inputs, Run
+from ggufsmith.kernels.suite.weights import oracle_decode
+
+# Half precision moves a score by about 2^-11 of its size, which here reaches 8.
+_HALF_SCORES = 2**-8
+_SEQUENCES = 2
+OPTIONS = "window", "bidirectional", "softcap", "alibi", "sinks", "mask", "masks"
+
+
+def _filled(given: Inputs, type: BlockType, heads: int, length: int, size: int) -> Cache:
+    """In two steps, and with three more cells that are not numbers."""
+    cache = given.ops.new_cache(type, _SEQUENCES, heads, length + 3, size)
+    cache.data.fill_(torch.nan if given.exact else 255)
+    x, half = given.normal(_SEQUENCES, length, heads, size), length // 2
+    given.ops.store(cache, x[:, half:], half)
+    if half:
+        given.ops.store(cache, x[:, :half], 0)
+    return cache
+
+
+def store(type: BlockType, heads: int, length: int, size: int) -> Case:
+    def prepare(given: Inputs) -> Run:
+        def run() -> Tensor:
+            cells = _filled(given, type, heads, length, size).data[:, :, :length].flatten(0, 2).cpu()
+            return cells if given.exact else torch.tensor(oracle_decode(cells.contiguous().numpy(), type))
+
+        return run
+
+    return Case("store", type, f"{heads}x{length}x{size}", prepare)
+
+
+def _mask(given: Inputs, count: int, tokens: int, keys: int) -> Tensor:
+    """Adds noise, and hides scattered keys, a long run of them, and all from one query."""
+    mask = given.on_host(count, tokens, keys)
+    mask[mask < -0.5] = mask[-1, :, keys // 8 : keys * 3 // 4] = -torch.inf
+    mask[0, 0] = -torch.inf if tokens > 1 else mask[0, 0]
+    return given.put(mask)
+
+
+def attention(
+    type: BlockType, tokens: int, start: int, heads: tuple[int, int], sizes: tuple[int, int], *options: str
+) -> Case:
+    """`heads` are of queries and of keys, and `sizes` of keys and of values."""
+    length = start + tokens
+
+    def prepare(given: Inputs) -> Run:
+        keys, values = (_filled(given, type, heads[1], length, size) for size in sizes)
+        q, masks = (
+            given.normal(_SEQUENCES, tokens, heads[0], sizes[0]),
+            _SEQUENCES if "masks" in options else 1,
+        )
+        scoring = Scoring(
+            2 * sizes[0] ** -0.5,
+            causal="bidirectional" not in options,
+            window=length * 2 // 3 + 1 if "window" in options else 0,
+            softcap=3.0 if "softcap" in options else 0,
+            slopes=given.put(torch.logspace(-0.5, -2.5, heads[0])) if "alibi" in options else None,
+            sinks=given.normal(heads[0], spread=4) if "sinks" in options else None,
+            mask=_mask(given, masks, tokens, length) if {"mask", "masks"} & set(options) else None,
+        )
+        return lambda: given.ops.attention(q, keys, values, start, scoring)
+
+    shape = [f"{tokens}of{length}", f"heads{heads[0]}:{heads[1]}", f"size{sizes[0]}:{sizes[1]}", *options]
+    return Case("attention", type, ",".join(shape), prepare, _HALF_SCORES)
