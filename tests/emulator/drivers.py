@@ -1,0 +1,158 @@
+"""Stand-ins for CuPy and torch.mps, with their calling conventions and their limits."""
+
+import ctypes
+import sys
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from emulator import compiling, tensors
+from ggufsmith.kernels.gpu import cuda
+from ggufsmith.kernels.gpu.cuda import CudaDevice
+from ggufsmith.kernels.gpu.metal import MetalDevice
+
+# The most shared memory that a block can have, by compute capability.
+SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
+MEMORY = 1 << 30
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class KernelFault(Exception):
+    pass
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_longlong) for name in ("kind", "integer", "bytes")),
+        ("real", ctypes.c_double),
+    )
+
+
+def _buffer(x):
+    assert isinstance(x, tensors.OnDevice), "an argument is on the host"
+    assert x.is_contiguous(), "an argument is not contiguous"
+    return _Argument(ord({torch.float32: "F", torch.int64: "L"}.get(x.dtype, "B")), x.data_ptr(), x.nbytes)
+
+
+def _scalar(value):
+    if isinstance(value, np.float32):
+        return _Argument(ord("r"), real=value)
+    return _Argument(ord("i" if isinstance(value, np.int32) else "l"), int(value))
+
+
+def _run(library, name, grid, threads, shared, arguments):
+    assert min(grid) > 0
+    entry, packed = library[f"run_{name}"], (_Argument * len(arguments))(*arguments)
+    with _ONE_AT_A_TIME:
+        fault = compiling.runtime().launch(
+            entry, (ctypes.c_uint * 3)(*grid), threads, shared, packed, len(packed)
+        )
+        if fault:
+            raise KernelFault(f"{name}: {fault.decode()}")
+
+
+def emulate_cuda(monkeypatch, capability=90):
+    """Makes this machine seem to have such a card."""
+    given = threading.local()  # the buffers behind the addresses of a launch
+    launch = CudaDevice.launch
+
+    def launch_with_buffers(self, program, kernel, grid, *arguments):
+        given.buffers = [x if isinstance(x, torch.Tensor) else None for x in arguments]
+        launch(self, program, kernel, grid, *arguments)
+
+    def argument(value, buffer):
+        if not isinstance(value, np.uint64):
+            return _scalar(value)
+        assert value == (0 if buffer is None else buffer.data_ptr())
+        return _Argument(ord("B")) if buffer is None else _buffer(buffer)
+
+    class RawKernel:
+        max_dynamic_shared_size_bytes = 48 << 10
+
+        def __init__(self, code, name, options):
+            assert options == cuda.OPTIONS
+            self.library, self.name = compiling.library(code, capability), name
+
+        def __call__(self, grid, block, args, *, shared_mem):
+            assert shared_mem <= self.max_dynamic_shared_size_bytes <= SHARED[capability]
+            assert max(grid[1:]) < 1 << 16
+            _run(
+                self.library, self.name, grid, block[0], shared_mem, list(map(argument, args, given.buffers))
+            )
+
+    class Card(nullcontext):
+        def __init__(self, index):
+            super().__init__()
+            self.attributes = {"MaxSharedMemoryPerBlockOptin": SHARED[capability]}
+
+    namespace = SimpleNamespace(Device=Card, Stream=SimpleNamespace(from_external=nullcontext))
+    monkeypatch.setitem(
+        sys.modules, "cupy", SimpleNamespace(__version__="14", RawKernel=RawKernel, cuda=namespace)
+    )
+    card = SimpleNamespace(
+        name="Emulator", major=capability // 10, minor=capability % 10, multi_processor_count=8
+    )
+    answers = {
+        "is_available": True,
+        "current_device": 0,
+        "get_device_properties": card,
+        "current_stream": None,
+    }
+    answers |= {
+        "mem_get_info": (MEMORY, MEMORY),
+        "memory_reserved": 0,
+        "memory_allocated": 0,
+        "synchronize": None,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(CudaDevice, "launch", launch_with_buffers)
+    monkeypatch.setattr(CudaDevice, "place", lambda self, x: tensors.place(x))
+
+
+def emulate_metal(monkeypatch):
+    """Makes this machine seem to be a Mac."""
+
+    def argument(value, cast):
+        if isinstance(value, torch.Tensor):
+            return _buffer(value) if value.ndim else _Argument(ord("B"))  # the stand-in for None
+        return _scalar(
+            np.int32(value) if cast == "int32" else np.float32(value) if type(value) is float else value
+        )
+
+    class Library:
+        def __init__(self, source):
+            self.library = compiling.library(source)
+
+        def __getattr__(self, name):
+            def function(*args, threads, group_size, arg_casts):
+                assert len(args) <= 31
+                grid, partial = zip(*map(divmod, threads, group_size), strict=True)
+                assert not any(partial)
+                arguments = [argument(value, arg_casts.get(index)) for index, value in enumerate(args)]
+                _run(self.library, name, grid, group_size[0], 32768, arguments)
+
+            return function
+
+    monkeypatch.setattr(torch.mps, "compile_shader", Library)
+    for module, answers in (
+        (torch.cuda, {"is_available": False}),
+        (torch.backends.mps, {"is_available": True, "get_name": "Emulator", "get_core_count": 8}),
+        (torch.mps, {"recommended_max_memory": MEMORY, "current_allocated_memory": 0, "synchronize": None}),
+    ):
+        for name, answer in answers.items():
+            monkeypatch.setattr(module, name, lambda answer=answer: answer)
+    monkeypatch.setattr(MetalDevice, "place", lambda self, x: tensors.place(x))
+
+
+def emulate(monkeypatch, backend):
+    """The device for "metal", "cuda" or, with a compute capability, "cuda75"."""
+    if backend == "metal":
+        emulate_metal(monkeypatch)
+        return MetalDevice()
+    emulate_cuda(monkeypatch, int(backend.removeprefix("cuda") or 90))
+    return CudaDevice()

@@ -1,0 +1,31 @@
+"""Tensors that behave as if they were on a GPU, so that code which forgets a transfer fails here too."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+class OnDevice(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name == "cpu":
+            return args[0].as_subclass(torch.Tensor).clone()
+        if name in ("numpy", "__array__"):
+            raise TypeError("a tensor on the device cannot become an array")
+        operands = tree_leaves((args, kwargs))
+        if name in ("__getitem__", "__setitem__") and isinstance(args[0], cls):
+            operands = []  # torch moves indices and assigned values itself
+        if any(type(x) is torch.Tensor and x.ndim for x in operands):
+            raise RuntimeError(f"{name} was given tensors on two devices")
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            plain = result.as_subclass(torch.Tensor)
+            if plain.dtype == torch.float64:
+                raise TypeError("Metal has no float64")
+            if name == "new_empty":  # what no kernel writes is not a number
+                plain.view(-1).view(torch.uint8).fill_(255)
+        return result
+
+
+def place(x):
+    return x if isinstance(x, OnDevice) else x.clone().as_subclass(OnDevice)

@@ -1,0 +1,43 @@
+"""NVRTC turns every CUDA variant into machine code, without a warning."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from emulator.drivers import SHARED
+from support.gpu_programs import every_program, label
+from support.nvrtc import compile_cuda
+
+from ggufsmith.base.machine import thread_count
+from ggufsmith.kernels.gpu import programs
+from ggufsmith.kernels.gpu.cuda import limits_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC comes for Linux")
+CAPABILITIES = sorted(SHARED)
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=lambda capability: f"sm_{capability}")
+@pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
+def test_nvrtc_compiles_every_variant(capability, part):
+    """The covering part gives each variant to one architecture, in turn. The rest gives it to the others."""
+    turn = CAPABILITIES.index(capability)
+    largest = every_program(limits_of(capability, SHARED[90], 1), encoders=True)
+    chosen = [
+        program
+        for index, program in enumerate(largest)
+        if program.shared <= SHARED[capability]
+        and (index % len(CAPABILITIES) == turn) == (part == "covering")
+    ]
+    with ThreadPoolExecutor(thread_count(None)) as pool:
+        results = pool.map(lambda program: compile_cuda(program.source("cuda"), capability), chosen)
+    faults = {
+        label(p): log for p, (ok, log) in zip(chosen, results, strict=True) if not ok or "warning" in log
+    }
+    assert len(chosen) > 50
+    assert faults == {}
+
+
+def test_nvrtc_refuses_an_instruction_that_the_card_lacks():
+    source = programs.stage(0).source("cuda").replace("__CUDA_ARCH__ >= 800", "1")
+    assert compile_cuda(source, 80)[0]
+    assert not compile_cuda(source, 75)[0]

@@ -1,0 +1,238 @@
+"""Whole commands on a GPU, and what happens where one is missing, broken or too small."""
+
+import importlib
+import json
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from emulator.drivers import emulate
+from support.running import run
+
+import ggufsmith
+from ggufsmith.cli.commands import commands
+from ggufsmith.formats import blocks as t
+from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.kernels import backends
+from ggufsmith.kernels.gpu.device import Program
+from ggufsmith.kernels.gpu.ops import GpuOps
+from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.suite import selections
+from ggufsmith.kernels.suite.weights import dequant
+from ggufsmith.measure.own_text import own_text
+from ggufsmith.pipeline.opening import open_model
+from ggufsmith.runtime.model import Model
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+REAL = backends.visible_gpu()
+GPUS = [
+    pytest.param("cuda", marks=pytest.mark.emulated),
+    pytest.param("metal", marks=pytest.mark.emulated),
+    pytest.param(
+        "hardware", marks=[pytest.mark.hardware, pytest.mark.skipif(not REAL, reason="needs a GPU")]
+    ),
+]
+SHORT = {"context": 48, "chunks": 2}
+
+
+@pytest.fixture
+def one_check(monkeypatch):
+    monkeypatch.setattr(selections, "brief", lambda: [dequant(t.Q4_K, 2, 256)])
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch, one_check):
+    return backends.GPUS[REAL]() if request.param == "hardware" else emulate(monkeypatch, request.param)
+
+
+@pytest.fixture
+def cuda(monkeypatch, one_check):
+    return emulate(monkeypatch, "cuda")
+
+
+@pytest.fixture
+def quantized(gguf_of, tmp_path):
+    def quantize(name, preset):
+        options = {"preset": preset, "calibration": "none", "validate": False, "device": "cpu"}
+        return ggufsmith.quantize_model(gguf_of(name), tmp_path / "quantized.gguf", **options).path
+
+    return quantize
+
+
+def break_kernels(monkeypatch, right="- 8388736.0f", wrong="- 8388735.0f"):
+    source = Program.source
+    monkeypatch.setattr(Program, "source", lambda *arguments: source(*arguments).replace(right, wrong))
+
+
+# A rounding that falls the other way moves an int8 activation or a cached code by a whole step.
+@pytest.mark.parametrize(
+    ("name", "preset", "options", "tolerance"),
+    [
+        ("llama3", "Q4_K_M", {"activations": "float"}, 1e-3),
+        ("granitemoe", "IQ4_XS", {}, 5e-3),
+        ("odd", "Q5_0", {"activations": "float", "memory": 1}, 1e-3),
+        ("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3),
+    ],
+)
+def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset, options, tolerance):
+    path, options = quantized(name, preset), {"reference": gguf_of(name), **SHORT, **options}
+    ours, expected = (
+        ggufsmith.measure_perplexity(path, text, device=d, **options) for d in (gpu.name, "cpu")
+    )
+    assert (ours.device, expected.device) == (gpu.name, "cpu")
+    assert ours.ppl == pytest.approx(expected.ppl, rel=tolerance)
+    assert ours.reference_ppl == pytest.approx(expected.reference_ppl, rel=1e-3)
+    assert ours.kld == pytest.approx(expected.kld, rel=0.1)
+
+
+def test_the_imatrix_matches_the_cpus(gpu, gguf_of, text, tmp_path):
+    options = {"texts": text, "process_output": True, **SHORT}
+    ours, expected = (
+        read_imatrix(
+            ggufsmith.compute_imatrix(gguf_of("granitemoe"), tmp_path / d, device=d, **options).path
+        ).entries
+        for d in (gpu.name, "cpu")
+    )
+    assert ours.keys() == expected.keys()
+    for name, entry in expected.items():
+        np.testing.assert_array_equal(ours[name].counts, entry.counts)
+        assert np.linalg.norm(ours[name].sums - entry.sums) < 2e-3 * np.linalg.norm(entry.sums)
+
+
+def test_a_model_too_large_for_the_device_streams_through_it_to_write(gpu, gguf_of, monkeypatch, tmp_path):
+    source, loads = open_model(gguf_of("odd")), []
+    layer = Model.layer
+    monkeypatch.setattr(Model, "layer", lambda self, index: loads.append(index) or layer(self, index))
+
+    def write(ops, cache):
+        monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / cache))
+        loads.clear()
+        return own_text(Model(source, ops), Tokenizer(source.metadata), {"validation": 2}, 5, 0, 1 << 30)
+
+    write(CpuOps(1, True), "shared")
+    whole = write(GpuOps(gpu, True), "shared")
+    assert loads == [0, 1]  # so the CPU's text was not taken for the GPU's
+    monkeypatch.setattr(type(gpu), "free_memory", lambda self: 200_000)
+    assert write(GpuOps(gpu, True), "other") == whole
+    assert loads == [0, 1] * 4
+
+
+def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monkeypatch, caplog):
+    kernels, launch = set(), type(gpu).launch
+    monkeypatch.setattr(type(gpu), "launch", lambda *a: kernels.add(a[2]) or launch(*a))
+    options = {"preset": "Q3_K_M", "imatrix": imatrix_of("llama3"), "validate": False}
+    ours, expected = (
+        ggufsmith.quantize_model(gguf_of("llama3"), tmp_path / d, device=d, **options)
+        for d in (gpu.name, "cpu")
+    )
+    assert ours.path.read_bytes() == expected.path.read_bytes()
+    assert ("encode" in kernels) == (gpu.name == "cuda")
+    assert "differently" not in caplog.text
+
+
+@pytest.mark.emulated
+def test_a_cuda_encoder_that_errs_does_not_reach_the_file(cuda, gguf_of, quantized, out, monkeypatch, caplog):
+    break_kernels(monkeypatch, "(unsigned char)bytes[i]", "(unsigned char)(bytes[i] ^ (i == 9))")
+    ggufsmith.quantize_model(
+        gguf_of("odd"), out, preset="Q4_0", calibration="none", validate=False, device="cuda"
+    )
+    assert out.read_bytes() == quantized("odd", "Q4_0").read_bytes()
+    assert "the GPU rounded Q4_0 differently" in caplog.text
+
+
+@pytest.mark.emulated
+def test_auto_checks_a_cuda_device_once(cuda, caplog):
+    caplog.set_level(logging.INFO)
+    assert [backends.choose_gpu("auto").name for _ in range(2)] == ["cuda", "cuda"]
+    assert caplog.text.count("checking the kernels") == 1
+
+
+@pytest.mark.emulated
+def test_a_cuda_device_that_fails_is_left_until_doctor_passes_it(cuda, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    with monkeypatch.context() as broken:
+        break_kernels(broken)
+        assert backends.choose_gpu("auto") is None
+        assert "using the CPU: Emulator" in caplog.text
+        with pytest.raises(ggufsmith.UnsupportedError, match="failed 1 of its checks, first dequant Q4_K"):
+            backends.choose_gpu("cuda")
+        result = CliRunner().invoke(commands, ["doctor"])
+        assert "FAILED  cuda  dequant  Q4_K" in result.stdout
+        assert str(result.exception) == "1 of the checks failed, on cuda"
+    assert backends.choose_gpu("auto") is None
+    assert ggufsmith.check_backends().ok
+    assert backends.choose_gpu("auto").name == "cuda"
+
+
+@pytest.mark.emulated
+def test_a_cuda_kernel_that_does_not_compile_fails_its_check(cuda, monkeypatch):
+    break_kernels(monkeypatch, wrong="nonsense")
+    (check,) = ggufsmith.check_backends(device="cuda").checks
+    assert not check.ok
+    assert "nonsense" in check.failure
+
+
+def test_without_cupy_auto_takes_the_cpu_and_cuda_says_what_to_install(
+    cuda, gguf_of, text, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delenv("GGUFSMITH_DEVICE")
+    assert ggufsmith.measure_perplexity(gguf_of("odd"), text, **SHORT).device == "cpu"
+    assert "using the CPU: CUDA needs CuPy" in caplog.text
+    with pytest.raises(ggufsmith.UnsupportedError) as raised:
+        ggufsmith.measure_perplexity(gguf_of("odd"), text, device="cuda")
+    assert "pip install 'cupy-cuda13x>=14'" in raised.value.hint
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("MPS backend out of memory (...)")]
+)
+def test_running_out_of_device_memory_is_explained(cuda, gguf_of, text, out, monkeypatch, error):
+    def refuse(*_):
+        raise error
+
+    backends.choose_gpu("cuda")
+    monkeypatch.setattr(GpuOps, "load", refuse)
+    with pytest.raises(ggufsmith.GgufsmithError, match="the cuda device ran out of memory"):
+        ggufsmith.quantize_model(gguf_of("odd"), out, calibration="none", validate=False, device="cuda")
+    assert not list(out.parent.iterdir())
+
+
+@pytest.mark.skipif(REAL, reason="needs a machine without a GPU")
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_device_that_is_not_there_is_an_error_with_the_install_command(gguf_of, text, device):
+    done = run("perplexity", gguf_of("odd"), "-f", text, "--device", device)
+    error, hint = done.stderr.splitlines()
+    assert (done.returncode, error[:12]) == (1, "error: torch")
+    assert "pip install" in hint
+
+
+def test_doctor_lists_the_backends_and_checks_each_type():
+    report = json.loads(run("doctor", "--json").stdout)
+    assert [backend["name"] for backend in report["backends"]] == ["cpu", "cuda", "mps"]
+    assert report["ok"] and all(check["ok"] for check in report["checks"])
+    ours = {(check["op"], check["type"]) for check in report["checks"] if check["backend"] == "cpu"}
+    assert {(op, type) for op in ("dequant", "matmul") for type in t.TYPES} < ours
+
+
+def test_doctor_times_the_operations(monkeypatch, one_check):
+    monkeypatch.setattr(selections, "timed", lambda: [dequant(t.Q8_0, 4, 64)])
+    last = (
+        CliRunner().invoke(commands, ["doctor", "--bench", "--device", "cpu"]).stdout.splitlines()[-1].split()
+    )
+    assert (last[:4], last[-1]) == (["cpu", "dequant", "Q8_0", "4x64"], "ms")
+
+
+@pytest.mark.emulated
+def test_the_cuda_benchmark_prints_every_figure(cuda, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(backends, "_SECONDS_TO_TIME", 0)
+    importlib.import_module("gpu").main(["--shrink", "512"])
+    figures = [line.split("|")[1].split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
+    assert figures == ["matrix-vector"] * 2 + ["matmul"] * 4 + ["attention,"] * 2 + ["encoding"] * 2

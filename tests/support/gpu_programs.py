@@ -1,0 +1,32 @@
+"""Every variant of the GPU kernels that the launchers can choose, for the head sizes of known models."""
+
+from itertools import product
+
+from ggufsmith.formats.blocks import CACHE_TYPES, TYPES
+from ggufsmith.kernels.gpu import programs
+from ggufsmith.kernels.suite.selections import HEAD_SIZES
+
+
+def every_program(limits, encoders):
+    found = [
+        programs.ROWS,
+        programs.MERGE,
+        *map(programs.stage, (0, 32, 256)),
+        *map(programs.store, CACHE_TYPES),
+    ]
+    for type in TYPES.values():
+        found += [programs.dequantize(type)] + [programs.encode(type)] * (encoders and type.quantized)
+        found += [
+            programs.matvec(type, *choice) for choice in product((1, 4), sorted({False, type.quantized}))
+        ]
+        found += [programs.matmul(type, limits, *tile) for tile in programs.MATMUL_TILES]
+    for type, sizes, tile, extras in product(
+        CACHE_TYPES, HEAD_SIZES, programs.ATTENTION_TILES, (False, True)
+    ):
+        if sizes[0] % type.size == 0 and (tile[1] == 1 or programs.two_strips_fit(limits, sizes[0], extras)):
+            found.append(programs.attention(type, limits, *sizes, *tile, extras))
+    return [program for program in found if program.shared <= limits.shared]
+
+
+def label(program):
+    return "-".join([program.body, str(program.threads), *(str(value) for _, value in program.constants)])
