@@ -17,14 +17,12 @@ def _library():
 def compile_cuda(source, capability):
     """To machine code, with the options that CuPy would use. Gives whether it worked, and the log."""
     nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
-    options = [
-        text.encode()
-        for text in (*OPTIONS, "-ftz=true", f"-arch=sm_{capability}", "-Wno-deprecated-gpu-targets")
-    ]
+    options = [text.encode() for text in (*OPTIONS, "-ftz=true", f"-arch=sm_{capability}")]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return status == 0, log.value.decode()
+    notes = [line for line in log.value.decode().splitlines() if "Architectures prior to" not in line]
+    return status == 0, "\n".join(notes)
