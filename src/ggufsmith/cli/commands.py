@@ -11,13 +11,17 @@ from ggufsmith.pipeline.convert import convert_model
 from ggufsmith.pipeline.doctor import check_backends
 from ggufsmith.pipeline.imatrix import compute_imatrix
 from ggufsmith.pipeline.inspect import inspect_model
-from ggufsmith.pipeline.options import CONTEXT, DEVICES
+from ggufsmith.pipeline.options import CONTEXT, DEVICES, EFFORTS
 from ggufsmith.pipeline.perplexity import measure_perplexity
 from ggufsmith.pipeline.quantize import quantize_model
 from ggufsmith.pipeline.tokenize import tokenize_file
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
+
+
+class MissedGate(GgufsmithError):
+    """A result is worse than was asked for."""
 
 
 def _all(*options: Decorator) -> Decorator:
@@ -81,9 +85,19 @@ def commands() -> None:
 @commands.command()
 @model
 @click.option(
-    "-t", "--type", "--preset", "preset", default="Q4_K_M", metavar="PRESET", help="As in llama-quantize."
+    "-t", "--type", "--preset", "preset", metavar="PRESET", help="As in llama-quantize. Default: Q4_K_M."
 )
-@click.option("--effort", type=click.Choice(["fast"], case_sensitive=False), help="How hard to round.")
+@click.option("--size", metavar="SIZE", help="Make the best file of at most this size, such as 4.5GB.")
+@click.option("--bpw", type=float, metavar="BITS", help="The same, in bits per weight.")
+@click.option("--fit", metavar="SIZE", help="The same, for this much memory with the KV cache and headroom.")
+@click.option("--context", type=int, metavar="N", help="The tokens of KV cache for --fit. Default: 4096.")
+@click.option("--recipe", metavar="FILE", help="Take the types from a recipe, or from another GGUF file.")
+@click.option("--save-recipe", metavar="FILE", help="Write the types as a recipe, even in a dry run.")
+@click.option(
+    "--effort",
+    type=click.Choice(EFFORTS, case_sensitive=False),
+    help="How hard to round. Default: balanced, or fast with --imatrix.",
+)
 @click.option("--imatrix", metavar="FILE", help="Use this imatrix, and do not calibrate.")
 @click.option(
     "--calibration", multiple=True, metavar="FILE", help="A text, or `none`. Default: the model's own."
@@ -102,11 +116,18 @@ def commands() -> None:
 @_flag("--allow-requantize", "Accept an input that is already quantized.")
 @click.option("--text", metavar="FILE", help="The text to validate on. Default: the model's own.")
 @click.option("--validate/--no-validate", default=True, help="Measure the file against the original.")
-@_flag("--dry-run", "Print each tensor's type and the file's size, and write nothing.")
+@click.option("--max-kld", type=float, metavar="X", help="Exit with 3 if the KL divergence is higher.")
+@_flag("--dry-run", "Print each tensor's type and the file's size, and write no model.")
 @_all(converting, activations, seed, running, common)
 def quantize(as_json: bool, **options: Any) -> None:
     """Calibrate, quantize and validate a model."""
-    _show(quantize_model(**options), as_json, printing.model_file_text)
+    file = quantize_model(**options)
+    _show(file, as_json, printing.model_file_text)
+    if file.validation and file.passed is False:
+        raise MissedGate(
+            f"the KL divergence is {file.validation.kld:.6f}, above --max-kld {options['max_kld']:g}",
+            "The file was kept. For a closer one, allow a larger size or use --effort best.",
+        )
 
 
 @commands.command()

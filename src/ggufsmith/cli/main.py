@@ -11,7 +11,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.progress import log, show_progress
-from ggufsmith.cli.commands import commands
+from ggufsmith.cli.commands import MissedGate, commands
 from ggufsmith.cli.printing import printable
 
 
@@ -32,11 +32,11 @@ def _stop(number: int, frame: FrameType | None) -> NoReturn:
     raise _Stopped(number)
 
 
-def _fail(message: str, hint: str) -> NoReturn:
+def _fail(message: str, hint: str, code: int = 1) -> NoReturn:
     click.echo(printable(f"error: {message}"), err=True)
     if hint:
         click.echo(printable(f"hint: {hint}"), err=True)
-    sys.exit(1)
+    sys.exit(code)
 
 
 def main() -> None:
@@ -49,7 +49,7 @@ def main() -> None:
         with show_progress():
             commands.main(prog_name="ggufsmith")
     except GgufsmithError as error:
-        _fail(str(error), error.hint)
+        _fail(str(error), error.hint, 3 if isinstance(error, MissedGate) else 1)
     except MemoryError:
         _fail("out of memory", "Lower --memory, --context or --threads.")
     except OSError as error:

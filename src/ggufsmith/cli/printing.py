@@ -73,6 +73,8 @@ def model_file_text(file: ModelFile) -> str:
         ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
         ("bits per weight", f"{file.bpw:.2f}"),
     ]
+    if file.effort:
+        rows.append(("effort", file.effort))
     if file.calibration:
         rows.append(("calibration", file.calibration))
     if file.validation:

@@ -40,7 +40,7 @@ def readable(type: BlockType) -> _core.Type:
 
 
 @cache
-def _writable(type: BlockType) -> _core.Type:
+def writable(type: BlockType) -> _core.Type:
     return _core.Type(type.id, codebook(type).ravel(), search_program(type))
 
 
@@ -65,7 +65,7 @@ def transcode(
     columns = _columns(rows, source)
     out = np.empty((len(rows), target.row_bytes(columns)), np.uint8)
     core = _single_threaded(instruction_set())
-    return out, core.encode(readable(source), rows, columns, _writable(target), importance, out)
+    return out, core.encode(readable(source), rows, columns, writable(target), importance, out)
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,12 @@ class Weight(Layout):
 
 @dataclass(frozen=True)
 class Route:
-    """Rows offsets[e] to offsets[e + 1] of a result come from expert e. Row i takes input row
-    tokens[i], or row i where there are no `tokens`."""
+    """Rows offsets[e] to offsets[e + 1] of a result come from expert e. Row i takes input row tokens[i],
+    or row i where there are no `tokens`. `shares` are what each row counts in its token's result."""
 
     offsets: Tensor
     tokens: Tensor | None = None
+    shares: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class ReferenceOps:
         end, group = start + q.shape[1], q.shape[2] // keys.data.shape[1]
         k, v = (cache.data[:, :, :end].to(q.dtype).repeat_interleave(group, 1) for cache in (keys, values))
         scores = torch.einsum("sthd,shkd->shtk", q, k) * scoring.scale
-        distance = torch.arange(start, end)[:, None] - torch.arange(end)
+        distance = self.place(torch.arange(start, end)[:, None] - torch.arange(end))
         if scoring.softcap:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
         if scoring.slopes is not None:

@@ -1,6 +1,5 @@
 """Text that a model writes for itself, when the user gives none. It is cached by the model's content."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
-from ggufsmith.formats.gguf_writer import GgufLayout
-from ggufsmith.formats.source import for_each_tile
 from ggufsmith.measure.corpus import Chunks
+from ggufsmith.measure.fingerprint import fingerprint
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sampling import Decoder, Writer, cache_bytes
@@ -44,7 +42,7 @@ def own_text(
 ) -> dict[str, Chunks]:
     """That many chunks for "calibration" and for "validation". The two never share a prompt."""
     samples = [_Sample(purpose, index) for purpose, number in counts.items() for index in range(number)]
-    path = cache_folder("text") / f"{_fingerprint(model, length, seed)}.json"
+    path = cache_folder("text") / f"{fingerprint(model, (_PROMPTS, _TEMPERATURE, length, seed))}.json"
     known: dict[str, list[int]] = {}
     try:
         content = read_json(path)
@@ -57,18 +55,6 @@ def own_text(
     return {
         purpose: [known[sample.key] for sample in samples if sample.purpose == purpose] for purpose in counts
     }
-
-
-def _fingerprint(model: Model, length: int, seed: int) -> str:
-    source = model.source
-    digest = hashlib.sha256(repr((_PROMPTS, _TEMPERATURE, length, seed)).encode())
-    if model.ops.name != "cpu":  # a GPU's text differs, and must not change what the CPU makes
-        digest.update(model.ops.name.encode())
-    digest.update(GgufLayout(source.metadata, source.tensors).header)
-    for_each_tile(
-        source, "Hashing weights", lambda name, *rows: digest.update(source.tensors[name].read(*rows).data)
-    )
-    return digest.hexdigest()[:32]
 
 
 def _what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:

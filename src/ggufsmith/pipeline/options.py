@@ -13,6 +13,7 @@ from ggufsmith.pipeline.opening import as_path
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
 VALIDATION_CHUNKS = 8
+EFFORTS = "fast", "balanced", "best"
 DEVICES = "auto", "cpu", "cuda", "mps"
 OWN_TEXT = "model-written text"
 

@@ -9,8 +9,10 @@ import torch
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
 from ggufsmith.kernels.backends import choose_gpu, explaining_memory, make_ops
 from ggufsmith.kernels.codec import Encoder
+from ggufsmith.kernels.gpu.algebra import GpuAlgebra
 from ggufsmith.kernels.gpu.encoder import TILE, GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
@@ -25,6 +27,7 @@ _MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in i
 class Session:
     ops: Ops
     encoder: Encoder
+    algebra: Algebra
     memory: int
     activations: str
 
@@ -55,4 +58,9 @@ def open_session(resources: Resources) -> Iterator[Session]:
             encoder = Encoder(resources.threads)
             if isinstance(ops, GpuOps) and ops.name == "cuda":
                 encoder = Encoder(min(resources.threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, TILE)
-            yield Session(ops, encoder, resources.memory, resources.activations)
+            algebra = (
+                GpuAlgebra(ops, resources.threads)
+                if isinstance(ops, GpuOps)
+                else CpuAlgebra(resources.threads)
+            )
+            yield Session(ops, encoder, algebra, resources.memory, resources.activations)

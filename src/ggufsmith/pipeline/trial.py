@@ -1,19 +1,25 @@
-"""Runs an original model for what is asked of it: its imatrix, and a verdict on a copy."""
+"""Runs an original model for what is asked of it: to measure it, to round it, or to judge a copy."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from ggufsmith.arch.families import family_of_gguf
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.measure.corpus import Chunks, read_chunks
+from ggufsmith.measure.costs import cached_costs
 from ggufsmith.measure.imatrix import measure_imatrix
 from ggufsmith.measure.own_text import own_text
 from ggufsmith.measure.perplexity import score
+from ggufsmith.measure.recording import Walk
 from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.rounder import Rounder
 from ggufsmith.pipeline.session import Session
+from ggufsmith.quant.allocation import Costs
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -45,6 +51,20 @@ class Trial:
         self._model.check_weights()
         if unwritten := {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}:
             self._chunks |= own_text(self._model, tokenizer, unwritten, context, seed, session.memory)
+
+    @property
+    def calibration_chunks(self) -> int:
+        return len(self._chunks["calibration"])
+
+    def costs(self, *, feedback: bool) -> Costs:
+        session = self._session
+        return cached_costs(
+            self._model, session.algebra, self._chunks["calibration"], session.memory, feedback
+        )
+
+    def round(self, plan: Plan, write: WriteRows, *, correcting: bool) -> Container[str]:
+        walk = Walk(self._model, self._chunks["calibration"], self._session.memory)
+        return Rounder(walk, self._session.algebra, plan, write, correcting).run()
 
     def calibrate(self, datasets: tuple[str, ...], *, head: bool) -> Imatrix:
         return measure_imatrix(

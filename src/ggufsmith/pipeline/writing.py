@@ -1,12 +1,13 @@
 """Carries out a plan, and reports on the file."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 
 from gguf import GGML_QUANT_VERSION
 
 from ggufsmith.base.errors import OptionError
-from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
+from ggufsmith.formats.gguf_writer import GgufLayout, WriteRows, gguf_writer
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Plan, bits_per_weight
@@ -29,7 +30,8 @@ class PlannedTensor:
 @dataclass(frozen=True)
 class ModelFile:
     """A GGUF that was written or, if not `written`, only planned. `size` is exact, in bytes.
-    `calibration` and `validation_text` name the texts used, and `validation` is against the original."""
+    `calibration` and `validation_text` name the texts used, and `validation` is against the original.
+    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded."""
 
     path: Path
     preset: str
@@ -40,6 +42,8 @@ class ModelFile:
     calibration: str | None = None
     validation: Score | None = None
     validation_text: str | None = None
+    effort: str | None = None
+    passed: bool | None = None
 
 
 def describe(path: Path, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
@@ -65,23 +69,34 @@ def _short_name(path: str) -> str:
 
 
 def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None) -> GgufLayout:
-    """Only an imatrix's names bear on the file's size, so one without entries serves to plan it."""
+    """Only an imatrix's names bear on the file's size. So one without entries serves to plan it, and to
+    stand for Hessians, which cover every quantized tensor."""
     dropped = ("split.", "quantize.imatrix.", "general.alignment")
     metadata = Metadata({key: value for key, value in source.metadata.items() if not key.startswith(dropped)})
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)
     metadata.put("general.file_type", plan.file_type)
     if imatrix is not None:
+        quantized = sum(choice.type.quantized for choice in plan.tensors.values())
         metadata.put("quantize.imatrix.file", _short_name(imatrix.label))
         if imatrix.datasets:
             metadata.put("quantize.imatrix.dataset", _short_name(imatrix.datasets[0]))
-        metadata.put("quantize.imatrix.entries_count", len(imatrix.entries))
+        metadata.put("quantize.imatrix.entries_count", len(imatrix.entries) or quantized)
         metadata.put("quantize.imatrix.chunks_count", imatrix.chunks)
     return GgufLayout(metadata, plan.tensors)
 
 
 def write_model(
-    path: Path, source: WeightSource, plan: Plan, layout: GgufLayout, importance: Importance, encoder: Encoder
+    path: Path,
+    source: WeightSource,
+    plan: Plan,
+    layout: GgufLayout,
+    importance: Importance,
+    encoder: Encoder,
+    first: Callable[[WriteRows], Container[str]] = lambda write: (),
 ) -> None:
+    """`first` may write some tensors its own way, and says which."""
     next(iter(source.tensors.values())).read(0, 1)  # any download happens here, and not in a worker
     with gguf_writer(path, layout) as write:
-        round_tensors(source, plan, importance, encoder, write)
+        done = first(write)
+        rest = {name: tensor for name, tensor in source.tensors.items() if name not in done}
+        round_tensors(replace(source, tensors=rest), plan, importance, encoder, write)

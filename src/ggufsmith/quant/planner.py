@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ggufsmith.base.errors import OptionError, listing
@@ -12,8 +12,9 @@ from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of, model_order
-from ggufsmith.formats.source import WeightSource
+from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.policy import Facts, Kind, ModelFacts, Preset
+from ggufsmith.quant.presets import PRESETS
 
 _NEED_IMATRIX = {t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.IQ3_XXS}
 
@@ -95,7 +96,7 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
     return facts
 
 
-def _wanted(name: str, facts: Facts, preset: Preset, overrides: Overrides) -> tuple[BlockType, str]:
+def _overridden(name: str, facts: Facts, overrides: Overrides) -> tuple[BlockType, str] | None:
     for override in overrides.tensor_types:
         if override.pattern.search(name):
             return override.type, f"--tensor-type {override.text}"
@@ -105,13 +106,48 @@ def _wanted(name: str, facts: Facts, preset: Preset, overrides: Overrides) -> tu
         return overrides.output_type, "--output-tensor-type"
     if overrides.leave_output and name == Role.OUTPUT.tensor():
         return facts.layout.type, "--leave-output-tensor"
-    return (preset.base, "--pure") if overrides.pure else preset.choose(facts)
+    return None
+
+
+def _holding(type: BlockType, columns: int) -> BlockType:
+    """The type, or its substitute for a width that it cannot hold."""
+    return type if columns % type.size == 0 else _NARROW.get(type, t.F16) if columns % 32 == 0 else t.F16
+
+
+def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
+    """The tensors whose types a preset, a recipe or a budget chooses."""
+    return [
+        name for name, facts in _tensor_facts(source, True).items() if not _overridden(name, facts, overrides)
+    ]
+
+
+def nearest_preset(source: WeightSource, data: int) -> Preset:
+    """The one whose tensors come closest to that many bytes. Presets for special models would mislead."""
+    facts = _tensor_facts(source, True)
+    data -= sum(tensor.bytes for name, tensor in source.tensors.items() if name not in facts)
+
+    def distance(preset: Preset) -> int:
+        types = ((f.layout, _holding(preset.choose(f)[0], f.layout.columns)) for f in facts.values())
+        return abs(sum(Layout(layout.shape, type).bytes for layout, type in types) - data)
+
+    stored = {f.layout.type for f in facts.values()}
+    ordinary = [p for p in PRESETS.values() if p.base not in (t.TQ1_0, t.TQ2_0, t.Q1_0, t.MXFP4)]
+    return min(
+        ordinary, key=lambda preset: (distance(preset), preset.base not in stored, "_K" not in preset.name)
+    )
 
 
 def make_plan(
-    source: WeightSource, preset: Preset, overrides: Overrides, *, has_imatrix: bool, strict: bool = False
+    source: WeightSource,
+    preset: Preset,
+    overrides: Overrides,
+    *,
+    has_imatrix: bool,
+    strict: bool = False,
+    listed: Mapping[str, BlockType] | None = None,
 ) -> Plan:
-    """With `strict`, a width that its type cannot hold is refused, and no type is substituted."""
+    """With `strict`, a width that its type cannot hold is refused, and no type is substituted. The
+    `listed` types of a recipe take the place of the preset's rules."""
     all_facts = _tensor_facts(source, has_imatrix)
     for override in overrides.tensor_types:
         if not any(map(override.pattern.search, all_facts)):
@@ -125,11 +161,14 @@ def make_plan(
         if (facts := all_facts.get(name)) is None:
             choices[name] = Choice(tensor.shape, tensor.type, "never quantized")
             continue
-        type, reason = _wanted(name, facts, preset, overrides)
+        by_preset = (preset.base, "--pure") if overrides.pure else preset.choose(facts)
+        type, reason = _overridden(name, facts, overrides) or (
+            (listed[name], "recipe") if listed else by_preset
+        )
         if tensor.columns % type.size:
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"
-            type = _NARROW.get(type, t.F16) if tensor.columns % 32 == 0 else t.F16
+            type = _holding(type, tensor.columns)
         delicate = type in _NEED_IMATRIX or (type == t.Q2_K and preset.name == "Q2_K_S")
         needs_imatrix = delicate and type != tensor.type and facts.kind not in (Kind.HEAD, Kind.EMBEDDING)
         choices[name] = Choice(tensor.shape, type, reason, needs_imatrix)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ggufsmith.base.progress import log
@@ -19,7 +20,7 @@ def round_tensors(
     source: WeightSource, plan: Plan, importance: Importance, encoder: Encoder, write: WriteRows
 ) -> None:
     """Each thread reads, rounds and writes its own tiles, so memory does not grow with the model."""
-    clipped: dict[str, float] = {}
+    peaks: dict[str, float] = {}
 
     def round_tile(name: str, start: int, stop: int) -> None:
         tensor, type = source.tensors[name], plan.tensors[name].type
@@ -29,8 +30,8 @@ def round_tensors(
         rounded, peak = encoder.transcode(rows, tensor.type, F32 if copied else type, columns)
         if not math.isfinite(peak):
             raise not_finite(source, name)
-        if peak > _LARGEST_HALF and not copied and type not in (F32, BF16, MXFP4):
-            clipped[name] = max(peak, clipped.get(name, 0))
+        if not copied:
+            peaks[name] = max(peak, peaks.get(name, 0))
         write(name, start, rows if copied else rounded)
 
     pool = ThreadPoolExecutor(encoder.threads)
@@ -47,7 +48,10 @@ def round_tensors(
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)
-    for name, peak in clipped.items():
-        log.warning(
-            f"{name} has values up to {peak:.3g}, which {plan.tensors[name].type} may clip; BF16 holds them"
-        )
+    warn_of_clipping(plan, peaks)
+
+
+def warn_of_clipping(plan: Plan, peaks: Mapping[str, float]) -> None:
+    for name, peak in peaks.items():
+        if peak > _LARGEST_HALF and (type := plan.tensors[name].type) not in (F32, BF16, MXFP4):
+            log.warning(f"{name} has values up to {peak:.3g}, which {type} may clip; BF16 holds them")

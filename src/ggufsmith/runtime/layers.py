@@ -16,8 +16,9 @@ from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.ops import Ops, Route, Scoring
 from ggufsmith.runtime.cache import LayerCache
 
-# Is shown every matmul's input: the weight's name, the input, and its route among the experts.
-Observer = Callable[[str, Tensor, Route | None], None]
+# Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
+# return another input to take its place.
+Observer = Callable[[str, Tensor, Route | None], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Linear:
         self.bias = load.vector(role, "bias") if load.has(role, "bias") else None
 
     def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
-        if self.observer:
-            self.observer(self.name, x, route)
+        if self.observer and (other := self.observer(self.name, x, route)) is not None:
+            x = other
         y = self.ops.matmul(self.weight, x, route)
         return y if self.bias is None else y + self.bias
 
@@ -111,8 +112,9 @@ class Experts:
         scores, ranked = self.router(x).sort(dim=-1, descending=True, stable=True)
         chosen, order = ranked[:, :used].flatten().sort(stable=True)  # each expert's tokens together
         offsets = torch.searchsorted(chosen, self.numbers)
-        results = self.experts(x, Route(offsets, order // used))
-        return self.ops.mix(results, order.argsort().view(-1, used), self.ops.softmax(scores[:, :used]))
+        shares = self.ops.softmax(scores[:, :used])
+        results = self.experts(x, Route(offsets, order // used, shares.flatten()[order]))
+        return self.ops.mix(results, order.argsort().view(-1, used), shares)
 
 
 _MIXERS = {parts.Attention: Attention}
@@ -129,7 +131,17 @@ class Layer:
         self.ffn_norm, self.ffn = Norm(load, Role.FFN_NORM), _FEED_FORWARDS[type(family.ffn)](load)
 
     def __call__(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        x = self._add(x, self.mixer(self.mixer_norm(x), span, cache))
+        return self._feed_forward(self._mix(x, span, cache), span)
+
+    @property
+    def halves(self) -> tuple[Callable[[Tensor, Span], Tensor], ...]:
+        """The steps that each add to the stream. The last matmul of a step makes what it adds."""
+        return self._mix, self._feed_forward
+
+    def _mix(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
+        return self._add(x, self.mixer(self.mixer_norm(x), span, cache))
+
+    def _feed_forward(self, x: Tensor, span: Span) -> Tensor:
         return self._add(x, self.ffn(self.ffn_norm(x)))
 
     def _add(self, x: Tensor, change: Tensor) -> Tensor:

@@ -49,6 +49,13 @@ class Model:
             * self.settings.embedding_scale
         )
 
+    def weights(self, name: str, start: int, stop: int) -> Tensor:
+        """Those rows of a tensor, as floats on the device."""
+        tensor = self.source.tensors[name]
+        return self.ops.dequantize(
+            self.ops.load(Layout((stop - start, tensor.columns), tensor.type), tensor.read(start, stop))
+        )
+
     def span(self, sequences: int, start: int, tokens: int) -> Span:
         angles = np.arange(start, start + tokens)[:, None] * self._frequencies
         turns = np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32)

@@ -28,6 +28,9 @@ class States:
     def __len__(self) -> int:
         return len(self._batches)
 
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
     def __del__(self) -> None:
         if self._file:
             self._file.close()

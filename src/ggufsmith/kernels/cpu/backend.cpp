@@ -13,11 +13,14 @@ namespace {
 #include "simd.h"
 #include "../blocks/formats.h"
 #include "../encoders/encoders.h"
+#include "../encoders/feedback.h"
 #include "decode.h"
 #include "encode.h"
 #include "rowwise.h"
 #include "matmul_float.h"
 #include "matmul_int8.h"
+#include "algebra.h"
+#include "feedback.h"
 #include "cache.h"
 #include "attention.h"
 }  // namespace
@@ -27,7 +30,7 @@ namespace {
 
 extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
-    rms_norm, rope, swiglu, softmax, mix, add_squares,
+    rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
 };
 
 }  // namespace gs::GS_ISA

@@ -61,6 +61,26 @@ struct Attention {
     int64_t masks = 1;                                // 1, or `sequences`
 };
 
+// c[i][j] += factor * a[k][i] * b[k][j], summed over k. With `upper`, parts of c below the diagonal are left out.
+struct Products {
+    const float *a, *b;
+    float* c;
+    int64_t depth, rows, columns, a_depth_stride, a_row_stride, b_stride, c_stride;
+    float factor;
+    bool upper;
+};
+
+// At most 256 columns to round with error feedback. encoders/feedback.h describes the tables.
+struct Rounding {
+    int type;
+    Tables tables;
+    float* values;  // [places, rows]: the targets, which become the rounded values
+    int64_t places, rows;
+    const int* column;
+    const float *importance, *push;
+    unsigned char* out;  // [rows, blocks in the order of their places]
+};
+
 struct Backend {
     const char* name;
     // Bytes in a row of that many columns, or 0 for an unknown type or a partial block.
@@ -78,6 +98,9 @@ struct Backend {
     void (*softmax)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
     void (*mix)(Pool&, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out);
     void (*add_squares)(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums);
+    void (*add_products)(Pool&, const Products&);
+    bool (*factor_block)(float* r, int64_t size, float* lower);
+    void (*round_span)(Pool&, const Rounding&);
 };
 
 }  // namespace gs

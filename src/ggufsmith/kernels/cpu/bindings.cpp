@@ -21,6 +21,7 @@ template <class T, int Dims>
 using Array = nb::ndarray<T, nb::ndim<Dims>, nb::c_contig, nb::device::cpu>;
 template <int Dims> using In = Array<const float, Dims>;
 template <int Dims> using Out = Array<float, Dims>;
+template <class T> using Strided = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
 using Rows = Array<const int64_t, 1>;
 
 void require(bool holds, const char* what) {
@@ -153,6 +154,35 @@ struct Core {
         if (token) require_below(*token, x.shape(0));
         kernels.add_squares(x.data(), data_of(token), token ? token->size() : x.shape(0), x.shape(1), sums.data());
     }
+
+    void add_products(Strided<const float> a, Strided<const float> b, float factor, bool upper, Strided<float> c) {
+        require(a.shape(0) == b.shape(0) && has_shape(c, {a.shape(1), b.shape(1)}), "shapes disagree");
+        if (a.size() == 0 || c.size() == 0) return;
+        require(b.shape(1) == 1 || (b.stride(1) == 1 && c.stride(1) == 1), "rows must be contiguous");
+        kernels.add_products(pool, {a.data(), b.data(), c.data(), int64_t(a.shape(0)), int64_t(c.shape(0)), int64_t(c.shape(1)),
+                                    a.stride(0), a.stride(1), b.stride(0), c.stride(0), factor, upper});
+    }
+
+    bool factor_block(Out<2> r, Out<2> lower) {
+        require(r.shape(0) == r.shape(1) && lower.size() == r.size(), "shapes disagree");
+        return kernels.factor_block(r.data(), r.shape(0), lower.data());
+    }
+
+    void round_span(const Type& type, Out<2> values, Array<const int32_t, 1> column, In<1> importance, In<2> push, Array<uint8_t, 2> out) {
+        const size_t places = values.shape(0), bytes = kernels.row_bytes(type.id, places);
+        require(places <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(push, {places, places}) &&
+                column.size() == places && importance.size() == places, "shapes disagree");
+        const size_t block = kernels.row_bytes(type.id, 32) ? 32 : kernels.row_bytes(type.id, 128) ? 128 : 256;
+        const size_t group = type.search.empty() ? 1 : 8;
+        std::vector<bool> seen(places);
+        for (size_t place = 0; place < places; place++) {
+            const size_t at = place / block * block + column(place);
+            require(size_t(column(place)) < block && !seen[at] && at % group == place % group, "the order does not fit the type");
+            seen[at] = true;
+        }
+        kernels.round_span(pool, {type.id, type.tables(), values.data(), int64_t(places), int64_t(values.shape(1)), column.data(),
+                                  importance.data(), push.data(), out.data()});
+    }
 };
 
 }  // namespace
@@ -186,5 +216,8 @@ NB_MODULE(_core, m) {
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)
         .def("softmax", &Core::softmax, "x"_a, out, unlocked)
         .def("mix", &Core::mix, "x"_a, "picks"_a, "shares"_a, out, unlocked)
-        .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked);
+        .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked)
+        .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, unlocked)
+        .def("factor_block", &Core::factor_block, "r"_a.noconvert(), out, unlocked)
+        .def("round_span", &Core::round_span, "type"_a, "values"_a.noconvert(), "column"_a, "importance"_a, "push"_a, out, unlocked);
 }

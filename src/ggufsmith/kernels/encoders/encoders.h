@@ -83,6 +83,12 @@ GS_FN void scale_importance(const float* importance, int size, float* out) {
     for (int i = 0; i < size; i++) out[i] = top > 0 ? importance[i] / top + 1e-7f : 1;
 }
 
+template <class F>
+GS_FN void weigh_for(const vf* x, const float* importance, vf* w) {
+    constexpr bool signs_only = 8 * F::bytes == F::size + 16;  // so there is no choice of level to steer
+    weigh<F::size, !signs_only>(x, importance, w);
+}
+
 // The four steps in plain order: one block of values in, its bytes out.
 template <class F>
 GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importance, vi* bytes) {
@@ -91,8 +97,7 @@ GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importa
     State b;
     vf w[F::size], rounded[group];
     for (int i = 0; i < F::size; i++) x[i] = clamp(x[i], -1e12f, 1e12f);  // keeps sums of squares finite
-    constexpr bool signs_only = 8 * F::bytes == F::size + 16;  // so there is no choice of level to steer
-    weigh<F::size, !signs_only>(x, importance, w);
+    weigh_for<F>(x, importance, w);
     encoder.fit_scale(x, w, b);
     for (int s = 0; s < State::subs; s++) {
         const int first = s * State::sub;

@@ -24,19 +24,39 @@ class GpuEncoder:
         self._searches: dict[BlockType, Tensor | None] = {}
         self._distrusted: set[BlockType] = set()
 
+    def trusts(self, type: BlockType) -> bool:
+        return type not in self._distrusted
+
+    def distrust(self, type: BlockType) -> None:
+        self._distrusted.add(type)
+        log.warning(f"the GPU rounded {type} differently from the CPU, which now rounds that type")
+
+    def _tables(self, type: BlockType) -> tuple[Tensor, Tensor | None]:
+        if type not in self._searches:
+            search = torch.from_numpy(search_program(type))
+            self._searches[type] = self._ops.place(search) if len(search) else None
+        return self._ops.book(type), self._searches[type]
+
+    def encode_with_feedback(self, type: BlockType, values: Tensor, *tables: Tensor) -> Tensor:
+        """As Algebra.round_span, with the result on the device."""
+        (places, rows), program = values.shape, programs.encode(type, feedback=True)
+        out = values.new_empty((rows, type.row_bytes(places)), dtype=torch.uint8)
+        grid = programs.pieces(rows, program.threads), 1, 1
+        self._ops.device.launch(
+            program, "feedback", grid, values, *self._tables(type), *tables, out, places, rows
+        )
+        return out
+
     def encode(self, values: Tensor, type: BlockType, importance: Tensor | None) -> Tensor:
         """[rows, columns] of floats on the device, to rows of a quantized type there."""
         ops, program = self._ops, programs.encode(type)
-        if type not in self._searches:
-            search = torch.from_numpy(search_program(type))
-            self._searches[type] = ops.place(search) if len(search) else None
         blocks, columns = values.numel() // type.size, values.shape[1]
         out = values.new_empty((len(values), type.row_bytes(columns)), dtype=torch.uint8)
         ops.device.launch(
             program,
             "encode",
             (programs.pieces(blocks, program.threads), 1, 1),
-            *(values, ops.book(type), self._searches[type], importance, out),
+            *(values, *self._tables(type), importance, out),
             *(blocks, columns, int(importance is not None)),
         )
         return out
@@ -46,7 +66,7 @@ class GpuEncoder:
     ) -> tuple[Bytes, float]:
         """As codec.transcode. A wrong block would go unnoticed until someone used the file, so the CPU
         rounds the first and last rows too, and takes over a type in which they differ."""
-        if not target.quantized or target in self._distrusted:
+        if not target.quantized or not self.trusts(target):
             return codec.transcode(rows, source, target, importance)
         ops, layout = self._ops, Layout((len(rows), rows.shape[1] // source.bytes * source.size), source)
         values = ops.dequantize(ops.load(layout, rows))
@@ -57,6 +77,5 @@ class GpuEncoder:
             rounded[ends], codec.transcode(rows[ends], source, target, importance)[0]
         ):
             return rounded, peak
-        self._distrusted.add(target)
-        log.warning(f"the GPU rounded {target} differently from the CPU, which now rounds that type")
+        self.distrust(target)
         return codec.transcode(rows, source, target, importance)

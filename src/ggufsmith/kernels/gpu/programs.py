@@ -43,8 +43,8 @@ def store(type: BlockType) -> Program:
 
 
 @cache
-def encode(type: BlockType) -> Program:
-    return _reading(type, "encode", 64)
+def encode(type: BlockType, feedback: bool = False) -> Program:
+    return _reading(type, "feedback", 32) if feedback else _reading(type, "encode", 64)
 
 
 @cache

@@ -1,35 +1,5 @@
-// The CPU's encoders, with one lane: each thread rounds one block. They are C++17 with plain
-// pointers, so only CUDA compiles them.
-#include "stored.h"
-
-#define GS_APART __device__ __noinline__
-#define GS_UNROLL(times) _Pragma("unroll 4")
-#define fma fused
-
-typedef float vf;
-typedef int vi;
-enum : int { LANES = 1 };
-
-struct Tables {
-    Codebook codebook;
-    const short* search;
-};
-
-struct ByteTable {
-    Codebook values;
-    int bias;
-};
-
-GS_FN vf splat(float x) { return x; }
-GS_FN vi splat_int(int x) { return x; }
-GS_FN vi to_int(vf x) { return int(x); }
-GS_FN vf to_float(vi x) { return float(x); }
-GS_FN int lane_of(vi x, int) { return x; }
-GS_FN void set_lane(vi& x, int, int value) { x = value; }
-GS_FN ByteTable byte_table(Codebook values, int bias) { return {values, bias}; }
-GS_FN vi look_up(ByteTable table, vi index) { return table.values[index & 15] + table.bias; }
-
-#include "../../encoders/encoders.h"
+// Each thread rounds one block.
+#include "lane.h"
 
 KERNEL(encode, IN(float) values, IN(signed char) book, IN(short) search, IN(float) importance, OUT(unsigned char) out,
        INT blocks, INT columns, INT weighted) {

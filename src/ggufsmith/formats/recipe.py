@@ -1,0 +1,91 @@
+"""Recipes: the type of each tensor, as TOML that people can edit, or as another GGUF file has them."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.base.errors import InputError, OptionError, UnsupportedError, nearest
+from ggufsmith.base.inputs import read_text, reading, refuse_stand_in
+from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.blocks import BlockType, block_type
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.gguf_writer import MAGIC
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.roles import is_quantizable
+
+_VERSION = 1
+_KEYS = "version", "preset", "tensors"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`preset` is what to call the file: a name, a GGUF's file type, or None."""
+
+    path: Path
+    types: Mapping[str, BlockType]
+    preset: str | int | None
+
+
+def write_recipe(plan: Plan, path: Path) -> None:
+    lines = [
+        "# A ggufsmith recipe. Change any type, and pass this file to `quantize --recipe`.",
+        f"version = {_VERSION}",
+        f'preset = "{plan.preset}"  # names the file, and chooses no type',
+        "",
+        "[tensors]",
+    ]
+    for name, choice in plan.tensors.items():
+        if is_quantizable(name, choice.shape):
+            entry = f'{json.dumps(name, ensure_ascii=False)} = "{choice.type}"'
+            lines.append(f"{entry:<44}  # {' x '.join(map(str, choice.shape))}, {format_size(choice.bytes)}")
+    write_atomically(path, "\n".join([*lines, ""]).encode(errors="replace"))
+
+
+def read_recipe(path: Path) -> Recipe:
+    refuse_stand_in(path)
+    with reading(path), path.open("rb") as file:
+        is_gguf = file.read(len(MAGIC)) == MAGIC
+    if not is_gguf:
+        return _from_toml(path)
+    other = read_gguf(path)
+    types = {
+        name: tensor.type for name, tensor in other.tensors.items() if is_quantizable(name, tensor.shape)
+    }
+    return Recipe(path, types, other.metadata.find("general.file_type", int))
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads a name without quotes as tables within tables."""
+    for key, value in table.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _from_toml(path: Path) -> Recipe:
+    example = 'Under [tensors], each line is like: "blk.0.attn_q.weight" = "Q4_K".'
+    try:
+        content = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}", example) from error
+    if (version := content.get("version", _VERSION)) != _VERSION:
+        raise UnsupportedError(
+            f"{path} is a recipe of version {version!r}, not {_VERSION}", "Upgrade ggufsmith."
+        )
+    if unknown := [key for key in content if key not in _KEYS]:
+        raise InputError(
+            f"{path} has the unknown key {unknown[0]!r}", f"{nearest(unknown[0], _KEYS)} {example}"
+        )
+    if not isinstance(content.get("tensors"), dict):
+        raise InputError(f"{path} has no table of tensors", example)
+    types: dict[str, BlockType] = {}
+    for name, value in _flatten(content["tensors"]):
+        if name in types:
+            raise InputError(f"{path} lists {name} twice", "Keep one.")
+        try:
+            types[name] = block_type(str(value))
+        except OptionError as error:
+            raise InputError(f"{path}, {name}: {error}", error.hint) from error
+    return Recipe(path, types, str(content["preset"]) if "preset" in content else None)

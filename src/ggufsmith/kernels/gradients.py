@@ -1,0 +1,88 @@
+"""The operations with gradients for their activations. Weights stay in their stored types."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ggufsmith.base.inputs import Bytes
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.ops import Cache, Ops, Route, Scoring, Weight
+from ggufsmith.kernels.reference import ReferenceOps
+
+_ROWS_AT_ONCE = 2048
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        context.back = backward
+        return forward(x.detach())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.back(gradients[0].contiguous()), None, None
+
+
+class GradientOps(ReferenceOps):
+    """Matmuls go to a backend, and the rest to torch on that backend's device. `on_gradient` is called
+    with the gradient of the next matmul's result, once that is known."""
+
+    def __init__(self, ops: Ops, algebra: Algebra) -> None:
+        self._ops, self._algebra, self.name = ops, algebra, ops.name
+        self.on_gradient: Callable[[Tensor], None] | None = None
+
+    def place(self, x: Tensor) -> Tensor:
+        return self._ops.place(x)
+
+    def load(self, layout: Layout, rows: Bytes) -> Weight:
+        return self._ops.load(layout, rows)
+
+    def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
+        return self._ops.dequantize(weight, picks)
+
+    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache:
+        return Cache(type, size, self.place(torch.zeros(sequences, heads, capacity, size)))
+
+    def store(self, cache: Cache, x: Tensor, start: int) -> None:
+        cache.data[:, :, start : start + x.shape[1]] = x.transpose(1, 2)
+
+    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+        if scoring != Scoring(scoring.scale) or start:
+            return super().attention(q, keys, values, start, scoring)
+        fused = torch.nn.functional.scaled_dot_product_attention  # which keeps no matrix of scores
+        mixed = fused(
+            q.transpose(1, 2), keys.data, values.data, is_causal=True, scale=scoring.scale, enable_gqa=True
+        )
+        return mixed.transpose(1, 2)
+
+    def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
+        report, self.on_gradient = self.on_gradient, None
+        if route and route.tokens is not None:
+            x, route = x[route.tokens], Route(route.offsets)
+        spans, height = (
+            list(pairwise(route.offsets.tolist() if route else [0, len(x)])),
+            weight.rows // weight.matrices,
+        )
+
+        def backward(gradient: Tensor) -> Tensor:
+            if report:
+                report(gradient)
+            result = gradient.new_zeros((len(gradient), weight.columns))
+            for matrix, (start, stop) in enumerate(spans):
+                for top in range(0, height if stop > start else 0, _ROWS_AT_ONCE):
+                    picks = torch.arange(top, min(top + _ROWS_AT_ONCE, height)) + matrix * height
+                    values = self.dequantize(weight, self.place(picks))
+                    self._algebra.add_products(
+                        result[start:stop], gradient[start:stop, top : top + len(picks)].T, values
+                    )
+            return result
+
+        product: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
+        return product

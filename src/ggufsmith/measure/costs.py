@@ -1,0 +1,138 @@
+"""What each tensor would add to the KL divergence in each type. One measurement serves every budget.
+
+A row's stake is its squared length times its gain (gradients.py). Rows are sampled by their stakes and really
+rounded, and the share of their outputs that is lost, times all the stakes, gives the cost.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import Floats, read_json
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.outputs import write_atomically
+from ggufsmith.formats.blocks import F32, TYPES, BlockType
+from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.kernels.algebra import Algebra, product
+from ggufsmith.kernels.codec import decode, transcode
+from ggufsmith.measure.corpus import Chunks
+from ggufsmith.measure.fingerprint import fingerprint
+from ggufsmith.measure.gradients import measure_gains
+from ggufsmith.measure.hessians import Statistics
+from ggufsmith.measure.recording import Inputs, Walk
+from ggufsmith.quant.allocation import Costs, candidates
+from ggufsmith.quant.feedback import Feedback, nesting
+from ggufsmith.quant.hessian import TIED_DAMPING, Doubles, Hessian
+from ggufsmith.runtime.model import Model
+
+_VERSION = 1
+_GAIN_CHUNKS = 8
+_ROWS = 32  # sampled from a matrix
+_EXPERTS = 4  # sampled from a stack
+_EMBEDDING = Role.EMBEDDING.tensor()
+
+
+def cached_costs(model: Model, algebra: Algebra, chunks: Chunks, memory: int, feedback: bool) -> Costs:
+    """With `feedback` for the efforts that use it."""
+    path = cache_folder("costs") / f"{fingerprint(model, (chunks, feedback))}.json"
+    with suppress(InputError):  # absent or damaged, and measured anew
+        if (content := read_json(path)).get("version") == _VERSION:
+            return {
+                name: {TYPES[key]: cost for key, cost in row.items()}
+                for name, row in content["costs"].items()
+            }
+    costs = _Survey(model, algebra, chunks, memory, feedback).run()
+    plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
+    write_atomically(path, json.dumps({"version": _VERSION, "costs": plain}).encode())
+    return costs
+
+
+def _sample(stakes: Doubles, count: int) -> NDArray[np.int64]:
+    """At even steps through the total, so each is taken in proportion to its stake."""
+    total = np.cumsum(stakes + 1e-300)
+    return np.array(np.searchsorted(total, (np.arange(count) + 0.5) / count * total[-1]))
+
+
+class _Survey:
+    def __init__(self, model: Model, algebra: Algebra, chunks: Chunks, memory: int, feedback: bool) -> None:
+        self._model, self._algebra, self._feedback = model, algebra, feedback
+        traced = torch.tensor(chunks[:_GAIN_CHUNKS])
+        gains = measure_gains(model, algebra, traced, memory)
+        self._gains = {name: rows.numpy() / (2 * traced.numel()) for name, rows in gains.items()}
+        self._walk = Walk(model, chunks, memory)
+        self._costs: dict[str, dict[BlockType, float]] = defaultdict(lambda: defaultdict(float))
+
+    def run(self) -> Costs:
+        tensors = self._model.source.tensors
+        for stage in self._walk.stages("Trying types"):
+            for inputs in stage.inputs:
+                if names := [name for name in inputs.names if is_quantizable(name, tensors[name].shape)]:
+                    self._try_matrices(inputs, names)
+        # A row of the embedding is its own output. Tokens that were not seen stand in for those that will be.
+        stakes = self._stakes(_EMBEDDING, _EMBEDDING)
+        weights = self._rows(_EMBEDDING, _sample(stakes, 4 * _ROWS))
+        for type in candidates(tensors[_EMBEDDING])[:-1]:
+            errors = weights - decode(transcode(weights.view(np.uint8), F32, type)[0], type)
+            self._add(_EMBEDDING, type, stakes.sum(), np.square(errors).mean(1), weights)
+        return self._costs
+
+    def _stakes(self, name: str, role: str) -> Doubles:
+        tiles = self._model.source.tensors[name].tiles()
+        lengths = [self._model.weights(name, *rows).square().sum(1).cpu().numpy() for rows in tiles]
+        stakes: Doubles = np.nan_to_num(np.concatenate(lengths) * self._gains[role], nan=1e30, posinf=1e30)
+        return stakes
+
+    def _rows(self, name: str, rows: NDArray[np.int64]) -> Floats:
+        tensor = self._model.source.tensors[name]
+        return decode(np.concatenate([tensor.read(row, row + 1) for row in rows.tolist()]), tensor.type)
+
+    def _add(self, name: str, type: BlockType, stake: float, losses: Floats, weights: Floats) -> None:
+        """`losses` are of each row's output, for inputs whose mean squared length is 1."""
+        lengths = np.square(weights.astype(np.float64)).sum(1)
+        self._costs[name][type] += float(
+            stake * np.nan_to_num(losses / (lengths + 1e-300), nan=1, posinf=1).mean()
+        )
+
+    def _try_matrices(self, inputs: Inputs, names: list[str]) -> None:
+        roles = {name: Role.OUTPUT.tensor() if name == _EMBEDDING else name for name in names}
+        stakes = {name: self._stakes(name, roles[name]).reshape(inputs.matrices, -1) for name in names}
+        chosen = _sample(sum(stake.sum(1) for stake in stakes.values()), _EXPERTS)  # type: ignore[arg-type]
+        for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
+            hessian = Statistics(self._walk, self._algebra, inputs, int(matrix)).hessian()
+            hessian = replace(hessian, damping=TIED_DAMPING) if names == [_EMBEDDING] else hessian
+            # One order of columns, which all types accept, serves for all of them.
+            runs = (256, 32, 16, 8) if len(hessian.ordinary) % 256 == 0 else nesting(TYPES["Q4_0"])
+            usable = self._feedback and len(hessian.ordinary) % 32 == 0
+            feedback = Feedback(self._algebra, hessian, runs) if usable else None
+            for name in names:
+                height = stakes[name].shape[1]
+                weights = self._rows(name, matrix * height + _sample(stakes[name][matrix], _ROWS))
+                for type in candidates(self._model.source.tensors[name])[:-1]:
+                    losses = self._losses(weights, type, hessian, feedback)
+                    self._add(name, type, stakes[name].sum() * times / _EXPERTS, losses, weights)
+
+    def _losses(
+        self, weights: Floats, type: BlockType, hessian: Hessian, feedback: Feedback | None
+    ) -> Floats:
+        place = self._algebra.place
+        if feedback and type.quantized:
+            rows = feedback.round(place(torch.from_numpy(weights)), type)
+        else:
+            rows = transcode(weights.view(np.uint8), F32, type, hessian.diagonal.astype(np.float32))[0]
+        errors = weights - decode(rows, type)
+        placed: Tensor = place(torch.from_numpy(errors.T.copy()))
+        measured = (product(self._algebra, hessian.products, placed) * placed).sum(
+            0
+        ).cpu().numpy() / hessian.unit
+        doubt = replace(hessian, damping=0).doubt
+        losses: Floats = (measured + np.square(errors) @ doubt) / (
+            hessian.ordinary / hessian.unit + doubt
+        ).sum()
+        return losses

@@ -1,0 +1,125 @@
+"""How much the model's predictions depend on each matrix's outputs, from one pass backward.
+
+The pass starts from noise whose covariance is the Fisher information of the predictions. So if a matmul's
+result moves by d, where its gradient is g, the KL divergence grows by about half the expected square of g
+. d.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ggufsmith.base.progress import progress
+from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.gradients import GradientOps
+from ggufsmith.kernels.ops import Route
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.states import States
+from ggufsmith.runtime.sweep import batches
+
+_HEAD_ROWS = 4096
+
+
+# For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. The embedding's is
+# the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
+Gains = dict[str, Tensor]
+
+
+@contextmanager
+def _with_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class _Backward:
+    def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
+        self.ops, self.context = GradientOps(model.ops, algebra), context
+        self.gains: Gains = {}
+        self.model = Model(model.source, self.ops)
+        self._route: Route | None = None
+
+    def add(self, name: str, rows: Tensor) -> None:
+        self.gains[name] = self.gains.get(name, 0) + rows.flatten().cpu().double()
+
+    def observe(self, name: str, x: Tensor, route: Route | None) -> None:
+        if route and route.tokens is not None:
+            self._route = route
+        sizes, routing = x.detach().square().sum(1), route and self._route
+        sizes = sizes if not route or route.tokens is None else sizes[route.tokens]
+        self.ops.on_gradient = partial(self._tally, name, sizes, routing)
+
+    def _tally(self, name: str, sizes: Tensor, route: Route | None, gradient: Tensor) -> None:
+        if route and route.tokens is not None:
+            tokens, counts = route.tokens, route.offsets.diff().tolist()
+        else:
+            tokens, counts = self.ops.place(torch.arange(len(sizes))), [len(sizes)]
+        squares = gradient.square().mul_((sizes * (tokens % self.context > 0))[:, None])
+        self.add(name, torch.stack([part.sum(0) for part in torch.split(squares, counts)]))
+
+    def through_head(self, x: Tensor, seed: int) -> Tensor:
+        """The gradient of the last states. For probabilities p and random signs z, that of the logits is
+        sqrt(p) z - p (sqrt(p) . z)."""
+        model, random = self.model, torch.Generator().manual_seed(seed)
+        x = x.clone().requires_grad_()
+        normed = model.final_norm(x)
+        h = normed.detach().requires_grad_()
+        signs = self.ops.place(
+            torch.randint(2, (len(x), _HEAD_ROWS + 1024), generator=random).float() * 2 - 1
+        )
+
+        def noise(start: int, logits: Tensor) -> Tensor:  # each slice takes another window of the signs
+            return signs[:, start // _HEAD_ROWS :][:, : logits.shape[1]]
+
+        top, total, along = (x.new_full((len(x), 1), value) for value in (-1e30, 0, 0))
+        with torch.no_grad():
+            for start, head in model.head_tiles(_HEAD_ROWS):
+                logits = head(h)
+                fade, top = ((top - (raised := top.maximum(logits.amax(1, keepdim=True)))) / 2).exp(), raised
+                roots = ((logits - top) / 2).clamp_(min=-15).exp_()
+                total = total * fade.square() + roots.square().sum(1, keepdim=True)
+                along = along * fade + (roots * noise(start, logits)).sum(1, keepdim=True)
+        rows, sizes = [], h.detach().square().sum(1, keepdim=True)
+        for start, head in model.head_tiles(_HEAD_ROWS):
+            logits = head(h)
+            roots = ((logits.detach() - top) / 2).clamp_(min=-15).exp_() / total.sqrt()
+            gradient = roots * (noise(start, logits) - roots * along / total.sqrt())
+            rows.append((gradient.square() * sizes).sum(0) / model.settings.logit_divisor**2)
+            logits.backward(gradient)  # type: ignore[no-untyped-call]
+        self.add(Role.OUTPUT.tensor(), torch.cat(rows))
+        return torch.autograd.grad(normed, x, h.grad)[0]
+
+
+def measure_gains(model: Model, algebra: Algebra, chunks: Tensor, memory: int) -> Gains:
+    """Keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
+    parts, context, layers = batches(chunks), chunks.shape[1], model.settings.layers
+    inputs = States(model.ops, memory)
+    with progress("Tracing errors", 4 * layers * len(parts)) as advance:
+        for part in parts:
+            inputs.append(model.embed(part))
+        for depth in range(layers):
+            layer = model.layer(depth)
+            for index, part in enumerate(parts):
+                x = layer(inputs[depth * len(parts) + index], model.span(len(part), 0, context))
+                inputs.append(model.require_finite(x, depth))
+                advance(1)
+
+        with _with_gradients():
+            back, gradients = _Backward(model, algebra, context), States(model.ops, memory)
+            for index in range(len(parts)):
+                gradients.append(back.through_head(inputs[layers * len(parts) + index], index))
+            for depth in reversed(range(layers)):
+                layer = back.model.layer(depth, back.observe)
+                for index, part in enumerate(parts):
+                    x = inputs[depth * len(parts) + index].clone().requires_grad_()
+                    y = layer(x, back.model.span(len(part), 0, context))
+                    gradients[index] = torch.autograd.grad(y, x, gradients[index])[0]
+                    advance(3)
+
+    for index, part in enumerate(parts):
+        squares = gradients[index].square().sum(1).cpu() * model.settings.embedding_scale**2
+        back.add(Role.EMBEDDING.tensor(), torch.bincount(part.flatten(), squares, model.settings.vocabulary))
+    return back.gains

@@ -1,0 +1,112 @@
+"""Passes text through a model half a layer at a time, and keeps what each matrix was applied to."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ggufsmith.base.progress import progress
+from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.ops import Route
+from ggufsmith.measure.corpus import Chunks
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.states import States
+from ggufsmith.runtime.sweep import batches
+
+
+@dataclass(frozen=True)
+class Routing:
+    """One batch. Expert e meets the tokens from offsets[e] to offsets[e + 1], which give it those shares."""
+
+    offsets: list[int]
+    tokens: Tensor
+    shares: Tensor
+
+
+@dataclass
+class Inputs:
+    """What the matrices in `names` are all applied to, batch by batch. A row is a token or, unless
+    `by_token`, one token's visit to one expert."""
+
+    names: list[str]
+    batches: States
+    by_token: bool = True
+    routings: list[Routing] = field(default_factory=list)
+
+    @property
+    def matrices(self) -> int:
+        return len(self.routings[0].offsets) - 1 if self.routings else 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Half `half` of layer `depth` or, with a `depth` of None, the head. `inputs` are in order of use."""
+
+    depth: int | None
+    half: int
+    inputs: list[Inputs]
+
+
+class _Recorder:
+    def __init__(self, walk: "Walk") -> None:
+        self._walk = walk
+        self._by_name: dict[str, Inputs] = {}
+        self._last: tuple[Tensor, Route | None, Inputs] | None = None
+        self.found: list[Inputs] = []
+
+    def __call__(self, name: str, x: Tensor, route: Route | None) -> None:
+        if self._last and self._last[0] is x and self._last[1] is route:
+            if name not in self._by_name:
+                self._by_name[name] = self._last[2]
+                self._last[2].names.append(name)
+            return
+        if name not in self._by_name:
+            self._by_name[name] = Inputs([name], self._walk.keep([]), not route or route.tokens is not None)
+            self.found.append(self._by_name[name])
+        inputs = self._by_name[name]
+        inputs.batches.append(x)
+        if route and route.tokens is not None and route.shares is not None:
+            inputs.routings.append(Routing(route.offsets.tolist(), route.tokens, route.shares))
+        elif route and self._last:  # the rows that the matmul before made
+            inputs.routings.append(self._last[2].routings[-1])
+        self._last = x, route, inputs
+
+    def take(self) -> list[Inputs]:
+        found, self.found, self._by_name, self._last = self.found, [], {}, None
+        return found
+
+
+class Walk:
+    """While a stage is the current one, `stream` holds its results."""
+
+    def __init__(self, model: Model, chunks: Chunks, memory: int) -> None:
+        self.model, self._memory, self.context = model, memory, len(chunks[0])
+        self.batches = batches(torch.tensor(chunks))
+        self.spans = [model.span(len(batch), 0, self.context) for batch in self.batches]
+        self.stream = self.keep(map(model.embed, self.batches))
+        tied = Role.OUTPUT.tensor() not in model.source.tensors
+        self.head = (Role.EMBEDDING if tied else Role.OUTPUT).tensor()
+
+    def keep(self, values: Iterable[Tensor]) -> States:
+        states = States(self.model.ops, self._memory // 2)
+        for x in values:
+            states.append(x)
+        return states
+
+    def stages(self, title: str) -> Iterator[Stage]:
+        """A stage's inputs are dropped when the next is asked for."""
+        model, recorder = self.model, _Recorder(self)
+        with progress(title, model.settings.layers + 1) as advance:
+            for depth in range(model.settings.layers):
+                halves = model.layer(depth, recorder).halves
+                for half, step in enumerate(halves):
+                    for index, span in enumerate(self.spans):
+                        self.stream[index] = model.require_finite(step(self.stream[index], span), depth)
+                    stage = Stage(depth, half, recorder.take())
+                    yield stage
+                    stage.inputs.clear()
+                    advance(1 / len(halves))
+                del halves, step
+            normed = self.keep(model.require_finite(model.final_norm(x)) for x in self.stream)
+            yield Stage(None, 0, [Inputs([self.head], normed)])

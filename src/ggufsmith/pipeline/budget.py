@@ -1,0 +1,110 @@
+"""What --size, --bpw and --fit allow, and the types that make the most of it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ggufsmith.arch.families import family_of_gguf
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.blocks import F16
+from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
+from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.source import Layout, WeightSource
+from ggufsmith.quant.allocation import Costs, Option, allocate, candidates
+
+_FIT_CONTEXT = 4096
+_BATCH = 512  # llama.cpp's default
+_SPARE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Budget:
+    """At most `limit` bytes: of the file or, unless `whole_file`, of its tensor data. `text` is the
+    option."""
+
+    text: str
+    limit: int
+    whole_file: bool = True
+
+    def bytes_of(self, tensor: Layout) -> int:
+        return aligned(tensor.bytes, ALIGNMENT) if self.whole_file else tensor.bytes
+
+
+def bits_budget(source: WeightSource, bpw: float) -> Budget:
+    weights = sum(tensor.weights for tensor in source.tensors.values())
+    return Budget(f"--bpw {bpw:g}", math.floor(bpw * weights / 8), whole_file=False)
+
+
+def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Budget:
+    """Leaves room for an F16 KV cache, for one batch's activations and logits, and a twentieth besides."""
+    s = family_of_gguf(source.metadata).check(source)
+    context = context or min(_FIT_CONTEXT, s.context)
+    if context > s.context:
+        log.warning(f"the model was trained on at most {s.context} tokens of context, not {context}")
+    cache = 2 * s.layers * s.kv_heads * aligned(context, 256) * F16.row_bytes(s.head_size)
+    inner = 3 * s.feed_forward * max(1, s.experts_used) + (4 + s.experts_used) * s.hidden
+    headroom = 4 * min(_BATCH, context) * (s.vocabulary + inner) + round(_SPARE_SHARE * memory)
+    parts = f"{format_size(cache)} of KV cache for {context} tokens and {format_size(headroom)} of headroom"
+    return Budget(f"--fit {format_size(memory)}, less {parts},", max(0, memory - cache - headroom))
+
+
+class Allocator:
+    """Varies the `free` tensors of a plan, whose file has `header` bytes before its tensors."""
+
+    def __init__(
+        self, source: WeightSource, plan: Plan, free: list[str], budget: Budget, header: int
+    ) -> None:
+        self._plan, self._budget = plan, budget
+        self._layouts = {
+            name: [Layout(source.tensors[name].shape, type) for type in candidates(source.tensors[name])]
+            for name in free
+        }
+        self._header = header
+        fixed = header * budget.whole_file + sum(
+            budget.bytes_of(c) for name, c in plan.tensors.items() if name not in self._layouts
+        )
+        smallest, self._largest = (
+            fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
+            for pick in (min, max)
+        )
+        self._room = budget.limit - fixed
+        if smallest > budget.limit:
+            bits = math.ceil(800 * smallest / sum(choice.weights for choice in plan.tensors.values())) / 100
+            raise OptionError(
+                f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file "
+                + (
+                    f"has {smallest:,} ({format_size(smallest)})"
+                    if budget.whole_file
+                    else f"takes {bits} bits a weight"
+                ),
+                "Allow more. Overrides, and widths that 256 does not divide, raise that size.",
+            )
+
+    @property
+    def expected_size(self) -> int:
+        return min(self._budget.limit, self._largest) + self._header * (not self._budget.whole_file)
+
+    def plan(self, costs: Costs) -> Plan:
+        budget = self._budget
+        options = {
+            name: [
+                Option(layout.type, budget.bytes_of(layout), costs[name].get(layout.type, 0))
+                for layout in layouts
+            ]
+            for name, layouts in self._layouts.items()
+        }
+        chosen = allocate(options, self._room, budget.limit // 100)
+        if (unused := self._room - sum(option.bytes for option in chosen.values())) > budget.limit // 100:
+            cause = (
+                "the model needs no more"
+                if self._largest <= budget.limit
+                else "no choice of types comes closer"
+            )
+            log.info(f"{format_size(unused)} of the budget is not used, since {cause}")
+        tensors = dict(self._plan.tensors)
+        for name, option in chosen.items():
+            tensors[name] = Choice(
+                tensors[name].shape, option.type, f"budget; adds about {option.cost:.1e} of KL divergence"
+            )
+        return replace(self._plan, tensors=tensors)

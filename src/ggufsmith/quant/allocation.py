@@ -1,0 +1,93 @@
+"""Chooses one type for each tensor, so that their costs add up to the least that a number of bytes allows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufsmith.formats import blocks as t
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.source import Layout
+
+# The KL divergence that each tensor would add in each type.
+Costs = Mapping[str, Mapping[BlockType, float]]
+
+_WIDE = (
+    *(t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.Q2_K, t.IQ3_XXS, t.IQ3_S, t.Q3_K),
+    *(t.IQ4_XS, t.Q4_K, t.Q5_K, t.Q6_K, t.Q8_0),
+)
+_NARROW = t.IQ4_NL, t.Q4_0, t.Q4_1, t.Q5_0, t.Q5_1, t.Q8_0
+_STEPS = 100_000  # into which the spare bytes are cut
+
+
+def candidates(tensor: Layout) -> tuple[BlockType, ...]:
+    """The types that can hold a tensor, up to the one that it has. Those smaller than that come first."""
+    types = _WIDE if tensor.columns % 256 == 0 else _NARROW if tensor.columns % 32 == 0 else ()
+    smaller = [type for type in (*types, t.F16) if type.row_bytes(tensor.columns) < tensor.row_bytes]
+    return *smaller, tensor.type
+
+
+@dataclass(frozen=True)
+class Option:
+    type: BlockType
+    bytes: int
+    cost: float
+
+
+def allocate(options: Mapping[str, list[Option]], room: int, slack: int) -> dict[str, Option]:
+    """The cheapest choice within `room` bytes that leaves at most `slack` unused or, if there is none, the
+    cheapest of all. The smallest options must fit."""
+    floors = {name: min(option.bytes for option in choices) for name, choices in options.items()}
+    spare = min(room, sum(max(o.bytes for o in choices) for choices in options.values())) - sum(
+        floors.values()
+    )
+    exact = (
+        math.gcd(*(option.bytes - floors[name] for name, choices in options.items() for option in choices))
+        or 1
+    )
+    unit = exact * max(1, math.ceil(spare / exact / _STEPS))
+
+    # least[n] is the lowest cost of the tensors so far at n units above their floors, rounding each up.
+    least, used = np.full(spare // unit + 1, np.inf), np.zeros(spare // unit + 1, np.int64)
+    least[0], picks = 0, []
+    for name, choices in options.items():
+        after, used_after, pick = (
+            np.full_like(least, np.inf),
+            np.zeros_like(used),
+            np.zeros(len(least), np.uint8),
+        )
+        for index, option in enumerate(choices):
+            extra = option.bytes - floors[name]
+            if (units := -(-extra // unit)) < len(least):
+                cost = least[: len(least) - units] + option.cost
+                better = cost < after[units:]
+                np.copyto(after[units:], cost, where=better)
+                np.copyto(used_after[units:], used[: len(least) - units] + extra, where=better)
+                np.copyto(pick[units:], index, where=better)
+        least, used = after, used_after
+        picks.append(pick)
+
+    full = np.where(used >= room - slack - sum(floors.values()), least, np.inf)
+    at, chosen = int((full if np.isfinite(full).any() else least).argmin()), {}
+    for name, pick in zip(reversed(list(options)), reversed(picks), strict=True):
+        chosen[name] = options[name][pick[at]]
+        at -= -(-(chosen[name].bytes - floors[name]) // unit)
+    _spend_the_rest(options, chosen, room)
+    return chosen
+
+
+def _spend_the_rest(options: Mapping[str, list[Option]], chosen: dict[str, Option], room: int) -> None:
+    """Rounding to units leaves a few bytes."""
+    while True:
+        left = room - sum(option.bytes for option in chosen.values())
+        gains = [
+            (chosen[name].cost - option.cost, name, index)
+            for name, choices in options.items()
+            for index, option in enumerate(choices)
+            if 0 <= option.bytes - chosen[name].bytes <= left and option.cost < chosen[name].cost
+        ]
+        if not gains:
+            return
+        _, name, index = max(gains)
+        chosen[name] = options[name][index]
