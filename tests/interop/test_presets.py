@@ -3,6 +3,7 @@ import pytest
 from support.ggufs import hollow
 from support.running import our_logits
 
+import ggufsmith
 from ggufsmith import quantize_model
 from ggufsmith.formats.blocks import F16, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
@@ -100,6 +101,22 @@ def test_every_preset_loads_checked_and_means_the_same_to_llama_cpp(
     tokens, expected = llama.log_probs(out, text, context=32)
     found = our_logits(out, tokens, cache=F16)[:, 16:-1].log_softmax(-1).numpy()
     # What remains is llama.cpp's rounding of activations. Two different models are about 1 apart.
+    assert np.median(np.sqrt(((found - expected) ** 2).mean(-1))) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("granitemoe", {"preset": "IQ2_M"}),
+        ("llama3", {"bpw": 3.3, "effort": "best"}),
+        ("odd", {"size": "0.5MB"}),
+    ],
+)
+def test_files_made_with_feedback_mean_the_same_to_llama_cpp(llama, gguf_of, text, out, name, options):
+    quantize_model(gguf_of(name), out, calibration=text, chunks=1, validate=False, **options)
+    tokens, expected = llama.log_probs(out, text, context=32)
+    tokens[:, :1] = ggufsmith.tokenize_file(out, text)[0] if name == "llama3" else tokens[:, :1]
+    found = our_logits(out, tokens, cache=F16)[:, 16:-1].log_softmax(-1).numpy()
     assert np.median(np.sqrt(((found - expected) ** 2).mean(-1))) < 0.08
 
 

@@ -61,6 +61,15 @@ int main() {
             k.matmul(pool, {matrix, 1, x.data(), tokens, offsets, nullptr, round, product.data()});
             report("matmul", type, product);
         }
+        if (k.row_bytes(type, 1) == 0) {
+            Floats values(weights.begin(), weights.begin() + 256 * rows), push = noise(256 * 256);
+            for (float& value : push) value /= 64;
+            std::vector<int> column(256);
+            for (int i = 0; i < 256; i++) column[i] = (i ^ 24) % (k.row_bytes(type, 32) ? 32 : k.row_bytes(type, 128) ? 128 : 256);
+            Bytes blocks(rows * k.row_bytes(type, 256));
+            k.round_span(pool, {type, tables, values.data(), 256, rows, column.data(), importance.data(), push.data(), blocks.data()});
+            report("feedback", type, blocks);
+        }
         if (type == 2 || type == 8) k.cache_blocks(type, weights.data(), rows * columns, stored.data()), report("cache", type, stored);
         if (type == gs::F32 || type == gs::F16) {
             Floats mixed(tokens * 6 * 42);
@@ -71,6 +80,10 @@ int main() {
             report("scored attention", type, mixed);
         }
     }
+
+    Floats square(37 * 37), lower(37 * 37);
+    k.add_products(pool, {weights.data(), weights.data(), square.data(), 300, 37, 37, 37, 1, 37, 37, 1.0f, false}), report("products", 0, square);
+    k.factor_block(square.data(), 37, lower.data()), report("factor", 0, lower);
 
     const int64_t width = 3 * 38, picks[] = {4, 1, 0, 7};
     Floats out(tokens * width);

@@ -98,7 +98,9 @@ def test_the_brief_suite_reaches_every_kernel_and_tile(monkeypatch, backend):
     kernels = {
         line[7:].split(",")[0] for text in sources for line in text.splitlines() if line.startswith("KERNEL(")
     }
-    assert {kernel for _, kernel in launched} == kernels - ({"encode"} if backend == "metal" else set())
+    assert {kernel for _, kernel in launched} == kernels - (
+        {"encode", "feedback"} if backend == "metal" else set()
+    )
     tiles = {(p.threads // 2, p["TOKENS"]) for p, kernel in launched if kernel == "matmul"}
     assert tiles == set(programs.MATMUL_TILES[: 1 if backend == "metal" else None])
     tiles = {(p.threads // 32, p["STRIPS"]) for p, kernel in launched if kernel == "attention"}

@@ -134,6 +134,17 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
     assert "differently" not in caplog.text
 
 
+def test_error_feedback_and_a_budget_work_on_the_device(gpu, gguf_of, text, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("ggufsmith.pipeline.quantize.CONTEXT", 64)
+    options = {"bpw": 9, "effort": "best", "calibration": text, "text": text, "chunks": 1}
+    ours, expected = (
+        ggufsmith.quantize_model(gguf_of("odd"), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
+    )
+    assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
+    assert ours.validation.kld == pytest.approx(expected.validation.kld, rel=0.3)
+    assert "differently" not in caplog.text
+
+
 @pytest.mark.emulated
 def test_a_cuda_encoder_that_errs_does_not_reach_the_file(cuda, gguf_of, quantized, out, monkeypatch, caplog):
     break_kernels(monkeypatch, "(unsigned char)bytes[i]", "(unsigned char)(bytes[i] ^ (i == 9))")

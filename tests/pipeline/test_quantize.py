@@ -46,8 +46,9 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(checkpoint, imatrix_o
     assert str(text.parent.parent).encode() not in out.read_bytes()
 
 
+@pytest.mark.parametrize("effort", ["fast", "balanced", pytest.param("best", marks=pytest.mark.full)])
 def test_calibration_and_all_give_the_same_bytes_on_any_threads_and_instruction_set(
-    checkpoint, text, out, monkeypatch
+    checkpoint, text, out, monkeypatch, effort
 ):
     files = set()
     for threads, isa in enumerate([*instruction_sets(), instruction_sets()[-1]], 1):
@@ -59,6 +60,7 @@ def test_calibration_and_all_give_the_same_bytes_on_any_threads_and_instruction_
             chunks=1,
             validate=False,
             threads=threads,
+            effort=effort,
             force=True,
         )
         files.add(out.read_bytes())
@@ -137,7 +139,7 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
 def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][2].fill_(torch.inf))
-    monkeypatch.setattr("ggufsmith.pipeline.trial.measure_imatrix", None)
+    monkeypatch.setattr("ggufsmith.pipeline.trial.Walk", None)
     with pytest.raises(InputError, match=r"token_embd\.weight .* infinite"):
         quantize_model(folder, out, calibration=text, validate=False)
 

@@ -15,7 +15,10 @@ def every_program(limits, encoders):
         *map(programs.store, CACHE_TYPES),
     ]
     for type in TYPES.values():
-        found += [programs.dequantize(type)] + [programs.encode(type)] * (encoders and type.quantized)
+        found += [programs.dequantize(type)] + [
+            programs.encode(type),
+            programs.encode(type, feedback=True),
+        ] * (encoders and type.quantized)
         found += [
             programs.matvec(type, *choice) for choice in product((1, 4), sorted({False, type.quantized}))
         ]

@@ -179,6 +179,7 @@ def quantize_model(
             trial = Trial(session, source, wanted, CONTEXT, seed)
         if allocator:
             plan = allocator.plan(trial.costs(feedback=effort != "fast"))
+            importance = {} if calibrate else match_imatrix(plan, statistics)
         if recipe_path:
             write_recipe(plan, recipe_path)
 

@@ -5,7 +5,7 @@ from ggufsmith.formats.blocks import CACHE_TYPES, TYPES, BlockType
 from ggufsmith.kernels.suite.attention import OPTIONS, attention, store
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import small_ops
-from ggufsmith.kernels.suite.weights import dequant, encode, matmul
+from ggufsmith.kernels.suite.weights import dequant, encode, feedback, matmul
 
 HEAD_SIZES = (*((size, size) for size in (64, 80, 96, 112, 128, 256)), (576, 512))
 
@@ -16,7 +16,7 @@ def _width(type: BlockType, blocks: int) -> int:
 
 def applies(case: Case, backend: str) -> bool:
     """The CPU's encoders are the reference, and Metal has none."""
-    return case.op != "encode" or backend == "cuda"
+    return case.op not in ("encode", "feedback") or backend == "cuda"
 
 
 def brief() -> list[Case]:
@@ -40,6 +40,7 @@ def brief() -> list[Case]:
         *small_ops(9, 301),
         encode(t.Q4_K, 7, 512, weighted=True),
         encode(t.IQ2_S, 7, 512, weighted=True),
+        feedback(t.Q4_K, 5),
     ]
 
 
@@ -77,6 +78,7 @@ def thorough() -> list[Case]:
             for tokens, start in ((2, 600), (150, 70))
             for options in (*((option,) for option in OPTIONS), OPTIONS, ("window", "bidirectional"))
         ),
+        *(feedback(type, 35) for type in (t.Q4_0, t.IQ3_S)),
         *small_ops(1, 1),
         *small_ops(3, 5001),
         *(encode(type, 9, 256, weighted=type.id % 2 == 0) for type in TYPES.values() if type.quantized),
@@ -86,6 +88,7 @@ def thorough() -> list[Case]:
 def matrix() -> list[Case]:
     """Every type against every shape of matmul, and every cache against every head."""
     return [
+        *(feedback(type, 3) for type in TYPES.values() if type.quantized),
         *(
             matmul(type, tokens, rows, _width(type, 2), rounding=rounding)
             for type in TYPES.values()
