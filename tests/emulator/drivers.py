@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from emulator import compiling, tensors
+from ggufsmith.kernels import gradients
 from ggufsmith.kernels.gpu import cuda
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
@@ -151,6 +152,7 @@ def emulate_metal(monkeypatch):
 
 def emulate(monkeypatch, backend):
     """The device for "metal", "cuda" or, with a compute capability, "cuda75"."""
+    tensors.keep_in_backward(monkeypatch, gradients._Matmul)
     if backend == "metal":
         emulate_metal(monkeypatch)
         return MetalDevice()

@@ -18,6 +18,8 @@ class OnDevice(torch.Tensor):
         if any(type(x) is torch.Tensor and x.ndim for x in operands):
             raise RuntimeError(f"{name} was given tensors on two devices")
         result = super().__torch_function__(func, types, args, kwargs)
+        if func == torch.Tensor.grad.__get__ and result is not None:
+            return result.as_subclass(cls)
         if isinstance(result, cls):
             plain = result.as_subclass(torch.Tensor)
             if plain.dtype == torch.float64:
@@ -29,3 +31,19 @@ class OnDevice(torch.Tensor):
 
 def place(x):
     return x if isinstance(x, OnDevice) else x.clone().as_subclass(OnDevice)
+
+
+def keep_in_backward(monkeypatch, function):
+    """autograd hands a function plain gradients, and turns subclasses off while it runs."""
+    backward = function.backward
+
+    def on_device(context, gradient):
+        with torch._C._EnableTorchFunction():
+            return backward(context, gradient.as_subclass(OnDevice) if context.on_device else gradient)
+
+    def forward(context, x, *rest, original=function.forward):
+        context.on_device = isinstance(x, OnDevice)
+        return original(context, x, *rest)
+
+    monkeypatch.setattr(function, "forward", staticmethod(forward))
+    monkeypatch.setattr(function, "backward", staticmethod(on_device))

@@ -14,19 +14,23 @@ from ggufsmith.kernels.gpu.cuda import limits_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC comes for Linux")
 CAPABILITIES = sorted(SHARED)
+FEW_ENCODERS = "Q4_K", "IQ4_XS", "IQ2_S"
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=lambda capability: f"sm_{capability}")
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
 def test_nvrtc_compiles_every_variant(capability, part):
-    """The covering part gives each variant to one architecture, in turn. The rest gives it to the others."""
-    turn = CAPABILITIES.index(capability)
+    """The covering part gives each variant to one architecture, in turn, but few of the encoders."""
+
+    def covering(index, program):
+        slow = program.body in ("encode", "feedback") and dict(program.constants)["TYPE"] not in FEW_ENCODERS
+        return CAPABILITIES[index % len(CAPABILITIES)] == capability and not slow
+
     largest = every_program(limits_of(capability, SHARED[90], 1), encoders=True)
     chosen = [
         program
         for index, program in enumerate(largest)
-        if program.shared <= SHARED[capability]
-        and (index % len(CAPABILITIES) == turn) == (part == "covering")
+        if program.shared <= SHARED[capability] and covering(index, program) == (part == "covering")
     ]
     with ThreadPoolExecutor(thread_count(None)) as pool:
         results = pool.map(lambda program: compile_cuda(program.source("cuda"), capability), chosen)

@@ -75,7 +75,7 @@ def break_kernels(monkeypatch, right="- 8388736.0f", wrong="- 8388735.0f"):
         ("llama3", "Q4_K_M", {"activations": "float"}, 1e-3),
         ("granitemoe", "IQ4_XS", {}, 5e-3),
         ("odd", "Q5_0", {"activations": "float", "memory": 1}, 1e-3),
-        ("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3),
+        pytest.param("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3, marks=pytest.mark.full),
     ],
 )
 def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset, options, tolerance):

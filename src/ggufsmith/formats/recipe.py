@@ -70,9 +70,9 @@ def _from_toml(path: Path) -> Recipe:
         content = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}", example) from error
-    if (version := content.get("version", _VERSION)) != _VERSION:
+    if (version := str(content.get("version", _VERSION))) != str(_VERSION):
         raise UnsupportedError(
-            f"{path} is a recipe of version {version!r}, not {_VERSION}", "Upgrade ggufsmith."
+            f"{path} is a recipe of version {version}, not {_VERSION}", "Upgrade ggufsmith."
         )
     if unknown := [key for key in content if key not in _KEYS]:
         raise InputError(
@@ -88,4 +88,4 @@ def _from_toml(path: Path) -> Recipe:
             types[name] = block_type(str(value))
         except OptionError as error:
             raise InputError(f"{path}, {name}: {error}", error.hint) from error
-    return Recipe(path, types, str(content["preset"]) if "preset" in content else None)
+    return Recipe(path, types, str(content.get("preset", "")).strip() or None)

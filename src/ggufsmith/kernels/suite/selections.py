@@ -81,13 +81,14 @@ def thorough() -> list[Case]:
         *(feedback(type, 35) for type in (t.Q4_0, t.IQ3_S)),
         *small_ops(1, 1),
         *small_ops(3, 5001),
-        *(encode(type, 9, 256, weighted=type.id % 2 == 0) for type in TYPES.values() if type.quantized),
+        *(encode(type, 5, 256, weighted=False) for type in (t.Q6_K, t.IQ4_XS, t.IQ3_XXS, t.IQ1_M)),
     ]
 
 
 def matrix() -> list[Case]:
-    """Every type against every shape of matmul, and every cache against every head."""
+    """Every encoder, every type against every shape of matmul, and every cache against every head."""
     return [
+        *(encode(type, 9, 256, weighted=type.id % 2 == 0) for type in TYPES.values() if type.quantized),
         *(feedback(type, 3) for type in TYPES.values() if type.quantized),
         *(
             matmul(type, tokens, rows, _width(type, 2), rounding=rounding)
