@@ -40,6 +40,7 @@ class Bench:
         folder.mkdir(exist_ok=True)
 
     def ours(self, *arguments, env=None):
+        env = (env or os.environ) | {"GGUFSMITH_DEVICE": "cpu"}
         return timed(*GGUFSMITH, *arguments, "--threads", self.options.threads, "--json", env=env)
 
     @cached_property
