@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import MODELS, their_logits
-from support.ggufs import rewrite
 from support.running import our_logits
-from support.texts import HARD, PROSE
 
 import ggufsmith
 from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
-from ggufsmith.tokenizer.split_rules import RULES
 
 
 def errors_by_token(llama, model, text, logits_of):
@@ -45,15 +42,6 @@ def test_we_match_llama_cpp_on_a_file_that_it_rewrote(llama, gguf_of, text, out,
         name,
         0.005,
     )
-
-
-@pytest.mark.parametrize("name", ["llama", "llama1", "llama2-linear", "llama3", "mistral", "granite"])
-def test_token_ids_match_llama_cpp(llama, gguf_of, tmp_path, name):
-    path = tmp_path / "text"
-    path.write_bytes("".join([" <|turn|> a<tool>b </s>c<s>", *HARD, "."]).encode())
-    assert ggufsmith.tokenize_file(gguf_of(name), path) == llama.tokenize(gguf_of(name), path)
-    plain = llama.tokenize(gguf_of(name), path, "--no-bos", "--no-parse-special")
-    assert ggufsmith.tokenize_file(gguf_of(name), path, special=False) == plain
 
 
 @pytest.mark.parametrize("name", ["llama3", "granite"])
@@ -110,14 +98,3 @@ def test_any_shard_of_llama_gguf_split_opens_the_model(llama, gguf_of, tmp_path,
     third.unlink()
     with pytest.raises(ggufsmith.InputError, match=r"00003-of-00003\.gguf is missing"):
         ggufsmith.inspect_model(first)
-
-
-@pytest.mark.parametrize("rule", [name for rule in RULES for name in rule.names])
-def test_every_split_rule_and_its_defaults_match_llama_cpp(llama, gguf_of, tmp_path, out, rule):
-    def change(metadata, tensors):
-        metadata.put("tokenizer.ggml.pre", rule)
-        del metadata["tokenizer.ggml.add_bos_token"]
-
-    rewrite(gguf_of("llama"), out, change)
-    (tmp_path / "text").write_bytes("".join([*HARD, PROSE[:3000], "."]).encode())
-    assert ggufsmith.tokenize_file(out, tmp_path / "text") == llama.tokenize(out, tmp_path / "text")

@@ -1,10 +1,27 @@
 import json
+import logging
+import re
 import shutil
+import subprocess
+import sys
+import tracemalloc
 
 import pytest
+import sentencepiece
+import tiktoken
+from gguf import TokenType
 from support.checkpoints import edit_json
-from support.texts import HARD, PROSE
-from support.tokenizers import VOCABULARY, save_tokenizer
+from support.texts import HARD, PROSE, noise
+from support.tokenizers import (
+    KINDS,
+    LLAMA3,
+    QWEN2,
+    RULES,
+    VOCABULARY,
+    save_sentencepiece,
+    save_tokenizer,
+    tiktoken_ranks,
+)
 from transformers import AutoTokenizer
 
 from ggufsmith import InputError, UnsupportedError, tokenize_file
@@ -13,30 +30,30 @@ from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.huggingface import read_vocabulary
 
-RULES = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
 CHAT = [{"role": "user", "content": "Call <tool> now"}]
 
 
-def ours(folder, **options):
-    return Tokenizer(read_vocabulary(folder, {}, 0, **options).to_metadata())
+def ours(folder, config=None, **options):
+    return Tokenizer(read_vocabulary(folder, config or {}, 0, **options).to_metadata())
 
 
-@pytest.mark.parametrize("kind", [*RULES, "tokenizer.model", "tokenizer.json"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("tiktoken", "unigram")])
 def test_ids_match_transformers(tmp_path, kind, caplog):
     save_tokenizer(tmp_path, kind)
-    tokenizer, theirs = ours(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer, theirs = ours(tmp_path, {"model_type": kind}), AutoTokenizer.from_pretrained(tmp_path)
+    splits_at_marks = kind in ("tekken", "gpt-4o")
+    assert ("probe texts" in caplog.text) == splits_at_marks
     for text in [*HARD, "A" + PROSE[100_000:110_000]]:
-        if kind == "tekken" and "नमस्ते" in text:
-            assert "rule cuts some words" in caplog.text  # and interop/ holds us to llama.cpp's ids
-        else:
-            assert tokenizer.prefix + tokenizer.encode(text) == theirs.encode(text)
+        if ("नमस्ते" in text and splits_at_marks) or ("a" * 101 in text and kind == "wordpiece"):
+            continue  # llama.cpp differs, and test_against_llama_cpp.py holds us to its ids
+        assert tokenizer.prefix + tokenizer.encode(text) + tokenizer.suffix == theirs.encode(text)
     if kind in RULES:
         assert tokenizer.vocabulary.split_rule == kind
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
         assert encode_chat(tokenizer, CHAT, prompt_reply=True) == expected
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "falcon", "deepseek-coder"])
+@pytest.mark.parametrize("name", ["llama-spm", "falcon", "deepseek-coder", "bert-bge"])
 def test_llama_cpps_own_test_vocabularies(public_data, name):
     path = public_data / f"vocab/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(read_gguf(path).metadata)
@@ -113,3 +130,168 @@ def test_a_template_runs_in_a_sandbox(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with pytest.raises(InputError, match="unsafe"):
         encode_chat(ours(tmp_path), CHAT, prompt_reply=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "pattern"),
+    [
+        ("qwen.tiktoken", "qwen", QWEN2),
+        ("tiktoken.model", "qwen2", QWEN2),
+        ("tokenizer.model", "llama", LLAMA3),
+    ],
+    ids=["qwen", "qwen2", "llama"],
+)
+def test_a_tiktoken_file_gives_tiktokens_ids(tmp_path, caplog, name, model_type, pattern):
+    save_tokenizer(tmp_path, "tiktoken")
+    (tmp_path / "qwen.tiktoken").rename(tmp_path / name)
+    theirs = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=tiktoken_ranks(), special_tokens={})
+    text = "".join([*HARD, PROSE[100_000:110_000], noise(3000)])
+    assert ours(tmp_path, {"model_type": model_type}).encode(text) == theirs.encode(text)
+    assert not caplog.text
+
+
+def test_qwens_special_tokens_follow_its_ranks(tmp_path):
+    save_tokenizer(tmp_path, "tiktoken")
+    tokenizer, first = ours(tmp_path), len(tiktoken_ranks())
+    assert tokenizer.encode("<|im_end|><|extra_204|>", parse_control=True) == [first + 2, VOCABULARY - 1]
+    assert (tokenizer.prefix, tokenizer.stop_ids) == ([], {first})
+
+
+@pytest.mark.parametrize(("end", "message"), [(2000, "lacks a token for some bytes"), (-5, "line 816")])
+def test_a_tiktoken_file_cut_short_is_refused(tmp_path, end, message):
+    save_tokenizer(tmp_path, "tiktoken")
+    data = (tmp_path / "qwen.tiktoken").read_bytes()[:end]
+    (tmp_path / "qwen.tiktoken").write_bytes(data.rpartition(b"\n")[0] if end > 0 else data)
+    with pytest.raises(InputError, match=message):
+        ours(tmp_path)
+
+
+def test_unigram_gives_sentencepieces_ids(tmp_path, caplog):
+    save_tokenizer(tmp_path, "unigram")
+    theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    tokenizer, text = ours(tmp_path), "".join([*HARD, PROSE[100_000:103_000], " ﬁne cafe\u0301"])
+    assert tokenizer.vocabulary.model == "t5"
+    assert tokenizer.encode(text) == theirs.encode(text)
+    assert not caplog.text
+
+
+def test_unigram_that_spells_line_breaks_in_bytes_keeps_them_and_is_reported(tmp_path, caplog):
+    save_sentencepiece(tmp_path, "tokenizer.model", model_type="unigram", vocab_size=800)
+    tokenizer = ours(tmp_path)
+    assert tokenizer.vocabulary.tokens[tokenizer.encode("\n")[-1]] == "<0x0A>"
+    assert "probe texts" in caplog.text
+
+
+def test_a_sentencepiece_model_needs_none_of_its_custom_class(tmp_path, caplog):
+    save_sentencepiece(
+        tmp_path, "tokenizer.model", add_dummy_prefix=False, user_defined_symbols=("<h1>", "▁▁▁")
+    )
+    (tmp_path / "tokenization_own.py").write_text("raise SystemExit")
+    custom = {"AutoTokenizer": ["tokenization_own.Own", None]}
+    edit_json(tmp_path / "tokenizer_config.json", {"auto_map": custom, "add_bos_token": False})
+    theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    tokenizer, text = ours(tmp_path), "".join([*HARD, "a<h1>b"])
+    assert tokenizer.prefix + tokenizer.encode(text) == theirs.encode(text)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.parametrize("absent", ["vocab.txt", "tokenizer.json"])
+def test_wordpiece_comes_from_either_file_and_a_cased_one_is_reported(tmp_path, caplog, absent, lowercase):
+    save_tokenizer(tmp_path, "wordpiece")
+    edit_json(tmp_path / "tokenizer.json", lambda content: content["normalizer"].update(lowercase=lowercase))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lowercase}))
+    expected = AutoTokenizer.from_pretrained(tmp_path, tokenizer_type="bert").encode("defaults, [MASK] 中")
+    (tmp_path / absent).unlink()
+    tokenizer = ours(tmp_path, {"type_vocab_size": 3})
+    ids = tokenizer.encode("defaults, [MASK] 中", parse_control=True)
+    assert tokenizer.prefix + ids + tokenizer.suffix == expected
+    assert tokenizer.vocabulary.to_metadata()["tokenizer.ggml.token_type_count"].data == 3
+    assert ("the checkpoint has '[UNK]' (1), '[UNK]' (1) where llama.cpp has '▁h" in caplog.text) != lowercase
+
+
+def test_qwen2s_class_names_the_rule_of_a_vocab_json(tmp_path):
+    save_tokenizer(tmp_path, "qwen2")
+    AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    edit_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"})
+    text = HARD[1] + HARD[3]
+    assert ours(tmp_path).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+
+
+def test_added_spaces_and_nfc_as_in_pythia_give_only_a_note(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "ggufsmith")
+    save_tokenizer(tmp_path, "gpt-2")
+    edit_json(tmp_path / "tokenizer.json", {"normalizer": {"type": "NFC"}})
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    theirs.add_tokens([" " * count for count in range(24, 1, -1)])
+    theirs.save_pretrained(tmp_path)
+    assert ours(tmp_path).encode("".join(HARD)) == theirs.encode("".join(HARD))
+    assert [record.levelname for record in caplog.records if "NFC" in record.message] == ["INFO"]
+    assert "probe" not in caplog.text
+
+
+def test_gemmas_runs_of_spaces_print_as_spaces(tmp_path):
+    save_tokenizer(tmp_path, "gemma")
+    vocabulary = ours(tmp_path).vocabulary
+    assert vocabulary.types[vocabulary.tokens.index("▁▁▁")] == TokenType.NORMAL
+
+
+def test_gemma4s_markers_are_visible_to_a_chat_parser(tmp_path):
+    save_tokenizer(tmp_path, "gemma4")
+    vocabulary = ours(tmp_path, {"model_type": "gemma4_text"}).vocabulary
+    types = dict(zip(vocabulary.tokens, vocabulary.types, strict=True))
+    assert vocabulary.model == "gemma4"
+    assert (types["<|channel>"], types["<|turn>"]) == (TokenType.USER_DEFINED, TokenType.CONTROL)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "written"),
+    [
+        ("phi3", "Phi-3.5-mini", "Phi-3.5-mini"),
+        ("phi3", "tuned", "tuned Phi-3"),
+        ("dbrx", "phi3 14B", "phi 3 14B"),
+        ("dbrx", "phi-4", "phi-4"),
+    ],
+)
+def test_the_name_says_phi3_just_when_special_tokens_swallow_whitespace(tmp_path, kind, given, written):
+    save_tokenizer(tmp_path, kind)
+    metadata = read_vocabulary(tmp_path, {}, 0).to_metadata(given)
+    assert metadata["general.name"].data == written
+    spaced, tight = (Tokenizer(metadata).encode(f"<|end|>{gap}a", parse_control=True) for gap in ("\n ", ""))
+    assert (spaced == tight) == (kind == "phi3")
+
+
+def test_the_probe_reports_a_wrong_rule_with_its_first_piece(tmp_path, caplog):
+    save_tokenizer(tmp_path, "qwen2")
+    ours(tmp_path, split_rule="gpt-2")
+    (record,) = caplog.records
+    assert record.levelname == "WARNING"
+    assert re.search(r"""the checkpoint has "'c" \(\d+\).* where llama.cpp has "'" \(\d+\)""", record.message)
+
+
+def test_the_probe_reports_an_added_token_that_strips_spaces(tmp_path, caplog):
+    save_tokenizer(tmp_path, "gpt-2")
+    edit_json(tmp_path / "tokenizer.json", lambda content: content["added_tokens"][-1].update(lstrip=True))
+    ours(tmp_path)
+    assert "1 of 17 probe texts unlike the checkpoint: in 'one<tool>" in caplog.text
+
+
+def test_the_probe_imports_neither_torch_nor_transformers(tmp_path):
+    save_tokenizer(tmp_path, "qwen2")
+    code = "import ggufsmith, sys; ggufsmith.tokenize_file(*sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, tmp_path, tmp_path / "chat_template.jinja"]
+    modules = set(subprocess.check_output(command, text=True).split())
+    assert modules & {"tokenizers", "torch", "transformers"} == {"tokenizers"}
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "tokenizer.model"])
+def test_a_long_word_gives_the_same_ids_in_memory_of_its_size(tmp_path, kind):
+    save_tokenizer(tmp_path, kind)
+    tokenizer, word = ours(tmp_path), re.sub("[^a-z]", "", PROSE)[:30_000]
+    tracemalloc.start()
+    ids = tokenizer.encode(word)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert tokenizer.prefix + ids == AutoTokenizer.from_pretrained(tmp_path).encode(word)
+    assert peak < 100 * len(word)

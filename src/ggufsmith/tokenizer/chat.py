@@ -51,7 +51,8 @@ def encode_chat(
     vocabulary = tokenizer.vocabulary
     if "default" not in vocabulary.templates:
         raise InputError("the model has no chat template", "Give plain text instead of messages.")
-    names = {f"{name}_token": vocabulary.tokens[vocabulary.special_ids[name]] for name in ("bos", "eos")}
+    ids = vocabulary.special_ids
+    names = {f"{name}_token": vocabulary.tokens[ids[name]] for name in ("bos", "eos") if name in ids}
     try:
         template = _compile(vocabulary.templates["default"])
         text = template.render(messages=messages, add_generation_prompt=prompt_reply, **names)

@@ -1,50 +1,39 @@
 """A working tokenizer, made from GGUF metadata alone, so that it gives llama.cpp's ids."""
 
-import re
-from collections.abc import Container
-
-from gguf import TokenType
-
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.tokenizer.pieces import ByteLevel, SentencePiece
+from ggufsmith.tokenizer.pieces import MODELS
+from ggufsmith.tokenizer.special import SpecialTokens
 from ggufsmith.tokenizer.split_rules import split_rule
-from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, SENTENCEPIECE, Vocabulary
+from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, GEMMA4, SENTENCEPIECE, WORDPIECE, Vocabulary
 
 
 class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         self.vocabulary = vocabulary = Vocabulary.from_metadata(metadata)
-        if vocabulary.model not in (SENTENCEPIECE, BYTE_LEVEL):
+        model = vocabulary.model
+        if model not in MODELS:
             raise UnsupportedError(
-                f"the tokenizer model {vocabulary.model!r} is not supported",
-                "SentencePiece BPE and byte-level BPE are.",
+                f"the tokenizer model {model!r} is not supported", f"These are: {', '.join(MODELS)}."
             )
-        is_sentencepiece = vocabulary.model == SENTENCEPIECE
-        self._pieces = SentencePiece(vocabulary) if is_sentencepiece else ByteLevel(vocabulary)
+        self._encode, self._special = MODELS[model](vocabulary), SpecialTokens(vocabulary)
         add_bos = vocabulary.add_bos
         if add_bos is None:
-            add_bos = is_sentencepiece or split_rule(vocabulary.split_rule).whole_words
+            is_byte_level = model == BYTE_LEVEL
+            add_bos = (
+                split_rule(vocabulary.split_rule).whole_words if is_byte_level else model == SENTENCEPIECE
+            )
+        self.prefix = [vocabulary.special_id("bos")] if add_bos or model in (GEMMA4, WORDPIECE) else []
+        last = "seperator" if model == WORDPIECE else "eos"
+        self.suffix = [vocabulary.special_id(last)] if vocabulary.add_eos or model == WORDPIECE else []
         ids = vocabulary.special_ids
-        self.prefix = [ids["bos"]] if add_bos else []
-        self.suffix = [ids["eos"]] if vocabulary.add_eos else []
         self.stop_ids = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
-        self._literal = self._tokens_of({TokenType.USER_DEFINED})
-        self._control = self._tokens_of({TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN})
-
-    def _tokens_of(self, types: Container[int]) -> tuple[re.Pattern[str], dict[str, int]]:
-        pairs = enumerate(zip(self.vocabulary.tokens, self.vocabulary.types, strict=True))
-        ids = {token: index for index, (token, type) in pairs if type in types and token}
-        longest_first = sorted(ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})"), ids
 
     def encode(self, text: str, *, parse_control: bool = False) -> list[int]:
         """Without BOS or EOS. The spelling of a control token is plain text unless `parse_control`."""
-        pattern, special = self._control if parse_control else self._literal
         ids = []
-        for index, part in enumerate(pattern.split(text)):
-            if part:
-                ids += [special[part]] if index % 2 else self._pieces(part)
+        for part in self._special.split(text, parse_control):
+            ids += [part] if isinstance(part, int) else self._encode(part)
         return ids
 
     def with_prefix(self, ids: list[int]) -> list[int]:

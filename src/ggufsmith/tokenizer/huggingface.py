@@ -10,13 +10,22 @@ from gguf import TokenType
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import read_json, read_text
 from ggufsmith.tokenizer import split_rules
-from ggufsmith.tokenizer.files import StoredTokenizer, read_stored_tokenizer
-from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, SENTENCEPIECE, SPACE, Vocabulary, refuse_duplicates
+from ggufsmith.tokenizer.files import READERS, read_stored_tokenizer
+from ggufsmith.tokenizer.probe import report_differences
+from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer, spelling
+from ggufsmith.tokenizer.vocabulary import (
+    BYTE_LEVEL,
+    GEMMA4,
+    PHI3_KEEP_SPACE,
+    SPACE,
+    UNIGRAM,
+    WORDPIECE,
+    Vocabulary,
+    refuse_duplicates,
+)
 
 TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
+    *READERS,
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -37,67 +46,88 @@ _SPECIAL = {
     "mask": "mask",
 }
 _PADDING_SCORE = -10000.0
+# llama.cpp's chat parser must see these, and control tokens are hidden from it.
+_GEMMA4_MARKERS = {'<|"|>'} | {
+    marker for name in ("channel", "tool_call", "tool_response") for marker in (f"<|{name}>", f"<{name}|>")
+}
+_GLM_STOPS = {"eot": "<|user|>", "eom": "<|observation|>"}
+
+_Record = tuple[int, Mapping[str, Any]]
 
 
 def read_vocabulary(
     folder: Path, config: Mapping[str, Any], rows: int, split_rule: str | None = None
 ) -> Vocabulary:
-    """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused."""
+    """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. Warns
+    if llama.cpp will give other ids than the checkpoint's tokenizer."""
     try:
-        return _assemble(folder, config, rows, split_rule)
+        stored, options = _read_stored(folder, str(config.get("model_type")), split_rule)
+        vocabulary = _assemble(folder, stored, options, config, rows)
     except (KeyError, TypeError, ValueError, AttributeError, StopIteration) as error:
         raise InputError(
             f"the tokenizer files in {folder} are malformed ({type(error).__name__}: {error})",
             "Save the tokenizer again with transformers.",
         ) from error
+    report_differences(stored, vocabulary)
+    return vocabulary
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _spelling(token: Any) -> Any:
-    return token["content"] if isinstance(token, dict) else token
-
-
-def _assemble(folder: Path, config: Mapping[str, Any], rows: int, split_rule: str | None) -> Vocabulary:
-    stored = read_stored_tokenizer(folder)
+def _read_stored(
+    folder: Path, model_type: str, split_rule: str | None
+) -> tuple[StoredTokenizer, dict[str, Any]]:
     options = _optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in options:
         options |= _optional_json(folder / "special_tokens_map.json")
+    stored = read_stored_tokenizer(folder, Context(options, model_type, split_rule))
+    stored.keep_line_breaks()
     if split_rule is not None and stored.model == BYTE_LEVEL:
         split_rules.split_rule(split_rule)
         stored.split_rule = split_rule
+    return stored, options | {
+        key: value for key, value in stored.defaults.items() if options.get(key) is None
+    }
+
+
+def _assemble(
+    folder: Path, stored: StoredTokenizer, options: Mapping[str, Any], config: Mapping[str, Any], rows: int
+) -> Vocabulary:
     if stored.split_rule is None:
         raise UnsupportedError(
             f"{folder / 'tokenizer.json'} splits text by a rule that is not one of llama.cpp's",
             "To accept other tokens for some texts, name the nearest with --split-rule: "
             + ", ".join(rule.names[0] for rule in split_rules.RULES),
         )
-
-    _add_tokens(stored, folder, options)
+    records = _added_records(stored, folder, options)
+    _add_tokens(stored, records, options)
     ids = {token: index for index, token in stored.tokens.items()}
+    if stored.model == WORDPIECE:
+        _mark_word_starts(stored)
     count = max(rows, max(stored.tokens) + 1)
     tokens = [stored.tokens.get(index, f"[PAD{index}]") for index in range(count)]
     refuse_duplicates(tokens)
     special = _special_ids(ids, count, options, config, _optional_json(folder / "generation_config.json"))
 
-    if stored.around is None:
-        add_bos = options.get("add_bos_token", stored.model == SENTENCEPIECE)
-        add_eos = options.get("add_eos_token", False)
-        stored.add_space_prefix &= options.get("add_prefix_space") is not False
-    else:
-        for name, side in zip(("bos", "eos"), stored.around, strict=True):
-            if len(side) > 1:
-                raise UnsupportedError(
-                    f"{folder / 'tokenizer.json'} adds {len(side)} tokens as {name.upper()}",
-                    "A GGUF can add one.",
-                )
-            if side:
-                special[name] = side[0]
-        add_bos, add_eos = stored.around
+    add_bos, add_eos = stored.around or (options.get("add_bos_token"), options.get("add_eos_token"))
+    for name, side in zip(("bos", "eos"), stored.around or (), strict=False):
+        if len(side) > 1:
+            raise UnsupportedError(
+                f"{folder / 'tokenizer.json'} adds {len(side)} tokens as {name.upper()}",
+                "A GGUF can add one.",
+            )
+        if side:
+            special[name] = side[0]
     if stored.model == BYTE_LEVEL and "eos" in special:
         special.setdefault("bos", special["eos"])  # else llama.cpp takes token 11, whatever that is
+    if stored.model == UNIGRAM:
+        special["unknown"] = next(index for index, type in stored.types.items() if type == TokenType.UNKNOWN)
+    if stored.model == WORDPIECE:  # llama.cpp puts its BOS before every text, and its separator after
+        special["bos"] = special["bos"] if stored.around and add_bos else ids[spelling(options["cls_token"])]
+        special["seperator"] = special["eos" if stored.around and add_eos else "seperator"]
+        add_bos, add_eos = True, False
 
     return Vocabulary(
         model=stored.model,
@@ -110,39 +140,60 @@ def _assemble(folder: Path, config: Mapping[str, Any], rows: int, split_rule: st
         merges=stored.merges,
         split_rule=stored.split_rule,
         special_ids=special,
-        add_bos=bool(add_bos),
+        add_bos=bool(add_bos) or stored.model == GEMMA4,
         add_eos=bool(add_eos),
         add_space_prefix=stored.add_space_prefix,
         templates=_templates(folder, options),
+        strips_after_special=ids.keys() >= {*PHI3_KEEP_SPACE, "</s>"}
+        and any(record.get("rstrip") and record["content"].startswith("<|") for _, record in records),
+        squeeze_spaces=stored.squeeze_spaces,
+        charsmap=stored.charsmap,
+        segments=int(config.get("type_vocab_size", 2 if stored.model == WORDPIECE else 0)),
     )
 
 
-def _add_tokens(stored: StoredTokenizer, folder: Path, options: Mapping[str, Any]) -> None:
-    """Lays the added tokens over the base vocabulary. One that any file calls special is a control."""
-    records = [
+def _added_records(stored: StoredTokenizer, folder: Path, options: Mapping[str, Any]) -> list[_Record]:
+    records: list[_Record] = [
         (index, {"content": token}) for token, index in _optional_json(folder / "added_tokens.json").items()
     ]
     records += [(int(index), record) for index, record in options.get("added_tokens_decoder", {}).items()]
-    records += [(index, dict(record)) for index, record in stored.added.items()]
-    named = [options.get(f"{name}_token") for name in _SPECIAL.values()]
+    return records + list(stored.added.items())
+
+
+def _add_tokens(stored: StoredTokenizer, records: list[_Record], options: Mapping[str, Any]) -> None:
+    """Lays the added tokens over the base vocabulary. One that any file calls special is a control."""
+    named = [options.get(f"{name}_token") for name in (*_SPECIAL.values(), "cls")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = options.get(key) or []
         named += extra.values() if isinstance(extra, dict) else extra
-    special = set(map(_spelling, named)) | {
+    special = set(map(spelling, named)) | {
         record["content"] for _, record in records if record.get("special")
     }
     added = {index: token for index, token in stored.tokens.items() if token in special}
     added |= {index: record["content"] for index, record in records}
     for index, token in added.items():
-        is_control = token in special or re.fullmatch(r"<[|｜].*[|｜]>", token)
+        is_control = token in special or bool(re.fullmatch(r"<[|｜].*[|｜]>", token))
+        if stored.model == GEMMA4 and token in _GEMMA4_MARKERS:
+            is_control = False
         is_new = stored.tokens.get(index) != token
-        stored.tokens[index] = (
-            token.replace(SPACE, " ")
-            if is_new and not is_control and stored.model == SENTENCEPIECE
-            else token
-        )
+        if SPACE in token and not is_control and stored.model not in (BYTE_LEVEL, WORDPIECE):
+            # llama.cpp prints a user-defined token as it is spelled, so none may hold this mark.
+            if not is_new and stored.scores[index] > NEVER_MERGED:
+                continue
+            token = token.replace(SPACE, " ")
+        stored.tokens[index] = token
         if is_new or stored.types.get(index) not in (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL):
             stored.types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+
+
+def _mark_word_starts(stored: StoredTokenizer) -> None:
+    """WordPiece marks the pieces that continue a word, and GGUF those that start one."""
+    continuations = {token[2:] for token in stored.tokens.values() if token.startswith("##")}
+    for index, token in stored.tokens.items():
+        if stored.types.get(index) == TokenType.USER_DEFINED and token in continuations:
+            del stored.types[index]
+        if index not in stored.types:
+            stored.tokens[index] = token[2:] if token.startswith("##") and token[2:] else SPACE + token
 
 
 def _special_ids(
@@ -162,14 +213,17 @@ def _special_ids(
 
     special = {}
     for ours, theirs in _SPECIAL.items():
-        spelled = _spelling(options.get(f"{theirs}_token"))
+        spelled = spelling(options.get(f"{theirs}_token"))
         if candidates := [ids[spelled]] if spelled in ids else listed(config, theirs):
             special[ours] = candidates[0]
     # A chat model's other stop tokens. Those that end a turn are listed last.
     stops = [
         token for token in listed(generation, "eos") or listed(config, "eos") if token != special.get("eos")
     ]
-    return special | dict(zip(("eot", "eom"), reversed(stops), strict=False))
+    special |= zip(("eot", "eom"), reversed(stops), strict=False)
+    if str(config.get("model_type")).startswith("glm4"):
+        special |= {name: ids[token] for name, token in _GLM_STOPS.items() if token in ids}
+    return special
 
 
 def _templates(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:

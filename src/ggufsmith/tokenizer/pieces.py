@@ -1,88 +1,183 @@
-"""The two ways of cutting plain text into tokens, as llama.cpp does them."""
+"""The ways of cutting plain text into tokens, one for each of llama.cpp's tokenizer models."""
 
-import heapq
-from collections.abc import Iterator
-from functools import lru_cache
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import pairwise
+
+import numpy as np
+from gguf import TokenType
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.waiting import interruptibly
-from ggufsmith.tokenizer.split_rules import split_rule
-from ggufsmith.tokenizer.vocabulary import SPACE, Vocabulary
+from ggufsmith.tokenizer.charsmap import CharsMap
+from ggufsmith.tokenizer.merging import ByWord, merged
+from ggufsmith.tokenizer.split_rules import isolating, split_rule
+from ggufsmith.tokenizer.vocabulary import (
+    BYTE_LEVEL,
+    BYTE_TOKENS,
+    GEMMA4,
+    SENTENCEPIECE,
+    SPACE,
+    UNIGRAM,
+    WORDPIECE,
+    Vocabulary,
+    in_byte_alphabet,
+)
 
-_LONG_TEXT = 100_000
+Encode = Callable[[str], list[int]]
 
-
-class ByteLevel:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        from tokenizers import Regex, Tokenizer, models, pre_tokenizers
-
-        rule = split_rule(vocabulary.split_rule)
-        ids = {token: index for index, token in enumerate(vocabulary.tokens)}
-        pairs = (merge.partition(" ")[::2] for merge in vocabulary.merges)
-        merges = [
-            (left, right) for left, right in pairs if left in ids and right in ids and left + right in ids
-        ]
-        self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
-        splits = [
-            pre_tokenizers.Split(Regex(pattern), "isolated")
-            for pattern in rule.approximation or rule.patterns
-        ]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-
-    def __call__(self, text: str) -> list[int]:
-        def encode() -> list[int]:  # the batch form releases the GIL
-            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-
-        return interruptibly(encode) if len(text) > _LONG_TEXT else encode()
+_IDEOGRAPH = (
+    "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f"
+    "\U0002b920-\U0002ceaf\U0002f800-\U0002fa1f]"
+)
 
 
-class SentencePiece:
-    """Joins the neighbours that make the best-scored token, leftmost first, until none make one."""
+def _places(items: Sequence[str]) -> dict[str, int]:
+    """The first index of each item."""
+    return dict(zip(reversed(items), reversed(range(len(items))), strict=True))
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._ids = {token: index for index, token in enumerate(vocabulary.tokens)}
-        self._joinable = {pair for token in vocabulary.tokens for pair in pairwise(token)}
-        self._cached = lru_cache(1 << 16)(self._encode_run)
 
-    def __call__(self, text: str) -> list[int]:
-        text = (" " * self._vocabulary.add_space_prefix + text).replace(" ", SPACE)
-        # No merge crosses two characters that no token has side by side.
-        cuts = (index for index, pair in enumerate(pairwise(text), 1) if pair not in self._joinable)
-        return [
-            token
-            for start, stop in pairwise([0, *cuts, len(text)])
-            for token in self._cached(text[start:stop])
-        ]
+def _by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
+    words = ByWord(encode)
+    return lambda text: words(split(text))
 
-    def _encode_run(self, text: str) -> list[int]:
-        ends = list(range(1, len(text) + 1))  # of the piece that starts here; 0 once it is absorbed
-        before = list(range(-1, len(text)))
-        queue: list[tuple[float, int, int, int]] = []
 
-        def offer(left: int) -> None:
-            if left >= 0 and (right := ends[left]) < len(text):
-                token = self._ids.get(text[left : ends[right]])
-                if token is not None:
-                    heapq.heappush(queue, (-self._vocabulary.scores[token], left, right, ends[right]))
+def by_patterns(patterns: Sequence[str], encode: Encode) -> Encode:
+    for pattern in reversed(patterns):
+        encode = _by_words(isolating(pattern), encode)
+    return encode
 
-        for start in range(len(text)):
-            offer(start)
-        while queue:
-            _, left, right, end = heapq.heappop(queue)
-            if ends[left] == right and ends[right] == end:
-                ends[left], ends[right], before[end] = end, 0, left
-                offer(before[left])
-                offer(left)
-        return [token for start, end in enumerate(ends) if end for token in self._spell(text[start:end])]
 
-    def _spell(self, piece: str) -> Iterator[int]:
-        for token in [piece] if piece in self._ids else [f"<0x{byte:02X}>" for byte in piece.encode()]:
-            if token not in self._ids:
-                raise InputError(
-                    f"the tokenizer has no token and no byte tokens for {piece!r}",
-                    "llama.cpp fails on such text too. Remove that character.",
-                )
-            yield self._ids[token]
+def _by_spaces(tokens: Sequence[str], encode: Encode) -> Encode:
+    """Cuts before each space that no merge can cross, since no token has it after that character."""
+    spanning = (token for token in tokens if SPACE in token[1:])
+    joined = {left for token in spanning for left, right in pairwise(token) if right == SPACE}
+    return _by_words(re.compile(f"(?<![{SPACE}{re.escape(''.join(joined))}])(?={SPACE})").split, encode)
+
+
+def _byte_level(vocabulary: Vocabulary) -> Encode:
+    rule = split_rule(vocabulary.split_rule)
+    ids, ranks = _places(vocabulary.tokens), _places(vocabulary.merges)
+
+    def encode(word: str) -> list[int]:
+        word = in_byte_alphabet(word.encode())
+        if rule.whole_words and word in ids:
+            return [ids[word]]
+        pieces = merged(word, ranks, " ")
+        tokens = (token for piece in pieces for token in ([piece] if piece in ids else _ascii(piece)))
+        return [ids[token] for token in tokens if token in ids]
+
+    return by_patterns(rule.approximation or rule.patterns, encode)
+
+
+def _ascii(piece: str) -> Iterable[str]:
+    return filter(str.isascii, piece)
+
+
+def _with_bytes(pieces: Iterable[str], ids: dict[str, int]) -> list[int]:
+    found = []
+    for piece in pieces:
+        if piece in ids:
+            found.append(ids[piece])
+            continue
+        try:
+            found += [ids[BYTE_TOKENS[byte]] for byte in piece.encode()]
+        except KeyError:
+            raise InputError(
+                f"the tokenizer has no token and no byte tokens for {piece!r}",
+                "llama.cpp cannot encode such text either. Remove that character.",
+            ) from None
+    return found
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Encode:
+    ids = _places(vocabulary.tokens)
+    order = np.unique(-np.array(vocabulary.scores, np.float32), return_inverse=True)[1]
+    ranks = dict(zip(vocabulary.tokens, order.tolist(), strict=True))
+    encode = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks), ids))
+    return lambda text: encode((" " * vocabulary.add_space_prefix + text).replace(" ", SPACE))
+
+
+def _gemma4(vocabulary: Vocabulary) -> Encode:
+    ids, ranks = _places(vocabulary.tokens), _places(vocabulary.merges)
+    words = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks, " "), ids))
+    lines = _by_words(
+        re.compile("(\n+)").split, lambda run: [ids[run]] if run[0] == "\n" and run in ids else words(run)
+    )
+    return lambda text: lines(text.replace(" ", SPACE))
+
+
+@cache
+def _folded(character: str) -> str:
+    """Without case and accents, and between spaces if it is a word of its own."""
+    character = unicodedata.normalize("NFD", character)[0]
+    category = unicodedata.category(character)
+    if category[0] == "Z" or character in "\t\n\v\f\r\x85":
+        return " "
+    if category in ("Cc", "Cf", "Co", "Cs") or character == "\ufffd":
+        return ""
+    if category[0] == "P" or character in string.punctuation or re.match(_IDEOGRAPH, character):
+        return f" {character} "
+    return character.lower()
+
+
+def _wordpiece(vocabulary: Vocabulary) -> Encode:
+    ids, longest = _places(vocabulary.tokens), max(map(len, vocabulary.tokens))
+    unknown = vocabulary.special_id("unknown")
+
+    def longest_first(word: str) -> list[int]:
+        word, found, start = SPACE + word, [], 0
+        while start < len(word):
+            piece = word[start : start + longest]
+            while piece not in ids and piece:
+                piece = piece[:-1]
+            if not piece:
+                return [unknown]
+            found.append(ids[piece])
+            start += len(piece)
+        return found
+
+    words = ByWord(longest_first)
+
+    def encode(run: str) -> list[int]:
+        if run.isascii() and run.isalnum():
+            return words[run.lower()]
+        return words("".join(map(_folded, run)).split(" "))
+
+    return _by_words(lambda text: text.split(" "), encode)
+
+
+def _unigram(vocabulary: Vocabulary) -> Encode:
+    from tokenizers import Tokenizer, models
+
+    # A token that plain text never gives is spelled with a space, which no text has by then.
+    entries = enumerate(zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True))
+    pieces = [
+        (token, score) if type == TokenType.NORMAL else (f" {index}", 0.0)
+        for index, (token, type, score) in entries
+    ]
+    model = Tokenizer(models.Unigram(pieces, vocabulary.special_id("unknown"), False))
+    normalize = CharsMap(vocabulary.charsmap) if vocabulary.charsmap else str
+
+    def encode(text: str) -> list[int]:
+        text = normalize(text)
+        if vocabulary.squeeze_spaces:
+            text = "".join(f" {word}" for word in text.split(" ") if word)
+        elif vocabulary.add_space_prefix and text.strip(" "):
+            text = " " + text
+        batch = [text.replace(" ", SPACE)]  # the batch form releases the GIL
+        return list(interruptibly(lambda: model.encode_batch_fast(batch, add_special_tokens=False))[0].ids)
+
+    return encode
+
+
+MODELS = {
+    SENTENCEPIECE: _sentencepiece,
+    BYTE_LEVEL: _byte_level,
+    GEMMA4: _gemma4,
+    WORDPIECE: _wordpiece,
+    UNIGRAM: _unigram,
+}

@@ -1,5 +1,6 @@
 """A tokenizer as GGUF metadata holds it."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,40 @@ from ggufsmith.formats.metadata import Kind, Metadata, Value
 
 SENTENCEPIECE = "llama"
 BYTE_LEVEL = "gpt2"
+GEMMA4 = "gemma4"
+WORDPIECE = "bert"
+UNIGRAM = "t5"
+
 SPACE = "▁"
+BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+
+# In a model whose name matches, llama.cpp's special tokens swallow the whitespace after them, all but
+# the three. It refuses to load such a model without those and </s>.
+PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE | re.ASCII)
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL_NAMES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")  # sic
-_DEFAULT_IDS = {SENTENCEPIECE: {"bos": 1, "eos": 2, "unknown": 0}, BYTE_LEVEL: {"bos": 11, "eos": 11}}
+_DEFAULT_IDS = {
+    SENTENCEPIECE: {"bos": 1, "eos": 2, "unknown": 0},
+    BYTE_LEVEL: {"bos": 11, "eos": 11},
+    WORDPIECE: {"bos": 101, "seperator": 102, "unknown": 100},
+    UNIGRAM: {"eos": 1, "unknown": 2},
+}
+_INVISIBLE = {byte: 256 + place for place, byte in enumerate([*range(33), *range(127, 161), 173])}
+
+
+def in_byte_alphabet(data: bytes) -> str:
+    """As byte-level BPE spells it: one visible character for each byte."""
+    return data.decode("latin-1").translate(_INVISIBLE)
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`scores` order SentencePiece's merges. `merges` and `split_rule` belong to byte-level BPE."""
+    """`scores` belong to SentencePiece and Unigram, `merges` to the other kinds of BPE, `split_rule` to
+    the byte-level one, and `squeeze_spaces` and `charsmap` to Unigram. `segments` is the number of an
+    encoder's token types."""
 
     model: str
     tokens: Sequence[str]
@@ -34,17 +58,44 @@ class Vocabulary:
     add_eos: bool
     add_space_prefix: bool
     templates: Mapping[str, str]
+    strips_after_special: bool = False
+    squeeze_spaces: bool = False
+    charsmap: bytes = b""
+    segments: int = 0
 
-    def to_metadata(self) -> Metadata:
+    def special_id(self, name: str) -> int:
+        if self.special_ids.get(name, len(self.tokens)) >= len(self.tokens):
+            raise InputError(
+                f"the tokenizer needs a {name} token, and names none",
+                "Name it in tokenizer_config.json, and convert the model again.",
+            )
+        return self.special_ids[name]
+
+    def fitting_name(self, name: str) -> str:
+        """The nearest `general.name` under which llama.cpp treats whitespace as this tokenizer does."""
+        if not self.strips_after_special:
+            return _PHI3_NAME.sub(r"\1 3", name)
+        return name if _PHI3_NAME.search(name) else f"{name} Phi-3".lstrip()
+
+    def to_metadata(self, model_name: str = "") -> Metadata:
         metadata = Metadata()
+        if model_name := self.fitting_name(model_name):
+            metadata.put("general.name", model_name)
         metadata.put(_KEY + "model", self.model)
-        metadata.put(_KEY + "pre", self.split_rule)
+        if self.model != GEMMA4:
+            metadata.put(_KEY + "pre", self.split_rule)
         metadata[_KEY + "tokens"] = Value(Kind.STRING, list(self.tokens))
         metadata[_KEY + "token_type"] = Value(Kind.INT32, [int(type) for type in self.types])
-        if self.model == SENTENCEPIECE:
+        if self.model in (SENTENCEPIECE, UNIGRAM):
             metadata[_KEY + "scores"] = Value(Kind.FLOAT32, list(self.scores))
-        else:
+        elif self.model != WORDPIECE:
             metadata[_KEY + "merges"] = Value(Kind.STRING, list(self.merges))
+        if self.model == UNIGRAM:
+            metadata.put(_KEY + "remove_extra_whitespaces", self.squeeze_spaces)
+            if self.charsmap:
+                metadata[_KEY + "precompiled_charsmap"] = Value(Kind.UINT8, list(self.charsmap))
+        if self.segments:
+            metadata.put(_KEY + "token_type_count", self.segments)
         for name, token in self.special_ids.items():
             metadata.put(f"{_KEY}{name}_token_id", token)
         metadata.put(_KEY + "add_bos_token", bool(self.add_bos))
@@ -79,13 +130,17 @@ class Vocabulary:
             tokens=tokens,
             types=types,
             scores=scores,
-            merges=metadata.read(_KEY + "merges", list) if model == BYTE_LEVEL else [],
+            merges=metadata.read(_KEY + "merges", list) if model in (BYTE_LEVEL, GEMMA4) else [],
             split_rule=metadata.read(_KEY + "pre", str, "") or "default",
             special_ids=ids,
             add_bos=metadata.find(_KEY + "add_bos_token", bool),
-            add_eos=metadata.read(_KEY + "add_eos_token", bool, False),
+            add_eos=metadata.read(_KEY + "add_eos_token", bool, model == UNIGRAM),
             add_space_prefix=metadata.read(_KEY + "add_space_prefix", bool, model == SENTENCEPIECE),
             templates={"default": template} if template else {},
+            strips_after_special=bool(_PHI3_NAME.search(metadata.read("general.name", str, ""))),
+            squeeze_spaces=metadata.read(_KEY + "remove_extra_whitespaces", bool, False),
+            charsmap=bytes(byte % 256 for byte in metadata.read(_KEY + "precompiled_charsmap", list, [])),
+            segments=metadata.read(_KEY + "token_type_count", int, 0),
         )
 
 

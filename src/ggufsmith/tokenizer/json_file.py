@@ -1,0 +1,146 @@
+"""tokenizer.json."""
+
+import base64
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.inputs import read_json
+from ggufsmith.base.progress import log
+from ggufsmith.tokenizer.split_rules import recognise, steps
+from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer
+from ggufsmith.tokenizer.vocabulary import (
+    BYTE_LEVEL,
+    BYTE_TOKENS,
+    GEMMA4,
+    SENTENCEPIECE,
+    SPACE,
+    UNIGRAM,
+    WORDPIECE,
+)
+
+BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
+
+
+def library_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
+    def original() -> Callable[[str], list[int]]:
+        from tokenizers import Tokenizer
+
+        return library_encoder(Tokenizer.from_file(str(path)))
+
+    content = read_json(path)
+    model = content["model"]
+    vocab = model["vocab"]
+    ids = vocab if isinstance(vocab, dict) else {token: index for index, (token, _) in enumerate(vocab)}
+    preparation = steps(content.get("normalizer")) + steps(content.get("pre_tokenizer"))
+    stored = StoredTokenizer(
+        model=_model(path, model, preparation, context.model_type),
+        tokens={index: token for token, index in ids.items()},
+        original=original,
+        added={token["id"]: token for token in content.get("added_tokens", [])},
+        around=_added_around(content.get("post_processor")),
+    )
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    if stored.model in (BYTE_LEVEL, GEMMA4):
+        stored.merges = [merge for merge in map(" ".join, pairs) if merge.count(" ") == 1]
+    if stored.model == BYTE_LEVEL:
+        rule = recognise(content["pre_tokenizer"], whole_words := bool(model.get("ignore_merges")))
+        if rule and rule.whole_words != whole_words:
+            log.warning(
+                f"llama.cpp's {rule.names[0]} rule cuts some words that are tokens unlike {path.name}"
+            )
+        stored.split_rule = rule.names[0] if rule else None
+        preparation = steps(content.get("normalizer"))
+    elif stored.model == WORDPIECE:
+        stored.defaults = BERT_TOKENS | {"unk_token": model["unk_token"]}
+    else:
+        stored.types = {ids[name]: TokenType.BYTE for name in BYTE_TOKENS if name in ids}
+        if (unknown := model.get("unk_id", ids.get(model.get("unk_token")))) is not None:
+            stored.types[unknown] = TokenType.UNKNOWN
+        if stored.model == UNIGRAM:
+            stored.scores = {index: float(score) for index, (_, score) in enumerate(vocab)}
+        else:
+            # SentencePiece merges by score, so a token scores by the rank of the first merge that makes it.
+            stored.scores = dict.fromkeys(stored.tokens, NEVER_MERGED)
+            for rank, (left, right) in reversed(list(enumerate(pairs))):
+                stored.scores[ids[left + right]] = -float(rank)
+    for step in preparation:
+        _prepare(stored, step, path)
+    return stored
+
+
+def _model(path: Path, model: dict[str, Any], preparation: list[dict[str, Any]], model_type: str) -> str:
+    """Older files do not name their type."""
+    by_shape = "BPE" if "merges" in model else "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
+    match model.get("type", by_shape):
+        case "BPE" if any(step["type"] == "ByteLevel" for step in preparation):
+            return BYTE_LEVEL
+        case "BPE" if model.get("byte_fallback"):
+            return GEMMA4 if model_type.startswith("gemma4") else SENTENCEPIECE
+        case "BPE":
+            raise UnsupportedError(
+                f"{path} is neither byte-level nor has byte fallback", "llama.cpp needs one of them."
+            )
+        case "WordPiece":
+            return WORDPIECE
+        case "Unigram":
+            return UNIGRAM
+        case kind:
+            raise UnsupportedError(
+                f"{path} holds a {kind} tokenizer", "BPE, WordPiece and Unigram tokenizers are supported."
+            )
+
+
+def _prepare(stored: StoredTokenizer, step: dict[str, Any], path: Path) -> None:
+    """Records what a step does to a text. Refuses one that llama.cpp would not apply."""
+    marks_spaces, is_unigram = stored.model in (SENTENCEPIECE, GEMMA4, UNIGRAM), stored.model == UNIGRAM
+    match step:
+        case {"type": "NFC" | "NFKC"}:
+            log.info(f"llama.cpp does not apply {path.name}'s {step['type']}, so it needs text in that form")
+        case {"type": "Metaspace"} if marks_spaces:
+            adds = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
+            stored.add_space_prefix |= bool(adds)
+        case {"type": "Prepend", "prepend": prefix} if marks_spaces and prefix == SPACE:
+            stored.add_space_prefix = True
+        case {"type": "Replace", "pattern": {"String": " "}, "content": new} if marks_spaces and new == SPACE:
+            pass
+        case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:
+            pass  # Gemma's, which comes after every space has been replaced
+        case {"type": "Precompiled", "precompiled_charsmap": charsmap} if is_unigram:
+            stored.charsmap = base64.b64decode(charsmap or "")
+        case {"type": "WhitespaceSplit" | "Strip"} | {"pattern": {"Regex": " {2,}"}} if is_unigram:
+            stored.squeeze_spaces = True
+        case {"type": "BertNormalizer" | "BertPreTokenizer" | "NFD" | "Lowercase" | "StripAccents"} if (
+            stored.model == WORDPIECE
+        ):
+            pass
+        case _:
+            raise UnsupportedError(
+                f"{path} prepares text with a {step['type']} step that llama.cpp lacks",
+                "A GGUF of this model would be given other tokens than it was trained on.",
+            )
+
+
+def _added_around(post_processor: Any) -> tuple[list[int], list[int]]:
+    before: list[int] = []
+    after: list[int] = []
+    for step in steps(post_processor):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            before.append(step["cls"][1])
+            after.append(step["sep"][1])
+        side = before
+        for item in step.get("single", []):
+            if "Sequence" in item:
+                side = after
+            else:
+                side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+    return before, after

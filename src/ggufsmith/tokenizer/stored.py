@@ -1,0 +1,55 @@
+"""A tokenizer as one of a checkpoint's files holds it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gguf import TokenType
+
+from ggufsmith.tokenizer.vocabulary import SENTENCEPIECE, UNIGRAM
+
+NEVER_MERGED = -1e9
+
+
+def spelling(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known beside the file: tokenizer_config.json, the model's type and the user's rule."""
+
+    options: Mapping[str, Any]
+    model_type: str
+    split_rule: str | None
+
+    def spelling(self, option: str) -> Any:
+        return spelling(self.options.get(option))
+
+
+@dataclass
+class StoredTokenizer:
+    """`original` loads the checkpoint's own encoder, which adds no BOS or EOS and knows the `added`
+    records, held by id. `around` is the ids put before and after a text, where the file says.
+    `defaults` is what tokenizer_config.json may leave out. A `split_rule` of None is an unknown one."""
+
+    model: str
+    tokens: dict[int, str]
+    original: Callable[[], Callable[[str], list[int]]]
+    split_rule: str | None = "default"
+    merges: list[str] = field(default_factory=list)
+    scores: dict[int, float] = field(default_factory=dict)
+    types: dict[int, TokenType] = field(default_factory=dict)
+    added: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    around: tuple[list[int], list[int]] | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)
+    add_space_prefix: bool = False
+    squeeze_spaces: bool = False
+    charsmap: bytes = b""
+
+    def keep_line_breaks(self) -> None:
+        """llama.cpp's Unigram has no byte fallback. Where line breaks depend on that, merging by score
+        is the smaller loss."""
+        needs_bytes = TokenType.BYTE in self.types.values() and "\n" not in self.tokens.values()
+        if self.model == UNIGRAM and needs_bytes:
+            self.model = SENTENCEPIECE
