@@ -1,11 +1,11 @@
 """Which file holds a checkpoint's tokens, and the two forms that are plain lists."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import read_json, read_text, refuse_stand_in
 from ggufsmith.tokenizer.json_file import BERT_TOKENS, library_encoder, read_tokenizer_json
+from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.sentencepiece_file import read_sentencepiece
 from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.stored import Context, StoredTokenizer
@@ -26,7 +26,7 @@ def _read_byte_level(path: Path, context: Context) -> StoredTokenizer:
     merges = [line for line in read_text(merges_file).split("\n") if line and not line.startswith("#version")]
     rule = _RULE_OF_CLASS.get(str(context.options.get("tokenizer_class")).removesuffix("Fast"), "gpt-2")
 
-    def original() -> Callable[[str], list[int]]:
+    def original() -> Encode:
         from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
         tokenizer = Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
@@ -43,7 +43,7 @@ def _read_byte_level(path: Path, context: Context) -> StoredTokenizer:
 def _read_wordpiece(path: Path, context: Context) -> StoredTokenizer:
     tokens = read_text(path).removesuffix("\n").split("\n")
 
-    def original() -> Callable[[str], list[int]]:
+    def original() -> Encode:
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
         ids = {token: index for index, token in enumerate(tokens)}

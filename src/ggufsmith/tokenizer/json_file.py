@@ -1,7 +1,6 @@
 """tokenizer.json."""
 
 import base64
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from gguf import TokenType
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
+from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.split_rules import recognise, steps
 from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer
 from ggufsmith.tokenizer.vocabulary import (
@@ -25,14 +25,14 @@ from ggufsmith.tokenizer.vocabulary import (
 BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
 
 
-def library_encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+def library_encoder(tokenizer: Any) -> Encode:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
-    def original() -> Callable[[str], list[int]]:
+    def original() -> Encode:
         from tokenizers import Tokenizer
 
         return library_encoder(Tokenizer.from_file(str(path)))

@@ -1,36 +1,52 @@
 """Byte-pair merging, and the memory of words that makes it quick."""
 
-import heapq
-from array import array
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, pairwise
+from itertools import pairwise
+
+Encode = Callable[[str], list[int]]
 
 _NEVER = 1 << 29
+_WINDOW = 40
 _SHORT = 96
 _MOST_WORDS = 1 << 17
 
 
-class ByWord(dict[str, list[int]]):
-    """Encodes words in turn, and each short one only once."""
+def by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
+    """Encodes a text's words in turn, and each short one only once."""
+    known: dict[str, list[int]] = {}
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
-
-    def __missing__(self, word: str) -> list[int]:
-        ids = self._encode(word)
-        if len(word) <= _SHORT and len(self) < _MOST_WORDS:
-            self[word] = ids
+    def encode_words(text: str) -> list[int]:
+        ids = []
+        for word in filter(None, split(text)):
+            if (found := known.get(word)) is None:
+                found = encode(word)
+                if len(word) <= _SHORT and len(known) < _MOST_WORDS:
+                    known[word] = found
+            ids += found
         return ids
 
-    def __call__(self, words: Iterable[str]) -> list[int]:
-        return list(chain.from_iterable(map(self.__getitem__, filter(None, words))))
+    return encode_words
 
 
-def merged(word: str, ranks: Mapping[str, int], gap: str = "") -> Iterable[str]:
+def merged(word: str, ranks: Mapping[str, int], gap: str = "") -> list[str]:
     """Joins the neighbours of lowest rank, leftmost first, until no pair has a rank. A pair's key is
-    its two pieces with `gap` between them."""
-    if len(word) > _SHORT:
-        return _merged_by_heap(word, ranks, gap)
+    its two pieces with `gap` between them.
+
+    A long word is merged a window at a time. That is exact, because a row of pieces is the result
+    if each two neighbours, merged alone, come out as they are."""
+    pieces = _merged_at_once(word[:_WINDOW], ranks, gap)
+    for start in range(_WINDOW, len(word), _WINDOW):
+        text = word[start : start + _WINDOW]
+        while True:
+            text = pieces.pop() + text
+            new = _merged_at_once(text, ranks, gap)
+            if not pieces or _merged_at_once(pieces[-1] + new[0], ranks, gap) == [pieces[-1], new[0]]:
+                break
+        pieces += new
+    return pieces
+
+
+def _merged_at_once(word: str, ranks: Mapping[str, int], gap: str) -> list[str]:
     rank, pieces = ranks.get, list(word)
     pairs = [rank(left + gap + right, _NEVER) for left, right in pairwise(word)]
     while pairs and (best := min(pairs)) < _NEVER:
@@ -42,26 +58,3 @@ def merged(word: str, ranks: Mapping[str, int], gap: str = "") -> Iterable[str]:
         if at < len(pairs):
             pairs[at] = rank(piece + gap + pieces[at + 1], _NEVER)
     return pieces
-
-
-def _merged_by_heap(word: str, ranks: Mapping[str, int], gap: str) -> Iterable[str]:
-    rank, size = ranks.get, len(word)
-    # By the position at which a piece starts: its end (0 once absorbed), the start of the piece
-    # before it, and its rank with the piece after it.
-    ends, before = array("i", range(1, size + 1)), array("i", range(-1, size))
-    pairs = array("i", chain((rank(left + gap + right, _NEVER) for left, right in pairwise(word)), [_NEVER]))
-    queue = [pair * size + at for at, pair in enumerate(pairs) if pair < _NEVER]
-    heapq.heapify(queue)
-    while queue:
-        pair, at = divmod(heapq.heappop(queue), size)
-        if pairs[at] != pair:
-            continue
-        absorbed = ends[at]
-        ends[at] = end = ends[absorbed]
-        ends[absorbed], before[end], pairs[absorbed], pairs[at] = 0, at, _NEVER, _NEVER
-        for left in (before[at], at):
-            if left >= 0 and (right := ends[left]) < size:
-                pairs[left] = pair = rank(word[left:right] + gap + word[right : ends[right]], _NEVER)
-                if pair < _NEVER:
-                    heapq.heappush(queue, pair * size + left)
-    return (word[start:end] for start, end in enumerate(ends) if end)

@@ -3,7 +3,7 @@
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ from gguf import TokenType
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.waiting import interruptibly
 from ggufsmith.tokenizer.charsmap import CharsMap
-from ggufsmith.tokenizer.merging import ByWord, merged
+from ggufsmith.tokenizer.merging import Encode, by_words, merged
 from ggufsmith.tokenizer.split_rules import isolating, split_rule
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
@@ -27,8 +27,6 @@ from ggufsmith.tokenizer.vocabulary import (
     in_byte_alphabet,
 )
 
-Encode = Callable[[str], list[int]]
-
 _IDEOGRAPH = (
     "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f"
     "\U0002b920-\U0002ceaf\U0002f800-\U0002fa1f]"
@@ -40,14 +38,9 @@ def _places(items: Sequence[str]) -> dict[str, int]:
     return dict(zip(reversed(items), reversed(range(len(items))), strict=True))
 
 
-def _by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
-    words = ByWord(encode)
-    return lambda text: words(split(text))
-
-
 def by_patterns(patterns: Sequence[str], encode: Encode) -> Encode:
     for pattern in reversed(patterns):
-        encode = _by_words(isolating(pattern), encode)
+        encode = by_words(isolating(pattern), encode)
     return encode
 
 
@@ -55,7 +48,7 @@ def _by_spaces(tokens: Sequence[str], encode: Encode) -> Encode:
     """Cuts before each space that no merge can cross, since no token has it after that character."""
     spanning = (token for token in tokens if SPACE in token[1:])
     joined = {left for token in spanning for left, right in pairwise(token) if right == SPACE}
-    return _by_words(re.compile(f"(?<![{SPACE}{re.escape(''.join(joined))}])(?={SPACE})").split, encode)
+    return by_words(re.compile(f"(?<![{SPACE}{re.escape(''.join(joined))}])(?={SPACE})").split, encode)
 
 
 def _byte_level(vocabulary: Vocabulary) -> Encode:
@@ -66,15 +59,15 @@ def _byte_level(vocabulary: Vocabulary) -> Encode:
         word = in_byte_alphabet(word.encode())
         if rule.whole_words and word in ids:
             return [ids[word]]
-        pieces = merged(word, ranks, " ")
-        tokens = (token for piece in pieces for token in ([piece] if piece in ids else _ascii(piece)))
-        return [ids[token] for token in tokens if token in ids]
+        found = []
+        for piece in merged(word, ranks, " "):
+            if piece in ids:
+                found.append(ids[piece])
+            else:  # llama.cpp keeps only its ASCII
+                found += [ids[byte] for byte in piece if byte in ids and byte.isascii()]
+        return found
 
     return by_patterns(rule.approximation or rule.patterns, encode)
-
-
-def _ascii(piece: str) -> Iterable[str]:
-    return filter(str.isascii, piece)
 
 
 def _with_bytes(pieces: Iterable[str], ids: dict[str, int]) -> list[int]:
@@ -104,7 +97,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Encode:
 def _gemma4(vocabulary: Vocabulary) -> Encode:
     ids, ranks = _places(vocabulary.tokens), _places(vocabulary.merges)
     words = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks, " "), ids))
-    lines = _by_words(
+    lines = by_words(
         re.compile("(\n+)").split, lambda run: [ids[run]] if run[0] == "\n" and run in ids else words(run)
     )
     return lambda text: lines(text.replace(" ", SPACE))
@@ -140,14 +133,10 @@ def _wordpiece(vocabulary: Vocabulary) -> Encode:
             start += len(piece)
         return found
 
-    words = ByWord(longest_first)
+    def words(run: str) -> list[str]:
+        return [run.lower()] if run.isascii() and run.isalnum() else "".join(map(_folded, run)).split(" ")
 
-    def encode(run: str) -> list[int]:
-        if run.isascii() and run.isalnum():
-            return words[run.lower()]
-        return words("".join(map(_folded, run)).split(" "))
-
-    return _by_words(lambda text: text.split(" "), encode)
+    return by_words(lambda text: text.split(" "), by_words(words, longest_first))
 
 
 def _unigram(vocabulary: Vocabulary) -> Encode:

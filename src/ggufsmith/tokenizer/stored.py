@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf import TokenType
 
+from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.vocabulary import SENTENCEPIECE, UNIGRAM
 
 NEVER_MERGED = -1e9
@@ -35,7 +36,7 @@ class StoredTokenizer:
 
     model: str
     tokens: dict[int, str]
-    original: Callable[[], Callable[[str], list[int]]]
+    original: Callable[[], Encode]
     split_rule: str | None = "default"
     merges: list[str] = field(default_factory=list)
     scores: dict[int, float] = field(default_factory=dict)

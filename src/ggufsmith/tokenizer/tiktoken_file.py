@@ -2,13 +2,12 @@
 
 import base64
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, read_text, reading
 from ggufsmith.base.progress import log
-from ggufsmith.tokenizer.merging import merged
+from ggufsmith.tokenizer.merging import Encode, merged
 from ggufsmith.tokenizer.pieces import by_patterns
 from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.stored import Context, StoredTokenizer
@@ -60,7 +59,7 @@ def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
         word = in_byte_alphabet(word.encode())
         return [ranks[word]] if word in ranks else [ranks[piece] for piece in merged(word, ranks)]
 
-    def original() -> Callable[[str], list[int]]:
+    def original() -> Encode:
         return by_patterns(split_rule(rule).patterns, encode)
 
     stored = StoredTokenizer(
