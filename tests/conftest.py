@@ -25,9 +25,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    left_out = "subset" if config.getoption("--all") else "full"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(left_out)])
+    items[:] = [item for item in items if not item.get_closest_marker(left_out)]
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """The folder of a tiny model, by its name in support/checkpoints.py. Not to be changed."""
+    """The folder of a tiny model, by its name in support/models.py. Not to be changed."""
     return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp(name)))
 
 

@@ -88,6 +88,15 @@ int main() {
     const int64_t width = 3 * 38, picks[] = {4, 1, 0, 7};
     Floats out(tokens * width);
     k.rms_norm(pool, x.data(), y.data(), 1e-5f, tokens, width, out.data()), report("rms_norm", 0, out);
+    k.center(pool, x.data(), tokens, width, out.data()), report("center", 0, out);
+    for (int curve = gs::SIGMOID; curve <= gs::SOFTPLUS; curve++) k.curve(pool, curve, x.data(), tokens, width, out.data()), report("curve", curve, out);
+    Floats rates(importance), state(9 * width);
+    for (float& rate : rates) rate = -rate;
+    for (int rate_count : {1, 9}) {
+        k.scan(pool, {x.data(), y.data(), weights.data(), importance.data(), rate_count == 1 ? importance.data() : nullptr, rates.data(),
+                      1, tokens, 3, 6, 19, 9, rate_count, state.data(), out.data()});
+        report("scan", rate_count, out);
+    }
     k.rope(pool, x.data(), y.data(), tokens, tokens, 3, 38, out.data()), report("rope", 0, out);
     k.swiglu(pool, x.data(), y.data(), tokens, width, out.data()), report("swiglu", 0, out);
     k.softmax(pool, x.data(), tokens, width, out.data()), report("softmax", 0, out);

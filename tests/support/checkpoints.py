@@ -1,85 +1,74 @@
 """Tiny random models, saved by transformers, and ways to damage them."""
 
+import copy
 import json
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.tokenizers import VOCABULARY, save_tokenizer
+from support.models import BASE, MODELS
+from support.older import OLDER
+from support.tokenizers import save_tokenizer
 
-BASE = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.06,
-    "max_position_embeddings": 1024,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 50000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.6,
-    "attention_multiplier": 0.09,
-    "logits_scaling": 1.5,
-}
+ENCODERS = "bert", "nomic_bert"
 
-# name: model_type, tokenizer, settings
-MODELS = {
-    "llama": ("llama", "smollm", {}),
-    "llama1": ("llama", "tokenizer.model", {"num_key_value_heads": 4}),
-    "llama2-linear": (
-        "llama",
-        "tokenizer.json",
-        {
-            "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 20000.0},
-            "attention_bias": True,
-            "mlp_bias": True,
-        },
-    ),
-    "llama3": ("llama", "llama-bpe", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
-    "mistral": ("mistral", "tekken", {"head_dim": 96, "sliding_window": None}),
-    "mixtral": ("mixtral", "tokenizer.json", {"num_local_experts": 8, "intermediate_size": 256}),
-    "granite": ("granite", "gpt-2", {**MULTIPLIERS, "attention_bias": True, "tie_word_embeddings": True}),
-    "granitemoe": (
-        "granitemoe",
-        "gpt-2",
-        {**MULTIPLIERS, "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 256},
-    ),
-    "odd": ("llama", "smollm", {"hidden_size": 96, "intermediate_size": 200, "vocab_size": VOCABULARY + 7}),
-}
+
+def _kind(model_type):
+    return transformers.AutoModel if model_type in ENCODERS else transformers.AutoModelForCausalLM
+
+
+def random_model(config, kind=None):
+    """Norms, biases and the routers' corrections get noise too, so that a misplaced one shows."""
+    torch.manual_seed(0)
+    model = (kind or _kind(config.model_type)).from_config(config)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim == 1 or name.endswith("_bias"):
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif not tensor.any():
+                tensor += 0.06 * torch.randn_like(tensor)
+            if "gemma4" in config.model_type and "q_norm" in name:  # its scores are not scaled
+                tensor /= 8
+    return model
+
+
+def settings_of(changes):
+    """False, for a rank, stands for null."""
+    settings = {key: value for key, value in (BASE | changes).items() if value is not None}
+    settings |= {"q_lora_rank": None} if settings.get("q_lora_rank") is False else {}
+    return {"pad_token_id": None} | copy.deepcopy(settings)
+
+
+def _save(model_type, tokenizer, changes, folder):
+    save_tokenizer(folder, tokenizer)
+    random_model(transformers.AutoConfig.for_model(model_type, **settings_of(changes))).save_pretrained(
+        folder
+    )
+    return folder
 
 
 def build(name, folder):
-    model_type, tokenizer, settings = MODELS[name]
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **BASE | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
-    save_tokenizer(folder, tokenizer)
-    model.save_pretrained(folder)
+    """An older family's donor is kept in a folder of that name."""
+    if name in MODELS:
+        return _save(*MODELS[name], folder)
+    (folder / "donor").mkdir()
+    donor = _save(*OLDER[name].donor, folder / "donor")
+    save_tokenizer(folder, OLDER[name].donor[1])
+    (folder / "config.json").write_text(json.dumps(OLDER[name].config))
+    save_file(OLDER[name].rearranged(load_file(donor / "model.safetensors")), folder / "model.safetensors")
     return folder
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    return _kind(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def their_logits(folder, tokens):
+    """An encoder's are its last states."""
     with torch.no_grad():
-        return load(folder)(torch.as_tensor(tokens)).logits
+        return load(folder)(torch.as_tensor(tokens), use_cache=False)[0]
 
 
 def edit_json(path, change):

@@ -10,6 +10,7 @@ from ggufsmith.kernels.suite.selections import HEAD_SIZES
 def every_program(limits, encoders):
     found = [
         programs.ROWS,
+        programs.SCAN,
         programs.MERGE,
         *map(programs.stage, (0, 32, 256)),
         *map(programs.store, CACHE_TYPES),

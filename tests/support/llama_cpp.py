@@ -35,11 +35,16 @@ class LlamaCpp:
         )
         return {name: (new or old).upper() for name, old, new in lines}
 
+    def states(self, model, text):
+        """An encoder's, for each token."""
+        options = "--pooling", "none", "--embd-normalize", -1, "--embd-output-format", "array", "--no-warmup"
+        return np.array(json.loads(self.run("embedding", "-m", model, "-p", text, "-t", 1, *options).stdout))
+
     def log_probs(self, model, text, context=128, chunks=2):
         """Tokens [chunks, context] and log-probabilities [chunks, scored, vocabulary]."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "base")
-            sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 2
+            sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 1
             self.run(
                 "perplexity",
                 "-m",

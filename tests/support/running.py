@@ -17,7 +17,7 @@ COMMAND = [sys.executable, "-m", "ggufsmith"]
 def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30):
     tokens = torch.as_tensor(tokens)
     model = Model(open_model(path), ops or CpuOps(2, round_activations=False), cache)
-    states, head = sweep(model, tokens, memory, "test"), model.head()
+    states, head = sweep(model, tokens, memory, "test"), model.head() if model.head_name else lambda x: x
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 

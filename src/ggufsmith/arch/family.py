@@ -1,72 +1,101 @@
 """A model family: one description that the converter and the runtime share."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts import Attention, Experts, Gated, Keys, Residual, Slot
-from ggufsmith.arch.settings import Settings, read_settings
+from ggufsmith.arch.parts.base import Keys, Part
+from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
+from ggufsmith.arch.settings import Settings
 from ggufsmith.arch.transforms import Rule
-from ggufsmith.base.errors import InputError, UnsupportedError, listing
+from ggufsmith.base.progress import log
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
+_MERGED = "defaults", "spellings", "fixed", "assumed", "tensors"
+
 
 @dataclass(frozen=True)
 class Family:
-    """`name` is the GGUF architecture. `defaults` are what transformers takes for absent config keys."""
+    """docs/adding-a-family.md explains each field."""
 
-    name: str
+    name: str  # the GGUF architecture
     model_type: str
     hf_class: str
-    defaults: Mapping[str, Any]
-    wiring: Residual
-    mixer: Attention
-    ffn: Gated | Experts
+    mixer: Part
+    ffn: Part
     tensors: Mapping[Role, Rule]
+    stream: Stream = field(default_factory=Stream)
+    wiring: Wiring = field(default_factory=in_turn)
 
-    def variant(self, **changes: Any) -> "Family":
-        """A family that differs as stated. Its defaults and tensors are added to this one's."""
-        for field in ("defaults", "tensors"):
-            changes[field] = {**getattr(self, field), **changes.get(field, {})}
-        return replace(self, **changes)
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for absent keys
+    spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's keys
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # any other value is refused
+    assumed: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # any other is ignored by llama.cpp, and warned of
+    derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # values that follow from others
+    more_keys: Callable[[Config], Keys] = lambda config: {}  # that llama.cpp needs, and no part reads
+    suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
+
+    layer: str = "layers.{layer}."
+    prediction_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
+    dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
+    carried: BlockType | None = None  # it is published with experts of this type, which are kept
+    has_experts: bool | None = None  # where that tells families of one architecture apart
+    in_transformers: bool = True
+    in_llama_cpp: bool = True
+
+    def variant(self, name: str, model_type: str, hf_class: str, **changes: Any) -> "Family":
+        """A family that differs as stated. Its mappings are added to this one's."""
+        merged = {key: {**getattr(self, key), **changes.get(key, {})} for key in _MERGED}
+        return replace(self, name=name, model_type=model_type, hf_class=hf_class, **changes | merged)
+
+    def read_config(self, raw: Config) -> Config:
+        """With defaults, under Llama's names, and with the derived values."""
+        spelled = {key: raw.values[own] for key, own in self.spellings.items() if raw.has(own)}
+        own = {key: own for key, own in self.spellings.items() if key in spelled or not raw.has(key)}
+        config = Config(raw.label, {**self.defaults, **raw.values, **spelled}, own)
+        for key, value in self.fixed.items():
+            config.one_of(key, value)
+        config = config.plus(self.derive(config))
+        for key, value in self.assumed.items():
+            if config.has(key) and config.values[key] != value:
+                log.warning(f"{config.stated(key)}, but llama.cpp takes it for {value!r}, and so differs")
+        if not self.in_llama_cpp:
+            log.warning(
+                f"llama.cpp does not load the architecture {self.name}; only ggufsmith runs this file"
+            )
+        return config
 
     def keys(self, config: Config) -> Keys:
-        return {**self.wiring.keys(config), **self.mixer.keys(config), **self.ffn.keys(config)}
+        return {
+            **Sum((self.stream, *self.wiring(self.mixer, self.ffn))).keys(config),
+            **self.more_keys(config),
+        }
 
-    def settings(self, metadata: Metadata) -> Settings:
-        return read_settings(metadata, self.wiring.multipliers)
+    def blueprint(
+        self, metadata: Metadata, vocabulary: int, present: Callable[[str, str], bool]
+    ) -> Blueprint:
+        s, steps = (
+            Settings(metadata, vocabulary, present, self.stream.norm_bias),
+            self.wiring(self.mixer, self.ffn),
+        )
+        stream, blocks = self.stream.sized(s), []
+        for layer in map(s.at, range(s.blocks)):
+            sized = (step.sized(layer) for step in steps)
+            blocks.append(tuple(step for step in sized if step.parts or step.gain))
+        return Blueprint(s, stream, tuple(blocks))
 
-    def slots(self, settings: Settings) -> Iterator[tuple[Role, int | None, Slot]]:
-        """Every tensor of the model, with its layer."""
-        for role, slot in self.wiring.slots(settings).items():
-            yield role, None, slot
-        in_layer = self.mixer.slots(settings) | self.ffn.slots(settings)
-        for layer in range(settings.layers):
-            for role, slot in in_layer.items():
-                yield role, layer, slot
-
-    def check(self, source: WeightSource) -> Settings:
-        """Refuses a model with a missing, misshapen or unused tensor."""
-        settings = self.settings(source.metadata)
-        hint = "The file is damaged or was converted wrongly. Convert the model again."
-        unused = dict(source.tensors)
-        for role, layer, slot in self.slots(settings):
-            shapes = {role.tensor(layer): slot.shape}
-            if role.tensor(layer) not in unused and not slot.optional:
-                raise InputError(f"{source.label} lacks the tensor {role.tensor(layer)}", hint)
-            if slot.bias:
-                shapes[role.tensor(layer, "bias")] = slot.shape[:1]
-            for name, shape in shapes.items():
-                if (tensor := unused.pop(name, None)) and tensor.shape != shape:
-                    raise InputError(
-                        f"{name} in {source.label} has the shape {list(tensor.shape)}, not {list(shape)}",
-                        hint,
-                    )
-        if unused:
-            raise UnsupportedError(
-                f"{source.label} has tensors that ggufsmith cannot run: {listing(list(unused))}"
-            )
-        return settings
+    def check(self, source: WeightSource) -> Blueprint:
+        metadata = source.metadata
+        tokens = len(metadata.read("tokenizer.ggml.tokens", list, []))
+        vocabulary = tokens or metadata.read(f"{metadata.architecture}.vocab_size", int)
+        blueprint = self.blueprint(metadata, vocabulary, lambda name, flag: name in source.tensors)
+        blueprint.check(source)
+        return blueprint

@@ -1,94 +1,89 @@
-"""A model's sizes and constants, as llama.cpp reads them from GGUF metadata."""
+"""Typed reads of a model's GGUF metadata, as llama.cpp makes them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from ggufsmith.arch.config import MOST_LAYERS
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.roles import Role
+
+# Whether a model has some tensor: always, never, or where the named config flag is set. A GGUF then tells by
+# holding it.
+Wanted = bool | str
+
+
+def invalid(what: str) -> InputError:
+    return InputError(f"the model's settings are invalid: {what}", "Check its config or metadata.")
 
 
 @dataclass(frozen=True)
 class Settings:
-    layers: int
-    context: int
+    """Keys are without the architecture's prefix, and an array gives its entry for `layer`. `present` says
+    whether a tensor is there, given its name and its config flag."""
+
+    metadata: Metadata
     vocabulary: int
-    hidden: int
-    feed_forward: int
-    epsilon: float
-    heads: int
-    kv_heads: int
-    head_size: int
-    attention_scale: float
-    rope_base: float
-    rope_stretch: float
-    experts: int
-    experts_used: int
-    embedding_scale: float
-    residual_scale: float
-    logit_divisor: float
+    present: Callable[[str, str], bool]
+    norm_bias: Wanted
+    layer: int = 0
 
+    def at(self, layer: int) -> "Settings":
+        return replace(self, layer=layer)
 
-def read_settings(metadata: Metadata, multipliers: bool) -> Settings:
-    """`multipliers` says whether the family reads the scale keys; other families ignore them."""
-    prefix = f"{metadata.architecture}."
+    def has(self, role: Role, wanted: Wanted = "") -> bool:
+        """Without a flag, only a GGUF can have it: it belongs to a layout that other converters write."""
+        return wanted if isinstance(wanted, bool) else self.present(role.tensor(self.layer), wanted)
 
-    def invalid(what: str) -> InputError:
-        return InputError(f"the model's settings are invalid: {what}", "Check its config or metadata.")
+    def name(self, key: str) -> str:
+        return f"{self.metadata.architecture}.{key}"
 
-    def count(key: str, default: int | None = None) -> int:
-        value = metadata.read(prefix + key, int, default)
-        if value < 1:
-            raise invalid(f"{prefix}{key} is {value}")
+    def states(self, key: str) -> bool:
+        return self.name(key) in self.metadata
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        name = self.name(key)
+        if name in self.metadata and isinstance(values := self.metadata[name].data, list):
+            if len(values) <= self.layer or not isinstance(value := values[self.layer], int):
+                raise invalid(f"{name} has no whole number for layer {self.layer}")
+        else:
+            value = self.metadata.read(name, int, default)
+        if value < least:
+            raise invalid(f"{name} is {value}")
         return value
 
-    def real(key: str, default: float | None = None) -> float:
-        return metadata.read(prefix + key, float, default)
+    def count_or_zero(self, key: str) -> int:
+        return self.count(key, 0, least=0)
 
-    def multiplier(key: str) -> float:
-        return real(key, 0.0) if multipliers else 0.0
+    def real(self, key: str, default: float | None = None) -> float:
+        return self.metadata.read(self.name(key), float, default)
 
-    hidden, heads = count("embedding_length"), count("attention.head_count")
-    kv_heads = count("attention.head_count_kv", heads)
-    head_size = count("attention.key_length", hidden // heads)
-    experts = metadata.read(prefix + "expert_count", int, 0)
-    experts_used = count("expert_used_count") if experts else 0
-    if heads % kv_heads:
-        raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
-    if head_size % 2:
-        raise invalid(f"a head of {head_size} values cannot be rotated in pairs")
-    if experts_used > experts:
-        raise invalid(f"each token uses {experts_used} of {experts} experts")
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return self.metadata.read(self.name(key), bool, default)
 
-    scaling = metadata.read(prefix + "rope.scaling.type", str, "linear")
-    unsupported = [
-        key
-        for key in ("attention.value_length", "rope.dimension_count")
-        if count(key, head_size) != head_size
-    ]
-    unsupported += ["rope.scaling.type"] * (scaling not in ("none", "linear"))
-    unsupported += ["rope.scaling.attn_factor"] * (real("rope.scaling.attn_factor", 1.0) != 1)
-    if multipliers and metadata.find(prefix + "rope.scaling.finetuned", bool) is False:
-        unsupported.append("rope.scaling.finetuned")  # which in these families turns RoPE off
-    if unsupported:
-        key = prefix + unsupported[0]
-        raise UnsupportedError(f"{key} = {metadata[key].data!r} is not supported")
-    stretch = real("rope.scaling.factor", real("rope.scale_linear", 0.0))
+    def unsupported(self, key: str) -> UnsupportedError:
+        name = self.name(key)
+        fault = f"{name} = {self.metadata[name].data!r}" if self.states(key) else f"a file without {name}"
+        return UnsupportedError(f"{fault} is not supported")
 
-    return Settings(
-        layers=count("block_count"),
-        context=count("context_length"),
-        vocabulary=len(metadata.read("tokenizer.ggml.tokens", list, [])) or count("vocab_size"),
-        hidden=hidden,
-        feed_forward=count("feed_forward_length"),
-        epsilon=real("attention.layer_norm_rms_epsilon"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        attention_scale=multiplier("attention.scale") or head_size**-0.5,
-        rope_base=real("rope.freq_base", 10000.0),
-        rope_stretch=stretch if stretch and scaling == "linear" else 1.0,
-        experts=experts,
-        experts_used=experts_used,
-        embedding_scale=multiplier("embedding_scale") or 1.0,
-        residual_scale=multiplier("residual_scale") or 1.0,
-        logit_divisor=multiplier("logit_scale") or 1.0,
-    )
+    @cached_property
+    def blocks(self) -> int:
+        """The layers, and after them those for multi-token prediction."""
+        if (blocks := self.count("block_count")) > MOST_LAYERS:
+            raise invalid(f"it has {blocks} layers")
+        return blocks
+
+    @cached_property
+    def layers(self) -> int:
+        if (layers := self.blocks - self.count_or_zero("nextn_predict_layers")) < 1:
+            raise invalid("all of its layers are for multi-token prediction")
+        return layers
+
+    @cached_property
+    def context(self) -> int:
+        return self.count("context_length")
+
+    @cached_property
+    def hidden(self) -> int:
+        return self.count("embedding_length")

@@ -1,28 +1,45 @@
-"""How a GGUF tensor is made from a checkpoint's. Every transform is lazy, and reads by rows."""
+"""Rules for how a GGUF tensor is made from a checkpoint's. A rule for a weight serves its bias too."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ggufsmith.arch.settings import Settings
+from ggufsmith.arch import views
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.views import Order
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.inputs import Bytes, Floats
+from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.source import Tensor
+
+Shape = tuple[int, ...]
+
+# From a config and the number of rows wanted, to the number that is stored and those to take.
+Pick = Callable[[Config, int], tuple[int, Order]]
 
 
 @dataclass(frozen=True)
 class Request:
-    """One wanted tensor. `take` gives a checkpoint's tensor, after checking its shape."""
+    """One wanted tensor, whose layer's names start with `prefix`. `take` gives a checkpoint's tensor, after
+    checking its shape."""
 
-    layer: int | None
+    prefix: str
     suffix: str
-    shape: tuple[int, ...]
-    settings: Settings
+    shape: Shape
+    config: Config
     has: Callable[[str], bool]
-    take: Callable[[str, tuple[int, ...]], Tensor]
+    take: Callable[[str, Shape], Tensor]
+    decode: Callable[[Bytes, BlockType], Floats]
+
+    def shaped(self, *shape: int) -> "Request":
+        return replace(self, shape=shape)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has one value where a matrix would have a row."""
+        return self.suffix == "bias" or len(self.shape) == 1
 
 
 class Rule(Protocol):
@@ -34,69 +51,34 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    """A module's tensor as it is. Stacked experts are sometimes a bare parameter, with no suffix."""
+    """A module's tensor as it is. A `bare` one is a parameter, with no suffix. One that is `outside` has no
+    layer's prefix."""
 
     module: str
     bare: bool = False
+    outside: bool = False
 
     def first_name(self, request: Request) -> str:
-        prefix = "" if request.layer is None else f"model.layers.{request.layer}."
-        return prefix + self.module + ("" if self.bare else f".{request.suffix}")
+        suffix = "_bias" * (request.suffix == "bias") if self.bare else f".{request.suffix}"
+        return ("" if self.outside else request.prefix) + self.module + suffix
 
     def build(self, request: Request) -> Tensor:
         return request.take(self.first_name(request), request.shape)
 
 
 @dataclass(frozen=True)
-class Paired(Source):
-    """Queries or keys. transformers rotates row j of a head with row j + size / 2, and llama.cpp
-    rotates neighbours, so the two halves of each head are interleaved."""
-
-    def build(self, request: Request) -> Tensor:
-        order = (
-            np.arange(request.shape[0]).reshape(-1, 2, request.settings.head_size // 2).swapaxes(1, 2).ravel()
-        )
-        tensor = super().build(request)
-        if len(tensor.shape) > 1:
-            return _select_rows(tensor, order, tensor.shape)
-
-        def read(start: int, stop: int) -> Bytes:
-            return tensor.read_all().reshape(len(order), -1)[order].reshape(1, -1)
-
-        return Tensor(tensor.shape, tensor.type, read)
-
-
-@dataclass(frozen=True)
 class Stack(Source):
-    """Experts stored one by one, under a name with `{expert}` in it."""
+    """Tensors stored one by one, under a name with `{}` for their number."""
 
     def first_name(self, request: Request) -> str:
-        return super().first_name(request).format(expert=0)
+        return super().first_name(request).format(0)
 
     def build(self, request: Request) -> Tensor:
         pattern = super().first_name(request)
-        names = [pattern.format(expert=expert) for expert in range(request.shape[0])]
-        parts = [request.take(name, request.shape[1:]) for name in names]
+        parts = [request.take(pattern.format(index), request.shape[1:]) for index in range(request.shape[0])]
         if len({part.type for part in parts}) > 1:
-            raise InputError(f"the experts {pattern} are of mixed types", "Save the model in one type.")
-        return join_rows(parts, request.shape)
-
-
-@dataclass(frozen=True)
-class Half:
-    """The first or second half of the rows of each of a stack of fused matrices."""
-
-    source: Rule
-    index: int
-
-    def first_name(self, request: Request) -> str:
-        return self.source.first_name(request)
-
-    def build(self, request: Request) -> Tensor:
-        experts, rows, columns = request.shape
-        fused = request.take(self.first_name(request), (experts, 2 * rows, columns))
-        starts = range(self.index * rows, fused.rows, 2 * rows)
-        return join_rows([slice_rows(fused, start, rows) for start in starts], request.shape)
+            raise InputError(f"the tensors {pattern} are of mixed types", "Save the model in one type.")
+        return views.join_rows(parts, request.shape)
 
 
 class FirstOf:
@@ -115,30 +97,92 @@ class FirstOf:
         return self._present(request).build(request)
 
 
-def _select_rows(tensor: Tensor, order: NDArray[np.int64], shape: tuple[int, ...]) -> Tensor:
-    def read(start: int, stop: int) -> Bytes:
-        wanted = order[start:stop]
-        first = int(wanted.min())
-        return tensor.read(first, int(wanted.max()) + 1)[wanted - first]
+@dataclass(frozen=True)
+class _Wrapping:
+    rule: Rule
 
-    return Tensor(shape, tensor.type, read)
-
-
-def slice_rows(tensor: Tensor, first: int, count: int) -> Tensor:
-    return Tensor(
-        (count, tensor.columns), tensor.type, lambda start, stop: tensor.read(first + start, first + stop)
-    )
+    def first_name(self, request: Request) -> str:
+        return self.rule.first_name(request)
 
 
-def join_rows(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-    tops = np.cumsum([0] + [part.rows for part in parts]).tolist()
+@dataclass(frozen=True)
+class Rows(_Wrapping):
+    """Some of the rows of each matrix, in some order."""
 
-    def read(start: int, stop: int) -> Bytes:
-        pieces = [
-            part.read(max(start - top, 0), min(stop - top, part.rows))
-            for part, top in zip(parts, tops, strict=False)
-            if start < top + part.rows and top < stop
-        ]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    pick: Pick
 
-    return Tensor(shape, parts[0].type, read)
+    def build(self, request: Request) -> Tensor:
+        if request.is_flat:
+            return Columns(self.rule, self.pick).build(request)
+        *stack, rows, columns = request.shape
+        stored, order = self.pick(request.config, rows)
+        whole = self.rule.build(request.shaped(*stack, stored, columns))
+        parts = [views.select_rows(whole, order, first) for first in range(0, whole.rows, stored)]
+        return views.join_rows(parts, request.shape)
+
+
+@dataclass(frozen=True)
+class Columns(_Wrapping):
+    pick: Pick
+
+    def build(self, request: Request) -> Tensor:
+        stored, order = self.pick(request.config, request.shape[-1])
+        return views.select_columns(self.rule.build(request.shaped(*request.shape[:-1], stored)), order)
+
+
+@dataclass(frozen=True)
+class Transposed(_Wrapping):
+    def build(self, request: Request) -> Tensor:
+        if request.is_flat:
+            return self.rule.build(request)
+        *stack, rows, columns = request.shape
+        return views.transpose(self.rule.build(request.shaped(*stack, columns, rows)))
+
+
+@dataclass(frozen=True)
+class Reshaped(_Wrapping):
+    """`stored` gives the shape in the checkpoint, from the sizes of the one wanted."""
+
+    stored: Callable[..., Shape]
+
+    def build(self, request: Request) -> Tensor:
+        if request.suffix == "bias":
+            return self.rule.build(request)
+        return views.reshape(self.rule.build(request.shaped(*self.stored(*request.shape))), request.shape)
+
+
+@dataclass(frozen=True)
+class Mapped(_Wrapping):
+    """A function of the rows' values, in float32."""
+
+    function: Callable[[Floats], Floats]
+
+    def build(self, request: Request) -> Tensor:
+        tensor = self.rule.build(request)
+
+        def read(start: int, stop: int) -> Bytes:
+            return self.function(request.decode(tensor.read(start, stop), tensor.type)).view(np.uint8)
+
+        return Tensor(tensor.shape, F32, read)
+
+
+@dataclass(frozen=True)
+class Scaled(_Wrapping):
+    """Takes in a constant that llama.cpp has no key for."""
+
+    factor: Callable[[Config], float]
+
+    def build(self, request: Request) -> Tensor:
+        factor = np.float32(self.factor(request.config))
+        return (self.rule if factor == 1 else Mapped(self.rule, lambda x: x * factor)).build(request)
+
+
+@dataclass(frozen=True)
+class Where(_Wrapping):
+    """Another form of the rule, where the config has the flag."""
+
+    flag: str
+    then: Callable[[Rule], Rule]
+
+    def build(self, request: Request) -> Tensor:
+        return (self.then(self.rule) if request.config.flag(self.flag) else self.rule).build(request)

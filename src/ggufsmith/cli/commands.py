@@ -67,6 +67,7 @@ converting = _all(
     ),
     click.option("--split-rule", metavar="NAME", help="llama.cpp's word-split rule, if not recognised."),
     _flag("--pad-embeddings", "Add rows for tokens that have none."),
+    click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
     force,
 )
 

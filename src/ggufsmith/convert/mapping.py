@@ -1,71 +1,152 @@
 """A checkpoint's tensors, renamed and rearranged as its family says."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
+from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
-from ggufsmith.arch.rope import rope_divisors
-from ggufsmith.arch.settings import Settings
-from ggufsmith.arch.transforms import Request, join_rows
-from ggufsmith.base.errors import InputError, listing
+from ggufsmith.arch.parts.base import Slot
+from ggufsmith.arch.transforms import Request, Shape
+from ggufsmith.arch.views import join_rows, reshape
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.progress import log
 from ggufsmith.convert.weight_files import Stored
 from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
 from ggufsmith.formats.source import Tensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
-_BUFFERS = (".rotary_emb.inv_freq",)
+_ROOT = re.compile(r"((model|language_model|transformer|gpt_neox|backbone|bert|nomic_bert)\.)*")
+_OF_TEXT = re.compile(r"(model\.)?(language_model|lm_head|mtp)\.")
+_BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
+_OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
 _MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
 
 
-def map_tensors(
-    family: Family, config: Config, settings: Settings, stored: Mapping[str, Stored]
-) -> dict[str, Tensor]:
-    unused = {name for name in stored if not name.endswith(_BUFFERS)}
-    folder = config.label.removesuffix("/config.json")
+def short_name(name: str) -> str:
+    """As a family's rules spell it: without the model's own prefix."""
+    module, dot, suffix = _ROOT.sub("", name, count=1).rpartition(".")
+    return module + dot + _OLD_SUFFIXES.get(suffix, suffix)
 
-    def take(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in stored:
-            raise InputError(f"{folder} lacks the tensor {name}, which its config calls for", _MISMATCH)
-        tensor = stored[name].tensor(name)
+
+def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Of a multimodal checkpoint, those of its text model."""
+    if not any("language_model." in name for name in stored):
+        return dict(stored)
+    if others := {
+        name.removeprefix("model.").partition(".")[0] for name in stored if not _OF_TEXT.match(name)
+    }:
+        log.info(f"only the text model is converted; left out: {listing(sorted(others), 8)}")
+    return {name: tensor for name, tensor in stored.items() if _OF_TEXT.match(name)}
+
+
+class Mapper:
+    """Takes each tensor that a family calls for, and refuses a checkpoint that has more."""
+
+    def __init__(self, family: Family, config: Config, stored: Mapping[str, Stored]) -> None:
+        self._family, self._config, self._stored = family, config, stored
+        self._folder = config.label.removesuffix("/config.json")
+        self._names = {short_name(name): name for name in stored}
+        dropped = re.compile((family.dropped or "(?!)").replace("{layers}", str(config.layers)))
+        self._unused = {
+            name for name in stored if not _BUFFERS.match(name) and not dropped.match(short_name(name))
+        }
+        if any(
+            dropped.match(name)
+            for name in self._names
+            if name.startswith(("mtp.", "layers.")) and "proj" in name
+        ):
+            log.info("the layers for multi-token prediction are left out, since llama.cpp does not load them")
+
+    def _prefix(self, layer: int) -> str:
+        extra = layer - self._config.layers
+        pattern = self._family.layer if extra < 0 else self._family.prediction_layer or ""
+        return pattern.format(layer=layer, extra=extra)
+
+    def prediction_layers(self) -> int:
+        """Counted in the weights. Configs declare some that were never published."""
+        if not self._family.prediction_layer:
+            return 0
+        prefixes = ((extra, self._prefix(self._config.layers + extra)) for extra in count())
+        return next(extra for extra, prefix in prefixes if not any(n.startswith(prefix) for n in self._names))
+
+    def _take(self, short: str, shape: Shape) -> Tensor:
+        if (name := self._names.get(short)) is None:
+            alike = (
+                name for known, name in self._names.items() if known[:4] == short[:4] and name.endswith(known)
+            )
+            root = next((name.removesuffix(short_name(name)) for name in alike), "")
+            raise InputError(
+                f"{self._folder} lacks the tensor {root}{short}, which its config calls for", _MISMATCH
+            )
+        tensor = self._stored[name].tensor(name)
         if tensor.shape != shape:
             raise InputError(
-                f"{name} has the shape {list(tensor.shape)}, but {config.label} implies {list(shape)}",
+                f"{name} has the shape {list(tensor.shape)}, but {self._config.label} implies {list(shape)}",
                 _MISMATCH,
             )
-        unused.discard(name)
+        self._unused.discard(name)
         return tensor
 
-    tied = config.flag("tie_word_embeddings")
-    tensors = {}
-    for role, layer, slot in family.slots(settings):
-        if rule := family.tensors.get(role):
-            request = Request(layer, "weight", slot.shape, settings, stored.__contains__, take)
-            if role == Role.OUTPUT and tied and not request.has(rule.first_name(request)):
-                continue
-            tensors[role.tensor(layer)] = rule.build(request)
-            bias = replace(request, suffix="bias", shape=slot.shape[:1])
-            if slot.bias and config.flag(slot.bias) and request.has(rule.first_name(bias)):
-                tensors[role.tensor(layer, "bias")] = rule.build(bias)
-    if unused:
-        raise InputError(
-            f"{folder} has tensors that its config does not use: {listing(sorted(unused))}", _MISMATCH
+    def request(self, slot: Slot, layer: int) -> Request:
+        prefix = self._prefix(layer) if slot.role.in_layer else ""
+        return Request(
+            prefix, "weight", slot.shape, self._config, self._names.__contains__, self._take, decode
         )
 
-    # As in transformers, a head that is stored beside a tied embedding counts if it differs.
-    head = tensors.get(Role.OUTPUT.tensor())
-    if tied and head and _equal(head, tensors[Role.EMBEDDING.tensor()]):
-        del tensors[Role.OUTPUT.tensor()]
-    if (divisors := rope_divisors(config, settings.rope_base, settings.head_size)) is not None:
-        tensors[Role.ROPE_DIVISORS.tensor()] = constant_tensor(divisors)
-    return {
-        name: tensors[name] if is_quantizable(name, tensors[name].shape) else _as_f32(tensors[name])
-        for name in sorted(tensors, key=model_order)
-    }
+    def blueprint(self, metadata: Metadata) -> Blueprint:
+        config = self._config
+        return self._family.blueprint(
+            metadata, config.count("vocab_size"), lambda name, flag: config.flag(flag)
+        )
+
+    def tensors(self, blueprint: Blueprint) -> dict[str, Tensor]:
+        tensors = {}
+        for name, (slot, layer) in blueprint.slots.items():
+            if (rule := self._family.tensors.get(slot.role)) is None:
+                continue
+            request, tied = self.request(slot, layer), self._config.flag("tie_word_embeddings")
+            optional = tied if slot.role == Role.OUTPUT else slot.need != "always"
+            if not optional or request.has(rule.first_name(request)):
+                built = rule.build(request)
+                tensors |= {} if slot.need == "leftover" else {name: built}
+            bias = replace(request, suffix="bias", shape=slot.bias_shape)
+            if slot.bias is True or (
+                slot.bias and self._config.flag(slot.bias) and bias.has(rule.first_name(bias))
+            ):
+                tensors[slot.role.tensor(layer, "bias")] = rule.build(bias)
+        self._settle_head(blueprint, tensors)
+        if self._unused:
+            raise InputError(
+                f"{self._folder} has tensors that its config does not use: {listing(sorted(self._unused))}",
+                _MISMATCH,
+            )
+        if rope := blueprint.rope:
+            tensors |= {role.tensor(): constant_tensor(x) for role, x in rope.divisors(self._config).items()}
+        return {name: _stored_form(name, tensors[name]) for name in sorted(tensors, key=model_order)}
+
+    def _settle_head(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> None:
+        """As in transformers, a head that is stored beside a tied embedding counts if it differs."""
+        name, embedding = Role.OUTPUT.tensor(), tensors[Role.EMBEDDING.tensor()]
+        if (demand := blueprint.stream.head) == "own":
+            tensors.setdefault(name, embedding)
+        elif demand == "tied" and "lm_head.weight" in self._names:
+            if not _equal(self._take("lm_head.weight", embedding.shape), embedding):
+                raise UnsupportedError(
+                    f"the head of {self._folder} differs from its embedding",
+                    f"llama.cpp ties the two in {self._family.name}, so train them tied.",
+                )
+        elif (
+            name in tensors and self._config.flag("tie_word_embeddings") and _equal(tensors[name], embedding)
+        ):
+            del tensors[name]
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
@@ -74,7 +155,10 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _as_f32(tensor: Tensor) -> Tensor:
+def _stored_form(name: str, tensor: Tensor) -> Tensor:
+    """llama.cpp reads as float32 what it never quantizes, but for one large matrix."""
+    if is_quantizable(name, tensor.shape) or name == Role.LAYER_PROJECTION.tensor():
+        return tensor
     return Tensor(
         tensor.shape, F32, lambda start, stop: transcode(tensor.read(start, stop), tensor.type, F32)[0]
     )
@@ -82,6 +166,8 @@ def _as_f32(tensor: Tensor) -> Tensor:
 
 def pad_rows(tensor: Tensor, rows: int) -> Tensor:
     """New rows are the mean of the others, so that a new token is neither likely nor strange."""
+    if len(tensor.shape) == 1:
+        return reshape(pad_rows(reshape(tensor, (tensor.columns, 1)), rows), (rows,))
 
     def read(start: int, stop: int) -> Bytes:
         total = sum(decode(tensor.read(*tile), tensor.type).sum(0, np.float64) for tile in tensor.tiles())

@@ -30,9 +30,13 @@ class Value:
 
 
 class Metadata(dict[str, Value]):
-    def put(self, key: str, data: bool | int | float | str) -> None:
-        """Stores a scalar as the kind that llama.cpp expects of counts, reals, flags and texts."""
-        self[key] = Value(_USUAL_KINDS[type(data)], float(np.float32(data)) if type(data) is float else data)
+    def put(self, key: str, data: bool | int | float | str | list[int] | list[bool]) -> None:
+        """Stores a value as the kind that llama.cpp expects of counts, reals, flags and texts."""
+        if isinstance(data, list):
+            self[key] = Value(Kind.BOOL if type(data[0]) is bool else Kind.INT32, data)
+        else:
+            rounded = float(np.float32(data)) if type(data) is float else data
+            self[key] = Value(_USUAL_KINDS[type(data)], rounded)
 
     def find(self, key: str, expected: type[T]) -> T | None:
         if key not in self:

@@ -10,6 +10,7 @@ from ggufsmith.formats.source import Layout
 class Choice(Layout):
     reason: str
     needs_imatrix: bool = False
+    runs: bool = True  # in calibration
 
 
 @dataclass(frozen=True)

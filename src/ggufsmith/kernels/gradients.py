@@ -54,11 +54,17 @@ class GradientOps(ReferenceOps):
         cache.data[:, :, start : start + x.shape[1]] = x.transpose(1, 2)
 
     def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
-        if scoring != Scoring(scoring.scale) or start:
+        extras = scoring.slopes, scoring.sinks, scoring.mask
+        if start or scoring.softcap or 0 < scoring.window < q.shape[1] or any(x is not None for x in extras):
             return super().attention(q, keys, values, start, scoring)
         fused = torch.nn.functional.scaled_dot_product_attention  # which keeps no matrix of scores
         mixed = fused(
-            q.transpose(1, 2), keys.data, values.data, is_causal=True, scale=scoring.scale, enable_gqa=True
+            q.transpose(1, 2),
+            keys.data,
+            values.data,
+            is_causal=scoring.causal,
+            scale=scoring.scale,
+            enable_gqa=True,
         )
         return mixed.transpose(1, 2)
 

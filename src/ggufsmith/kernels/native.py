@@ -13,7 +13,7 @@ from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import decode, instruction_set, readable
-from ggufsmith.kernels.ops import Cache, Route, Scoring, Weight
+from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -71,6 +71,22 @@ class CpuOps:
         out = _empty(*x.shape)
         self._core.rms_norm(_array(x), _array(gain), epsilon, out)
         return torch.from_numpy(out)
+
+    def center(self, x: Tensor) -> Tensor:
+        out = _empty(*x.shape)
+        self._core.center(_array(x), out)
+        return torch.from_numpy(out)
+
+    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+        out = _empty(*x.shape)
+        self._core.curve(curve, _array(x), out)
+        return torch.from_numpy(out)
+
+    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+        r, out, last = recurrence, _empty(*recurrence.values.shape), _array(state).copy()
+        q, k, v, steps = map(_array, (r.queries, r.keys, r.values, r.steps))
+        self._core.scan(q, k, v, steps, _optional(r.strengths), _array(r.rates), last, out)
+        return torch.from_numpy(out), torch.from_numpy(last)
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:
         out = _empty(*x.shape)

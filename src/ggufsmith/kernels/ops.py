@@ -2,6 +2,7 @@
 backend's own device."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Protocol
 
 from torch import Tensor
@@ -21,10 +22,12 @@ class Weight(Layout):
 @dataclass(frozen=True)
 class Route:
     """Rows offsets[e] to offsets[e + 1] of a result come from expert e. Row i takes input row tokens[i],
-    or row i where there are no `tokens`. `shares` are what each row counts in its token's result."""
+    or row i where there are no `tokens`. For those who watch, `owners` say which token each row is of, and
+    `shares` what it counts in that token's result. Without shares, the matrices are heads."""
 
     offsets: Tensor
     tokens: Tensor | None = None
+    owners: Tensor | None = None
     shares: Tensor | None = None
 
 
@@ -59,6 +62,34 @@ class Scoring:
     mask: Tensor | None = None
 
 
+class Curve(IntEnum):
+    SIGMOID = 0
+    SILU = 1
+    GELU = 2  # in its tanh form, as llama.cpp has it
+    TANH = 3
+    SOFTPLUS = 4
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Each head keeps a state [state size, head size]. At each token, in this order: the state is multiplied
+    by exp(step * rate); it gains the outer product of key and value; and the query times it is the result.
+    With `strengths`, the value is first replaced by strength * (value - key times state).
+
+    Runs of neighbouring heads share a group's query and key. Steps are positive and rates negative."""
+
+    queries: Tensor  # [sequences, tokens, groups, state size]
+    keys: Tensor
+    values: Tensor  # [sequences, tokens, heads, head size]
+    steps: Tensor  # [sequences, tokens, heads]
+    rates: Tensor  # [heads, 1 or state size]
+    strengths: Tensor | None = None  # as the steps
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return len(self.keys), self.keys.shape[3], self.values.shape[2] * self.values.shape[3]
+
+
 def activation_run(type: BlockType) -> int:
     """How many activations share a scale when llama.cpp rounds them for a weight of this type, or 0."""
     return 0 if not type.quantized else 256 if type.size == 256 else 32
@@ -82,6 +113,15 @@ class Ops(Protocol):
         """[tokens, columns] to [tokens, rows]."""
 
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor: ...
+
+    def center(self, x: Tensor) -> Tensor:
+        """Each row less its mean."""
+
+    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+        """Of each value in [rows, columns]."""
+
+    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The results, shaped as the values, and the last state. The one given is left as it is."""
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:
         """Turns adjacent pairs of x [sequences, tokens, heads, size] by the cosines and sines in

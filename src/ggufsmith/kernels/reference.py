@@ -1,5 +1,7 @@
 """The operations in plain, differentiable torch: what the kernels are tested against."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import gguf
@@ -10,7 +12,16 @@ from ggufsmith.base.inputs import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Cache, Route, Scoring, Weight
+from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight
+from ggufsmith.kernels.scans import scan_in_chunks
+
+_CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
+    Curve.SIGMOID: torch.sigmoid,
+    Curve.SILU: torch.nn.functional.silu,
+    Curve.GELU: partial(torch.nn.functional.gelu, approximate="tanh"),
+    Curve.TANH: torch.tanh,
+    Curve.SOFTPLUS: torch.nn.functional.softplus,
+}
 
 
 def _by_expert(x: Tensor, route: Route | None) -> list[Tensor]:
@@ -45,6 +56,15 @@ class ReferenceOps:
 
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
+
+    def center(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True)
+
+    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+        return _CURVES[curve](x)
+
+    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+        return scan_in_chunks(recurrence, state)
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:
         even, odd = x[..., 0::2], x[..., 1::2]

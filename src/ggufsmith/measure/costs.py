@@ -75,13 +75,17 @@ class _Survey:
             for inputs in stage.inputs:
                 if names := [name for name in inputs.names if is_quantizable(name, tensors[name].shape)]:
                     self._try_matrices(inputs, names)
-        # A row of the embedding is its own output. Tokens that were not seen stand in for those that will be.
-        stakes = self._stakes(_EMBEDDING, _EMBEDDING)
-        weights = self._rows(_EMBEDDING, _sample(stakes, 4 * _ROWS))
-        for type in candidates(tensors[_EMBEDDING])[:-1]:
-            errors = weights - decode(transcode(weights.view(np.uint8), F32, type)[0], type)
-            self._add(_EMBEDDING, type, stakes.sum(), np.square(errors).mean(1), weights)
+        for name in tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
+            self._try_table(name)
         return self._costs
+
+    def _try_table(self, name: str) -> None:
+        """A row is its own output. Tokens that were not seen stand in for those that will be."""
+        stakes = self._stakes(name, name)
+        weights = self._rows(name, _sample(stakes, 4 * _ROWS))
+        for type in candidates(self._model.source.tensors[name])[:-1]:
+            errors = weights - decode(transcode(weights.view(np.uint8), F32, type)[0], type)
+            self._add(name, type, stakes.sum(), np.square(errors).mean(1), weights)
 
     def _stakes(self, name: str, role: str) -> Doubles:
         tiles = self._model.source.tensors[name].tiles()

@@ -1,7 +1,7 @@
 """Passes the same text through the part of a model that is already rounded, to see how far it has drifted."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -9,7 +9,6 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.ops import Route
 from ggufsmith.measure.recording import Inputs, Stage, Walk
-from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 
 
@@ -39,7 +38,12 @@ class Drift:
     def _run(self, stage: Stage, depth: int, watched: str | None, *, stop: bool) -> tuple[States, States]:
         walk, original = self._walk, self._walk.model
         seen, results = walk.keep([]), walk.keep([])
-        routers = {name: inputs for inputs in stage.inputs for name in inputs.names if Role.ROUTER in name}
+        routers = {
+            name: inputs
+            for inputs in stage.inputs
+            for name in inputs.names
+            if name == Role.ROUTER.tensor(depth)
+        }
 
         def observe(name: str, x: Tensor, route: Route | None) -> Tensor | None:
             if name == watched:
@@ -48,8 +52,7 @@ class Drift:
                     raise _Reached
             return routers[name].batches[index] if name in routers else None
 
-        source = replace(original.source, tensors={**original.source.tensors, **self.rounded})
-        step = Model(source, original.ops).layer(depth, observe).halves[stage.half]
+        step = original.layer(depth, observe, self.rounded).steps[stage.step]
         for index, span in enumerate(walk.spans):
             with suppress(_Reached):
                 results.append(step(self._stream[index], span))
@@ -59,9 +62,9 @@ class Drift:
         walk = self._walk
         if stage.depth is None:
             seen = walk.keep(map(walk.model.final_norm, self._stream))
-        elif inputs is stage.inputs[-1]:
+        elif inputs is stage.inputs[-1] and walk.model.blueprint.blocks[stage.depth][stage.step].direct:
             seen, results = self._run(stage, stage.depth, inputs.names[0], stop=False)
-            scale = walk.model.settings.residual_scale
+            scale = walk.model.stream.residual_scale
             return Misses(
                 seen, walk.keep((a - b) / scale for a, b in zip(walk.stream, results, strict=True)), True
             )

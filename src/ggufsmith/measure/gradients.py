@@ -24,7 +24,7 @@ from ggufsmith.runtime.sweep import batches
 _HEAD_ROWS = 4096
 
 
-# For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. The embedding's is
+# For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
 # the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
 Gains = dict[str, Tensor]
 
@@ -39,22 +39,26 @@ class _Backward:
     def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
         self.ops, self.context = GradientOps(model.ops, algebra), context
         self.gains: Gains = {}
-        self.model = Model(model.source, self.ops)
-        self._route: Route | None = None
+        self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup)
 
     def add(self, name: str, rows: Tensor) -> None:
         self.gains[name] = self.gains.get(name, 0) + rows.flatten().cpu().double()
 
     def observe(self, name: str, x: Tensor, route: Route | None) -> None:
-        if route and route.tokens is not None:
-            self._route = route
-        sizes, routing = x.detach().square().sum(1), route and self._route
+        sizes = x.detach().square().sum(1)
         sizes = sizes if not route or route.tokens is None else sizes[route.tokens]
-        self.ops.on_gradient = partial(self._tally, name, sizes, routing)
+        self.ops.on_gradient = partial(self._tally, name, sizes, route)
+
+    def observe_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
+        def tally(gradient: Tensor) -> None:
+            squares = gradient.as_subclass(Tensor).square().sum(1).cpu()
+            self.add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
+
+        rows.requires_grad_().register_hook(tally)  # type: ignore[no-untyped-call]
 
     def _tally(self, name: str, sizes: Tensor, route: Route | None, gradient: Tensor) -> None:
-        if route and route.tokens is not None:
-            tokens, counts = route.tokens, route.offsets.diff().tolist()
+        if route and route.owners is not None:
+            tokens, counts = route.owners, route.offsets.diff().tolist()
         else:
             tokens, counts = self.ops.place(torch.arange(len(sizes))), [len(sizes)]
         squares = gradient.square().mul_((sizes * (tokens % self.context > 0))[:, None])
@@ -70,6 +74,11 @@ class _Backward:
         signs = self.ops.place(
             torch.randint(2, (len(x), _HEAD_ROWS + 1024), generator=random).float() * 2 - 1
         )
+        if not model.head_name:  # an encoder's cost is 1 less the cosine of its states
+            turns = torch.randn(h.shape, generator=random)
+            return torch.autograd.grad(
+                normed, x, self.ops.place(turns) / h.detach().norm(dim=1, keepdim=True)
+            )[0]
 
         def noise(start: int, logits: Tensor) -> Tensor:  # each slice takes another window of the signs
             return signs[:, start // _HEAD_ROWS :][:, : logits.shape[1]]
@@ -87,7 +96,7 @@ class _Backward:
             logits = head(h)
             roots = ((logits.detach() - top) / 2).clamp_(min=-15).exp_() / total.sqrt()
             gradient = roots * (noise(start, logits) - roots * along / total.sqrt())
-            rows.append((gradient.square() * sizes).sum(0) / model.settings.logit_divisor**2)
+            rows.append((gradient.square() * sizes).sum(0) / model.stream.logit_divisor**2)
             logits.backward(gradient)  # type: ignore[no-untyped-call]
         self.add(Role.OUTPUT.tensor(), torch.cat(rows))
         return torch.autograd.grad(normed, x, h.grad)[0]
@@ -103,7 +112,7 @@ def measure_gains(model: Model, algebra: Algebra, chunks: Tensor, memory: int) -
         for depth in range(layers):
             layer = model.layer(depth)
             for index, part in enumerate(parts):
-                x = layer(inputs[depth * len(parts) + index], model.span(len(part), 0, context))
+                x = layer(inputs[depth * len(parts) + index], part)
                 inputs.append(model.require_finite(x, depth))
                 advance(1)
 
@@ -115,11 +124,10 @@ def measure_gains(model: Model, algebra: Algebra, chunks: Tensor, memory: int) -
                 layer = back.model.layer(depth, back.observe)
                 for index, part in enumerate(parts):
                     x = inputs[depth * len(parts) + index].clone().requires_grad_()
-                    y = layer(x, back.model.span(len(part), 0, context))
-                    gradients[index] = torch.autograd.grad(y, x, gradients[index])[0]
+                    layer(x, part).backward(gradients[index])  # type: ignore[no-untyped-call]
+                    assert x.grad is not None
+                    gradients[index] = x.grad
                     advance(3)
-
-    for index, part in enumerate(parts):
-        squares = gradients[index].square().sum(1).cpu() * model.settings.embedding_scale**2
-        back.add(Role.EMBEDDING.tensor(), torch.bincount(part.flatten(), squares, model.settings.vocabulary))
+            for index, part in enumerate(parts):
+                back.model.embed(part).backward(gradients[index])  # type: ignore[no-untyped-call]
     return back.gains

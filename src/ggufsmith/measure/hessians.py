@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.algebra import SPAN, Algebra
 from ggufsmith.kernels.ops import Route
 from ggufsmith.measure.drift import Misses
@@ -31,13 +30,15 @@ class Statistics:
 
     def _rows(self, batches: States, by_token: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each batch: the weighted rows, what they were multiplied by, and which start no chunk."""
-        sink = _SINK_WEIGHT if any(Role.ATTN_V in name for name in self.inputs.names) else 1
+        slots = self.walk.model.blueprint.slots
+        sink = _SINK_WEIGHT if any(slots[name][0].remembered for name in self.inputs.names) else 1
         for index, x in enumerate(batches):
             if self.inputs.routings:
                 routing = self.inputs.routings[index]
                 span = slice(*routing.offsets[self.matrix : self.matrix + 2])
-                tokens, roots = routing.tokens[span], routing.shares[span]
+                tokens = routing.tokens[span]
                 x = x.index_select(0, tokens) if by_token else x[span]
+                roots = x.new_ones(len(x)) if routing.shares is None else routing.shares[span]
             else:
                 tokens, roots = self.algebra.place(torch.arange(len(x))), x.new_ones(len(x))
             later = tokens % self.walk.context > 0

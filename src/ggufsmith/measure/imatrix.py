@@ -24,16 +24,18 @@ def measure_imatrix(
         if name not in sums:
             sums[name], counts[name] = x.new_zeros((len(route.offsets) - 1 if route else 1, x.shape[1])), 0
         model.ops.add_squares(sums[name], x, route)
-        counts[name] = counts[name] + (route.offsets.diff() if route else len(x))
+        of_experts = route and route.shares is not None
+        counts[name] = counts[name] + (
+            route.offsets.diff() if route and of_experts else len(x) // len(sums[name])
+        )
 
     states = sweep(model, torch.tensor(chunks), memory, "Calibrating", observe)
-    for index in range(len(states) if head else 0):
+    for index in range(len(states) if head and model.head_name else 0):
         observe(Role.OUTPUT.tensor(), states[index], None)
-    entries = {
-        name: Entry(total.cpu().numpy(), torch.as_tensor(counts[name]).cpu().float().view(-1).numpy())
-        for name, total in sums.items()
-    }
-    for name, entry in entries.items():
-        if not np.isfinite(entry.sums).all():
+    entries = {}
+    for name, total in sums.items():
+        seen = torch.as_tensor(counts[name]).cpu().float().view(-1).numpy()
+        entries[name] = Entry(total.cpu().numpy().reshape(len(seen), -1), seen)  # heads make one long row
+        if not np.isfinite(entries[name].sums).all():
             raise InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")
     return Imatrix(COMPUTED, entries, datasets, len(chunks), len(chunks[0]))

@@ -17,7 +17,7 @@ from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.fingerprint import fingerprint
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sampling import Decoder, Writer, cache_bytes
+from ggufsmith.runtime.sampling import Decoder, Writer
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -60,7 +60,7 @@ def own_text(
 def _what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
     """How many sequences to write together, and how many layers to keep loaded."""
     weights = sum(tensor.bytes for tensor in model.source.tensors.values())
-    each = cache_bytes(model, length) + 12 * model.settings.vocabulary
+    each = model.blueprint.cache_bytes(model.cache_type, length) + 12 * model.settings.vocabulary
     layers, room = model.settings.layers, (model.ops.free_memory() or 0) * 7 // 8
     if weights + each * _MOST_SEQUENCES <= room:
         return _MOST_SEQUENCES, layers

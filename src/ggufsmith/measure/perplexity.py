@@ -70,8 +70,9 @@ def _perplexity(loss: float) -> float:
 
 def score(model: Model, reference: Model | None, chunks: Chunks, memory: int, activations: str) -> Score:
     """Keeps both models' last states, never their logits, and reads each head once, in slices."""
+    model.require_head()
     tokens = torch.tensor(chunks)
-    targets = [batch[:, tokens.shape[1] // 2 + 1 :].flatten() for batch in batches(tokens)]
+    targets = [batch.tokens[:, tokens.shape[1] // 2 + 1 :].flatten() for batch in batches(tokens)]
     states = _scored_states(model, tokens, memory, "Evaluating")
     exact_states = reference and _scored_states(reference, tokens, memory, "Running reference")
     ours, exact = ([_Softmax(batch, model.ops) for batch in targets] for _ in range(2))

@@ -1,4 +1,4 @@
-"""Passes text through a model half a layer at a time, and keeps what each matrix was applied to."""
+"""Passes text through a model a step at a time, and keeps what each matrix was applied to."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
-from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Route
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.runtime.model import Model
@@ -17,11 +16,12 @@ from ggufsmith.runtime.sweep import batches
 
 @dataclass(frozen=True)
 class Routing:
-    """One batch. Expert e meets the tokens from offsets[e] to offsets[e + 1], which give it those shares."""
+    """One batch. Expert e meets the tokens from offsets[e] to offsets[e + 1], which give it those shares.
+    Heads are like experts that have no shares."""
 
     offsets: list[int]
     tokens: Tensor
-    shares: Tensor
+    shares: Tensor | None
 
 
 @dataclass
@@ -35,16 +35,20 @@ class Inputs:
     routings: list[Routing] = field(default_factory=list)
 
     @property
+    def of_experts(self) -> bool:
+        return bool(self.routings) and self.routings[0].shares is not None
+
+    @property
     def matrices(self) -> int:
         return len(self.routings[0].offsets) - 1 if self.routings else 1
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Half `half` of layer `depth` or, with a `depth` of None, the head. `inputs` are in order of use."""
+    """Step `step` of layer `depth` or, with a `depth` of None, the head. `inputs` are in order of use."""
 
     depth: int | None
-    half: int
+    step: int
     inputs: list[Inputs]
 
 
@@ -66,10 +70,8 @@ class _Recorder:
             self.found.append(self._by_name[name])
         inputs = self._by_name[name]
         inputs.batches.append(x)
-        if route and route.tokens is not None and route.shares is not None:
-            inputs.routings.append(Routing(route.offsets.tolist(), route.tokens, route.shares))
-        elif route and self._last:  # the rows that the matmul before made
-            inputs.routings.append(self._last[2].routings[-1])
+        if route and route.owners is not None:
+            inputs.routings.append(Routing(route.offsets.tolist(), route.owners, route.shares))
         self._last = x, route, inputs
 
     def take(self) -> list[Inputs]:
@@ -82,11 +84,8 @@ class Walk:
 
     def __init__(self, model: Model, chunks: Chunks, memory: int) -> None:
         self.model, self._memory, self.context = model, memory, len(chunks[0])
-        self.batches = batches(torch.tensor(chunks))
-        self.spans = [model.span(len(batch), 0, self.context) for batch in self.batches]
-        self.stream = self.keep(map(model.embed, self.batches))
-        tied = Role.OUTPUT.tensor() not in model.source.tensors
-        self.head = (Role.EMBEDDING if tied else Role.OUTPUT).tensor()
+        self.spans = batches(torch.tensor(chunks))
+        self.stream = self.keep(map(model.embed, self.spans))
 
     def keep(self, values: Iterable[Tensor]) -> States:
         states = States(self.model.ops, self._memory // 2)
@@ -99,14 +98,15 @@ class Walk:
         model, recorder = self.model, _Recorder(self)
         with progress(title, model.settings.layers + 1) as advance:
             for depth in range(model.settings.layers):
-                halves = model.layer(depth, recorder).halves
-                for half, step in enumerate(halves):
+                steps = model.layer(depth, recorder).steps
+                for number, step in enumerate(steps):
                     for index, span in enumerate(self.spans):
                         self.stream[index] = model.require_finite(step(self.stream[index], span), depth)
-                    stage = Stage(depth, half, recorder.take())
+                    stage = Stage(depth, number, recorder.take())
                     yield stage
                     stage.inputs.clear()
-                    advance(1 / len(halves))
-                del halves, step
-            normed = self.keep(model.require_finite(model.final_norm(x)) for x in self.stream)
-            yield Stage(None, 0, [Inputs([self.head], normed)])
+                    advance(1 / len(steps))
+                del steps, step
+            if model.head_name:
+                normed = self.keep(model.require_finite(model.final_norm(x)) for x in self.stream)
+                yield Stage(None, 0, [Inputs([model.head_name], normed)])

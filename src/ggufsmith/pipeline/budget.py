@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from ggufsmith.arch.families import family_of_gguf
+from ggufsmith.arch.blueprint import BATCH
+from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
@@ -14,7 +15,6 @@ from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.allocation import Costs, Option, allocate, candidates
 
 _FIT_CONTEXT = 4096
-_BATCH = 512  # llama.cpp's default
 _SPARE_SHARE = 0.05
 
 
@@ -38,13 +38,15 @@ def bits_budget(source: WeightSource, bpw: float) -> Budget:
 
 def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Budget:
     """Leaves room for an F16 KV cache, for one batch's activations and logits, and a twentieth besides."""
-    s = family_of_gguf(source.metadata).check(source)
+    blueprint = family_of_gguf(source.metadata).check(source)
+    s = blueprint.settings
     context = context or min(_FIT_CONTEXT, s.context)
     if context > s.context:
         log.warning(f"the model was trained on at most {s.context} tokens of context, not {context}")
-    cache = 2 * s.layers * s.kv_heads * aligned(context, 256) * F16.row_bytes(s.head_size)
-    inner = 3 * s.feed_forward * max(1, s.experts_used) + (4 + s.experts_used) * s.hidden
-    headroom = 4 * min(_BATCH, context) * (s.vocabulary + inner) + round(_SPARE_SHARE * memory)
+    cache = blueprint.cache_bytes(F16, aligned(context, 256), lean=True)
+    headroom = 4 * min(BATCH, context) * (s.vocabulary + blueprint.working_values) + round(
+        _SPARE_SHARE * memory
+    )
     parts = f"{format_size(cache)} of KV cache for {context} tokens and {format_size(headroom)} of headroom"
     return Budget(f"--fit {format_size(memory)}, less {parts},", max(0, memory - cache - headroom))
 

@@ -11,15 +11,22 @@ from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.opening import open_model, output_path
 from ggufsmith.pipeline.options import choose
-from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, refuse_requantizing, write_model
+from ggufsmith.pipeline.writing import (
+    ModelFile,
+    carried_tensors,
+    describe,
+    file_layout,
+    refuse_requantizing,
+    write_model,
+)
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
 
 
 def _own_type(source: WeightSource) -> str:
-    weights = Counter[BlockType]()
-    for tensor in source.tensors.values():
-        weights[tensor.type] += tensor.weights
+    weights, carried = Counter[BlockType](), carried_tensors(source)
+    for name, tensor in source.tensors.items():
+        weights[tensor.type] += tensor.weights * (name not in carried)
     commonest = weights.most_common(1)[0][0]
     return "f16" if commonest.quantized else commonest.name
 
@@ -32,17 +39,18 @@ def convert_model(
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
+    mtp: bool = True,
     threads: int | None = None,
     force: bool = False,
 ) -> ModelFile:
     """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in."""
     type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
     threads = thread_count(threads)
-    source = open_model(model, revision, Repairs(split_rule, pad_embeddings))
+    source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp)
     if type == "q8_0":
         refuse_requantizing(source, "Or use `quantize --allow-requantize`.")
     preset = find_preset(_own_type(source) if type == "auto" else type)
-    plan = make_plan(source, preset, Overrides(), has_imatrix=False)
+    plan = make_plan(source, preset, Overrides(carried=carried_tensors(source)), has_imatrix=False)
     layout = file_layout(source, plan)
     path = output_path(output, model, preset.name)
     check_output(path, source.files, force=force, size=layout.size)

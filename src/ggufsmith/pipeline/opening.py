@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ggufsmith.arch.families import family_of_gguf
+from ggufsmith.arch.registry import FAMILIES, family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.convert.checkpoint import Repairs, checkpoint_vocabulary, open_checkpoint
@@ -13,6 +13,7 @@ from ggufsmith.convert.hub import HubModel
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix_file import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.presets import PRESETS
 from ggufsmith.tokenizer.vocabulary import refuse_duplicates
@@ -37,11 +38,24 @@ def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
     )
 
 
-def open_model(model: StrPath, revision: str | None = None, repairs: Repairs | None = None) -> WeightSource:
-    """A GGUF is checked as far as its family is known."""
+def open_model(
+    model: StrPath, revision: str | None = None, repairs: Repairs | None = None, *, mtp: bool = True
+) -> WeightSource:
+    """Without `mtp`, any layers for multi-token prediction are dropped."""
     place = locate(model, revision)
     if isinstance(place, HubModel) or place.is_dir():
-        return open_checkpoint(place, repairs or Repairs())
+        source = open_checkpoint(place, repairs or Repairs())
+    else:
+        source = _open_gguf(place)
+    return source if mtp else without_prediction(source)
+
+
+def is_encoder(source: WeightSource) -> bool:
+    return any(f.name == source.metadata.architecture and f.stream.head == "none" for f in FAMILIES)
+
+
+def _open_gguf(place: Path) -> WeightSource:
+    """It is checked as far as its family is known."""
     source = read_gguf(place)
     if holds_imatrix(source) or not source.tensors:
         content = "an imatrix" if holds_imatrix(source) else "no tensors"

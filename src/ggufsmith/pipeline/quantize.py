@@ -18,7 +18,7 @@ from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.corpus import text_files
-from ggufsmith.pipeline.opening import as_path, open_model, output_path
+from ggufsmith.pipeline.opening import as_path, is_encoder, open_model, output_path
 from ggufsmith.pipeline.options import (
     CALIBRATION_CHUNKS,
     CONTEXT,
@@ -31,7 +31,14 @@ from ggufsmith.pipeline.options import (
     dataset_names,
 )
 from ggufsmith.pipeline.target import Target
-from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, refuse_requantizing, write_model
+from ggufsmith.pipeline.writing import (
+    ModelFile,
+    carried_tensors,
+    describe,
+    file_layout,
+    refuse_requantizing,
+    write_model,
+)
 from ggufsmith.quant.importance import match_imatrix
 from ggufsmith.quant.planner import Overrides, TypeOverride
 
@@ -103,6 +110,7 @@ def quantize_model(
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
+    mtp: bool = True,
     threads: int | None = None,
     device: str = "auto",
     memory: int | str | None = None,
@@ -136,9 +144,15 @@ def quantize_model(
     effort = _effort(effort, target, len(texts), given=imatrix is not None, without_data=without_data)
     _check_validation(validate, held_out, max_kld)
 
-    source = open_model(model, revision, Repairs(split_rule, pad_embeddings))
+    source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp)
     if not allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
+        target = replace(target, overrides=replace(overrides, carried=carried_tensors(source)))
+    if validate and is_encoder(source):
+        if max_kld is not None:
+            raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
+        log.warning("an encoder predicts no tokens, so its file is not validated")
+        validate = False
     statistics = None if imatrix is None else read_imatrix(as_path(imatrix))
     plan = target.plan(source, has_imatrix=not without_data)
     calibrate = statistics is None and not without_data

@@ -58,7 +58,7 @@ class Rounder:
             hessian = statistics.hessian(misses)
             if names == [Role.EMBEDDING.tensor()]:
                 hessian = replace(hessian, damping=TIED_DAMPING)
-            self._experts_seen += [hessian.tokens > 0] * len(names) * bool(inputs.routings)
+            self._experts_seen += [hessian.tokens > 0] * len(names) * inputs.of_experts
             cross = statistics.cross(misses) * _CORRECTION if misses else None
             for runs in dict.fromkeys(nesting(self._plan.tensors[name].type) for name in names):
                 feedback = Feedback(self._algebra, hessian, runs)
@@ -87,7 +87,7 @@ class Rounder:
                 )
             rows = feedback.round(weights, choice.type, pull)
             self._write(name, matrix * height + start, rows)
-            kept += [rows] if misses and name != self._walk.head else []
+            kept += [rows] if misses and name != self._walk.model.head_name else []
         return kept
 
 

@@ -12,6 +12,7 @@ from ggufsmith.base.sizes import format_size, parse_size
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.formats.source import WeightSource
@@ -86,7 +87,8 @@ class Target:
         """For a budget, only the overridden types are final."""
         if self.preset:
             return make_plan(source, self.preset, self.overrides, has_imatrix=has_imatrix, strict=self.strict)
-        own = {name: tensor.type for name, tensor in source.tensors.items()}
+        unseen = prediction_tensors(source)  # which a budget cannot measure, and leaves to the default preset
+        own = {name: tensor.type for name, tensor in source.tensors.items() if name not in unseen}
         listed = _recipe_types(self.recipe, source) if self.recipe else own
         plan = make_plan(
             source,

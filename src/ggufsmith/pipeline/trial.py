@@ -3,8 +3,7 @@
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from ggufsmith.arch.families import family_of_gguf
-from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.errors import OptionError, UnsupportedError
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.imatrix import Imatrix
@@ -37,19 +36,25 @@ class Trial:
     ) -> None:
         self._session = session
         try:
-            family_of_gguf(source.metadata)  # refuses the family before its tokenizer or texts are read
+            self._model = session.model(source)  # refuses the family before its tokenizer or texts are read
+            context = int(min(context, self._model.longest))
             tokenizer = Tokenizer(source.metadata)
             self._chunks: dict[str, Chunks] = {
                 purpose: read_chunks(tokenizer, paths, context, count)
                 for purpose, (paths, count) in wanted.items()
                 if paths
             }
-            self._model = session.model(source)
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
+        unwritten = {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}
+        if unwritten and not self._model.head_name:
+            raise OptionError(
+                f"{source.label} is an encoder, and cannot write a text to be calibrated on",
+                "Give a text like those that it will embed, with --calibration (or imatrix's -f).",
+            )
         self._model.check_weights()
-        if unwritten := {purpose: count or 0 for purpose, (paths, count) in wanted.items() if not paths}:
+        if unwritten:
             self._chunks |= own_text(self._model, tokenizer, unwritten, context, seed, session.memory)
 
     @property

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from gguf import GGML_QUANT_VERSION
 
+from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.base.errors import OptionError
 from ggufsmith.formats.gguf_writer import GgufLayout, WriteRows, gguf_writer
 from ggufsmith.formats.imatrix import Imatrix
@@ -54,9 +55,16 @@ def describe(path: Path, plan: Plan, layout: GgufLayout, *, written: bool) -> Mo
     return ModelFile(path, plan.preset, layout.size, bits_per_weight(plan.tensors), tensors, written)
 
 
+def carried_tensors(source: WeightSource) -> set[str]:
+    """Those that the model was published with in blocks, and that would only lose by any other type."""
+    types = {family.carried for family in FAMILIES if family.name == source.metadata.architecture}
+    return {name for name, tensor in source.tensors.items() if tensor.type in types and tensor.matrices > 1}
+
+
 def refuse_requantizing(source: WeightSource, hint: str) -> None:
+    carried = carried_tensors(source)
     for name, tensor in source.tensors.items():
-        if tensor.type.quantized:
+        if tensor.type.quantized and name not in carried:
             raise OptionError(
                 f"{source.label} is already quantized ({name} is {tensor.type})",
                 f"Rounding twice loses much more, so start from the original model. {hint}",

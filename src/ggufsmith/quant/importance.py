@@ -51,7 +51,7 @@ def match_imatrix(plan: Plan, imatrix: Imatrix | None) -> Importance:
             )
         raise InputError(f"{imatrix.label} lacks {need} an entry", _OTHER_MODEL)
     if imatrix is not None:
-        if unweighted := [name for name in lacking if layer_of(name) is not None]:
+        if unweighted := [name for name in lacking if layer_of(name) is not None and plan.tensors[name].runs]:
             log.warning(f"{imatrix.label} lacks {listing(unweighted)}, so their columns all count alike")
         seen, total = imatrix.coverage()
         if total:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from ggufsmith.base.errors import OptionError, listing
@@ -11,6 +11,7 @@ from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of, model_order
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.policy import Facts, Kind, ModelFacts, Preset
@@ -55,6 +56,7 @@ class Overrides:
     output_type: BlockType | None = None
     leave_output: bool = False
     pure: bool = False
+    carried: Container[str] = ()  # these keep the blocks that they have
 
 
 def _model_facts(metadata: Metadata, has_imatrix: bool) -> ModelFacts:
@@ -106,7 +108,13 @@ def _overridden(name: str, facts: Facts, overrides: Overrides) -> tuple[BlockTyp
         return overrides.output_type, "--output-tensor-type"
     if overrides.leave_output and name == Role.OUTPUT.tensor():
         return facts.layout.type, "--leave-output-tensor"
+    if name in overrides.carried:
+        return facts.layout.type, "carried over as published"
     return None
+
+
+def _is_delicate(type: BlockType, preset: Preset) -> bool:
+    return type in _NEED_IMATRIX or (type == t.Q2_K and preset.name == "Q2_K_S")
 
 
 def _holding(type: BlockType, columns: int) -> BlockType:
@@ -115,9 +123,12 @@ def _holding(type: BlockType, columns: int) -> BlockType:
 
 
 def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
-    """The tensors whose types a preset, a recipe or a budget chooses."""
+    """The tensors whose types a budget chooses."""
+    unseen = prediction_tensors(source)
     return [
-        name for name, facts in _tensor_facts(source, True).items() if not _overridden(name, facts, overrides)
+        name
+        for name, facts in _tensor_facts(source, True).items()
+        if not _overridden(name, facts, overrides) and name not in unseen
     ]
 
 
@@ -155,7 +166,7 @@ def make_plan(
     if overrides.leave_output and Role.OUTPUT.tensor() not in source.tensors:
         log.warning("--leave-output-tensor does nothing for a tied embedding; use --token-embedding-type")
 
-    choices, misfits = {}, []
+    choices, misfits, unseen = {}, [], prediction_tensors(source)
     for name in sorted(source.tensors, key=model_order):
         tensor = source.tensors[name]
         if (facts := all_facts.get(name)) is None:
@@ -163,15 +174,18 @@ def make_plan(
             continue
         by_preset = (preset.base, "--pure") if overrides.pure else preset.choose(facts)
         type, reason = _overridden(name, facts, overrides) or (
-            (listed[name], "recipe") if listed else by_preset
+            (listed[name], "recipe") if listed and name in listed else by_preset
         )
+        if name in unseen and _is_delicate(type, preset):
+            type, reason = t.Q4_K, f"multi-token prediction, which gets no imatrix for {type}"
         if tensor.columns % type.size:
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"
             type = _holding(type, tensor.columns)
-        delicate = type in _NEED_IMATRIX or (type == t.Q2_K and preset.name == "Q2_K_S")
-        needs_imatrix = delicate and type != tensor.type and facts.kind not in (Kind.HEAD, Kind.EMBEDDING)
-        choices[name] = Choice(tensor.shape, type, reason, needs_imatrix)
+        delicate = _is_delicate(type, preset) and facts.kind not in (Kind.HEAD, Kind.EMBEDDING)
+        choices[name] = Choice(
+            tensor.shape, type, reason, delicate and type != tensor.type, name not in unseen
+        )
     if misfits and strict:
         raise OptionError(
             f"the widths of {listing(misfits)} do not fit their types",

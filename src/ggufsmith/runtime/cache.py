@@ -1,13 +1,16 @@
-"""The keys and values of earlier tokens."""
+"""What layers remember of earlier tokens."""
 
-from ggufsmith.arch.settings import Settings
-from ggufsmith.formats.blocks import BlockType
-from ggufsmith.kernels.ops import Ops
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ggufsmith.kernels.ops import Cache
 
 
+@dataclass
 class LayerCache:
-    """One layer's cache, for sequences that advance together."""
+    """One layer's, for sequences that advance together. Its mixer fills in what it needs."""
 
-    def __init__(self, ops: Ops, settings: Settings, type: BlockType, sequences: int, capacity: int) -> None:
-        shape = sequences, settings.kv_heads, capacity, settings.head_size
-        self.keys, self.values = ops.new_cache(type, *shape), ops.new_cache(type, *shape)
+    keys_and_values: tuple[Cache, Cache] | None = None
+    history: Tensor | None = None  # the last inputs of a convolution
+    state: Tensor | None = None  # of a recurrence

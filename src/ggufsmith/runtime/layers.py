@@ -1,148 +1,80 @@
-"""A transformer layer, written once over the Ops protocol. The stream x is [tokens, hidden]."""
+"""A layer, built from its family's parts. All is written once, over the Ops protocol."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ggufsmith.arch import parts
-from ggufsmith.arch.family import Family
-from ggufsmith.arch.settings import Settings
-from ggufsmith.formats.blocks import BlockType
-from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import WeightSource
-from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Ops, Route, Scoring
+from ggufsmith.arch.parts import attention as attention_parts
+from ggufsmith.arch.parts import feed_forward as feed_forward_parts
+from ggufsmith.arch.parts import latent as latent_parts
+from ggufsmith.arch.parts import recurrent as recurrent_parts
+from ggufsmith.arch.parts import wiring
+from ggufsmith.arch.parts.base import Part
+from ggufsmith.runtime import attention, feed_forward, recurrent
+from ggufsmith.runtime.basics import Block, Loader, Span, Visit, optional_norm, times
 from ggufsmith.runtime.cache import LayerCache
 
-# Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
-# return another input to take its place.
-Observer = Callable[[str, Tensor, Route | None], Tensor | None]
+
+class Sum:
+    def __init__(self, part: wiring.Sum, load: Loader) -> None:
+        self.blocks = [_build(inner, load) for inner in part.parts]
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        first, *rest = (block(x, visit) for block in self.blocks)
+        return sum(rest, first)
 
 
-@dataclass(frozen=True)
-class Span:
-    """Where a batch sits: `sequences` runs of equal length from position `start`, with their turns."""
+class Normed(Sum):
+    def __init__(self, part: wiring.Normed, load: Loader) -> None:
+        super().__init__(part, load)
+        self.before, self.after = optional_norm(load, part.before), optional_norm(load, part.after)
 
-    sequences: int
-    start: int
-    turns: Tensor
-    cache_type: BlockType
-
-
-@dataclass(frozen=True)
-class Loader:
-    """Loads the tensors of one layer, or those outside the layers."""
-
-    source: WeightSource
-    settings: Settings
-    ops: Ops
-    layer: int | None = None
-    observer: Observer | None = None
-
-    def has(self, role: Role, suffix: str = "weight") -> bool:
-        return role.tensor(self.layer, suffix) in self.source.tensors
-
-    def vector(self, role: Role, suffix: str = "weight") -> Tensor:
-        tensor = self.source.tensors[role.tensor(self.layer, suffix)]
-        return self.ops.place(torch.from_numpy(decode(tensor.read_all(), tensor.type)[0]))
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        return self.after(super().__call__(self.before(x), visit))
 
 
-class Linear:
-    def __init__(self, load: Loader, role: Role) -> None:
-        self.ops, self.observer, self.name = load.ops, load.observer, role.tensor(load.layer)
-        tensor = load.source.tensors[self.name]
-        self.weight = load.ops.load(tensor, tensor.read_all())
-        self.bias = load.vector(role, "bias") if load.has(role, "bias") else None
-
-    def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
-        if self.observer and (other := self.observer(self.name, x, route)) is not None:
-            x = other
-        y = self.ops.matmul(self.weight, x, route)
-        return y if self.bias is None else y + self.bias
-
-
-class Norm:
-    def __init__(self, load: Loader, role: Role) -> None:
-        self.ops, self.gain, self.epsilon = load.ops, load.vector(role), load.settings.epsilon
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.gain, self.epsilon)
-
-
-class Attention:
-    def __init__(self, load: Loader) -> None:
-        self.ops, self.settings = load.ops, load.settings
-        self.q, self.k, self.v = (Linear(load, role) for role in (Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V))
-        self.output = Linear(load, Role.ATTN_OUTPUT)
-        self.scoring = Scoring(load.settings.attention_scale)
-
-    def __call__(self, x: Tensor, span: Span, cache: LayerCache | None) -> Tensor:
-        heads = span.sequences, len(x) // span.sequences, -1, self.settings.head_size
-        q = self.ops.rope(self.q(x).view(heads), span.turns)
-        cache = cache or LayerCache(self.ops, self.settings, span.cache_type, *heads[:2])
-        self.ops.store(cache.keys, self.ops.rope(self.k(x).view(heads), span.turns), span.start)
-        self.ops.store(cache.values, self.v(x).view(heads), span.start)
-        mixed = self.ops.attention(q, cache.keys, cache.values, span.start, self.scoring)
-        return self.output(mixed.reshape(len(x), -1))
-
-
-class Gated:
-    def __init__(
-        self, load: Loader, roles: tuple[Role, Role, Role] = (Role.FFN_GATE, Role.FFN_UP, Role.FFN_DOWN)
-    ) -> None:
-        self.ops = load.ops
-        self.gate, self.up, self.down = (Linear(load, role) for role in roles)
-
-    def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
-        inner = self.ops.swiglu(self.gate(x, route), self.up(x, route))
-        return self.down(inner, route and Route(route.offsets))
-
-
-class Experts:
-    def __init__(self, load: Loader) -> None:
-        self.ops, self.settings = load.ops, load.settings
-        self.router = Linear(load, Role.ROUTER)
-        self.experts = Gated(load, (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN))
-        self.numbers = load.ops.place(torch.arange(load.settings.experts + 1))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        used = self.settings.experts_used
-        scores, ranked = self.router(x).sort(dim=-1, descending=True, stable=True)
-        chosen, order = ranked[:, :used].flatten().sort(stable=True)  # each expert's tokens together
-        offsets = torch.searchsorted(chosen, self.numbers)
-        shares = self.ops.softmax(scores[:, :used])
-        results = self.experts(x, Route(offsets, order // used, shares.flatten()[order]))
-        return self.ops.mix(results, order.argsort().view(-1, used), shares)
-
-
-_MIXERS = {parts.Attention: Attention}
-_FEED_FORWARDS: dict[type, Callable[[Loader], Callable[[Tensor], Tensor]]] = {
-    parts.Gated: Gated,
-    parts.Experts: Experts,
+_BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
+    wiring.Sum: Sum,
+    wiring.Normed: Normed,
+    attention_parts.Attention: attention.Attention,
+    latent_parts.LatentAttention: attention.LatentAttention,
+    recurrent_parts.ShortConvolution: recurrent.ShortConvolution,
+    recurrent_parts.Mamba: recurrent.Mamba,
+    recurrent_parts.Mamba2: recurrent.Mamba2,
+    recurrent_parts.DeltaNet: recurrent.DeltaNet,
+    feed_forward_parts.FeedForward: feed_forward.FeedForward,
+    feed_forward_parts.SharedExpert: feed_forward.SharedExpert,
+    feed_forward_parts.Experts: feed_forward.Experts,
+    feed_forward_parts.LayerInput: feed_forward.LayerInput,
 }
 
 
+def _build(part: Part, load: Loader) -> Block:
+    return next(_BLOCKS[kind] for kind in type(part).__mro__ if kind in _BLOCKS)(part, load)
+
+
+class Step:
+    """Adds to the stream. That is [tokens, hidden], followed by any columns that are passed on."""
+
+    def __init__(self, part: wiring.Step, load: Loader) -> None:
+        self.change = Sum(part, load) if part.parts else None
+        self.hidden, self.scale = load.settings.hidden, load.stream.residual_scale
+        self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.gain) if part.gain else None
+
+    def __call__(self, stream: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
+        x, visit = stream[:, : self.hidden], Visit(span, cache or LayerCache(), stream[:, self.hidden :])
+        x = self.norm(x + times(self.change(x, visit), self.scale) if self.change else x)
+        x = x if self.gain is None else x * self.gain
+        return torch.cat([x, visit.carried], 1) if visit.carried.shape[1] else x
+
+
 class Layer:
-    def __init__(self, family: Family, load: Loader) -> None:
-        self.scale = load.settings.residual_scale
-        self.mixer_norm, self.mixer = Norm(load, Role.ATTN_NORM), _MIXERS[type(family.mixer)](load)
-        self.ffn_norm, self.ffn = Norm(load, Role.FFN_NORM), _FEED_FORWARDS[type(family.ffn)](load)
+    def __init__(self, steps: Sequence[wiring.Step], load: Loader) -> None:
+        self.steps = [Step(step, load) for step in steps]
 
     def __call__(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        return self._feed_forward(self._mix(x, span, cache), span)
-
-    @property
-    def halves(self) -> tuple[Callable[[Tensor, Span], Tensor], ...]:
-        """The steps that each add to the stream. The last matmul of a step makes what it adds."""
-        return self._mix, self._feed_forward
-
-    def _mix(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        return self._add(x, self.mixer(self.mixer_norm(x), span, cache))
-
-    def _feed_forward(self, x: Tensor, span: Span) -> Tensor:
-        return self._add(x, self.ffn(self.ffn_norm(x)))
-
-    def _add(self, x: Tensor, change: Tensor) -> Tensor:
-        return x + (change if self.scale == 1 else change * self.scale)
+        for step in self.steps:
+            x = step(x, span, cache)
+        return x

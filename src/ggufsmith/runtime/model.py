@@ -1,76 +1,100 @@
 """A model over a weight source. It holds no weights: callers load the layers that they need."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.arch.families import family_of_gguf
-from ggufsmith.arch.rope import frequencies
+from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.formats.blocks import F16, F32, BlockType
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Layout, WeightSource, for_each_tile, not_finite
+from ggufsmith.formats.source import Tensor as Stored
+from ggufsmith.formats.source import WeightSource, for_each_tile, not_finite
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.kernels.ops import Ops
-from ggufsmith.runtime.layers import Layer, Loader, Norm, Observer, Span
+from ggufsmith.kernels.ops import Curve, Ops
+from ggufsmith.runtime.basics import Loader, LookupObserver, Observer, Span, optional_norm, times
+from ggufsmith.runtime.layers import Layer
 
 Head = Callable[[Tensor], Tensor]
 
 
 class Model:
-    def __init__(self, source: WeightSource, ops: Ops, cache_type: BlockType = F16) -> None:
+    def __init__(
+        self,
+        source: WeightSource,
+        ops: Ops,
+        cache_type: BlockType = F16,
+        lookup_observer: LookupObserver | None = None,
+    ) -> None:
         self.source, self.ops, self.cache_type = source, ops, cache_type
-        self._family = family_of_gguf(source.metadata)
-        self.settings = settings = self._family.check(source)
-        if settings.head_size % cache_type.size:
-            raise OptionError(
-                f"a {cache_type} cache needs heads whose size is a multiple of {cache_type.size}, "
-                f"and those of {source.label} have {settings.head_size}",
-                "Use --cache-type f16.",
-            )
-        self._load = Loader(source, settings, ops)
-        self.final_norm = Norm(self._load, Role.OUTPUT_NORM)
-        self._frequencies = frequencies(settings.rope_base, settings.head_size) / settings.rope_stretch
-        if self._load.has(Role.ROPE_DIVISORS):
-            self._frequencies /= self._load.vector(Role.ROPE_DIVISORS).cpu().numpy()
+        self.blueprint = family_of_gguf(source.metadata).check(source)
+        self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
+        self._load = Loader(source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
+        self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
+        self._final_norm = optional_norm(self._load, self.stream.final_norm)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Reads only the rows that it needs."""
-        table = self.source.tensors[Role.EMBEDDING.tensor()]
-        distinct, index = np.unique(tokens.flatten().numpy(), return_inverse=True)
-        rows = np.concatenate([table.read(token, token + 1) for token in distinct.tolist()])
-        weight = self.ops.load(Layout((len(rows), table.columns), table.type), rows)
-        return (
-            self.ops.dequantize(weight, self.ops.place(torch.from_numpy(index)))
-            * self.settings.embedding_scale
-        )
+    @property
+    def head_name(self) -> str | None:
+        """An encoder has none."""
+        role = Role.OUTPUT if self._load.has(Role.OUTPUT) else Role.EMBEDDING
+        return None if self.stream.head == "none" else role.tensor()
+
+    @property
+    def longest(self) -> float:
+        """The most tokens that it can take."""
+        return self.settings.context if self.stream.positions else math.inf
+
+    def embed(self, span: Span) -> Tensor:
+        tokens, look_up = span.tokens, self._load.look_up
+        if span.context > self.longest:
+            raise OptionError(
+                f"{self.source.label} has learned {self.longest} positions, and not {span.context}",
+                "Lower --context.",
+            )
+        x = times(look_up(Role.EMBEDDING, tokens), self.stream.embedding_scale)
+        if self.stream.token_types:
+            x = x + look_up(Role.TOKEN_TYPES, torch.zeros_like(tokens))
+        if self.stream.positions:
+            x = x + look_up(Role.POSITIONS, (torch.arange(tokens.shape[1]) + span.start).expand_as(tokens))
+        return self._first_norm(x)
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """Those rows of a tensor, as floats on the device."""
-        tensor = self.source.tensors[name]
-        return self.ops.dequantize(
-            self.ops.load(Layout((stop - start, tensor.columns), tensor.type), tensor.read(start, stop))
-        )
+        return self.ops.dequantize(self._load.rows(name, start, stop))
 
-    def span(self, sequences: int, start: int, tokens: int) -> Span:
-        angles = np.arange(start, start + tokens)[:, None] * self._frequencies
-        turns = np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
-        return Span(sequences, start, self.ops.place(torch.from_numpy(turns)), self.cache_type)
+    def layer(
+        self, index: int, observer: Observer | None = None, instead: Mapping[str, Stored] | None = None
+    ) -> Layer:
+        """Some tensors may be given `instead` of the source's."""
+        source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
+        load = replace(self._load, source=source, settings=self.settings.at(index), observer=observer)
+        return Layer(self.blueprint.blocks[index], load)
 
-    def layer(self, index: int, observer: Observer | None = None) -> Layer:
-        return Layer(self._family, replace(self._load, layer=index, observer=observer))
+    def final_norm(self, stream: Tensor) -> Tensor:
+        return self._final_norm(stream[:, : self.settings.hidden])
+
+    def require_head(self) -> str:
+        if self.head_name is None:
+            raise OptionError(
+                f"{self.source.label} is an encoder, and predicts no tokens", "Give a model that writes text."
+            )
+        return self.head_name
 
     def head(self, start: int = 0, stop: int | None = None) -> Head:
         """From normed states to the logits of the tokens start to stop."""
-        table = self.source.tensors[(Role.OUTPUT if self._load.has(Role.OUTPUT) else Role.EMBEDDING).tensor()]
-        rows = table.read(start, stop or table.rows)
-        weight = self.ops.load(Layout((len(rows), table.columns), table.type), rows)
-        divisor = self.settings.logit_divisor
-        return lambda x: self.ops.matmul(weight, x) if divisor == 1 else self.ops.matmul(weight, x) / divisor
+        weight = self._load.rows(self.require_head(), start, stop or self.settings.vocabulary)
+        bias, divisor, cap = self._load.bias(Role.OUTPUT), self.stream.logit_divisor, self.stream.softcap
+
+        def logits(x: Tensor) -> Tensor:
+            y = self.ops.matmul(weight, x)
+            y = y if bias is None else y + bias[start:stop]
+            y = y if divisor == 1 else y / divisor
+            return self.ops.curve(Curve.TANH, y / cap) * cap if cap else y
+
+        return logits
 
     def head_tiles(self, rows: int) -> Iterator[tuple[int, Head]]:
         for start in range(0, self.settings.vocabulary, rows):

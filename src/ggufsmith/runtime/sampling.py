@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ggufsmith.base.inputs import Floats
 from ggufsmith.base.progress import Advance
+from ggufsmith.runtime.basics import Span
 from ggufsmith.runtime.cache import LayerCache
 from ggufsmith.runtime.model import Model
 
@@ -41,37 +42,26 @@ class Decoder:
         self._layers = [model.layer(index) for index in range(model.settings.layers)[:resident]]
         self._head = model.head()
 
-    def new_cache(self, sequences: int, capacity: int) -> list[LayerCache]:
-        model = self._model
-        return [
-            LayerCache(model.ops, model.settings, model.cache_type, sequences, capacity)
-            for _ in range(model.settings.layers)
-        ]
+    def new_cache(self) -> list[LayerCache]:
+        return [LayerCache() for _ in range(self._model.settings.layers)]
 
-    def step(self, tokens: Tensor, start: int, cache: Sequence[LayerCache]) -> Tensor:
-        """Feeds tokens [sequences, count] at positions from `start`. Gives each sequence's next logits."""
+    def step(self, span: Span, cache: Sequence[LayerCache]) -> Tensor:
+        """Gives each sequence's next logits."""
         model = self._model
-        span = model.span(len(tokens), start, tokens.shape[1])
-        x = model.embed(tokens)
+        x = model.embed(span)
         for depth, layer_cache in enumerate(cache):
-            x = (self._layers[depth] if depth < len(self._layers) else model.layer(depth))(
-                x, span, layer_cache
-            )
-        return model.require_finite(self._head(model.final_norm(x.view(*tokens.shape, -1)[:, -1])))
+            layer = self._layers[depth] if depth < len(self._layers) else model.layer(depth)
+            x = layer(x, span, layer_cache)
+        return model.require_finite(self._head(model.final_norm(span.split(x, -1)[:, -1])))
 
     def write(self, writers: Sequence[Writer], length: int, temperature: float, advance: Advance) -> None:
         """Takes every sequence to that length. What one writes does not depend on the others."""
-        cache = self.new_cache(len(writers), length)
+        cache = self.new_cache()
         for position in range(length - 1):
-            logits = self.step(torch.tensor([writer.tokens[-1:] for writer in writers]), position, cache)
+            tokens = torch.tensor([writer.tokens[-1:] for writer in writers])
+            logits = self.step(Span(tokens, position, length), cache)
             for writer, row in zip(
                 writers, self._model.ops.softmax(logits / temperature).cpu().numpy(), strict=True
             ):
                 writer.extend(row)
             advance(len(writers))
-
-
-def cache_bytes(model: Model, length: int) -> int:
-    """The KV cache of one sequence."""
-    s = model.settings
-    return 2 * s.layers * s.kv_heads * length * model.cache_type.row_bytes(s.head_size)

@@ -15,7 +15,7 @@ from ggufsmith.kernels.ops import Ops
 
 class States:
     """Keeps an eighth of `memory` on a GPU that has room for it, as much on the host, and the rest in a
-    nameless file in the cache. A batch may be replaced by one that is no larger."""
+    nameless file in the cache. A batch may be replaced."""
 
     def __init__(self, ops: Ops, memory: int) -> None:
         self._ops, self._room = ops, memory // 8
@@ -63,8 +63,10 @@ class States:
         if isinstance(place, Tensor):
             self._batches[index] = x if index < self._on_device else x.cpu()
         else:
-            self._batches[index] = place[0], x.shape
-            with self._spill(place[0]) as file:
+            grown = x.numel() > place[1].numel()
+            offset, self._end = self._end if grown else place[0], self._end + x.nbytes * grown
+            self._batches[index] = offset, x.shape
+            with self._spill(offset) as file:
                 file.write(x.cpu().contiguous().numpy().data)
 
     def __getitem__(self, index: int) -> Tensor:

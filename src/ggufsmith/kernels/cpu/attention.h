@@ -5,13 +5,6 @@
 constexpr int KEY_TILE = 48;
 constexpr float HIDDEN = -2 * INFINITE;
 
-// Near zero the exponential form cancels, and the series takes over.
-GS_FN vf hyperbolic_tangent(vf x) {
-    const vf e = exp_negative(magnitude(x) * -2.0f), far = (1.0f - e) / (1.0f + e), xx = x * x;
-    const vf series = fma(fma(fma(xx, splat(-17.0f / 315), splat(2.0f / 15)), xx, splat(-1.0f / 3)) * xx, x, x);
-    return xx < 0.04f ? series : x < 0.0f ? -far : far;
-}
-
 // Queries first .. first + R * LANES of one sequence and KV head, counted by token and then head.
 template <int R>
 void attend(const Attention& a, int64_t sequence, int64_t kv_head, int64_t first) {

@@ -16,6 +16,7 @@ namespace {
 #include "../encoders/feedback.h"
 #include "decode.h"
 #include "encode.h"
+#include "curves.h"
 #include "rowwise.h"
 #include "matmul_float.h"
 #include "matmul_int8.h"
@@ -23,6 +24,7 @@ namespace {
 #include "feedback.h"
 #include "cache.h"
 #include "attention.h"
+#include "scan.h"
 }  // namespace
 
 #define GS_QUOTED(name) #name
@@ -31,6 +33,7 @@ namespace {
 extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
+    center, curve, scan,
 };
 
 }  // namespace gs::GS_ISA

@@ -7,6 +7,7 @@
 namespace gs {
 
 enum : int { F32 = 0, F16 = 1, BF16 = 30 };
+enum : int { SIGMOID, SILU, GELU, TANH, SOFTPLUS };
 
 class Pool;
 
@@ -61,6 +62,17 @@ struct Attention {
     int64_t masks = 1;                                // 1, or `sequences`
 };
 
+// kernels/ops.py describes these, under Recurrence.
+struct Scan {
+    const float *queries, *keys;     // [sequences, tokens, groups, state_size]
+    const float* values;             // [sequences, tokens, heads, head_size]
+    const float *steps, *strengths;  // [sequences, tokens, heads]; there may be no strengths
+    const float* rates;              // [heads, rate_count], which is 1 or state_size
+    int64_t sequences, tokens, groups, heads, head_size, state_size, rate_count;
+    float* state;                    // [sequences, state_size, heads * head_size], updated in place
+    float* output;                   // as the values
+};
+
 // c[i][j] += factor * a[k][i] * b[k][j], summed over k. With `upper`, parts of c below the diagonal are left out.
 struct Products {
     const float *a, *b;
@@ -101,6 +113,9 @@ struct Backend {
     void (*add_products)(Pool&, const Products&);
     bool (*factor_block)(float* r, int64_t size, float* lower);
     void (*round_span)(Pool&, const Rounding&);
+    void (*center)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
+    void (*curve)(Pool&, int curve, const float* x, int64_t rows, int64_t columns, float* out);
+    void (*scan)(Pool&, const Scan&);
 };
 
 }  // namespace gs

@@ -30,6 +30,19 @@ void rms_norm(Pool& pool, const float* x, const float* gain, float epsilon, int6
     });
 }
 
+void center(Pool& pool, const float* x, int64_t rows, int64_t columns, float* out) {
+    for_each_row(pool, rows, columns, [=](int64_t row) {
+        const float mean = ordered_sum(x + row * columns, columns, [](vf v) { return v; }) / columns;
+        for (int64_t i = row * columns; i < (row + 1) * columns; i++) out[i] = x[i] - mean;
+    });
+}
+
+void curve(Pool& pool, int curve, const float* x, int64_t rows, int64_t columns, float* out) {
+    for_each_row(pool, rows, columns, [=](int64_t row) {
+        for (int64_t i = row * columns, end = i + columns; i < end; i += LANES) store(out + i, along(curve, load(x + i, end - i)), end - i);
+    });
+}
+
 // Turns adjacent pairs. A row is one token's heads, and `turns` is [tokens, size / 2, cos and sin].
 void rope(Pool& pool, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out) {
     for_each_row(pool, rows, heads * size, [=](int64_t row) {

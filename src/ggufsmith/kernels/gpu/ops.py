@@ -12,7 +12,7 @@ from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.attention import attention
 from ggufsmith.kernels.gpu.device import Argument, Device
 from ggufsmith.kernels.gpu.matmul import matmul
-from ggufsmith.kernels.ops import Cache, Route, Scoring, Weight, activation_run
+from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, activation_run
 
 
 def _require(holds: bool) -> None:
@@ -90,6 +90,39 @@ class GpuOps:
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         _require(len(gain) == x.shape[1])
         return self._by_rows("rms_norm", len(x), x.shape[1], [x, gain], float(epsilon))
+
+    def center(self, x: Tensor) -> Tensor:
+        return self._by_rows("center", len(x), x.shape[1], [x])
+
+    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+        return self._by_rows("curve", len(x), x.shape[1], [x], int(curve))
+
+    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+        r = recurrence
+        (sequences, tokens, heads, head_size), (groups, size) = r.values.shape, r.keys.shape[2:]
+        _require(r.queries.shape == r.keys.shape == (sequences, tokens, groups, size) and heads % groups == 0)
+        _require(all(x is None or x.shape == r.values.shape[:3] for x in (r.steps, r.strengths)))
+        _require(r.rates.shape in ((heads, 1), (heads, size)) and state.shape == r.state_shape)
+        out, last = state.new_empty(r.values.shape), state.contiguous().clone()
+        given = r.queries, r.keys, r.values, r.steps, r.strengths, r.rates
+        self.device.launch(
+            programs.SCAN,
+            "scan",
+            (programs.pieces(heads * head_size, programs.SCAN.threads), sequences, 1),
+            *(x if x is None else x.contiguous() for x in given),
+            *(
+                last,
+                out,
+                tokens,
+                groups,
+                heads,
+                head_size,
+                size,
+                r.rates.shape[1],
+                int(r.strengths is not None),
+            ),
+        )
+        return out, last
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:
         sequences, tokens, heads, size = x.shape

@@ -29,6 +29,7 @@ def _reading(type: BlockType, body: str, threads: int, shared: int = 0, **consta
 
 
 ROWS = _program("rows", 128, 4 * 128)
+SCAN = _program("scan", 64)
 MERGE = _program("merge", 128, 16 + 4 * 128)
 
 

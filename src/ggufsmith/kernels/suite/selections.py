@@ -4,7 +4,7 @@ from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES, BlockType
 from ggufsmith.kernels.suite.attention import OPTIONS, attention, store
 from ggufsmith.kernels.suite.case import Case
-from ggufsmith.kernels.suite.rows import small_ops
+from ggufsmith.kernels.suite.rows import scan, small_ops
 from ggufsmith.kernels.suite.weights import dequant, encode, feedback, matmul
 
 HEAD_SIZES = (*((size, size) for size in (64, 80, 96, 112, 128, 256)), (576, 512))
@@ -38,6 +38,8 @@ def brief() -> list[Case]:
         attention(t.Q8_0, 19, 140, (6, 2), (96, 96), "masks", "softcap", "alibi"),
         attention(t.Q4_0, 40, 90, (2, 1), (64, 64), "window"),
         *small_ops(9, 301),
+        scan(19, 1, 70, 1, 16, kind="mamba1"),
+        scan(70, 2, 4, 11, 9, kind="delta"),
         encode(t.Q4_K, 7, 512, weighted=True),
         encode(t.IQ2_S, 7, 512, weighted=True),
         feedback(t.Q4_K, 5),
@@ -79,6 +81,8 @@ def thorough() -> list[Case]:
             for options in (*((option,) for option in OPTIONS), OPTIONS, ("window", "bidirectional"))
         ),
         *(feedback(type, 35) for type in (t.Q4_0, t.IQ3_S)),
+        scan(130, 2, 6, 8, 32, kind="mamba2"),
+        *(scan(1, 1, 1, 1, 1, kind=kind) for kind in ("mamba1", "delta")),
         *small_ops(1, 1),
         *small_ops(3, 5001),
         *(encode(type, 5, 256, weighted=False) for type in (t.Q6_K, t.IQ4_XS, t.IQ3_XXS, t.IQ1_M)),
@@ -117,6 +121,7 @@ def timed() -> list[Case]:
         ),
         attention(t.F16, 512, 0, (32, 8), (128, 128)),
         attention(t.F16, 1, 4095, (32, 8), (128, 128)),
+        scan(256, 32, 32, 128, 128, kind="delta"),
         *small_ops(256, 4096),
         *(encode(type, 4096, 4096, weighted=True) for type in (t.Q4_K, t.IQ2_S)),
     ]

@@ -11,6 +11,31 @@ KERNEL(rms_norm, IN(float) x, IN(float) gain, OUT(float) out, INT columns, REAL 
     EACH_COLUMN(i) out[ROW + i] = x[ROW + i] * inverse * gain[i];
 }
 
+KERNEL(center, IN(float) x, OUT(float) out, INT columns) {
+    SHARED_MEMORY(Partials, partials);
+    float sum = 0;
+    EACH_COLUMN(i) sum += x[ROW + i];
+    const float mean = across_block<Total>(sum, partials, THREAD) / float(columns);
+    EACH_COLUMN(i) out[ROW + i] = x[ROW + i] - mean;
+}
+
+enum { SIGMOID, SILU, GELU, TANH, SOFTPLUS };
+
+// Each curve follows from one exponential. cpu/curves.h explains the series.
+KERNEL(curve, IN(float) x, OUT(float) out, INT columns, INT kind) {
+    EACH_COLUMN(i) {
+        const float v = x[ROW + i];
+        const float t = kind == GELU ? v * fused(v * v, 0.0713548163f, 1.59576912f) : kind == TANH ? 2 * v : v;
+        const float e = two_to((t < 0 ? t : -t) * LOG2_E), sigmoid = (t < 0 ? e : 1.0f) / (1 + e), z = e / (2 + e);
+        float series = 0;
+        UNROLL for (int odd = 13; odd > 0; odd -= 2) series = fused(series, z * z, 2.0f / float(odd));
+        out[ROW + i] = kind == SIGMOID    ? sigmoid
+                       : kind == TANH     ? (t < 0 ? e - 1 : 1 - e) / (1 + e)
+                       : kind == SOFTPLUS ? fused(series, z, vmax(v, 0.0f))
+                                          : v * sigmoid;
+    }
+}
+
 // A row is one token's heads.
 KERNEL(rope, IN(float) x, IN(float) turns, OUT(float) out, INT columns, INT tokens, INT size) {
     for (int i = 2 * THREAD; i < columns; i += 2 * THREADS) {

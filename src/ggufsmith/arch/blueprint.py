@@ -1,0 +1,98 @@
+"""A family's parts, with the sizes of one model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ggufsmith.arch.parts.attention import Attention
+from ggufsmith.arch.parts.base import Footprint, Part, Slot, norm_slot
+from ggufsmith.arch.parts.rope import Rope
+from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.wiring import Step, Sum
+from ggufsmith.arch.settings import Settings
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import WeightSource
+
+BATCH = 512  # llama.cpp's default
+
+
+def _prediction_slots(s: Settings) -> Iterator[Slot]:
+    yield Slot(Role.MTP_PROJECTION, (s.hidden, 2 * s.hidden))
+    yield from (norm_slot(s, role) for role in (Role.MTP_TOKEN_NORM, Role.MTP_STATE_NORM))
+    yield Slot(Role.MTP_HEAD_NORM, (s.hidden,), need="optional")
+    for role in (Role.MTP_EMBEDDING, Role.MTP_HEAD):
+        yield Slot(role, (s.vocabulary, s.hidden), need="optional")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`blocks` are the steps of each layer, and then of each block for multi-token prediction, which is
+    never run."""
+
+    settings: Settings
+    stream: Stream
+    blocks: tuple[tuple[Step, ...], ...]
+
+    @cached_property
+    def slots(self) -> dict[str, tuple[Slot, int]]:
+        """Every weight by its name, with its layer."""
+        found = {slot.role.tensor(): (slot, 0) for slot in self.stream.slots(self.settings)}
+        for layer, steps in enumerate(self.blocks):
+            s = self.settings.at(layer)
+            slots = [*Sum(steps).slots(s), *(_prediction_slots(s) if layer >= s.layers else ())]
+            found |= {slot.role.tensor(layer): (slot, layer) for slot in slots}
+        return found
+
+    @property
+    def rope(self) -> Rope | None:
+        """That of full attention, whose scaling may need tensors."""
+        parts: list[Part] = [step for steps in self.blocks for step in steps]
+        while parts:
+            part = parts.pop()
+            parts += part.parts if isinstance(part, Sum) else ()
+            if isinstance(part, Attention) and part.rope and not part.reach:
+                return part.rope
+        return None
+
+    def check(self, source: WeightSource) -> None:
+        """Refuses a model with an unused, missing or misshapen tensor."""
+        wanted: dict[str, tuple[tuple[int, ...], bool]] = {}
+        for name, (slot, layer) in self.slots.items():
+            wanted[name] = slot.shape, slot.need == "always"
+            if slot.bias:
+                wanted[slot.role.tensor(layer, "bias")] = slot.bias_shape, slot.bias is True
+        if unused := [name for name in source.tensors if name not in wanted]:
+            raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
+        hint = "The file is damaged or was converted wrongly. Convert the model again."
+        for name, (shape, needed) in wanted.items():
+            if (tensor := source.tensors.get(name)) is None:
+                if needed:
+                    raise InputError(f"{source.label} lacks the tensor {name}", hint)
+            elif _trimmed(tensor.shape) != _trimmed(shape):
+                raise InputError(
+                    f"{name} in {source.label} has the shape {list(tensor.shape)}, not {list(shape)}", hint
+                )
+
+    def _footprints(self) -> list[list[Footprint]]:
+        return [list(Sum(steps).footprints(self.settings)) for steps in self.blocks[: self.settings.layers]]
+
+    def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False) -> int:
+        """What one sequence keeps: in our runtime or, if `lean`, in llama.cpp."""
+
+        def values(f: Footprint) -> int:
+            kept = min(tokens, f.window + BATCH) if f.window else tokens
+            return kept * (f.cached - f.repeated) if lean else tokens * f.cached
+
+        return sum(type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer)
+
+    @property
+    def working_values(self) -> int:
+        """About how many values a token needs at once, in the widest layer."""
+        return 4 * self.settings.hidden + max(sum(f.working for f in layer) for layer in self._footprints())
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A file may keep or drop leading sizes of 1."""
+    return _trimmed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape

@@ -1,0 +1,187 @@
+"""Qwen 2 to 3.5."""
+
+import numpy as np
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.families.llama import PLAIN
+from ggufsmith.arch.layouts import convolution, decay_rates, plus_one, shared_expert, sources
+from ggufsmith.arch.parts.attention import Attention
+from ggufsmith.arch.parts.base import Keys
+from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
+from ggufsmith.arch.parts.recurrent import DeltaNet
+from ggufsmith.arch.parts.rope import Rope, rope_parameters
+from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn
+from ggufsmith.arch.transforms import Columns, Pick, Reshaped, Rows, Source
+from ggufsmith.arch.views import Order
+from ggufsmith.formats.roles import Role
+
+QWEN2 = PLAIN.variant(
+    "qwen2",
+    "qwen2",
+    "Qwen2ForCausalLM",
+    defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "qkv_bias": True}
+    | {"use_sliding_window": False, "sliding_window": 4096},
+    mixer=Attention(bias="qkv_bias", ignored_window=True),
+)
+
+_ALL_LAYERS = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_COUNT = {"num_local_experts": "num_experts"}
+_SHARED = {
+    **shared_expert("mlp.shared_expert"),
+    Role.SHARED_SWITCH: Reshaped(Source("mlp.shared_expert_gate"), lambda hidden: (1, hidden)),
+}
+
+QWEN2_MOE = QWEN2.variant(
+    "qwen2moe",
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    defaults={"num_key_value_heads": 16, "num_experts_per_tok": 4},
+    spellings=_COUNT,
+    fixed=_ALL_LAYERS,
+    assumed={"norm_topk_prob": False},
+    stream=Stream(head="own"),
+    ffn=Sum((Experts(renormalize=False), SharedExpert(switched=True))),
+    tensors=_SHARED,
+)
+
+QWEN3 = QWEN2.variant(
+    "qwen3",
+    "qwen3",
+    "Qwen3ForCausalLM",
+    defaults={"head_dim": 128},
+    fixed={"attention_bias": False},
+    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=True),
+)
+
+QWEN3_MOE = QWEN3.variant(
+    "qwen3moe",
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    defaults={"head_dim": None, "num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
+    spellings=_COUNT,
+    fixed=_ALL_LAYERS,
+    assumed={"norm_topk_prob": True},
+    ffn=Experts(),
+)
+
+
+def _hybrid(recurrent: DeltaNet) -> Either:
+    def keys(config: Config) -> Keys:
+        interval = config.period("linear_attention", config.count("full_attention_interval", 4))
+        return {"full_attention_interval": interval}
+
+    test = Test(
+        lambda s: s.layer < s.layers and (s.layer + 1) % s.count("full_attention_interval", 4) > 0, keys
+    )
+    return Either(
+        test, recurrent, Attention(Rope(partial=True), any_head_size=True, qk_norm=True, gated=True)
+    )
+
+
+def _heads(config: Config) -> tuple[int, int, int]:
+    """Key heads, value heads for each, and their size."""
+    groups = config.count("linear_num_key_heads")
+    return groups, config.count("linear_num_value_heads") // groups, config.count("linear_key_head_dim")
+
+
+def _ungrouped(*parts: int) -> Pick:
+    """Each key head has its query, key, values and gates together. This takes some of the four, in turn."""
+
+    def pick(config: Config, rows: int) -> tuple[int, Order]:
+        groups, each, size = _heads(config)
+        stored = np.arange(groups * (2 + 2 * each) * size).reshape(groups, -1, size)
+        four = np.split(stored, [1, 2, 2 + each], 1)
+        return stored.size, np.concatenate([four[part].ravel() for part in parts])
+
+    return pick
+
+
+def _tiled(*, after_keys: bool = False) -> Pick:
+    """Value head j of key head k moves from k * each + j to j * groups + k."""
+
+    def pick(config: Config, rows: int) -> tuple[int, Order]:
+        groups, each, size = _heads(config)
+        kept = 2 * groups * size * after_keys
+        moved = np.arange(kept, rows).reshape(groups, each, -1).swapaxes(0, 1)
+        return rows, np.concatenate([np.arange(kept), moved.ravel()])
+
+    return pick
+
+
+_NORMS = {
+    Role.OUTPUT_NORM: "norm",
+    Role.ATTN_NORM: "input_layernorm",
+    Role.ATTN_POST_NORM: "post_attention_layernorm",
+    Role.ATTN_Q_NORM: "self_attn.q_norm",
+    Role.ATTN_K_NORM: "self_attn.k_norm",
+}
+_CONVOLUTION = convolution("linear_attn.conv1d")
+_STEP_BIAS, _RATES = (
+    Source("linear_attn.dt_bias", bare=True),
+    decay_rates(Source("linear_attn.A_log", bare=True)),
+)
+_EXPERTS = Sum((Experts(), SharedExpert(switched=True)))
+
+QWEN3_NEXT = PLAIN.variant(
+    "qwen3next",
+    "qwen3_next",
+    "Qwen3NextForCausalLM",
+    defaults={"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+    | {"num_key_value_heads": 2, "linear_conv_kernel_dim": 4, "num_experts_per_tok": 10},
+    spellings=_COUNT,
+    fixed={"attention_bias": False, **_ALL_LAYERS},
+    assumed={"norm_topk_prob": True},
+    wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
+    mixer=_hybrid(DeltaNet()),
+    ffn=_EXPERTS,
+    tensors={
+        **{role: plus_one(module) for role, module in _NORMS.items()},
+        **sources("linear_attn.", SSM_BETA_ALPHA="in_proj_ba", SSM_NORM="norm", SSM_OUT="out_proj"),
+        Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkvz"), _ungrouped(0, 1, 2)),
+        Role.ATTN_GATE: Rows(Source("linear_attn.in_proj_qkvz"), _ungrouped(3)),
+        Role.SSM_CONV: _CONVOLUTION,
+        Role.SSM_STEP_BIAS: _STEP_BIAS,
+        Role.SSM_RATES: _RATES,
+        **_SHARED,
+    },
+    dropped=r"mtp\.",
+)
+
+
+def _sections(config: Config) -> Keys:
+    """They divide the rotation among an image's axes. In text, all three have the same position."""
+    sections = rope_parameters(config).numbers("mrope_section", [11, 11, 10])
+    return {"rope.dimension_sections": [*map(int, sections), 0, 0, 0, 0][:4]}
+
+
+QWEN35_MOE = QWEN3_NEXT.variant(
+    "qwen35moe",
+    "qwen3_5_moe_text",
+    "Qwen3_5MoeForCausalLM",
+    defaults={"num_experts_per_tok": 8},
+    mixer=_hybrid(DeltaNet(tiled=True)),
+    more_keys=_sections,
+    tensors={
+        Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),
+        Role.SSM_CONV: Rows(_CONVOLUTION, _tiled(after_keys=True)),
+        Role.ATTN_GATE: Rows(Source("linear_attn.in_proj_z"), _tiled()),
+        Role.SSM_ALPHA: Rows(Source("linear_attn.in_proj_a"), _tiled()),
+        Role.SSM_BETA: Rows(Source("linear_attn.in_proj_b"), _tiled()),
+        Role.SSM_STEP_BIAS: Rows(_STEP_BIAS, _tiled()),
+        Role.SSM_RATES: Rows(_RATES, _tiled()),
+        Role.SSM_OUT: Columns(Source("linear_attn.out_proj"), _tiled()),
+        Role.MTP_PROJECTION: Source("mtp.fc", outside=True),
+        Role.MTP_TOKEN_NORM: plus_one("mtp.pre_fc_norm_embedding", outside=True),
+        Role.MTP_STATE_NORM: plus_one("mtp.pre_fc_norm_hidden", outside=True),
+        Role.MTP_HEAD_NORM: plus_one("mtp.norm", outside=True),
+    },
+    prediction_layer="mtp.layers.{extra}.",
+    dropped=None,
+)
+
+QWEN35 = QWEN35_MOE.variant(
+    "qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", defaults={"num_key_value_heads": 4}, ffn=PLAIN.ffn
+)
+
+FAMILIES = QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE

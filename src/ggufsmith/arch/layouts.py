@@ -1,0 +1,68 @@
+"""The arrangements that many checkpoints share, as rules."""
+
+import numpy as np
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.transforms import FirstOf, Mapped, Pick, Reshaped, Rows, Rule, Source, Stack
+from ggufsmith.arch.views import Order
+from ggufsmith.formats.roles import Role
+
+
+def sources(prefix: str = "", **modules: str) -> dict[Role, Rule]:
+    """Tensors that are taken as they are, by their roles' names."""
+    return {Role[role]: Source(prefix + module) for role, module in modules.items()}
+
+
+def paired(rule: Rule) -> Rule:
+    """Queries or keys. transformers rotates row j of a head with row j + size / 2, and for some families
+    llama.cpp rotates neighbours, so the two halves of each head are interleaved."""
+    return Rows(rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_size // 2).mT.ravel()))
+
+
+def piece(index: int, count: int) -> Pick:
+    """One of several equal runs of rows."""
+    return lambda config, rows: (count * rows, np.arange(rows) + index * rows)
+
+
+def by_group(config: Config) -> list[Order]:
+    """The rows of queries, keys and values, in a matrix that has each KV head's queries, key and value in
+    turn."""
+    heads = config.heads // config.kv_heads
+    rows = np.arange(config.kv_heads * (heads + 2) * config.head_size).reshape(config.kv_heads, heads + 2, -1)
+    return [part.ravel() for part in np.split(rows, [heads, heads + 1], 1)]
+
+
+def regrouped(module: str) -> Rule:
+    """Such a matrix with all queries first, then all keys, then all values."""
+    return Rows(Source(module), lambda config, rows: (rows, np.concatenate(by_group(config))))
+
+
+def plus_one(module: str, *, outside: bool = False) -> Rule:
+    """A norm whose gain is stored less 1."""
+    return Mapped(Source(module, outside=outside), lambda x: x + np.float32(1))
+
+
+def decay_rates(rule: Rule) -> Rule:
+    """Stored as the logarithm of their size. Rounding from float64 gives the same bits on every machine."""
+    return Mapped(rule, lambda x: -np.exp(x.astype(np.float64)).astype(np.float32))
+
+
+def convolution(module: str) -> Rule:
+    return Reshaped(Source(module), lambda channels, taps: (channels, 1, taps))
+
+
+def experts(
+    module: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"), singly: str = ""
+) -> dict[Role, Rule]:
+    """Stored one by one under those names, perhaps in another module, or stacked, with gate and up fused."""
+    gate, up, down = (Stack(f"{singly or module}.{{}}.{name}") for name in names)
+    fused = Source(f"{module}.gate_up_proj", bare=True)
+    return {
+        Role.EXPERT_GATE: FirstOf(gate, Rows(fused, piece(0, 2))),
+        Role.EXPERT_UP: FirstOf(up, Rows(fused, piece(1, 2))),
+        Role.EXPERT_DOWN: FirstOf(down, Source(f"{module}.down_proj", bare=True)),
+    }
+
+
+def shared_expert(module: str) -> dict[Role, Rule]:
+    return sources(f"{module}.", SHARED_GATE="gate_proj", SHARED_UP="up_proj", SHARED_DOWN="down_proj")

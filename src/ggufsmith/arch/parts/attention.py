@@ -1,0 +1,247 @@
+"""Grouped-query attention, with all that families add to it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.parts.rope import Rope, rope_parameters
+from ggufsmith.arch.settings import Settings, Wanted, invalid
+from ggufsmith.base.progress import log
+from ggufsmith.formats.roles import Role
+
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+def local_rope_base(config: Config, default: float) -> float:
+    """Of the layers with a sliding window."""
+    nested = Config(config.label, config.section("rope_parameters")).section("sliding_attention")
+    local = Config(config.label, nested)
+    local.one_of("rope_type", "default")
+    return local.real("rope_theta", config.real("rope_local_base_freq", default))
+
+
+@dataclass(frozen=True)
+class Window:
+    """All layers slide but every `period`th. `rope` says what sliding layers take of the others' rotation:
+    "all", only the "base", or "none", having a base of their own. `size` is for a file without one."""
+
+    period: int
+    rope: Literal["all", "base", "none"] = "all"
+    size: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        if not config.has("sliding_window"):
+            return {}
+        period = config.period("sliding_attention", config.count("sliding_window_pattern", self.period))
+        keys: dict[str, int | float] = {_WINDOW: config.count("sliding_window"), _PATTERN: period}
+        if self.rope == "none":
+            keys["rope.freq_base_swa"] = local_rope_base(config, 10000.0)
+        elif local_rope_base(config, base := rope_parameters(config).real("rope_theta", 10000.0)) != base:
+            raise config.unsupported(
+                "rope_parameters", "llama.cpp has one rope_theta for all of these layers."
+            )
+        return keys
+
+    def reach(self, s: Settings) -> int:
+        """Of this layer, or 0 if it sees everything."""
+        period = s.count(_PATTERN, self.period, least=0)
+        return s.count(_WINDOW, self.size, least=0) if not period or (s.layer + 1) % period else 0
+
+    def local(self, s: Settings, rope: Rope) -> Rope:
+        base = s.real("rope.freq_base_swa", 10000.0) if self.rope == "none" else rope.base
+        return rope if self.rope == "all" else rope.unscaled(base, rope.size)
+
+
+@dataclass(frozen=True)
+class Attention(Part):
+    """Queries and keys may be normed: each "head" with one gain, "each" with its own, or "all" as one row.
+    `softcap` is what a file without that key means, and None ignores the key."""
+
+    rope: Rope | None = Rope()  # noqa: RUF009
+    bias: Wanted = False
+    output_bias: Wanted = False
+    fused: bool = False  # queries, keys and values in one matrix
+    any_head_size: bool = False  # otherwise llama.cpp needs the heads to be as wide as the stream
+    qk_norm: Wanted = False
+    norm_span: Literal["head", "each", "all"] = "head"
+    gated: bool = False  # each head's queries are followed by the gates of its results
+    sinks: bool = False
+    causal: bool = True
+    window: Window | None = None
+    ignored_window: bool = False  # the config may have one, which llama.cpp does not apply
+    alibi: float = 0  # the last head's slope is 2 to the minus this
+    softcap: float | None = None
+    stated_scale: bool = False
+    widely_scaled_at: int = 0  # with this many layers, scores are scaled by hidden / heads, not by head size
+
+    heads: int = 0
+    kv_heads: int = 0
+    size: int = 0
+    scale: float = 0
+    reach: int = 0
+    clamp: float = 0
+    temperature: float = 0
+    value_norm: bool = False
+    keys_as_values: bool = False
+    gives: bool = False  # its keys and values go along with the stream, for later layers
+    takes: int | None = None  # where they start in what goes along
+
+    def keys(self, config: Config) -> Keys:
+        heads, size = config.heads, config.head_size
+        if not self.any_head_size and heads * size != config.count("hidden_size"):
+            raise config.unsupported("head_dim", "llama.cpp needs this family's heads to fill hidden_size.")
+        if self.ignored_window:
+            _warn_of_window(config)
+        keys: Keys = {
+            "attention.head_count": heads,
+            "attention.head_count_kv": config.counts("num_key_value_heads", heads),
+            "attention.key_length": size,
+            "attention.value_length": size,
+            **(self.rope.keys(config, size) if self.rope else {}),
+            **(self.window.keys(config) if self.window else {}),
+        }
+        if self.softcap is None:
+            return keys
+        return {**keys, "attn_logit_softcapping": config.real("attn_logit_softcapping")}
+
+    def sized(self, s: Settings) -> "Attention":
+        heads = s.count("attention.head_count")
+        kv_heads = s.count("attention.head_count_kv", heads)
+        size = s.count("attention.key_length", s.hidden // heads)
+        if heads % kv_heads:
+            raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
+        if s.count("attention.value_length", size) != size:
+            raise s.unsupported("attention.value_length")
+        rope, reach = self.rope and self.rope.sized(s, size), self.window.reach(s) if self.window else 0
+        stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
+        return replace(
+            self,
+            rope=self.window.local(s, rope) if self.window and rope and reach else rope,
+            fused=s.has(Role.ATTN_QKV) or (self.fused and not s.has(Role.ATTN_Q)),
+            qk_norm=s.has(Role.ATTN_Q_NORM, self.qk_norm),
+            softcap=None if self.softcap is None else s.real("attn_logit_softcapping", self.softcap),
+            heads=heads,
+            kv_heads=kv_heads,
+            size=size,
+            scale=stated or (s.hidden // heads if s.layers == self.widely_scaled_at else size) ** -0.5,
+            reach=reach,
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        """Of queries, keys and values."""
+        return [self.heads * self.size * (1 + self.gated), *[self.kv_heads * self.size] * 2]
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        def norm(role: Role, heads: int) -> Slot:
+            shapes = {"head": (self.size,), "each": (heads, self.size), "all": (heads * self.size,)}
+            return Slot(role, shapes[self.norm_span], self.norm_span == "head" and s.norm_bias)
+
+        if self.fused:
+            yield Slot(Role.ATTN_QKV, (sum(self.widths), s.hidden), self.bias, remembered=True)
+        else:
+            yield Slot(Role.ATTN_Q, (self.widths[0], s.hidden), self.bias)
+        roles = () if self.fused else (Role.ATTN_K,) if self.keys_as_values else (Role.ATTN_K, Role.ATTN_V)
+        own = [Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True) for role in roles]
+        if self.qk_norm:
+            yield norm(Role.ATTN_Q_NORM, self.heads)
+            own.append(norm(Role.ATTN_K_NORM, self.kv_heads))
+        yield from (slot if self.takes is None else replace(slot, need="leftover") for slot in own)
+        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.size), self.output_bias)
+        if self.sinks:
+            yield Slot(Role.ATTN_SINKS, (self.heads,))
+        yield from self.rope.slots() if self.rope else ()
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        cached = 2 * self.widths[1]
+        yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach)
+
+
+def _warn_of_window(config: Config) -> None:
+    context = config.count("max_position_embeddings")
+    used = config.values.get("use_sliding_window") is not False
+    if used and (window := config.count_or_zero("sliding_window") or context) < context:
+        log.warning(
+            f"llama.cpp ignores this family's sliding window, so past {window} tokens "
+            "the GGUF attends to more than the original does"
+        )
+
+
+@dataclass(frozen=True)
+class AlibiAttention(Attention):
+    """The file states the slopes, and a bound on queries, keys and values."""
+
+    def keys(self, config: Config) -> Keys:
+        clamp = {"attention.clamp_kqv": config.real("clip_qkv")} if config.values.get("clip_qkv") else {}
+        return {**super().keys(config), "attention.max_alibi_bias": config.real("alibi_bias_max"), **clamp}
+
+    def sized(self, s: Settings) -> Attention:
+        alibi, clamp = s.real("attention.max_alibi_bias", 0.0), s.real("attention.clamp_kqv", 0.0)
+        return replace(super().sized(s), alibi=alibi, clamp=clamp)
+
+
+@dataclass(frozen=True)
+class TemperedAttention(Attention):
+    """Queries grow with the logarithm of how many original contexts have gone by."""
+
+    def keys(self, config: Config) -> Keys:
+        rope = rope_parameters(config)
+        if not (temperature := rope.real_or_zero("llama_4_scaling_beta")):
+            return super().keys(config)
+        return {
+            **super().keys(config),
+            "rope.scaling.original_context_length": rope.count("original_max_position_embeddings"),
+            "attention.temperature_scale": temperature,
+        }
+
+    def sized(self, s: Settings) -> Attention:
+        return replace(super().sized(s), temperature=s.real("attention.temperature_scale", 0.0))
+
+
+@dataclass(frozen=True)
+class SharingAttention(Attention):
+    """Sliding layers have heads of another size. Values are normed, and scores are not scaled. The last
+    layers take the keys and values of the two before them: a sliding one, and then one that sees all."""
+
+    def keys(self, config: Config) -> Keys:
+        sliding = [
+            type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
+        ]
+        size, shared = config.count("local_head_dim"), config.count_or_zero("num_kv_shared_layers")
+        if shared and sliding[:-shared][-2:] != [True, False]:
+            raise config.unsupported(
+                "num_kv_shared_layers",
+                "llama.cpp needs a sliding layer, then a full one, before the shared ones.",
+            )
+        return {
+            **super().keys(config),
+            _WINDOW: config.count("sliding_window"),
+            _PATTERN: sliding,
+            **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), size),
+            "rope.dimension_count_swa": size,
+            "rope.freq_base_swa": local_rope_base(config, 10000.0),
+            "attention.shared_kv_layers": shared,
+        }
+
+    def _alone(self, s: Settings) -> Attention:
+        part = replace(super().sized(s), scale=1, value_norm=True)
+        if not s.count(_PATTERN, least=0):
+            return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
+        size = s.count("attention.key_length_swa")
+        rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), size)
+        return replace(part, size=size, rope=rope, reach=s.count(_WINDOW))
+
+    def sized(self, s: Settings) -> Attention:
+        part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")
+        if first == s.layers or s.layer < first - 2:
+            return part
+        givers = [self._alone(s.at(layer)) for layer in range(max(0, first - 2), first)]
+        if [bool(giver.reach) for giver in givers] != [True, False]:
+            raise s.unsupported("attention.shared_kv_layers")
+        if s.layer < first:
+            return replace(part, gives=True)
+        if part.kv_heads != givers[not part.reach].kv_heads:
+            raise invalid(f"layer {s.layer} has other key-value heads than the one whose keys it takes")
+        return replace(part, takes=0 if part.reach else 2 * givers[0].widths[1])

@@ -1,0 +1,67 @@
+"""What every part does."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.settings import Settings, Wanted
+from ggufsmith.formats.roles import Role
+
+Keys = Mapping[str, bool | int | float | str | list[int] | list[bool]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor and its GGUF shape. A "leftover" may be there and is never read. What a `remembered` matrix
+    makes goes into the KV cache."""
+
+    role: Role
+    shape: tuple[int, ...]
+    bias: Wanted = False
+    need: Literal["always", "optional", "leftover"] = "always"
+    remembered: bool = False
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return self.shape[:-1] or self.shape
+
+
+def norm_slot(s: Settings, role: Role, size: int | None = None) -> Slot:
+    return Slot(role, (size or s.hidden,), s.norm_bias)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Counts of values: `cached` for each token that is kept, `state` for each sequence, and `working` for
+    each token of a batch. llama.cpp keeps only the last `window` tokens, and no `repeated` values."""
+
+    cached: int = 0
+    repeated: int = 0
+    window: int = 0
+    state: int = 0
+    working: int = 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """A family states a part's options. `sized` gives a copy for one layer of one model, with its sizes
+    filled in, and the runtime is built from that."""
+
+    def keys(self, config: Config) -> Keys:
+        """Its share of a config, as metadata."""
+        return {}
+
+    def sized(self, s: Settings) -> "Part | None":
+        return self
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        return iter(())
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        return iter(())
+
+    @property
+    def direct(self) -> bool:
+        """Whether a change in the results of its last matmul is the same change in its own."""
+        return True

@@ -1,0 +1,227 @@
+"""Feed-forward blocks: dense, shared, and routed among experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.parts.wiring import Either, Sum, Test
+from ggufsmith.arch.settings import Settings, Wanted, invalid
+from ggufsmith.formats.roles import Role
+
+Activation = Literal["silu", "gelu", "relu2", "clamped"]
+
+# llama.cpp has only the tanh form of GELU, which is within 0.0005 of the exact one.
+_SPELLINGS = {
+    "silu": ("silu", "swish", "swiglu"),
+    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu", "gelu_python"),
+    "relu2": ("relu2",),
+    "clamped": ("silu", "swiglu"),
+}
+_EXPERT_WIDTH, _SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
+_SOFTMAX, _SIGMOID = 1, 2
+
+
+@dataclass(frozen=True)
+class FeedForward(Part):
+    """Gated, unless its role for the gate is None. If `fused`, the gate is the first half of the up matrix.
+    "clamped" is gpt-oss's activation."""
+
+    activation: Activation = "silu"
+    bias: Wanted = False
+    gate: Role | None = Role.FFN_GATE
+    up: Role = Role.FFN_UP
+    down: Role = Role.FFN_DOWN
+    fused: bool = False
+    stated_times: int = 1  # the width in a config or a file, over the real one
+
+    width: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("hidden_act", *_SPELLINGS[self.activation])
+        return {"feed_forward_length": config.counts("intermediate_size")}
+
+    def sized(self, s: Settings) -> Self:
+        return replace(self, width=s.count("feed_forward_length") // self.stated_times)
+
+    def _matrices(self, stack: tuple[int, ...], columns: int) -> Iterator[Slot]:
+        if self.gate and not self.fused:
+            yield Slot(self.gate, (*stack, self.width, columns), self.bias)
+        yield Slot(self.up, (*stack, self.width * (1 + self.fused), columns), self.bias)
+        yield Slot(self.down, (*stack, columns, self.width), self.bias)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        return self._matrices((), s.hidden)
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(working=3 * self.width)
+
+
+GELU_MLP = FeedForward("gelu", bias=True, gate=None)
+
+
+@dataclass(frozen=True)
+class SharedExpert(FeedForward):
+    """Every token meets it. If `counted`, it is as wide as some number of routed experts. If `switched`, a
+    sigmoid of the input scales its result."""
+
+    gate: Role | None = Role.SHARED_GATE
+    up: Role = Role.SHARED_UP
+    down: Role = Role.SHARED_DOWN
+    counted: bool = False
+    switched: bool = False
+
+    def keys(self, config: Config) -> Keys:
+        if self.counted:
+            return {"expert_shared_count": config.count("n_shared_experts")}
+        return {_SHARED_WIDTH: config.count("shared_expert_intermediate_size")}
+
+    def sized(self, s: Settings) -> Self:
+        if self.counted:
+            return replace(self, width=s.count(_EXPERT_WIDTH) * s.count("expert_shared_count"))
+        return replace(self, width=s.count(_SHARED_WIDTH, s.count_or_zero("feed_forward_length")))
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield from super().slots(s)
+        if self.switched:
+            yield Slot(Role.SHARED_SWITCH, (s.hidden,))
+
+    @property
+    def direct(self) -> bool:
+        return not self.switched
+
+
+@dataclass(frozen=True)
+class Experts(FeedForward):
+    """A router scores them for each token, and the best few are mixed by their scores. A `correction` is
+    added to the scores for the choice alone. With `stated` routing, the file says whether the shares sum
+    to 1, by what they are scaled, and whether only the best groups of experts take part."""
+
+    gate: Role | None = Role.EXPERT_GATE
+    up: Role = Role.EXPERT_UP
+    down: Role = Role.EXPERT_DOWN
+    own_width: bool = True  # apart from that of dense blocks
+    sigmoid: bool = False  # and not softmax
+    renormalize: bool = True
+    correction: Wanted = False
+    stated: bool = False
+    gains: bool = False  # they norm their input, the router norms its own, and each has a gain
+
+    count: int = 0
+    used: int = 0
+    groups: int = 1
+    groups_used: int = 1
+    scale: float = 1
+    narrowed: int = 0  # the width to which their input is mapped, if any
+
+    def keys(self, config: Config) -> Keys:
+        width = config.count("moe_intermediate_size" if self.own_width else "intermediate_size")
+        keys = {
+            **super().keys(
+                config if config.has("intermediate_size") else config.plus({"intermediate_size": width})
+            ),
+            "expert_count": config.count("num_local_experts"),
+            "expert_used_count": config.count("num_experts_per_tok"),
+        }
+        if self.own_width:
+            keys[_EXPERT_WIDTH] = width
+        if self.sigmoid or self.stated:
+            keys["expert_gating_func"] = _SIGMOID if self.sigmoid else _SOFTMAX
+        if self.stated:
+            keys["expert_weights_norm"] = config.flag("norm_topk_prob")
+            keys["expert_weights_scale"] = config.real("routed_scaling_factor", 1.0)
+            keys["expert_group_count"] = config.count("n_group", 1)
+            keys["expert_group_used_count"] = config.count("topk_group", 1)
+            keys |= (
+                {"moe_latent_size": config.count("moe_latent_size")} if config.has("moe_latent_size") else {}
+            )
+        return keys
+
+    def sized(self, s: Settings) -> Self:
+        count, used = s.count("expert_count"), s.count("expert_used_count")
+        dense = s.count_or_zero("feed_forward_length")
+        part = replace(
+            self,
+            count=count,
+            used=used,
+            width=s.count(_EXPERT_WIDTH, dense // used) if self.own_width else s.count("feed_forward_length"),
+            correction=s.has(Role.ROUTER_CORRECTION, self.correction),
+        )
+        if s.has(Role.EXPERT_GATE_UP):
+            part = replace(part, up=Role.EXPERT_GATE_UP, fused=True)
+        if self.sigmoid or self.stated:
+            if (function := s.count_or_zero("expert_gating_func")) > _SIGMOID:
+                raise s.unsupported("expert_gating_func")
+            part = replace(part, sigmoid=function == _SIGMOID if function else self.sigmoid)
+        if self.stated:
+            part = replace(
+                part,
+                renormalize=s.flag("expert_weights_norm", False),
+                scale=s.real("expert_weights_scale", 0.0) or 1,
+                groups=s.count_or_zero("expert_group_count") or 1,
+                groups_used=s.count_or_zero("expert_group_used_count") or 1,
+                narrowed=s.count_or_zero("moe_latent_size"),
+            )
+        if count % part.groups or part.groups_used > part.groups or 1 < part.groups == count:
+            raise invalid(
+                f"{count} experts cannot be {part.groups} groups, of which {part.groups_used} are used"
+            )
+        if used > count // part.groups * part.groups_used:
+            raise invalid(f"each token uses {used} of {count} experts")
+        return part
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.ROUTER, (self.count, s.hidden), self.bias)
+        if self.correction:
+            yield Slot(Role.ROUTER_CORRECTION, (self.count,))
+        if self.gains:
+            yield from (Slot(role, (s.hidden,)) for role in (Role.EXPERT_NORM, Role.ROUTER_GAIN))
+            yield Slot(Role.EXPERT_GAIN, (self.count,))
+        if self.narrowed:
+            yield Slot(Role.EXPERT_NARROWING, (self.narrowed, s.hidden))
+            yield Slot(Role.EXPERT_WIDENING, (s.hidden, self.narrowed))
+        yield from self._matrices((self.count,), self.narrowed or s.hidden)
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(working=self.used * (3 * self.width + s.hidden))
+
+    @property
+    def direct(self) -> bool:
+        return bool(self.narrowed) or (self.renormalize and self.scale == 1 and not self.gains)
+
+
+def dense_at_first(*later: Part) -> Part:
+    """The first few layers have a dense block, and the rest these."""
+    first = Test(
+        lambda s: s.layer < s.count_or_zero("leading_dense_block_count"),
+        lambda config: {"leading_dense_block_count": config.count_or_zero("first_k_dense_replace")},
+    )
+    return Either(first, FeedForward(), Sum(later))
+
+
+@dataclass(frozen=True)
+class LayerInput(Part):
+    """Each layer has a short embedding of the token, mixed with a projection of its first embedding. The
+    stream gates it."""
+
+    width: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        return {"embedding_length_per_layer_input": config.count_or_zero("hidden_size_per_layer_input")}
+
+    def sized(self, s: Settings) -> Self | None:
+        width = s.count("embedding_length_per_layer_input", least=0)
+        return replace(self, width=width) if width else None
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.LAYER_EMBEDDING, (s.vocabulary, s.layers * self.width))
+        yield Slot(Role.LAYER_PROJECTION, (s.layers * self.width, s.hidden))
+        yield Slot(Role.LAYER_PROJECTION_NORM, (self.width,))
+        yield Slot(Role.LAYER_INPUT_GATE, (self.width, s.hidden))
+        yield Slot(Role.LAYER_INPUT_OUT, (s.hidden, self.width))
+        yield Slot(Role.LAYER_INPUT_NORM, (s.hidden,))
+
+    @property
+    def direct(self) -> bool:
+        return False

@@ -1,0 +1,83 @@
+"""Multi-head latent attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.parts.rope import Rope, rope_parameters
+from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.roles import Role
+
+
+@dataclass(frozen=True)
+class LatentAttention(Part):
+    """All heads read one short vector for each token, which is both key and value. Each head's queries
+    are mapped into that space, and its results out of it."""
+
+    rope: Rope = Rope(halves=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
+
+    heads: int = 0
+    query_rank: int = 0
+    rank: int = 0
+    plain_size: int = 0  # of a head's query, without the part that is rotated
+    value_size: int = 0
+    scale: float = 0
+
+    def keys(self, config: Config) -> Keys:
+        rank, turned = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
+        rope = self.rope.keys(config, turned)
+        if "rope.scaling.type" in rope and (
+            "rope.scaling.attn_factor" in rope or "rope.scaling.yarn_log_multiplier" not in rope
+        ):
+            raise rope_parameters(config).unsupported("mscale", "llama.cpp needs it to equal mscale_all_dim.")
+        if config.layers in (26, 27):  # which llama.cpp takes for DeepSeek-V2-Lite
+            config.one_of("q_lora_rank", None)
+        return {
+            "attention.head_count": config.heads,
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": config.count_or_zero("q_lora_rank"),
+            "attention.kv_lora_rank": rank,
+            "attention.key_length": rank + turned,
+            "attention.value_length": rank,
+            "attention.key_length_mla": config.count("qk_nope_head_dim") + turned,
+            "attention.value_length_mla": config.count("v_head_dim"),
+            **rope,
+        }
+
+    def sized(self, s: Settings) -> "LatentAttention":
+        if not s.states("attention.key_length_mla"):
+            raise s.unsupported("attention.key_length_mla")
+        if s.real("attention.temperature_scale", 0.0):
+            raise s.unsupported("attention.temperature_scale")
+        size = s.count("attention.key_length_mla")
+        rope = self.rope.sized(s, size)
+        return replace(
+            self,
+            rope=rope,
+            heads=s.count("attention.head_count"),
+            query_rank=0 if s.layers in (26, 27) else s.count_or_zero("attention.q_lora_rank"),
+            rank=s.count("attention.kv_lora_rank"),
+            plain_size=size - rope.size,
+            value_size=s.count("attention.value_length_mla"),
+            scale=(rope.magnitude * rope.damping) ** 2 * size**-0.5,
+        )
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        queries = self.heads * (self.plain_size + self.rope.size)
+        if self.query_rank:
+            yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden))
+            yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
+            yield Slot(Role.LATENT_Q_UP, (queries, self.query_rank))
+        else:
+            yield Slot(Role.ATTN_Q, (queries, s.hidden))
+        yield Slot(Role.LATENT_DOWN, (self.rank + self.rope.size, s.hidden), remembered=True)
+        yield Slot(Role.LATENT_NORM, (self.rank,))
+        yield Slot(Role.LATENT_K, (self.heads, self.rank, self.plain_size))
+        yield Slot(Role.LATENT_V, (self.heads, self.value_size, self.rank))
+        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.value_size))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(
+            2 * self.rank + self.rope.size, repeated=self.rank, working=2 * self.heads * self.rank
+        )

@@ -1,0 +1,154 @@
+"""Mixers that keep a state of fixed size, and no keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.formats.roles import Role
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Part):
+    """Gated before and after."""
+
+    taps: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("conv_bias", False)
+        return {"shortconv.l_cache": config.count("conv_L_cache")}
+
+    def sized(self, s: Settings) -> Self:
+        return replace(self, taps=s.count("shortconv.l_cache", least=2))
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.CONV_IN, (3 * s.hidden, s.hidden))
+        yield Slot(Role.CONV, (s.hidden, self.taps))
+        yield Slot(Role.CONV_OUT, (s.hidden, s.hidden))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(state=(self.taps - 1) * s.hidden)
+
+
+def _scan_keys(taps: int, inner: int, state: int, rank: int) -> dict[str, int]:
+    return {
+        "ssm.conv_kernel": taps,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": rank,
+    }
+
+
+@dataclass(frozen=True)
+class Scanning(Part):
+    """A convolution, then a recurrence over `inner` channels. `rank` is the number of heads or, in Mamba 1,
+    the width from which the steps are made."""
+
+    taps: int = 0
+    inner: int = 0
+    state: int = 0
+    rank: int = 0
+    groups: int = 0
+
+    def sized(self, s: Settings) -> Self:
+        taps, inner, state, rank = map(s.count, _scan_keys(0, 0, 0, 0))
+        groups = s.count_or_zero("ssm.group_count")
+        if groups and (inner % rank or rank % groups):
+            raise invalid(f"{inner} channels cannot be {rank} heads in {groups} groups")
+        return replace(self, taps=taps, inner=inner, state=state, rank=rank, groups=groups)
+
+    @property
+    def convolved(self) -> int:
+        """The values, and each group's query and key."""
+        return self.inner + 2 * self.groups * self.state
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(
+            state=(self.taps - 1) * self.convolved + self.inner * self.state, working=3 * self.inner
+        )
+
+
+@dataclass(frozen=True)
+class Mamba(Scanning):
+    def keys(self, config: Config) -> Keys:
+        hidden, automatic = config.count("hidden_size"), config.values.get("time_step_rank", "auto") == "auto"
+        rank = -(-hidden // 16) if automatic else config.count("time_step_rank")
+        inner = hidden * int(config.one_of("expand", 2))
+        return {
+            "feed_forward_length": 0,
+            "attention.head_count": 0,
+            **_scan_keys(config.count("conv_kernel"), inner, config.count("state_size"), rank),
+        }
+
+    def sized(self, s: Settings) -> Self:
+        if s.flag("ssm.dt_b_c_rms", False):
+            raise s.unsupported("ssm.dt_b_c_rms")
+        return super().sized(s)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.SSM_IN, (2 * self.inner, s.hidden))
+        yield Slot(Role.SSM_CONV, (self.inner, self.taps), True)
+        yield Slot(Role.SSM_X, (self.rank + 2 * self.state, self.inner))
+        yield Slot(Role.SSM_STEP, (self.inner, self.rank), True)
+        yield Slot(Role.SSM_RATES, (self.inner, self.state))
+        yield Slot(Role.SSM_SKIP, (self.inner,))
+        yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
+
+
+@dataclass(frozen=True)
+class Mamba2(Scanning):
+    def keys(self, config: Config) -> Keys:
+        heads = config.count("mamba_num_heads")
+        inner = heads * config.count("mamba_head_dim")
+        return {
+            **_scan_keys(config.count("conv_kernel"), inner, config.count("ssm_state_size"), heads),
+            "ssm.group_count": config.count("n_groups"),
+        }
+
+    def sized(self, s: Settings) -> Self:
+        return replace(super().sized(s), groups=s.count("ssm.group_count"))
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.SSM_IN, (self.inner + self.convolved + self.rank, s.hidden))
+        yield Slot(Role.SSM_CONV, (self.convolved, self.taps), "use_conv_bias")
+        yield Slot(Role.SSM_STEP_BIAS, (self.rank,))
+        yield Slot(Role.SSM_RATES, (self.rank, 1))
+        yield Slot(Role.SSM_SKIP, (self.rank, 1))
+        yield Slot(Role.SSM_NORM, (self.groups, self.inner // self.groups))
+        yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
+
+
+@dataclass(frozen=True)
+class DeltaNet(Scanning):
+    """Gated. If `tiled`, head h belongs to group h mod groups, and two matrices make the strengths and the
+    steps. Otherwise a group's heads are neighbours, and one matrix makes both, group by group."""
+
+    tiled: bool = False
+
+    def keys(self, config: Config) -> Keys:
+        size, heads = config.count("linear_key_head_dim"), config.count("linear_num_value_heads")
+        config.one_of("linear_value_head_dim", size)
+        return {
+            **_scan_keys(config.count("linear_conv_kernel_dim"), heads * size, size, heads),
+            "ssm.group_count": config.count("linear_num_key_heads"),
+        }
+
+    def sized(self, s: Settings) -> Self:
+        part = replace(super().sized(s), groups=s.count("ssm.group_count"))
+        if part.inner != part.rank * part.state:
+            raise s.unsupported("ssm.inner_size")
+        return part
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.ATTN_QKV, (self.convolved, s.hidden))
+        yield Slot(Role.ATTN_GATE, (self.inner, s.hidden))
+        if self.tiled:
+            yield from (Slot(role, (self.rank, s.hidden)) for role in (Role.SSM_BETA, Role.SSM_ALPHA))
+        else:
+            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden))
+        yield Slot(Role.SSM_CONV, (self.convolved, self.taps))
+        yield from (Slot(role, (self.rank,)) for role in (Role.SSM_STEP_BIAS, Role.SSM_RATES))
+        yield Slot(Role.SSM_NORM, (self.state,))
+        yield Slot(Role.SSM_OUT, (s.hidden, self.inner))

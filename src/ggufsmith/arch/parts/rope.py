@@ -1,0 +1,193 @@
+"""Rotary positions: their settings in the spellings of transformers 4 and 5, and their frequencies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Keys, Slot
+from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.base.inputs import Floats
+from ggufsmith.base.progress import log
+from ggufsmith.formats.roles import Role
+
+_ORIGINAL = "original_max_position_embeddings"
+_FAST, _SLOW = (
+    32,
+    1,
+)  # YaRN keeps waves with more turns in the original context, and stretches those with fewer
+_TABLES = {
+    "llama3": (Role.ROPE_DIVISORS,),
+    "proportional": (Role.ROPE_DIVISORS,),
+    "longrope": (Role.ROPE_LONG, Role.ROPE_SHORT),
+}
+
+
+def _waves(base: float, size: int) -> NDArray[np.float64]:
+    return base ** (-np.arange(0, size, 2, dtype=np.float64) / size)
+
+
+def _sharpening(factor: float, amount: float) -> float:
+    return 1 + 0.1 * amount * math.log(max(factor, 1))
+
+
+def rope_parameters(config: Config) -> Config:
+    """Those of full attention, where they vary by layer."""
+    given = config.section("rope_scaling") or config.section("rope_parameters")
+    given = Config(config.label, given).section("full_attention") or given
+    outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    original = config.values.get(_ORIGINAL) or given.get(_ORIGINAL) or config.count("max_position_embeddings")
+    return Config(config.label, {**outer, "rope_type": given.get("type"), **given, _ORIGINAL: original})
+
+
+@dataclass(frozen=True)
+class Rope:
+    """`scalings` are those that llama.cpp applies for the family. It reads YaRN's mscale_all_dim, times
+    `damping_unit`, for few of them."""
+
+    halves: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
+    partial: bool = False
+    scalings: tuple[str, ...] = ("linear", "yarn")
+    damping_unit: float = 0
+
+    size: int = 0
+    base: float = 0
+    stretch: float = 1
+    yarn: bool = False
+    original_context: int = 0
+    magnitude: float = 1
+    damping: float = 1
+    tables: tuple[Role, ...] = ()
+
+    def _scaling(self, rope: Config) -> str:
+        if self.scalings == ("longrope",) and rope.values["rope_type"] in ("su", "yarn"):
+            return "longrope"  # by Phi-3's older names for it
+        return str(rope.one_of("rope_type", "default", *self.scalings))
+
+    def keys(self, config: Config, head_size: int) -> Keys:
+        rope = rope_parameters(config)
+        scaling = self._scaling(rope)
+        if self.partial:
+            head_size = int(head_size * rope.real("partial_rotary_factor", 1.0) + 1e-6)
+        elif scaling != "proportional":
+            rope.one_of("partial_rotary_factor", 1)
+        keys: dict[str, int | float | str] = {
+            "rope.dimension_count": head_size,
+            "rope.freq_base": rope.real("rope_theta", 10000.0),
+        }
+        original = rope.count(_ORIGINAL)
+        reach = config.count("max_position_embeddings") / original
+        if scaling == "linear":
+            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.real("factor")}
+        if scaling in ("yarn", "longrope"):
+            keys["rope.scaling.original_context_length"] = original
+        if scaling == "yarn":
+            keys |= self._yarn_keys(rope, rope.real("factor", reach))
+        if scaling == "longrope":
+            usual = math.sqrt(1 + math.log(max(rope.real("factor", reach), 1), max(original, 2)))
+            keys["rope.scaling.attn_factor"] = rope.real("attention_factor", usual)
+        return keys
+
+    def _yarn_keys(self, rope: Config, factor: float) -> dict[str, float | str]:
+        rope.one_of("beta_fast", _FAST)
+        rope.one_of("beta_slow", _SLOW)
+        if rope.values.get("truncate") is False:
+            log.warning(
+                "llama.cpp rounds the ends of YaRN's ramp, which this model does not, "
+                "so a few rotary frequencies differ slightly from the original's"
+            )
+        keys: dict[str, float | str] = {"rope.scaling.type": "yarn", "rope.scaling.factor": factor}
+        amount, damping = rope.real_or_zero("mscale"), rope.real_or_zero("mscale_all_dim")
+        usual = _sharpening(factor, amount) / _sharpening(factor, damping) if amount and damping else None
+        wanted = rope.real("attention_factor", usual or _sharpening(factor, 1))
+        if self.damping_unit and damping:
+            keys["rope.scaling.yarn_log_multiplier"] = damping * self.damping_unit
+        if not math.isclose(rest := wanted / self._yarn_magnitude(factor, damping), 1, rel_tol=1e-6):
+            keys["rope.scaling.attn_factor"] = rest
+        return keys
+
+    def _yarn_magnitude(self, factor: float, damping: float) -> float:
+        if not (self.damping_unit and damping):
+            return _sharpening(factor, 1)
+        # DeepSeek's unit marks the family in which llama.cpp takes mscale to equal mscale_all_dim.
+        return _sharpening(factor, 1) / _sharpening(factor, damping) if self.damping_unit == 1 else 1
+
+    def divisors(self, config: Config) -> dict[Role, Floats]:
+        """The scalings that llama.cpp has no keys for are tensors, which divide the frequencies."""
+        rope = rope_parameters(config)
+        scaling = self._scaling(rope)
+        if scaling == "llama3":  # slows the long waves by `factor`, keeps the short, and blends those between
+            low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
+            turns = rope.count(_ORIGINAL) * _waves(self.base, self.size) / (2 * np.pi)
+            kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+            tables = [1 / (kept + (1 - kept) / rope.real("factor"))]
+        elif scaling == "proportional":  # stops all but the first waves
+            turning = int(rope.real("partial_rotary_factor", 1.0) * self.size // 2)
+            tables = [np.where(np.arange(self.size // 2) < turning, rope.real("factor", 1.0), 1e30)]
+        else:
+            tables = [
+                self._factors(rope, key) for key in ("long_factor", "short_factor") * (scaling == "longrope")
+            ]
+        return {
+            role: np.asarray(table, np.float32)
+            for role, table in zip(_TABLES.get(scaling, ()), tables, strict=True)
+        }
+
+    def _factors(self, rope: Config, key: str) -> NDArray[np.float64]:
+        if len(factors := rope.numbers(key)) != self.size // 2 or not all(factors):
+            raise rope.invalid(key, f"a list of {self.size // 2} positive numbers")
+        return np.array(factors, np.float64)
+
+    def sized(self, s: Settings, head_size: int) -> "Rope":
+        size = s.count("rope.dimension_count", head_size)
+        if size % 2:
+            raise invalid(f"a head of {size} values cannot be rotated in pairs")
+        if size > head_size or (size < head_size and not self.partial):
+            raise s.unsupported("rope.dimension_count")
+        scaling = s.metadata.read(s.name("rope.scaling.type"), str, "linear")
+        if scaling not in ("none", "linear", "yarn", "longrope"):
+            raise s.unsupported("rope.scaling.type")
+        factor = s.real("rope.scaling.factor", s.real("rope.scale_linear", 0.0))
+        stretch, yarn = factor if factor and scaling != "none" else 1.0, scaling == "yarn"
+        damping = s.real("rope.scaling.yarn_log_multiplier", 0.0) / (self.damping_unit or math.inf)
+        tables = {role: None for scaling in self.scalings for role in _TABLES.get(scaling, ())}
+        return replace(
+            self,
+            size=size,
+            base=s.real("rope.freq_base", 10000.0),
+            stretch=stretch,
+            yarn=yarn,
+            original_context=s.count("rope.scaling.original_context_length", s.context),
+            magnitude=s.real("rope.scaling.attn_factor", 1.0)
+            * (self._yarn_magnitude(stretch, damping) if yarn else 1),
+            damping=_sharpening(stretch, damping),
+            tables=tuple(role for role in tables if s.has(role)),
+        )
+
+    def unscaled(self, base: float, size: int) -> "Rope":
+        return Rope(self.halves, size=size, base=base)
+
+    def slots(self) -> Iterator[Slot]:
+        return (Slot(role, (self.size // 2,)) for role in self.tables)
+
+    def table(self, context: int) -> Role | None:
+        """LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by what is in it."""
+        long = -(-context // 256) * 256 > self.original_context
+        roles = Role.ROPE_DIVISORS, Role.ROPE_LONG if long else Role.ROPE_SHORT
+        return next((role for role in roles if role in self.tables), None)
+
+    def frequencies(self) -> NDArray[np.float64]:
+        """Radians per position for each pair, before any table divides them."""
+        waves = _waves(self.base, self.size)
+        if not self.yarn:
+            return waves / self.stretch
+
+        def pair(turns: float) -> float:
+            return self.size / 2 * math.log(self.original_context / (2 * math.pi * turns), self.base)
+
+        low, high = max(0, math.floor(pair(_FAST))), min(self.size - 1, math.ceil(pair(_SLOW)))
+        stretched = np.clip((np.arange(len(waves)) - low) / max(high - low, 0.001), 0, 1)
+        return waves * (1 - stretched + stretched / self.stretch)

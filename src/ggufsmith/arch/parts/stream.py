@@ -1,0 +1,90 @@
+"""What a model has outside its layers, and the kind of norm that it uses everywhere."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Keys, Part, Slot, norm_slot
+from ggufsmith.arch.settings import Settings, Wanted
+from ggufsmith.formats.roles import Role
+
+_MULTIPLIERS = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+@dataclass(frozen=True)
+class Stream(Part):
+    """`head` is what llama.cpp demands: a matrix of its "own", one "tied" to the embedding, or "either". An
+    encoder has "none". `softcap` is what a file without that key means, and None ignores the key."""
+
+    centered: bool = False  # layer norm, and not RMS norm
+    norm_bias: Wanted = False
+    multipliers: bool = False  # of the embeddings, each step's change and the logits
+    root_scaled: bool = False  # the embeddings, by the root of their width
+    positions: bool = False  # learned
+    token_types: bool = False
+    embedding_norm: Role | None = None
+    final_norm: Role | None = Role.OUTPUT_NORM
+    head: Literal["either", "own", "tied", "none"] = "either"
+    head_bias: bool = False
+    softcap: float | None = None
+
+    epsilon: float = 0
+    embedding_scale: float = 1
+    residual_scale: float = 1
+    logit_divisor: float = 1
+
+    @property
+    def _epsilon_key(self) -> str:
+        return "attention.layer_norm_epsilon" if self.centered else "attention.layer_norm_rms_epsilon"
+
+    def keys(self, config: Config) -> Keys:
+        keys: dict[str, bool | int | float] = {
+            "block_count": config.layers,
+            "context_length": config.count("max_position_embeddings"),
+            "embedding_length": config.count("hidden_size"),
+            self._epsilon_key: config.real("rms_norm_eps"),
+        }
+        if self.multipliers:
+            keys |= {key: config.real(name) for key, name in _MULTIPLIERS.items() if config.has(name)}
+        if self.softcap is not None:
+            keys["final_logit_softcapping"] = config.real_or_zero("final_logit_softcapping")
+        if self.head == "none":
+            keys |= {"attention.causal": False, "pooling_type": config.count_or_zero("pooling_type")}
+        return keys
+
+    def sized(self, s: Settings) -> "Stream":
+        def multiplier(key: str) -> float:
+            return (s.real(key, 0.0) if self.multipliers else 0) or 1.0
+
+        if self.multipliers and not s.states("logit_scale"):
+            raise s.unsupported("logit_scale")
+        if self.multipliers and not s.flag("rope.scaling.finetuned", True):  # which here turns RoPE off
+            raise s.unsupported("rope.scaling.finetuned")
+        return replace(
+            self,
+            epsilon=s.real(self._epsilon_key),
+            embedding_scale=s.hidden**0.5 if self.root_scaled else multiplier("embedding_scale"),
+            residual_scale=multiplier("residual_scale"),
+            logit_divisor=multiplier("logit_scale"),
+            softcap=None if self.softcap is None else s.real("final_logit_softcapping", self.softcap),
+        )
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.EMBEDDING, (s.vocabulary, s.hidden))
+        if self.positions:
+            yield Slot(Role.POSITIONS, (s.context, s.hidden))
+        if self.token_types:
+            yield Slot(Role.TOKEN_TYPES, (s.metadata.read("tokenizer.ggml.token_type_count", int), s.hidden))
+        yield from (norm_slot(s, role) for role in (self.embedding_norm, self.final_norm) if role)
+        if self.head in ("either", "own"):
+            shape = s.vocabulary, s.hidden
+            yield Slot(Role.OUTPUT, shape, self.head_bias, "always" if self.head == "own" else "optional")
+
+
+LAYER_NORMED = Stream(centered=True, norm_bias=True)

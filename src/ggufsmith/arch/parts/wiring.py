@@ -1,0 +1,136 @@
+"""Parts that join other parts, and the usual ways to make a layer of a mixer and a feed-forward block."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot, norm_slot
+from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.roles import Role
+
+
+@dataclass(frozen=True)
+class Sum(Part):
+    """The results of its parts on one input, added up."""
+
+    parts: tuple[Part, ...]
+
+    def keys(self, config: Config) -> Keys:
+        return {key: value for part in self.parts for key, value in part.keys(config).items()}
+
+    def sized(self, s: Settings) -> Self:
+        return replace(self, parts=tuple(filter(None, (part.sized(s) for part in self.parts))))
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        return (slot for part in self.parts for slot in part.slots(s))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        return (footprint for part in self.parts for footprint in part.footprints(s))
+
+    @property
+    def direct(self) -> bool:
+        return all(part.direct for part in self.parts[-1:])
+
+
+@dataclass(frozen=True)
+class Normed(Sum):
+    """With a norm of the input, of the sum, or of both."""
+
+    before: Role | None = None
+    after: Role | None = None
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield from (norm_slot(s, role) for role in (self.before, self.after) if role)
+        yield from super().slots(s)
+
+    @property
+    def direct(self) -> bool:
+        return not self.after and super().direct
+
+
+@dataclass(frozen=True)
+class Step(Sum):
+    """Adds its parts' results to the stream, and may then norm the stream or multiply it by a `gain`."""
+
+    norm: Role | None = None
+    gain: Role | None = None
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield from super().slots(s)
+        if self.norm:
+            yield norm_slot(s, self.norm)
+        if self.gain:
+            yield Slot(self.gain, (1,))
+
+    @property
+    def direct(self) -> bool:
+        return not (self.norm or self.gain) and super().direct
+
+
+@dataclass(frozen=True)
+class Test:
+    """A question about a layer, and the keys that answer it. It never holds where a config lacks `flag`."""
+
+    holds: Callable[[Settings], bool]
+    keys: Callable[[Config], Keys] = lambda config: {}
+    flag: str = ""
+
+
+def having(role: Role, flag: str) -> Test:
+    return Test(lambda s: s.has(role, flag), flag=flag)
+
+
+@dataclass(frozen=True)
+class Either(Part):
+    """One part in the layers where the test holds, and another, or none, in the rest."""
+
+    test: Test
+    then: Part | None
+    otherwise: Part | None = None
+
+    def keys(self, config: Config) -> Keys:
+        possible = not self.test.flag or config.flag(self.test.flag)
+        parts = tuple(filter(None, (self.otherwise, self.then if possible else None)))
+        return {**Sum(parts).keys(config), **self.test.keys(config)}
+
+    def sized(self, s: Settings) -> Part | None:
+        part = self.then if self.test.holds(s) else self.otherwise
+        return part.sized(s) if part else None
+
+
+# From a family's mixer and feed-forward block to the steps of a layer.
+Wiring = Callable[[Part, Part], tuple[Step, ...]]
+
+
+def in_turn(
+    mixer_norms: tuple[Role | None, Role | None] = (Role.ATTN_NORM, None),
+    ffn_norms: tuple[Role | None, Role | None] = (Role.FFN_NORM, None),
+) -> Wiring:
+    """Each adds to the stream. The norms are those before and after it."""
+    return lambda mixer, ffn: (Step((Normed((mixer,), *mixer_norms),)), Step((Normed((ffn,), *ffn_norms),)))
+
+
+def side_by_side(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+    """Both read one norm of the stream. Each may be for other layers."""
+    return (Step((Normed((mixer, ffn), Role.ATTN_NORM),)),)
+
+
+def normed_apart(mixer_norm: Role, ffn_norm: Role) -> Wiring:
+    """Side by side, each with a norm of its own."""
+    return lambda mixer, ffn: (Step((Normed((mixer,), mixer_norm), Normed((ffn,), ffn_norm))),)
+
+
+def norming_the_stream(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+    return Step((mixer,), Role.ATTN_OUTPUT_NORM), Step((ffn,), Role.LAYER_NORM)
+
+
+def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
+    """For a family that comes wired in two ways."""
+
+    def wire(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+        first = (Either(test, Sum(step.parts)) for step in then(mixer, ffn))
+        second = (Either(test, None, Sum(step.parts)) for step in otherwise(mixer, ffn))
+        return tuple(Step((part,)) for part in (*first, *second))
+
+    return wire

@@ -1,0 +1,69 @@
+"""Finds the family of a config or of a GGUF."""
+
+import difflib
+import re
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.families import encoders, gemma, gpt, hybrid, llama, older, qwen, routed
+from ggufsmith.arch.family import Family
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.formats.metadata import Metadata
+
+FAMILIES: tuple[Family, ...] = tuple(
+    family
+    for group in (llama, qwen, gemma, routed, hybrid, gpt, encoders, older)
+    for family in group.FAMILIES
+)
+
+
+def text_config(config: Config) -> Config:
+    """Of a multimodal model, that of its text model."""
+    if not (text := config.section("text_config")):
+        return config
+    outer = config.values
+    return Config(
+        config.label,
+        {
+            **{key: value for key, value in outer.items() if key.endswith("_token_id")},
+            "model_type": {"mistral3": "mistral", "lfm2_vl": "lfm2"}.get(
+                str(outer.get("model_type")), f"{outer.get('model_type')}_text"
+            ),
+            **text,
+            "architectures": outer.get("architectures"),
+            "tie_word_embeddings": text.get("tie_word_embeddings") or outer.get("tie_word_embeddings", True),
+        },
+    )
+
+
+def _stem(name: str) -> str:
+    return re.sub("(For[A-Z].*|LMHeadModel|Model)$", "", name).lower()
+
+
+def family_of_config(config: Config) -> Family:
+    """Chosen by model_type, as transformers does, and by class where a config has none."""
+    model_type, classes = config.values.get("model_type"), config.values.get("architectures")
+    hf_class = str(classes[0]) if isinstance(classes, list) and classes else "no class"
+    for family in FAMILIES:
+        named = family.model_type == model_type if model_type else family.hf_class == hf_class
+        if named and family.suits(config):
+            return family
+    known = {_stem(family.hf_class): family.hf_class for family in FAMILIES}
+    nearest = difflib.get_close_matches(_stem(hf_class if classes else str(model_type)), known, cutoff=0)
+    raise UnsupportedError(
+        f"{config.label} describes an unsupported family: {hf_class} (model_type {model_type})",
+        f"The nearest supported are {', '.join(known[stem] for stem in nearest)}. "
+        "A GGUF of another family can be quantized with --imatrix and --no-validate.",
+    )
+
+
+def family_of_gguf(metadata: Metadata) -> Family:
+    """The first family of an architecture runs the files of the others too."""
+    name = metadata.architecture
+    has_experts = bool(metadata.find(f"{name}.expert_count", int))
+    for family in FAMILIES:
+        if family.name == name and family.has_experts in (None, has_experts):
+            return family
+    raise UnsupportedError(
+        f"ggufsmith cannot run the architecture {name!r}" + " with experts" * has_experts,
+        f"It runs {', '.join(sorted({family.name for family in FAMILIES}))}.",
+    )

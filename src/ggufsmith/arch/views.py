@@ -1,0 +1,74 @@
+"""Tensors seen in other arrangements. Every view is lazy, and reads by rows."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base.inputs import Bytes
+from ggufsmith.formats.source import Tensor
+
+Order = NDArray[np.int64]
+
+
+def select_rows(tensor: Tensor, order: Order, first: int = 0) -> Tensor:
+    """The rows `first + order`."""
+
+    def read(start: int, stop: int) -> Bytes:
+        wanted = order[start:stop] + first
+        top = int(wanted.min())
+        return tensor.read(top, int(wanted.max()) + 1)[wanted - top]
+
+    return Tensor((len(order), tensor.columns), tensor.type, read)
+
+
+def select_columns(tensor: Tensor, order: Order) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        values = tensor.read(start, stop).view(f"u{tensor.type.bytes}")
+        return np.take(values, order, 1).view(np.uint8)
+
+    return Tensor((*tensor.shape[:-1], len(order)), tensor.type, read)
+
+
+def join_rows(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    tops = [0, *accumulate(part.rows for part in parts)]
+
+    def read(start: int, stop: int) -> Bytes:
+        pieces = [
+            parts[i].read(max(start, tops[i]) - tops[i], min(stop, tops[i + 1]) - tops[i])
+            for i in range(bisect_right(tops, start) - 1, bisect_left(tops, stop))
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return Tensor(shape, parts[0].type, read)
+
+
+def reshape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor whose rows change in length is read whole, so it should be small."""
+    if shape[-1] == tensor.columns:
+        return Tensor(shape, tensor.type, tensor.read)
+    rows = math.prod(shape[:-1])
+    return Tensor(shape, tensor.type, lambda start, stop: tensor.read_all().reshape(rows, -1)[start:stop])
+
+
+@lru_cache(maxsize=2)  # so that the tiles of a matrix share one reading of it
+def _transposed_matrix(tensor: Tensor, matrix: int) -> Bytes:
+    height = tensor.shape[-2]
+    values = tensor.read(matrix * height, (matrix + 1) * height).view(f"u{tensor.type.bytes}")
+    return np.ascontiguousarray(values.T).view(np.uint8)
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """Each of its matrices."""
+    *stack, rows, columns = tensor.shape
+
+    def matrix(index: int) -> Tensor:
+        return Tensor(
+            (columns, rows), tensor.type, lambda a, b: _transposed_matrix(tensor, index)[a:b].copy()
+        )
+
+    return join_rows([matrix(index) for index in range(tensor.matrices)], (*stack, columns, rows))

@@ -1,0 +1,31 @@
+"""The blocks for multi-token prediction. They follow a model's layers, and no text passes through them."""
+
+from dataclasses import replace
+
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.roles import layer_of
+from ggufsmith.formats.source import WeightSource
+
+
+def _key(source: WeightSource, name: str = "nextn_predict_layers") -> str:
+    return f"{source.metadata.architecture}.{name}"
+
+
+def _layers(source: WeightSource) -> int:
+    return source.metadata.read(_key(source, "block_count"), int) - source.metadata.read(_key(source), int)
+
+
+def prediction_tensors(source: WeightSource) -> set[str]:
+    if _key(source) not in source.metadata:
+        return set()
+    layers = _layers(source)
+    return {name for name in source.tensors if (layer_of(name) or 0) >= layers}
+
+
+def without_prediction(source: WeightSource) -> WeightSource:
+    if not (dropped := prediction_tensors(source)):
+        return source
+    metadata = Metadata({key: value for key, value in source.metadata.items() if key != _key(source)})
+    metadata.put(_key(source, "block_count"), _layers(source))
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
+    return replace(source, metadata=metadata, tensors=tensors)

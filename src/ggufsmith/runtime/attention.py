@@ -1,0 +1,123 @@
+"""The mixers that attend to earlier tokens."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ggufsmith.arch.parts import attention as parts
+from ggufsmith.arch.parts import latent
+from ggufsmith.base.errors import OptionError
+from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.ops import Curve, Route, Scoring
+from ggufsmith.runtime.basics import Linear, Loader, Norm, Visit, optional_norm
+from ggufsmith.runtime.positions import Rotation, alibi_slopes
+
+
+class _Attending:
+    """Stores the keys and values of a batch, and attends to them and to those before."""
+
+    def __init__(self, load: Loader, scoring: Scoring, *sizes: int) -> None:
+        self.ops, self.type, self.scoring = load.ops, load.cache_type, scoring
+        if unfit := [size for size in sizes if size % self.type.size]:
+            raise OptionError(
+                f"a {self.type} cache needs heads whose size is a multiple of {self.type.size}, "
+                f"and those of {load.source.label} have {unfit[0]}",
+                "Use --cache-type f16.",
+            )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visit: Visit) -> Tensor:
+        ops, span, cache = self.ops, visit.span, visit.cache
+        if cache.keys_and_values is None:
+            keys, values = (
+                ops.new_cache(self.type, len(x), x.shape[2], span.context, x.shape[3]) for x in (k, v)
+            )
+            cache.keys_and_values = keys, values
+        keys, values = cache.keys_and_values
+        ops.store(keys, k, span.start)
+        ops.store(values, v, span.start)
+        return ops.attention(q, keys, values, span.start, self.scoring)
+
+
+class Attention:
+    def __init__(self, part: parts.Attention, load: Loader) -> None:
+        self.part, self.ops, self.epsilon = part, load.ops, load.stream.epsilon
+        own = 1 if part.takes is not None else 2 if part.keys_as_values else 3
+        roles = (Role.ATTN_QKV,) if part.fused else (Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V)[:own]
+        self.inputs, self.output = [Linear(load, role) for role in roles], Linear(load, Role.ATTN_OUTPUT)
+        self.q_norm = optional_norm(load, Role.ATTN_Q_NORM if part.qk_norm else None)
+        self.k_norm = optional_norm(load, Role.ATTN_K_NORM if part.qk_norm and own > 1 else None)
+        self.value_gain = load.constant(part.size) if part.value_norm else None
+        self.rotate = Rotation(load, part.rope) if part.rope else lambda x, span: x
+        slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
+        sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
+        scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
+        self.attend = _Attending(load, scoring, part.size)
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        part, span = self.part, visit.span
+        made = [linear(x) for linear in self.inputs]
+        made = [y.clamp(-part.clamp, part.clamp) for y in made] if part.clamp else made
+        q, *rest = made[0].split(part.widths, 1) if part.fused else made
+        q = span.split(q, part.heads, -1)
+        q, gates = self.rotate(self.q_norm(q[..., : part.size]), span), q[..., part.size :]
+        if part.temperature and part.rope:
+            passed = (
+                position // part.rope.original_context
+                for position in range(span.start, span.start + q.shape[1])
+            )
+            factors = torch.tensor([1 + part.temperature * math.log1p(count) for count in passed])
+            q = q * self.ops.place(factors)[:, None, None]
+        mixed = self.attend(q, *self._keys_and_values(rest, visit), visit).reshape(len(x), -1)
+        if part.gated:
+            mixed = mixed * self.ops.curve(Curve.SIGMOID, gates.reshape(len(x), -1))
+        return self.output(mixed)
+
+    def _keys_and_values(self, made: list[Tensor], visit: Visit) -> tuple[Tensor, Tensor]:
+        part, heads = self.part, (self.part.kv_heads, self.part.size)
+        if part.takes is not None:
+            k, v = visit.carried[:, part.takes :][:, : 2 * part.widths[1]].chunk(2, 1)
+            return visit.span.split(k, *heads), visit.span.split(v, *heads)
+        k, v = self.rotate(visit.span.split(self.k_norm(made[0]), *heads), visit.span), made[-1]
+        if self.value_gain is not None:
+            v = self.ops.rms_norm(v.reshape(-1, part.size), self.value_gain, self.epsilon)
+        if part.gives:
+            visit.carried = torch.cat(
+                [visit.carried, *(y.reshape(len(visit.carried), -1) for y in (k, v))], 1
+            )
+        return k, visit.span.split(v, *heads)
+
+
+class LatentAttention:
+    def __init__(self, part: latent.LatentAttention, load: Loader) -> None:
+        self.part, self.ops = part, load.ops
+        self.queries: list[Linear | Norm] = (
+            [Linear(load, Role.LATENT_Q_DOWN), Norm(load, Role.LATENT_Q_NORM), Linear(load, Role.LATENT_Q_UP)]
+            if part.query_rank
+            else [Linear(load, Role.ATTN_Q)]
+        )
+        roles = Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V, Role.ATTN_OUTPUT
+        self.down, self.inward, self.outward, self.output = (Linear(load, role) for role in roles)
+        self.norm, self.rotate = Norm(load, Role.LATENT_NORM), Rotation(load, part.rope)
+        self.attend = _Attending(load, Scoring(part.scale), part.rank + part.rope.size, part.rank)
+
+    def _by_head(self, linear: Linear, x: Tensor) -> Tensor:
+        """Each head of x [sequences, tokens, heads, size] meets its own matrix, as if that were an expert."""
+        tokens, heads = x.shape[0] * x.shape[1], x.shape[2]
+        offsets, owners = torch.arange(heads + 1) * tokens, torch.arange(tokens).repeat(heads)
+        route = Route(self.ops.place(offsets), owners=self.ops.place(owners))
+        y = linear(x.permute(2, 0, 1, 3).reshape(heads * tokens, -1), route)
+        return y.view(heads, *x.shape[:2], -1).permute(1, 2, 0, 3)
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        part, span = self.part, visit.span
+        latent, q = span.split(self.down(x), 1, -1), x
+        for step in self.queries:
+            q = step(q)
+        q, values = span.split(q, part.heads, -1), self.norm(latent[..., : part.rank])
+        keys = torch.cat([values, self.rotate(latent[..., part.rank :], span)], 3)
+        inside = self._by_head(self.inward, q[..., : part.plain_size])
+        q = torch.cat([inside, self.rotate(q[..., part.plain_size :], span)], 3)
+        return self.output(
+            self._by_head(self.outward, self.attend(q, keys, values, visit)).reshape(len(x), -1)
+        )

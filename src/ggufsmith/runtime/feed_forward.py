@@ -1,0 +1,120 @@
+"""The blocks that take each token by itself."""
+
+import torch
+from torch import Tensor
+
+from ggufsmith.arch.parts import feed_forward as parts
+from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.ops import Curve, Ops, Route
+from ggufsmith.runtime.basics import Linear, Loader, Norm, Visit, times
+
+
+def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+    """With `up`, x is its gate."""
+    if up is not None and activation == "silu":
+        return ops.swiglu(x, up)
+    if up is not None and activation == "clamped":
+        x = x.clamp(max=7)
+        return x * ops.curve(Curve.SIGMOID, x * 1.702) * (up.clamp(-7, 7) + 1)
+    y = x.relu() * x if activation == "relu2" else ops.curve(Curve[activation.upper()], x)
+    return y if up is None else y * up
+
+
+class FeedForward:
+    def __init__(self, part: parts.FeedForward, load: Loader) -> None:
+        self.ops, self.activation, self.fused = load.ops, part.activation, part.fused
+        self.inputs = [Linear(load, role) for role in (None if part.fused else part.gate, part.up) if role]
+        self.down = Linear(load, part.down)
+
+    def results(self, x: Tensor, route: Route | None = None) -> Tensor:
+        made = [linear(x, route) for linear in self.inputs]
+        inner = _activated(self.ops, self.activation, *(made[0].chunk(2, 1) if self.fused else made))
+        return self.down(inner, route and Route(route.offsets, None, route.owners, route.shares))
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        return self.results(x)
+
+
+class SharedExpert(FeedForward):
+    def __init__(self, part: parts.SharedExpert, load: Loader) -> None:
+        super().__init__(part, load)
+        self.switch = Linear(load, Role.SHARED_SWITCH) if part.switched else None
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        return (
+            self.ops.curve(Curve.SIGMOID, self.switch(x)) * self.results(x)
+            if self.switch
+            else self.results(x)
+        )
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True)[1][..., :count]
+
+
+class Experts(FeedForward):
+    def __init__(self, part: parts.Experts, load: Loader) -> None:
+        super().__init__(part, load)
+        self.part, self.router = part, Linear(load, Role.ROUTER)
+        self.numbers = load.ops.place(torch.arange(part.count + 1))
+        self.correction = load.floats(Role.ROUTER_CORRECTION) if part.correction else None
+        if part.narrowed:
+            self.narrow, self.widen = Linear(load, Role.EXPERT_NARROWING), Linear(load, Role.EXPERT_WIDENING)
+        if part.gains:
+            self.norm, self.router_norm = Norm(load, Role.EXPERT_NORM), Norm(load, Role.ROUTER_GAIN)
+            self.gains = load.floats(Role.EXPERT_GAIN)
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their shares."""
+        part, ops = self.part, self.ops
+        if not part.sigmoid and part.renormalize and part.groups == 1 and self.correction is None:
+            chosen = _best(logits, part.used)
+            return chosen, ops.softmax(logits.gather(1, chosen))
+        scores = ops.curve(Curve.SIGMOID, logits) if part.sigmoid else ops.softmax(logits)
+        merits = scores if self.correction is None else scores + self.correction
+        if part.groups > part.groups_used:  # a group counts by its best two
+            grouped = merits.view(len(merits), part.groups, -1)
+            ranks = _best(grouped.topk(2)[0].sum(2), part.groups).argsort(1)
+            merits = grouped.masked_fill((ranks >= part.groups_used)[..., None], -torch.inf).flatten(1)
+        shares = scores.gather(1, chosen := _best(merits, part.used))
+        return chosen, shares / ops.cumsum(shares)[:, -1:].clamp(min=2**-14) if part.renormalize else shares
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        part = self.part
+        chosen, shares = self._choose(
+            self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.gains else x)
+        )
+        if part.gains:
+            x, shares = self.norm(x), shares * self.gains[chosen]
+        shares = times(shares, part.scale)
+        experts, order = chosen.flatten().sort(stable=True)  # each expert's tokens together
+        tokens = order // part.used
+        route = Route(torch.searchsorted(experts, self.numbers), tokens, tokens, shares.flatten()[order])
+        results = self.results(self.narrow(x) if part.narrowed else x, route)
+        mixed = self.ops.mix(results, order.argsort().view(-1, part.used), shares)
+        return self.widen(mixed) if part.narrowed else mixed
+
+
+class LayerInput:
+    """Looks its tokens up again in each layer, so that the stream need not carry their embeddings."""
+
+    def __init__(self, part: parts.LayerInput, load: Loader) -> None:
+        self.load, first = load, load.settings.layer * part.width
+        self.columns = slice(first, first + part.width)
+        self.projection = load.rows(load.name(Role.LAYER_PROJECTION), first, first + part.width)
+        self.projection_norm, self.norm = (
+            Norm(load, Role.LAYER_PROJECTION_NORM),
+            Norm(load, Role.LAYER_INPUT_NORM),
+        )
+        self.gate, self.output = Linear(load, Role.LAYER_INPUT_GATE), Linear(load, Role.LAYER_INPUT_OUT)
+
+    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+        load, tokens = self.load, visit.span.tokens
+        # The embedding's scale and the projection's cancel.
+        projected = self.projection_norm(
+            load.ops.matmul(self.projection, load.look_up(Role.EMBEDDING, tokens))
+        )
+        own = load.look_up(Role.LAYER_EMBEDDING, tokens)[:, self.columns] * projected.shape[1] ** 0.5
+        return self.norm(
+            self.output(_activated(load.ops, "gelu", self.gate(x), (projected + own) * 0.5**0.5))
+        )

@@ -1,0 +1,178 @@
+"""The tiny random models: one for each family, and more for the forms that a family takes."""
+
+from support.tokenizers import VOCABULARY
+
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.06,
+    "max_position_embeddings": 1024,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 50000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.09,
+    "logits_scaling": 1.5,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 32.0, "original_max_position_embeddings": 32}
+DAMPED = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
+FACTORS = {"long_factor": [1 + i / 4 for i in range(24)], "short_factor": [1 + i / 40 for i in range(24)]}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **FACTORS}
+TIED, MHA, HEAD = {"tie_word_embeddings": True}, {"num_key_value_heads": None}, {"head_dim": 96}
+NO_WIDTH = MHA | {"intermediate_size": None}
+
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+EXPERTS = ROUTED | {"num_experts": 4}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
+GROUPED = ROUTED | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
+LATENT = {
+    **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 96, "kv_lora_rank": 64},
+    **{"qk_rope_head_dim": 32, "qk_nope_head_dim": 64, "v_head_dim": 48},
+}
+SLIDING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = SLIDING | {"head_dim": 32, "global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
+CONVOLVED = {"layer_types": ["conv", "full_attention"]}
+NEMOTRON = {
+    **{"num_hidden_layers": None, "head_dim": 96, "chunk_size": 32},
+    **{"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 32, "n_groups": 2},
+}
+NEMOTRON_MOE = NEMOTRON | ROUTED | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 96}
+
+# name: model_type, tokenizer, settings. A setting of None is left to the family.
+MODELS = {
+    "llama": ("llama", "smollm", {}),
+    "llama1": ("llama", "tokenizer.model", {"num_key_value_heads": 4}),
+    "llama2-linear": (
+        "llama",
+        "tokenizer.json",
+        {
+            "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 20000.0},
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+    ),
+    "llama3": ("llama", "llama-bpe", {"rope_parameters": LLAMA3_ROPE, **TIED}),
+    "odd": ("llama", "smollm", {"hidden_size": 96, "intermediate_size": 200, "vocab_size": VOCABULARY + 7}),
+    "mistral": ("mistral", "tekken", HEAD | {"sliding_window": 1024}),
+    "mixtral": ("mixtral", "tokenizer.json", {"num_local_experts": 8, "intermediate_size": 256}),
+    "mistral3": ("ministral3", "tekken", HEAD | {"rope_parameters": DAMPED | {"llama_4_scaling_beta": 0.2}}),
+    "granite": ("granite", "gpt-2", {**MULTIPLIERS, "attention_bias": True, **TIED}),
+    "granitemoe": (
+        "granitemoe",
+        "gpt-2",
+        {**MULTIPLIERS, "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 256},
+    ),
+    "smollm3": ("smollm3", "llama-bpe", {"num_hidden_layers": 4}),
+    "olmo2": ("olmo2", "dbrx", {}),
+    "olmo3": (
+        "olmo3",
+        "dbrx",
+        SLIDING | {"rope_scaling": YARN | {"rope_theta": 5e5, "attention_factor": 1.2}},
+    ),
+    "phi3": ("phi3", "phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
+    "phi3-short": (
+        "phi3",
+        "gpt-4o",
+        {"rope_parameters": LONGROPE, "original_max_position_embeddings": 512, **TIED},
+    ),
+    "stablelm": ("stablelm", "gpt-2", {"use_qkv_bias": True}),
+    "stablelm-parallel": ("stablelm", "qwen2", {"use_parallel_residual": True, "qk_layernorm": True}),
+    "qwen2": ("qwen2", "qwen2", TIED),
+    "qwen2moe": ("qwen2_moe", "qwen2", SHARED | TIED),
+    "qwen3": ("qwen3", "qwen2", HEAD | {"rope_parameters": YARN}),
+    "qwen3moe": ("qwen3_moe", "qwen2", HEAD | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3next": ("qwen3_next", "qwen2", DELTA | SHARED),
+    "qwen35": ("qwen3_5_text", "qwen35", DELTA | TIED),
+    "qwen35moe": ("qwen3_5_moe_text", "qwen35", DELTA | SHARED | {"intermediate_size": None}),
+    "gemma": ("gemma", "gemma", HEAD),
+    "gemma2": (
+        "gemma2",
+        "gemma",
+        HEAD | SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        "gemma",
+        HEAD | SLIDING | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        "gemma4",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2, "final_logit_softcapping": 5.0}
+        | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        "gemma4",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
+    "gemma4-unified": ("gemma4_unified_text", "gemma4", GEMMA4 | {"vocab_size_per_layer_input": None}),
+    "deepseek2": (
+        "deepseek_v2",
+        "deepseek-llm",
+        LATENT | ROUTED | {"n_routed_experts": 4, "q_lora_rank": False, "rope_parameters": DAMPED},
+    ),
+    "deepseek3": ("deepseek_v3", "deepseek-v3", LATENT | GROUPED | {"rope_parameters": DAMPED}),
+    "glm4-lite": ("glm4_moe_lite", "dbrx", LATENT | ROUTED | {"n_routed_experts": 4, "rms_norm_eps": 1e-6}),
+    "glm4moe": ("glm4_moe", "dbrx", HEAD | GROUPED | {"use_qk_norm": True, "attention_bias": True}),
+    "gpt-oss": (
+        "gpt_oss",
+        "gpt-4o",
+        HEAD
+        | {"sliding_window": 32, "rope_parameters": YARN, "intermediate_size": 256, "initializer_range": 0.1}
+        | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "lfm2": ("lfm2", "llama-bpe", CONVOLVED),
+    "lfm2moe": (
+        "lfm2_moe",
+        "llama-bpe",
+        CONVOLVED | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "mamba": ("mamba", "gpt-2", NO_WIDTH | {"num_attention_heads": None, "max_position_embeddings": None}),
+    "nemotron_h": ("nemotron_h", "tekken", NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        "tekken",
+        NEMOTRON_MOE | {"hybrid_override_pattern": "ME*E", "routed_scaling_factor": 2.5},
+    ),
+    "nemotron-latent": (
+        "nemotron_h",
+        "tekken",
+        NEMOTRON_MOE | {"hybrid_override_pattern": "M*E", "moe_latent_size": 128},
+    ),
+    "gpt2": ("gpt2", "gpt-2", NO_WIDTH),
+    "starcoder": ("gpt_bigcode", "smollm", NO_WIDTH),
+    "starcoder2": ("starcoder2", "smollm", {}),
+    "phi2": ("phi", "gpt-2", {}),
+    "gptneox": ("gpt_neox", "gpt-2", MHA),
+    "gptneox-in-turn": ("gpt_neox", "gpt-2", MHA | {"use_parallel_residual": False}),
+    "bloom": ("bloom", "bloom", NO_WIDTH | {"hidden_size": 384, "num_attention_heads": 6}),
+    "falcon": ("falcon", "falcon", NO_WIDTH),
+    "falcon-40b": ("falcon", "falcon", NO_WIDTH | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "mpt": ("mpt", "gpt-2", NO_WIDTH | {"attn_config": {"clip_qkv": 1.5}}),
+    "gptj": ("gptj", "gpt-2", NO_WIDTH | {"rotary_dim": 16}),
+    "persimmon": ("persimmon", "unigram", MHA),
+    "bert": ("bert", "wordpiece", MHA),
+    "nomic-bert": ("nomic_bert", "wordpiece", MHA | {"pad_token_id": 0}),
+}

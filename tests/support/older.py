@@ -1,0 +1,137 @@
+"""Checkpoints of families that transformers lacks: a known model's weights, in the other family's layout."""
+
+import re
+from dataclasses import dataclass, field
+
+import torch
+
+from support.models import MHA, TIED
+
+SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+LLAMA = SIZES | {"num_attention_heads": 4, "rms_norm_eps": 1e-6, "max_position_embeddings": 1024}
+GPT = {"vocab_size": 1024, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 1024}
+THIN = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "initializer_range": 0.04}
+QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+GPT_NAMES = {
+    "model.layers": "transformer.h",
+    "model.embed_tokens": "transformer.wte",
+    "input_layernorm": "ln_1",
+    "post_attention_layernorm": "ln_2",
+    "self_attn.o_proj": "attn.c_proj",
+    "down_proj": "c_proj",
+}
+
+
+@dataclass(frozen=True)
+class Older:
+    """`fused` gives each new module's parts, and into how many groups their rows are interleaved. With
+    `computes_alike`, transformers can judge it by the donor."""
+
+    donor: tuple
+    config: dict
+    names: dict = field(default_factory=dict)
+    fused: dict = field(default_factory=dict)
+    change: object = lambda tensors: None
+    computes_alike: bool = True
+
+    def rearranged(self, tensors):
+        for module, (parts, groups) in self.fused.items():
+            for first in [name for name in tensors if parts[0] in name]:
+                pieces = [
+                    tensors.pop(first.replace(parts[0], part)).unflatten(0, (groups, -1)) for part in parts
+                ]
+                tensors[first.replace(parts[0], module)] = torch.cat(pieces, 1).flatten(0, 1)
+        tensors = {name: x for name, x in tensors.items() if not re.search("[qk]_norm", name)}
+        self.change(tensors)
+        pattern = re.compile("|".join(map(re.escape, self.names)) or "(?!)")
+        return {pattern.sub(lambda match: self.names[match[0]], name): x for name, x in tensors.items()}
+
+
+def _plamo(tensors):
+    """Its query head h reads KV head h mod 2, and one norm serves both blocks."""
+    for name in list(tensors):
+        if "q_proj" in name or "o_proj" in name:
+            axis = int("o_proj" in name)
+            heads = tensors[name].chunk(8, axis)
+            tensors[name] = torch.cat([heads[h % 2 * 4 + h // 2] for h in range(8)], axis)
+        if "post_attention" in name:
+            del tensors[name]
+
+
+def _baichuan(layers):
+    sizes = THIN | {"num_hidden_layers": layers}
+    return Older(
+        ("llama", "tokenizer.model", MHA | sizes),
+        LLAMA | sizes | {"model_type": "baichuan"},
+        fused={"self_attn.W_pack": (QKV, 1)},
+        computes_alike=layers == 32,
+    )
+
+
+OLDER = {
+    "qwen": Older(
+        ("qwen2", "tiktoken", {"num_key_value_heads": 4}),
+        SIZES
+        | {"model_type": "qwen", "num_attention_heads": 4, "intermediate_size": 1024, "kv_channels": 64}
+        | {"seq_length": 1024, "layer_norm_epsilon": 1e-6, "rotary_emb_base": 10000, "rotary_pct": 1.0},
+        GPT_NAMES | {"model.norm": "transformer.ln_f", "up_proj": "w1", "gate_proj": "w2"},
+        {"attn.c_attn": (QKV, 1)},
+    ),
+    "baichuan": _baichuan(32),
+    "baichuan-13b": _baichuan(40),
+    "internlm2": Older(
+        ("llama", "tokenizer.model", {}),
+        LLAMA
+        | {
+            "model_type": "internlm2",
+            "num_key_value_heads": 2,
+            "rope_scaling": {"type": "dynamic", "factor": 2.0},
+        },
+        {"embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn.o_proj": "attention.wo"}
+        | {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
+        | {
+            "mlp.gate_proj": "feed_forward.w1",
+            "mlp.up_proj": "feed_forward.w3",
+            "mlp.down_proj": "feed_forward.w2",
+        },
+        {"attention.wqkv": (QKV, 2)},
+    ),
+    "minicpm": Older(
+        (
+            "granite",
+            "tokenizer.model",
+            TIED
+            | {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 2**0.5}
+            | {"attention_multiplier": 0.125, "logits_scaling": 2.0},
+        ),
+        LLAMA
+        | {"architectures": ["MiniCPMForCausalLM"], "num_key_value_heads": 2}
+        | {"scale_emb": 3, "scale_depth": 1.4, "dim_model_base": 128},
+    ),
+    "orion": Older(
+        ("stablelm", "tokenizer.model", {"partial_rotary_factor": 1.0}),
+        LLAMA | {"model_type": "orion", "num_key_value_heads": 2, "rms_norm_eps": 1e-5},
+    ),
+    "plamo": Older(
+        ("qwen3", "tokenizer.model", {"num_attention_heads": 8, "head_dim": 32}),
+        LLAMA
+        | {"model_type": "plamo", "num_attention_heads": 8, "num_key_value_heads": 8, "n_shared_head": 4},
+        {"model.layers": "model.layers.layers", "input_layernorm": "norm"},
+        change=_plamo,
+        computes_alike=False,
+    ),
+    "codeshell": Older(
+        ("starcoder2", "smollm", {}),
+        GPT
+        | {"model_type": "codeshell", "n_inner": 512, "group_query_attention": True, "num_query_groups": 2},
+        GPT_NAMES | {"model.norm": "transformer.ln_f"},
+        {"attn.c_attn": (QKV, 1)},
+    ),
+    "refact": Older(
+        ("qwen3", "smollm", {"num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 768}),
+        GPT | {"model_type": "gpt_refact"},
+        GPT_NAMES | {"model.norm": "ln_f", "self_attn.q_proj": "attn.q"},
+        {"attn.kv": (QKV[1:], 1), "gate_up_proj": (("gate_proj", "up_proj"), 1)},
+        computes_alike=False,
+    ),
+}
