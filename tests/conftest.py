@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import checkpoints
+from support.judge import Judge
 from support.llama_cpp import LlamaCpp
 from support.texts import PROSE
 
@@ -42,6 +43,11 @@ def llama():
         reason = "needs llama.cpp build 9222: install micromamba and run `make oracle`, or set LLAMA_CPP_BIN"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return LlamaCpp(Path(folder))
+
+
+@pytest.fixture(scope="session")
+def judge(llama, text):
+    return Judge(llama, text)
 
 
 @pytest.fixture(scope="session")

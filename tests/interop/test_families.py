@@ -12,15 +12,13 @@ from support.checkpoints import their_logits
 from support.models import MODELS
 from support.older import OLDER
 from support.running import our_logits
-from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.registry import FAMILIES, family_of_config
 from ggufsmith.formats.blocks import F16
 from ggufsmith.kernels.reference import ReferenceOps
-from ggufsmith.pipeline.opening import open_model, open_tokenizer
-from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.pipeline.opening import open_model
 
 TOKENS = torch.randint(800, (2, 150), generator=torch.Generator().manual_seed(0))
 NAMES = [*MODELS, *OLDER]
@@ -45,31 +43,6 @@ def family_of(name):
     return family_of_config(Config(name, {"model_type": MODELS[name][0], **MODELS[name][2]}))
 
 
-class Judge:
-    """Compares llama.cpp on a file with a function from tokens to logits, or to an encoder's states."""
-
-    def __init__(self, llama, text, family):
-        self.llama, self.text, self.is_encoder = llama, text, family.stream.head == "none"
-
-    def errors(self, model, results_of):
-        tokenizer = Tokenizer(open_tokenizer(model))
-        if self.is_encoder:
-            text = " ".join(PROSE[:400].split())
-            expected = self.llama.states(model, text)
-            found = results_of(torch.tensor([tokenizer.prefix + tokenizer.encode(text) + tokenizer.suffix]))
-        else:
-            tokens, expected = self.llama.log_probs(model, self.text)
-            tokens[:, : len(tokenizer.prefix)] = tokenizer.prefix
-            found = results_of(torch.from_numpy(tokens))[:, 64:-1].log_softmax(-1)
-            found = found.maximum(found.amax(-1, keepdim=True) - 16)  # the floor of llama.cpp's file
-        return np.sqrt(((found.numpy() - expected) ** 2).mean(-1)).ravel()
-
-    def agrees(self, model, results_of, limit=0.005):
-        """llama.cpp's half-precision attention can flip a close choice of expert, at a few tokens."""
-        routed = any("_exps" in name for name in open_model(model).tensors)
-        assert np.quantile(self.errors(model, results_of), 0.9 if routed else 1) < limit
-
-
 def assert_matches_transformers(folder, donor, converted, monkeypatch):
     with monkeypatch.context() as patch:  # llama.cpp has only this form of GELU, and so do we
         gelu = torch.nn.functional.gelu
@@ -87,6 +60,10 @@ def assert_has_the_donors_tensors(converted, donor):
         np.testing.assert_array_equal(tensor.read_all(), theirs[name].read_all(), name)
 
 
+def types_of(path):
+    return {name: tensor.type for name, tensor in open_model(path).tensors.items()}
+
+
 def cases():
     for name in NAMES:
         yield pytest.param(
@@ -97,9 +74,11 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "quantized"), list(cases()))
-def test_a_family_passes_every_check(llama, checkpoint, gguf_of, text, out, monkeypatch, name, quantized):
+def test_a_family_passes_every_check(
+    llama, judge, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
+):
     family, folder, converted = family_of(name), checkpoint(name), gguf_of(name)
-    judge, donor = Judge(llama, text, family), folder / "donor" if name in OLDER else folder
+    donor = folder / "donor" if name in OLDER else folder
     if name in MODELS or OLDER[name].computes_alike:
         assert_matches_transformers(folder, donor, converted, monkeypatch)
         if family.in_llama_cpp:
@@ -112,22 +91,23 @@ def test_a_family_passes_every_check(llama, checkpoint, gguf_of, text, out, monk
     if not quantized:
         return
 
-    def distance(results_of):
-        return (results_of(TOKENS) - exact).square().mean().sqrt() / exact.std()
-
-    exact = our_logits(converted, TOKENS)
-    options = {"calibration": text, "chunks": 2, "validate": False, "force": True}
-    for effort in ("fast", "balanced", "best"):
-        target = {"size": converted.stat().st_size // 4} if effort == "best" else {"preset": "Q5_K_M"}
-        file = ggufsmith.quantize_model(folder, out, effort=effort, **target, **options)
-        assert 0 < distance(functools.partial(our_logits, out)) < 0.25, effort
+    def loss():
+        """As llama.cpp runs the file, if it can."""
         if family.in_llama_cpp:
-            errors = judge.errors(out, functools.partial(our_logits, out))
-            assert np.median(errors) < 0.1 * exact.std(), effort
-        if family.in_llama_cpp and effort == "fast":
-            assert {tensor.name: tensor.type for tensor in file.tensors} == llama.planned_types(
-                converted, "Q5_K_M"
-            )
+            return np.median(judge.errors(out, functools.partial(our_logits, converted)))
+        return (our_logits(out, TOKENS) - our_logits(converted, TOKENS)).abs().median()
+
+    options = {"validate": False, "force": True}
+    if family.in_llama_cpp:
+        llama.run("quantize", converted, out, "Q5_K_M", 1)
+    else:
+        ggufsmith.quantize_model(folder, out, preset="Q5_K_M", calibration="none", **options)
+    plain_loss, plain_size, plain_types = loss(), out.stat().st_size, types_of(out)
+    for effort in ("fast", "balanced", "best"):
+        target = {"size": plain_size} if effort == "best" else {"preset": "Q5_K_M"}
+        ggufsmith.quantize_model(folder, out, effort=effort, calibration=text, chunks=2, **target, **options)
+        assert 0 < loss() < 1.1 * plain_loss, effort
+        assert effort == "best" or types_of(out) == plain_types
 
 
 def test_every_family_has_a_model():
@@ -136,17 +116,19 @@ def test_every_family_has_a_model():
     }
 
 
+def docs_row(family):
+    """Which checks the test above applies."""
+    alike = any(OLDER[name].computes_alike for name in OLDER if family_of(name) is family)
+    by_transformers = "yes" if family.in_transformers else "by a donor" if alike else "–"
+    by_llama_cpp = (by_transformers, "yes") if family.in_llama_cpp else ("–", "–")
+    cells = f"`{family.name}`", f"`{family.model_type}`", by_transformers, *by_llama_cpp
+    return f"| {' | '.join(cells)} |\n"
+
+
 def test_the_docs_list_the_registry():
-    """To rewrite the table, paste what this prints."""
-    rows = [
-        f"| `{f.name}` | `{f.model_type}` | `{f.hf_class}` | {first} | {second} | {'yes' if f.in_llama_cpp else '–'} |"
-        for f in FAMILIES
-        for alike in [any(OLDER[name].computes_alike for name in OLDER if family_of(name) is f)]
-        for first in ["yes" if f.in_transformers else "by a donor" if alike else "–"]
-        for second in [first if f.in_llama_cpp else "–"]
-    ]
-    print("\n".join(rows))
-    assert "\n".join(rows) in (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    table = "".join(map(docs_row, FAMILIES))
+    docs = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    assert f"|---|\n{table}\n" in docs, f"docs/models.md should have this table:\n{table}"
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -154,7 +136,7 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
     folder = editable(name)
     config = json.loads((folder / "config.json").read_text())
     usual = json.loads(transformers.AutoConfig.for_model(config["model_type"]).to_json_string(use_diff=False))
-    sizes = "model_type", "layers_block_type"
+    sizes = "model_type", "layers_block_type", "n_layer"
     kept = {key: value for key, value in config.items() if key in sizes or usual.get(key, ()) != value}
     (folder / "config.json").write_text(json.dumps(kept))
     ours, expected = open_model(folder), open_model(checkpoint(name))

@@ -75,6 +75,22 @@ def break_kernels(monkeypatch, right="- 8388736.0f", wrong="- 8388735.0f"):
         ("llama3", "Q4_K_M", {"activations": "float"}, 1e-3),
         ("granitemoe", "IQ4_XS", {}, 5e-3),
         ("odd", "Q5_0", {"activations": "float", "memory": 1}, 1e-3),
+        ("qwen35moe", "Q8_0", {"activations": "float"}, 1e-3),
+        *(
+            pytest.param(name, "Q8_0", {"activations": "float"}, 1e-3, marks=pytest.mark.full)
+            for name in (
+                "gemma4",
+                "gemma4-moe",
+                "deepseek3",
+                "gpt-oss",
+                "mamba",
+                "nemotron-latent",
+                "lfm2",
+                "bloom",
+                "gpt2",
+                "mistral3",
+            )
+        ),
         pytest.param("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3, marks=pytest.mark.full),
     ],
 )
@@ -134,11 +150,16 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
     assert "differently" not in caplog.text
 
 
-def test_error_feedback_and_a_budget_work_on_the_device(gpu, gguf_of, text, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    "name", ["odd", *(pytest.param(x, marks=pytest.mark.full) for x in ("qwen35", "gpt2"))]
+)
+def test_error_feedback_and_a_budget_work_on_the_device(
+    gpu, gguf_of, text, tmp_path, monkeypatch, caplog, name
+):
     monkeypatch.setattr("ggufsmith.pipeline.quantize.CONTEXT", 64)
     options = {"bpw": 9, "effort": "best", "calibration": text, "text": text, "chunks": 1}
     ours, expected = (
-        ggufsmith.quantize_model(gguf_of("odd"), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
+        ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
     )
     assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
     assert ours.validation.kld == pytest.approx(expected.validation.kld, rel=0.3)

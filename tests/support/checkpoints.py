@@ -28,6 +28,8 @@ def random_model(config, kind=None):
                 tensor += 0.2 * torch.randn_like(tensor)
             elif not tensor.any():
                 tensor += 0.06 * torch.randn_like(tensor)
+            if name.endswith("gate_up_proj_bias"):  # gpt-oss clamps at 7
+                tensor[:, :4] = torch.tensor([7, 0, 1, -7])
             if "gemma4" in config.model_type and "q_norm" in name:  # its scores are not scaled
                 tensor /= 8
     return model

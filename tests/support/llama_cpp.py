@@ -36,9 +36,13 @@ class LlamaCpp:
         return {name: (new or old).upper() for name, old, new in lines}
 
     def states(self, model, text):
-        """An encoder's, for each token."""
-        options = "--pooling", "none", "--embd-normalize", -1, "--embd-output-format", "array", "--no-warmup"
-        return np.array(json.loads(self.run("embedding", "-m", model, "-p", text, "-t", 1, *options).stdout))
+        """An encoder's, for each token. llama-embedding often exits before it has printed them all."""
+        with tempfile.TemporaryDirectory() as folder:
+            options = "--embedding", "--pooling", "none", "--embd-normalize", -1, "--save-logits", "-t", 1
+            self.run("debug", "-m", model, "-p", text, *options, "--logits-output-dir", folder)
+            tokens = np.fromfile(next(Path(folder).glob("*-tokens.bin")), "<i4")
+            states = np.fromfile(next(Path(folder).glob("*-embeddings.bin")), "<f4")
+        return tokens.astype(np.int64)[None], states.reshape(len(tokens), -1)
 
     def log_probs(self, model, text, context=128, chunks=2):
         """Tokens [chunks, context] and log-probabilities [chunks, scored, vocabulary]."""

@@ -140,7 +140,7 @@ MODELS = {
         "gpt_oss",
         "gpt-4o",
         HEAD
-        | {"sliding_window": 32, "rope_parameters": YARN, "intermediate_size": 256, "initializer_range": 0.1}
+        | {"sliding_window": 32, "rope_parameters": YARN, "intermediate_size": 256}
         | {"num_local_experts": 4, "num_experts_per_tok": 2},
     ),
     "lfm2": ("lfm2", "llama-bpe", CONVOLVED),
@@ -170,7 +170,7 @@ MODELS = {
     "bloom": ("bloom", "bloom", NO_WIDTH | {"hidden_size": 384, "num_attention_heads": 6}),
     "falcon": ("falcon", "falcon", NO_WIDTH),
     "falcon-40b": ("falcon", "falcon", NO_WIDTH | {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    "mpt": ("mpt", "gpt-2", NO_WIDTH | {"attn_config": {"clip_qkv": 1.5}}),
+    "mpt": ("mpt", "gpt-2", NO_WIDTH | {"max_position_embeddings": None, "attn_config": {"clip_qkv": 1.5}}),
     "gptj": ("gptj", "gpt-2", NO_WIDTH | {"rotary_dim": 16}),
     "persimmon": ("persimmon", "unigram", MHA),
     "bert": ("bert", "wordpiece", MHA),

@@ -46,6 +46,7 @@ class Family:
     layer: str = "layers.{layer}."
     prediction_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
     dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
+    spare_tokens: tuple[str, ...] = ()  # that it is published with, though they have no embedding
     carried: BlockType | None = None  # it is published with experts of this type, which are kept
     has_experts: bool | None = None  # where that tells families of one architecture apart
     in_transformers: bool = True
@@ -53,8 +54,8 @@ class Family:
 
     def variant(self, name: str, model_type: str, hf_class: str, **changes: Any) -> "Family":
         """A family that differs as stated. Its mappings are added to this one's."""
-        merged = {key: {**getattr(self, key), **changes.get(key, {})} for key in _MERGED}
-        return replace(self, name=name, model_type=model_type, hf_class=hf_class, **changes | merged)
+        changes |= {key: {**getattr(self, key), **changes.get(key, {})} for key in _MERGED}
+        return replace(self, name=name, model_type=model_type, hf_class=hf_class, **changes)
 
     def read_config(self, raw: Config) -> Config:
         """With defaults, under Llama's names, and with the derived values."""

@@ -35,7 +35,7 @@ def _chunk(
 def scan_in_chunks(r: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
     """A backward pass computes each chunk again, so its intermediate values are not kept."""
     size, results = 64 if r.rates.shape[1] == 1 else 8, []
-    state = state.unflatten(2, r.values.shape[2:]).transpose(1, 2)
+    state = state.view(*state.shape[:2], *r.values.shape[2:]).transpose(1, 2)
     for start in range(0, r.values.shape[1], size):
         given = r.queries, r.keys, r.values, r.steps, r.strengths
         inputs = [x if x is None else x[:, start : start + size].transpose(1, 2) for x in given]

@@ -58,7 +58,7 @@ class Attention:
         part, span = self.part, visit.span
         made = [linear(x) for linear in self.inputs]
         made = [y.clamp(-part.clamp, part.clamp) for y in made] if part.clamp else made
-        q, *rest = made[0].split(part.widths, 1) if part.fused else made
+        q, *rest = made[0].split_with_sizes(part.widths, 1) if part.fused else made
         q = span.split(q, part.heads, -1)
         q, gates = self.rotate(self.q_norm(q[..., : part.size]), span), q[..., part.size :]
         if part.temperature and part.rope:

@@ -119,10 +119,9 @@ class Norm:
 
     def __init__(self, load: Loader, role: Role) -> None:
         self.ops, self.stream = load.ops, load.stream
-        self.gain, self.bias = load.floats(role), load.bias(role)
-        self.gains, self.gain = (
-            (self.gain, load.constant(self.gain.shape[-1])) if self.gain.ndim > 1 else (None, self.gain)
-        )
+        gain, self.bias = load.floats(role), load.bias(role)
+        self.gain = gain if gain.ndim == 1 else load.constant(gain.shape[-1])
+        self.gains = None if gain.ndim == 1 else gain
 
     def __call__(self, x: Tensor) -> Tensor:
         runs = x.reshape(-1, len(self.gain))

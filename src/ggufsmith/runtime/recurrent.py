@@ -70,7 +70,9 @@ class Mamba(_StateSpace):
     def __call__(self, x: Tensor, visit: Visit) -> Tensor:
         values, gates = self.input(x).chunk(2, 1)
         values = self.ops.curve(Curve.SILU, self.convolve(values, visit))
-        low, keys, queries = self.select(values).split([self.part.rank, self.part.state, self.part.state], 1)
+        low, keys, queries = self.select(values).split_with_sizes(
+            [self.part.rank, self.part.state, self.part.state], 1
+        )
         return self.output(self.ops.swiglu(gates, self.mix(values, keys, queries, self.steps(low), visit)))
 
 
@@ -81,9 +83,9 @@ class Mamba2(_StateSpace):
 
     def __call__(self, x: Tensor, visit: Visit) -> Tensor:
         part, selected = self.part, self.part.groups * self.part.state
-        gates, inputs, steps = self.input(x).split([part.inner, part.convolved, part.rank], 1)
+        gates, inputs, steps = self.input(x).split_with_sizes([part.inner, part.convolved, part.rank], 1)
         inputs = self.ops.curve(Curve.SILU, self.convolve(inputs, visit))
-        values, keys, queries = inputs.split([part.inner, selected, selected], 1)
+        values, keys, queries = inputs.split_with_sizes([part.inner, selected, selected], 1)
         mixed = self.mix(values, keys, queries, steps + self.step_bias, visit)
         return self.output(self.norm(self.ops.swiglu(gates, mixed)))
 
@@ -109,7 +111,7 @@ class DeltaNet:
         if not part.tiled:
             controls = [y.flatten(1) for y in controls[0].view(len(x), part.groups, 2, -1).unbind(2)]
         selected = part.groups * part.state
-        q, k, v = ops.curve(Curve.SILU, self.convolve(inputs, visit)).split(
+        q, k, v = ops.curve(Curve.SILU, self.convolve(inputs, visit)).split_with_sizes(
             [selected, selected, part.inner], 1
         )
 

@@ -61,7 +61,7 @@ GEMMA2 = GEMMA.variant(
     "gemma2",
     "gemma2",
     "Gemma2ForCausalLM",
-    defaults={"num_key_value_heads": 4, "sliding_window": 4096, "hidden_activation": "gelu_pytorch_tanh"}
+    defaults={"num_key_value_heads": 4, "sliding_window": 4096}
     | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     spellings={"hidden_act": "hidden_activation"},
     derive=_second,
@@ -80,6 +80,7 @@ GEMMA3 = GEMMA2.variant(
     | {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
     | {"num_hidden_layers": 26, "num_attention_heads": 8},
     derive=PLAIN.derive,
+    spare_tokens=("<image_soft_token>",),
     stream=Stream(root_scaled=True, softcap=0.0),
     mixer=Attention(any_head_size=True, qk_norm=True, window=Window(6, rope="none"), widely_scaled_at=62),
     tensors={

@@ -151,7 +151,7 @@ NEMOTRON_H = PLAIN.variant(
         "head_dim": 128,
         "num_key_value_heads": 8,
     }
-    | {"conv_kernel": 4, "use_conv_bias": True, "mlp_hidden_act": "relu2"},
+    | {"conv_kernel": 4, "use_conv_bias": True},
     spellings={"rms_norm_eps": "layer_norm_epsilon", "hidden_act": "mlp_hidden_act"}
     | {"conv_kernel": "mamba_d_conv", "n_groups": "mamba_n_groups", "use_conv_bias": "mamba_conv_bias"},
     fixed={"use_bias": False, "mamba_hidden_act": "silu"},

@@ -1,0 +1,250 @@
+"""The forms in which families are published: multimodal, with prediction layers, or by other converters."""
+
+import functools
+import json
+import logging
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.checkpoints import edit_json, edit_weights, random_model, settings_of
+from support.ggufs import rewrite
+from support.models import MODELS, SLIDING, YARN
+from support.running import our_logits
+from support.tokenizers import save_tokenizer
+
+import ggufsmith
+from ggufsmith.arch.views import join_rows
+from ggufsmith.formats.source import Tensor
+from ggufsmith.pipeline.opening import open_model
+
+TOKENS = torch.randint(800, (1, 70), generator=torch.Generator().manual_seed(0))
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name", "vision"),
+    [
+        ("gemma3", "gemma3", VISION),
+        ("mistral3", "mistral3", VISION | {"model_type": "pixtral"}),
+        ("mistral3", "mistral", VISION | {"model_type": "pixtral"}),
+        ("qwen3_5", "qwen35", {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}),
+        ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2}),
+        ("lfm2_vl", "lfm2", VISION),
+    ],
+)
+def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, caplog, wrapper, name, vision):
+    caplog.set_level(logging.INFO)
+    model_type, tokenizer, changes = MODELS[name]
+    text = {"model_type": model_type, **settings_of(changes), "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
+    model = random_model(config, transformers.AutoModelForImageTextToText).eval()
+    save_tokenizer(tmp_path, tokenizer)
+    model.save_pretrained(tmp_path)
+    tokens = TOKENS.clamp(min=20)  # past the id that stands for an image
+    with torch.no_grad():
+        torch.testing.assert_close(our_logits(tmp_path, tokens), model(tokens).logits, atol=1e-4, rtol=0)
+    assert "only the text model is converted; left out: " in caplog.text
+
+
+def add_prediction_layer(name):
+    """A copy of the last layer, and the tensors that join it to the model."""
+    joining = {
+        "glm4moe": ("eh_proj", "enorm", "hnorm", "shared_head.norm"),
+        "qwen": ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+    }["qwen" if "qwen" in name else "glm4moe"]
+    layer, outer = ("mtp.layers.0.", "mtp.") if "qwen" in name else ("model.layers.2.",) * 2
+
+    def change(tensors):
+        last = {key: x.clone() for key, x in tensors.items() if ".layers.1." in key}
+        tensors |= {layer + key.partition(".layers.1.")[2]: x for key, x in last.items()}
+        tensors[f"{outer}{joining[0]}.weight"] = torch.randn(256, 512)
+        tensors |= {f"{outer}{norm}.weight": torch.randn(256) for norm in joining[1:]}
+
+    return change
+
+
+@pytest.mark.parametrize("name", ["qwen35", pytest.param("qwen35moe", marks=pytest.mark.full), "glm4moe"])
+def test_prediction_layers_are_kept_and_need_no_imatrix(
+    judge, editable, gguf_of, text, tmp_path, caplog, name
+):
+    folder, plain = editable(name), open_model(gguf_of(name))
+    edit_weights(folder, add_prediction_layer(name))
+    kept = ggufsmith.convert_model(folder, tmp_path / "kept.gguf").path
+    assert "blk.2.nextn.eh_proj.weight" in open_model(kept).tensors
+    judge.agrees(kept, functools.partial(our_logits, gguf_of(name)))
+    assert torch.equal(our_logits(kept, TOKENS), our_logits(gguf_of(name), TOKENS))
+    for index, source in enumerate((folder, kept)):
+        dropped = open_model(ggufsmith.convert_model(source, tmp_path / str(index), mtp=False).path)
+        assert dropped.tensors.keys() == plain.tensors.keys()
+        assert dropped.metadata.keys() == plain.metadata.keys()
+        assert dropped.metadata[f"{name}.block_count"].data == 2
+
+    options = {"calibration": text, "chunks": 1, "validate": False, "effort": "fast", "force": True}
+    for target in ({"preset": "IQ2_XXS"}, {"bpw": 3.5}):
+        file = ggufsmith.quantize_model(kept, tmp_path / "small.gguf", **target, **options)
+        assert {t.type for t in file.tensors if t.name.startswith("blk.2.") and "attn_q.w" in t.name} == {
+            "Q4_K"
+        }
+        assert np.isfinite(judge.llama.log_probs(file.path, text)[1]).all()
+    assert "lacks" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3next", "deepseek3"])
+def test_prediction_layers_that_llama_cpp_rejects_are_left_out(editable, gguf_of, out, caplog, name):
+    caplog.set_level(logging.INFO)
+    edit_weights(folder := editable(name), add_prediction_layer(name))
+    assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of(name).read_bytes()
+    assert "multi-token prediction are left out" in caplog.text
+
+
+def without(*keys, **others):
+    def change(config):
+        for key in keys:
+            del config[key]
+        config.update(others)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "older_config"),
+    [
+        ("gptneox", without("rope_parameters", rotary_pct=0.25, rotary_emb_base=10000)),
+        ("qwen3", without("rope_parameters", rope_theta=5e4, rope_scaling={**YARN, "type": "yarn"})),
+        (
+            "gemma3",
+            without(
+                "rope_parameters",
+                "layer_types",
+                sliding_window_pattern=2,
+                rope_theta=1e6,
+                rope_local_base_freq=1e4,
+                rope_scaling={"rope_type": "linear", "factor": 8.0},
+            ),
+        ),
+        ("gemma4-moe", without("per_layer_config", global_head_dim=64, num_global_key_value_heads=1)),
+        ("lfm2", without("layer_types", "intermediate_size", full_attn_idxs=[1], block_ff_dim=512)),
+        ("nemotron_h", without("layers_block_type", hybrid_override_pattern="M-*M")),
+        ("glm4moe", without(num_nextn_predict_layers=1)),
+    ],
+)
+def test_an_older_spelling_of_a_config_gives_the_same_file(editable, gguf_of, out, name, older_config):
+    edit_json((folder := editable(name)) / "config.json", older_config)
+    assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of(name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_a_tied_head_that_is_stored_too_is_left_out(editable, gguf_of, out, name):
+    folder = editable(name)
+    edit_weights(folder, lambda x: x.update({"lm_head.weight": x["model.embed_tokens.weight"].clone()}))
+    assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of(name).read_bytes()
+
+
+def test_a_text_only_gemma3_loses_its_token_for_images(editable, gguf_of, out):
+    token = {"id": 1024, "content": "<image_soft_token>", "special": True}
+    edit_json(
+        (folder := editable("gemma3")) / "tokenizer.json", lambda file: file["added_tokens"].append(token)
+    )
+    assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of("gemma3").read_bytes()
+
+
+def test_padding_reaches_the_bias_of_the_head(editable, out):
+    token = {"id": 1024, "content": "<new>"}
+    edit_json(
+        (folder := editable("phi2")) / "tokenizer.json", lambda file: file["added_tokens"].append(token)
+    )
+    logits = our_logits(ggufsmith.convert_model(folder, out, pad_embeddings=True).path, [[5, 1024, 7]])
+    torch.testing.assert_close(logits[..., -1], logits[..., :-1].mean(-1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen2", {"head_dim": 32}, "head_dim"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
+        ("deepseek3", {"rope_parameters": YARN}, "mscale"),
+        ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
+        ("gemma3", {"layer_types": SLIDING["layer_types"][::-1]}, "layer_types"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
+        ("nemotron_h", {"layers_block_type": ["mlp", "moe"]}, "layers_block_type"),
+        ("falcon", {"alibi": True}, "alibi"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
+    ],
+)
+def test_a_setting_that_llama_cpp_cannot_take_is_refused_by_name(editable, name, change, message):
+    edit_json((folder := editable(name)) / "config.json", change)
+    with pytest.raises(ggufsmith.UnsupportedError, match=f"has {message} = "):
+        open_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("qwen3moe", {"norm_topk_prob": False}, "llama.cpp takes it for True"),
+        ("gpt-oss", {"rope_parameters": YARN | {"truncate": False}}, "rounds the ends of YaRN's ramp"),
+        ("phi3", {"sliding_window": 100}, "past 100 tokens"),
+        ("gptj", {}, "llama.cpp does not load the architecture gptj"),
+    ],
+)
+def test_what_llama_cpp_does_otherwise_is_reported(editable, caplog, name, change, message):
+    edit_json((folder := editable(name)) / "config.json", change)
+    open_model(folder)
+    assert message in caplog.text
+
+
+def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(judge, gguf_of, out):
+    def fuse(metadata, tensors):
+        for name in [name for name in tensors if "ffn_gate_exps" in name]:
+            gate, up = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+            experts, rows, columns = gate.shape
+            parts = [
+                Tensor((rows, columns), x.type, lambda a, b, x=x, top=e * rows: x.read(top + a, top + b))
+                for e in range(experts)
+                for x in (gate, up)
+            ]
+            tensors[name.replace("gate", "gate_up")] = join_rows(parts, (experts, 2 * rows, columns))
+
+    judge.agrees(rewrite(gguf_of("qwen35moe"), out, fuse), functools.partial(our_logits, out))
+    assert torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("qwen35moe"), TOKENS))
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])
+def test_converting_many_experts_holds_a_few_and_not_a_layer(checkpoint, tmp_path, out, name):
+    """A layer here has 100 MB, and an expert 0.8."""
+    model_type, _, changes = MODELS[name]
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 256, "moe_intermediate_size": 256}
+    count = {"num_experts" if name == "qwen3moe" else "num_local_experts": 128}
+    folder = shutil.copytree(checkpoint(name), tmp_path / "model")
+    random_model(
+        transformers.AutoConfig.for_model(model_type, **settings_of(changes | sizes | count))
+    ).save_pretrained(folder)
+    tracemalloc.start()
+    try:
+        ggufsmith.convert_model(folder, out, threads=1)
+        assert tracemalloc.get_traced_memory()[1] < 12e6 < out.stat().st_size / 8
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text, out, caplog):
+    (folder := editable("bert")).joinpath("1_Pooling").mkdir()
+    flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "include_prompt": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
+    with pytest.raises(ggufsmith.OptionError, match="cannot write a text"):
+        ggufsmith.quantize_model(folder, out)
+    assert ggufsmith.quantize_model(folder, out, calibration=text, chunks=1).validation is None
+    assert "not validated" in caplog.text
+    assert open_model(out).metadata["bert.pooling_type"].data == 2
+    with pytest.raises(ggufsmith.OptionError, match="predicts no tokens"):
+        ggufsmith.measure_perplexity(out, text)
+
+
+def test_a_context_past_the_learned_positions_is_refused(gguf_of, text):
+    with pytest.raises(ggufsmith.OptionError, match="has learned 1024 positions, and not 2048"):
+        ggufsmith.measure_perplexity(gguf_of("gpt2"), text, context=2048)

@@ -1,0 +1,33 @@
+"""llama.cpp's results on a file, token by token."""
+
+import numpy as np
+import torch
+
+from ggufsmith.pipeline.opening import is_encoder, open_model
+from ggufsmith.tokenizer.encoder import Tokenizer
+from support.texts import PROSE
+
+
+class Judge:
+    """Compares them with a function from tokens to logits, or to an encoder's states."""
+
+    def __init__(self, llama, text):
+        self.llama, self.text = llama, text
+
+    def errors(self, model, results_of):
+        source = open_model(model)
+        if is_encoder(source):
+            tokens, expected = self.llama.states(model, " ".join(PROSE[:400].split()))
+            found = results_of(torch.from_numpy(tokens))
+        else:
+            tokens, expected = self.llama.log_probs(model, self.text)
+            prefix = Tokenizer(source.metadata).prefix
+            tokens[:, : len(prefix)] = prefix
+            found = results_of(torch.from_numpy(tokens))[:, 64:-1].log_softmax(-1)
+            found = found.maximum(found.amax(-1, keepdim=True) - 16)  # the floor of llama.cpp's file
+        return np.sqrt(((found.numpy() - expected) ** 2).mean(-1)).ravel()
+
+    def agrees(self, model, results_of):
+        """llama.cpp's half-precision attention can flip a close choice of expert, at a few tokens."""
+        routed = any("_exps" in name for name in open_model(model).tensors)
+        assert np.quantile(self.errors(model, results_of), 0.9 if routed else 1) < 0.005
