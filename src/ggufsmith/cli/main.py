@@ -1,5 +1,6 @@
 """The entry point: notes, errors, signals and exit codes."""
 
+import gc
 import logging
 import os
 import signal
@@ -40,6 +41,7 @@ def _fail(message: str, hint: str, code: int = 1) -> NoReturn:
 
 
 def main() -> None:
+    gc.freeze()  # what the imports made is never garbage, and scanning it takes a tenth of a short command
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -35,10 +35,16 @@ class _Header:
     def damaged(self, what: str) -> InputError:
         return InputError(f"{self.path} is damaged: {what}", DOWNLOAD_AGAIN)
 
+    def cut_short(self) -> InputError:
+        return InputError(f"{self.path} is cut short: it ends inside its header", DOWNLOAD_AGAIN)
+
+    def too_many(self, count: int, what: str, most: int) -> InputError:
+        return self.damaged(f"it declares {count} {what}, and the limit is {most}")
+
     def take(self, count: int) -> bytes:
         data = self.stream.read(min(count, self.size))
         if len(data) < count:
-            raise InputError(f"{self.path} is cut short: it ends inside its header", DOWNLOAD_AGAIN)
+            raise self.cut_short()
         return data
 
     def u32(self) -> int:
@@ -47,11 +53,24 @@ class _Header:
     def count(self, what: str, most: int) -> int:
         count = int.from_bytes(self.take(8), "little")
         if count > most:
-            raise self.damaged(f"it declares {count} {what}, and the limit is {most}")
+            raise self.too_many(count, what, most)
         return count
 
+    def strings(self, count: int) -> list[str]:
+        """Written out in one loop, since a vocabulary has hundreds of thousands."""
+        read, length_of, found = self.stream.read, struct.Struct("<Q").unpack, []
+        for _ in range(count):
+            if len(head := read(8)) < 8:
+                raise self.cut_short()
+            if (length := length_of(head)[0]) > _MOST_STRING_BYTES:
+                raise self.too_many(length, "bytes in a string", _MOST_STRING_BYTES)
+            if len(data := read(length)) < length:
+                raise self.cut_short()
+            found.append(data.decode("utf-8", "surrogateescape"))
+        return found
+
     def string(self) -> str:
-        return self.take(self.count("bytes in a string", _MOST_STRING_BYTES)).decode(errors="surrogateescape")
+        return self.strings(1)[0]
 
     def value(self, key: str) -> Value:
         kind = self.u32()
@@ -60,7 +79,7 @@ class _Header:
         if is_array:
             kind, count = self.u32(), self.count(f"items in {key}", _MOST_ITEMS)
         if kind == Kind.STRING:
-            items = [self.string() for _ in range(count)]
+            items = self.strings(count)
         elif kind in DTYPES:
             dtype = DTYPES[Kind(kind)]
             items = np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
