@@ -13,7 +13,7 @@ from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import decode, instruction_set, readable
-from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight
+from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, attend_in_turn
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -123,6 +123,8 @@ class CpuOps:
             out,
         )
         return torch.from_numpy(out)
+
+    attend = attend_in_turn
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = _empty(*gate.shape)

@@ -1,10 +1,12 @@
 """The operations that layers are written over. Activations are float32 torch tensors, on the
 backend's own device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from ggufsmith.base.inputs import Bytes
@@ -41,6 +43,14 @@ class Cache:
 
     def holds(self, sequences: int, heads: int, length: int) -> bool:
         return self.data.shape[:2] == (sequences, heads) and length <= self.data.shape[2]
+
+    def slots(self, first: int, count: int) -> "Cache":
+        """Those of its sequences, in the same memory."""
+        return replace(self, data=self.data[first : first + count])
+
+
+# For each sequence of a batch: which of a cache's sequences it is, and the cell of its first token.
+Places = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -136,6 +146,11 @@ class Ops(Protocol):
         """Of q [sequences, tokens, heads, size], at positions from `start`, over the cells up to the last
         of them. Those cells must be finite, even where hidden."""
 
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Cache, values: Cache, places: Places, scoring: Scoring
+    ) -> Tensor:
+        """`store` of k and of v, and then `attention`, for sequences that each have their own place."""
+
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 
     def softmax(self, x: Tensor) -> Tensor:
@@ -152,3 +167,19 @@ class Ops(Protocol):
 
     def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:
         """Adds the squares of the rows that each matrix would meet to sums [matrices, columns]."""
+
+
+def attend_in_turn(
+    ops: Ops, q: Tensor, k: Tensor, v: Tensor, keys: Cache, values: Cache, places: Places, scoring: Scoring
+) -> Tensor:
+    """`Ops.attend`, with one launch for sequences that advance together, and otherwise one for each."""
+    first, start = places[0]
+    together = all(place == (first + index, start) for index, place in enumerate(places))
+    count, results = len(places) if together else 1, []
+    for index in range(0, len(places), count):
+        (slot, start), rows = places[index], slice(index, index + count)
+        own_keys, own_values = keys.slots(slot, count), values.slots(slot, count)
+        ops.store(own_keys, k[rows], start)
+        ops.store(own_values, v[rows], start)
+        results.append(ops.attention(q[rows], own_keys, own_values, start, scoring))
+    return results[0] if together else torch.cat(results)

@@ -12,7 +12,7 @@ from ggufsmith.base.inputs import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight
+from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, attend_in_turn
 from ggufsmith.kernels.scans import scan_in_chunks
 
 _CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
@@ -99,6 +99,8 @@ class ReferenceOps:
         last = sinks[:, None, None].expand(*scores.shape[:3], 1)
         shares = torch.cat([scores.masked_fill(hidden, -torch.inf), last], -1).softmax(-1)
         return torch.einsum("shtk,shkd->sthd", shares[..., :-1], v)
+
+    attend = attend_in_turn
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return torch.nn.functional.silu(gate) * up

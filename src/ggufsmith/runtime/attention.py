@@ -33,10 +33,8 @@ class _Attending:
                 ops.new_cache(self.type, len(x), x.shape[2], span.context, x.shape[3]) for x in (k, v)
             )
             cache.keys_and_values = keys, values
-        keys, values = cache.keys_and_values
-        ops.store(keys, k, span.start)
-        ops.store(values, v, span.start)
-        return ops.attention(q, keys, values, span.start, self.scoring)
+        places = [(slot, span.start) for slot in range(len(q))]
+        return ops.attend(q, k, v, *cache.keys_and_values, places, self.scoring)
 
 
 class Attention:

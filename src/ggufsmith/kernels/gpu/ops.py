@@ -12,7 +12,16 @@ from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.attention import attention
 from ggufsmith.kernels.gpu.device import Argument, Device
 from ggufsmith.kernels.gpu.matmul import matmul
-from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, activation_run
+from ggufsmith.kernels.ops import (
+    Cache,
+    Curve,
+    Recurrence,
+    Route,
+    Scoring,
+    Weight,
+    activation_run,
+    attend_in_turn,
+)
 
 
 def _require(holds: bool) -> None:
@@ -128,6 +137,8 @@ class GpuOps:
         sequences, tokens, heads, size = x.shape
         _require(turns.shape == (tokens, size / 2, 2))
         return self._by_rows("rope", sequences * tokens, heads * size, [x, turns], tokens, size).view(x.shape)
+
+    attend = attend_in_turn
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         _require(gate.shape == up.shape)
