@@ -5,10 +5,11 @@ import functools
 import numpy as np
 import torch
 
+from ggufsmith.measure.writers import Writer, write
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import Resources
 from ggufsmith.pipeline.session import open_session
-from ggufsmith.runtime.sampling import Decoder, Writer
+from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -53,7 +54,7 @@ def _replies(original, threads):
     ]
     writers = [Writer(lambda prompt=prompt: prompt, (), np.random.default_rng(0)) for prompt in prompts]
     with _session(threads) as session:
-        Decoder(session.model(source)).write(writers, max(map(len, prompts)) + REPLY, 1e-6, lambda _: None)
+        write(Decoder(session.model(source)), writers, max(map(len, prompts)) + REPLY, 1e-6, lambda _: None)
     return [len(prompt) for prompt in prompts], torch.tensor([writer.tokens for writer in writers])
 
 

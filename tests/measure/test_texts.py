@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from support.checkpoints import edit_weights
 from support.texts import PROSE
@@ -8,9 +9,10 @@ from ggufsmith import InputError, OptionError
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.measure.corpus import read_chunks
 from ggufsmith.measure.own_text import own_text
+from ggufsmith.measure.writers import Writer
 from ggufsmith.pipeline.opening import open_model, open_tokenizer
+from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sampling import Decoder
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -78,7 +80,7 @@ def test_a_models_own_text_depends_on_the_seed_alone(gguf_of, tmp_path, monkeypa
 def test_own_text_is_cached_until_a_weight_changes(editable, monkeypatch):
     folder = editable()
     first = written(folder, {"validation": 1})
-    monkeypatch.setattr(Decoder, "write", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Decoder, "step", lambda *arguments: 1 / 0)
     assert written(folder, {"validation": 1}) == first
     edit_weights(folder, lambda tensors: tensors["lm_head.weight"][900, 3].add_(1))
     with pytest.raises(ZeroDivisionError):
@@ -89,3 +91,13 @@ def test_a_model_too_large_to_sample_asks_for_texts(gguf_of):
     with pytest.raises(OptionError, match="to write its own text") as refusal:
         written(gguf_of("llama"), {"validation": 1}, memory=1000)
     assert "--calibration" in refusal.value.hint
+
+
+def test_a_writer_draws_by_probability_and_starts_again_after_a_stop():
+    writer = Writer(lambda: [7, 8], {3}, np.random.default_rng(0))
+    for _ in range(5000):
+        writer.extend(np.float32([0.6, 0, 0.3, 0.1]))
+    counts = np.bincount(writer.tokens)
+    np.testing.assert_allclose(counts[:4] / counts[:4].sum(), [0.6, 0, 0.3, 0.1], atol=0.02)
+    stop = writer.tokens.index(3)
+    assert writer.tokens[:2] == writer.tokens[stop + 1 : stop + 3] == [7, 8]

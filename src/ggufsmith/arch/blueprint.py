@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Footprint, Part, Slot, norm_slot
@@ -16,6 +17,17 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
 BATCH = 512  # llama.cpp's default
+
+
+P = TypeVar("P")
+
+
+def _leaves(part: Part) -> Iterator[Part]:
+    if isinstance(part, Sum):
+        for inner in part.parts:
+            yield from _leaves(inner)
+    else:
+        yield part
 
 
 def _prediction_slots(s: Settings) -> Iterator[Slot]:
@@ -45,16 +57,26 @@ class Blueprint:
             found |= {slot.role.tensor(layer): (slot, layer) for slot in slots}
         return found
 
+    @cached_property
+    def leaves(self) -> list[list[Part]]:
+        """For each layer, the parts that join no others."""
+        return [list(_leaves(Sum(steps))) for steps in self.blocks[: self.settings.layers]]
+
+    def _all(self, kind: type[P]) -> list[P]:
+        return [part for layer in self.leaves for part in layer if isinstance(part, kind)]
+
     @property
     def rope(self) -> Rope | None:
         """That of full attention, whose scaling may need tensors."""
-        parts: list[Part] = [step for steps in self.blocks for step in steps]
-        while parts:
-            part = parts.pop()
-            parts += part.parts if isinstance(part, Sum) else ()
-            if isinstance(part, Attention) and part.rope and not part.reach:
-                return part.rope
-        return None
+        return next((part.rope for part in self._all(Attention) if part.rope and not part.reach), None)
+
+    @cached_property
+    def has_alibi(self) -> bool:
+        return any(part.alibi for part in self._all(Attention))
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(footprint.state for layer in self._footprints() for footprint in layer)
 
     def check(self, source: WeightSource) -> None:
         """Refuses a model with an unused, missing or misshapen tensor."""
@@ -76,7 +98,7 @@ class Blueprint:
                 )
 
     def _footprints(self) -> list[list[Footprint]]:
-        return [list(Sum(steps).footprints(self.settings)) for steps in self.blocks[: self.settings.layers]]
+        return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.leaves]
 
     def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False) -> int:
         """What one sequence keeps: in our runtime or, if `lean`, in llama.cpp."""

@@ -9,6 +9,9 @@ from ggufsmith.base.errors import InputError, UnsupportedError
 
 MOST_LAYERS = 4096
 
+# What a config becomes: metadata, without the architecture's prefix.
+Keys = Mapping[str, bool | int | float | str | list[int] | list[bool]]
+
 
 @dataclass(frozen=True)
 class Config:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggufsmith.arch.blueprint import Blueprint
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Keys, Part
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
 from ggufsmith.arch.settings import Settings

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -82,13 +82,24 @@ def constant_tensor(values: Floats) -> Tensor:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """Adds `scale` times b a to each matrix of a weight. For the embedding, that is a b'."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
 class WeightSource:
-    """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads."""
+    """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads. `additions`
+    are applied as it runs, beside the weights of their names."""
 
     label: str
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     files: tuple[Path, ...]
+    additions: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
 
 
 def for_each_tile(

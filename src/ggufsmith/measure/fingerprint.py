@@ -16,4 +16,9 @@ def fingerprint(model: Model, settings: object) -> str:
     for_each_tile(
         source, "Hashing weights", lambda name, *rows: digest.update(source.tensors[name].read(*rows).data)
     )
+    for name, additions in source.additions.items():
+        for low in additions:
+            digest.update(
+                f"{name} {low.scale}".encode() + low.a.read_all().tobytes() + low.b.read_all().tobytes()
+            )
     return digest.hexdigest()[:32]

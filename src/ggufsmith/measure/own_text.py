@@ -16,15 +16,15 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.fingerprint import fingerprint
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
+from ggufsmith.measure.writers import Writer, write
+from ggufsmith.runtime.decoder import Decoder, sequence_bytes, weight_bytes, what_fits
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sampling import Decoder, Writer
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 _VERSION = 1
 _PROMPTS = {"calibration": CALIBRATION, "validation": VALIDATION}
 _TEMPERATURE = 1.0
-_MOST_SEQUENCES = 64
 
 
 @dataclass(frozen=True)
@@ -57,34 +57,17 @@ def own_text(
     }
 
 
-def _what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
-    """How many sequences to write together, and how many layers to keep loaded."""
-    weights = sum(tensor.bytes for tensor in model.source.tensors.values())
-    each = model.blueprint.cache_bytes(model.cache_type, length) + 12 * model.settings.vocabulary
-    layers, room = model.settings.layers, (model.ops.free_memory() or 0) * 7 // 8
-    if weights + each * _MOST_SEQUENCES <= room:
-        return _MOST_SEQUENCES, layers
-    if weights + each > memory:
-        raise OptionError(
-            f"{model.source.label} needs {format_size(weights + each)} of memory to write its own text, "
-            f"and has {format_size(memory)}",
-            "Give texts with --calibration and --text (or --no-validate), which need one layer at a time.",
-        )
-    if not room:
-        return min(_MOST_SEQUENCES, (memory - weights) // each), layers
-    # The other layers pass through the GPU at every step, from the system's cache of the files.
-    layer = (
-        sum(tensor.bytes for name, tensor in model.source.tensors.items() if name.startswith("blk."))
-        // layers
-    )
-    together = max(1, min(_MOST_SEQUENCES, room // 2 // each))
-    return together, max(0, layers - 1 + (room - together * each - weights) // layer)
-
-
 def _write(
     model: Model, tokenizer: Tokenizer, samples: list[_Sample], length: int, seed: int, memory: int
 ) -> dict[str, list[int]]:
-    together, resident = _what_fits(model, length, memory)
+    needed = weight_bytes(model) + sequence_bytes(model, length)
+    together, resident = what_fits(model, length, memory)
+    if needed > memory and resident < model.settings.layers:
+        raise OptionError(
+            f"{model.source.label} needs {format_size(needed)} of memory to write its own text, "
+            f"and has {format_size(memory)}",
+            "Give texts with --calibration and --text (or --no-validate), which need one layer at a time.",
+        )
     chats = _can_chat(tokenizer)
 
     def encode(prompt: Prompt) -> list[int]:
@@ -103,7 +86,7 @@ def _write(
     decoder = Decoder(model, resident)
     with progress("Sampling text", len(samples) * (length - 1)) as advance:
         for first in range(0, len(writers), together):
-            decoder.write(writers[first : first + together], length, _TEMPERATURE, advance)
+            write(decoder, writers[first : first + together], length, _TEMPERATURE, advance)
     return {sample.key: writer.tokens for sample, writer in zip(samples, writers, strict=True)}
 
 

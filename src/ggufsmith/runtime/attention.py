@@ -1,40 +1,48 @@
 """The mixers that attend to earlier tokens."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import attention as parts
 from ggufsmith.arch.parts import latent
-from ggufsmith.base.errors import OptionError
+from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.roles import Role
-from ggufsmith.kernels.ops import Curve, Route, Scoring
+from ggufsmith.kernels.ops import Curve, Route, Scoring, attend_in_turn
 from ggufsmith.runtime.basics import Linear, Loader, Norm, Visit, optional_norm
 from ggufsmith.runtime.positions import Rotation, alibi_slopes
+from ggufsmith.runtime.span import Seat
 
 
 class _Attending:
     """Stores the keys and values of a batch, and attends to them and to those before."""
 
-    def __init__(self, load: Loader, scoring: Scoring, *sizes: int) -> None:
-        self.ops, self.type, self.scoring = load.ops, load.cache_type, scoring
-        if unfit := [size for size in sizes if size % self.type.size]:
-            raise OptionError(
-                f"a {self.type} cache needs heads whose size is a multiple of {self.type.size}, "
-                f"and those of {load.source.label} have {unfit[0]}",
-                "Use --cache-type f16.",
-            )
+    def __init__(self, load: Loader, cells: Cells, scoring: Scoring) -> None:
+        self.load, self.ops, self.cells, self.scoring = load, load.ops, cells, scoring
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, visit: Visit) -> Tensor:
-        ops, span, cache = self.ops, visit.span, visit.cache
-        if cache.keys_and_values is None:
-            keys, values = (
-                ops.new_cache(self.type, len(x), x.shape[2], span.context, x.shape[3]) for x in (k, v)
-            )
-            cache.keys_and_values = keys, values
-        places = [(slot, span.start) for slot in range(len(q))]
-        return ops.attend(q, k, v, *cache.keys_and_values, places, self.scoring)
+        seats, kept = visit.span.seats, visit.cache and visit.cache.keys_and_values
+        keys, values = kept or self.load.keys_and_values(self.cells, *q.shape[:2])
+        if not self.scoring.window or all(seat.earlier is None for seat in seats):
+            places = [(seat.slot, seat.cell) for seat in seats]
+            return self.ops.attend(q, k, v, keys, values, places, self.scoring)
+        results = []
+        for i, seat in enumerate(seats):
+            new, scoring = (q[i, None], k[i, None], v[i, None]), self._windowed(seat, q.shape[1])
+            results.append(attend_in_turn(self.ops, *new, keys, values, [(seat.slot, seat.cell)], scoring))
+        return torch.cat(results)
+
+    def _windowed(self, seat: Seat, count: int) -> Scoring:
+        """A window is of positions, which cells do not always count."""
+        if seat.earlier is None:
+            return self.scoring
+        new = seat.position + np.arange(count)
+        far = new[:, None] - np.concatenate([seat.earlier, new]) >= self.scoring.window
+        mask = torch.from_numpy(np.where(far, -np.inf, 0).astype(np.float32))
+        return replace(self.scoring, window=0, mask=self.ops.place(mask[None]))
 
 
 class Attention:
@@ -50,7 +58,7 @@ class Attention:
         slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
         sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
         scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
-        self.attend = _Attending(load, scoring, part.size)
+        self.attend = _Attending(load, part.cells, scoring)
 
     def __call__(self, x: Tensor, visit: Visit) -> Tensor:
         part, span = self.part, visit.span
@@ -60,12 +68,9 @@ class Attention:
         q = span.split(q, part.heads, -1)
         q, gates = self.rotate(self.q_norm(q[..., : part.size]), span), q[..., part.size :]
         if part.temperature and part.rope:
-            passed = (
-                position // part.rope.original_context
-                for position in range(span.start, span.start + q.shape[1])
-            )
-            factors = torch.tensor([1 + part.temperature * math.log1p(count) for count in passed])
-            q = q * self.ops.place(factors)[:, None, None]
+            passed = (span.positions // part.rope.original_context).tolist()
+            factors = torch.tensor([[1 + part.temperature * math.log1p(n) for n in row] for row in passed])
+            q = q * self.ops.place(factors)[..., None, None]
         mixed = self.attend(q, *self._keys_and_values(rest, visit), visit).reshape(len(x), -1)
         if part.gated:
             mixed = mixed * self.ops.curve(Curve.SIGMOID, gates.reshape(len(x), -1))
@@ -97,7 +102,7 @@ class LatentAttention:
         roles = Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V, Role.ATTN_OUTPUT
         self.down, self.inward, self.outward, self.output = (Linear(load, role) for role in roles)
         self.norm, self.rotate = Norm(load, Role.LATENT_NORM), Rotation(load, part.rope)
-        self.attend = _Attending(load, Scoring(part.scale), part.rank + part.rope.size, part.rank)
+        self.attend = _Attending(load, part.cells, Scoring(part.scale))
 
     def _by_head(self, linear: Linear, x: Tensor) -> Tensor:
         """Each head of x [sequences, tokens, heads, size] meets its own matrix, as if that were an expert."""

@@ -1,20 +1,23 @@
 """What every part of a layer is made of. Activations are [tokens, width], sequence after sequence."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.parts.base import Cells
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.settings import Settings
+from ggufsmith.base.errors import OptionError
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource
+from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Ops, Route, Weight
-from ggufsmith.runtime.cache import LayerCache
+from ggufsmith.kernels.ops import Cache, Ops, Route, Weight
+from ggufsmith.runtime.span import Positions, Span
 
 # Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
 # return another input to take its place.
@@ -24,21 +27,14 @@ Observer = Callable[[str, Tensor, Route | None], Tensor | None]
 LookupObserver = Callable[[str, Tensor, Tensor], None]
 
 
-@dataclass(frozen=True)
-class Span:
-    """A batch: `tokens` [sequences, count] on the host, from position `start` of a `context`."""
+@dataclass
+class LayerCache:
+    """One layer's share of a cache. `turn` moves keys [1, cells, heads, size] by those distances.
+    `states` are by slot and name, and are replaced, never changed."""
 
-    tokens: Tensor
-    start: int
-    context: int
-
-    @classmethod
-    def whole(cls, tokens: Tensor) -> "Span":
-        return cls(tokens, 0, tokens.shape[1])
-
-    def split(self, x: Tensor, *sizes: int) -> Tensor:
-        """As [sequences, count, *sizes]."""
-        return x.reshape(*self.tokens.shape, *sizes)
+    keys_and_values: tuple[Cache, Cache] | None = None
+    turn: Callable[[Tensor, Positions, int], Tensor] | None = None
+    states: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
 @dataclass
@@ -46,8 +42,20 @@ class Visit:
     """One batch's pass through one step. `carried` is what goes along with the stream, for later layers."""
 
     span: Span
-    cache: LayerCache
+    cache: LayerCache | None
     carried: Tensor
+
+    def recall(self, name: str, empty: Tensor) -> Tensor:
+        """Each sequence's state of that name, or its row of `empty` if it has none."""
+        if not self.cache:
+            return empty
+        states = (self.cache.states.get(seat.slot, {}) for seat in self.span.seats)
+        return torch.stack([known.get(name, row) for known, row in zip(states, empty, strict=True)])
+
+    def remember(self, name: str, states: Tensor) -> None:
+        if self.cache:
+            for seat, state in zip(self.span.seats, states, strict=True):
+                self.cache.states.setdefault(seat.slot, {})[name] = state.clone()
 
 
 Block = Callable[[Tensor, Visit], Tensor]
@@ -81,32 +89,58 @@ class Loader:
     def constant(self, size: int, value: float = 1) -> Tensor:
         return self.ops.place(torch.full((size,), float(value)))
 
-    def rows(self, name: str, start: int, stop: int) -> Weight:
-        tensor = self.source.tensors[name]
+    def rows(self, tensor: Stored, start: int, stop: int) -> Weight:
         return self.ops.load(Layout((stop - start, tensor.columns), tensor.type), tensor.read(start, stop))
 
-    def look_up(self, role: Role, ids: Tensor) -> Tensor:
+    def keys_and_values(self, cells: Cells, slots: int, capacity: int) -> tuple[Cache, Cache]:
+        sizes, type = (cells.key_size, cells.value_size), self.cache_type
+        if unfit := [size for size in sizes if size % type.size]:
+            raise OptionError(
+                f"a {type} cache needs heads whose size is a multiple of {type.size}, "
+                f"and those of {self.source.label} have {unfit[0]}",
+                "Use --cache-type f16.",
+            )
+        keys, values = (self.ops.new_cache(type, slots, cells.heads, capacity, size) for size in sizes)
+        return keys, values
+
+    def whole(self, tensor: Stored) -> Weight:
+        return self.ops.load(tensor, tensor.read_all())
+
+    def _picked(self, table: Stored, ids: Tensor) -> Tensor:
         """Reads only the rows that it needs."""
-        table = self.source.tensors[role.tensor()]
         distinct, index = np.unique(ids.flatten().numpy(), return_inverse=True)
         stored = np.concatenate([table.read(row, row + 1) for row in distinct.tolist()])
         weight = self.ops.load(Layout((len(stored), table.columns), table.type), stored)
-        rows = self.ops.dequantize(weight, self.ops.place(torch.from_numpy(index)))
+        return self.ops.dequantize(weight, self.ops.place(torch.from_numpy(index)))
+
+    def look_up(self, role: Role, ids: Tensor) -> Tensor:
+        rows = self._picked(self.source.tensors[role.tensor()], ids)
+        for low in self.source.additions.get(role.tensor(), ()):
+            rows = rows + self.ops.matmul(self.whole(low.b), self._picked(low.a, ids)) * low.scale
         if self.lookup_observer:
             self.lookup_observer(role.tensor(), ids.flatten(), rows)
         return rows
 
 
 class Linear:
-    def __init__(self, load: Loader, role: Role) -> None:
+    """With `rows`, only that range of its outputs."""
+
+    def __init__(self, load: Loader, role: Role, rows: tuple[int, int] | None = None) -> None:
+        def outputs(tensor: Stored) -> Weight:
+            return load.rows(tensor, *rows) if rows else load.whole(tensor)
+
         self.ops, self.observer, self.name = load.ops, load.observer, load.name(role)
-        tensor = load.source.tensors[self.name]
-        self.weight, self.bias = load.ops.load(tensor, tensor.read_all()), load.bias(role)
+        self.weight, bias = outputs(load.source.tensors[self.name]), load.bias(role)
+        self.bias = bias[slice(*rows)] if rows and bias is not None else bias
+        additions = load.source.additions.get(self.name, ())
+        self.additions = [(load.whole(low.a), outputs(low.b), low.scale) for low in additions]
 
     def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
         if self.observer and (other := self.observer(self.name, x, route)) is not None:
             x = other
         y = self.ops.matmul(self.weight, x, route)
+        for a, b, scale in self.additions:
+            y = y + self.ops.matmul(b, self.ops.matmul(a, x, route), route and Route(route.offsets)) * scale
         if self.bias is None:
             return y
         return y + (

@@ -101,7 +101,9 @@ class LayerInput:
     def __init__(self, part: parts.LayerInput, load: Loader) -> None:
         self.load, first = load, load.settings.layer * part.width
         self.columns = slice(first, first + part.width)
-        self.projection = load.rows(load.name(Role.LAYER_PROJECTION), first, first + part.width)
+        self.projection = load.rows(
+            load.source.tensors[Role.LAYER_PROJECTION.tensor()], first, first + part.width
+        )
         self.projection_norm, self.norm = (
             Norm(load, Role.LAYER_PROJECTION_NORM),
             Norm(load, Role.LAYER_INPUT_NORM),

@@ -13,8 +13,8 @@ from ggufsmith.arch.parts import recurrent as recurrent_parts
 from ggufsmith.arch.parts import wiring
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.runtime import attention, feed_forward, recurrent
-from ggufsmith.runtime.basics import Block, Loader, Span, Visit, optional_norm, times
-from ggufsmith.runtime.cache import LayerCache
+from ggufsmith.runtime.basics import Block, LayerCache, Loader, Visit, optional_norm, times
+from ggufsmith.runtime.span import Span
 
 
 class Sum:
@@ -64,7 +64,7 @@ class Step:
         self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.gain) if part.gain else None
 
     def __call__(self, stream: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        x, visit = stream[:, : self.hidden], Visit(span, cache or LayerCache(), stream[:, self.hidden :])
+        x, visit = stream[:, : self.hidden], Visit(span, cache, stream[:, self.hidden :])
         x = self.norm(x + times(self.change(x, visit), self.scale) if self.change else x)
         x = x if self.gain is None else x * self.gain
         return torch.cat([x, visit.carried], 1) if visit.carried.shape[1] else x

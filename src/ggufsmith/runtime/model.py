@@ -15,8 +15,18 @@ from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.formats.source import WeightSource, for_each_tile, not_finite
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.ops import Curve, Ops
-from ggufsmith.runtime.basics import Loader, LookupObserver, Observer, Span, optional_norm, times
+from ggufsmith.runtime.basics import (
+    LayerCache,
+    Linear,
+    Loader,
+    LookupObserver,
+    Observer,
+    optional_norm,
+    times,
+)
 from ggufsmith.runtime.layers import Layer
+from ggufsmith.runtime.positions import Rotation
+from ggufsmith.runtime.span import Span
 
 Head = Callable[[Tensor], Tensor]
 
@@ -47,23 +57,26 @@ class Model:
         """The most tokens that it can take."""
         return self.settings.context if self.stream.positions else math.inf
 
-    def embed(self, span: Span) -> Tensor:
-        tokens, look_up = span.tokens, self._load.look_up
-        if span.context > self.longest:
+    def require_length(self, tokens: int) -> None:
+        if tokens > self.longest:
             raise OptionError(
-                f"{self.source.label} has learned {self.longest} positions, and not {span.context}",
+                f"{self.source.label} has learned {self.longest} positions, and not {tokens}",
                 "Lower --context.",
             )
+
+    def embed(self, span: Span) -> Tensor:
+        tokens, look_up = span.tokens, self._load.look_up
+        self.require_length(max(span.starts) + tokens.shape[1])
         x = times(look_up(Role.EMBEDDING, tokens), self.stream.embedding_scale)
         if self.stream.token_types:
             x = x + look_up(Role.TOKEN_TYPES, torch.zeros_like(tokens))
         if self.stream.positions:
-            x = x + look_up(Role.POSITIONS, (torch.arange(tokens.shape[1]) + span.start).expand_as(tokens))
+            x = x + look_up(Role.POSITIONS, torch.from_numpy(span.positions).expand_as(tokens))
         return self._first_norm(x)
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """Those rows of a tensor, as floats on the device."""
-        return self.ops.dequantize(self._load.rows(name, start, stop))
+        return self.ops.dequantize(self._load.rows(self.source.tensors[name], start, stop))
 
     def layer(
         self, index: int, observer: Observer | None = None, instead: Mapping[str, Stored] | None = None
@@ -72,6 +85,12 @@ class Model:
         source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
         load = replace(self._load, source=source, settings=self.settings.at(index), observer=observer)
         return Layer(self.blueprint.blocks[index], load)
+
+    def layer_cache(self, index: int, slots: int, capacity: int) -> LayerCache:
+        for cells in filter(None, (part.cells for part in self.blueprint.leaves[index])):
+            turn = Rotation(self._load, cells.rope, cells.turned_from).move if cells.rope else None
+            return LayerCache(self._load.keys_and_values(cells, slots, capacity), turn)
+        return LayerCache()
 
     def final_norm(self, stream: Tensor) -> Tensor:
         return self._final_norm(stream[:, : self.settings.hidden])
@@ -85,12 +104,12 @@ class Model:
 
     def head(self, start: int = 0, stop: int | None = None) -> Head:
         """From normed states to the logits of the tokens start to stop."""
-        weight = self._load.rows(self.require_head(), start, stop or self.settings.vocabulary)
-        bias, divisor, cap = self._load.bias(Role.OUTPUT), self.stream.logit_divisor, self.stream.softcap
+        role = Role(self.require_head().removesuffix(".weight"))
+        linear = Linear(self._load, role, (start, stop or self.settings.vocabulary))
+        divisor, cap = self.stream.logit_divisor, self.stream.softcap
 
         def logits(x: Tensor) -> Tensor:
-            y = self.ops.matmul(weight, x)
-            y = y if bias is None else y + bias[start:stop]
+            y = linear(x)
             y = y if divisor == 1 else y / divisor
             return self.ops.curve(Curve.TANH, y / cap) * cap if cap else y
 

@@ -9,31 +9,50 @@ from torch import Tensor
 
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.base.inputs import Floats
-from ggufsmith.runtime.basics import Loader, Span
+from ggufsmith.runtime.basics import Loader
+from ggufsmith.runtime.span import Positions, Span
+
+
+def _turns(rope: Rope, divisors: bytes, positions: Positions, magnitude: float) -> Floats:
+    frequencies = rope.frequencies() / (np.frombuffer(divisors, np.float32) if divisors else 1)
+    angles = positions.reshape(-1, 1) * frequencies
+    return np.asarray(np.stack([np.cos(angles), np.sin(angles)], -1) * magnitude, np.float32)
 
 
 @lru_cache(maxsize=4)  # every layer asks for the same few
-def _turns(rope: Rope, divisors: bytes, start: int, count: int) -> Floats:
-    frequencies = rope.frequencies() / (np.frombuffer(divisors, np.float32) if divisors else 1)
-    angles = np.arange(start, start + count)[:, None] * frequencies
-    return np.asarray(np.stack([np.cos(angles), np.sin(angles)], -1) * rope.magnitude, np.float32)
+def _turns_from(rope: Rope, divisors: bytes, starts: tuple[int, ...], count: int) -> Floats:
+    return _turns(rope, divisors, np.array(starts)[:, None] + np.arange(count), rope.magnitude)
 
 
 class Rotation:
-    def __init__(self, load: Loader, rope: Rope) -> None:
-        self.ops, self.rope = load.ops, rope
+    """Turns each head of x [sequences, tokens, heads, size], from its value number `first` on."""
+
+    def __init__(self, load: Loader, rope: Rope, first: int = 0) -> None:
+        self.ops, self.rope, self.first = load.ops, rope, first
         self.tables = {role: load.floats(role).cpu().numpy().tobytes() for role in rope.tables}
 
+    def _divisors(self, context: int) -> bytes:
+        return self.tables[role] if self.tables and (role := self.rope.table(context)) else b""
+
     def __call__(self, x: Tensor, span: Span) -> Tensor:
-        """Turns the first values of each head of x [sequences, tokens, heads, size]."""
-        size, role = self.rope.size, self.rope.table(span.context)
-        table = _turns(self.rope, self.tables[role] if role else b"", span.start, x.shape[1])
-        turns = self.ops.place(torch.from_numpy(table))
-        if not self.rope.halves:
-            turned = self.ops.rope(x[..., :size], turns)
-            return turned if size == x.shape[3] else torch.cat([turned, x[..., size:]], 3)
-        first, second, (cos, sin) = x[..., : size // 2], x[..., size // 2 : size], turns[:, None].unbind(-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, x[..., size:]], 3)
+        return self._turned(x, _turns_from(self.rope, self._divisors(span.context), span.starts, x.shape[1]))
+
+    def move(self, keys: Tensor, distances: Positions, context: int) -> Tensor:
+        """Keys that are turned already."""
+        return self._turned(keys, _turns(self.rope, self._divisors(context), distances, 1))
+
+    def _turned(self, x: Tensor, table: Floats) -> Tensor:
+        size, turns = self.rope.size, self.ops.place(torch.from_numpy(table))
+        heads = x.reshape(-1, len(table), *x.shape[2:])  # one long sequence, where each has its own positions
+        if not self.rope.halves and size == x.shape[3]:
+            return self.ops.rope(heads, turns).view(x.shape)
+        before, middle, after = heads.tensor_split((self.first, self.first + size), 3)
+        if self.rope.halves:
+            (first, second), (cos, sin) = middle.chunk(2, 3), turns[:, None].unbind(-1)
+            turned = [first * cos - second * sin, second * cos + first * sin]
+        else:
+            turned = [self.ops.rope(middle, turns)]
+        return torch.cat([before, *turned, after], 3).view(x.shape)
 
 
 def alibi_slopes(heads: int, most: float) -> Tensor:

@@ -16,11 +16,10 @@ class _Convolution:
         self.taps, self.bias = load.floats(role).T.contiguous(), load.bias(role)
 
     def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        new, history = visit.span.split(x, -1), visit.cache.history
-        if history is None:
-            history = x.new_zeros((len(new), len(self.taps) - 1, x.shape[1]))
+        new = visit.span.split(x, -1)
+        history = visit.recall("history", x.new_zeros((len(new), len(self.taps) - 1, x.shape[1])))
         inputs, count = torch.cat([history, new], 1), new.shape[1]
-        visit.cache.history = inputs[:, count:].clone()
+        visit.remember("history", inputs[:, count:])
         y = inputs[:, :count] * self.taps[0]
         for tap in range(1, len(self.taps)):
             y += inputs[:, tap : tap + count] * self.taps[tap]
@@ -28,10 +27,10 @@ class _Convolution:
 
 
 def _scan(ops: Ops, recurrence: Recurrence, visit: Visit) -> Tensor:
-    state = visit.cache.state
-    y, visit.cache.state = ops.scan(
-        recurrence, recurrence.values.new_zeros(recurrence.state_shape) if state is None else state
+    y, state = ops.scan(
+        recurrence, visit.recall("state", recurrence.values.new_zeros(recurrence.state_shape))
     )
+    visit.remember("state", state)
     return y
 
 

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
-from ggufsmith.runtime.basics import Observer, Span
+from ggufsmith.runtime.basics import Observer
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.span import Span
 from ggufsmith.runtime.states import States
 
 _BATCH_TOKENS = 1024

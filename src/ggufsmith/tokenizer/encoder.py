@@ -28,6 +28,7 @@ class Tokenizer:
         self.suffix = [vocabulary.special_id(last)] if vocabulary.add_eos or model == WORDPIECE else []
         ids = vocabulary.special_ids
         self.stop_ids = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
+        self.ending_ids = self.stop_ids | self._special.ending_ids  # as in llama.cpp
 
     def encode(self, text: str, *, parse_control: bool = False) -> list[int]:
         """Without BOS or EOS. The spelling of a control token is plain text unless `parse_control`."""

@@ -32,6 +32,9 @@ class SpecialTokens:
         named = _types_by_name(set(ALWAYS_CONTROL).intersection(vocabulary.tokens))
         types = list(map(named.get, vocabulary.tokens, vocabulary.types))
         spelled = (TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN)
+        # Those that are control tokens by their names also end a text.
+        ends = {token for token, type in named.items() if type == TokenType.CONTROL}
+        self.ending_ids = {index for index, token in enumerate(vocabulary.tokens) if token in ends}
         # Grouped by their first characters, since thousands may share them.
         self._groups: dict[str, list[tuple[str, int, bool]]] = defaultdict(list)
         for index, type in enumerate(types):

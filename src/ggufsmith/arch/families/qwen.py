@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ggufsmith.arch.config import Config
+from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import convolution, decay_rates, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
-from ggufsmith.arch.parts.base import Keys
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope, rope_parameters

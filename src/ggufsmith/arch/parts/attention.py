@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.base.progress import log
@@ -152,7 +152,12 @@ class Attention(Part):
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.size), self.output_bias)
         if self.sinks:
             yield Slot(Role.ATTN_SINKS, (self.heads,))
-        yield from self.rope.slots() if self.rope else ()
+        if self.rope:
+            yield from (Slot(role, (self.rope.size // 2,)) for role in self.rope.tables)
+
+    @property
+    def cells(self) -> Cells:
+        return Cells(self.kv_heads, self.size, self.size, self.rope)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         cached = 2 * self.widths[1]

@@ -1,14 +1,13 @@
 """What every part does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ggufsmith.arch.config import Config
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
-
-Keys = Mapping[str, bool | int | float | str | list[int] | list[bool]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,17 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class Cells:
+    """What attention keeps of a token. `rope` turns each key's values from `turned_from` on."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    rope: Rope | None
+    turned_from: int = 0
+
+
+@dataclass(frozen=True)
 class Part:
     """A family states a part's options. `sized` gives a copy for one layer of one model, with its sizes
     filled in, and the runtime is built from that."""
@@ -60,6 +70,10 @@ class Part:
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         return iter(())
+
+    @property
+    def cells(self) -> Cells | None:
+        return None
 
     @property
     def direct(self) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
@@ -76,6 +76,10 @@ class LatentAttention(Part):
         yield Slot(Role.LATENT_K, (self.heads, self.rank, self.plain_size))
         yield Slot(Role.LATENT_V, (self.heads, self.value_size, self.rank))
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.value_size))
+
+    @property
+    def cells(self) -> Cells:
+        return Cells(1, self.rank + self.rope.size, self.rank, self.rope, self.rank)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         yield Footprint(

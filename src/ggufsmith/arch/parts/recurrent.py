@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Footprint, Part, Slot
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.formats.roles import Role
 

@@ -1,14 +1,12 @@
 """Rotary positions: their settings in the spellings of transformers 4 and 5, and their frequencies."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Keys, Slot
+from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.base.inputs import Floats
 from ggufsmith.base.progress import log
@@ -169,9 +167,6 @@ class Rope:
 
     def unscaled(self, base: float, size: int) -> "Rope":
         return Rope(self.halves, size=size, base=base)
-
-    def slots(self) -> Iterator[Slot]:
-        return (Slot(role, (self.size // 2,)) for role in self.tables)
 
     def table(self, context: int) -> Role | None:
         """LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by what is in it."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Keys, Part, Slot, norm_slot
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Part, Slot, norm_slot
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.parts.base import Footprint, Keys, Part, Slot, norm_slot
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Part, Slot, norm_slot
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
 
@@ -24,9 +24,6 @@ class Sum(Part):
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         return (slot for part in self.parts for slot in part.slots(s))
-
-    def footprints(self, s: Settings) -> Iterator[Footprint]:
-        return (footprint for part in self.parts for footprint in part.footprints(s))
 
     @property
     def direct(self) -> bool:

@@ -1,0 +1,63 @@
+"""llama.cpp's LoRA adapters, read against the model that they are for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.formats.source import LowRank, WeightSource
+
+_OTHER_MODEL = "It was made for another model. Give the one that it was trained on."
+
+
+def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a GGUF adapter", "Make one with `convert --adapter-only`.")
+    adapter = read_gguf(path)
+    metadata, additions = adapter.metadata, dict(source.additions)
+    if metadata.find("adapter.type", str) != "lora":
+        raise InputError(f"{path} is not a LoRA adapter", "Make one with `convert --adapter-only`.")
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise UnsupportedError(f"{path} is an activated LoRA, which applies only after certain tokens")
+    if (theirs := metadata.architecture) != source.metadata.architecture:
+        raise InputError(
+            f"{path} is for {theirs}, and the model is {source.metadata.architecture}", _OTHER_MODEL
+        )
+    alpha = metadata.read("adapter.lora.alpha", float, 0.0)
+    for name in dict.fromkeys(
+        name.removesuffix(".lora_a").removesuffix(".lora_b") for name in adapter.tensors
+    ):
+        if name.endswith("_norm.weight") and name in adapter.tensors:
+            continue  # as llama.cpp does
+        a, b = (adapter.tensors.get(f"{name}.lora_{half}") for half in "ab")
+        if not (a and b):
+            raise InputError(f"{path} lacks one of the two factors of {name}", "Convert the adapter again.")
+        if (weight := source.tensors.get(name)) is None:
+            raise InputError(f"{path} changes {name}, which {source.label} lacks", _OTHER_MODEL)
+        rank, is_embedding = b.columns, name == Role.EMBEDDING.tensor()
+        height = weight.rows // weight.matrices
+        fitting = (
+            ((height, rank), (weight.columns, rank))
+            if is_embedding
+            else ((*weight.shape[:-2], rank, weight.columns), (*weight.shape[:-2], height, rank))
+        )
+        if (a.shape, b.shape) != fitting:
+            raise InputError(
+                f"the factors of {name} in {path} are {list(a.shape)} and {list(b.shape)}, "
+                f"which do not fit its shape {list(weight.shape)}",
+                _OTHER_MODEL,
+            )
+        if is_embedding and Role.OUTPUT.tensor() not in source.tensors:
+            raise UnsupportedError(
+                f"{path} changes an embedding that is also the head", "Merge the adapter instead."
+            )
+        if (
+            not (is_quantizable(name, weight.shape) or Role.ROUTER in name)
+            or name == Role.LAYER_EMBEDDING.tensor()
+        ):
+            raise UnsupportedError(
+                f"{path} changes {name}, which takes no adapter", "Merge the adapter instead."
+            )
+        additions[name] = *additions.get(name, ()), LowRank(a, b, scale * (alpha / rank if alpha else 1))
+    return replace(source, additions=additions, files=(*source.files, *adapter.files))

@@ -1,0 +1,61 @@
+"""Runs a whole model a step at a time, over a cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ggufsmith.runtime.cache import KvCache
+from ggufsmith.runtime.model import Model
+
+MOST_SEQUENCES = 64
+PROMPT_BATCH = 512
+
+
+def weight_bytes(model: Model) -> int:
+    return sum(tensor.bytes for tensor in model.source.tensors.values())
+
+
+def sequence_bytes(model: Model, length: int) -> int:
+    return model.blueprint.cache_bytes(model.cache_type, length) + 12 * model.settings.vocabulary
+
+
+def what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
+    """How many sequences to run together, and how many layers to keep loaded."""
+    weights, each, layers = weight_bytes(model), sequence_bytes(model, length), model.settings.layers
+    on_gpu = (model.ops.free_memory() or 0) * 7 // 8
+    room = on_gpu or memory
+    if weights + each * (MOST_SEQUENCES if on_gpu else 1) <= room:
+        return min(MOST_SEQUENCES, (room - weights) // each), layers
+    # The other layers are read again at every step, from the system's cache of the files.
+    layer = sum(x.bytes for name, x in model.source.tensors.items() if name.startswith("blk.")) // layers
+    together = max(1, min(MOST_SEQUENCES, room // 2 // each))
+    return together, max(0, layers - 1 + (room - together * each - weights) // layer)
+
+
+class Decoder:
+    """Layers past the first `resident` are loaded again for every step."""
+
+    def __init__(self, model: Model, resident: int | None = None) -> None:
+        self.model, self._head = model, model.head()
+        self._layers = [model.layer(index) for index in range(model.settings.layers)[:resident]]
+
+    def _states(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
+        model, span = self.model, cache.admit(slots, tokens)
+        x = model.embed(span)
+        for depth, layer_cache in enumerate(cache.layers):
+            layer = self._layers[depth] if depth < len(self._layers) else model.layer(depth)
+            x = layer(x, span, layer_cache)
+        cache.confirm(span)
+        return span.split(x, -1)[:, -1]
+
+    def step(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
+        """Adds tokens [slots, count] to those sequences, and gives each one's next logits."""
+        return self.model.require_finite(
+            self._head(self.model.final_norm(self._states(cache, slots, tokens)))
+        )
+
+    def read(self, cache: KvCache, slot: int, ids: Sequence[int]) -> None:
+        """Adds any number of tokens to one sequence."""
+        for start in range(0, len(ids), PROMPT_BATCH):
+            self._states(cache, [slot], torch.tensor([ids[start : start + PROMPT_BATCH]]))

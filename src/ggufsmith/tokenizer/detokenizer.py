@@ -1,0 +1,35 @@
+"""From tokens back to text."""
+
+import codecs
+
+from gguf import TokenType
+
+from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, SPACE, Vocabulary, in_byte_alphabet
+
+_BYTE_OF = {character: byte for byte, character in enumerate(in_byte_alphabet(bytes(range(256))))}
+
+
+class Detokenizer:
+    """For one sequence. A character that is cut between tokens comes with the last of them."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._decoder = vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def _bytes(self, token: int) -> bytes:
+        text, type = self._vocabulary.tokens[token], self._vocabulary.types[token]
+        if type == TokenType.BYTE:
+            return bytes.fromhex(text[3:5])
+        if type in (TokenType.CONTROL, TokenType.UNUSED):
+            return b""
+        if type == TokenType.NORMAL and self._vocabulary.model != BYTE_LEVEL:
+            text = text.replace(SPACE, " ")
+        elif type == TokenType.NORMAL and _BYTE_OF.keys() >= set(text):
+            return bytes(map(_BYTE_OF.__getitem__, text))
+        return text.encode(errors="surrogateescape")
+
+    def __call__(self, token: int) -> str:
+        """Control tokens have no text."""
+        return self._decoder.decode(self._bytes(token))
+
+    def finish(self) -> str:
+        return self._decoder.decode(b"", final=True)
