@@ -78,3 +78,12 @@ class HubModel:
             for file in files.values()
             for name, info in file.tensors.items()
         }
+
+
+def fetch(model: Path | HubModel, files: Sequence[str]) -> Path:
+    """A folder with those of the files that the model has."""
+    return model if isinstance(model, Path) else model.download(files)
+
+
+def label_of(model: Path | HubModel) -> str:
+    return str(model) if isinstance(model, Path) else model.id

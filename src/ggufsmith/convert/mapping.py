@@ -1,7 +1,7 @@
 """A checkpoint's tensors, renamed and rearranged as its family says."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -11,12 +11,12 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.base import Slot
-from ggufsmith.arch.transforms import Request, Shape
+from ggufsmith.arch.transforms import Request, Rule, Shape, Source
 from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import Bytes
 from ggufsmith.base.progress import log
-from ggufsmith.convert.weight_files import Stored
+from ggufsmith.convert.stored import Stored
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
@@ -45,6 +45,13 @@ def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     }:
         log.info(f"only the text model is converted; left out: {listing(sorted(others), 8)}")
     return {name: tensor for name, tensor in stored.items() if _OF_TEXT.match(name)}
+
+
+def end_names(family: Family, config: Config, names: Container[str]) -> tuple[str, str]:
+    """Of the embedding and the head, among those short names or else as the family prefers them."""
+    request = replace(Mapper(family, config, {}).request(Slot(Role.OUTPUT, ()), 0), has=names.__contains__)
+    head = family.tensors.get(Role.OUTPUT, Source("lm_head"))
+    return family.tensors[Role.EMBEDDING].first_name(request), head.first_name(request)
 
 
 class Mapper:
@@ -101,6 +108,12 @@ class Mapper:
             prefix, "weight", slot.shape, self._config, self._names.__contains__, self._take, decode
         )
 
+    def requests(self, blueprint: Blueprint) -> Iterator[tuple[str, Rule, Request]]:
+        """For each weight that has a rule, by its GGUF name."""
+        for name, (slot, layer) in blueprint.slots.items():
+            if rule := self._family.tensors.get(slot.role):
+                yield name, rule, self.request(slot, layer)
+
     def blueprint(self, metadata: Metadata) -> Blueprint:
         config = self._config
         return self._family.blueprint(
@@ -108,11 +121,9 @@ class Mapper:
         )
 
     def tensors(self, blueprint: Blueprint) -> dict[str, Tensor]:
-        tensors = {}
-        for name, (slot, layer) in blueprint.slots.items():
-            if (rule := self._family.tensors.get(slot.role)) is None:
-                continue
-            request, tied = self.request(slot, layer), self._config.flag("tie_word_embeddings")
+        tensors: dict[str, Tensor] = {}
+        for name, rule, request in self.requests(blueprint):
+            (slot, layer), tied = blueprint.slots[name], self._config.flag("tie_word_embeddings")
             optional = tied if slot.role == Role.OUTPUT else slot.need != "always"
             if not optional or request.has(rule.first_name(request)):
                 built = rule.build(request)
@@ -123,6 +134,9 @@ class Mapper:
             ):
                 tensors[slot.role.tensor(layer, "bias")] = rule.build(bias)
         self._settle_head(blueprint, tensors)
+        self._unused -= {
+            n for n in self._unused if self._stored[n].spare and not self._stored[n].array().any()
+        }
         if self._unused:
             raise InputError(
                 f"{self._folder} has tensors that its config does not use: {listing(sorted(self._unused))}",

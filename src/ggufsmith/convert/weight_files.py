@@ -2,8 +2,6 @@
 
 import json
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from threading import Lock
@@ -11,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Bytes, InputFile, read_json, refuse_stand_in
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.formats.blocks import TYPES
+from ggufsmith.convert.stored import Stored
 from ggufsmith.formats.source import Layout, Tensor, stored_tensor
 
 # In the order in which transformers looks for them.
@@ -24,23 +22,8 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_TORCH_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor of any dtype. Only one that is used must be a float."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    open: Callable[[Layout], Tensor]
-
-    def tensor(self, name: str) -> Tensor:
-        if self.dtype not in _TORCH_DTYPES.values():
-            raise UnsupportedError(
-                f"{name} is stored as {self.dtype}", "Start from weights in float32, float16 or bfloat16."
-            )
-        return self.open(Layout(self.shape, TYPES[self.dtype]))
+_TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
+_TORCH_DTYPES |= {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
 
 
 def _shard_names(entry: Path) -> list[str]:
@@ -61,6 +44,11 @@ def weight_paths(folder: Path) -> list[Path]:
     return []
 
 
+def read_weight_file(path: Path) -> dict[str, Stored]:
+    refuse_stand_in(path)
+    return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+
+
 def read_weights(folder: Path) -> dict[str, Stored]:
     paths = weight_paths(folder)
     if not paths:
@@ -71,8 +59,7 @@ def read_weights(folder: Path) -> dict[str, Stored]:
     for path in paths:
         if not path.exists():
             raise InputError(f"the shard {path} is missing", DOWNLOAD_AGAIN)
-        refuse_stand_in(path)
-        shard = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        shard = read_weight_file(path)
         if repeated := tensors.keys() & shard.keys():
             raise InputError(f"{path} repeats {min(repeated)} from another shard", "Save the model again.")
         tensors |= shard
@@ -103,7 +90,7 @@ def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
     def open_later(name: str, layout: Layout) -> Tensor:
         def read(start: int, stop: int) -> Bytes:
             with downloading:
-                tensor = download()[name].tensor(name)
+                tensor = download()[name].open(layout)
             return tensor.read(start, stop)
 
         return Tensor(layout.shape, layout.type, read)
@@ -166,7 +153,7 @@ def _read_pickle(path: Path) -> dict[str, Stored]:
     tensors = load("meta" if is_zip else "cpu")
     return {
         name: Stored(
-            _TORCH_DTYPES.get(str(value.dtype), str(value.dtype)),
+            _TORCH_DTYPES.get(str(value.dtype).removeprefix("torch."), str(value.dtype)),
             tuple(value.shape),
             partial(open_tensor, name),
         )

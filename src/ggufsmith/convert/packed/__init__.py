@@ -1,0 +1,1 @@
+"""Checkpoints that are already quantized, decoded as they are read."""

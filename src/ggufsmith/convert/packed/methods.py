@@ -1,0 +1,74 @@
+"""Finds how a checkpoint was quantized, and gives its weights."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from ggufsmith.arch.config import Config
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.progress import log
+from ggufsmith.convert.packed.bitsandbytes import bitsandbytes
+from ggufsmith.convert.packed.grouped import awq, gptq
+from ggufsmith.convert.packed.mxfp4 import mxfp4
+from ggufsmith.convert.packed.scaled import compressed_tensors, fp8
+from ggufsmith.convert.packed.weights import Weights
+from ggufsmith.convert.stored import FLOATS, Stored
+from ggufsmith.formats.blocks import F32, TYPES
+
+_METHODS: dict[str, Callable[[Weights, Config], None]] = {
+    "mxfp4": mxfp4,
+    "fp8": fp8,
+    "fbgemm_fp8": fp8,
+    "compressed-tensors": compressed_tensors,
+    "gptq": gptq,
+    "awq": awq,
+    "bitsandbytes": bitsandbytes,
+}
+
+
+def packing_of(config: Config) -> Config | None:
+    """A config's account of its quantization, if it has one. An unknown method is refused."""
+    text = Config(config.label, config.section("text_config"))
+    values = config.section("quantization_config") or text.section("quantization_config")
+    method = values.get("quant_method")
+    if "group_size" in config.section("quantization"):
+        method = "MLX"
+    elif not values:
+        return None
+    elif not method and (values.get("load_in_4bit") or values.get("load_in_8bit")):
+        method = "bitsandbytes"
+    if str(method).lower() not in _METHODS:
+        label = config.label.removesuffix("/config.json")
+        raise UnsupportedError(
+            f"{label} is already quantized, by {method or 'an unnamed method'}",
+            f"Start from the model's 16-bit weights, or from one of {', '.join(_METHODS)}.",
+        )
+    return Config(config.label, {**values, "quant_method": str(method).lower()})
+
+
+def unpack(
+    label: str, stored: Mapping[str, Stored], packing: Config | None, *, wide: bool
+) -> dict[str, Stored]:
+    """Decoded weights are in float32 if `wide`, or else in the type of the largest plain one."""
+    if packing is None:
+        if name := next((name for name in stored if name.endswith((".qweight", ".scales"))), None):
+            raise UnsupportedError(
+                f"{label} is already quantized ({name}), but its config.json does not say how",
+                "Add its quantization_config there, or start from the model's 16-bit weights.",
+            )
+        return dict(stored)
+    plain = (
+        x
+        for name, x in stored.items()
+        if x.dtype in FLOATS and name.endswith("weight") and x.shape[1:] != (1,)
+    )
+    largest = max(plain, key=lambda tensor: math.prod(tensor.shape), default=None)
+    weights = Weights(label, dict(stored), F32 if wide or not largest else TYPES[largest.dtype])
+    _METHODS[method := packing.values["quant_method"]](weights, packing)
+    if (bits := min(weights.bits, default=16)) < 8:
+        log.warning(
+            f"{label} was quantized to {bits} bits by {method}, and that loss stays in the result; "
+            "the model's 16-bit weights give a better file"
+        )
+    elif weights.bits:
+        log.info(f"{label} is decoded from 8 bits ({method})")
+    return weights.tensors
