@@ -1,0 +1,99 @@
+"""An adapter as a GGUF of its own, for llama.cpp's --lora."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from ggufsmith.arch.blueprint import Blueprint
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.family import Family
+from ggufsmith.base.errors import UnsupportedError, listing
+from ggufsmith.base.progress import log
+from ggufsmith.convert.lora.adapter import Adapter, Factors
+from ggufsmith.convert.lora.factors import MERGE_INSTEAD, Tracer
+from ggufsmith.convert.mapping import Mapper, end_names
+from ggufsmith.convert.stored import Array, computed, held
+from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.roles import Role, model_order
+from ggufsmith.formats.source import Tensor
+
+# llama.cpp loads an update of any tensor. These it then ignores without a word or, in glm4moe, aborts on.
+_NEVER_APPLIED = {
+    *(Role.POSITIONS, Role.TOKEN_TYPES, Role.LAYER_EMBEDDING, Role.LAYER_PROJECTION),
+    *(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V),
+    *(Role.EXPERT_NARROWING, Role.EXPERT_WIDENING),
+}
+_NOT_APPLIED_IN = {
+    "deepseek2": {Role.ATTN_Q, Role.OUTPUT},
+    "glm4moe": {Role.ATTN_OUTPUT, Role.FFN_DOWN, Role.SHARED_DOWN},
+}
+
+
+def _refuse_whole_tensors(adapter: Adapter, family: Family, config: Config) -> None:
+    if any(update.magnitudes for update in adapter.updates.values()):
+        raise UnsupportedError(f"{adapter.label} uses DoRA, which a GGUF adapter cannot hold", MERGE_INSTEAD)
+    # PEFT stores the frozen embedding and head beside an update of either.
+    ends = set(end_names(family, config, adapter.names))
+    frozen = {
+        name
+        for name in ends & adapter.saved.keys()
+        if ends & adapter.updates.keys() and adapter.saved[name].shape[:1] == (config.count("vocab_size"),)
+    }
+    if whole := sorted(
+        {*adapter.saved, *adapter.trained, *adapter.shifts} - (frozen - adapter.trained.keys())
+    ):
+        raise UnsupportedError(
+            f"{adapter.label} changes whole tensors, which a GGUF adapter cannot: {listing(whole)}",
+            MERGE_INSTEAD,
+        )
+    if frozen:
+        log.warning(
+            f"the adapter's copy of {listing(sorted(frozen))} is taken to be the base's, and left out"
+        )
+
+
+def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> dict[str, Tensor]:
+    def sides() -> dict[str, Array]:
+        left, right = cast(Factors, factors())
+        return {"a": left, "b": right.T} if embeds else {"a": right, "b": left}
+
+    def values(side: str, matrix: int, start: int, stop: int) -> Array:
+        x: Array = held(sides)[side]
+        return np.asarray(x.reshape(-1, *x.shape[-2:])[matrix, start:stop])
+
+    return {
+        f"{name}.lora_{side}": computed(name, x.shape, F32, partial(values, side)).tensor(name)
+        for side, x in sides().items()
+    }
+
+
+def adapter_tensors(
+    adapter: Adapter, family: Family, config: Config, mapper: Mapper, blueprint: Blueprint
+) -> dict[str, Tensor]:
+    """Each update's scale is in its tensors."""
+    _refuse_whole_tensors(adapter, family, config)
+    tensors: dict[str, Tensor] = {}
+    tracer, refused = Tracer(adapter.updates), []
+    applied = set(Role) - _NEVER_APPLIED - _NOT_APPLIED_IN.get(family.name, set())
+    tied = config.flag("tie_word_embeddings") or blueprint.stream.head == "tied"
+    ends = set(end_names(family, config, adapter.names)) & adapter.updates.keys()
+    if tied and ends:
+        raise UnsupportedError(
+            f"{adapter.label} updates {listing(sorted(ends))}, but the base ties its head to its embedding",
+            MERGE_INSTEAD,
+        )
+    for name, rule, request in mapper.requests(blueprint):
+        if (factors := partial(tracer.factors, rule, request))():
+            role = blueprint.slots[name][0].role
+            refused += [] if role in applied else [rule.first_name(request).removeprefix(request.prefix)]
+            tensors |= _pair(name, factors, embeds=role == Role.EMBEDDING)
+    if unmet := {update.name: update for name, update in adapter.updates.items() if name not in tracer.met}:
+        raise adapter.unmet(unmet)
+    if refused:
+        raise UnsupportedError(
+            f"llama.cpp does not apply updates of {listing(sorted(set(refused)), 8)} in {family.name}",
+            MERGE_INSTEAD,
+        )
+    return {name: tensors[name] for name in sorted(tensors, key=model_order)}

@@ -1,0 +1,145 @@
+"""Merges an adapter into its base, a tile at a time."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import numpy as np
+
+from ggufsmith.arch.blueprint import Blueprint
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.family import Family
+from ggufsmith.arch.transforms import Source, Transposed
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import Floats
+from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update, add_product
+from ggufsmith.convert.lora.factors import Tracer
+from ggufsmith.convert.mapping import Mapper, end_names, short_name
+from ggufsmith.convert.stored import FLOATS, Array, Stored, as_stored, computed, held
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Tensor
+
+
+def resized(config: Config, family: Family, adapter: Adapter) -> Config:
+    """With the vocabulary of an embedding that the adapter holds."""
+    embedding = (adapter.saved | adapter.trained).get(end_names(family, config, adapter.names)[0])
+    return config.plus({"vocab_size": embedding.shape[0]}) if embedding and embedding.shape else config
+
+
+def _sum(base: Stored, factors: Callable[[], Factors | None], matrix: int, start: int, stop: int) -> Floats:
+    left, right = (x.reshape(-1, *x.shape[-2:])[matrix] for x in held(factors))
+    top = matrix * len(left)
+    return add_product(base.rows(top + start, top + stop), left[start:stop], right)
+
+
+def _lengths(squares: Array) -> Array:
+    return np.asarray(np.sqrt(squares), np.float32)
+
+
+def _updated(base: Stored, update: Update, *, inputs_first: bool) -> Stored:
+    tensor = base.tensor(update.name)
+
+    def factors() -> Factors:
+        left, right = update.fitted(
+            base.shape[::-1] if inputs_first else base.shape, inputs_first=inputs_first
+        )
+        return (right.T, left.T) if inputs_first else (left, right)
+
+    factors()
+    summed, by_column = partial(_sum, base, factors), update.by_input != inputs_first
+    if (magnitudes := update.magnitudes) is None:
+        return computed(update.name, base.shape, tensor.type, summed)
+    if magnitudes.shape != (base.shape[by_column],):
+        raise InputError(f"the adapter's magnitudes for {update.name} do not fit it", WRONG_BASE)
+
+    @cache
+    def column_gains() -> Array:
+        squares = sum(np.square(summed(0, *tile), dtype=np.float64).sum(0) for tile in tensor.tiles())
+        return np.asarray(magnitudes.array() / _lengths(np.asarray(squares)))
+
+    def values(matrix: int, start: int, stop: int) -> Array:
+        x = summed(matrix, start, stop)
+        if by_column:
+            return np.asarray(x * column_gains())
+        gains = magnitudes.array()[start:stop] / _lengths(np.square(x, dtype=np.float64).sum(1))
+        return np.asarray(x * gains[:, None])
+
+    return computed(update.name, base.shape, tensor.type, values)
+
+
+def _replaced(name: str, base: Stored, new: Stored) -> Stored:
+    """In the type of the base's, since trainers keep what they train in float32."""
+    type = base.tensor(name).type
+    if new.dtype not in FLOATS or not new.shape or 0 in new.shape:
+        raise InputError(f"the adapter has {name} as {new.dtype} {list(new.shape)}", "Save it again.")
+    height = (1, *new.shape)[-2]
+    return computed(
+        name, new.shape, type, lambda index, a, b: new.rows(index * height + a, index * height + b)
+    )
+
+
+def _shifted(name: str, base: Stored, shift: Floats) -> Stored:
+    if shift.shape != base.shape:
+        raise InputError(f"the adapter's shift of {name} does not fit it", WRONG_BASE)
+    return computed(name, base.shape, base.tensor(name).type, lambda *tile: base.rows(0, 1) + shift)
+
+
+def merge_by_name(
+    adapter: Adapter, family: Family, config: Config, stored: Mapping[str, Stored]
+) -> tuple[dict[str, Stored], dict[str, Update]]:
+    """The merged tensors, and the updates that the checkpoint has under other names or in another layout."""
+    merged, names = dict(stored), {short_name(name): name for name in stored}
+    embedding, head = ends = end_names(family, config, names)
+    adapter = adapter.renamed(dict(zip(end_names(family, config, adapter.names), ends, strict=True)))
+    tied = config.flag("tie_word_embeddings") and family.stream.head != "none"
+    tied = tied and head not in names and embedding in names
+
+    if embedding in adapter.saved and embedding in names:
+        merged[names[embedding]] = _replaced(embedding, stored[names[embedding]], adapter.saved[embedding])
+    changed = adapter.names
+    if tied and (head in changed or (embedding in changed and not adapter.tied)):  # they were trained apart
+        merged[head], names[head] = merged[names[embedding]], head
+    whole = adapter.saved | adapter.trained
+    if unmet := {name: x for name, x in (whole | adapter.shifts).items() if name not in names}:
+        raise adapter.unmet(unmet)
+    for short, new in whole.items():
+        merged[names[short]] = _replaced(short, merged[names[short]], new)
+    for short, shift in adapter.shifts.items():
+        merged[names[short]] = _shifted(short, merged[names[short]], shift())
+
+    turned = tuple(
+        f".{rule.rule.module}.weight"
+        for rule in family.tensors.values()
+        if isinstance(rule, Transposed) and isinstance(rule.rule, Source)
+    )
+    rest = {}
+    for short, update in adapter.updates.items():
+        if short in names and not update.flipped:
+            merged[names[short]] = _updated(merged[names[short]], update, inputs_first=short.endswith(turned))
+        else:
+            rest[short] = update
+    return merged, rest
+
+
+def merge_by_rule(
+    adapter: Adapter,
+    updates: Mapping[str, Update],
+    mapper: Mapper,
+    blueprint: Blueprint,
+    tensors: dict[str, Tensor],
+) -> None:
+    """transformers stacks experts as it loads them, so their updates meet the weights in GGUF layout."""
+    tracer = Tracer({name: update for name, update in updates.items() if not update.magnitudes})
+
+    def add(name: str, factors: Callable[[], Factors | None], type: BlockType) -> Tensor:
+        base = as_stored(tensors[name])
+        return computed(name, base.shape, type, partial(_sum, base, factors)).tensor(name)
+
+    for name, rule, request in mapper.requests(blueprint):
+        if name in tensors and (factors := partial(tracer.factors, rule, request))():
+            own = tensors[name].type
+            tensors[name] = add(
+                name, factors, tensors[Role.EMBEDDING.tensor()].type if own.quantized else own
+            )
+    if unmet := {update.name: update for name, update in updates.items() if name not in tracer.met}:
+        raise adapter.unmet(unmet)

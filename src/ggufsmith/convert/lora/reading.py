@@ -1,0 +1,34 @@
+"""Finds an adapter's files, and the reader for them."""
+
+from pathlib import Path
+
+from ggufsmith.arch.config import Config
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, read_json
+from ggufsmith.convert.hub import HubModel, fetch, label_of
+from ggufsmith.convert.lora.adapter import CONFIG, Adapter
+from ggufsmith.convert.lora.mlx import read_mlx
+from ggufsmith.convert.lora.peft import read_peft
+from ggufsmith.convert.weight_files import read_weight_file
+
+
+def read_adapter(model: Path | HubModel) -> Adapter | None:
+    """None for a model that is not an adapter."""
+    path, label = fetch(model, [CONFIG]) / CONFIG, label_of(model)
+    if not path.exists():
+        return None
+    config = Config(f"{label}/{CONFIG}", read_json(path))
+    is_mlx = not config.has("peft_type") and (config.has("lora_parameters") or config.has("fine_tune_type"))
+    names = ["adapters.safetensors"] if is_mlx else ["adapter_model.safetensors", "adapter_model.bin"]
+    weights = next((found for name in names if (found := fetch(model, [name]) / name).exists()), None)
+    if weights is None:
+        raise InputError(
+            f"{label} has {CONFIG}, but no {' or '.join(names)}",
+            f"{DOWNLOAD_AGAIN} If the folder holds a merged model, remove {CONFIG}.",
+        )
+    adapter = (read_mlx if is_mlx else read_peft)(label, config, read_weight_file(weights))
+    if not adapter.updates:
+        raise InputError(
+            f"{weights} holds no LoRA tensors", "Save the adapter again, with its shards gathered."
+        )
+    return adapter
