@@ -62,7 +62,17 @@ def index(shard):
         (config(model_type="rwkv", architectures=["RwkvForCausalLM"]), "unsupported family: RwkvForCausalLM"),
         (config(hidden_act="gelu"), "hidden_act = 'gelu'"),
         (config(rope_parameters={"rope_type": "dynamic", "factor": 2}), "rope_type = 'dynamic'"),
-        (config(quantization_config={"quant_method": "gptq"}), "already quantized, by gptq"),
+        (config(quantization_config={"quant_method": "hqq"}), "already quantized, by hqq"),
+        (config(quantization={"group_size": 64, "bits": 4}), "already quantized, by MLX"),
+        (config(quantization_config={"quant_method": "gptq", "bits": 3}), "bits = 3"),
+        (config(quantization_config={"quant_method": "gptq", "checkpoint_format": "marlin"}), "'marlin'"),
+        (config(quantization_config={"quant_method": "awq", "version": "gemv"}), "version = 'gemv'"),
+        (
+            config(
+                quantization_config={"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+            ),
+            "nvfp4",
+        ),
         (
             lambda folder: edit_weights(folder, lambda x: x.update({UP: x[UP].to(torch.int8)})),
             f"{UP} is stored as I8",

@@ -65,6 +65,7 @@ converting = _all(
     click.option(
         "-o", "--output", metavar="OUT", help="A file or folder. Default: <Model>-<TYPE>.gguf here."
     ),
+    click.option("--base", metavar="MODEL", help="For an adapter. Default: the base that it names."),
     click.option("--split-rule", metavar="NAME", help="llama.cpp's word-split rule, if not recognised."),
     _flag("--pad-embeddings", "Add rows for tokens that have none."),
     click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
@@ -79,7 +80,7 @@ converting = _all(
 def commands() -> None:
     """Turn a Hugging Face model into a quantized GGUF file, and measure what was lost.
 
-    MODEL is a Hugging Face id, a checkpoint's folder, or a GGUF file.
+    MODEL is a Hugging Face id, a checkpoint's or adapter's folder, or a GGUF file.
     """
 
 
@@ -134,6 +135,7 @@ def quantize(as_json: bool, **options: Any) -> None:
 @commands.command()
 @model
 @_choice("--type", ["auto", "f32", "f16", "bf16", "q8_0"], "auto keeps the checkpoint's own.")
+@_flag("--adapter-only", "Write a LoRA adapter for llama.cpp's --lora, and do not merge it.")
 @_all(converting, threads, common)
 def convert(as_json: bool, **options: Any) -> None:
     """Write a model as a GGUF file, without calibration."""

@@ -2,14 +2,16 @@
 
 from collections import Counter
 
+from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.outputs import check_output
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.pipeline.opening import open_model, output_path
+from ggufsmith.pipeline.opening import open_adapter_alone, open_model, output_path
 from ggufsmith.pipeline.options import choose
 from ggufsmith.pipeline.writing import (
     ModelFile,
@@ -31,11 +33,28 @@ def _own_type(source: WeightSource) -> str:
     return "f16" if commonest.quantized else commonest.name
 
 
+def _model_plan(source: WeightSource, type: str) -> Plan:
+    if type == "q8_0":
+        refuse_requantizing(source, "Or use `quantize --allow-requantize`.")
+    preset = find_preset(_own_type(source) if type == "auto" else type)
+    return make_plan(source, preset, Overrides(carried=carried_tensors(source)), has_imatrix=False)
+
+
+def _adapter_plan(source: WeightSource, type: str) -> Plan:
+    if type == "q8_0":
+        raise OptionError("an adapter's rows are too short for q8_0", "Use f16, bf16 or f32.")
+    preset = find_preset("f32" if type == "auto" else type)
+    choices = {name: Choice(tensor.shape, preset.base, "adapter") for name, tensor in source.tensors.items()}
+    return Plan(preset.name, preset.file_type, choices)
+
+
 def convert_model(
     model: StrPath,
     output: StrPath | None = None,
     *,
     type: str = "auto",
+    base: StrPath | None = None,
+    adapter_only: bool = False,
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
@@ -43,16 +62,22 @@ def convert_model(
     threads: int | None = None,
     force: bool = False,
 ) -> ModelFile:
-    """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in."""
+    """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in.
+
+    An adapter is merged into `base` or the base that it names or, with `adapter_only`, written as a GGUF
+    adapter.
+    """
     type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
     threads = thread_count(threads)
-    source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp)
-    if type == "q8_0":
-        refuse_requantizing(source, "Or use `quantize --allow-requantize`.")
-    preset = find_preset(_own_type(source) if type == "auto" else type)
-    plan = make_plan(source, preset, Overrides(carried=carried_tensors(source)), has_imatrix=False)
+    if adapter_only:
+        source = open_adapter_alone(model, revision, base)
+        plan = _adapter_plan(source, type)
+    else:
+        repairs = Repairs(split_rule, pad_embeddings)
+        source = open_model(model, revision, repairs, mtp=mtp, base=base, wide=type != "auto")
+        plan = _model_plan(source, type)
     layout = file_layout(source, plan)
-    path = output_path(output, model, preset.name)
+    path = output_path(output, model, "LoRA-" * adapter_only + plan.preset)
     check_output(path, source.files, force=force, size=layout.size)
     write_model(path, source, plan, layout, {}, Encoder(threads))
     return describe(path, plan, layout, written=True)

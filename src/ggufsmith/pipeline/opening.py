@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a GGUF file, a checkpoint's folder or a model on the Hub."""
+"""What a MODEL argument names: a GGUF file, or a checkpoint or adapter in a folder or on the Hub."""
 
 import os
 import re
@@ -6,10 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ggufsmith.arch.registry import FAMILIES, family_of_gguf
-from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath
-from ggufsmith.convert.checkpoint import Repairs, checkpoint_vocabulary, open_checkpoint
-from ggufsmith.convert.hub import HubModel
+from ggufsmith.base.progress import log
+from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
+from ggufsmith.convert.hub import HubModel, fetch, label_of
+from ggufsmith.convert.lora.adapter import CONFIG
+from ggufsmith.convert.lora.reading import read_adapter
+from ggufsmith.convert.weight_files import weight_paths
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix_file import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
@@ -19,6 +23,7 @@ from ggufsmith.quant.presets import PRESETS
 from ggufsmith.tokenizer.vocabulary import refuse_duplicates
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
+_GIVE_BASE = "Give the folder or Hub id of its base to `convert` or `quantize`, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(PRESETS)}|fp16|fp32)$", re.IGNORECASE)
 
 
@@ -38,16 +43,61 @@ def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
     )
 
 
+def _is_checkpoint(place: Path | HubModel) -> bool:
+    return isinstance(place, HubModel) or place.is_dir()
+
+
+def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | HubModel, Tuned | None]:
+    """The base and the adapter, or a whole model and None."""
+    if not (adapter := read_adapter(place) if _is_checkpoint(place) else None):
+        if base is not None:
+            raise OptionError(f"--base is for an adapter, and {label_of(place)} is not one", "Drop --base.")
+        return place, None
+    if base is not None:
+        found = locate(base)
+    elif isinstance(place, Path) and (place / "config.json").exists() and weight_paths(place):
+        log.warning(f"{place} holds both a model and an adapter; as in transformers, the two are merged")
+        found = place
+    elif not adapter.base:
+        raise InputError(f"{adapter.label} is an adapter that names no base", _GIVE_BASE)
+    else:
+        try:
+            fetch(found := locate(adapter.base, adapter.revision), ["config.json"])
+        except InputError as error:
+            raise InputError(
+                f"the base of the adapter {adapter.label}: {error}", f"{_GIVE_BASE} {error.hint}"
+            ) from error
+    if not _is_checkpoint(found):
+        raise OptionError(f"the base {found} is a file, and not a checkpoint", _GIVE_BASE)
+    if found != place and (fetch(found, [CONFIG]) / CONFIG).exists():
+        raise UnsupportedError(f"the base {label_of(found)} is itself an adapter", _GIVE_BASE)
+    return found, Tuned(place, adapter)
+
+
 def open_model(
-    model: StrPath, revision: str | None = None, repairs: Repairs | None = None, *, mtp: bool = True
+    model: StrPath,
+    revision: str | None = None,
+    repairs: Repairs | None = None,
+    *,
+    mtp: bool = True,
+    base: StrPath | None = None,
+    wide: bool = False,
 ) -> WeightSource:
-    """Without `mtp`, any layers for multi-token prediction are dropped."""
-    place = locate(model, revision)
+    """Without `mtp`, any layers for multi-token prediction are dropped. An adapter is merged into `base`, or
+    into the one that it names. With `wide`, merged and decoded weights stay in float32."""
+    place, tuned = _with_base(locate(model, revision), base)
     if isinstance(place, HubModel) or place.is_dir():
-        source = open_checkpoint(place, repairs or Repairs())
+        source = open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
     else:
         source = _open_gguf(place)
     return source if mtp else without_prediction(source)
+
+
+def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | None) -> WeightSource:
+    place, tuned = _with_base(locate(model, revision), base)
+    if tuned is None:
+        raise OptionError(f"{label_of(place)} is not a PEFT or MLX adapter", "Drop --adapter-only.")
+    return open_adapter(place, tuned)
 
 
 def is_encoder(source: WeightSource) -> bool:
@@ -60,6 +110,10 @@ def _open_gguf(place: Path) -> WeightSource:
     if holds_imatrix(source) or not source.tensors:
         content = "an imatrix" if holds_imatrix(source) else "no tensors"
         raise InputError(f"{place} holds {content}, and is not a model", "Give the model's own file.")
+    if source.metadata.find("general.type", str) == "adapter":
+        raise InputError(
+            f"{place} holds an adapter, and is not a model", "Give the folder that it was made from."
+        )
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
     with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)
@@ -67,9 +121,9 @@ def _open_gguf(place: Path) -> WeightSource:
 
 
 def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
-    place = locate(model, revision)
+    place, tuned = _with_base(locate(model, revision), None)
     if isinstance(place, HubModel) or place.is_dir():
-        return checkpoint_vocabulary(place).to_metadata()
+        return checkpoint_vocabulary(place, tuned).to_metadata()
     return read_gguf(place).metadata
 
 

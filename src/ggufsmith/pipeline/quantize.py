@@ -107,6 +107,7 @@ def quantize_model(
     max_kld: float | None = None,
     activations: str = "int8",
     dry_run: bool = False,
+    base: StrPath | None = None,
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
@@ -144,7 +145,7 @@ def quantize_model(
     effort = _effort(effort, target, len(texts), given=imatrix is not None, without_data=without_data)
     _check_validation(validate, held_out, max_kld)
 
-    source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp)
+    source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp, base=base)
     if not allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
         target = replace(target, overrides=replace(overrides, carried=carried_tensors(source)))

@@ -1,0 +1,206 @@
+"""Quantized checkpoints, against transformers, compressed-tensors and bitsandbytes."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support.adapters import TOKENS, logits, train
+from support.checkpoints import edit_json, edit_weights
+from support.running import our_logits
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from ggufsmith import GgufsmithError, convert_model
+from ggufsmith.pipeline.opening import open_model
+
+FP8 = {"quant_method": "fp8"}
+UP = "model.layers.1.mlp.up_proj"
+
+
+def fp8(weight, block=None, key="weight_scale_inv", flat=False):
+    """transformers decodes only whole blocks, so it is given a padded matrix."""
+    *stack, rows, columns = weight.shape
+    height, width = (size or whole for size, whole in zip(block or (0, 0), (rows, columns), strict=True))
+    padded = torch.nn.functional.pad(weight, (0, -columns % width, 0, -rows % height))
+    codes = (padded * 448 / weight.abs().max()).to(torch.float8_e4m3fn)
+    scales = torch.rand(*stack, padded.shape[-2] // height, padded.shape[-1] // width) / 1000
+    decoded = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)[..., :rows, :columns]
+    parts = {"weight": codes[..., :rows, :columns], key: scales.squeeze() if flat else scales}
+    return parts | {"qscale_act" if "qscale" in key else "activation_scale": torch.ones(())}, decoded
+
+
+def compressed(format, **scheme):
+    def pack(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationScheme
+
+        theirs, (rows, columns) = QuantizationScheme(targets=["Linear"], weights=scheme), weight.shape
+        grid = {"tensor": (1,), "channel": (rows, 1), "group": (rows, columns // 32)}
+        shape = grid.get(scheme["strategy"], (rows // 64, columns // 128))
+        state = {"weight": weight, "weight_scale": (1 + torch.rand(shape)) / 2 ** (scheme["num_bits"] + 2)}
+        if not scheme.get("symmetric", True):
+            state["weight_zero_point"] = torch.randint(-4, 4, shape, dtype=torch.int8)
+        compressor = BaseCompressor.get_value_from_registry(format)
+        packed = compressor.compress(state, theirs)
+        return packed, compressor.decompress(packed, theirs)["weight"]
+
+    config = {"quant_method": "compressed-tensors", "format": format}
+    return "llama", config | {"config_groups": {"group_0": {"weights": scheme}}}, pack
+
+
+def bnb4(weight, **options):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    packed, state = functional.quantize_4bit(weight, **options)
+    parts = {f"weight.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
+    return parts | {"weight": packed}, functional.dequantize_4bit(packed, state)
+
+
+def bnb8(weight):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    codes, peaks, _ = functional.int8_vectorwise_quant(weight.half())
+    parts = {"weight": codes, "SCB": peaks, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+    return parts, functional.int8_vectorwise_dequant(codes, peaks)
+
+
+def words(codes, bits, places=None):
+    """Along each row."""
+    shifts = bits * np.array(places or range(32 // bits))
+    return torch.from_numpy(
+        (codes.numpy().reshape(len(codes), -1, len(shifts)) << shifts).sum(-1).astype("i4")
+    )
+
+
+def grouped(weight, bits, shuffled=False):
+    """Random codes, zero points, scales and groups, all with the inputs first, and what they stand for."""
+    outputs, inputs = weight.shape
+    codes, zeros = (
+        torch.randint(2**bits, (inputs, outputs)),
+        torch.randint(1, 2**bits, (inputs // 32, outputs)),
+    )
+    scales, groups = (torch.rand(zeros.shape) / 2 ** (bits + 2)).half(), torch.arange(inputs) // 32
+    groups = groups[torch.randperm(inputs)] if shuffled else groups
+    return codes, zeros, scales, groups, ((codes - zeros[groups]) * scales[groups].float()).T
+
+
+def gptq(weight, bits=4, shuffled=True, version=1):
+    codes, zeros, scales, groups, decoded = grouped(weight, bits, shuffled)
+    parts = {
+        "qweight": words(codes.T, bits).T,
+        "qzeros": words(zeros - int(version == 1), bits),
+        "scales": scales,
+    }
+    return parts | {"bias": torch.zeros(len(weight))} | ({"g_idx": groups.int()} if shuffled else {}), decoded
+
+
+def awq(weight):
+    codes, zeros, scales, _, decoded = grouped(weight, 4)
+    places = [0, 4, 1, 5, 2, 6, 3, 7]
+    return {"qweight": words(codes, 4, places), "qzeros": words(zeros, 4, places), "scales": scales}, decoded
+
+
+GPTQ, BNB = {"quant_method": "gptq", "group_size": 32}, {"quant_method": "bitsandbytes"}
+GROUPS = {"strategy": "group", "group_size": 32}
+CASES = {
+    "fp8 blocks": ("llama", FP8, partial(fp8, block=(128, 128))),
+    "fp8 ragged": ("odd", FP8 | {"weight_block_size": [32, 64]}, partial(fp8, block=(32, 64))),
+    "fp8 tensor": ("odd", FP8 | {"weight_block_size": None}, partial(fp8, flat=True)),
+    "fp8 mistral": ("odd", FP8, partial(fp8, key="qscale_weight", flat=True)),
+    "fp8 rows": ("odd", {"quant_method": "fbgemm_fp8"}, partial(fp8, block=(1, 0), key="weight_scale")),
+    "fp8 experts": ("qwen3moe", FP8, partial(fp8, block=(128, 128))),
+    "fp8 stacked": ("gpt-oss", FP8, partial(fp8, block=(128, 128))),
+    "float8 rows": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+    "float8 blocks": compressed(
+        "float-quantized", num_bits=8, type="float", strategy="block", block_structure=[64, 128]
+    ),
+    "int8 tensor": compressed("int-quantized", num_bits=8, strategy="tensor", symmetric=False),
+    "pack 4": compressed("pack-quantized", num_bits=4, **GROUPS),
+    "pack 4 zeros": compressed("pack-quantized", num_bits=4, symmetric=False, **GROUPS),
+    "pack 8": compressed("pack-quantized", num_bits=8, strategy="channel", symmetric=False),
+    "gptq 4": ("llama", GPTQ | {"desc_act": True}, gptq),
+    "gptq 8": ("llama", GPTQ | {"bits": 8}, partial(gptq, bits=8, shuffled=False)),
+    "gptq 2": ("llama", GPTQ | {"bits": 2}, partial(gptq, bits=2)),
+    "gptq v2": ("llama", GPTQ | {"checkpoint_format": "gptq_v2"}, partial(gptq, version=2)),
+    "awq": ("llama", {"quant_method": "awq", "version": "gemm"}, awq),
+    "nf4 nested": ("odd", BNB, partial(bnb4, quant_type="nf4", compress_statistics=True)),
+    "fp4 as floats": ("llama", BNB, partial(bnb4, quant_type="fp4", quant_storage=torch.bfloat16)),
+    "llm.int8": ("odd", BNB, bnb8),
+}
+
+
+@pytest.fixture
+def folders(editable):
+    def build(case, dtype=torch.float32):
+        name, config, pack = CASES[case]
+        torch.manual_seed(0)
+        packed, decoded = editable(name), {}
+        plain = shutil.copytree(packed, packed.with_name("plain"))
+
+        def change(tensors):
+            for name in list(tensors):
+                if name.endswith(("_proj.weight", "_proj")):
+                    parts, weight = pack(tensors.pop(name))
+                    decoded[name] = weight.float().contiguous()
+                    for key, part in parts.items():
+                        bare = name + (key.removeprefix("weight") if "weight" in key else f"_{key}")
+                        tensors[name[:-6] + key if name.endswith("weight") else bare] = part.contiguous()
+                else:
+                    tensors[name] = decoded[name] = tensors[name].to(dtype)
+
+        edit_weights(packed, change)
+        edit_json(packed / "config.json", {"quantization_config": config})
+        edit_weights(
+            plain, lambda tensors: tensors.update({name: x.to(dtype) for name, x in decoded.items()})
+        )
+        return packed, plain
+
+    return build
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_packed_checkpoint_gives_the_weights_that_it_stands_for(folders, case, caplog):
+    ours, theirs = (open_model(folder).tensors for folder in folders(case))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        cut = min(13, tensor.rows - 1)
+        found = (
+            np.concatenate([tensor.read(0, cut), tensor.read(cut, tensor.rows)]) if cut else tensor.read_all()
+        )
+        np.testing.assert_allclose(
+            found.view("f4"), theirs[name].read_all().view("f4"), rtol=3e-7, err_msg=name
+        )
+    narrow = case.startswith(("pack 4", "gptq 4", "gptq 2", "gptq v2", "awq", "nf4", "fp4"))
+    assert ("that loss stays in the result" in caplog.text) == narrow
+
+
+def test_an_adapter_is_merged_into_a_packed_base(folders, out, tmp_path):
+    packed, plain = folders("awq")
+    expected = logits(train(plain, tmp_path / "adapter"))
+    convert_model(tmp_path / "adapter", out, base=packed)
+    torch.testing.assert_close(our_logits(out, TOKENS), expected, atol=1e-4, rtol=0)
+
+
+def test_decoded_weights_take_the_type_of_the_others(folders, tmp_path):
+    packed, plain = (
+        convert_model(x, tmp_path / f"{x.name}.gguf") for x in folders("fp8 blocks", torch.bfloat16)
+    )
+    assert packed.preset == "BF16"
+    assert packed.path.read_bytes() == plain.path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("case", "damage", "message"),
+    [
+        ("fp8 blocks", lambda x: x.pop(f"{UP}.weight_scale_inv"), f"lacks the tensor {UP}.weight_scale"),
+        ("fp8 blocks", lambda x: x.update({f"{UP}.weight_scale_inv": torch.ones(8, 4)}), r"is F32 \[8, 4\]"),
+        ("fp8 blocks", lambda x: x[f"{UP}.weight"].view(torch.uint8)[3, 3].fill_(127), f"{UP}.weight .* NaN"),
+        ("gptq 4", lambda x: x.pop(f"{UP}.g_idx"), f"lacks the tensor {UP}.g_idx"),
+        ("gptq 4", lambda x: x[f"{UP}.g_idx"][0].fill_(-1), "groups that have no scale"),
+        ("gptq 4", lambda x: x[f"{UP}.bias"][0].fill_(1), f"does not use: {UP}.bias"),
+    ],
+)
+def test_a_damaged_one_is_refused(folders, out, case, damage, message):
+    edit_weights(packed := folders(case)[0], damage)
+    with pytest.raises(GgufsmithError, match=message):
+        convert_model(packed, out)
+    assert not list(out.parent.iterdir())
