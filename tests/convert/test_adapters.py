@@ -55,11 +55,11 @@ def adapter(trained, folder):
         ("llama", {"modules_to_save": ["lm_head", "input_layernorm"], "use_rslora": True, **PATTERNS}),
         ("llama", {"use_dora": True, **ENDS}),
         ("llama2-linear", {"bias": "all"}),
-        ("llama2-linear", {"lora_bias": True}),
+        full("llama2-linear", {"lora_bias": True}),
         ("llama3", {"modules_to_save": ["lm_head"]}),
         ("gpt2", {"fan_in_fan_out": True, "use_dora": True}),
         ("mixtral", EXPERTS | {"target_parameters": [*STACKED[::-1], "gate.weight"]}),
-        ("gpt-oss", EXPERTS | {"rank_pattern": {"experts.down_proj": 2}}),
+        full("gpt-oss", EXPERTS | {"rank_pattern": {"experts.down_proj": 2}}),
         full("qwen3moe", {}),
         full("gptneox", {"modules_to_save": ["lm_head"]}),
         *(full(name, EXPERTS) for name in ("granitemoe", "gemma4-moe", "lfm2moe", "qwen35moe")),
@@ -87,7 +87,7 @@ def test_a_tied_head_is_as_it_was_in_training(checkpoint, folder, options):
     assert_gives(folder, expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "llama3"])
+@pytest.mark.parametrize("name", [full("llama"), "llama3"])
 def test_a_resized_embedding_comes_with_its_tokenizer(checkpoint, folder, tmp_path, name):
     model, tokenizer = load(checkpoint(name)), transformers.AutoTokenizer.from_pretrained(checkpoint(name))
     tokenizer.add_tokens(["<brand new>"])
@@ -99,6 +99,7 @@ def test_a_resized_embedding_comes_with_its_tokenizer(checkpoint, folder, tmp_pa
     assert tokenize_file(folder, tmp_path / "text")[-1] == len(tokenizer) - 1
 
 
+@pytest.mark.full
 def test_a_multimodal_adapter_gives_its_text_model(editable, folder):
     base = editable("gemma3")
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -187,7 +188,7 @@ def renamed(old, new):
     return change
 
 
-@pytest.mark.parametrize("adapter_only", [False, True])
+@pytest.mark.parametrize("adapter_only", [False, full(True)])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -231,8 +232,8 @@ def test_the_options_must_suit_the_model(adapter, checkpoint, gguf_of, out):
     ("name", "options"),
     [
         ("llama", {"target_modules": ".*(_proj|embed_tokens|lm_head)", "use_rslora": True, **PATTERNS}),
-        ("qwen35", {}),
-        ("gpt-oss", EXPERTS),
+        full("qwen35", {}),
+        full("gpt-oss", EXPERTS),
         full("mixtral", EXPERTS),
         full("lfm2moe", EXPERTS),
         *(full(name, {}) for name in ("gpt2", "gemma2", "gptneox", "qwen3next", "falcon-40b")),
@@ -255,7 +256,7 @@ def test_llama_cpp_applies_a_gguf_adapter(checkpoint, gguf_of, folder, out, llam
         ("llama", {"modules_to_save": ["lm_head"]}, "whole tensors.*lm_head.weight"),
         ("llama3", ENDS, "ties its head"),
         ("deepseek3", {"target_modules": ["kv_b_proj"]}, "does not apply .*kv_b_proj"),
-        ("glm4moe", {"target_modules": ["o_proj"]}, "does not apply .*o_proj"),
+        full("glm4moe", {"target_modules": ["o_proj"]}, "does not apply .*o_proj"),
     ],
 )
 def test_what_a_gguf_adapter_cannot_do_is_refused(checkpoint, folder, out, name, options, message):

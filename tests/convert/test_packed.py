@@ -126,6 +126,7 @@ CASES = {
     "fp4 as floats": ("llama", BNB, partial(bnb4, quant_type="fp4", quant_storage=torch.bfloat16)),
     "llm.int8": ("odd", BNB, bnb8),
 }
+COVERING = "fp8 ragged", "fp8 mistral", "pack 4 zeros", "gptq 4", "awq", "nf4 nested", "llm.int8"
 
 
 @pytest.fixture
@@ -157,7 +158,9 @@ def folders(editable):
     return build
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [x if x in COVERING else pytest.param(x, marks=pytest.mark.full) for x in CASES]
+)
 def test_a_packed_checkpoint_gives_the_weights_that_it_stands_for(folders, case, caplog):
     ours, theirs = (open_model(folder).tensors for folder in folders(case))
     assert ours.keys() == theirs.keys()
