@@ -66,7 +66,9 @@ def adapter(trained, folder):
     ],
     ids=str,
 )
-def test_a_merge_is_pefts(checkpoint, folder, name, options):
+def test_a_merge_is_pefts(checkpoint, folder, name, options, monkeypatch):
+    gelu = torch.nn.functional.gelu  # llama.cpp has only the tanh form, and so do we
+    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, approximate=None: gelu(x, approximate="tanh"))
     model = train(checkpoint(name), folder, **options)
     assert_gives(folder, logits(model.merge_and_unload()))
 
