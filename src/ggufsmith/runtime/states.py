@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from io import BufferedRandom
 
 import torch
 from torch import Tensor
@@ -14,15 +14,15 @@ from ggufsmith.kernels.ops import Ops
 
 
 class States:
-    """Keeps an eighth of `memory` on a GPU that has room for it, as much on the host, and the rest in a
-    nameless file in the cache. A batch may be replaced."""
+    """Keeps an eighth of `memory` on a GPU that has room for it, one of its `parts` on the host, and the
+    rest in a nameless file in the cache. A batch may be replaced."""
 
-    def __init__(self, ops: Ops, memory: int) -> None:
-        self._ops, self._room = ops, memory // 8
+    def __init__(self, ops: Ops, memory: int, parts: int = 8) -> None:
+        self._ops, self._room = ops, memory // parts
         self._device_room = min(memory, ops.free_memory() or 0) // 8
         self._on_device = 0
         self._batches: list[Tensor | tuple[int, torch.Size]] = []
-        self._file: IO[bytes] | None = None
+        self._file: BufferedRandom | None = None
         self._end = 0
 
     def __len__(self) -> int:
@@ -36,7 +36,7 @@ class States:
             self._file.close()
 
     @contextmanager
-    def _spill(self, offset: int) -> Iterator[IO[bytes]]:
+    def _spill(self, offset: int) -> Iterator[BufferedRandom]:
         folder = cache_folder("states")
         with writing(folder):
             self._file = self._file or tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -73,6 +73,7 @@ class States:
         place = self._batches[index]
         if isinstance(place, Tensor):
             return self._ops.place(place)
+        x = torch.empty(place[1])
         with self._spill(place[0]) as file:
-            data = bytearray(file.read(4 * place[1].numel()))
-        return self._ops.place(torch.frombuffer(data, dtype=torch.float32).view(place[1]))
+            file.readinto(x.numpy().data)
+        return self._ops.place(x)

@@ -1,7 +1,12 @@
 """Runs chunks of text through a model with the layers outside and the batches inside, so that one
 layer's weights are in memory at a time and each is read once."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
@@ -11,6 +16,7 @@ from ggufsmith.runtime.span import Span
 from ggufsmith.runtime.states import States
 
 _BATCH_TOKENS = 1024
+_MEMORY_PARTS = 32  # the states get one: a sweep reads them once a layer, so spilling costs it little
 
 
 def batches(chunks: Tensor) -> list[Span]:
@@ -18,9 +24,22 @@ def batches(chunks: Tensor) -> list[Span]:
     return [Span.whole(tokens) for tokens in torch.split(chunks, max(1, _BATCH_TOKENS // chunks.shape[1]))]
 
 
-def sweep(model: Model, chunks: Tensor, memory: int, title: str, observer: Observer | None = None) -> States:
+def uneven_batches(texts: Sequence[NDArray[np.int64]]) -> tuple[list[Span], list[list[int]]]:
+    """Batches of texts that are equally long, so that none is padded, and which texts each holds."""
+    spans, members = [], []
+    for length, alike in groupby(np.argsort([*map(len, texts)], kind="stable"), lambda i: len(texts[i])):
+        for indices in torch.split(torch.tensor(list(alike)), max(1, _BATCH_TOKENS // length)):
+            members.append(indices.tolist())
+            spans.append(Span.whole(torch.from_numpy(np.stack([texts[i] for i in members[-1]]))))
+    return spans, members
+
+
+def sweep(
+    model: Model, chunks: Tensor | list[Span], memory: int, title: str, observer: Observer | None = None
+) -> States:
     """The normed last states of each batch, as [tokens, hidden]. Every chunk starts with an empty cache."""
-    states, spans = States(model.ops, memory), batches(chunks)
+    states = States(model.ops, memory, _MEMORY_PARTS)
+    spans = batches(chunks) if isinstance(chunks, Tensor) else chunks
     for span in spans:
         states.append(model.embed(span))
     with progress(title, model.settings.layers * len(states)) as advance:
