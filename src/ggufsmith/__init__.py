@@ -6,9 +6,10 @@ The names in `__all__` are the public API. All else may change between releases.
 from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.progress import show_progress
 from ggufsmith.kernels.checks import Check
-from ggufsmith.measure.score import Score
+from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.pipeline.convert import convert_model
 from ggufsmith.pipeline.doctor import Backend, Diagnosis, check_backends
+from ggufsmith.pipeline.embed import Embeddings, embed_texts
 from ggufsmith.pipeline.imatrix import ImatrixFile, compute_imatrix
 from ggufsmith.pipeline.inspect import Inspection, StoredTensor, inspect_model
 from ggufsmith.pipeline.perplexity import measure_perplexity
@@ -20,6 +21,7 @@ __all__ = [
     "Backend",
     "Check",
     "Diagnosis",
+    "Embeddings",
     "GgufsmithError",
     "ImatrixFile",
     "InputError",
@@ -29,11 +31,13 @@ __all__ = [
     "OutputError",
     "PlannedTensor",
     "Score",
+    "Similarity",
     "StoredTensor",
     "UnsupportedError",
     "check_backends",
     "compute_imatrix",
     "convert_model",
+    "embed_texts",
     "inspect_model",
     "measure_perplexity",
     "quantize_model",

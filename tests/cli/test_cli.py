@@ -19,6 +19,7 @@ FUNCTIONS = {
     "convert": ggufsmith.convert_model,
     "imatrix": ggufsmith.compute_imatrix,
     "perplexity": ggufsmith.measure_perplexity,
+    "embed": ggufsmith.embed_texts,
     "tokenize": ggufsmith.tokenize_file,
     "inspect": ggufsmith.inspect_model,
 }

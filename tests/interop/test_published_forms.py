@@ -236,10 +236,13 @@ def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text,
     (folder := editable("bert")).joinpath("1_Pooling").mkdir()
     flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "include_prompt": True}
     (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
-    with pytest.raises(ggufsmith.OptionError, match="cannot write a text"):
-        ggufsmith.quantize_model(folder, out)
-    assert ggufsmith.quantize_model(folder, out, calibration=text, chunks=1).validation is None
-    assert "not validated" in caplog.text
+    with pytest.raises(ggufsmith.OptionError, match="an encoder makes none"):
+        ggufsmith.quantize_model(folder, out, max_kld=1)
+    file = ggufsmith.quantize_model(folder, out, chunks=1)
+    assert "built-in model-written prompts serve for its calibration and validation" in caplog.text
+    assert file.validation is None
+    assert 0.9 < file.similarity.worst < file.similarity.mean < 1
+    assert ggufsmith.embed_texts(out, "a text").pooling == "cls"
     assert open_model(out).metadata["bert.pooling_type"].data == 2
     with pytest.raises(ggufsmith.OptionError, match="predicts no tokens"):
         ggufsmith.measure_perplexity(out, text)

@@ -7,8 +7,10 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
+from ggufsmith.measure.sentences import POOLINGS
 from ggufsmith.pipeline.convert import convert_model
 from ggufsmith.pipeline.doctor import check_backends
+from ggufsmith.pipeline.embed import embed_texts
 from ggufsmith.pipeline.imatrix import compute_imatrix
 from ggufsmith.pipeline.inspect import inspect_model
 from ggufsmith.pipeline.options import CONTEXT, DEVICES, EFFORTS
@@ -156,14 +158,34 @@ def imatrix(as_json: bool, **options: Any) -> None:
 
 @commands.command()
 @model
-@click.option("-f", "--file", "text", required=True, metavar="TEXT", help="The text to score.")
+@click.option("-f", "--file", "text", metavar="TEXT", help="The text to score. Of chats, the replies.")
 @click.option("--chunks", type=int, metavar="N", help="Default: the whole text.")
 @click.option("--reference", metavar="MODEL", help="Also measure KL divergence from this model.")
+@click.option("--kl-divergence-base", metavar="FILE", help="Write llama-perplexity's file of probabilities.")
+@_flag("--kl-divergence", "Read that file instead, in place of a text and a reference.")
 @_choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
-@_all(context, activations, running, common)
+@_all(context, force, activations, running, common)
 def perplexity(as_json: bool, **options: Any) -> None:
     """Measure perplexity as llama.cpp does."""
     _show(measure_perplexity(**options), as_json, printing.score_text)
+
+
+@commands.command()
+@model
+@click.option("-p", "--prompt", "texts", multiple=True, metavar="TEXT", help="A text. May be repeated.")
+@click.option("-f", "--file", metavar="FILE", help="A text on each line, or a .jsonl.")
+@click.option(
+    "--pooling",
+    type=click.Choice(POOLINGS, case_sensitive=False),
+    help="Default: the file's, else mean for an encoder and last for a decoder.",
+)
+@click.option("--normalize/--no-normalize", default=True, help="Scale each embedding to length 1.")
+@click.option("--context", type=int, metavar="N", help="Cut each text to this many tokens.")
+@click.option("--reference", metavar="MODEL", help="Also measure cosine similarity to this model.")
+@_all(activations, running, common)
+def embed(as_json: bool, **options: Any) -> None:
+    """Print an embedding of each text."""
+    _show(embed_texts(**options), as_json, printing.embeddings_text)
 
 
 @commands.command()

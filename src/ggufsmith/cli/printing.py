@@ -7,10 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from ggufsmith.base.sizes import format_size
 from ggufsmith.kernels.checks import Check
-from ggufsmith.measure.score import Score
+from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.pipeline.doctor import Diagnosis
+from ggufsmith.pipeline.embed import Embeddings
 from ggufsmith.pipeline.imatrix import ImatrixFile
 from ggufsmith.pipeline.inspect import Inspection, StoredTensor
 from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
@@ -29,6 +32,8 @@ def as_json(result: Any) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items() if item is not None}
+        if isinstance(value, np.ndarray):
+            return value.tolist()
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -53,17 +58,49 @@ def _type_counts(tensors: Iterable[PlannedTensor | StoredTensor]) -> str:
 
 
 def _score_rows(score: Score, text: str | None = None) -> Rows:
-    original = "" if score.reference_ppl is None else f" (original {score.reference_ppl:.4f})"
+    original = ""
+    if score.reference_ppl is not None:
+        original = f" (original {score.reference_ppl:.4f} ± {score.reference_ppl_error:.4f})"
     yield "perplexity", f"{score.ppl:.4f} ± {score.ppl_error:.4f}{original}"
     if score.kld is not None:
         yield "KL divergence", f"{score.kld:.6f} ± {score.kld_error:.6f}"
-        yield "same top token", f"{score.same_top:.1%}"
+        yield "same top token", f"{score.same_top:.1%} ± {score.same_top_error:.1%}"
     tokens = f"{score.tokens:,} tokens{f' of {text}' if text else ''}"
     yield "measured on", f"{tokens}, {score.activations} activations, {score.device}"
 
 
 def score_text(score: Score) -> str:
-    return _table(_score_rows(score))
+    *rows, measured = _score_rows(score)
+    if not (score.kld_percentiles and score.delta_p_percentiles):
+        return _table([*rows, measured])
+    rows += [
+        ("Δp", f"{score.delta_p:.3%} ± {score.delta_p_error:.3%}"),
+        ("RMS Δp", f"{score.delta_p_rms:.3%} ± {score.delta_p_rms_error:.3%}"),
+        ("perplexity ratio", f"{score.ppl_ratio:.6f} ± {score.ppl_ratio_error:.6f}"),
+        ("log of the ratio", f"{score.log_ppl_ratio:.6f} ± {score.log_ppl_ratio_error:.6f}"),
+        ("difference", f"{score.ppl_difference:.6f} ± {score.ppl_difference_error:.6f}"),
+    ]
+    if score.correlation is not None:
+        rows.append(("loss correlation", f"{score.correlation:.2%}"))
+    percentiles = [
+        (key, f"{kld:13.6f}", f"{score.delta_p_percentiles[key]:9.3%}")
+        for key, kld in reversed(score.kld_percentiles.items())
+    ]
+    heading = "percentile", "KL divergence", f"{'Δp':>9}"
+    return _table([*rows, measured]) + "\n\n" + _table([heading, *percentiles])
+
+
+def _similarity_rows(found: Similarity, text: str | None = None) -> Rows:
+    yield "cosine similarity", f"{found.mean:.6f} (worst {found.worst:.6f}, text {found.worst_index + 1})"
+    texts = f"{found.texts:,} texts{f' of {text}' if text else ''}"
+    yield "measured on", f"{texts}, {found.activations} activations, {found.device}"
+
+
+def embeddings_text(result: Embeddings) -> str:
+    """A line for each text, or with a reference, only how alike they are."""
+    if result.similarity:
+        return _table([("pooling", result.pooling), *_similarity_rows(result.similarity)])
+    return "\n".join(" ".join(f"{value:.7g}" for value in row.tolist()) for row in result.embeddings)
 
 
 def model_file_text(file: ModelFile) -> str:
@@ -79,6 +116,8 @@ def model_file_text(file: ModelFile) -> str:
         rows.append(("calibration", file.calibration))
     if file.validation:
         rows += _score_rows(file.validation, file.validation_text)
+    if file.similarity:
+        rows += _similarity_rows(file.similarity, file.validation_text)
     if file.written:
         return _table(rows)
     plan = [[*_tensor_cells(tensor), tensor.reason] for tensor in file.tensors]

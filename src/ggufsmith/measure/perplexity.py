@@ -1,20 +1,28 @@
-"""Perplexity and KL divergence by llama.cpp's method: only the second half of each chunk is scored."""
+"""Perplexity and KL divergence. It keeps the models' last states, and reads their heads in slices."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
+from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.measure.corpus import Chunks
+from ggufsmith.measure.passages import Passage
 from ggufsmith.measure.score import Score
+from ggufsmith.measure.statistics import summarize
+from ggufsmith.runtime.basics import Span
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
-from ggufsmith.runtime.sweep import batches, sweep
+from ggufsmith.runtime.sweep import sweep, uneven_batches
 
 _HEAD_ROWS = 2048
 _GPU_HEAD_ROWS = 16384
+_ROUND = 1 << 15  # positions that are scored on one reading of the heads
+_MOST_LOGITS = 1 << 26  # in a round that a base file takes part in
 
 
 class _Softmax:
@@ -50,58 +58,126 @@ class _Softmax:
     def losses(self) -> Tensor:
         return self.log_total() - self.target_logit
 
+    def divergences(self, other: "_Softmax") -> Tensor:
+        """The sum of p (ln p - ln q), where `values` were these logits less the other's."""
+        return self.weighted / self.total - self.log_total() + other.log_total()
 
-def _scored_states(model: Model, tokens: Tensor, memory: int, title: str) -> States:
-    states, context = sweep(model, tokens, memory, title), tokens.shape[1]
-    for index in range(len(states)):
-        x = states[index]
-        states[index] = x.view(-1, context, x.shape[1])[:, context // 2 : -1].flatten(0, 1).clone()
+
+class _Recorded:
+    """The same for a base file's probabilities. As in llama.cpp, the rarest are left out of the sum."""
+
+    def __init__(self, targets: Tensor, file: LogitsFile, first: int) -> None:
+        self.targets, self.records = targets, file.read(first, len(targets))
+        self.top_token = torch.tensor([codes.argmax() for codes in self.records["codes"]])
+        self.total, self.weighted = torch.zeros(2, len(targets), dtype=torch.float64)
+
+    def add(self, start: int, others: Tensor) -> None:
+        logs = torch.from_numpy(LogitsFile.log_probs(self.records, start, start + others.shape[1])).double()
+        shares = logs.exp().mul_(logs > -DEPTH)
+        self.total += shares.sum(1)
+        self.weighted += shares.mul_(logs.sub_(others.cpu())).sum(1)
+
+    def losses(self) -> Tensor:
+        codes = self.records["codes"][np.arange(len(self.targets)), self.targets.numpy()]
+        return torch.from_numpy(self.records["floor"] + self.records["step"] * codes).neg()
+
+    def divergences(self, other: _Softmax) -> Tensor:
+        return self.weighted + self.total * other.log_total()
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some `rows` of a batch's scored positions, which are the `places` among all."""
+
+    batch: int
+    rows: slice
+    places: slice
+
+
+def _rounds(counts: Sequence[int], most: int) -> Iterator[list[_Part]]:
+    parts: list[_Part] = []
+    done = 0
+    for batch, count in enumerate(counts):
+        for start in range(0, count, most):
+            size = min(most, count - start)
+            if parts and done + size - parts[0].places.start > most:
+                yield parts
+                parts = []
+            parts.append(_Part(batch, slice(start, start + size), slice(done, done + size)))
+            done += size
+    yield parts
+
+
+def _scored_states(model: Model, spans: list[Span], scored: list[Tensor], memory: int, title: str) -> States:
+    states = sweep(model, spans, memory, title)
+    for index, mask in enumerate(scored):
+        states[index] = states[index][model.ops.place(mask.flatten().nonzero()[:, 0] - 1)]
     return states
 
 
-def _mean_and_error(values: Tensor) -> tuple[float, float]:
-    error = math.sqrt(float(values.var(correction=0)) / max(1, len(values) - 1))
-    return float(values.mean()), error
+def _mask(passages: list[Passage]) -> Tensor:
+    mask = np.zeros((len(passages), len(passages[0].tokens)), bool)
+    for row, passage in zip(mask, passages, strict=True):
+        for run in passage.scored:
+            row[run] = True
+    return torch.from_numpy(mask)
 
 
-def _perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
+def score(
+    model: Model,
+    reference: Model | LogitsFile | None,
+    passages: Sequence[Passage],
+    memory: int,
+    activations: str,
+    save: AppendLogits | None = None,
+) -> Score:
+    """`save` is given the model's logits, a few positions at a time."""
+    live = reference if isinstance(reference, Model) else None
+    for runner in filter(None, (model, live)):
+        runner.require_head()
+    spans, members = uneven_batches([passage.tokens for passage in passages])
+    scored = [_mask([passages[index] for index in batch]) for batch in members]
+    counts = [int(mask.sum()) for mask in scored]
+    states = _scored_states(model, spans, scored, memory, "Evaluating")
+    exact_states = live and _scored_states(live, spans, scored, memory, "Running reference")
 
+    ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
+    if save or isinstance(reference, LogitsFile):
+        most = max(1, min(most, min(_MOST_LOGITS, memory // 64) // vocabulary))
+    rows = _HEAD_ROWS if ops.name == "cpu" else _GPU_HEAD_ROWS
+    figures = torch.empty(4 if reference else 1, sum(counts))
 
-def score(model: Model, reference: Model | None, chunks: Chunks, memory: int, activations: str) -> Score:
-    """Keeps both models' last states, never their logits, and reads each head once, in slices."""
-    model.require_head()
-    tokens = torch.tensor(chunks)
-    targets = [batch.tokens[:, tokens.shape[1] // 2 + 1 :].flatten() for batch in batches(tokens)]
-    states = _scored_states(model, tokens, memory, "Evaluating")
-    exact_states = reference and _scored_states(reference, tokens, memory, "Running reference")
-    ours, exact = ([_Softmax(batch, model.ops) for batch in targets] for _ in range(2))
-
-    device = model.ops.name
-    rows = _HEAD_ROWS if device == "cpu" else _GPU_HEAD_ROWS
-    exact_heads = reference and reference.head_tiles(rows)
-    with progress("Scoring", math.ceil(model.settings.vocabulary / rows) * len(targets)) as advance:
+    def score_round(parts: list[_Part]) -> None:
+        targets = [spans[part.batch].tokens[scored[part.batch]][part.rows] for part in parts]
+        ours = [_Softmax(tokens, ops) for tokens in targets]
+        exact = [
+            _Recorded(tokens, reference, part.places.start)
+            if isinstance(reference, LogitsFile)
+            else _Softmax(tokens, ops)
+            for part, tokens in zip(parts, targets, strict=True)
+        ]
+        kept = [torch.empty(len(tokens), vocabulary if save else 0) for tokens in targets]
+        exact_heads = live and live.head_tiles(rows)
         for start, head in model.head_tiles(rows):
             exact_head = exact_heads and next(exact_heads)[1]
-            for index in range(len(targets)):
-                logits = model.require_finite(head(states[index]))
-                ours[index].add(start, logits)
-                if reference and exact_head and exact_states:
-                    exact_logits = reference.require_finite(exact_head(exact_states[index]))
-                    exact[index].add(start, exact_logits, exact_logits - logits)
-                advance(1)
+            for part, q, p, whole in zip(parts, ours, exact, kept, strict=True):
+                logits = model.require_finite(head(states[part.batch][part.rows]))
+                q.add(start, logits)
+                if isinstance(p, _Recorded):
+                    p.add(start, logits)
+                elif live and exact_head and exact_states:
+                    exact_logits = live.require_finite(exact_head(exact_states[part.batch][part.rows]))
+                    p.add(start, exact_logits, exact_logits - logits)
+                if save:
+                    whole[:, start : start + rows] = logits.cpu()
+                advance(len(logits))
+        for part, q, p, whole in zip(parts, ours, exact, kept, strict=True):
+            found = [p.losses(), p.divergences(q), p.top_token == q.top_token] if reference else []
+            figures[:, part.places] = torch.stack([x.float() for x in (q.losses(), *found)])
+            if save:
+                save(whole.numpy())
 
-    loss, loss_error = _mean_and_error(torch.cat([batch.losses() for batch in ours]))
-    ppl, count = _perplexity(loss), sum(map(len, targets))
-    if reference is None:
-        return Score(ppl, ppl * loss_error, count, activations, device=device)
-    pairs = list(zip(exact, ours, strict=True))
-    # The sum of p (ln p - ln q), with each log-probability written as a logit less its log total.
-    kld, kld_error = _mean_and_error(
-        torch.cat([p.weighted / p.total - p.log_total() + q.log_total() for p, q in pairs])
-    )
-    same_top = sum(int((p.top_token == q.top_token).sum()) for p, q in pairs) / count
-    exact_ppl = _perplexity(float(torch.cat([batch.losses() for batch in exact]).mean()))
-    return Score(
-        ppl, ppl * loss_error, count, activations, max(kld, 0.0), kld_error, same_top, exact_ppl, device
-    )
+    with progress("Scoring", math.ceil(vocabulary / rows) * sum(counts)) as advance:
+        for parts in _rounds(counts, most):
+            score_round(parts)
+    return summarize(figures.numpy(), activations, ops.name)

@@ -1,12 +1,16 @@
 """The result of an evaluation. It stands apart so that reports need no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Score:
     """Errors are standard errors over the `tokens` scored. The optional figures need a reference:
-    `kld` is in nats, and `same_top` is the share of tokens where both models' likeliest agree."""
+    `kld` is in nats, and `same_top` is the share of tokens where both models' likeliest agree.
+
+    `delta_p` is the model's probability of the true token less the reference's, from -1 to 1. The ratio
+    and the difference are of the perplexities, and `correlation` is of the two models' losses. The keys
+    of the percentiles are "min", "0.1", "1", "5", "10", "25", "50", and so on to "max"."""
 
     ppl: float
     ppl_error: float
@@ -17,3 +21,31 @@ class Score:
     same_top: float | None = None
     reference_ppl: float | None = None
     device: str = "cpu"
+    same_top_error: float | None = None
+    reference_ppl_error: float | None = None
+    correlation: float | None = None
+    log_ppl_ratio: float | None = None
+    log_ppl_ratio_error: float | None = None
+    ppl_ratio: float | None = None
+    ppl_ratio_error: float | None = None
+    ppl_difference: float | None = None
+    ppl_difference_error: float | None = None
+    delta_p: float | None = None
+    delta_p_error: float | None = None
+    delta_p_rms: float | None = None
+    delta_p_rms_error: float | None = None
+    kld_percentiles: dict[str, float] | None = field(default=None, hash=False)
+    delta_p_percentiles: dict[str, float] | None = field(default=None, hash=False)
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """The cosine between a model's embedding of a text and the reference's, over that many `texts`.
+    `worst_index` counts them from 0."""
+
+    mean: float
+    worst: float
+    worst_index: int
+    texts: int
+    activations: str
+    device: str

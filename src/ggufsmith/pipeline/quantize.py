@@ -149,11 +149,8 @@ def quantize_model(
     if not allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
         target = replace(target, overrides=replace(overrides, carried=carried_tensors(source)))
-    if validate and is_encoder(source):
-        if max_kld is not None:
-            raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
-        log.warning("an encoder predicts no tokens, so its file is not validated")
-        validate = False
+    if max_kld is not None and is_encoder(source):
+        raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
     statistics = None if imatrix is None else read_imatrix(as_path(imatrix))
     plan = target.plan(source, has_imatrix=not without_data)
     calibrate = statistics is None and not without_data
@@ -218,6 +215,8 @@ def quantize_model(
         if not validate:
             return report
         log.info(f"{path} is complete; validating it")
+        if is_encoder(source):
+            return replace(report, similarity=trial.compare(path), validation_text=dataset_names(held_out)[0])
         score = trial.validate(path)
     passed = None if max_kld is None else score.kld is not None and score.kld <= max_kld
     return replace(report, validation=score, validation_text=dataset_names(held_out)[0], passed=passed)

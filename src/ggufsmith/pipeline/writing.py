@@ -14,7 +14,7 @@ from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Plan, bits_per_weight
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.measure.score import Score
+from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.quant.importance import Importance
 from ggufsmith.quant.rounding import round_tensors
 
@@ -32,7 +32,8 @@ class PlannedTensor:
 class ModelFile:
     """A GGUF that was written or, if not `written`, only planned. `size` is exact, in bytes.
     `calibration` and `validation_text` name the texts used, and `validation` is against the original.
-    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded."""
+    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
+    has a `similarity` in place of a `validation`."""
 
     path: Path
     preset: str
@@ -45,6 +46,7 @@ class ModelFile:
     validation_text: str | None = None
     effort: str | None = None
     passed: bool | None = None
+    similarity: Similarity | None = None
 
 
 def describe(path: Path, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

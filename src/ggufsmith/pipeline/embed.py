@@ -1,0 +1,104 @@
+"""The `embed` command."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggufsmith.base.errors import InputError, OptionError, require_at_least
+from ggufsmith.base.inputs import Floats, StrPath
+from ggufsmith.base.progress import log
+from ggufsmith.measure.corpus import Ids
+from ggufsmith.measure.score import Similarity
+from ggufsmith.measure.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
+from ggufsmith.pipeline.opening import as_path, is_encoder, open_model
+from ggufsmith.pipeline.options import Resources, choose
+from ggufsmith.pipeline.perplexity import require_same_tokens
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """`embeddings` has a row for each text, and `tokens` its length. `similarity` needs a reference."""
+
+    embeddings: Floats
+    pooling: str
+    tokens: tuple[int, ...]
+    activations: str
+    device: str
+    similarity: Similarity | None = None
+
+
+def _gather(given: str | Sequence[str], file: StrPath | None) -> list[str]:
+    texts = [given] if isinstance(given, str) else list(given)
+    for number, text in enumerate(texts, 1):
+        if text.encode(errors="replace").decode() != text:
+            raise InputError(f"text {number} is not UTF-8", "Give it in UTF-8, or in a file with -f.")
+    texts += [] if file is None else read_sentences(as_path(file))
+    if not texts:
+        raise OptionError("there is no text to embed", "Give texts with -p, or a file of them with -f.")
+    return texts
+
+
+def _check_lengths(texts: Sequence[Ids], most: int) -> None:
+    for number, ids in enumerate(texts, 1):
+        if not len(ids):
+            raise InputError(f"text {number} has no tokens", "Leave it out.")
+        if len(ids) > most:
+            raise InputError(
+                f"text {number} has {len(ids)} tokens, but the model takes {most}",
+                f"Split it, or cut it with --context {most}.",
+            )
+
+
+def embed_texts(
+    model: StrPath,
+    texts: str | Sequence[str] = (),
+    *,
+    file: StrPath | None = None,
+    pooling: str | None = None,
+    normalize: bool = True,
+    context: int | None = None,
+    reference: StrPath | None = None,
+    activations: str = "int8",
+    revision: str | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+) -> Embeddings:
+    """Embeds `texts` and then each line of `file`, and measures the cosine to `reference`'s embeddings.
+
+    `pooling` is "mean", "cls" or "last". By default it is the model's, or else "mean" for an encoder and
+    "last" for a decoder. A text that is too long for the model is refused, unless `context` cuts it.
+    """
+    resources = Resources.of(threads, device, memory, activations)
+    require_at_least(3, context=context)
+    pooling = pooling and choose("pooling", pooling, *POOLINGS)
+    texts = _gather(texts, file)
+    source = open_model(model, revision)
+    original = None if reference is None else open_model(reference)
+    if original:
+        require_same_tokens(source, original)
+    pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
+    if pooling == "cls" and not is_encoder(source):
+        log.warning("a decoder's first token sees none of the others, so cls pooling ignores them")
+    tokenizer = Tokenizer(source.metadata)
+    ids = [encode_sentence(tokenizer, text, context) for text in texts]
+
+    from ggufsmith.measure.embedding import embed, normalized, similarity
+    from ggufsmith.pipeline.session import open_session
+
+    with open_session(resources) as session:
+        tested = session.model(source)
+        exact = session.model(original) if original else tested
+        if exact.settings.hidden != tested.settings.hidden:
+            raise InputError(
+                f"the reference's embeddings have {exact.settings.hidden} values, "
+                f"and those of {source.label} have {tested.settings.hidden}",
+                "The reference must be the model that this one was made from.",
+            )
+        _check_lengths(ids, min(tested.settings.context, exact.settings.context))
+        found, alike = embed(tested, ids, pooling, session.memory, "Embedding"), None
+        if original:
+            expected = embed(exact, ids, pooling, session.memory, "Running reference")
+            alike = similarity(found, expected, session.activations, session.ops.name)
+    found = normalized(found) if normalize else found
+    return Embeddings(found, pooling, tuple(map(len, ids)), session.activations, session.ops.name, alike)
