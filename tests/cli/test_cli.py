@@ -20,6 +20,8 @@ FUNCTIONS = {
     "imatrix": ggufsmith.compute_imatrix,
     "perplexity": ggufsmith.measure_perplexity,
     "embed": ggufsmith.embed_texts,
+    "generate": ggufsmith.generate_text,
+    "passkey": ggufsmith.measure_passkey,
     "tokenize": ggufsmith.tokenize_file,
     "inspect": ggufsmith.inspect_model,
 }
@@ -34,7 +36,7 @@ def result(*arguments):
 @pytest.mark.parametrize("name", commands.commands)
 def test_a_command_has_the_options_of_its_function(name):
     options = {option.name for option in commands.commands[name].params} - {"as_json"}
-    assert options == set(inspect.signature(FUNCTIONS[name]).parameters)
+    assert options == set(inspect.signature(FUNCTIONS[name]).parameters) - {"on_text"}
 
 
 def test_the_main_job_prints_its_figures(checkpoint, tmp_path):

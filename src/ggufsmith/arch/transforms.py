@@ -87,14 +87,14 @@ class FirstOf:
     def __init__(self, *rules: Rule) -> None:
         self._rules = rules
 
-    def _present(self, request: Request) -> Rule:
+    def present(self, request: Request) -> Rule:
         return next((rule for rule in self._rules if request.has(rule.first_name(request))), self._rules[0])
 
     def first_name(self, request: Request) -> str:
-        return self._present(request).first_name(request)
+        return self.present(request).first_name(request)
 
     def build(self, request: Request) -> Tensor:
-        return self._present(request).build(request)
+        return self.present(request).build(request)
 
 
 @dataclass(frozen=True)

@@ -26,22 +26,22 @@ def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int =
     """Refuses, before any long work, an output that cannot or must not be written."""
     with writing(path):
         if not path.parent.is_dir():
-            raise OutputError(f"the folder {path.parent} does not exist", "Create it, or change -o.")
+            raise OutputError(f"the folder {path.parent} does not exist", "Create it, or name another.")
         if path.exists():
             for source in inputs:
                 if source.exists() and path.samefile(source):
-                    raise OutputError(f"the output {path} is the input {source}", "Choose another with -o.")
+                    raise OutputError(f"the output {path} is the input {source}", "Choose another.")
             if not path.is_file():
-                raise OutputError(f"{path} is not a regular file", "Name a file with -o.")
+                raise OutputError(f"{path} is not a regular file", "Name a file.")
             if not force:
                 raise OutputError(f"{path} already exists", "Pass --force to replace it.")
         if not os.access(path.parent, os.W_OK):
-            raise OutputError(f"the folder {path.parent} is not writable", "Choose another with -o.")
+            raise OutputError(f"the folder {path.parent} is not writable", "Choose another.")
         free = shutil.disk_usage(path.parent).free
     if size > free:
         raise OutputError(
             f"{path} needs {format_size(size)}, but its disk has {format_size(free)} free",
-            "Free some space, or choose another disk with -o.",
+            "Free some space, or write to another disk.",
         )
 
 

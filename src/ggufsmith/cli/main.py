@@ -12,7 +12,8 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.progress import log, show_progress
-from ggufsmith.cli.commands import MissedGate, commands
+from ggufsmith.cli.commands import commands
+from ggufsmith.cli.making import MissedGate
 from ggufsmith.cli.printing import printable
 
 

@@ -16,6 +16,7 @@ from ggufsmith.pipeline.doctor import Diagnosis
 from ggufsmith.pipeline.embed import Embeddings
 from ggufsmith.pipeline.imatrix import ImatrixFile
 from ggufsmith.pipeline.inspect import Inspection, StoredTensor
+from ggufsmith.pipeline.passkey import Retrieval
 from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
 
 Rows = Iterator[tuple[str, str]]
@@ -133,6 +134,20 @@ def imatrix_text(file: ImatrixFile) -> str:
     if file.experts:
         rows.append(("expert coverage", f"{file.experts_seen} of {file.experts} matrices saw tokens"))
     return _table(rows)
+
+
+def retrieval_text(result: Retrieval) -> str:
+    def answer(found: bool | None) -> str:
+        return "" if found is None else "yes" if found else "no"
+
+    compared = result.reference_found is not None
+    rows = [["length", "depth", "key", "found", "reference" * compared, "reply"]] + [
+        [str(t.length), f"{t.depth:g}", str(t.key), answer(t.found), answer(t.reference_found), t.reply[:40]]
+        for t in result.trials
+    ]
+    return f"{_table(rows)}\n\nfound {result.found:.0%}" + (
+        f" (reference {result.reference_found:.0%})" if compared else ""
+    )
 
 
 def inspection_text(found: Inspection) -> str:

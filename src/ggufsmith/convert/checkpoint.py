@@ -142,6 +142,8 @@ def open_checkpoint(
     config = resized(config, family, tuned.adapter) if tuned else config
     metadata = _metadata(family, config, folder, rows := config.count("vocab_size"))
     vocabulary = _vocabulary(folder, tuned, config, rows, repairs.split_rule)
+    if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
+        vocabulary = vocabulary.first(rows)
     metadata.put(f"{family.name}.vocab_size", tokens := len(vocabulary.tokens))
 
     stored = text_weights(read_weights(folder) if isinstance(model, Path) else hub_weights(model, folder))

@@ -9,8 +9,9 @@ from ggufsmith.base.progress import log
 from ggufsmith.measure.corpus import Ids
 from ggufsmith.measure.score import Similarity
 from ggufsmith.measure.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
+from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import as_path, is_encoder, open_model
-from ggufsmith.pipeline.options import Resources, choose
+from ggufsmith.pipeline.options import Paths, Resources, choose
 from ggufsmith.pipeline.perplexity import require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -59,6 +60,10 @@ def embed_texts(
     context: int | None = None,
     reference: StrPath | None = None,
     activations: str = "int8",
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
     revision: str | None = None,
     threads: int | None = None,
     device: str = "auto",
@@ -73,7 +78,7 @@ def embed_texts(
     require_at_least(3, context=context)
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
     texts = _gather(texts, file)
-    source = open_model(model, revision)
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)

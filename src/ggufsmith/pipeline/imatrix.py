@@ -1,5 +1,6 @@
 """The `imatrix` command."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ggufsmith.base.outputs import check_output
 from ggufsmith.formats.imatrix import merge
 from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
 from ggufsmith.measure.corpus import text_files
+from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import as_path, open_model
 from ggufsmith.pipeline.options import (
     CALIBRATION_CHUNKS,
@@ -43,6 +45,10 @@ def compute_imatrix(
     chunks: int | None = None,
     context: int = CONTEXT,
     process_output: bool = False,
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
     revision: str | None = None,
     threads: int | None = None,
     device: str = "auto",
@@ -65,7 +71,8 @@ def compute_imatrix(
             "Give one model to measure, imatrix files to merge, or both.",
         )
     parts = [read_imatrix(file) for file in files]
-    source = open_model(models[0], revision) if models else None
+    changes = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale)
+    source = changes.apply(open_model(models[0], revision)) if models else None
     read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
     check_output(path, read, force=force)
 

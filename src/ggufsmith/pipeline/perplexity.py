@@ -1,5 +1,6 @@
 """The `perplexity` command."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from ggufsmith.formats.source import WeightSource
 from ggufsmith.measure.corpus import Ids, cut_chunks, text_files, with_bos
 from ggufsmith.measure.passages import chats_in, read_passages, second_halves
 from ggufsmith.measure.score import Score
+from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import as_path, open_model
-from ggufsmith.pipeline.options import CONTEXT, Resources, as_paths
+from ggufsmith.pipeline.options import CONTEXT, Paths, Resources, as_paths
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -71,6 +73,10 @@ def measure_perplexity(
     force: bool = False,
     cache_type: str = "f16",
     activations: str = "int8",
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
     revision: str | None = None,
     threads: int | None = None,
     device: str = "auto",
@@ -86,7 +92,7 @@ def measure_perplexity(
     require_at_least(4, context=context)
     require_at_least(1, chunks=chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
-    source = open_model(model, revision)
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)

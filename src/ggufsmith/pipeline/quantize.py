@@ -11,6 +11,7 @@ from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs
+from ggufsmith.convert.lora.merging import merge_additions
 from ggufsmith.formats.blocks import Q8_0, block_type
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix
@@ -18,6 +19,7 @@ from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.corpus import text_files
+from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import as_path, is_encoder, open_model, output_path
 from ggufsmith.pipeline.options import (
     CALIBRATION_CHUNKS,
@@ -108,6 +110,10 @@ def quantize_model(
     activations: str = "int8",
     dry_run: bool = False,
     base: StrPath | None = None,
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
@@ -146,9 +152,11 @@ def quantize_model(
     _check_validation(validate, held_out, max_kld)
 
     source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp, base=base)
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(source)
     if not allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
         target = replace(target, overrides=replace(overrides, carried=carried_tensors(source)))
+    source = merge_additions(source)
     if max_kld is not None and is_encoder(source):
         raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
     statistics = None if imatrix is None else read_imatrix(as_path(imatrix))

@@ -39,7 +39,7 @@ class KvCache:
         return OptionError(f"{self.model.source.label} cannot {what}, since {why}", "Use a longer --context.")
 
     def _within(self, slot: int, start: int, stop: float) -> Cells:
-        return (self.positions[slot] >= max(start, 0)) & (self.positions[slot] < stop)
+        return np.asarray((self.positions[slot] >= max(start, 0)) & (self.positions[slot] < stop))
 
     def _tensors(self) -> Iterator[Tensor]:
         return (cache.data for layer in self.layers for cache in layer.keys_and_values or ())

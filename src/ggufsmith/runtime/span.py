@@ -42,7 +42,7 @@ class Span:
     @property
     def positions(self) -> Positions:
         """[sequences or 1, count]."""
-        return np.array(self.starts)[:, None] + np.arange(self.tokens.shape[1])
+        return np.add.outer(self.starts, np.arange(self.tokens.shape[1]))
 
     def split(self, x: Tensor, *sizes: int) -> Tensor:
         """As [sequences, count, *sizes]."""

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gguf import TokenType
 
@@ -70,6 +70,9 @@ class Vocabulary:
                 "Name it in tokenizer_config.json, and convert the model again.",
             )
         return self.special_ids[name]
+
+    def first(self, count: int) -> "Vocabulary":
+        return replace(self, tokens=self.tokens[:count], types=self.types[:count], scores=self.scores[:count])
 
     def fitting_name(self, name: str) -> str:
         """The nearest `general.name` under which llama.cpp treats whitespace as this tokenizer does."""

@@ -15,9 +15,9 @@ from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update,
 from ggufsmith.convert.lora.factors import Tracer
 from ggufsmith.convert.mapping import Mapper, end_names, short_name
 from ggufsmith.convert.stored import FLOATS, Array, Stored, as_stored, computed, held
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LowRank, Tensor, WeightSource
 
 
 def resized(config: Config, family: Family, adapter: Adapter) -> Config:
@@ -143,3 +143,18 @@ def merge_by_rule(
             )
     if unmet := {update.name: update for name, update in updates.items() if name not in tracer.met}:
         raise adapter.unmet(unmet)
+
+
+def _scaled_factors(name: str, low: LowRank) -> Factors:
+    a, b = as_stored(low.a).array(), as_stored(low.b).array() * np.float32(low.scale)
+    return (a, b.T) if name == Role.EMBEDDING.tensor() else (b, a)
+
+
+def merge_additions(source: WeightSource) -> WeightSource:
+    """Those of GGUF adapters. A merged tensor is float32, so that it is rounded only once."""
+    tensors = dict(source.tensors)
+    for name, additions in source.additions.items():
+        for low in additions:
+            summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
+            tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
+    return WeightSource(source.label, source.metadata, tensors, source.files)

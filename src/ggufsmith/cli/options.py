@@ -1,0 +1,66 @@
+"""The options that commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ggufsmith.cli import printing
+from ggufsmith.pipeline.options import CONTEXT, DEVICES
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def together(*options: Decorator) -> Decorator:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def flag(name: str, help: str) -> Decorator:
+    return click.option(name, is_flag=True, help=help)
+
+
+def choice(name: str, choices: list[str], help: str) -> Decorator:
+    return click.option(name, type=click.Choice(choices, case_sensitive=False), default=choices[0], help=help)
+
+
+def show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
+    click.echo(printing.as_json(result) if as_json else as_text(result))
+
+
+model = click.argument("model")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+common = together(
+    click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model."),
+    json_flag,
+)
+threads = click.option("--threads", type=int, metavar="N", help="Default: one for each processor.")
+force = flag("--force", "Replace an existing output.")
+seed = click.option("--seed", type=int, default=0, help="For the text that the model writes.")
+context = click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
+activations = choice("--activations", ["int8", "float"], "int8 rounds them as llama.cpp does on a CPU.")
+cache_type = choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
+running = together(
+    click.option("--lora", multiple=True, metavar="FILE[:SCALE]", help="A GGUF adapter to apply."),
+    click.option("--override-kv", multiple=True, metavar="KEY=TYPE:VALUE", help="Set a metadata key."),
+    click.option("--rope-freq-base", type=float, metavar="X", help="Override RoPE's base."),
+    click.option("--rope-freq-scale", type=float, metavar="X", help="Multiply positions by this."),
+    threads,
+    choice("--device", list(DEVICES), "Where the model runs. auto takes a GPU that works."),
+    click.option("--memory", metavar="SIZE", help="Such as 8GiB. Default: three quarters of the machine's."),
+)
+converting = together(
+    click.option(
+        "-o", "--output", metavar="OUT", help="A file or folder. Default: <Model>-<TYPE>.gguf here."
+    ),
+    click.option("--base", metavar="MODEL", help="For an adapter. Default: the base that it names."),
+    click.option("--split-rule", metavar="NAME", help="llama.cpp's word-split rule, if not recognised."),
+    flag("--pad-embeddings", "Add rows for tokens that have none."),
+    click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
+    force,
+)

@@ -1,0 +1,109 @@
+"""How the next token is chosen from a row of logits."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.inputs import Floats
+
+Doubles = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in llama.cpp's order: penalties, top-k, typical, top-p, min-p, temperature. Mirostat takes the
+    place of the four in the middle. A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    typical: float = 1
+    mirostat: int = 0
+    mirostat_entropy: float = 5
+    mirostat_rate: float = 0.1
+    repeat_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repeat_window: int = 64
+
+    def __post_init__(self) -> None:
+        share, finite = (0, 1), (-1e6, 1e6)
+        ranges: dict[str, tuple[float, float]] = {
+            "top_p": share,
+            "min_p": share,
+            "typical": share,
+            "mirostat": (0, 2),
+            "mirostat_rate": share,
+        }
+        ranges |= {"frequency_penalty": finite, "presence_penalty": finite, "repeat_penalty": (1e-6, 1e6)}
+        for name, value in vars(self).items():
+            low, high = ranges.get(name, (0, 10**9))
+            if not low <= value <= high:
+                option = f"--{name.replace('_', '-')}"
+                raise OptionError(f"{option} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
+
+
+def softmax(logits: Doubles) -> Doubles:
+    shares = np.exp(logits - logits.max())
+    return np.asarray(shares / shares.sum())
+
+
+def _reaching(shares: Doubles, total: float) -> int:
+    """How many of the first make up that much."""
+    return int(shares.cumsum().searchsorted(total)) + 1
+
+
+class Sampler:
+    """For one sequence. Its randomness follows from the seed and the prompt alone."""
+
+    def __init__(self, sampling: Sampling, seed: int, prompt: Sequence[int]) -> None:
+        self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *prompt])
+        self._most_surprise = 2 * sampling.mirostat_entropy  # in bits
+
+    def __call__(self, logits: Floats, history: Sequence[int]) -> int:
+        s, scores = self._s, self._penalized(logits.astype(np.float64), history)
+        if s.temperature == 0:
+            return int(scores.argmax())
+        ids = self._mirostat(scores / s.temperature) if s.mirostat else self._likely(scores)
+        shares = softmax(scores[ids] / s.temperature)
+        pick = min(int(shares.cumsum().searchsorted(self._random.random(), "right")), len(ids) - 1)
+        self._most_surprise -= s.mirostat_rate * (-math.log2(shares[pick] or 1e-300) - s.mirostat_entropy)
+        return int(ids[pick])
+
+    def _penalized(self, scores: Doubles, history: Sequence[int]) -> Doubles:
+        s = self._s
+        for token, count in Counter(history[max(0, len(history) - s.repeat_window) :]).items():
+            scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
+            scores[token] -= count * s.frequency_penalty + s.presence_penalty
+        return scores
+
+    def _likely(self, scores: Doubles) -> NDArray[np.int64]:
+        s, ids = self._s, np.arange(len(scores))
+        if 0 < s.top_k < len(ids):
+            ids = np.sort(np.argpartition(-scores, s.top_k - 1)[: s.top_k])
+        if s.typical < 1:  # those whose surprise is nearest to the expected one
+            surprises = -np.log((shares := softmax(scores[ids])) + 1e-300)
+            order = np.abs(surprises - (shares * surprises).sum()).argsort(kind="stable")
+            ids = ids[order[: _reaching(shares[order], s.typical)]]
+        if s.top_p < 1:
+            ids = ids[(-scores[ids]).argsort(kind="stable")]
+            ids = ids[: _reaching(softmax(scores[ids]), s.top_p)]
+        return ids[scores[ids] >= scores[ids].max() + math.log(s.min_p)] if s.min_p else ids
+
+    def _mirostat(self, scores: Doubles) -> NDArray[np.int64]:
+        """Basu et al. (2021). Version 1 fits Zipf's law to the first hundred, and version 2 cuts directly."""
+        ids, most = (-scores).argsort(kind="stable"), min(self._most_surprise, 500)
+        logs = np.log(softmax(scores[ids]) + 1e-300)
+        if self._s.mirostat == 2:
+            return ids[: max(1, np.count_nonzero(-logs / math.log(2) <= most))]
+        steps, drops = np.diff(np.log(np.arange(1, len(ids[:100]) + 1))), -np.diff(logs[:100])
+        exponent = max(float((steps * drops).sum() / (steps * steps).sum()), 1e-3)
+        excess = exponent - 1 or 1e-9
+        log_count = (most * math.log(2) + math.log(excess / (1 - len(ids) ** -excess))) / exponent
+        return ids[: max(1, int(math.exp(min(log_count, math.log(len(ids) + 1)))))]

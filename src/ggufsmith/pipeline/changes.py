@@ -1,0 +1,110 @@
+"""Adapters and overrides that change a model for one run."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.base.errors import OptionError, UnsupportedError, nearest
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.progress import log
+from ggufsmith.formats.lora_file import with_adapter
+from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.opening import as_path
+from ggufsmith.pipeline.options import Paths, one_or_many
+
+_KINDS = {"int": Kind.UINT32, "float": Kind.FLOAT32, "bool": Kind.BOOL, "str": Kind.STRING}
+_FORM = "Write it as KEY=TYPE:VALUE, where TYPE is int, float, bool or str."
+
+
+def _scaled(given: StrPath) -> tuple[Path, float]:
+    name, _, scale = str(given).rpartition(":")
+    if not name or as_path(given).exists():
+        return as_path(given), 1.0
+    with suppress(ValueError):
+        if math.isfinite(float(scale)):
+            return as_path(name), float(scale)
+    raise OptionError(
+        f"--lora {given} is no file, and {scale!r} is no scale", "Write it as FILE or FILE:0.5."
+    )
+
+
+def _parsed(text: str, kind: Kind) -> bool | int | float | str:
+    if kind == Kind.STRING:
+        return text
+    if kind == Kind.BOOL:
+        return bool(("false", "true").index(text.strip().lower()))
+    dtype = DTYPES[kind]
+    with np.errstate(over="ignore"):
+        value: int | float = dtype.type(float(text) if dtype.kind == "f" else int(text)).item()
+    if not math.isfinite(value):
+        raise ValueError
+    return value
+
+
+def _override(metadata: Metadata, rule: str) -> None:
+    """A key that the model has keeps its kind, and needs no TYPE."""
+    key, equals, text = rule.partition("=")
+    key, (type, colon, rest) = key.strip(), text.partition(":")
+    if not (key and equals):
+        raise OptionError(f"cannot read --override-kv {rule}", _FORM)
+    stated, old = _KINDS.get(type.strip().lower()) if colon else None, metadata.get(key)
+    if old and isinstance(old.data, list):
+        raise OptionError(f"--override-kv cannot change {key}, which is an array", "Override single values.")
+    if (kind := old.kind if old else stated) is None:
+        raise OptionError(f"the model has no key {key}", f"{nearest(key, metadata)[:200]} To add it: {_FORM}")
+    if old is None:
+        log.warning(f"the model has no key {key}, so --override-kv adds it")
+    try:
+        metadata[key] = Value(kind, _parsed(rest if stated else text, kind))
+    except (ValueError, OverflowError):
+        raise OptionError(
+            f"--override-kv {rule} is no {kind.name.lower()}, as {key} must be", _FORM
+        ) from None
+
+
+@dataclass(frozen=True)
+class Changes:
+    adapters: Sequence[tuple[Path, float]]
+    overrides: Sequence[str]
+    rope_base: float | None
+    rope_scale: float | None
+
+    @classmethod
+    def of(
+        cls, lora: Paths, override_kv: Sequence[str], base: float | None, scale: float | None
+    ) -> "Changes":
+        for option, value in (("--rope-freq-base", base), ("--rope-freq-scale", scale)):
+            if value is not None and not 1e-30 < value < 1e30:
+                raise OptionError(f"{option} is {value}, but must be a positive number", "Correct it.")
+        overrides = [override_kv] if isinstance(override_kv, str) else override_kv
+        return cls([_scaled(given) for given in one_or_many(lora)], overrides, base, scale)
+
+    def apply(self, source: WeightSource) -> WeightSource:
+        metadata = Metadata(source.metadata)
+        for rule in self.overrides:
+            _override(metadata, rule)
+        prefix = f"{metadata.architecture}.rope."
+        if self.rope_base:
+            metadata.put(prefix + "freq_base", float(self.rope_base))
+        if self.rope_scale:
+            metadata.put(prefix + "scaling.factor", 1 / self.rope_scale)
+            if metadata.find(prefix + "scaling.type", str) in (None, "none"):
+                metadata.put(prefix + "scaling.type", "linear")
+        if metadata != source.metadata:
+            source = replace(source, metadata=metadata)
+            with suppress(UnsupportedError):  # which only running it need refuse
+                leaves = family_of_gguf(metadata).check(source).leaves
+                rotates = any(part.cells and part.cells.rope for layer in leaves for part in layer)
+                if (self.rope_base or self.rope_scale) and not rotates:
+                    raise OptionError(
+                        f"{source.label} has no rotary positions", "Drop the --rope-freq options."
+                    )
+        for path, scale in self.adapters:
+            source = with_adapter(source, path, scale)
+        return source

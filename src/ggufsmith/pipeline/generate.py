@@ -1,0 +1,165 @@
+"""The `generate` command."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ggufsmith.base.errors import OptionError, require_at_least
+from ggufsmith.base.inputs import StrPath, read_text
+from ggufsmith.base.outputs import check_output
+from ggufsmith.base.progress import log
+from ggufsmith.measure.continuation import Continuation, Draft, Ending
+from ggufsmith.measure.samplers import Sampling
+from ggufsmith.pipeline.changes import Changes
+from ggufsmith.pipeline.opening import as_path, open_model
+from ggufsmith.pipeline.options import Paths, Resources, as_paths
+from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.detokenizer import Detokenizer
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+GENERATION_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One of `sequences` for each prompt, in their order."""
+
+    sequences: tuple[Continuation, ...]
+
+
+def _encode(tokenizer: Tokenizer, prompt: str, chat: bool, system: str | None) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
+        raise OptionError("a prompt is not valid UTF-8", "Check the terminal's encoding, or use -f.")
+    if not chat and system is None:
+        return tokenizer.with_prefix(tokenizer.encode(prompt, parse_control=True))
+    turns = [{"role": "system", "content": system}] if system is not None else []
+    return tokenizer.with_prefix(
+        encode_chat(tokenizer, [*turns, {"role": "user", "content": prompt}], prompt_reply=True)
+    )
+
+
+def _ending(tokenizer: Tokenizer, tokens: int, stops: Sequence[str], ignore_eos: bool) -> Ending:
+    if not all(stops):
+        raise OptionError("--stop is empty", "Give the text at which to stop.")
+    spelled = (tokenizer.encode(stop, parse_control=True) for stop in stops)
+    control = {ids[0] for ids in spelled if len(ids) == 1 and not Detokenizer(tokenizer.vocabulary)(ids[0])}
+    return Ending(tokens, control | (set() if ignore_eos else tokenizer.ending_ids), stops)
+
+
+def _refuse_unfit(drafts: Sequence[Draft], context: int) -> None:
+    """Ends those that cannot be run. If that is all of them, nothing is."""
+    for number, draft in enumerate(drafts, 1):
+        if not draft.prompt:
+            draft.end(
+                OptionError(f"prompt {number} is empty, and the model has no BOS", "Give it some text.")
+            )
+        elif len(draft.prompt) > context:
+            fault = f"prompt {number} has {len(draft.prompt)} tokens, and the context holds {context}"
+            draft.end(OptionError(fault, "Raise --context, or shorten it."))
+    if drafts[0].error and all(draft.error for draft in drafts):
+        raise drafts[0].error
+
+
+def _several(texts: str | Sequence[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def generate_text(
+    model: StrPath,
+    prompts: str | Sequence[str] = (),
+    *,
+    files: Paths | None = None,
+    tokens: int = 128,
+    chat: bool = False,
+    system: str | None = None,
+    stops: str | Sequence[str] = (),
+    ignore_eos: bool = False,
+    temperature: float | None = None,
+    top_k: int = 0,
+    top_p: float = 1,
+    min_p: float = 0,
+    typical: float = 1,
+    mirostat: int = 0,
+    mirostat_entropy: float = 5,
+    mirostat_rate: float = 0.1,
+    repeat_penalty: float = 1,
+    frequency_penalty: float = 0,
+    presence_penalty: float = 0,
+    repeat_window: int = 64,
+    context: int | None = None,
+    context_shift: bool = True,
+    keep: int = 4,
+    cache_type: str = "f16",
+    load_state: StrPath | None = None,
+    save_state: StrPath | None = None,
+    show_cache: bool = False,
+    activations: str = "int8",
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    seed: int = 0,
+    force: bool = False,
+    on_text: Callable[[int, str | None], None] = lambda index, text: None,
+) -> Generation:
+    """Continues each of `prompts`, and then each of `files`, by up to `tokens` tokens.
+
+    It takes the likeliest token unless a `temperature`, or a sampler that then implies one of 1, is given.
+    `on_text` gets a prompt's index with each new piece of its text, and with None at its end. A sequence that
+    fails has an `error`, and the others go on.
+    """
+    resources = Resources.of(threads, device, memory, activations)
+    require_at_least(1, tokens=tokens, context=context)
+    require_at_least(0, seed=seed, keep=keep)
+    if temperature is None:
+        temperature = float(bool(top_k or top_p < 1 or min_p or typical < 1 or mirostat))
+    sampling = Sampling(
+        temperature, top_k, top_p, min_p, typical, mirostat, mirostat_entropy, mirostat_rate,
+        repeat_penalty, frequency_penalty, presence_penalty, repeat_window,
+    )  # fmt: skip
+    if not (texts := _several(prompts) + [read_text(path).removesuffix("\n") for path in as_paths(files)]):
+        raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    if save_state is not None:
+        check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
+    tokenizer = Tokenizer(source.metadata)
+    ending = _ending(tokenizer, tokens, _several(stops), ignore_eos)
+    drafts = [
+        Draft(
+            _encode(tokenizer, text, chat, system),
+            ending,
+            Detokenizer(tokenizer.vocabulary),
+            partial(on_text, i),
+        )
+        for i, text in enumerate(texts)
+    ]
+
+    from ggufsmith.measure.generation import Generator
+    from ggufsmith.measure.saved_state import Saved, conditions, read_state, write_state
+    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.runtime.cache import KvCache
+    from ggufsmith.runtime.decoder import Decoder, what_fits
+
+    with open_session(resources) as session:
+        runner = session.model(source, cache_type)
+        context = context or min(GENERATION_CONTEXT, runner.settings.context)
+        runner.require_length(context)
+        _refuse_unfit(drafts, context)
+        usable = [draft for draft in drafts if not draft.error]
+        stated = conditions(runner, session.activations, context) if load_state or save_state else {}
+        saved = read_state(as_path(load_state), stated) if load_state else []
+        longest = max(*(len(draft.prompt) + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
+        together, resident = what_fits(runner, capacity := min(context, longest), session.memory)
+        cache = KvCache(runner, min(together, len(usable)), capacity, context)
+        generator = Generator(Decoder(runner, resident), cache, keep if context_shift else None, saved)
+        if save_state is not None:
+            saved.extend(Saved(d.prompt[:-1], generator.state_after(d.prompt[:-1])) for d in usable)
+            write_state(as_path(save_state), stated, saved[-len(usable) :])
+        generator.run(usable, sampling, seed)
+        for line in cache.view().splitlines() if show_cache else ():
+            log.info(line)
+    return Generation(tuple(draft.result() for draft in drafts))

@@ -1,0 +1,114 @@
+"""The `passkey` command."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufsmith.base.errors import OptionError, require_at_least
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.progress import log, progress
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.changes import Changes
+from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.options import Paths, Resources
+from ggufsmith.tokenizer.encoder import Tokenizer
+
+LENGTHS = 1024, 4096
+DEPTHS = 0.1, 0.5, 0.9
+
+
+@dataclass(frozen=True)
+class PasskeyTrial:
+    """`found` is whether the first number in `reply` is the key."""
+
+    length: int
+    depth: float
+    key: int
+    reply: str
+    found: bool
+    reference_found: bool | None = None
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """`found` is the share of the trials in which the key was."""
+
+    trials: tuple[PasskeyTrial, ...]
+    found: float
+    reference_found: float | None = None
+
+
+def _gives(reply: str, key: int) -> bool:
+    return re.findall(r"\d+", reply)[:1] == [str(key)]
+
+
+def measure_passkey(
+    model: StrPath,
+    *,
+    reference: StrPath | None = None,
+    lengths: Sequence[int] = (),
+    depths: Sequence[float] = (),
+    chat: bool = False,
+    group_size: int = 1,
+    group_width: int = 512,
+    cache_type: str = "f16",
+    activations: str = "int8",
+    lora: Paths = (),
+    override_kv: Sequence[str] = (),
+    rope_freq_base: float | None = None,
+    rope_freq_scale: float | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    seed: int = 0,
+) -> Retrieval:
+    """Hides a key at each of `depths`, from 0 to 1, in a text of each of `lengths`, and asks for it."""
+    resources = Resources.of(threads, device, memory, activations)
+    require_at_least(1, group_size=group_size, group_width=group_width, length=min(lengths, default=1))
+    require_at_least(0, seed=seed)
+    if group_width % group_size:
+        raise OptionError(
+            f"--group-width {group_width} is no multiple of --group-size {group_size}", "Change one."
+        )
+    if wrong := [depth for depth in depths if not 0 <= depth <= 1]:
+        raise OptionError(f"--depth is {wrong[0]}, but must be from 0 to 1", "For the middle, give 0.5.")
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    original = None if reference is None else open_model(reference)
+
+    from ggufsmith.measure.passkey import Grouping, hiding, reply
+    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.runtime.decoder import Decoder, what_fits
+
+    with open_session(resources) as session:
+        trained = session.model(source).settings.context
+        lengths = lengths or sorted({min(length, trained) for length in LENGTHS})
+        if max(lengths) > trained and group_size == 1:
+            log.warning(f"the model was trained on at most {trained} tokens of context, not {max(lengths)}")
+        plan = [(length, depth) for length in lengths for depth in depths or DEPTHS]
+        keys = np.random.default_rng(seed).integers(10_000, 100_000, len(plan)).tolist()
+
+        def replies(source: WeightSource, type: str, title: str) -> list[str]:
+            runner, tokenizer = session.model(source, type), Tokenizer(source.metadata)
+            runner.require_length(max(lengths))
+            prompts = [
+                hiding(tokenizer, key, *place, chat=chat) for key, place in zip(keys, plan, strict=True)
+            ]
+            decoder = Decoder(runner, what_fits(runner, max(lengths), session.memory)[1])
+            with progress(title, sum(map(len, prompts))) as advance:
+                return [
+                    reply(decoder, tokenizer, prompt, length, Grouping(group_size, group_width), advance)
+                    for prompt, (length, _) in zip(prompts, plan, strict=True)
+                ]
+
+        ours = replies(source, cache_type, "Asking")
+        theirs = original and list(map(_gives, replies(original, "f16", "Asking reference"), keys))
+    trials = tuple(
+        PasskeyTrial(*plan[i], key, ours[i], _gives(ours[i], key), theirs[i] if theirs else None)
+        for i, key in enumerate(keys)
+    )
+    return Retrieval(
+        trials, sum(t.found for t in trials) / len(trials), sum(theirs) / len(theirs) if theirs else None
+    )
