@@ -82,7 +82,7 @@ class _Recorded:
         return torch.from_numpy(self.records["floor"] + self.records["step"] * codes).neg()
 
     def divergences(self, other: _Softmax) -> Tensor:
-        return self.weighted + self.total * other.log_total()
+        return torch.addcmul(self.weighted, self.total, other.log_total())
 
 
 @dataclass(frozen=True)
