@@ -49,8 +49,12 @@ def their_base(llama, models, text, tmp_path_factory):
 
 
 def printed(llama, model, base):
-    done = llama.run("perplexity", "-m", model, *FLAGS, "--kl-divergence-base", base, "--kl-divergence")
-    lines = (done.stdout + done.stderr).split("Perplexity statistics")[1].splitlines()
+    """On a busy machine it may exit before its logging thread has printed all, and is then run again."""
+    flags = *FLAGS, "--kl-divergence-base", base, "--kl-divergence"
+    outputs = (llama.run("perplexity", "-m", model, *flags).stdout for _ in range(30))
+    whole = next((output for output in outputs if "Same top p:" in output), None)
+    assert whole, "llama-perplexity never printed its last line"
+    lines = whole.split("Perplexity statistics")[1].splitlines()
     rows = (line.rsplit(":", 1) for line in lines if ":" in line)
     return {" ".join(name.split()): [*map(float, re.findall(r"-?\d+\.\d+", rest))] for name, rest in rows}
 
