@@ -14,8 +14,8 @@ from ggufsmith.kernels.ops import Ops
 from ggufsmith.measure.passages import Passage
 from ggufsmith.measure.score import Score
 from ggufsmith.measure.statistics import summarize
-from ggufsmith.runtime.basics import Span
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.span import Span
 from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import sweep, uneven_batches
 
