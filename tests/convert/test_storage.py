@@ -129,3 +129,14 @@ def test_a_hub_model_downloads_its_weights_only_when_they_are_read(editable, ggu
     ]
     options["env"]["HF_HUB_OFFLINE"] = "1"
     assert run("convert", "org/tiny", "--force", **options).returncode == 0
+
+
+def test_an_unknown_family_is_refused_after_its_config_alone(editable, tmp_path):
+    folder = editable()
+    edit_json(folder / "config.json", {"model_type": "qwen9_moe", "architectures": ["Qwen9MoeForCausalLM"]})
+    with serve(folder) as (address, downloads):
+        env = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf")}
+        error, hint = run("quantize", "org/tiny", env=env, cwd=tmp_path).stderr.splitlines()[-2:]
+    assert "unsupported family: Qwen9MoeForCausalLM" in error
+    assert "nearest supported are Qwen" in hint
+    assert downloads == ["config.json"]

@@ -214,6 +214,12 @@ def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(judge, gguf_
     assert torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("qwen35moe"), TOKENS))
 
 
+def test_an_array_of_sliding_layers_is_ignored_as_in_llama_cpp(judge, gguf_of, out):
+    key = "olmo2.attention.sliding_window_pattern"
+    rewrite(gguf_of("olmo3"), out, lambda metadata, _: metadata.put(key, [False, True] * 2))
+    judge.agrees(out, functools.partial(our_logits, out))
+
+
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])
 def test_converting_many_experts_holds_a_few_and_not_a_layer(checkpoint, tmp_path, out, name):
     """A layer here has 100 MB, and an expert 0.8."""

@@ -85,7 +85,8 @@ MODELS = {
     "olmo3": (
         "olmo3",
         "dbrx",
-        SLIDING | {"rope_scaling": YARN | {"rope_theta": 5e5, "attention_factor": 1.2}},
+        {"num_hidden_layers": 4, "sliding_window": 32}
+        | {"rope_scaling": YARN | {"rope_theta": 5e5, "attention_factor": 1.2}},
     ),
     "phi3": ("phi3", "phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
     "phi3-short": (

@@ -1,6 +1,5 @@
 """Opens a Hugging Face checkpoint as a weight source. Nothing in it is ever run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,19 +44,16 @@ class Tuned:
 
 
 _POOLING = "1_Pooling/config.json"
+_SMALL_FILES = (*TOKENIZER_FILES, _POOLING)
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
-
-
-def _fetch(model: Path | HubModel, files: Sequence[str] = (*TOKENIZER_FILES, _POOLING)) -> Path:
-    return fetch(model, ["config.json", *files])
 
 
 def _vocabulary(
     folder: Path, tuned: Tuned | None, config: Config, rows: int, split_rule: str | None = None
 ) -> Vocabulary:
     """An adapter's own tokenizer comes before its base's. Trainers leave the stop tokens with the base."""
-    own = _fetch(tuned.place) if tuned else folder
+    own = fetch(tuned.place, _SMALL_FILES) if tuned else folder
     if own == folder or not any(path for pattern in READERS for path in own.glob(pattern)):
         return read_vocabulary(folder, config.values, rows, split_rule)
     path = folder / "generation_config.json"
@@ -69,7 +65,7 @@ def _vocabulary(
 
 def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) -> Vocabulary:
     """The tokenizer alone, whatever the model's family."""
-    folder = _fetch(model)
+    folder = fetch(model, _SMALL_FILES)
     path = folder / "config.json"
     return _vocabulary(
         folder, tuned, text_config(Config(str(path), read_json(path) if path.exists() else {})), 0
@@ -113,12 +109,12 @@ def _metadata(family: Family, config: Config, folder: Path, tokens: int) -> Meta
 
 def _files(*places: Path | HubModel) -> tuple[Path, ...]:
     kinds = ".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".tiktoken"
-    return tuple(path for place in places for path in _fetch(place, ()).iterdir() if path.suffix in kinds)
+    return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
 
 
 def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     """As the tensors of a GGUF adapter. Of its base, only the config is read."""
-    family, config, _ = _read_config(folder := _fetch(model, ()), label_of(model))
+    family, config, _ = _read_config(folder := fetch(model), label_of(model))
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
     mapper = Mapper(family, config, {})
@@ -137,8 +133,8 @@ def open_checkpoint(
 ) -> WeightSource:
     """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
     place = tuned.place if tuned else model
-    family, config, whole = _read_config(_fetch(model, ()), label_of(model))
-    packing, folder, label = packing_of(whole), _fetch(model), label_of(place)
+    family, config, whole = _read_config(fetch(model), label_of(model))
+    packing, folder, label = packing_of(whole), fetch(model, _SMALL_FILES), label_of(place)
     config = resized(config, family, tuned.adapter) if tuned else config
     metadata = _metadata(family, config, folder, rows := config.count("vocab_size"))
     vocabulary = _vocabulary(folder, tuned, config, rows, repairs.split_rule)

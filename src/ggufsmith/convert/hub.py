@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.progress import progress_is_shown
 from ggufsmith.base.waiting import interruptibly
+
+_CONFIGS = "config.json", "adapter_config.json"
 
 
 @contextmanager
@@ -57,12 +59,18 @@ class HubModel:
             ) from error
 
     def download(self, patterns: Sequence[str], *, large: bool = False) -> Path:
-        """The folder of the snapshot, with those of the files that the model has."""
+        """The folder of the snapshot, with its config, and those of the files that the model has."""
         from huggingface_hub import snapshot_download
 
         with self._asking(), _hub_bars(large and progress_is_shown()):
-            download = partial(snapshot_download, self.id, revision=self.revision, allow_patterns=[*patterns])
+            download = partial(
+                snapshot_download, self.id, revision=self.revision, allow_patterns=[*_CONFIGS, *patterns]
+            )
             return Path(interruptibly(download))
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.download(())
 
     def list_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]] | None:
         """Each tensor's dtype and shape, from the files' headers alone. None without safetensors."""
@@ -80,9 +88,9 @@ class HubModel:
         }
 
 
-def fetch(model: Path | HubModel, files: Sequence[str]) -> Path:
-    """A folder with those of the files that the model has."""
-    return model if isinstance(model, Path) else model.download(files)
+def fetch(model: Path | HubModel, files: Sequence[str] = ()) -> Path:
+    """A folder with the model's config, and those of the files that it has."""
+    return model if isinstance(model, Path) else model.download(files) if files else model.folder
 
 
 def label_of(model: Path | HubModel) -> str:

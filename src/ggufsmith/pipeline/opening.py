@@ -62,14 +62,14 @@ def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | Hub
         raise InputError(f"{adapter.label} is an adapter that names no base", _GIVE_BASE)
     else:
         try:
-            fetch(found := locate(adapter.base, adapter.revision), ["config.json"])
+            fetch(found := locate(adapter.base, adapter.revision))
         except InputError as error:
             raise InputError(
                 f"the base of the adapter {adapter.label}: {error}", f"{_GIVE_BASE} {error.hint}"
             ) from error
     if not _is_checkpoint(found):
         raise OptionError(f"the base {found} is a file, and not a checkpoint", _GIVE_BASE)
-    if found != place and (fetch(found, [CONFIG]) / CONFIG).exists():
+    if found != place and (fetch(found) / CONFIG).exists():
         raise UnsupportedError(f"the base {label_of(found)} is itself an adapter", _GIVE_BASE)
     return found, Tuned(place, adapter)
 

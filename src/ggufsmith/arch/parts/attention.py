@@ -46,7 +46,8 @@ class Window:
 
     def reach(self, s: Settings) -> int:
         """Of this layer, or 0 if it sees everything."""
-        period = s.count(_PATTERN, self.period, least=0)
+        ignored = s.states(_PATTERN) and isinstance(s.metadata[s.name(_PATTERN)].data, list)  # by llama.cpp
+        period = self.period if ignored else s.count(_PATTERN, self.period, least=0)
         return s.count(_WINDOW, self.size, least=0) if not period or (s.layer + 1) % period else 0
 
     def local(self, s: Settings, rope: Rope) -> Rope:

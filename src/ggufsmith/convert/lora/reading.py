@@ -14,7 +14,7 @@ from ggufsmith.convert.weight_files import read_weight_file
 
 def read_adapter(model: Path | HubModel) -> Adapter | None:
     """None for a model that is not an adapter."""
-    path, label = fetch(model, [CONFIG]) / CONFIG, label_of(model)
+    path, label = fetch(model) / CONFIG, label_of(model)
     if not path.exists():
         return None
     config = Config(f"{label}/{CONFIG}", read_json(path))

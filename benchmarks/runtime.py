@@ -1,0 +1,94 @@
+"""Our runtime beside llama.cpp's, compiled for this machine. docs/benchmarks.md has the method."""
+
+import argparse
+import shlex
+import time
+from pathlib import Path
+
+from harness import GGUFSMITH, heading, machine, row, timed, warm
+
+import ggufsmith
+
+PROMPT, STEPS = "The history of the city begins with", 64
+
+
+def peer(options, model, chunks):
+    """The seconds that it spends decoding."""
+    flags = "-m", model, "-f", options.text, "-t", options.threads, "--chunks", chunks
+    return timed(*shlex.split(options.judge), *flags).json()["decode_seconds"]
+
+
+def ours(options, command, model, *flags):
+    shared = "-f", options.text, "--threads", options.threads, "--device", "cpu"
+    return timed(*GGUFSMITH, command, model, *shared, *flags)
+
+
+def perplexity(options):
+    heading(f"perplexity, {options.chunks} chunks", "model", "seconds", "peer's", "speed")
+    for model in options.models:
+        warm(model)
+        own = ours(options, "perplexity", model, "--chunks", options.chunks).seconds
+        theirs = peer(options, model, options.chunks)
+        row(model.stem, f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}")
+
+
+def imatrix(options):
+    heading(f"imatrix, {options.chunks} chunks", "model", "seconds", "peer's", "speed")
+    for model in options.originals:
+        warm(model)
+        output = "-o", options.work / "imatrix.gguf", "--force"
+        own = ours(options, "imatrix", model, "--chunks", options.chunks, *output).seconds
+        theirs = peer(options, model, options.chunks)
+        row(model.stem, f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}")
+
+
+def our_rate(options, model, sequences):
+    """From the first sequence's first piece of text to its end, so without loading and the prompts."""
+    times = []
+    ggufsmith.generate_text(
+        model,
+        [f"{index}. {PROMPT}" for index in range(sequences)],
+        tokens=STEPS + 1,
+        ignore_eos=True,
+        threads=options.threads,
+        device="cpu",
+        on_text=lambda index, text: index or times.append(time.perf_counter()),
+    )
+    return sequences * STEPS / (times[-1] - times[0])
+
+
+def generate(options):
+    heading("generate, tokens a second", "model", "sequences", "ours", "peer's", "speed")
+    for model in options.models:
+        warm(model)
+        for sequences in (1, 16):
+            own = our_rate(options, model, sequences)
+            flags = model, options.threads, sequences, STEPS
+            theirs = float(
+                timed(options.peer_python, Path(__file__).with_name("peer_steps.py"), *flags).stdout
+            )
+            row(model.stem, sequences, f"{own:.1f}", f"{theirs:.1f}", f"{own / theirs:.2f}")
+
+
+PARTS = {part.__name__: part for part in (generate, perplexity, imatrix)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--judge", required=True, help="a command that measures a GGUF with llama.cpp")
+    parser.add_argument("--peer-python", type=Path, required=True, help="a Python with llama-cpp-python")
+    parser.add_argument("--models", type=Path, nargs="+", required=True, help="quantized files")
+    parser.add_argument("--originals", type=Path, nargs="*", default=[], help="16-bit files, for imatrix")
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True, help="a folder")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chunks", type=int, default=32)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    print(f"{machine()}, {options.threads} threads")
+    for part in options.parts:
+        PARTS[part](options)
+
+
+if __name__ == "__main__":
+    main()
