@@ -159,7 +159,7 @@ def best(bench):
 
 def chat(bench):
     heading("Greedy replies", "model", "preset", "effort", "identical", "peer's", "changed", "peer's")
-    for model, preset, effort in ((*BALANCED[1], "balanced"), (*BEST[0], "best")):
+    for model, preset, effort in ((*BALANCED[1], "balanced"), (*BEST[1], "best")):
         files = bench.quantized(model, preset, effort), bench.peer(model, preset)
         pairs = zip(*(bench.identical(model, file) for file in files), strict=True)
         row(model, preset, effort, *(f"{x:.1f}" for pair in pairs for x in pair))
