@@ -61,6 +61,14 @@ int main() {
             k.matmul(pool, {matrix, 1, x.data(), tokens, offsets, nullptr, round, product.data()});
             report("matmul", type, product);
         }
+        struct alignas(64) Line { unsigned char bytes[64]; };
+        std::vector<Line> packed(k.packed_bytes(type, rows, columns) / 64);
+        k.pack(pool, matrix, 1, packed[0].bytes);
+        for (int64_t count : {1, 2, 9}) {
+            const int64_t few[] = {0, count};
+            k.matmul(pool, {{type, packed[0].bytes, rows, columns, matrix.row_bytes, tables}, 1, y.data(), count, few, nullptr, true, product.data(), true});
+            report("packed matmul", type, product);
+        }
         if (k.row_bytes(type, 1) == 0) {
             Floats values(weights.begin(), weights.begin() + 256 * rows), push = noise(256 * 256);
             for (float& value : push) value /= 64;
@@ -78,6 +86,10 @@ int main() {
             k.attention(pool, {x.data(), stored.data(), stored.data(), type, 1, tokens, 6, 2, 100, 38, 42, 70, 0.1f, mixed.data(),
                                false, 50, 3.0f, importance.data(), y.data(), y.data()});
             report("scored attention", type, mixed);
+            const int64_t places[] = {1, 70, 0, 3};
+            gs::Attention step{x.data(), stored.data(), stored.data(), type, 2, 1, 2, 2, 100, 38, 38, 0, 0.1f, mixed.data()};
+            step.places = places;
+            k.store_cells(pool, step, y.data(), 38, stored.data()), k.attention(pool, step), report("step", type, mixed);
         }
     }
 

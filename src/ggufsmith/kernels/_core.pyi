@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,12 +16,15 @@ class Core:
         self, source: Type, data: _Array, columns: int, target: Type, importance: _Array | None, out: _Array
     ) -> float: ...
     def decode(self, type: Type, data: _Array, out: _Array) -> None: ...
+    def packed_bytes(self, type: Type, rows: int, columns: int) -> int: ...
+    def pack(self, type: Type, weights: _Array, columns: int, out: _Array) -> None: ...
     def matmul(
         self,
         type: Type,
         weights: _Array,
+        packed: bool,
         x: _Array,
-        offsets: _Array,
+        offsets: _Array | None,
         token: _Array | None,
         round_input: bool,
         out: _Array,
@@ -28,10 +32,12 @@ class Core:
     def attention(
         self,
         q: _Array,
+        new_k: _Array | None,
+        new_v: _Array | None,
         k: _Array,
         v: _Array,
         type: int,
-        start: int,
+        places: Sequence[tuple[int, int]],
         scale: float,
         causal: bool,
         window: int,

@@ -41,7 +41,7 @@ class GradientOps(ReferenceOps):
     def place(self, x: Tensor) -> Tensor:
         return self._ops.place(x)
 
-    def load(self, layout: Layout, rows: Bytes) -> Weight:
+    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
         return self._ops.load(layout, rows)
 
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """The operations on the compiled CPU core."""
 
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import decode, instruction_set, readable
-from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, attend_in_turn
+from ggufsmith.kernels.ops import Cache, Curve, Places, Recurrence, Route, Scoring, Weight
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -26,6 +27,22 @@ def _optional(x: Tensor | None) -> NDArray[Any] | None:
 
 def _empty(*shape: int) -> NDArray[np.float32]:
     return np.empty(shape, np.float32)
+
+
+def _aligned(size: int) -> Bytes:
+    """From numpy and not torch, since numpy asks for huge pages."""
+    spare = np.empty(size + 63, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size]
+
+
+@dataclass(frozen=True)
+class _Weight(Weight):
+    """With the core's arguments, which are too slow to make again for each token."""
+
+    tables: _core.Type
+    array: Bytes
+    height: int
+    packed: bool
 
 
 class CpuOps:
@@ -43,27 +60,33 @@ class CpuOps:
     def free_memory(self) -> int | None:
         return None
 
-    def load(self, layout: Layout, rows: Bytes) -> Weight:
-        return Weight(
-            layout.shape, layout.type, torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
-        )
+    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
+        tables, array = readable(layout.type), rows.reshape(layout.matrices, -1, layout.row_bytes)
+        height, packed = array.shape[1], resident and (self._round_activations or not layout.type.quantized)
+        if packed:
+            stored, array = array, _aligned(self.resident_bytes(layout)).reshape(layout.matrices, 1, -1)
+            self._core.pack(tables, stored, layout.columns, array)
+        return _Weight(layout.shape, layout.type, torch.from_numpy(array), tables, array, height, packed)
+
+    def resident_bytes(self, layout: Layout) -> int:
+        """The most that `load` keeps of a resident weight."""
+        height = layout.rows // layout.matrices
+        return layout.matrices * self._core.packed_bytes(readable(layout.type), height, layout.columns)
 
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
+        assert isinstance(weight, _Weight)
+        if weight.packed:
+            raise ValueError("a resident weight serves only matmul")
         rows = weight.data.flatten(0, 1)
         return torch.from_numpy(decode(_array(rows if picks is None else rows[picks]), weight.type))
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
-        offsets = np.array([0, len(x)]) if route is None else _array(route.offsets)
-        tokens = None if route is None else _optional(route.tokens)
-        out = _empty(offsets[-1], weight.data.shape[1])
+        assert isinstance(weight, _Weight)
+        inputs = _array(x)
+        offsets, tokens = (None, None) if route is None else (_array(route.offsets), _optional(route.tokens))
+        out = _empty(len(inputs if tokens is None else tokens), weight.height)
         self._core.matmul(
-            readable(weight.type),
-            weight.data.numpy(),
-            _array(x),
-            offsets,
-            tokens,
-            self._round_activations,
-            out,
+            weight.tables, weight.array, weight.packed, inputs, offsets, tokens, self._round_activations, out
         )
         return torch.from_numpy(out)
 
@@ -106,13 +129,27 @@ class CpuOps:
         cache.data[:, :, start : start + x.shape[1]] = stored.transpose(1, 2)
 
     def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+        return self.attend(q, None, None, keys, values, [(slot, start) for slot in range(len(q))], scoring)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        keys: Cache,
+        values: Cache,
+        places: Places,
+        scoring: Scoring,
+    ) -> Tensor:
         out = _empty(*q.shape[:3], values.size)
         self._core.attention(
             _array(q),
+            _optional(k),
+            _optional(v),
             keys.data.numpy(),
             values.data.numpy(),
             keys.type.id,
-            start,
+            places,
             scoring.scale,
             scoring.causal,
             scoring.window,
@@ -123,8 +160,6 @@ class CpuOps:
             out,
         )
         return torch.from_numpy(out)
-
-    attend = attend_in_turn
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = _empty(*gate.shape)

@@ -114,7 +114,9 @@ class Ops(Protocol):
     def free_memory(self) -> int | None:
         """Of a GPU."""
 
-    def load(self, layout: Layout, rows: Bytes) -> Weight: ...
+    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
+        """A `resident` weight serves only `matmul`, many times. A backend may spend time and memory on
+        rearranging it, and gives the same results."""
 
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
         """All rows as [rows, columns], or the picked ones."""

@@ -42,7 +42,7 @@ class ReferenceOps:
     def free_memory(self) -> int | None:
         return None
 
-    def load(self, layout: Layout, rows: Bytes) -> Weight:
+    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
         values = torch.from_numpy(decode(rows, layout.type))
         return Weight(layout.shape, layout.type, values.view(layout.matrices, -1, layout.columns))
 

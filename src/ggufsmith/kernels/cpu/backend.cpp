@@ -18,11 +18,17 @@ namespace {
 #include "encode.h"
 #include "curves.h"
 #include "rowwise.h"
+#include "strips.h"
 #include "matmul_float.h"
+#include "panel.h"
+#include "packed.h"
 #include "matmul_int8.h"
+#include "matmul.h"
 #include "algebra.h"
 #include "feedback.h"
 #include "cache.h"
+#include "attention_tiles.h"
+#include "attention_few.h"
 #include "attention.h"
 #include "scan.h"
 }  // namespace
@@ -33,7 +39,7 @@ namespace {
 extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
-    center, curve, scan,
+    center, curve, scan, packed_bytes, pack, store_cells,
 };
 
 }  // namespace gs::GS_ISA

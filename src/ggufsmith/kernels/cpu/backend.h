@@ -42,6 +42,7 @@ struct Matmul {
     const int64_t *offsets, *token;  // no `token` means token[i] = i
     bool round_input;
     float* output;
+    bool packed = false;  // the weights' data is what `pack` wrote
 };
 
 // Attention of the queries at positions start .. start + tokens over the keys up to the last of them.
@@ -60,6 +61,7 @@ struct Attention {
     const float *slopes = nullptr, *sinks = nullptr;  // [heads]
     const float* mask = nullptr;                      // [masks, tokens, start + tokens]
     int64_t masks = 1;                                // 1, or `sequences`
+    const int64_t* places = nullptr;                  // [sequences, its slot of the caches and its own start]
 };
 
 // kernels/ops.py describes these, under Recurrence.
@@ -102,7 +104,7 @@ struct Backend {
     void (*decode)(const Matrix& source, float* out);
     void (*matmul)(Pool&, const Matmul&);
     void (*attention)(Pool&, const Attention&);
-    // Rounds `count` values, a whole number of blocks, into a Q8_0 or Q4_0 cache.
+    // Rounds `count` values, a whole number of blocks, to the type of a cache.
     void (*cache_blocks)(int type, const float* x, int64_t count, unsigned char* out);
     void (*rms_norm)(Pool&, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out);
     void (*rope)(Pool&, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out);
@@ -116,6 +118,11 @@ struct Backend {
     void (*center)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
     void (*curve)(Pool&, int curve, const float* x, int64_t rows, int64_t columns, float* out);
     void (*scan)(Pool&, const Scan&);
+    // Rewrites matrices in the order that this build's matmul reads them, each in `packed_bytes`. `out` is aligned to 64.
+    int64_t (*packed_bytes)(int type, int64_t rows, int64_t columns);
+    void (*pack)(Pool&, const Matrix& first, int64_t matrices, unsigned char* out);
+    // Rounds x [sequences, tokens, kv_heads, size] into the cells of that attention's queries.
+    void (*store_cells)(Pool&, const Attention&, const float* x, int64_t size, unsigned char* cache);
 };
 
 }  // namespace gs

@@ -1,6 +1,7 @@
 // The Python face of the core. Every size is checked here, so the kernels check none.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -87,34 +88,61 @@ struct Core {
         kernels.decode(matrix(type, data.data(), data.shape(0), out.shape(1), data.shape(1)), out.data());
     }
 
-    void matmul(const Type& type, Array<const uint8_t, 3> weights, In<2> x, Rows offsets, std::optional<Rows> token,
-                bool round_input, Out<2> out) {
-        const size_t matrices = weights.shape(0), outputs = token ? token->size() : x.shape(0);
-        require(has_shape(out, {outputs, weights.shape(1)}) && offsets.size() == matrices + 1, "shapes disagree");
-        require(weights.size() > 0 && offsets(0) == 0 && size_t(offsets(matrices)) == outputs &&
-                std::is_sorted(offsets.data(), offsets.data() + matrices + 1), "offsets must rise from 0 to the row count");
-        if (token) require_below(*token, x.shape(0));
-        kernels.matmul(pool, {matrix(type, weights.data(), weights.shape(1), x.shape(1), weights.shape(2)),
-                              int64_t(matrices), x.data(), int64_t(x.shape(0)), offsets.data(),
-                              data_of(token), round_input, out.data()});
+    // Of each matrix, once it is packed.
+    size_t packed_bytes(const Type& type, size_t rows, size_t columns) const {
+        require(kernels.row_bytes(type.id, columns) > 0, "rows do not fit their type");
+        return kernels.packed_bytes(type.id, rows, columns);
     }
 
-    void attention(In<4> q, Array<const uint8_t, 4> k, Array<const uint8_t, 4> v, int type, size_t start, float scale,
-                   bool causal, int window, float softcap, std::optional<In<1>> slopes, std::optional<In<1>> sinks,
-                   std::optional<In<3>> mask, Out<4> out) {
-        const size_t sequences = q.shape(0), tokens = q.shape(1), heads = q.shape(2), kv_heads = k.shape(1), capacity = k.shape(2);
+    void require_packed(const Type& type, const uint8_t* data, size_t bytes, size_t rows, size_t columns) const {
+        require(bytes == packed_bytes(type, rows, columns) && uintptr_t(data) % 64 == 0, "packed rows do not fit their type");
+    }
+
+    void pack(const Type& type, Array<const uint8_t, 3> weights, size_t columns, Array<uint8_t, 3> out) {
+        require(has_shape(out, {weights.shape(0), 1}), "shapes disagree");
+        require_packed(type, out.data(), out.shape(2), weights.shape(1), columns);
+        kernels.pack(pool, matrix(type, weights.data(), weights.shape(1), columns, weights.shape(2)), weights.shape(0), out.data());
+    }
+
+    // Packed weights are [matrices, 1, bytes].
+    void matmul(const Type& type, Array<const uint8_t, 3> weights, bool packed, In<2> x, std::optional<Rows> offsets,
+                std::optional<Rows> token, bool round_input, Out<2> out) {
+        const size_t matrices = weights.shape(0), outputs = token ? token->size() : x.shape(0), rows = out.shape(1), columns = x.shape(1);
+        const int64_t whole[] = {0, int64_t(outputs)}, *starts = offsets ? offsets->data() : whole;
+        require(out.shape(0) == outputs && weights.shape(1) == (packed ? 1 : rows) && (offsets ? offsets->size() : 2) == matrices + 1,
+                "shapes disagree");
+        require(weights.size() > 0 && starts[0] == 0 && size_t(starts[matrices]) == outputs && std::is_sorted(starts, starts + matrices + 1),
+                "offsets must rise from 0 to the row count");
+        if (token) require_below(*token, x.shape(0));
+        if (packed) require_packed(type, weights.data(), weights.shape(2), rows, columns);
+        kernels.matmul(pool, {matrix(type, weights.data(), rows, columns, packed ? kernels.row_bytes(type.id, columns) : weights.shape(2)),
+                              int64_t(matrices), x.data(), int64_t(x.shape(0)), starts, data_of(token), round_input, out.data(), packed});
+    }
+
+    // `places` are each sequence's slot and start. New keys and values, if there are any, are stored first.
+    void attention(In<4> q, std::optional<In<4>> new_k, std::optional<In<4>> new_v, Array<uint8_t, 4> k, Array<uint8_t, 4> v, int type,
+                   const std::vector<std::array<int64_t, 2>>& places, float scale, bool causal, int window, float softcap,
+                   std::optional<In<1>> slopes, std::optional<In<1>> sinks, std::optional<In<3>> mask, Out<4> out) {
+        const size_t sequences = q.shape(0), tokens = q.shape(1), heads = q.shape(2), key_size = q.shape(3), value_size = out.shape(3);
+        const size_t slots = k.shape(0), kv_heads = k.shape(1), capacity = k.shape(2);
         require(type == F32 || type == F16 || is_cache_block(type), "a cache cannot have this type");
         require(k.size() > 0 && v.size() > 0 && window >= 0 && window <= 1 << 30 && (!slopes || slopes->size() == heads) &&
-                (!sinks || sinks->size() == heads) &&
-                (!mask || has_shape(*mask, {mask->shape(0) == 1 ? 1 : sequences, tokens, start + tokens})), "options disagree");
-        require(kv_heads > 0 && heads % kv_heads == 0 && start <= capacity && tokens <= capacity - start &&
-                has_shape(k, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, q.shape(3)))}) &&
-                has_shape(v, {sequences, kv_heads, capacity, size_t(kernels.row_bytes(type, out.shape(3)))}) &&
-                has_shape(out, {sequences, tokens, heads}), "shapes disagree");
-        kernels.attention(pool, {q.data(), k.data(), v.data(), type, int64_t(sequences), int64_t(tokens), int64_t(heads),
-                                 int64_t(kv_heads), int64_t(capacity), int64_t(q.shape(3)), int64_t(out.shape(3)),
-                                 int64_t(start), scale, out.data(), causal, window, softcap, data_of(slopes), data_of(sinks),
-                                 data_of(mask), mask ? int64_t(mask->shape(0)) : 1});
+                (!sinks || sinks->size() == heads), "options disagree");
+        require(heads % kv_heads == 0 && places.size() == sequences && has_shape(out, {sequences, tokens, heads}) &&
+                has_shape(k, {slots, kv_heads, capacity, size_t(kernels.row_bytes(type, key_size))}) &&
+                has_shape(v, {slots, kv_heads, capacity, size_t(kernels.row_bytes(type, value_size))}) &&
+                (!new_k || has_shape(*new_k, {sequences, tokens, kv_heads, key_size})) &&
+                (!new_v || has_shape(*new_v, {sequences, tokens, kv_heads, value_size})), "shapes disagree");
+        for (auto [slot, start] : places) {
+            require(size_t(slot) < slots && size_t(start) <= capacity && tokens <= capacity - start, "shapes disagree");
+            require(!mask || has_shape(*mask, {mask->shape(0) == 1 ? 1 : sequences, tokens, start + tokens}), "options disagree");
+        }
+        const Attention a{q.data(), k.data(), v.data(), type, int64_t(sequences), int64_t(tokens), int64_t(heads), int64_t(kv_heads),
+                          int64_t(capacity), int64_t(key_size), int64_t(value_size), 0, scale, out.data(), causal, window, softcap,
+                          data_of(slopes), data_of(sinks), data_of(mask), mask ? int64_t(mask->shape(0)) : 1, (const int64_t*)places.data()};
+        if (new_k) kernels.store_cells(pool, a, new_k->data(), key_size, k.data());
+        if (new_v) kernels.store_cells(pool, a, new_v->data(), value_size, v.data());
+        kernels.attention(pool, a);
     }
 
     void cache_blocks(int type, In<2> x, Array<uint8_t, 2> out) {
@@ -228,9 +256,12 @@ NB_MODULE(_core, m) {
         .def(nb::init<const std::string&, int>())
         .def("encode", &Core::encode, "source"_a, "data"_a, "columns"_a, "target"_a, "importance"_a.none(), out, unlocked)
         .def("decode", &Core::decode, "type"_a, "data"_a, out, unlocked)
-        .def("matmul", &Core::matmul, "type"_a, "weights"_a, "x"_a, "offsets"_a, "token"_a.none(), "round_input"_a, out, unlocked)
-        .def("attention", &Core::attention, "q"_a, "k"_a, "v"_a, "type"_a, "start"_a, "scale"_a, "causal"_a, "window"_a,
-             "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
+        .def("packed_bytes", &Core::packed_bytes, "type"_a, "rows"_a, "columns"_a)
+        .def("pack", &Core::pack, "type"_a, "weights"_a, "columns"_a, out, unlocked)
+        .def("matmul", &Core::matmul, "type"_a, "weights"_a, "packed"_a, "x"_a, "offsets"_a.none(), "token"_a.none(), "round_input"_a,
+             out, unlocked)
+        .def("attention", &Core::attention, "q"_a, "new_k"_a.none(), "new_v"_a.none(), "k"_a.noconvert(), "v"_a.noconvert(), "type"_a,
+             "places"_a, "scale"_a, "causal"_a, "window"_a, "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
         .def("cache_blocks", &Core::cache_blocks, "type"_a, "x"_a, out, unlocked)
         .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
         .def("center", &Core::center, "x"_a, out, unlocked)

@@ -146,6 +146,18 @@ GS_FN vi look_up(ByteTable table, vi index) {
 #endif
 }
 
+// The same for each of a lane's four bytes, with any first entry.
+GS_FN vi look_up_bytes(ByteTable table, vi indices) {
+#if defined(GS_AVX512) || defined(GS_AVX2) || defined(__aarch64__)
+    return look_up(table, indices);
+#else
+    vb bytes = (vb)indices;
+    GS_UNROLL(1)
+    for (int i = 0; i < 4 * LANES; i++) bytes[i] = table[bytes[i]];
+    return (vi)bytes;
+#endif
+}
+
 // In each lane, the dot product of two pairs of int16.
 GS_FN vi dot2(vi a, vi b) {
 #if defined(GS_AVX512)
@@ -172,7 +184,8 @@ struct Dot4 {
         if (!is_unsigned) right = _mm256_sign_epi8(right, left), left = _mm256_abs_epi8(left);
         return (vi)((vs)sum + (vs)_mm256_maddubs_epi16(left, right));
     }
-    static GS_FN int multiplier(int scale) { return int((scale & 0xffff) * 0x10001u); }
+    static GS_FN vi multiplier(vi scale) { return (scale & 0xffff) | (vi)((vu)scale << 16); }
+    static GS_FN vi scale_of(vi multiplier) { return multiplier >> 16; }
     static GS_FN vi scaled(vi sum, vi multiplier) { return dot2(sum, multiplier); }
 #else
 #if defined(GS_AVX512)
@@ -187,7 +200,8 @@ struct Dot4 {
     static GS_FN vi odd(vi x) { return (vi)((vs)x >> 8); }
     static GS_FN vi add(vi sum, vi w, vi a) { return sum + dot2(even(w), even(a)) + dot2(odd(w), odd(a)); }
 #endif
-    static GS_FN int multiplier(int scale) { return scale; }
+    static GS_FN vi multiplier(vi scale) { return scale; }
+    static GS_FN vi scale_of(vi multiplier) { return multiplier; }
     static GS_FN vi scaled(vi sum, vi multiplier) { return sum * multiplier; }
 #endif
 };

@@ -52,7 +52,7 @@ class GpuOps:
             )
         return self._books[type]
 
-    def load(self, layout: Layout, rows: Bytes) -> Weight:
+    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
         if short := -layout.columns % 32:
             rows = np.pad(rows, ((0, 0), (0, layout.type.row_bytes(short))))
         data = torch.from_numpy(rows).view(layout.matrices, -1, rows.shape[1])

@@ -69,3 +69,24 @@ def attention(
 
     shape = [f"{tokens}of{length}", f"heads{heads[0]}:{heads[1]}", f"size{sizes[0]}:{sizes[1]}", *options]
     return Case("attention", type, ",".join(shape), prepare, _HALF_SCORES)
+
+
+def attend(type: BlockType, tokens: int, heads: tuple[int, int], size: int, *places: tuple[int, int]) -> Case:
+    """Two steps of sequences at those slots and starts, so that the second reads what the first stored."""
+    length = max(start for _, start in places) + 2 * tokens
+
+    def prepare(given: Inputs) -> Run:
+        keys, values = (_filled(given, type, heads[1], length, size) for _ in range(2))
+        scoring = Scoring(2 * size**-0.5)
+
+        def step(passed: int) -> Tensor:
+            q, k, v = (given.normal(len(places), tokens, count, size) for count in (*heads, heads[1]))
+            moved = [(slot, start + passed) for slot, start in places]
+            return given.ops.attend(q, k, v, keys, values, moved, scoring)
+
+        return lambda: torch.cat([step(0), step(tokens)])
+
+    where = "+".join(f"{slot}at{start}" for slot, start in places)
+    return Case(
+        "attend", type, f"{tokens}x{where},heads{heads[0]}:{heads[1]},size{size}", prepare, _HALF_SCORES
+    )

@@ -2,7 +2,7 @@
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES, BlockType
-from ggufsmith.kernels.suite.attention import OPTIONS, attention, store
+from ggufsmith.kernels.suite.attention import OPTIONS, attend, attention, store
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import scan, small_ops
 from ggufsmith.kernels.suite.weights import dequant, encode, feedback, matmul
@@ -37,6 +37,7 @@ def brief() -> list[Case]:
         attention(t.F16, 1, 700, (8, 2), (128, 128), "sinks"),
         attention(t.Q8_0, 19, 140, (6, 2), (96, 96), "masks", "softcap", "alibi"),
         attention(t.Q4_0, 40, 90, (2, 1), (64, 64), "window"),
+        attend(t.F16, 1, (4, 2), 64, (1, 101), (0, 0)),
         *small_ops(9, 301),
         scan(19, 1, 70, 1, 16, kind="mamba1"),
         scan(70, 2, 4, 11, 9, kind="delta"),
@@ -80,6 +81,9 @@ def thorough() -> list[Case]:
             for tokens, start in ((2, 600), (150, 70))
             for options in (*((option,) for option in OPTIONS), OPTIONS, ("window", "bidirectional"))
         ),
+        attend(t.Q8_0, 21, (2, 1), 64, (1, 30), (0, 7)),
+        attend(t.Q4_0, 2, (3, 3), 32, (1, 47)),
+        attend(t.F32, 3, (2, 2), 22, (0, 5), (1, 5)),
         *(feedback(type, 35) for type in (t.Q4_0, t.IQ3_S)),
         scan(130, 2, 6, 8, 32, kind="mamba2"),
         *(scan(1, 1, 1, 1, 1, kind=kind) for kind in ("mamba1", "delta")),

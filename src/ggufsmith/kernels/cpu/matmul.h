@@ -1,0 +1,36 @@
+// Packing and matmul for a type that is known at run time.
+
+int64_t packed_bytes(int type, int64_t rows, int64_t columns) {
+    switch (type) {
+#define X(F, id) case id: return pieces(rows, HEIGHT) * (columns / PanelOf<F>::run) * sizeof(PackedOf<F>);
+        GS_FORMATS(X)
+#undef X
+    }
+    return pieces(rows, HEIGHT) * HEIGHT * row_bytes(type, columns);
+}
+
+void pack(Pool& pool, const Matrix& first, int64_t matrices, unsigned char* out) {
+    const int64_t strips = pieces(first.rows, HEIGHT), bytes = packed_bytes(first.type, 1, first.columns);
+    parallel(pool, matrices * strips, [&](int64_t task) {
+        Matrix m = first;
+        m.data += task / strips * m.rows * m.row_bytes;
+        const int64_t row = task % strips * HEIGHT;
+        void* to = out + task * bytes;
+        switch (m.type) {
+            case F32: return pack_floats(m, row, (uint32_t*)to);
+            case F16: case BF16: return pack_floats(m, row, (uint16_t*)to);
+#define X(F, id) case id: return pack_blocks<PanelOf<F>>(m, row, unpack_groups<F, PanelOf<F>::run / 32>, coding_of<F>(m.tables.codebook), (PackedOf<F>*)to);
+            GS_FORMATS(X)
+#undef X
+        }
+    });
+}
+
+void matmul(Pool& pool, const Matmul& job) {
+    switch (job.round_input || job.packed ? job.weights.type : F32) {
+#define X(F, id) case id: return matmul_int8<PanelOf<F>, PackedOf<F>>(pool, job, unpack_groups<F, PanelOf<F>::run / 32>, coding_of<F>(job.weights.tables.codebook));
+        GS_FORMATS(X)
+#undef X
+    }
+    matmul_float(pool, job);
+}
