@@ -3,58 +3,68 @@
 
 constexpr int FEW_QUERIES = LANES / 2, KEY_VECTORS = KEY_TILE / LANES;
 
-// Row j of `tile` goes to lane j of out[size][KEY_VECTORS]. Rows are read in whole vectors.
-GS_FN void transpose_keys(const float* tile, int64_t size, int64_t keys, vf* out) {
-    for (int64_t v = 0; v * LANES < keys; v++)
-        for (int64_t k = 0; k < size; k += LANES) {
-            vf square[LANES];
-            GS_UNROLL(16)
-            for (int lane = 0; lane < LANES; lane++) square[lane] = load(tile + (v * LANES + lane) * size + k);
-            transpose(square);
-            GS_UNROLL(16)
-            for (int i = 0; i < LANES; i++) out[(k + i) * KEY_VECTORS + v] = square[i];
-        }
-}
+// A tile of keys or values, in vectors that end in zeros. With Halves it is read where it lies.
+template <bool Halves>
+struct CacheTile {
+    Bytes cells;
+    const float* decoded;
+    int64_t size;
+
+    GS_FN CacheTile(const Queries& own, Bytes cache, int64_t size, int64_t key, int64_t keys, float* room)
+        : cells(cache + own.cell(key) * 2 * size), decoded(room), size(size) {
+        if (!Halves) own.decode(cache, size, key, keys, room);
+    }
+
+    GS_FN vf operator()(int64_t j, int64_t k) const {
+        if (!Halves) return load(decoded + j * size + k, size - k);
+        vh bits;
+        Bytes at = cells + 2 * (j * size + k);
+        fetch_ahead(at, 1);
+        __builtin_memcpy(&bits, at, sizeof bits);
+        return halves_to_floats(bits);
+    }
+};
 
 // The queries from `first` on.
+template <bool Halves>
 void attend_few(const Queries& own, int64_t first) {
     const Attention& a = own.a;
-    const int64_t count = a.tokens * own.group - first, width = pieces(a.value_size, LANES);
-    const int64_t widest = pieces(a.key_size > a.value_size ? a.key_size : a.value_size, LANES) * LANES;
-    const int64_t vectors = count * (width + widest / LANES) + 2 * widest * KEY_VECTORS + 1;
-    vf* mixed = (vf*)scratch(Scratch::task, vectors * sizeof(vf));
-    vf* columns = mixed + count * width;
-    float *queries = (float*)(columns + widest * KEY_VECTORS), *tile = queries + count * widest;
-    // Lanes past the last key or column are dropped, but would be slow if they were subnormal.
-    __builtin_memset(mixed, 0, vectors * sizeof(vf));
+    const int64_t count = a.tokens * own.group - first, width = pieces(a.value_size, LANES), depth = pieces(a.key_size, LANES) * LANES;
+    const int64_t kept = count * (width * LANES + depth);
+    vf* mixed = (vf*)scratch(Scratch::task, 4 * (kept + KEY_TILE * (a.key_size + a.value_size)));
+    float *queries = (float*)(mixed + count * width), *room = queries + count * depth;
+    __builtin_memset(mixed, 0, 4 * kept);
 
     float top[FEW_QUERIES], total[FEW_QUERIES];
     for (int64_t i = 0; i < count; i++) {
         const float* q = a.queries + own.row(first + i) * a.key_size;
-        for (int64_t k = 0; k < a.key_size; k++) queries[i * widest + k] = q[k] * a.scale;
+        for (int64_t k = 0; k < a.key_size; k++) queries[i * depth + k] = q[k] * a.scale;
         const vf sink = splat(a.sinks ? a.sinks[own.head(first + i)] : HIDDEN), highest = vmax(sink, splat(-INFINITE));
         top[i] = highest[0], total[i] = exp_negative(sink - highest)[0];
     }
     vi lanes;
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    auto fetch = [&](Bytes cache, int64_t size, int64_t key, int64_t keys) {
-        const int64_t bytes = row_bytes(a.cache_type, size);
-        for (int64_t at = 0; at < keys * bytes; at += 64) __builtin_prefetch(cache + own.cell(key) * bytes + at);
-    };
 
     for (int64_t key = own.first_key(first), end = own.end(first + count - 1); key < end; key += KEY_TILE) {
         const int64_t keys = least(KEY_TILE, end - key);
         if (a.mask && own.all_masked(first, count, key, keys)) continue;
         vf score[FEW_QUERIES][KEY_VECTORS], fade[FEW_QUERIES];
-        own.decode(a.keys, a.key_size, key, keys, tile);
-        fetch(a.values, a.value_size, key, keys);
-        transpose_keys(tile, a.key_size, keys, columns);
-        fetch(a.keys, a.key_size, key + keys, least(KEY_TILE, end - key - keys));
+        const CacheTile<Halves> key_tile(own, a.keys, a.key_size, key, keys, room);
+        for (int v = 0; v * LANES < keys; v++)
+            for (int64_t k = 0; k < depth; k += LANES) {
+                vf square[LANES];
+                GS_UNROLL(16)
+                for (int lane = 0; lane < LANES; lane++) square[lane] = key_tile(least(v * LANES + lane, keys - 1), k);
+                transpose(square);
+                for (int64_t i = 0; i < count; i++) {
+                    vf sum = k ? score[i][v] : vf{};
+                    GS_UNROLL(16)
+                    for (int c = 0; c < LANES; c++) sum = fma(square[c], splat(queries[i * depth + k + c]), sum);
+                    score[i][v] = sum;
+                }
+            }
         for (int64_t i = 0; i < count; i++) {
-            vf sum[1][KEY_VECTORS] = {}, highest = splat(top[i]), *s = score[i];
-            accumulate(columns, a.key_size, [&](int, int64_t k) { return queries[i * widest + k]; }, sum);
-            GS_UNROLL(12)
-            for (int v = 0; v < KEY_VECTORS; v++) s[v] = sum[0][v];
+            vf highest = splat(top[i]), *s = score[i];
             const vf slope = splat(a.slopes ? a.slopes[own.head(first + i)] : 0);
             const int back = own.position(first + i) - key;
             GS_UNROLL(1)
@@ -75,18 +85,19 @@ void attend_few(const Queries& own, int64_t first) {
             for (int64_t j = 0; j < keys; j++) running += ((float*)s)[j];
             total[i] = running;
         }
-        own.decode(a.values, a.value_size, key, keys, tile);
-        for (int64_t i = 0; i < count; i++)
-            in_tiles<LANES == 16 ? 4 : 8>(width, [&](auto size, int64_t v) {
-                constexpr int R = decltype(size)::value;
-                vf sum[1][R], *kept = mixed + i * width + v;
-                GS_UNROLL(8)
-                for (int r = 0; r < R; r++) sum[0][r] = kept[r] * fade[i];
-                auto value = [&](int64_t j, int r) { return load(tile + j * a.value_size + (v + r) * LANES); };
-                accumulate_each(value, keys, [&](int, int64_t j) { return ((float*)score[i])[j]; }, sum);
-                GS_UNROLL(8)
-                for (int r = 0; r < R; r++) kept[r] = sum[0][r];
+        const CacheTile<Halves> value_tile(own, a.values, a.value_size, key, keys, room);
+        in_tiles<LANES == 16 ? 4 : 2>(count, [&](auto height, int64_t i) {
+            in_tiles<4>(width, [&](auto size, int64_t v) {
+                constexpr int T = decltype(height)::value, R = decltype(size)::value;
+                vf sum[T][R];
+                for (int t = 0; t < T; t++)
+                    for (int r = 0; r < R; r++) sum[t][r] = mixed[(i + t) * width + v + r] * fade[i + t];
+                accumulate_each([&](int64_t j, int r) { return value_tile(j, (v + r) * LANES); }, keys,
+                                [&](int t, int64_t j) { return ((float*)score[i + t])[j]; }, sum);
+                for (int t = 0; t < T; t++)
+                    for (int r = 0; r < R; r++) mixed[(i + t) * width + v + r] = sum[t][r];
             });
+        });
     }
 
     for (int64_t i = 0; i < count; i++)
