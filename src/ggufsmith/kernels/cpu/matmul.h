@@ -17,8 +17,8 @@ void pack(Pool& pool, const Matrix& first, int64_t matrices, unsigned char* out)
         const int64_t row = task % strips * HEIGHT;
         void* to = out + task * bytes;
         switch (m.type) {
-            case F32: return pack_floats(m, row, (uint32_t*)to);
-            case F16: case BF16: return pack_floats(m, row, (uint16_t*)to);
+            case F32: return pack_floats(m, row, (vu*)to);
+            case F16: case BF16: return pack_floats(m, row, (vh*)to);
 #define X(F, id) case id: return pack_blocks<PanelOf<F>>(m, row, unpack_groups<F, PanelOf<F>::run / 32>, coding_of<F>(m.tables.codebook), (PackedOf<F>*)to);
             GS_FORMATS(X)
 #undef X

@@ -26,13 +26,22 @@ GS_FN void accumulate(const vf* panel, int64_t depth, const Scalar& scalar, vf (
 }
 
 // A packed strip of floats has one column after another.
-template <class Value>
-void pack_floats(const Matrix& m, int64_t row, Value* out) {
-    for (int64_t first = 0; first < m.columns; first += SPAN)
-        for (int i = 0; i < HEIGHT; i++) {
-            Bytes from = row_at(m, row + i);
-            for (int64_t k = first, end = least(first + SPAN, m.columns); k < end; k++)
-                __builtin_memcpy(out + k * HEIGHT + i, from + k * sizeof(Value), sizeof(Value));
+template <class Vector>
+void pack_floats(const Matrix& m, int64_t row, Vector* out) {
+    constexpr int bytes = sizeof(Vector) / LANES;
+    for (int r = 0; r < STRIP; r++)
+        for (int64_t k = 0; k < m.columns; k += LANES) {
+            const int64_t count = least(LANES, m.columns - k);
+            vf square[LANES];
+            for (int lane = 0; lane < LANES; lane++) {
+                Bytes from = row_at(m, row + r * LANES + lane) + k * bytes;
+                Vector bits = {};
+                if (count == LANES) __builtin_memcpy(&bits, from, sizeof bits);
+                else __builtin_memcpy(&bits, from, count * bytes);
+                square[lane] = (vf) __builtin_convertvector(bits, vu);
+            }
+            transpose(square);
+            for (int i = 0; i < count; i++) out[(k + i) * STRIP + r] = __builtin_convertvector((vu)square[i], Vector);
         }
 }
 

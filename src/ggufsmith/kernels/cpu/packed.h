@@ -99,7 +99,10 @@ struct Packed {
         GS_FN vf min_factor(int r) const { return as_float(packed.head[P::has_min][r]); }
         GS_FN void reach(unsigned first) const {
             constexpr int share = sizeof(Packed) / (P::run / 32);
-            fetch_ahead((Bytes)&packed + first / 8 * share, share);
+            Bytes here = (Bytes)&packed + first / 8 * share;
+            fetch_ahead(here, share);
+            GS_UNROLL(16)
+            for (int at = 0; at < share; at += 64) __builtin_prefetch(here + 1024 + at);
         }
     };
 
@@ -121,7 +124,7 @@ struct Packed {
         }
         for (int r = 0; r < STRIP; r++) {
             GS_UNROLL(8)
-            for (int p = 0; p < P::pairs; p++) panel.shifts[p][r] = w.shift(p, r);
+            for (int p = 0; p < (P::shifted ? P::pairs : 0); p++) panel.shifts[p][r] = w.shift(p, r);
             panel.d[r] = w.factor(r), panel.dmin[r] = w.min_factor(r);
         }
     }

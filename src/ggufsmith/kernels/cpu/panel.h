@@ -2,15 +2,16 @@
 // int8 in the runs that llama.cpp uses on a CPU: 256 values for the 256-weight formats, 32 for the
 // rest. Sums within a run are exact integers, so they may be taken in any order.
 
-template <int Run, int Sub>
+// With Starts, the sums of products start from the values that cancel the bias of the weights' codes.
+template <int Run, int Sub, bool Starts>
 struct RoundedRun {
     enum : int { subs = Run / Sub, pairs = (subs + 1) / 2 };
     int code[Run / 4];
-    int sums[pairs];  // of each sub-block's codes, as int16
+    int sums[Starts ? subs : pairs];  // of each sub-block's codes: times -bias, or as int16
     int total;
     float d;
 
-    void round(const float* x) {
+    void round(const float* x, int bias) {
         vi top = {};
         for (int i = 0; i < Run; i += LANES) top = vmax(top, as_int(magnitude(load(x + i))));
         const float peak = peak_value(top), inverse = peak > 1e-30f ? 127 / peak : 0;
@@ -26,9 +27,10 @@ struct RoundedRun {
             int part = 0;
             for (int i = 0; i < Sub; i++) part += whole[s * Sub + i];
             sum[s] = part, total += part;
+            if constexpr (Starts) sums[s] = -bias * part;
         }
         __builtin_memcpy(code, narrow, sizeof code);
-        __builtin_memcpy(sums, sum, sizeof sums);
+        if constexpr (!Starts) __builtin_memcpy(sums, sum, sizeof sums);
     }
 };
 
@@ -68,15 +70,16 @@ constexpr int FOLDED_BIAS = 124;
 
 template <int Run, int Sub, int Span, bool HasMin, bool Folds>
 struct Panel {
-    typedef RoundedRun<Run, Sub> Input;
     typedef Dot4<Span> Dot;
+    static constexpr bool starts = Dot::is_unsigned && Dot::is_wide && !HasMin, shifted = HasMin || (Dot::is_unsigned && !starts);
+    typedef RoundedRun<Run, Sub, starts> Input;
     enum : int { run = Run, subs = Input::subs, pairs = Input::pairs, depth = Dot::depth < Sub / 4 ? Dot::depth : Sub / 4 };
     enum : int { tile = LANES == 16 ? 6 : 4, has_min = HasMin, folded = Folds, step = Folds ? 8 : depth };
 
     vi codes[Run / 4][STRIP];
     vi scales[subs][STRIP];
-    // What multiplies each sub-block's sum of activations, as int16: its minimum, or the bias that
-    // made its codes unsigned.
+    // Where `shifted`, what multiplies each sub-block's sum of activations, as int16: its minimum, or
+    // the bias that made its codes unsigned.
     vi shifts[pairs][STRIP];
     vf d[STRIP], dmin[STRIP];
 
@@ -116,7 +119,7 @@ struct Panel {
                 }
                 d[r] = field[GS_FIELD(d)], dmin[r] = HasMin ? -field[GS_FIELD(dmin)] : vf{};
             }
-            for (int p = 0; p < pairs; p++) shifts[p][r] = (vi)((shift[2 * p] & 0xffff) | shift[2 * p + 1] << 16);
+            for (int p = 0; shifted && p < pairs; p++) shifts[p][r] = (vi)((shift[2 * p] & 0xffff) | shift[2 * p + 1] << 16);
         }
     }
 
@@ -138,59 +141,66 @@ struct Panel {
     // The weights are a panel, or anything that reads as one, in runs of `step` words.
     template <int T, class Weights>
     static GS_FN void apply(const Weights& w, const Input* const* input, int64_t index, vf (*sum)[STRIP]) {
-        vi total[T][STRIP] = {};
+        vi total[T][STRIP];
+        GS_EACH_SUM total[t][r] = splat_int(Weights::folded && starts ? -FOLDED_BIAS * input[t][index].total : 0);
         GS_UNROLL(1)
         for (int first = 0; first < Run / 4; first += Weights::step) {
             w.reach(first);
             GS_UNROLL(8)
             for (int from = 0; from < Weights::step; from += depth) {
-                vi part[T][STRIP] = {};
+                const unsigned s = unsigned(first + from) / (Sub / 4);
+                vi part[T][STRIP];
+                GS_EACH_SUM part[t][r] = splat_int(starts ? input[t][index].sums[s] : 0);
                 GS_UNROLL(8)
                 for (int k = from; k < from + depth; k++) GS_EACH_SUM {
                     vi& running = Weights::folded ? total[t][r] : part[t][r];
                     running = Dot::add(running, w.code(first, k, r), splat_int(input[t][index].code[first + k]));
                     pin(running);
                 }
-                if constexpr (!Weights::folded) GS_EACH_SUM total[t][r] += Dot::scaled(part[t][r], w.scale(unsigned(first + from) / (Sub / 4), r));
+                if constexpr (!Weights::folded)
+                    GS_EACH_SUM total[t][r] += Dot::scaled(part[t][r], Run == 32 ? Dot::multiplier(splat_int(1)) : w.scale(s, r));
             }
         }
         vf next[T][STRIP];  // a store to `sum` would have the weights' factors loaded again
         GS_EACH_SUM {
-            vi shifted = {};
-            if constexpr (Weights::folded && !HasMin) shifted = splat_int(FOLDED_BIAS * input[t][index].total);
-            else if constexpr (HasMin || Dot::is_unsigned) {
-                GS_UNROLL(8)
-                for (int p = 0; p < pairs; p++) shifted += dot2(w.shift(p, r), splat_int(input[t][index].sums[p]));
-            }
+            vi shift = {};
+            GS_UNROLL(8)
+            for (int p = 0; p < (shifted ? pairs : 0); p++) shift += dot2(w.shift(p, r), splat_int(input[t][index].sums[p]));
             const float step = input[t][index].d;
-            next[t][r] = fma(to_float(HasMin ? total[t][r] : total[t][r] - shifted), w.factor(r) * step, sum[t][r]);
-            if constexpr (HasMin) next[t][r] = fma(to_float(shifted), w.min_factor(r) * step, next[t][r]);
+            next[t][r] = fma(to_float(HasMin ? total[t][r] : total[t][r] - shift), w.factor(r) * step, sum[t][r]);
+            if constexpr (HasMin) next[t][r] = fma(to_float(shift), w.min_factor(r) * step, next[t][r]);
         }
         GS_EACH_SUM sum[t][r] = next[t][r];
     }
 
-#undef GS_EACH_SUM
-#undef GS_FIELD
-
-    // Adds `count` panels to the sums of the strip's tokens. `inputs` are those of the first panel, `runs` apart.
-    static GS_APART void multiply(const Strip& strip, const Panel* panels, int64_t count, const Input* inputs, int64_t runs, vf (*sums)[STRIP]) {
+    // The panels are runs `first` to `first + count`. Sums wait in `kept` for the runs after those.
+    static GS_APART void multiply(const Strip& strip, const Panel* panels, int64_t first, int64_t count, const Input* inputs, vf (*kept)[STRIP]) {
+        const int64_t runs = strip.weights.columns / Run;
         in_tiles<tile>(strip.count, [&](auto size, int64_t i) {
             constexpr int T = decltype(size)::value;
             const Input* input[T];
-            for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * runs;
+            for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * runs + first;
+            vf (*sum)[STRIP] = strip.count > FEW_TOKENS ? kept : kept + i;
+            if (first == 0) GS_EACH_SUM sum[t][r] = vf{};
             if (strip.count > FEW_TOKENS) strip.prefetch(i, T, strip.count);
-            for (int64_t index = 0; index < count; index++) apply<T>(panels[index], input, index, sums + i);
+            for (int64_t index = 0; index < count; index++) apply<T>(panels[index], input, index, sum);
+            if (first + count < runs) return;
+            GS_UNROLL(1)
+            for (int t = 0; t < T; t++) strip.write(i + t, sum[t]);
         });
     }
+
+#undef GS_EACH_SUM
+#undef GS_FIELD
 };
 
 // Formats share a kernel where their codes span the same power of two.
 constexpr int span_class(int span) { return span <= 16 ? 16 : span <= 32 ? 32 : span <= 64 ? 64 : span <= 128 ? 128 : 256; }
 
-// Only VNNI multiplies whole bytes as fast as narrow codes.
+// Folding pays where whole bytes multiply as fast as narrow codes, and needs them unsigned.
 template <class F> constexpr bool FOLDS = false;
-template <> constexpr bool FOLDS<Q2_K> = LANES == 16;
-template <> constexpr bool FOLDS<Q3_K> = LANES == 16;
+template <> constexpr bool FOLDS<Q2_K> = Dot4<256>::is_unsigned;
+template <> constexpr bool FOLDS<Q3_K> = Dot4<256>::is_unsigned;
 
 template <class F>
 using PanelOf = Panel<F::size == 256 ? 256 : 32, F::sub, span_class(F::highest - F::lowest), bool(F::has_min), FOLDS<F>>;

@@ -173,12 +173,12 @@ GS_FN vi dot2(vi a, vi b) {
 
 // In each lane, running dot products of four weight codes (which span Span values) and four
 // activation codes. `add` may be applied `depth` times before `scaled` must end the run. Where
-// `is_unsigned`, weight codes are stored from zero up.
+// `is_unsigned`, weight codes are stored from zero up. Where `is_wide`, the sums are int32.
 template <int Span>
 struct Dot4 {
 #if defined(GS_AVX2)
     // The sums are int16. Wide codes would saturate them, so they pass their sign to the other side.
-    enum : int { is_unsigned = Span <= 128, depth = Span <= 16 ? 8 : Span <= 32 ? 4 : Span <= 64 ? 2 : 1 };
+    enum : int { is_wide = false, is_unsigned = Span <= 128, depth = Span <= 16 ? 8 : Span <= 32 ? 4 : Span <= 64 ? 2 : 1 };
     static GS_FN vi add(vi sum, vi w, vi a) {
         __m256i left = (__m256i)w, right = (__m256i)a;
         if (!is_unsigned) right = _mm256_sign_epi8(right, left), left = _mm256_abs_epi8(left);
@@ -188,6 +188,7 @@ struct Dot4 {
     static GS_FN vi scale_of(vi multiplier) { return multiplier >> 16; }
     static GS_FN vi scaled(vi sum, vi multiplier) { return dot2(sum, multiplier); }
 #else
+    enum : int { is_wide = true };
 #if defined(GS_AVX512)
     enum : int { is_unsigned = true, depth = 8 };
     static GS_FN vi add(vi sum, vi w, vi a) { return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)a); }

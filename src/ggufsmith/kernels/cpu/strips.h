@@ -13,10 +13,11 @@ GS_FN void in_tiles(int64_t count, const Body& body, int64_t first = 0) {
     if constexpr (Most > 1) in_tiles<2 * Most / 3>(count, body, first);
 }
 
-// Asks for the bytes that a walk through memory will reach by the time they have arrived.
+// Asks for the bytes that a walk through memory will reach by the time they have arrived. The nearest
+// cache can wait for too few lines to keep main memory busy, so they stop in the second.
 GS_FN void fetch_ahead(const void* here, int bytes) {
     GS_UNROLL(16)
-    for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)here + 4096 + at);
+    for (int at = 0; at < bytes; at += 64) __builtin_prefetch((const char*)here + 8192 + at, 0, 2);
 }
 
 // One strip of one matrix, and the run of output rows that it is applied for.
