@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 ORACLE := .tools/llama.cpp
 CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
@@ -30,10 +31,10 @@ oracle:
 	fi
 
 test: setup oracle
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: setup oracle
-	$(BIN)/pytest --all
+	$(PYTEST) --all
 
 lint: setup
 	$(BIN)/ruff check

@@ -122,7 +122,7 @@ def test_the_imatrix_matches_the_cpus(gpu, gguf_of, text, tmp_path):
 def test_a_model_too_large_for_the_device_streams_through_it_to_write(gpu, gguf_of, monkeypatch, tmp_path):
     source, loads = open_model(gguf_of("odd")), []
     layer = Model.layer
-    monkeypatch.setattr(Model, "layer", lambda self, index: loads.append(index) or layer(self, index))
+    monkeypatch.setattr(Model, "layer", lambda self, i, **how: loads.append(i) or layer(self, i, **how))
 
     def write(ops, cache):
         monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / cache))

@@ -69,7 +69,6 @@ class CpuOps:
         return _Weight(layout.shape, layout.type, torch.from_numpy(array), tables, array, height, packed)
 
     def resident_bytes(self, layout: Layout) -> int:
-        """The most that `load` keeps of a resident weight."""
         height = layout.rows // layout.matrices
         return layout.matrices * self._core.packed_bytes(readable(layout.type), height, layout.columns)
 

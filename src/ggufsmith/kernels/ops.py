@@ -118,6 +118,9 @@ class Ops(Protocol):
         """A `resident` weight serves only `matmul`, many times. A backend may spend time and memory on
         rearranging it, and gives the same results."""
 
+    def resident_bytes(self, layout: Layout) -> int:
+        """The most that `load` keeps of a resident weight."""
+
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
         """All rows as [rows, columns], or the picked ones."""
 

@@ -46,6 +46,9 @@ class ReferenceOps:
         values = torch.from_numpy(decode(rows, layout.type))
         return Weight(layout.shape, layout.type, values.view(layout.matrices, -1, layout.columns))
 
+    def resident_bytes(self, layout: Layout) -> int:
+        return layout.bytes
+
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
         rows = weight.data.flatten(0, 1)
         return rows if picks is None else rows[picks]

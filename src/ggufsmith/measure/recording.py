@@ -11,7 +11,7 @@ from ggufsmith.kernels.ops import Route
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
-from ggufsmith.runtime.sweep import batches
+from ggufsmith.runtime.sweep import PACKED_FROM, batches
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Walk:
         model, recorder = self.model, _Recorder(self)
         with progress(title, model.settings.layers + 1) as advance:
             for depth in range(model.settings.layers):
-                steps = model.layer(depth, recorder).steps
+                steps = model.layer(depth, recorder, resident=len(self.spans) >= PACKED_FROM).steps
                 for number, step in enumerate(steps):
                     for index, span in enumerate(self.spans):
                         self.stream[index] = model.require_finite(step(self.stream[index], span), depth)

@@ -72,6 +72,7 @@ class Loader:
     cache_type: BlockType
     observer: Observer | None = None
     lookup_observer: LookupObserver | None = None
+    resident: bool = False  # its matrices will meet enough batches to be worth packing
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)
@@ -90,7 +91,8 @@ class Loader:
         return self.ops.place(torch.full((size,), float(value)))
 
     def rows(self, tensor: Stored, start: int, stop: int) -> Weight:
-        return self.ops.load(Layout((stop - start, tensor.columns), tensor.type), tensor.read(start, stop))
+        layout = Layout((stop - start, tensor.columns), tensor.type)
+        return self.ops.load(layout, tensor.read(start, stop), self.resident)
 
     def keys_and_values(self, cells: Cells, slots: int, capacity: int) -> tuple[Cache, Cache]:
         sizes, type = (cells.key_size, cells.value_size), self.cache_type
@@ -104,7 +106,7 @@ class Loader:
         return keys, values
 
     def whole(self, tensor: Stored) -> Weight:
-        return self.ops.load(tensor, tensor.read_all())
+        return self.ops.load(tensor, tensor.read_all(), self.resident)
 
     def _picked(self, table: Stored, ids: Tensor) -> Tensor:
         """Reads only the rows that it needs."""

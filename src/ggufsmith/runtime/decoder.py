@@ -12,8 +12,9 @@ MOST_SEQUENCES = 64
 PROMPT_BATCH = 512
 
 
-def weight_bytes(model: Model) -> int:
-    return sum(tensor.bytes for tensor in model.source.tensors.values())
+def weight_bytes(model: Model, prefix: str = "") -> int:
+    tensors = (tensor for name, tensor in model.source.tensors.items() if name.startswith(prefix))
+    return sum(model.ops.resident_bytes(x) if x.rows > 1 else x.bytes for x in tensors)
 
 
 def sequence_bytes(model: Model, length: int) -> int:
@@ -28,7 +29,7 @@ def what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
     if weights + each * (MOST_SEQUENCES if on_gpu else 1) <= room:
         return min(MOST_SEQUENCES, (room - weights) // each), layers
     # The other layers are read again at every step, from the system's cache of the files.
-    layer = sum(x.bytes for name, x in model.source.tensors.items() if name.startswith("blk.")) // layers
+    layer = weight_bytes(model, "blk.") // layers
     together = max(1, min(MOST_SEQUENCES, room // 2 // each))
     return together, max(0, layers - 1 + (room - together * each - weights) // layer)
 
@@ -37,8 +38,10 @@ class Decoder:
     """Layers past the first `resident` are loaded again for every step."""
 
     def __init__(self, model: Model, resident: int | None = None) -> None:
-        self.model, self._head = model, model.head()
-        self._layers = [model.layer(index) for index in range(model.settings.layers)[:resident]]
+        self.model, self._head = model, model.head(resident=True)
+        self._layers = [
+            model.layer(index, resident=True) for index in range(model.settings.layers)[:resident]
+        ]
 
     def _states(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
         model, span = self.model, cache.admit(slots, tokens)

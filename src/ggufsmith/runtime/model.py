@@ -79,11 +79,18 @@ class Model:
         return self.ops.dequantize(self._load.rows(self.source.tensors[name], start, stop))
 
     def layer(
-        self, index: int, observer: Observer | None = None, instead: Mapping[str, Stored] | None = None
+        self,
+        index: int,
+        observer: Observer | None = None,
+        instead: Mapping[str, Stored] | None = None,
+        *,
+        resident: bool = False,
     ) -> Layer:
         """Some tensors may be given `instead` of the source's."""
         source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
-        load = replace(self._load, source=source, settings=self.settings.at(index), observer=observer)
+        load = replace(
+            self._load, source=source, settings=self.settings.at(index), observer=observer, resident=resident
+        )
         return Layer(self.blueprint.blocks[index], load)
 
     def layer_cache(self, index: int, slots: int, capacity: int) -> LayerCache:
@@ -102,10 +109,12 @@ class Model:
             )
         return self.head_name
 
-    def head(self, start: int = 0, stop: int | None = None) -> Head:
+    def head(self, start: int = 0, stop: int | None = None, *, resident: bool = False) -> Head:
         """From normed states to the logits of the tokens start to stop."""
         role = Role(self.require_head().removesuffix(".weight"))
-        linear = Linear(self._load, role, (start, stop or self.settings.vocabulary))
+        linear = Linear(
+            replace(self._load, resident=resident), role, (start, stop or self.settings.vocabulary)
+        )
         divisor, cap = self.stream.logit_divisor, self.stream.softcap
 
         def logits(x: Tensor) -> Tensor:

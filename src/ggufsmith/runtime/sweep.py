@@ -16,6 +16,7 @@ from ggufsmith.runtime.span import Span
 from ggufsmith.runtime.states import States
 
 _BATCH_TOKENS = 1024
+PACKED_FROM = 3  # batches, which repay the packing of a layer
 _MEMORY_PARTS = 32  # the states get one: a sweep reads them once a layer, so spilling costs it little
 
 
@@ -44,7 +45,7 @@ def sweep(
         states.append(model.embed(span))
     with progress(title, model.settings.layers * len(states)) as advance:
         for depth in range(model.settings.layers):
-            layer = model.layer(depth, observer)
+            layer = model.layer(depth, observer, resident=len(spans) >= PACKED_FROM)
             for index, span in enumerate(spans):
                 states[index] = model.require_finite(layer(states[index], span), depth)
                 advance(1)

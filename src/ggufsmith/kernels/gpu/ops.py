@@ -58,6 +58,9 @@ class GpuOps:
         data = torch.from_numpy(rows).view(layout.matrices, -1, rows.shape[1])
         return Weight(layout.shape, layout.type, self.place(data))
 
+    def resident_bytes(self, layout: Layout) -> int:
+        return layout.bytes
+
     def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
         count, columns = weight.rows if picks is None else len(picks), programs.padded(weight.columns, 32)
         out = self._like.new_empty((count, columns), dtype=torch.float32)
