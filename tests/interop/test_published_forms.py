@@ -101,6 +101,12 @@ def test_prediction_layers_that_llama_cpp_rejects_are_left_out(editable, gguf_of
     assert "multi-token prediction are left out" in caplog.text
 
 
+def test_a_layer_that_the_config_omits_is_not_taken_for_one_of_prediction(editable):
+    edit_json((folder := editable("deepseek3")) / "config.json", {"num_hidden_layers": 1})
+    with pytest.raises(ggufsmith.InputError, match=r"does not use: model\.layers\.1"):
+        open_model(folder)
+
+
 def without(*keys, **others):
     def change(config):
         for key in keys:

@@ -61,16 +61,19 @@ class Mapper:
         self._family, self._config, self._stored = family, config, stored
         self._folder = config.label.removesuffix("/config.json")
         self._names = {short_name(name): name for name in stored}
-        dropped = re.compile((family.dropped or "(?!)").replace("{layers}", str(config.layers)))
+        dropped = re.compile(family.dropped or "(?!)")
         self._unused = {
             name for name in stored if not _BUFFERS.match(name) and not dropped.match(short_name(name))
         }
-        if any(
-            dropped.match(name)
-            for name in self._names
-            if name.startswith(("mtp.", "layers.")) and "proj" in name
-        ):
+        if not family.prediction_layer and (unloaded := self._unloaded_prediction()):
             log.info("the layers for multi-token prediction are left out, since llama.cpp does not load them")
+            self._unused -= unloaded
+
+    def _unloaded_prediction(self) -> set[str]:
+        """They have a prefix of their own, or follow the last layer and are told by their projection."""
+        following = self._family.layer.format(layer=self._config.layers)
+        prefix = following if f"{following}eh_proj.weight" in self._names else "mtp."
+        return {name for short, name in self._names.items() if short.startswith(prefix)}
 
     def _prefix(self, layer: int) -> str:
         extra = layer - self._config.layers

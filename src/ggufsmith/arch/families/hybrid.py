@@ -169,7 +169,6 @@ NEMOTRON_H = PLAIN.variant(
         Role.SSM_SKIP: _column(_SKIP),
         Role.SSM_NORM: _column(Source("mixer.norm")),
     },
-    dropped=r"mtp\.",
 )
 
 _ROUTED = Experts("relu2", gate=None, sigmoid=True, correction=True, stated=True)

@@ -144,7 +144,6 @@ QWEN3_NEXT = PLAIN.variant(
         Role.SSM_RATES: _RATES,
         **_SHARED,
     },
-    dropped=r"mtp\.",
 )
 
 
@@ -176,7 +175,6 @@ QWEN35_MOE = QWEN3_NEXT.variant(
         Role.MTP_HEAD_NORM: plus_one("mtp.norm", outside=True),
     },
     prediction_layer="mtp.layers.{extra}.",
-    dropped=None,
 )
 
 QWEN35 = QWEN35_MOE.variant(

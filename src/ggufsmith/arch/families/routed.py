@@ -84,7 +84,6 @@ DEEPSEEK3 = DEEPSEEK2.variant(
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
     derive=PLAIN.derive,
     ffn=_SIGMOID,
-    dropped=r"layers\.{layers}\.",  # the one for multi-token prediction
 )
 
 
