@@ -20,15 +20,11 @@ FEW_ENCODERS = "Q4_K", "IQ4_XS", "IQ2_S"
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=lambda capability: f"sm_{capability}")
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
 def test_nvrtc_compiles_every_variant(capability, part):
-    """The covering part deals a fifth of the variants to the architectures in turn, but few encoders."""
+    """The covering part gives each variant to one architecture, in turn, but few of the encoders."""
 
     def covering(index, program):
         slow = program.body in ("encode", "feedback") and dict(program.constants)["TYPE"] not in FEW_ENCODERS
-        return (
-            CAPABILITIES[index // 5 % len(CAPABILITIES)] == capability
-            and (index % 5 == 0 or index < 10)
-            and not slow
-        )
+        return CAPABILITIES[index % len(CAPABILITIES)] == capability and not slow
 
     largest = every_program(limits_of(capability, SHARED[90], 1), encoders=True)
     chosen = [
@@ -41,7 +37,7 @@ def test_nvrtc_compiles_every_variant(capability, part):
     faults = {
         label(p): log for p, (ok, log) in zip(chosen, results, strict=True) if not ok or "warning" in log
     }
-    assert len(chosen) > 10
+    assert len(chosen) > 50
     assert faults == {}
 
 
