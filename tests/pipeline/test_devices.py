@@ -105,6 +105,18 @@ def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset
     assert ours.kld == pytest.approx(expected.kld, rel=0.1)
 
 
+@pytest.mark.parametrize("name", ["odd", pytest.param("qwen35", marks=pytest.mark.full)])
+def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of, out, name):
+    def written(device, **options):
+        prompts, limits = ["The loop ends", "x"], {"tokens": 7, "context": 10, "keep": 1, "ignore_eos": True}
+        return ggufsmith.generate_text(gguf_of(name), prompts, device=device, **limits, **options).sequences
+
+    ours = written(gpu.name, save_state=out)
+    for found, expected in zip(ours, written("cpu"), strict=True):
+        assert (found.ids, found.probs) == (expected.ids, pytest.approx(expected.probs, rel=0.02))
+    assert written(gpu.name, load_state=out) == ours
+
+
 def test_the_imatrix_matches_the_cpus(gpu, gguf_of, text, tmp_path):
     options = {"texts": text, "process_output": True, **SHORT}
     ours, expected = (
