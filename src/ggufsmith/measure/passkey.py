@@ -17,8 +17,8 @@ REPLY = 16  # tokens
 # Model-written.
 _OPENING = "Somewhere in the notes below is a pass key. Read them, and remember it.\n\n"
 _FILLER = "The tide came in. The boats rose with it. Gulls stood on the wall. The tide went out again. "
-_KEY = "The pass key is {0}. Keep it in mind: {0} is the pass key. "
-_QUESTION, _ANSWER = "\n\nWhat is the pass key?", "The pass key is"
+_KEY = "The pass key is the number {0}. Keep it in mind: {0} is the pass key. "
+_QUESTION, _ANSWER = "\n\nWhat is the pass key?", "The pass key is the number"
 
 
 def hiding(tokenizer: Tokenizer, key: int, length: int, depth: float, *, chat: bool) -> list[int]:
