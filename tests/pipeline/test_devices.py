@@ -26,6 +26,7 @@ from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.measure.own_text import own_text
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 REAL = backends.visible_gpu()
@@ -76,21 +77,6 @@ def break_kernels(monkeypatch, right="- 8388736.0f", wrong="- 8388735.0f"):
         ("granitemoe", "IQ4_XS", {}, 5e-3),
         ("odd", "Q5_0", {"activations": "float", "memory": 1}, 1e-3),
         ("qwen35moe", "Q8_0", {"activations": "float"}, 1e-3),
-        *(
-            pytest.param(name, "Q8_0", {"activations": "float"}, 1e-3, marks=pytest.mark.full)
-            for name in (
-                "gemma4",
-                "gemma4-moe",
-                "deepseek3",
-                "gpt-oss",
-                "mamba",
-                "nemotron-latent",
-                "lfm2",
-                "bloom",
-                "gpt2",
-                "mistral3",
-            )
-        ),
         pytest.param("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3, marks=pytest.mark.full),
     ],
 )
@@ -103,6 +89,23 @@ def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset
     assert ours.ppl == pytest.approx(expected.ppl, rel=tolerance)
     assert ours.reference_ppl == pytest.approx(expected.reference_ppl, rel=1e-3)
     assert ours.kld == pytest.approx(expected.kld, rel=0.1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name",
+    "gemma4 gemma4-moe deepseek3 gpt-oss mamba nemotron-latent lfm2 bloom gpt2 mistral3".split(),  # noqa: SIM905
+)
+def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name):
+    """Half precision can flip a close choice of expert, at a few tokens."""
+    source = open_model(gguf_of(name))
+    tokens = torch.randint(800, (1, 48), generator=torch.Generator().manual_seed(0))
+    ours, expected = (
+        sweep(Model(source, ops), tokens, 1 << 30, "")[0].cpu()
+        for ops in (GpuOps(gpu, False), CpuOps(1, False))
+    )
+    errors, routed = (ours - expected).norm(dim=1) / expected.norm(dim=1), "_exps" in "".join(source.tensors)
+    assert errors.quantile(0.9 if routed else 1) < 0.005
 
 
 @pytest.mark.parametrize("name", ["odd", pytest.param("qwen35", marks=pytest.mark.full)])
