@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
+import tomllib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,15 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 DOWNLOAD_AGAIN = "If a download was interrupted, fetch the file again."
+
+MOST_JSON_BYTES = 1 << 28
+MOST_TOML_BYTES = 1 << 20
+MOST_NESTING = 32
+
+# Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}"""
+)
 
 
 @contextmanager
@@ -88,12 +99,50 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    refuse_stand_in(path)
     hint = f"Correct it. {DOWNLOAD_AGAIN}"
+    return parse_json(_read_document(path, MOST_JSON_BYTES, hint), str(path), hint)
+
+
+def parse_json(text: str, label: str, hint: str) -> dict[str, Any]:
+    return _parse(json.loads, "JSON", text, label, hint)
+
+
+def read_toml(path: Path, hint: str) -> dict[str, Any]:
+    """`hint` says what the file should hold."""
+    text = _read_document(path, MOST_TOML_BYTES, hint)
+    if _DEEP_KEY.search(text):
+        raise _too_deep(str(path), hint)
+    return _parse(tomllib.loads, "TOML", text, str(path), hint)
+
+
+def _read_document(path: Path, most: int, hint: str) -> str:
+    refuse_stand_in(path)
+    with reading(path):
+        size = path.stat().st_size
+    if size > most:
+        raise InputError(f"{path} has {size:,} bytes, and the limit is {most:,}", hint)
+    return read_text(path)
+
+
+def _too_deep(label: str, hint: str) -> InputError:
+    return InputError(f"{label} is nested too deeply: the limit is {MOST_NESTING} levels", hint)
+
+
+def _parse(loads: Callable[[str], Any], language: str, text: str, label: str, hint: str) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}", hint) from error
-    if not isinstance(value, dict):
-        raise InputError(f"{path} does not hold a JSON object", hint)
-    return value
+        document = loads(text)
+    except RecursionError:
+        raise _too_deep(label, hint) from None
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{label} is not valid {language}: {error}", hint) from error
+    except ValueError as error:  # Python's own limit on the digits of an integer
+        raise InputError(f"{label} holds a number with thousands of digits", hint) from error
+    if not isinstance(document, dict):
+        raise InputError(f"{label} does not hold a {language} object", hint)
+    level: list[Any] = [document]
+    for _ in range(MOST_NESTING):
+        members = (member for item in level for member in (item.values() if type(item) is dict else item))
+        level = [member for member in members if type(member) in (dict, list)]
+    if level:
+        raise _too_deep(label, hint)
+    return document

@@ -1,19 +1,17 @@
 """Recipes: the type of each tensor, as TOML that people can edit, or as another GGUF file has them."""
 
 import json
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError, nearest
-from ggufsmith.base.inputs import read_text, reading, refuse_stand_in
+from ggufsmith.base.inputs import read_toml
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.blocks import BlockType, block_type
-from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.gguf_writer import MAGIC
+from ggufsmith.formats.gguf_reader import is_gguf, read_gguf
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import is_quantizable
 
@@ -46,10 +44,7 @@ def write_recipe(plan: Plan, path: Path) -> None:
 
 
 def read_recipe(path: Path) -> Recipe:
-    refuse_stand_in(path)
-    with reading(path), path.open("rb") as file:
-        is_gguf = file.read(len(MAGIC)) == MAGIC
-    if not is_gguf:
+    if not is_gguf(path):
         return _from_toml(path)
     other = read_gguf(path)
     types = {
@@ -66,10 +61,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _from_toml(path: Path) -> Recipe:
     example = 'Under [tensors], each line is like: "blk.0.attn_q.weight" = "Q4_K".'
-    try:
-        content = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}", example) from error
+    content = read_toml(path, example)
     if (version := str(content.get("version", _VERSION))) != str(_VERSION):
         raise UnsupportedError(
             f"{path} is a recipe of version {version}, not {_VERSION}", "Upgrade ggufsmith."
