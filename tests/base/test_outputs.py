@@ -1,7 +1,7 @@
 import pytest
 
 from ggufsmith import OutputError
-from ggufsmith.base.outputs import atomic_output, check_output
+from ggufsmith.base.outputs import atomic_output, atomic_outputs, check_output
 
 
 def test_a_failed_write_leaves_the_older_file_and_nothing_else(out):
@@ -36,3 +36,13 @@ def test_outputs_that_cannot_work_are_refused(out):
     out.touch()
     with pytest.raises(OutputError, match="already exists"):
         check_output(out, [], force=False)
+
+
+def test_several_files_appear_together_or_not_at_all(out):
+    sizes = {out: 2, out.with_name("second"): 3}
+    with pytest.raises(KeyboardInterrupt), atomic_outputs(sizes):
+        raise KeyboardInterrupt
+    assert not list(out.parent.iterdir())
+    with atomic_outputs(sizes):
+        assert not any(path.exists() for path in sizes)
+    assert {path: path.stat().st_size for path in out.parent.iterdir()} == sizes

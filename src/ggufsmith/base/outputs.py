@@ -3,8 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ggufsmith.base.errors import OutputError
@@ -25,8 +25,6 @@ def writing(path: Path) -> Iterator[None]:
 def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int = 0) -> None:
     """Refuses, before any long work, an output that cannot or must not be written."""
     with writing(path):
-        if not path.parent.is_dir():
-            raise OutputError(f"the folder {path.parent} does not exist", "Create it, or name another.")
         if path.exists():
             for source in inputs:
                 if source.exists() and path.samefile(source):
@@ -35,6 +33,14 @@ def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int =
                 raise OutputError(f"{path} is not a regular file", "Name a file.")
             if not force:
                 raise OutputError(f"{path} already exists", "Pass --force to replace it.")
+    check_room(path, size)
+
+
+def check_room(path: Path, size: int) -> None:
+    """Refuses an output whose folder cannot take that many bytes."""
+    with writing(path):
+        if not path.parent.is_dir():
+            raise OutputError(f"the folder {path.parent} does not exist", "Create it, or name another.")
         if not os.access(path.parent, os.W_OK):
             raise OutputError(f"the folder {path.parent} is not writable", "Choose another.")
         free = shutil.disk_usage(path.parent).free
@@ -63,18 +69,38 @@ class OutputFile:
                 os.posix_fadvise(self._descriptor, offset, done, os.POSIX_FADV_DONTNEED)
 
 
+def _rename(temporary: Path, path: Path) -> None:
+    with writing(path):
+        temporary.replace(path)
+
+
+@contextmanager
+def atomic_outputs(sizes: Mapping[Path, int]) -> Iterator[dict[Path, OutputFile]]:
+    """Zero-filled files that take their names only if the block ends without an error, and once all are
+    on disk. The first is named last."""
+    temporaries = {
+        path: path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial") for path in sizes
+    }
+    with ExitStack() as stack:
+        descriptors = {}
+        for path, temporary in temporaries.items():
+            stack.callback(temporary.unlink, missing_ok=True)
+            with writing(path):
+                file = stack.enter_context(temporary.open("xb", buffering=0))
+                file.truncate(sizes[path])
+            descriptors[path] = file.fileno()
+        yield {path: OutputFile(path, descriptor) for path, descriptor in descriptors.items()}
+        for path, descriptor in descriptors.items():
+            with writing(path):
+                os.fsync(descriptor)
+        for path, temporary in temporaries.items():
+            stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
+
+
 @contextmanager
 def atomic_output(path: Path, size: int) -> Iterator[OutputFile]:
-    """A zero-filled file that takes its name only if the block ends without an error."""
-    temporary = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
-    try:
-        with writing(path), temporary.open("xb", buffering=0) as file:
-            file.truncate(size)
-            yield OutputFile(path, file.fileno())
-            os.fsync(file.fileno())
-            temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with atomic_outputs({path: size}) as files:
+        yield files[path]
 
 
 def write_atomically(path: Path, data: bytes) -> None:

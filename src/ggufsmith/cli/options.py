@@ -54,6 +54,12 @@ running = together(
     choice("--device", list(DEVICES), "Where the model runs. auto takes a GPU that works."),
     click.option("--memory", metavar="SIZE", help="Such as 8GiB. Default: three quarters of the machine's."),
 )
+editing = together(
+    click.option("--name", metavar="NAME", help="The name that programs show for the model."),
+    click.option("--set", "metadata", multiple=True, metavar="KEY=[TYPE:]VALUE", help="Set a metadata key."),
+    click.option("--chat-template", metavar="FILE", help="A Jinja file, in place of the model's template."),
+)
+modelfile = flag("--modelfile", "Write an Ollama Modelfile beside the output.")
 converting = together(
     click.option(
         "-o", "--output", metavar="OUT", help="A file or folder. Default: <Model>-<TYPE>.gguf here."
@@ -62,5 +68,8 @@ converting = together(
     click.option("--split-rule", metavar="NAME", help="llama.cpp's word-split rule, if not recognised."),
     flag("--pad-embeddings", "Add rows for tokens that have none."),
     click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
+    editing,
+    click.option("--split-max-size", metavar="SIZE", help="Write shards of at most this size, such as 48GB."),
+    modelfile,
     force,
 )

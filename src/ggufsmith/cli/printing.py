@@ -106,7 +106,7 @@ def embeddings_text(result: Embeddings) -> str:
 
 def model_file_text(file: ModelFile) -> str:
     rows = [
-        ("file" if file.written else "would write", str(file.path)),
+        *(("file" if file.written else "would write", str(path)) for path in file.files),
         ("preset", f"{file.preset} ({_type_counts(file.tensors)})"),
         ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
         ("bits per weight", f"{file.bpw:.2f}"),

@@ -3,13 +3,13 @@
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from ggufsmith.base.inputs import Bytes
-from ggufsmith.base.outputs import atomic_output
+from ggufsmith.base.outputs import atomic_outputs
 from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
 from ggufsmith.formats.source import Layout
 
@@ -38,6 +38,11 @@ def _value(value: Value) -> bytes:
     return prefix + np.array(items, DTYPES[value.kind]).tobytes()
 
 
+def tensor_entry(name: str, tensor: Layout, offset: int) -> bytes:
+    rank = len(tensor.shape)
+    return _string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type.id, offset)
+
+
 class GgufLayout:
     """The header of a file, where each tensor goes, and the file's exact size."""
 
@@ -47,14 +52,10 @@ class GgufLayout:
         parts += [_string(key) + _value(value) for key, value in metadata.items()]
         offsets, end = {}, 0
         for name, tensor in tensors.items():
-            rank = len(tensor.shape)
-            parts += [
-                _string(name),
-                struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type.id, end),
-            ]
+            parts.append(tensor_entry(name, tensor, end))
             offsets[name] = end
             end += aligned(tensor.bytes, alignment)
-        self.tensors = tensors
+        self.metadata, self.tensors = metadata, tensors
         self.header = b"".join(parts)
         start = aligned(len(self.header), alignment)
         self.offsets = {name: start + offset for name, offset in offsets.items()}
@@ -62,21 +63,32 @@ class GgufLayout:
 
 
 @contextmanager
-def gguf_writer(path: Path, layout: GgufLayout) -> Iterator[WriteRows]:
-    """Yields write(tensor, first_row, rows). The file appears only once every row is written."""
-    missing = {name: tensor.rows for name, tensor in layout.tensors.items()}
+def shards_writer(shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes]) -> Iterator[WriteRows]:
+    """Yields write(tensor, first_row, rows). The shards, and the small files `beside` them, appear only
+    once every row is written."""
+    homes = {name: path for path, shard in shards.items() for name in shard.tensors}
+    missing = {name: shards[path].tensors[name].rows for name, path in homes.items()}
     counting = threading.Lock()
-    with atomic_output(path, layout.size) as file:
+    sizes = {path: shard.size for path, shard in shards.items()} | {
+        path: len(beside[path]) for path in beside
+    }
+    with atomic_outputs(sizes) as files:
 
         def write(name: str, start: int, rows: Bytes) -> None:
-            tensor = layout.tensors[name]
+            shard = shards[homes[name]]
+            tensor = shard.tensors[name]
             if rows.shape[1] != tensor.row_bytes or not 0 <= start <= tensor.rows - len(rows):
                 raise ValueError(f"rows of shape {rows.shape} do not fit {name} at row {start}")
-            file.write(layout.offsets[name] + start * tensor.row_bytes, rows)
+            files[homes[name]].write(shard.offsets[name] + start * tensor.row_bytes, rows)
             with counting:
                 missing[name] -= len(rows)
 
-        file.write(0, layout.header)
+        for path, file in files.items():
+            file.write(0, shards[path].header if path in shards else beside[path])
         yield write
         if unfinished := [name for name, rows in missing.items() if rows]:
             raise ValueError(f"{unfinished[0]} was not written exactly once")
+
+
+def gguf_writer(path: Path, layout: GgufLayout) -> AbstractContextManager[WriteRows]:
+    return shards_writer({path: layout}, {})

@@ -6,20 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from ggufsmith.arch.registry import family_of_gguf
-from ggufsmith.base.errors import OptionError, UnsupportedError, nearest
+from ggufsmith.base.errors import OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.progress import log
 from ggufsmith.formats.lora_file import with_adapter
-from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.assignments import assignment
 from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.options import Paths, one_or_many
-
-_KINDS = {"int": Kind.UINT32, "float": Kind.FLOAT32, "bool": Kind.BOOL, "str": Kind.STRING}
-_FORM = "Write it as KEY=TYPE:VALUE, where TYPE is int, float, bool or str."
 
 
 def _scaled(given: StrPath) -> tuple[Path, float]:
@@ -32,40 +28,6 @@ def _scaled(given: StrPath) -> tuple[Path, float]:
     raise OptionError(
         f"--lora {given} is no file, and {scale!r} is no scale", "Write it as FILE or FILE:0.5."
     )
-
-
-def _parsed(text: str, kind: Kind) -> bool | int | float | str:
-    if kind == Kind.STRING:
-        return text
-    if kind == Kind.BOOL:
-        return bool(("false", "true").index(text.strip().lower()))
-    dtype = DTYPES[kind]
-    with np.errstate(over="ignore"):
-        value: int | float = dtype.type(float(text) if dtype.kind == "f" else int(text)).item()
-    if not math.isfinite(value):
-        raise ValueError
-    return value
-
-
-def _override(metadata: Metadata, rule: str) -> None:
-    """A key that the model has keeps its kind, and needs no TYPE."""
-    key, equals, text = rule.partition("=")
-    key, (type, colon, rest) = key.strip(), text.partition(":")
-    if not (key and equals):
-        raise OptionError(f"cannot read --override-kv {rule}", _FORM)
-    stated, old = _KINDS.get(type.strip().lower()) if colon else None, metadata.get(key)
-    if old and isinstance(old.data, list):
-        raise OptionError(f"--override-kv cannot change {key}, which is an array", "Override single values.")
-    if (kind := old.kind if old else stated) is None:
-        raise OptionError(f"the model has no key {key}", f"{nearest(key, metadata)[:200]} To add it: {_FORM}")
-    if old is None:
-        log.warning(f"the model has no key {key}, so --override-kv adds it")
-    try:
-        metadata[key] = Value(kind, _parsed(rest if stated else text, kind))
-    except (ValueError, OverflowError):
-        raise OptionError(
-            f"--override-kv {rule} is no {kind.name.lower()}, as {key} must be", _FORM
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -88,7 +50,9 @@ class Changes:
     def apply(self, source: WeightSource) -> WeightSource:
         metadata = Metadata(source.metadata)
         for rule in self.overrides:
-            _override(metadata, rule)
+            key, metadata[key] = assignment(metadata, rule, "--override-kv")
+            if key not in source.metadata:
+                log.warning(f"the model has no key {key}, so --override-kv adds it")
         prefix = f"{metadata.architecture}.rope."
         if self.rope_base:
             metadata.put(prefix + "freq_base", float(self.rope_base))

@@ -1,16 +1,19 @@
 """The `convert` command."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
-from ggufsmith.base.outputs import check_output
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
+from ggufsmith.pipeline.destination import Destination
+from ggufsmith.pipeline.edits import Edits
 from ggufsmith.pipeline.opening import open_adapter_alone, open_model, output_path
 from ggufsmith.pipeline.options import choose
 from ggufsmith.pipeline.writing import (
@@ -59,16 +62,24 @@ def convert_model(
     split_rule: str | None = None,
     pad_embeddings: bool = False,
     mtp: bool = True,
+    name: str | None = None,
+    metadata: Sequence[str] = (),
+    chat_template: StrPath | None = None,
+    split_max_size: int | str | None = None,
+    modelfile: bool = False,
     threads: int | None = None,
     force: bool = False,
 ) -> ModelFile:
     """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in.
 
     An adapter is merged into `base` or the base that it names or, with `adapter_only`, written as a GGUF
-    adapter.
+    adapter. `metadata` holds KEY=VALUE rules.
     """
     type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
     threads = thread_count(threads)
+    edits, splitting = Edits.of(name, metadata, chat_template), Splitting.of(split_max_size)
+    if adapter_only and (splitting or modelfile):
+        raise OptionError("an adapter is one file, and no model", "Drop --split-max-size and --modelfile.")
     if adapter_only:
         source = open_adapter_alone(model, revision, base)
         plan = _adapter_plan(source, type)
@@ -76,8 +87,10 @@ def convert_model(
         repairs = Repairs(split_rule, pad_embeddings)
         source = open_model(model, revision, repairs, mtp=mtp, base=base, wide=type != "auto")
         plan = _model_plan(source, type)
+    source = edits.apply(source)
     layout = file_layout(source, plan)
     path = output_path(output, model, "LoRA-" * adapter_only + plan.preset)
-    check_output(path, source.files, force=force, size=layout.size)
-    write_model(path, source, plan, layout, {}, Encoder(threads))
-    return describe(path, plan, layout, written=True)
+    destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
+    destination.check(layout)
+    write_model(destination, source, plan, layout, {}, Encoder(threads))
+    return describe(destination, plan, layout, written=True)

@@ -17,9 +17,12 @@ from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
+from ggufsmith.formats.shards import Splitting
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.pipeline.changes import Changes
+from ggufsmith.pipeline.destination import Destination
+from ggufsmith.pipeline.edits import Edits
 from ggufsmith.pipeline.opening import as_path, is_encoder, open_model, output_path
 from ggufsmith.pipeline.options import (
     CALIBRATION_CHUNKS,
@@ -118,6 +121,11 @@ def quantize_model(
     split_rule: str | None = None,
     pad_embeddings: bool = False,
     mtp: bool = True,
+    name: str | None = None,
+    metadata: Sequence[str] = (),
+    chat_template: StrPath | None = None,
+    split_max_size: int | str | None = None,
+    modelfile: bool = False,
     threads: int | None = None,
     device: str = "auto",
     memory: int | str | None = None,
@@ -132,7 +140,7 @@ def quantize_model(
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
     the model writes its own. `chunks` replaces both defaults: 32 to calibrate and 8 to validate.
-    `tensor_types` holds REGEX=TYPE rules.
+    `tensor_types` holds REGEX=TYPE rules, and `metadata` KEY=VALUE ones.
     """
     resources = Resources.of(threads, device, memory, activations)
     require_at_least(1, chunks=chunks)
@@ -150,9 +158,10 @@ def quantize_model(
     without_data = any(str(path).lower() == "none" for path in texts)
     effort = _effort(effort, target, len(texts), given=imatrix is not None, without_data=without_data)
     _check_validation(validate, held_out, max_kld)
+    edits, splitting = Edits.of(name, metadata, chat_template), Splitting.of(split_max_size)
 
     source = open_model(model, revision, Repairs(split_rule, pad_embeddings), mtp=mtp, base=base)
-    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(source)
+    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(edits.apply(source))
     if not allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
         target = replace(target, overrides=replace(overrides, carried=carried_tensors(source)))
@@ -168,19 +177,22 @@ def quantize_model(
     importance = {} if calibrate else match_imatrix(plan, statistics)
     if calibrate:  # a stand-in, from which the file's size follows
         statistics = Imatrix(COMPUTED, {}, dataset_names(texts), 0, CONTEXT)
-    plan, allocator = target.allocator(source, plan, statistics) if target.is_budget else (plan, None)
+    spare = splitting.overhead(len(plan.tensors))
+    plan, allocator = target.allocator(source, plan, statistics, spare) if target.is_budget else (plan, None)
 
     path, recipe_path = (
         output_path(output, model, plan.preset),
         None if save_recipe is None else as_path(save_recipe),
     )
     read = [file for given in (*texts, *held_out, *as_paths(imatrix)) for file in text_files(given)]
-    read += [*source.files, *target.files]
+    read += [*source.files, *target.files, *edits.files]
+    destination = Destination(path, read, force, splitting, modelfile)
     if recipe_path:
         _check_recipe_path(recipe_path, path, read, force)
-    if not dry_run:
-        expected = allocator.expected_size if allocator else file_layout(source, plan, statistics).size
-        check_output(path, read, force=force, size=expected)
+    if allocator and not dry_run:
+        destination.check_ahead(allocator.expected_size)
+    elif not dry_run:
+        destination.check(file_layout(source, plan, statistics))
 
     wanted: dict[str, tuple[Sequence[Path], int | None]] = {}
     if allocator or (calibrate and not dry_run):
@@ -200,10 +212,12 @@ def quantize_model(
         if allocator:
             plan = allocator.plan(trial.costs(feedback=effort != "fast"))
             importance = {} if calibrate else match_imatrix(plan, statistics)
+            if not dry_run:
+                destination.check(file_layout(source, plan, statistics))
         if recipe_path:
             write_recipe(plan, recipe_path)
 
-        report = describe(path, plan, file_layout(source, plan, statistics), written=not dry_run)
+        report = describe(destination, plan, file_layout(source, plan, statistics), written=not dry_run)
         if statistics is not None:
             origin = ", ".join(statistics.datasets) if calibrate else Path(statistics.label).name
             report = replace(report, calibration=origin)
@@ -214,17 +228,19 @@ def quantize_model(
         if statistics and effort != "fast":
             layout = file_layout(source, plan, replace(statistics, chunks=trial.calibration_chunks))
             with_feedback = partial(trial.round, plan, correcting=effort == "best")
-            write_model(path, source, plan, layout, {}, encoder, with_feedback)
+            write_model(destination, source, plan, layout, {}, encoder, with_feedback)
         else:
             if calibrate:
                 statistics = trial.calibrate(dataset_names(texts), head=True)
                 importance = match_imatrix(plan, statistics)
-            write_model(path, source, plan, file_layout(source, plan, statistics), importance, encoder)
+            write_model(destination, source, plan, file_layout(source, plan, statistics), importance, encoder)
         if not validate:
             return report
-        log.info(f"{path} is complete; validating it")
+        log.info(f"{report.path} is complete; validating it")
         if is_encoder(source):
-            return replace(report, similarity=trial.compare(path), validation_text=dataset_names(held_out)[0])
-        score = trial.validate(path)
+            return replace(
+                report, similarity=trial.compare(report.path), validation_text=dataset_names(held_out)[0]
+            )
+        score = trial.validate(report.path)
     passed = None if max_kld is None else score.kld is not None and score.kld <= max_kld
     return replace(report, validation=score, validation_text=dataset_names(held_out)[0], passed=passed)

@@ -104,15 +104,18 @@ class Target:
             return _named(plan, numbered[0] if numbered else find_preset(str(name)))
         return _named(plan, nearest_preset(source, sum(choice.bytes for choice in plan.tensors.values())))
 
-    def allocator(self, source: WeightSource, plan: Plan, imatrix: Imatrix | None) -> tuple[Plan, Allocator]:
-        """Refuses a budget that no file meets. The plan gets the name of the preset nearest to it in size."""
+    def allocator(
+        self, source: WeightSource, plan: Plan, imatrix: Imatrix | None, spare: int = 0
+    ) -> tuple[Plan, Allocator]:
+        """Refuses a budget that no file meets. The plan gets the name of the preset nearest to it in size.
+        `spare` bytes are kept for the headers of shards."""
         if self.fit is not None:
             budget = fitting_budget(source, self.fit, self.context)
             log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
         else:
             budget = bits_budget(source, self.bpw) if self.bpw else Budget("--size", self.size or 0)
         header, free = (
-            min(file_layout(source, plan, imatrix).offsets.values()),
+            min(file_layout(source, plan, imatrix).offsets.values()) + spare,
             not_overridden(source, self.overrides),
         )
         data = Allocator(source, plan, free, budget, header).expected_size - header

@@ -8,13 +8,15 @@ from gguf import GGML_QUANT_VERSION
 
 from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.base.errors import OptionError
-from ggufsmith.formats.gguf_writer import GgufLayout, WriteRows, gguf_writer
+from ggufsmith.formats.gguf_writer import GgufLayout, WriteRows
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Plan, bits_per_weight
+from ggufsmith.formats.shards import as_one_file
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.score import Score, Similarity
+from ggufsmith.pipeline.destination import Destination
 from ggufsmith.quant.importance import Importance
 from ggufsmith.quant.rounding import round_tensors
 
@@ -30,7 +32,8 @@ class PlannedTensor:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A GGUF that was written or, if not `written`, only planned. `size` is exact, in bytes.
+    """A GGUF that was written or, if not `written`, only planned. `path` is its first shard, and `files` are
+    all shards and any Modelfile. `size` is exact, in bytes, for the shards together.
     `calibration` and `validation_text` name the texts used, and `validation` is against the original.
     `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
     has a `similarity` in place of a `validation`."""
@@ -47,14 +50,18 @@ class ModelFile:
     effort: str | None = None
     passed: bool | None = None
     similarity: Similarity | None = None
+    files: tuple[Path, ...] = ()
 
 
-def describe(path: Path, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
+def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
     tensors = tuple(
         PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason)
         for name, choice in plan.tensors.items()
     )
-    return ModelFile(path, plan.preset, layout.size, bits_per_weight(plan.tensors), tensors, written)
+    files, size = destination.files(layout), destination.size(layout)
+    return ModelFile(
+        files[0], plan.preset, size, bits_per_weight(plan.tensors), tensors, written, files=files
+    )
 
 
 def carried_tensors(source: WeightSource) -> set[str]:
@@ -81,8 +88,8 @@ def _short_name(path: str) -> str:
 def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None) -> GgufLayout:
     """Only an imatrix's names bear on the file's size. So one without entries serves to plan it, and to
     stand for Hessians, which cover every quantized tensor."""
-    dropped = ("split.", "quantize.imatrix.", "general.alignment")
-    metadata = Metadata({key: value for key, value in source.metadata.items() if not key.startswith(dropped)})
+    kept = as_one_file(source.metadata).items()
+    metadata = Metadata({key: value for key, value in kept if not key.startswith("quantize.imatrix.")})
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)
     metadata.put("general.file_type", plan.file_type)
     if imatrix is not None:
@@ -96,7 +103,7 @@ def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None
 
 
 def write_model(
-    path: Path,
+    destination: Destination,
     source: WeightSource,
     plan: Plan,
     layout: GgufLayout,
@@ -106,7 +113,7 @@ def write_model(
 ) -> None:
     """`first` may write some tensors its own way, and says which."""
     next(iter(source.tensors.values())).read(0, 1)  # any download happens here, and not in a worker
-    with gguf_writer(path, layout) as write:
+    with destination.writer(layout) as write:
         done = first(write)
         rest = {name: tensor for name, tensor in source.tensors.items() if name not in done}
         round_tensors(replace(source, tensors=rest), plan, importance, encoder, write)

@@ -1,0 +1,29 @@
+"""The types of the standard metadata keys."""
+
+import inspect
+from contextlib import suppress
+from functools import cache
+
+from gguf import GGUFWriter, PoolingType
+
+from ggufsmith.formats.metadata import Kind
+
+_LOADED = "general.architecture", "general.type", "general.name", "general.file_type", "general.alignment"
+
+
+@cache
+def standard_kinds(architecture: str) -> dict[str, Kind]:
+    """Of single values. The gguf package states them only in its writer's methods, so each is called."""
+    writer = GGUFWriter(None, architecture)
+    for name, add in inspect.getmembers(writer, inspect.ismethod):
+        if name.startswith("add_") and name != "add_architecture":
+            with suppress(TypeError):  # it takes an array, or more than one argument
+                add(PoolingType.MEAN)  # which passes for a number and for any enumeration
+    kinds = {key: value.type for key, value in writer.kv_data[0].items()}
+    return kinds | {"tokenizer.chat_template": Kind.STRING}
+
+
+def required_kind(architecture: str, key: str) -> Kind | None:
+    """The type that llama.cpp insists on. Keys that only describe a model may have any."""
+    describes = key.startswith("general.") and key not in _LOADED
+    return None if describes else standard_kinds(architecture).get(key)

@@ -1,0 +1,174 @@
+"""What llama.cpp would refuse or misread in a model's header. No weight is read."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TokenType
+
+from ggufsmith.arch.registry import FAMILIES, family_of_gguf
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
+from ggufsmith.formats.keys import required_kind
+from ggufsmith.formats.metadata import Kind
+from ggufsmith.formats.roles import layer_of
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.rendering import render_chat
+from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.vocabulary import (
+    BYTE_LEVEL,
+    BYTE_TOKENS,
+    PHI3_KEEP_SPACE,
+    SENTENCEPIECE,
+    Vocabulary,
+)
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+Faults = Iterator[tuple[Status, str]]
+
+_LONGEST_NAME = 63
+_ARCHITECTURES = {name: architecture for architecture, name in MODEL_ARCH_NAMES.items()}
+_POSITIVE = ".rope.freq_base", ".rope.freq_base_swa"
+_ARRAY_KINDS = {
+    "tokenizer.ggml.tokens": (Kind.STRING,),
+    "tokenizer.ggml.merges": (Kind.STRING,),
+    "tokenizer.ggml.scores": (Kind.FLOAT32, Kind.INT32),
+    "tokenizer.ggml.token_type": (Kind.INT32, Kind.UINT32),
+}
+_QUESTION = "What is the tallest tree"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`status` is "ok", "warning", "failed", or "skipped" where ggufsmith cannot tell."""
+
+    check: str
+    status: Status
+    detail: str | None = None
+
+
+def run_check(check: str, faults: Faults) -> list[Finding]:
+    """A finding for each fault, or one that all is well."""
+    found = []
+    try:
+        for status, detail in faults:
+            found.append(Finding(check, status, detail))
+    except InputError as error:
+        found.append(Finding(check, "failed", str(error)))
+    except UnsupportedError as error:
+        found.append(Finding(check, "skipped", str(error)))
+    return found or [Finding(check, "ok")]
+
+
+def _keys(source: WeightSource) -> Faults:
+    architecture = source.metadata.architecture
+    if architecture not in _ARCHITECTURES or any(
+        family.name == architecture and not family.in_llama_cpp for family in FAMILIES
+    ):
+        yield "warning", f"llama.cpp is not known to load the architecture {architecture!r}"
+    for key, value in source.metadata.items():
+        is_array, required = isinstance(value.data, list), required_kind(architecture, key)
+        allowed = _ARRAY_KINDS.get(key) or ((required,) if required and not is_array else (value.kind,))
+        if value.kind not in allowed:
+            yield "failed", f"{key} is {value.kind.name.lower()}, and must be {allowed[0].name.lower()}"
+        elif required == Kind.FLOAT32 and not is_array:
+            least = 0 if key.endswith((*_POSITIVE, "epsilon")) else -math.inf
+            if not least <= value.data < math.inf or (key.endswith(_POSITIVE) and not value.data):
+                yield "failed", f"{key} is {value.data:g}"
+
+
+def _strays(source: WeightSource) -> list[str]:
+    """Tensors that no model of this architecture and depth has."""
+    architecture = source.metadata.architecture
+    blocks = source.metadata.read(f"{architecture}.block_count", int)
+    names = {TENSOR_NAMES[tensor] for tensor in MODEL_TENSORS.get(_ARCHITECTURES.get(architecture), ())}  # type: ignore[arg-type]
+
+    def is_known(name: str) -> bool:
+        layer, stem = layer_of(name) or 0, re.sub(r"\.(weight|bias|scale|input_scale)$", "", name)
+        return layer < blocks and (not names or re.sub(r"^blk\.\d+", "blk.{bid}", stem) in names)
+
+    return [name for name in source.tensors if not is_known(name)]
+
+
+def _tensors(source: WeightSource) -> Faults:
+    tensors = source.tensors
+    if long := [name for name in tensors if len(name.encode(errors="replace")) > _LONGEST_NAME]:
+        yield "failed", f"a name may have {_LONGEST_NAME} bytes, and these have more: {listing(long)}"
+    family = family_of_gguf(source.metadata)
+    try:
+        family.check(source)
+    except UnsupportedError:
+        if not (strays := _strays(source)):
+            raise
+        yield "failed", f"llama.cpp refuses tensors that the model does not use: {listing(strays)}"
+
+
+def lacked_as_phi3(vocabulary: Vocabulary) -> list[str]:
+    """The tokens that llama.cpp would look for in vain, because of the model's name."""
+    needed = {*PHI3_KEEP_SPACE, "</s>"} if vocabulary.strips_after_special else set()
+    return sorted(needed.difference(vocabulary.tokens))
+
+
+def _tokenizer(source: WeightSource) -> Faults:
+    metadata = source.metadata
+    if metadata.read("tokenizer.ggml.model", str) in ("none", "no_vocab"):
+        raise UnsupportedError("the model has no tokenizer")
+    vocabulary = Vocabulary.from_metadata(metadata)
+    tokens = set(vocabulary.tokens)
+    for key, value in metadata.items():
+        if key.endswith("_token_id") and value.data not in range(len(vocabulary.tokens)):
+            status: Status = "failed" if re.search("[be]o[stm]_token_id", key) else "warning"
+            yield status, f"{key} is {value.data}, but there are {len(vocabulary.tokens)} tokens"
+    if odd := set(vocabulary.types) - {0, *TokenType}:
+        yield "failed", f"there is no token type {odd.pop()}"
+    if any(map(math.isnan, vocabulary.scores)):
+        yield "failed", "a token's score is NaN"
+    if lacking := lacked_as_phi3(vocabulary):
+        yield "failed", f"llama.cpp takes the model for Phi-3 by its name, and then needs {listing(lacking)}"
+    if vocabulary.model == SENTENCEPIECE and not tokens.issuperset(BYTE_TOKENS):
+        yield "warning", "some byte tokens are missing, and llama.cpp stops at a character without a token"
+    if vocabulary.model == BYTE_LEVEL:
+        if "tokenizer.ggml.pre" not in metadata:
+            yield "warning", "tokenizer.ggml.pre is missing, so llama.cpp splits words by a rule of its own"
+        if lost := [merge for merge in vocabulary.merges if merge.replace(" ", "", 1) not in tokens]:
+            yield "warning", f"these merges give no token: {listing(list(map(repr, lost)))}"
+    if not Tokenizer(metadata).encode("the tree"):
+        yield "failed", "plain text gives no tokens"
+
+
+def _template(source: WeightSource) -> Faults:
+    from ggufsmith.tokenizer.templates import compile_template  # Jinja is slow to import
+
+    template = source.metadata.find("tokenizer.chat_template", str)
+    if template is None:
+        raise UnsupportedError("the model has no chat template")
+    if template == "chatml":  # llama.cpp has a template of that name
+        return
+    try:
+        compile_template(template)
+    except Exception as error:  # a template is a program, and can fail in any way
+        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise InputError(f"the chat template is not valid Jinja{line}: {error}") from error
+    vocabulary = Vocabulary.from_metadata(source.metadata)
+    try:
+        text = render_chat(vocabulary, [{"role": "user", "content": _QUESTION}], prompt_reply=True)
+    except InputError as error:
+        yield "warning", f"on a plain question, {error}"
+        return
+    if _QUESTION not in text:
+        yield "failed", "the chat template does not print the user's message"
+    if unknown := sorted(set(re.findall(r"<\|\w+\|>", text)).difference(vocabulary.tokens)):
+        yield "warning", f"the chat template prints markers that are not tokens: {listing(unknown)}"
+
+
+_CHECKS: dict[str, Callable[[WeightSource], Faults]] = {
+    "metadata": _keys,
+    "tensors": _tensors,
+    "tokenizer": _tokenizer,
+    "chat template": _template,
+}
+
+
+def examine(source: WeightSource) -> list[Finding]:
+    return [finding for name, check in _CHECKS.items() for finding in run_check(name, check(source))]
