@@ -13,7 +13,8 @@ from ggufsmith.arch.parts.wiring import Step, Sum
 from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.formats.roles import Role
+from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER
+from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 
 BATCH = 512  # llama.cpp's default
@@ -85,16 +86,21 @@ class Blueprint:
             wanted[name] = slot.shape, slot.need == "always"
             if slot.bias:
                 wanted[slot.role.tensor(layer, "bias")] = slot.bias_shape, slot.bias is True
+        hint = "The file is damaged or was converted wrongly. Convert the model again."
+        if source.shards:
+            hint = f"A shard may be from another model. {SHARDS_TOGETHER}"
+        if beyond := [name for name in source.tensors if (layer_of(name) or 0) >= len(self.blocks)]:
+            raise InputError(f"{source.label} has {len(self.blocks)} layers, and yet {listing(beyond)}", hint)
         if unused := [name for name in source.tensors if name not in wanted]:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
-        hint = "The file is damaged or was converted wrongly. Convert the model again."
         for name, (shape, needed) in wanted.items():
             if (tensor := source.tensors.get(name)) is None:
                 if needed:
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
             elif _trimmed(tensor.shape) != _trimmed(shape):
+                place = source.shards.get(name, source.label)
                 raise InputError(
-                    f"{name} in {source.label} has the shape {list(tensor.shape)}, not {list(shape)}", hint
+                    f"{name} in {place} has the shape {list(tensor.shape)}, not {list(shape)}", hint
                 )
 
     def _footprints(self) -> list[list[Footprint]]:

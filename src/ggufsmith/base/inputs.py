@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import webencodings
@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError
 
+T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 DOWNLOAD_AGAIN = "If a download was interrupted, fetch the file again."
 
-MOST_JSON_BYTES = 1 << 28
+MOST_JSON_BYTES = 1 << 27
 MOST_TOML_BYTES = 1 << 20
 MOST_NESTING = 32
 
+_SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]"), re.compile("[\ud800-\udfff]")
 # Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}"""
@@ -95,16 +97,26 @@ def read_text(path: Path) -> str:
             f"{path} is not text: zero byte at offset {data.index(0)}",
             "If it is UTF-16 without a byte-order mark, save it as UTF-8.",
         )
+    return plain_lines(text)
+
+
+def plain_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     hint = f"Correct it. {DOWNLOAD_AGAIN}"
-    return parse_json(_read_document(path, MOST_JSON_BYTES, hint), str(path), hint)
+    document = parse_json(_read_document(path, MOST_JSON_BYTES, hint), str(path), hint)
+    if not isinstance(document, dict):
+        raise InputError(f"{path} does not hold a JSON object", hint)
+    return document
 
 
-def parse_json(text: str, label: str, hint: str) -> dict[str, Any]:
-    return _parse(json.loads, "JSON", text, label, hint)
+def parse_json(text: str, label: str, hint: str) -> object:
+    document: object = _parse(json.loads, "JSON", text, label, hint)
+    if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
+        raise InputError(f"{label} is not valid JSON text: it has half of a surrogate pair", hint)
+    return document
 
 
 def read_toml(path: Path, hint: str) -> dict[str, Any]:
@@ -128,7 +140,7 @@ def _too_deep(label: str, hint: str) -> InputError:
     return InputError(f"{label} is nested too deeply: the limit is {MOST_NESTING} levels", hint)
 
 
-def _parse(loads: Callable[[str], Any], language: str, text: str, label: str, hint: str) -> dict[str, Any]:
+def _parse(loads: Callable[[str], T], language: str, text: str, label: str, hint: str) -> T:
     try:
         document = loads(text)
     except RecursionError:
@@ -137,12 +149,9 @@ def _parse(loads: Callable[[str], Any], language: str, text: str, label: str, hi
         raise InputError(f"{label} is not valid {language}: {error}", hint) from error
     except ValueError as error:  # Python's own limit on the digits of an integer
         raise InputError(f"{label} holds a number with thousands of digits", hint) from error
-    if not isinstance(document, dict):
-        raise InputError(f"{label} does not hold a {language} object", hint)
-    level: list[Any] = [document]
-    for _ in range(MOST_NESTING):
+    level: list[Any] = [[document]]
+    for _ in range(MOST_NESTING + 1):
         members = (member for item in level for member in (item.values() if type(item) is dict else item))
-        level = [member for member in members if type(member) in (dict, list)]
-    if level:
-        raise _too_deep(label, hint)
-    return document
+        if not (level := [member for member in members if type(member) in (dict, list)]):
+            return document
+    raise _too_deep(label, hint)

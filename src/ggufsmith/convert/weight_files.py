@@ -1,6 +1,7 @@
 """A checkpoint's weight files, as lazy tensors under their own names."""
 
 import json
+import re
 import zipfile
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Bytes, InputFile, read_json, r
 from ggufsmith.convert.hub import HubModel
 from ggufsmith.convert.stored import Stored
 from ggufsmith.formats.source import Layout, Tensor, stored_tensor
+from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
 # In the order in which transformers looks for them.
 _ENTRY_POINTS = (
@@ -22,23 +24,45 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_PLAIN_NAME = re.compile(r"(?!\.+$)[^/\\*?\0]+")
 _TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 _TORCH_DTYPES |= {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
+
+
+def _is_plain_name(name: object) -> bool:
+    """Of a file in the checkpoint's own folder. The Hub would take a wildcard for a pattern."""
+    return isinstance(name, str) and bool(_PLAIN_NAME.fullmatch(name)) and len(name.encode()) < 256
+
+
+def _entry_points(folder: Path) -> tuple[str, ...]:
+    """A config may name the file that transformers loads."""
+    config = folder / "config.json"
+    if (name := read_json(config).get("transformers_weights") if config.exists() else None) is None:
+        return _ENTRY_POINTS
+    if not _is_plain_name(name):
+        raise InputError(
+            f"{config} has transformers_weights = {name!r}, which is not a file in its own folder",
+            "Correct it there.",
+        )
+    return (name,)
 
 
 def _shard_names(entry: Path) -> list[str]:
     if entry.suffix != ".json":
         return [entry.name]
     names = read_json(entry).get("weight_map")
-    if not isinstance(names, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in names.values()
-    ):
-        raise InputError(f"{entry} does not map tensors to files in its own folder", "Save the model again.")
+    if not isinstance(names, dict):
+        raise InputError(f"{entry} does not map tensors to files", "Save the model again.")
+    for name in names.values():
+        if not _is_plain_name(name):
+            raise InputError(
+                f"{entry} names {name!r}, which is not a file in its own folder", "Save the model again."
+            )
     return sorted(set(names.values()))
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    for entry in _ENTRY_POINTS:
+    for entry in _entry_points(folder):
         if (folder / entry).exists():
             return [folder / name for name in _shard_names(folder / entry)]
     return []
@@ -52,9 +76,7 @@ def read_weight_file(path: Path) -> dict[str, Stored]:
 def read_weights(folder: Path) -> dict[str, Stored]:
     paths = weight_paths(folder)
     if not paths:
-        raise InputError(
-            f"{folder} has no model.safetensors or pytorch_model.bin, and no index of shards", DOWNLOAD_AGAIN
-        )
+        raise InputError(f"{folder} has no {' or '.join(_entry_points(folder))}", DOWNLOAD_AGAIN)
     tensors: dict[str, Stored] = {}
     for path in paths:
         if not path.exists():
@@ -71,7 +93,7 @@ def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
 
     @cache
     def download() -> dict[str, Stored]:
-        for entry in _ENTRY_POINTS:
+        for entry in _entry_points(folder):
             is_index = entry.endswith(".json")
             if (model.download([entry], large=not is_index) / entry).exists():
                 if is_index:
@@ -82,7 +104,7 @@ def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
     cached = weight_paths(folder)
     if cached and all(path.exists() for path in cached):
         return read_weights(folder)
-    listed = model.list_tensors()
+    listed = model.list_tensors() if _entry_points(folder) == _ENTRY_POINTS else None
     if listed is None:
         return download()
     downloading = Lock()
@@ -109,14 +131,14 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
         raise InputError(f"{path} is cut short or damaged: {error}", DOWNLOAD_AGAIN) from error
     length = int(file.read(0, 8).view("<u8")[0])
     header = json.loads(file.read(8, length).tobytes())
-    return {
-        name: Stored(
-            header[name]["dtype"],
-            tuple(header[name]["shape"]),
-            partial(stored_tensor, file, 8 + length + header[name]["data_offsets"][0]),
-        )
-        for name in names
-    }
+    tensors, extents = {}, []
+    for name in names:
+        (start, stop), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
+        tensors[name] = Stored(header[name]["dtype"], shape, partial(stored_tensor, file, 8 + length + start))
+        extents.append(Extent(8 + length + start, stop - start, name, shape))
+    if not any("lora_" in name for name in names):  # an adapter's factors start as zeros
+        refuse_zero_tail(file, extents)
+    return tensors
 
 
 def _read_pickle(path: Path) -> dict[str, Stored]:

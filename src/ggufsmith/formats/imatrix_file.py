@@ -11,7 +11,7 @@ from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Floats, reading, refuse_stand_in
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.formats.blocks import F32
-from ggufsmith.formats.gguf_reader import is_gguf, read_gguf_file
+from ggufsmith.formats.gguf_reader import MOST_ENTRIES, is_gguf, read_gguf_file
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
 from ggufsmith.formats.imatrix import Entry, Imatrix
 from ggufsmith.formats.metadata import Kind, Metadata, Value
@@ -19,6 +19,9 @@ from ggufsmith.formats.source import WeightSource, constant_tensor
 
 # A .dat file counts calls, not tokens, and does not record how long one was.
 _DAT_CHUNK_SIZE = 512
+
+MOST_VALUES = 1 << 28  # in all entries together
+MOST_DAT_NAME_BYTES = 1 << 16
 
 _MAKE_ONE = "Make one with the `imatrix` command."
 
@@ -37,14 +40,31 @@ def is_imatrix(path: Path) -> bool:
 def read_imatrix(path: Path) -> Imatrix:
     refuse_stand_in(path)
     imatrix = _read_gguf(path) if is_gguf(path) else _read_dat(path)
-    bad = [
-        name
-        for name, entry in imatrix.entries.items()
-        if not all(np.all(np.isfinite(part) & (part >= 0)) for part in (entry.sums, entry.counts))
-    ]
+    bad = [name for name, entry in imatrix.entries.items() if not _is_sound(entry)]
     if bad:
         raise InputError(f"{path} has negative or non-finite values for {listing(bad)}", _MAKE_ONE)
+    if bad := [name for name, entry in imatrix.entries.items() if entry.sums[entry.counts == 0].any()]:
+        raise InputError(
+            f"{path} has sums over no tokens for {listing(bad)}", f"{DOWNLOAD_AGAIN} {_MAKE_ONE}"
+        )
     return imatrix
+
+
+def _is_sound(entry: Entry) -> bool:
+    with np.errstate(all="ignore"):
+        return all(
+            np.all(np.isfinite(part) & (part >= 0)) for part in (entry.sums, entry.counts, entry.means())
+        )
+
+
+def _require_few(path: Path, count: int, what: str, most: int) -> int:
+    if count > most:
+        raise InputError(
+            f"{path} is damaged, or is not an imatrix: "
+            f"it declares {count:,} {what}, and the limit is {most:,}",
+            _MAKE_ONE,
+        )
+    return count
 
 
 def write_imatrix(imatrix: Imatrix, path: Path) -> None:
@@ -56,6 +76,7 @@ def _read_gguf(path: Path) -> Imatrix:
     source = read_gguf_file(path)
     if not holds_imatrix(source):
         raise InputError(f"{path} is a GGUF file, but not an imatrix", _MAKE_ONE)
+    _require_few(path, sum(tensor.weights for tensor in source.tensors.values()), "values", MOST_VALUES)
 
     def values(name: str) -> Floats:
         if name not in source.tensors or source.tensors[name].type != F32:
@@ -71,7 +92,10 @@ def _read_gguf(path: Path) -> Imatrix:
     read = source.metadata.read
     datasets = tuple(map(str, read("imatrix.datasets", list, [])))
     chunk_size = read("imatrix.chunk_size", int, 0) or _DAT_CHUNK_SIZE
-    return Imatrix(str(path), entries, datasets, read("imatrix.chunk_count", int, 0), chunk_size)
+    chunks = read("imatrix.chunk_count", int, 0)
+    if not all(0 <= number < 2**31 for number in (chunks, chunk_size)):
+        raise InputError(f"{path} is damaged: it states {chunks} chunks of {chunk_size} tokens", _MAKE_ONE)
+    return Imatrix(str(path), entries, datasets, chunks, chunk_size)
 
 
 def _write_gguf(imatrix: Imatrix, path: Path) -> None:
@@ -99,24 +123,32 @@ def _read_dat(path: Path) -> Imatrix:
             raise InputError(f"{path} is cut short, or is not an imatrix", f"{DOWNLOAD_AGAIN} {_MAKE_ONE}")
         return stream.read(count)
 
-    def number(least: int, most: int = 2**31) -> int:
-        value = int.from_bytes(take(4), "little")
-        if not least <= value < most:
-            raise InputError(f"{path} is neither a GGUF model nor an imatrix", _MAKE_ONE)
-        return value
+    def number(what: str, least: int = 0, most: int = 2**31 - 1) -> int:
+        if (value := int.from_bytes(take(4), "little")) < least:
+            raise InputError(
+                f"{path} is damaged, or is not an imatrix: it declares no {what}",
+                f"{DOWNLOAD_AGAIN} {_MAKE_ONE}",
+            )
+        return _require_few(path, value, what, most)
 
-    entries = {}
-    chunks, dataset = 0, ""
+    def string(least: int) -> str:
+        return take(number("bytes in a name", least, MOST_DAT_NAME_BYTES)).decode(errors="replace")
+
+    entries: dict[str, Entry] = {}
+    chunks, dataset, total = 0, "", 0
     with stream:
-        for _ in range(number(1, 1 << 17)):
-            name = take(number(1, 1024)).decode(errors="replace")
-            calls = number(0) or 1
-            values = np.frombuffer(take(4 * number(1)), np.float32)
+        for _ in range(number("entries", 1, MOST_ENTRIES)):
+            if (name := string(1)) in entries:
+                raise InputError(f"{path} is damaged: the entry {name} occurs twice", _MAKE_ONE)
+            calls, count = number("calls") or 1, number("values", 1)
+            total = _require_few(path, total + count, "values", MOST_VALUES)
             with np.errstate(all="ignore"):  # bad values are named by the caller
-                sums = values[None] * np.float32(_DAT_CHUNK_SIZE)
+                sums = np.frombuffer(take(4 * count), np.float32)[None] * np.float32(_DAT_CHUNK_SIZE)
             entries[name] = Entry(sums, np.array([calls * _DAT_CHUNK_SIZE], np.float32))
         if stream.tell() < size:
-            chunks, dataset = number(0), take(number(0)).decode(errors="replace")
+            chunks, dataset = number("chunks"), string(0)
+        if stream.tell() < size and not (chunks or dataset):
+            raise InputError(f"{path} looks like an unfinished download: it ends in zeros", DOWNLOAD_AGAIN)
     return Imatrix(str(path), entries, (dataset,) if dataset else (), chunks, _DAT_CHUNK_SIZE)
 
 

@@ -102,7 +102,7 @@ _OUTSIDE = frozenset(takewhile(lambda role: role != Role.ATTN_NORM, Role))
 
 
 def layer_of(name: str) -> int | None:
-    match = re.match(r"blk\.(\d+)\.", name)
+    match = re.match(r"blk\.(\d{1,9})\.", name)
     return int(match[1]) if match else None
 
 

@@ -1,0 +1,67 @@
+"""Recognises a model whose download set its size first, and stopped before the end."""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile
+
+_PAGE = 4096  # bytes: a shorter run of zeros proves nothing
+_CHANCE = 64  # bytes: a sound row may happen to end in fewer zeros
+_BY_TOKEN = re.compile(r"emb|head|wte|^output\.")
+
+
+class Extent(NamedTuple):
+    """Where a tensor lies in its file, in bytes."""
+
+    offset: int
+    size: int
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+def _zeros_at_end(file: InputFile, tensor: Extent) -> int:
+    """Found by bisection, so that any tensor costs a few pages."""
+
+    def filled(page: int) -> NDArray[np.intp]:
+        stop = tensor.size - page * _PAGE
+        return np.flatnonzero(file.read(tensor.offset + max(stop - _PAGE, 0), min(stop, _PAGE))[::-1])
+
+    pages = range(math.ceil(tensor.size / _PAGE))
+    page = 0 if filled(0).size else bisect_left(pages, True, 1, key=lambda page: bool(filled(page).size))
+    return page * _PAGE + int(filled(page)[0]) if page in pages else tensor.size
+
+
+def _is_padding(tensor: Extent, zeros: int) -> bool:
+    """A sound model may end in whole rows of zeros: spare tokens, unused experts, or a rounded-up width."""
+    rows, rest = divmod(zeros, tensor.size // tensor.rows)
+    height = tensor.shape[-2]
+    return rest < _CHANCE and (rows % height <= height // 16 or bool(_BY_TOKEN.search(tensor.name)))
+
+
+def refuse_zero_tail(file: InputFile, tensors: Iterable[Extent]) -> None:
+    """Any vector may be zero, and so may one whole matrix, as in a layer that is yet to be trained."""
+    blank = 0
+    for tensor in sorted((tensor for tensor in tensors if tensor.size), reverse=True):
+        if (zeros := _zeros_at_end(file, tensor)) < tensor.size:
+            break
+        blank += tensor.rows > 1
+    else:
+        return
+    is_cut = zeros >= _PAGE and tensor.rows > 1 and not _is_padding(tensor, zeros)
+    if is_cut or blank > 1 or (blank and zeros >= _CHANCE):
+        raise InputError(
+            f"{file.path} looks like an unfinished download: it has only zeros from byte "
+            f"{tensor.offset + tensor.size - zeros:,}, in {tensor.name}, to its end",
+            DOWNLOAD_AGAIN,
+        )
