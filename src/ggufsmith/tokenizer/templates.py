@@ -1,6 +1,14 @@
-"""Chat templates, compiled in Jinja's sandbox with what transformers gives them."""
+"""Chat templates, compiled in Jinja's sandbox with what transformers gives them.
+
+Run as a program, it renders each line of its input, for renderer.py. It imports nothing of ggufsmith, so as
+to start quickly.
+"""
 
 import json
+import resource
+import signal
+import sys
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -39,3 +47,33 @@ def compile_template(template: str) -> Template:
     )
     sandbox.filters["tojson"] = _to_json
     return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": _TODAY.strftime})
+
+
+def _render(template: str, variables: dict[str, Any], most: int) -> str:
+    text = compile_template(template).render(variables)
+    if len(text) > most:
+        raise TemplateError(f"it writes {len(text):,} characters, and the limit is {most:,}")
+    text.encode()  # refuses half of a surrogate pair
+    return text
+
+
+def _serve(memory: int) -> None:
+    with suppress(ValueError):  # macOS takes no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    for line in sys.stdin:
+        seconds, *request = json.loads(line)
+        signal.setitimer(
+            signal.ITIMER_PROF, seconds
+        )  # its signal ends the process, even inside one operation
+        try:
+            reply = {"text": _render(*request)}
+        except MemoryError:
+            reply = {"error": f"it needs more than {memory >> 20} MiB"}
+        except Exception as error:  # a template is a program, and can fail in any way
+            reply = {"error": str(error)[:1000]}
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))
