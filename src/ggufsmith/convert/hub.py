@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub. Only the files that conversion reads are downloaded."""
 
+import errno
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,31 @@ def _hub_bars(shown: bool) -> Iterator[None]:
         yield
 
 
+def _explained(error: BaseException) -> tuple[str, str]:
+    """Why a request failed, and what to do. The library wraps the first failure in one about its cache."""
+    from huggingface_hub import constants, errors
+
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    local = "or give the folder of a copy on this machine."
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set, and the cache lacks it", f"Unset that variable, {local}"
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        hint = (
+            "Run `hf auth login`, with a token that may read it,"
+            if status in (401, 403)
+            else "Try again later,"
+        )
+        return f"{constants.ENDPOINT} answers with HTTP status {status}", f"{hint} {local}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return (
+            f"cannot write to {constants.HF_HUB_CACHE}: {error.strerror}",
+            "Fix that, or set HF_HUB_CACHE to another folder.",
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return cause, f"Check the network, and that it reaches {constants.ENDPOINT}, {local}"
+
+
 @dataclass(frozen=True)
 class HubModel:
     id: str
@@ -52,10 +78,9 @@ class HubModel:
                 "Check the spelling. For a private model, run `hf auth login`.",
             ) from error
         except Exception as error:  # the HTTP client differs between versions, and so do its errors
-            cause = str(error).strip().partition("\n")[0]
+            cause, hint = _explained(error)
             raise InputError(
-                f"{self.id} is not a file or a folder, and cannot be fetched from the Hub: {cause}",
-                "Check the name, the network and the free disk space.",
+                f"{self.id} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint
             ) from error
 
     def download(self, patterns: Sequence[str], *, large: bool = False) -> Path:
