@@ -1,6 +1,5 @@
 """Typed reads of a checkpoint's config.json."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ggufsmith.base.errors import InputError, UnsupportedError
 
 MOST_LAYERS = 4096
+_MOST_REAL = 3.4e38
 
 # What a config becomes: metadata, without the architecture's prefix.
 Keys = Mapping[str, bool | int | float | str | list[int] | list[bool]]
@@ -59,8 +59,8 @@ class Config:
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.invalid(key, "a positive number")
+        if type(value) not in (int, float) or not 0 < value < _MOST_REAL:
+            raise self.invalid(key, "a positive number that float32 can hold")
         return float(value)
 
     def real_or_zero(self, key: str) -> float:

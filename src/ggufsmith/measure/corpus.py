@@ -1,6 +1,5 @@
 """The user's texts, cut into chunks of tokens as llama.cpp cuts them."""
 
-import json
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import read_text
+from ggufsmith.base.inputs import parse_json, plain_lines, read_text
 from ggufsmith.base.progress import log
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -22,6 +21,7 @@ Ids = NDArray[np.int64]
 Chat = list[dict[str, Any]]
 
 _PIECE, _MARGIN = 1 << 16, 256  # characters
+_HIDDEN = "desktop.ini", "thumbs.db"  # by Windows, which does not mark them with a dot
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -29,31 +29,34 @@ def text_files(path: Path) -> list[Path]:
     """A file, or the visible files under a folder."""
     if not path.is_dir():
         return [path]
-    found = (file for file in path.rglob("*") if file.is_file())
+    found = (file for file in path.rglob("*") if file.is_file() and file.name.lower() not in _HIDDEN)
     return sorted(
         file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
 
 
 def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() == ".jsonl"
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and isinstance(message.get("role"), str)
+
+
+def _with_plain_lines(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: plain_lines(value) if isinstance(value, str) else value for key, value in message.items()}
 
 
 def json_lines(path: Path) -> Iterator[str | Chat]:
-    hint = 'Each line must be a JSON object with a "text" string or a "messages" list of objects.'
+    hint = 'Each line must be a JSON object with a "text" string or a "messages" list with roles.'
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        try:
-            record = json.loads(line)
-            json.dumps(record, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}, is not valid JSON text: {error}", hint) from error
-        match record:
-            case {"messages": list(messages)} if all(isinstance(message, dict) for message in messages):
-                yield messages
+        match parse_json(line, f"{path}, line {number},", hint):
+            case {"messages": list(messages)} if messages and all(map(_is_message, messages)):
+                yield [_with_plain_lines(message) for message in messages]
             case {"text": str(content)}:
-                yield content.replace("\r\n", "\n")
+                yield plain_lines(content)
             case _:
                 raise InputError(f"{path}, line {number}, has neither text nor messages", hint)
 

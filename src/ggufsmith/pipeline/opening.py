@@ -43,13 +43,14 @@ def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
     )
 
 
-def _is_checkpoint(place: Path | HubModel) -> bool:
-    return isinstance(place, HubModel) or place.is_dir()
+def _gguf_file(place: Path | HubModel) -> Path | None:
+    """None for a checkpoint or an adapter."""
+    return place if isinstance(place, Path) and not place.is_dir() else None
 
 
 def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | HubModel, Tuned | None]:
     """The base and the adapter, or a whole model and None."""
-    if not (adapter := read_adapter(place) if _is_checkpoint(place) else None):
+    if not (adapter := None if _gguf_file(place) else read_adapter(place)):
         if base is not None:
             raise OptionError(f"--base is for an adapter, and {label_of(place)} is not one", "Drop --base.")
         return place, None
@@ -67,7 +68,7 @@ def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | Hub
             raise InputError(
                 f"the base of the adapter {adapter.label}: {error}", f"{_GIVE_BASE} {error.hint}"
             ) from error
-    if not _is_checkpoint(found):
+    if _gguf_file(found):
         raise OptionError(f"the base {found} is a file, and not a checkpoint", _GIVE_BASE)
     if found != place and (fetch(found) / CONFIG).exists():
         raise UnsupportedError(f"the base {label_of(found)} is itself an adapter", _GIVE_BASE)
@@ -86,10 +87,8 @@ def open_model(
     """Without `mtp`, any layers for multi-token prediction are dropped. An adapter is merged into `base`, or
     into the one that it names. With `wide`, merged and decoded weights stay in float32."""
     place, tuned = _with_base(locate(model, revision), base)
-    if isinstance(place, HubModel) or place.is_dir():
-        source = open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
-    else:
-        source = _open_gguf(place)
+    file = _gguf_file(place)
+    source = _open_gguf(file) if file else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
     return source if mtp else without_prediction(source)
 
 
@@ -122,9 +121,8 @@ def _open_gguf(place: Path) -> WeightSource:
 
 def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
     place, tuned = _with_base(locate(model, revision), None)
-    if isinstance(place, HubModel) or place.is_dir():
-        return checkpoint_vocabulary(place, tuned).to_metadata()
-    return read_gguf(place).metadata
+    file = _gguf_file(place)
+    return read_gguf(file).metadata if file else checkpoint_vocabulary(place, tuned).to_metadata()
 
 
 def output_path(output: StrPath | None, model: StrPath, preset: str) -> Path:

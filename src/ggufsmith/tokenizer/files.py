@@ -9,6 +9,7 @@ from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.sentencepiece_file import read_sentencepiece
 from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.stored import Context, StoredTokenizer
+from ggufsmith.tokenizer.tekken_file import read_tekken
 from ggufsmith.tokenizer.tiktoken_file import is_tiktoken, read_tiktoken
 from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, WORDPIECE
 
@@ -68,6 +69,7 @@ READERS = {
     "vocab.txt": _read_wordpiece,
     "tiktoken.model": read_tiktoken,
     "*.tiktoken": read_tiktoken,
+    "tekken.json": read_tekken,
 }
 
 
@@ -77,6 +79,7 @@ def read_stored_tokenizer(folder: Path, context: Context) -> StoredTokenizer:
             refuse_stand_in(path)
             return read(path, context)
     raise InputError(
-        f"{folder} has no tokenizer.json, tokenizer.model, vocab.json, vocab.txt or tiktoken file",
+        f"{folder} has no tokenizer.json, tokenizer.model, vocab.json, vocab.txt, tekken.json "
+        "or tiktoken file",
         "Copy the tokenizer's files from the model that this one was trained from.",
     )

@@ -22,6 +22,7 @@ from ggufsmith.tokenizer.vocabulary import (
     WORDPIECE,
     Vocabulary,
     refuse_duplicates,
+    require_few_tokens,
 )
 
 TOKENIZER_FILES = (
@@ -63,7 +64,7 @@ def read_vocabulary(
     try:
         stored, options = _read_stored(folder, str(config.get("model_type")), split_rule)
         vocabulary = _assemble(folder, stored, options, config, rows)
-    except (KeyError, TypeError, ValueError, AttributeError, StopIteration) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError, StopIteration) as error:
         raise InputError(
             f"the tokenizer files in {folder} are malformed ({type(error).__name__}: {error})",
             "Save the tokenizer again with transformers.",
@@ -106,12 +107,12 @@ def _assemble(
     ids = {token: index for index, token in stored.tokens.items()}
     if stored.model == WORDPIECE:
         _mark_word_starts(stored)
-    count = max(rows, max(stored.tokens) + 1)
+    require_few_tokens(count := max(rows, max(stored.tokens) + 1), folder)
     tokens = [stored.tokens.get(index, f"[PAD{index}]") for index in range(count)]
     refuse_duplicates(tokens)
     special = _special_ids(ids, count, options, config, _optional_json(folder / "generation_config.json"))
 
-    add_bos, add_eos = stored.around or (options.get("add_bos_token"), options.get("add_eos_token"))
+    add_bos, add_eos = stored.around or (_flag(folder, options, f"add_{end}_token") for end in ("bos", "eos"))
     for name, side in zip(("bos", "eos"), stored.around or (), strict=False):
         if len(side) > 1:
             raise UnsupportedError(
@@ -152,11 +153,20 @@ def _assemble(
     )
 
 
+def _flag(folder: Path, options: Mapping[str, Any], key: str) -> bool:
+    if (value := options.get(key)) not in (None, True, False):
+        raise InputError(
+            f"{folder / 'tokenizer_config.json'} has {key} = {value!r}, which is not true or false",
+            "Correct it there.",
+        )
+    return bool(value)
+
+
 def _added_records(stored: StoredTokenizer, folder: Path, options: Mapping[str, Any]) -> list[_Record]:
     records: list[_Record] = [
         (index, {"content": token}) for token, index in _optional_json(folder / "added_tokens.json").items()
     ]
-    records += [(int(index), record) for index, record in options.get("added_tokens_decoder", {}).items()]
+    records += [(int(index), record) for index, record in (options.get("added_tokens_decoder") or {}).items()]
     return records + list(stored.added.items())
 
 
@@ -243,4 +253,6 @@ def _templates(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:
         templates = (
             given if isinstance(given, dict) else {entry["name"]: entry["template"] for entry in given}
         )
+    if not all(isinstance(text, str) for text in templates.values()):
+        raise TypeError("a chat template is not a string")
     return {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(templates.items())}

@@ -7,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.base.inputs import read_json
+from ggufsmith.base.inputs import read_json, read_text
 from ggufsmith.base.progress import log
 from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.split_rules import recognise, steps
@@ -35,7 +35,7 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
     def original() -> Encode:
         from tokenizers import Tokenizer
 
-        return library_encoder(Tokenizer.from_file(str(path)))
+        return library_encoder(Tokenizer.from_str(read_text(path)))
 
     content = read_json(path)
     model = content["model"]

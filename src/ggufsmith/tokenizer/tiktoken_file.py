@@ -47,13 +47,8 @@ def _read_ranks(path: Path) -> dict[str, int]:
     return ranks
 
 
-def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
-    ranks = _read_ranks(path)
-    names = path.name, context.model_type
-    known = (rule for name in names for start, rule in _RULES.items() if name.startswith(start))
-    if not (rule := context.split_rule or next(known, "")):
-        rule = "llama-bpe"
-        log.info(f"{path.name} has no split rule; taking {rule}, as transformers does (see --split-rule)")
+def from_ranks(ranks: dict[str, int], rule: str) -> StoredTokenizer:
+    """A token's rank is also its id."""
 
     def encode(word: str) -> list[int]:
         word = in_byte_alphabet(word.encode())
@@ -62,7 +57,7 @@ def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
     def original() -> Encode:
         return by_patterns(split_rule(rule).patterns, encode)
 
-    stored = StoredTokenizer(
+    return StoredTokenizer(
         model=BYTE_LEVEL,
         tokens={rank: token for token, rank in ranks.items()},
         original=original,
@@ -75,6 +70,17 @@ def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
             if token[:cut] in ranks and token[cut:] in ranks
         ],
     )
+
+
+def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
+    ranks = _read_ranks(path)
+    names = path.name, context.model_type
+    known = (rule for name in names for start, rule in _RULES.items() if name.startswith(start))
+    if not (rule := context.split_rule or next(known, "")):
+        rule = "llama-bpe"
+        log.info(f"{path.name} has no split rule; taking {rule}, as transformers does (see --split-rule)")
+
+    stored = from_ranks(ranks, rule)
     if "qwen" in (path.stem, context.model_type) and not context.options.get("added_tokens_decoder"):
         stored.tokens |= enumerate(_QWEN_TOKENS, len(ranks))
         stored.defaults = {"eos_token": _QWEN_TOKENS[0], "additional_special_tokens": list(_QWEN_TOKENS)}

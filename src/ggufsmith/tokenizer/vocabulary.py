@@ -4,6 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from types import UnionType
+from typing import Any
 
 from gguf import TokenType
 
@@ -15,6 +18,8 @@ BYTE_LEVEL = "gpt2"
 GEMMA4 = "gemma4"
 WORDPIECE = "bert"
 UNIGRAM = "t5"
+
+MOST_TOKENS = 1 << 21
 
 SPACE = "▁"
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
@@ -39,6 +44,18 @@ _INVISIBLE = {byte: 256 + place for place, byte in enumerate([*range(33), *range
 def in_byte_alphabet(data: bytes) -> str:
     """As byte-level BPE spells it: one visible character for each byte."""
     return data.decode("latin-1").translate(_INVISIBLE)
+
+
+def _array(
+    metadata: Metadata, name: str, item: type | UnionType, default: list[Any] | None = None
+) -> list[Any]:
+    items = metadata.read(_KEY + name, list, default)
+    if items and not isinstance(items[0], item):
+        raise InputError(
+            f"the metadata key {_KEY}{name} is an array of {type(items[0]).__name__}",
+            "Convert the model again.",
+        )
+    return items
 
 
 @dataclass(frozen=True)
@@ -113,9 +130,9 @@ class Vocabulary:
     @classmethod
     def from_metadata(cls, metadata: Metadata) -> "Vocabulary":
         """Absent keys take llama.cpp's defaults. That of `add_bos` depends on the split rule."""
-        model, tokens = metadata.read(_KEY + "model", str), metadata.read(_KEY + "tokens", list)
-        types = metadata.read(_KEY + "token_type", list, [TokenType.NORMAL] * len(tokens))
-        scores = metadata.read(_KEY + "scores", list, [0.0] * len(tokens))
+        model, tokens = metadata.read(_KEY + "model", str), _array(metadata, "tokens", str)
+        types = _array(metadata, "token_type", int, [TokenType.NORMAL] * len(tokens))
+        scores = _array(metadata, "scores", int | float, [0.0] * len(tokens))
         if not len(tokens) == len(types) == len(scores):
             raise InputError(
                 f"the tokenizer has {len(tokens)} tokens, {len(types)} types and {len(scores)} scores",
@@ -133,7 +150,7 @@ class Vocabulary:
             tokens=tokens,
             types=types,
             scores=scores,
-            merges=metadata.read(_KEY + "merges", list) if model in (BYTE_LEVEL, GEMMA4) else [],
+            merges=_array(metadata, "merges", str) if model in (BYTE_LEVEL, GEMMA4) else [],
             split_rule=metadata.read(_KEY + "pre", str, "") or "default",
             special_ids=ids,
             add_bos=metadata.find(_KEY + "add_bos_token", bool),
@@ -142,8 +159,16 @@ class Vocabulary:
             templates={"default": template} if template else {},
             strips_after_special=bool(_PHI3_NAME.search(metadata.read("general.name", str, ""))),
             squeeze_spaces=metadata.read(_KEY + "remove_extra_whitespaces", bool, False),
-            charsmap=bytes(byte % 256 for byte in metadata.read(_KEY + "precompiled_charsmap", list, [])),
+            charsmap=bytes(byte % 256 for byte in _array(metadata, "precompiled_charsmap", int, [])),
             segments=metadata.read(_KEY + "token_type_count", int, 0),
+        )
+
+
+def require_few_tokens(count: int, place: Path) -> None:
+    if count > MOST_TOKENS:
+        raise InputError(
+            f"{place} calls for {count:,} tokens, and the limit is {MOST_TOKENS:,}",
+            "Check vocab_size in config.json, and the ids in the tokenizer's files.",
         )
 
 
