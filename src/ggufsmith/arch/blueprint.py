@@ -13,7 +13,7 @@ from ggufsmith.arch.parts.wiring import Step, Sum
 from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER
+from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER, SplitSource
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 
@@ -87,7 +87,7 @@ class Blueprint:
             if slot.bias:
                 wanted[slot.role.tensor(layer, "bias")] = slot.bias_shape, slot.bias is True
         hint = "The file is damaged or was converted wrongly. Convert the model again."
-        if source.shards:
+        if shards := source.shards if isinstance(source, SplitSource) else {}:
             hint = f"A shard may be from another model. {SHARDS_TOGETHER}"
         if beyond := [name for name in source.tensors if (layer_of(name) or 0) >= len(self.blocks)]:
             raise InputError(f"{source.label} has {len(self.blocks)} layers, and yet {listing(beyond)}", hint)
@@ -98,7 +98,7 @@ class Blueprint:
                 if needed:
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
             elif _trimmed(tensor.shape) != _trimmed(shape):
-                place = source.shards.get(name, source.label)
+                place = shards.get(name, source.label)
                 raise InputError(
                     f"{name} in {place} has the shape {list(tensor.shape)}, not {list(shape)}", hint
                 )

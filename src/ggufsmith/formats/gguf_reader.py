@@ -1,6 +1,8 @@
 """Reads a GGUF file or a set of shards, and checks it once, here."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, UnsupportedError
@@ -17,6 +19,13 @@ SHARDS_TOGETHER = "Keep all shards of one model in one folder, under their origi
 MOST_ENTRIES = 1 << 17  # of keys, and of tensors
 MOST_ALIGNMENT = 1 << 24
 MOST_SHARDS = (1 << 16) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSource(WeightSource):
+    """`shards` has the file of each tensor."""
+
+    shards: Mapping[str, Path]
 
 
 def is_gguf(path: Path) -> bool:
@@ -133,4 +142,4 @@ def read_gguf(path: Path) -> WeightSource:
         holders.update(dict.fromkeys(shard.tensors, place))
     if len(tensors) != (total := metadata.read("split.tensors.count", int)):
         raise InputError(f"the shards of {path} hold {len(tensors)} tensors, not {total}", SHARDS_TOGETHER)
-    return WeightSource(str(path), metadata, tensors, tuple(paths), shards=holders)
+    return SplitSource(str(path), metadata, tensors, tuple(paths), shards=holders)

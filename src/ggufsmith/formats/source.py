@@ -93,15 +93,13 @@ class LowRank:
 @dataclass(frozen=True)
 class WeightSource:
     """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads. `additions`
-    are applied as it runs, beside the weights of their names. `shards` has each tensor's file, if a GGUF
-    is split."""
+    are applied as it runs, beside the weights of their names."""
 
     label: str
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     files: tuple[Path, ...]
     additions: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
-    shards: Mapping[str, Path] = field(default_factory=dict)
 
 
 def for_each_tile(
