@@ -13,6 +13,7 @@ from ggufsmith.base.inputs import Bytes
 from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
+from ggufsmith.kernels.buffers import Buffers
 from ggufsmith.kernels.codec import decode, instruction_set, readable
 from ggufsmith.kernels.ops import Cache, Curve, Places, Recurrence, Route, Scoring, Weight
 
@@ -23,10 +24,6 @@ def _array(x: Tensor) -> NDArray[Any]:
 
 def _optional(x: Tensor | None) -> NDArray[Any] | None:
     return None if x is None else _array(x)
-
-
-def _empty(*shape: int) -> NDArray[np.float32]:
-    return np.empty(shape, np.float32)
 
 
 def _aligned(size: int) -> Bytes:
@@ -52,7 +49,8 @@ class CpuOps:
 
     def __init__(self, threads: int, round_activations: bool) -> None:
         self._core = _core.Core(instruction_set(), threads)
-        self._round_activations = round_activations
+        self.round_activations = round_activations
+        self._empty = Buffers().empty
 
     def place(self, x: Tensor) -> Tensor:
         return x
@@ -62,7 +60,7 @@ class CpuOps:
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
         tables, array = readable(layout.type), rows.reshape(layout.matrices, -1, layout.row_bytes)
-        height, packed = array.shape[1], resident and (self._round_activations or not layout.type.quantized)
+        height, packed = array.shape[1], resident and (self.round_activations or not layout.type.quantized)
         if packed:
             stored, array = array, _aligned(self.resident_bytes(layout)).reshape(layout.matrices, 1, -1)
             self._core.pack(tables, stored, layout.columns, array)
@@ -83,35 +81,35 @@ class CpuOps:
         assert isinstance(weight, _Weight)
         inputs = _array(x)
         offsets, tokens = (None, None) if route is None else (_array(route.offsets), _optional(route.tokens))
-        out = _empty(len(inputs if tokens is None else tokens), weight.height)
+        out = self._empty(len(inputs if tokens is None else tokens), weight.height)
         self._core.matmul(
-            weight.tables, weight.array, weight.packed, inputs, offsets, tokens, self._round_activations, out
+            weight.tables, weight.array, weight.packed, inputs, offsets, tokens, self.round_activations, out
         )
         return torch.from_numpy(out)
 
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        out = _empty(*x.shape)
+        out = self._empty(*x.shape)
         self._core.rms_norm(_array(x), _array(gain), epsilon, out)
         return torch.from_numpy(out)
 
     def center(self, x: Tensor) -> Tensor:
-        out = _empty(*x.shape)
+        out = self._empty(*x.shape)
         self._core.center(_array(x), out)
         return torch.from_numpy(out)
 
     def curve(self, curve: Curve, x: Tensor) -> Tensor:
-        out = _empty(*x.shape)
+        out = self._empty(*x.shape)
         self._core.curve(curve, _array(x), out)
         return torch.from_numpy(out)
 
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
-        r, out, last = recurrence, _empty(*recurrence.values.shape), _array(state).copy()
+        r, out, last = recurrence, self._empty(*recurrence.values.shape), _array(state).copy()
         q, k, v, steps = map(_array, (r.queries, r.keys, r.values, r.steps))
         self._core.scan(q, k, v, steps, _optional(r.strengths), _array(r.rates), last, out)
         return torch.from_numpy(out), torch.from_numpy(last)
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:
-        out = _empty(*x.shape)
+        out = self._empty(*x.shape)
         self._core.rope(_array(x), _array(turns), out)
         return torch.from_numpy(out)
 
@@ -140,7 +138,7 @@ class CpuOps:
         places: Places,
         scoring: Scoring,
     ) -> Tensor:
-        out = _empty(*q.shape[:3], values.size)
+        out = self._empty(*q.shape[:3], values.size)
         self._core.attention(
             _array(q),
             _optional(k),
@@ -161,17 +159,17 @@ class CpuOps:
         return torch.from_numpy(out)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        out = _empty(*gate.shape)
+        out = self._empty(*gate.shape)
         self._core.swiglu(_array(gate), _array(up), out)
         return torch.from_numpy(out)
 
     def softmax(self, x: Tensor) -> Tensor:
-        out = _empty(*x.shape)
+        out = self._empty(*x.shape)
         self._core.softmax(_array(x), out)
         return torch.from_numpy(out)
 
     def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
-        out = _empty(len(picks), x.shape[1])
+        out = self._empty(len(picks), x.shape[1])
         self._core.mix(_array(x), _array(picks), _array(shares), out)
         return torch.from_numpy(out)
 

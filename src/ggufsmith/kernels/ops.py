@@ -107,6 +107,7 @@ def activation_run(type: BlockType) -> int:
 
 class Ops(Protocol):
     name: str  # the value of --device
+    round_activations: bool
 
     def place(self, x: Tensor) -> Tensor:
         """From the host to the backend's device. `.cpu()` brings it back."""

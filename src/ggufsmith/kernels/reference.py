@@ -35,6 +35,7 @@ class ReferenceOps:
     """Computes in the precision of its inputs, and never rounds activations."""
 
     name = "reference"
+    round_activations = False
 
     def place(self, x: Tensor) -> Tensor:
         return x

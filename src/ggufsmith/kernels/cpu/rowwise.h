@@ -83,11 +83,15 @@ void softmax(Pool& pool, const float* x, int64_t rows, int64_t columns, float* o
 // out[row] is the sum over k of shares[row, k] * x[picks[row, k]].
 void mix(Pool& pool, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out) {
     for_each_row(pool, rows, count * columns, [=](int64_t row) {
-        float* sum = out + row * columns;
-        for (int64_t i = 0; i < columns; i++) sum[i] = 0;
-        for (int64_t k = row * count; k < (row + 1) * count; k++) {
-            const float *in = x + picks[k] * columns, share = shares[k];
-            for (int64_t i = 0; i < columns; i++) sum[i] += share * in[i];
+        // The picked rows lie far apart, and main memory is quicker if all are read side by side.
+        const int64_t first = row * count, next = least(row + 1, rows - 1) * count;
+        for (int64_t i = 0; i < columns; i += LANES) {
+            vf sum = {};
+            for (int64_t k = 0; k < count; k++) {
+                __builtin_prefetch(x + picks[next + k] * columns + i, 0, 2);
+                sum += shares[first + k] * load(x + picks[first + k] * columns + i, columns - i);
+            }
+            store(out + row * columns + i, sum, columns - i);
         }
     });
 }

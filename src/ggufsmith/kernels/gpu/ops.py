@@ -35,7 +35,7 @@ class GpuOps:
 
     def __init__(self, device: Device, round_activations: bool) -> None:
         self.device, self.name = device, device.name
-        self._round_activations = round_activations
+        self.round_activations = round_activations
         self._books: dict[BlockType, Tensor] = {}
         self._like = device.place(torch.zeros(1, dtype=torch.uint8))
 
@@ -71,7 +71,7 @@ class GpuOps:
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
         _require(x.shape[1] == weight.columns and weight.matrices == (len(route.offsets) - 1 if route else 1))
-        run = activation_run(weight.type) if self._round_activations else 0
+        run = activation_run(weight.type) if self.round_activations else 0
         return matmul(self.device, weight, self.book(weight.type), x.contiguous(), route, run)
 
     def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache:
