@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+# The GPU emulator needs Linux's linker and fibers.
+MARKS ?= $(if $(filter Linux,$(shell uname)),,not emulated)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal -m '$(MARKS)'
 ORACLE := .tools/llama.cpp
 CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
-.PHONY: setup demo test test-all lint oracle
+.PHONY: setup demo test test-all test-release lint oracle
 
 setup: .venv/.installed
 
@@ -35,6 +37,9 @@ test: setup oracle
 
 test-all: setup oracle
 	$(PYTEST) --all
+
+test-release: setup
+	$(BIN)/pytest tests/release/installs.py
 
 lint: setup
 	$(BIN)/ruff check
