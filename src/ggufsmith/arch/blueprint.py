@@ -90,7 +90,9 @@ class Blueprint:
         if shards := source.shards if isinstance(source, SplitSource) else {}:
             hint = f"A shard may be from another model. {SHARDS_TOGETHER}"
         if beyond := [name for name in source.tensors if (layer_of(name) or 0) >= len(self.blocks)]:
-            raise InputError(f"{source.label} has {len(self.blocks)} layers, and yet {listing(beyond)}", hint)
+            raise InputError(
+                f"{source.label} has a block count of {len(self.blocks)}, and yet {listing(beyond)}", hint
+            )
         if unused := [name for name in source.tensors if name not in wanted]:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
         for name, (shape, needed) in wanted.items():

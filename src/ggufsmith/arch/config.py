@@ -7,6 +7,7 @@ from typing import Any
 from ggufsmith.base.errors import InputError, UnsupportedError
 
 MOST_LAYERS = 4096
+MOST_SIZE = 1 << 21  # of a width, or a number of heads, experts or tokens
 _MOST_REAL = 3.4e38
 
 # What a config becomes: metadata, without the architecture's prefix.
@@ -47,6 +48,8 @@ class Config:
         value = self._get(key, default)
         if type(value) not in (int, float) or not 0 < value < 2**31 or value != int(value):
             raise self.invalid(key, "a positive whole number")
+        if value > MOST_SIZE and key.endswith(("_size", "_dim", "_rank", "_heads", "_experts")):
+            raise self.invalid(key, f"at most {MOST_SIZE:,}")
         return int(value)
 
     def count_or_zero(self, key: str) -> int:

@@ -1,5 +1,6 @@
 """Typed reads of a model's GGUF metadata, as llama.cpp makes them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -57,7 +58,9 @@ class Settings:
         return self.count(key, 0, least=0)
 
     def real(self, key: str, default: float | None = None) -> float:
-        return self.metadata.read(self.name(key), float, default)
+        if not math.isfinite(value := self.metadata.read(self.name(key), float, default)):
+            raise invalid(f"{self.name(key)} is {value}")
+        return value
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self.metadata.read(self.name(key), bool, default)

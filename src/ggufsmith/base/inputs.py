@@ -1,5 +1,6 @@
 """Reading input files."""
 
+import codecs
 import json
 import os
 import re
@@ -28,6 +29,7 @@ MOST_TOML_BYTES = 1 << 20
 MOST_NESTING = 32
 
 _SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]"), re.compile("[\ud800-\udfff]")
+_LONG_NUMBER = re.compile(r"\b0[xob]\w{3000}")  # Python limits only decimal ones
 # Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}"""
@@ -80,7 +82,7 @@ class InputFile:
 def refuse_stand_in(path: Path) -> None:
     """Refuses the files that a failed download leaves in place of the real one."""
     with reading(path), path.open("rb") as file:
-        start = file.read(64).lstrip().lower()
+        start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself", "Run `git lfs pull` there.")
     if start.startswith((b"<!doctype html", b"<html")):
@@ -124,6 +126,8 @@ def read_toml(path: Path, hint: str) -> dict[str, Any]:
     text = _read_document(path, MOST_TOML_BYTES, hint)
     if _DEEP_KEY.search(text):
         raise _too_deep(str(path), hint)
+    if _LONG_NUMBER.search(text):
+        raise _too_long(str(path), hint)
     return _parse(tomllib.loads, "TOML", text, str(path), hint)
 
 
@@ -140,6 +144,10 @@ def _too_deep(label: str, hint: str) -> InputError:
     return InputError(f"{label} is nested too deeply: the limit is {MOST_NESTING} levels", hint)
 
 
+def _too_long(label: str, hint: str) -> InputError:
+    return InputError(f"{label} holds a number with thousands of digits", hint)
+
+
 def _parse(loads: Callable[[str], T], language: str, text: str, label: str, hint: str) -> T:
     try:
         document = loads(text)
@@ -148,7 +156,7 @@ def _parse(loads: Callable[[str], T], language: str, text: str, label: str, hint
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(f"{label} is not valid {language}: {error}", hint) from error
     except ValueError as error:  # Python's own limit on the digits of an integer
-        raise InputError(f"{label} holds a number with thousands of digits", hint) from error
+        raise _too_long(label, hint) from error
     level: list[Any] = [[document]]
     for _ in range(MOST_NESTING + 1):
         members = (member for item in level for member in (item.values() if type(item) is dict else item))

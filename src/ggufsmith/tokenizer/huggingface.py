@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import read_json, read_text
+from ggufsmith.base.progress import log
 from ggufsmith.tokenizer import split_rules
 from ggufsmith.tokenizer.files import READERS, read_stored_tokenizer
 from ggufsmith.tokenizer.probe import report_differences
@@ -224,6 +225,8 @@ def _special_ids(
     special = {}
     for ours, theirs in _SPECIAL.items():
         spelled = spelling(options.get(f"{theirs}_token"))
+        if spelled and spelled not in ids and ours in ("bos", "eos"):
+            log.warning(f"the tokenizer's {ours}_token {spelled!r} is not in the vocabulary, and is ignored")
         if candidates := [ids[spelled]] if spelled in ids else listed(config, theirs):
             special[ours] = candidates[0]
     # A chat model's other stop tokens. Those that end a turn are listed last.

@@ -124,7 +124,7 @@ def _pattern(config: Config) -> str:
 def _nemotron_sizes(config: Config) -> dict[str, Any]:
     pattern = _pattern(config)
     width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
-    if (limits := config.values.get("time_step_limit")) and limits[0]:
+    if (limits := config.values.get("time_step_limit")) and (not isinstance(limits, list) or limits[0]):
         raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
     return {
         "num_hidden_layers": len(pattern),

@@ -14,6 +14,11 @@ from ggufsmith.formats.roles import Role
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
+def _window(s: Settings, default: int | None = None, *, least: int = 1) -> int:
+    """The kernels take no longer one, and no context reaches its end."""
+    return min(s.count(_WINDOW, default, least=least), 1 << 30)
+
+
 def local_rope_base(config: Config, default: float) -> float:
     """Of the layers with a sliding window."""
     nested = Config(config.label, config.section("rope_parameters")).section("sliding_attention")
@@ -48,7 +53,7 @@ class Window:
         """Of this layer, or 0 if it sees everything."""
         ignored = s.states(_PATTERN) and isinstance(s.metadata[s.name(_PATTERN)].data, list)  # by llama.cpp
         period = self.period if ignored else s.count(_PATTERN, self.period, least=0)
-        return s.count(_WINDOW, self.size, least=0) if not period or (s.layer + 1) % period else 0
+        return _window(s, self.size, least=0) if not period or (s.layer + 1) % period else 0
 
     def local(self, s: Settings, rope: Rope) -> Rope:
         base = s.real("rope.freq_base_swa", 10000.0) if self.rope == "none" else rope.base
@@ -237,7 +242,7 @@ class SharingAttention(Attention):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         size = s.count("attention.key_length_swa")
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), size)
-        return replace(part, size=size, rope=rope, reach=s.count(_WINDOW))
+        return replace(part, size=size, rope=rope, reach=_window(s))
 
     def sized(self, s: Settings) -> Attention:
         part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")

@@ -60,6 +60,10 @@ class Rope:
     damping: float = 1
     tables: tuple[Role, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.size and self.base <= (1 if self.yarn else 0):
+            raise invalid(f"the base of its rotary frequencies is {self.base}")
+
     def _scaling(self, rope: Config) -> str:
         if self.scalings == ("longrope",) and rope.values["rope_type"] in ("su", "yarn"):
             return "longrope"  # by Phi-3's older names for it
