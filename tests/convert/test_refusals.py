@@ -9,6 +9,7 @@ from support.tokenizers import VOCABULARY
 from ggufsmith import GgufsmithError, convert_model
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+OUTSIDE = "../outside.safetensors", "/outside.safetensors", "..", "", "*", "a" * 300
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -16,11 +17,17 @@ def config(**changes):
     return lambda folder: edit_json(folder / "config.json", changes)
 
 
-def add_token(folder):
+def add_token(folder, id=VOCABULARY):
     edit_json(
         folder / "tokenizer.json",
-        lambda content: content["added_tokens"].append({"id": VOCABULARY, "content": "<new>"}),
+        lambda content: content["added_tokens"].append({"id": id, "content": "<new>"}),
     )
+
+
+def unfinished(folder):
+    size = (path := folder / "model.safetensors").stat().st_size
+    os.truncate(path, size * 9 // 10)
+    os.truncate(path, size)
 
 
 def index(shard):
@@ -54,7 +61,16 @@ def index(shard):
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
         (index("second.safetensors"), "second.safetensors is missing"),
-        (index("../outside.safetensors"), "in its own folder"),
+        *((index(name), "not a file in its own folder") for name in OUTSIDE),
+        (config(transformers_weights="../outside.safetensors"), "not a file in its own folder"),
+        (unfinished, "model.safetensors looks like an unfinished download"),
+        (config(vocab_size=2**31 - 1), "vocab_size = 2147483647, which is not at most"),
+        (config(rms_norm_eps=10**400), "rms_norm_eps = 1000.*float32"),
+        (lambda folder: add_token(folder, 2**31), "2,147,483,649 tokens, and the limit"),
+        (
+            lambda folder: edit_json(folder / "tokenizer_config.json", {"chat_template": "\ud800"}),
+            "tokenizer_config.json .* half of a surrogate pair",
+        ),
         (config(num_hidden_layers=3), "lacks the tensor model.layers.2"),
         (config(num_hidden_layers=1), "does not use: model.layers.1"),
         (config(intermediate_size=500), r"shape \[512, 256\].*implies \[500, 256\]"),

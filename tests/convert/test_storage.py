@@ -44,6 +44,12 @@ def as_transformers_4(folder):
     edit_json(folder / "config.json", change)
 
 
+def named_by_the_config(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    (folder / "model.safetensors").write_bytes(b"stale")
+    edit_json(folder / "config.json", {"transformers_weights": "tuned.safetensors"})
+
+
 def with_extras(folder):
     extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)}
     edit_weights(
@@ -67,6 +73,7 @@ def with_extras(folder):
         ("llama3", as_transformers_4),
         ("llama2-linear", as_transformers_4),
         ("llama3", with_extras),
+        ("llama", named_by_the_config),
     ],
 )
 def test_the_same_model_gives_the_same_bytes(editable, gguf_of, out, name, change):

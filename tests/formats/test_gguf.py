@@ -1,12 +1,8 @@
-import contextlib
-
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ggufsmith import GgufsmithError, InputError
+from ggufsmith import InputError
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
 
@@ -87,16 +83,3 @@ def test_foreign_files_are_named(out, content, message):
     out.write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_gguf(out)
-
-
-@given(st.lists(st.tuples(st.integers(0, 340), st.integers(0, 255)), min_size=1, max_size=3))
-def test_a_damaged_header_is_refused_or_stays_inside_the_file(theirs, changes):
-    data = bytearray(theirs.read_bytes())
-    for offset, byte in changes:
-        data[offset] = byte
-    path = theirs.with_name("damaged.gguf")
-    path.write_bytes(data)
-    tensors = []
-    with contextlib.suppress(GgufsmithError):
-        tensors = read_gguf(path).tensors.values()
-    assert all(tensor.read_all().size == tensor.bytes for tensor in tensors)

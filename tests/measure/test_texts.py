@@ -53,6 +53,8 @@ def test_a_folder_of_json_lines_with_texts_and_chats(tokenizer, tmp_path):
         ("t", "", "has 0 tokens, but one chunk needs 8"),
         ("t.jsonl", '{"text": "a"}\n{', "line 2"),
         ("t.jsonl", "[1]", "neither"),
+        ("t.jsonl", '{"messages": [{"from": "human", "value": "hi"}]}', "neither"),
+        pytest.param("t.jsonl", "[" * 100_000, "line 1, is nested too deeply", id="nested"),
     ],
 )
 def test_unusable_texts_are_refused(tokenizer, tmp_path, name, content, message):

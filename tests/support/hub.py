@@ -11,8 +11,9 @@ COMMIT = "1" * 40
 
 
 @contextmanager
-def serve(folder):
-    """Yields the address, and the list of files that were downloaded whole."""
+def serve(folder, *, gated=False, status=None):
+    """Yields the address, and the list of files that were downloaded whole. A gated model lists its files and
+    gives none. With a `status`, that is the answer to everything."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     downloads = []
 
@@ -28,8 +29,12 @@ def serve(folder):
         def do_GET(self):
             path = self.path.partition("?")[0]
             name = path.rpartition("/")[2]
-            if "/org/tiny" not in path:
+            if status:
+                self.reply(status)
+            elif "/org/tiny" not in path:
                 self.reply(404, X_Error_Code="RepoNotFound")
+            elif name == "no-such-revision":
+                self.reply(404, X_Error_Code="RevisionNotFound")
             elif "/tree/" in path:
                 tree = [
                     {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
@@ -39,6 +44,8 @@ def serve(folder):
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in files]
                 self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode())
+            elif gated:
+                self.reply(401, X_Error_Code="GatedRepo")
             elif name not in files:
                 self.reply(404, X_Error_Code="EntryNotFound")
             elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -53,7 +60,7 @@ def serve(folder):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", downloads
         finally:

@@ -1,3 +1,4 @@
+import base64
 import json
 import logging
 import re
@@ -17,12 +18,13 @@ from support.tokenizers import (
     LLAMA3,
     QWEN2,
     RULES,
+    TEKKEN,
     VOCABULARY,
     save_sentencepiece,
     save_tokenizer,
     tiktoken_ranks,
 )
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from ggufsmith import InputError, UnsupportedError, tokenize_file
 from ggufsmith.formats.gguf_reader import read_gguf
@@ -125,13 +127,6 @@ def test_a_normalizer_that_llama_cpp_lacks_is_refused(tmp_path):
         ours(tmp_path)
 
 
-def test_a_template_runs_in_a_sandbox(tmp_path):
-    save_tokenizer(tmp_path, "gpt-2")
-    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(InputError, match="unsafe"):
-        encode_chat(ours(tmp_path), CHAT, prompt_reply=False)
-
-
 @pytest.mark.parametrize(
     ("name", "model_type", "pattern"),
     [
@@ -148,6 +143,66 @@ def test_a_tiktoken_file_gives_tiktokens_ids(tmp_path, caplog, name, model_type,
     text = "".join([*HARD, PROSE[100_000:110_000], noise(3000)])
     assert ours(tmp_path, {"model_type": model_type}).encode(text) == theirs.encode(text)
     assert not caplog.text
+
+
+def save_tekken(folder, **changes):
+    vocab = [
+        {"rank": rank, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
+        for token, rank in tiktoken_ranks().items()
+    ]
+    controls = "<unk>", "<s>", "</s>", "[INST]", "[/INST]"
+    content = {
+        "config": {
+            "pattern": TEKKEN,
+            "default_vocab_size": 800,
+            "default_num_special_tokens": 20,
+            "version": "v7",
+        },
+        "vocab": vocab,
+        "special_tokens": [
+            {"rank": i, "token_str": name, "is_control": True} for i, name in enumerate(controls)
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(content | changes))
+
+
+def test_a_tekken_file_gives_the_ids_that_transformers_reads_from_it(tmp_path):
+    save_tekken(tmp_path)
+    theirs = TokenizersBackend.from_pretrained(tmp_path)
+    tokenizer, text = ours(tmp_path), f"[INST]{PROSE[100_000:110_000]}[/INST]<SPECIAL_9>"
+    assert tokenizer.encode(text, parse_control=True) == theirs.encode(text, add_special_tokens=False)
+    assert (len(tokenizer.vocabulary.tokens), tokenizer.prefix, tokenizer.stop_ids) == (800, [1], {2})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"special_tokens": None}, "control tokens"), ({"config": {"pattern": "."}}, "by a rule")],
+)
+def test_a_tekken_file_that_llama_cpp_could_misread_is_refused(tmp_path, changes, message):
+    save_tekken(tmp_path, **changes)
+    with pytest.raises(UnsupportedError, match=rf"tekken\.json .* {message}"):
+        ours(tmp_path)
+
+
+def test_a_turn_marker_that_is_special_only_in_the_json_is_a_control(tmp_path):
+    save_tokenizer(tmp_path, "gpt-2")
+    marker = {"id": VOCABULARY, "content": "[TURN]", "special": True}
+    edit_json(
+        tmp_path / "tokenizer.json",
+        lambda file: file["added_tokens"].append(file["added_tokens"][0] | marker),
+    )
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}[TURN]{{ m.content }}{% endfor %}")
+    tokenizer = ours(tmp_path)
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(CHAT)["input_ids"]
+    assert encode_chat(tokenizer, CHAT, prompt_reply=False) == expected
+    assert tokenizer.vocabulary.types[expected[0]] == TokenType.CONTROL
+
+
+def test_an_eos_that_the_vocabulary_lacks_is_reported(tmp_path, caplog):
+    save_tokenizer(tmp_path, "gpt-2")
+    edit_json(tmp_path / "tokenizer_config.json", {"eos_token": "<|End|>"})
+    assert ours(tmp_path, {"eos_token_id": 2}).stop_ids == {2}
+    assert "eos_token '<|End|>' is not in the vocabulary" in caplog.text
 
 
 def test_qwens_special_tokens_follow_its_ranks(tmp_path):

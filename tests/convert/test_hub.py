@@ -1,0 +1,50 @@
+"""What a user is told when the Hub does not give a model."""
+
+import os
+import socket
+
+import pytest
+from support.hub import serve
+from support.running import run
+
+
+@pytest.fixture
+def refusal(tmp_path, out):
+    """In a process of its own, since the library takes its address when it is imported."""
+
+    def convert(address, model="org/tiny", revision="main", offline=0):
+        hub = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": str(offline)}
+        done = run("convert", model, "-o", out, "--revision", revision, env=os.environ | hub)
+        assert (done.returncode, list(out.parent.iterdir())) == (1, [])
+        return done.stderr.splitlines()[-2:]
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("hub", "asked", "cause", "advice"),
+    [
+        (
+            {"gated": True},
+            {},
+            "org/tiny is a gated model",
+            "huggingface.co/org/tiny, then run `hf auth login`",
+        ),
+        ({}, {"model": "org/typo"}, "org/typo is not a file, a folder or a model", "Check the spelling"),
+        ({}, {"revision": "no-such-revision"}, "has no revision no-such-revision", "--revision"),
+        ({"status": 403}, {}, "HTTP status 403", "hf auth login"),
+        ({"status": 502}, {}, "HTTP status 502", "Try again later"),
+        ({}, {"offline": 1}, "HF_HUB_OFFLINE is set", "Unset"),
+    ],
+)
+def test_the_cause_and_the_next_step_are_named(checkpoint, refusal, hub, asked, cause, advice):
+    with serve(checkpoint("llama"), **hub) as (address, _):
+        message, hint = refusal(address, **asked)
+    assert cause in message
+    assert advice in hint
+
+
+def test_no_network_is_named(refusal):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "Check the network" in refusal(f"http://127.0.0.1:{deaf.getsockname()[1]}")[1]

@@ -1,0 +1,36 @@
+import sys
+
+import pytest
+
+from ggufsmith import InputError
+from ggufsmith.tokenizer import renderer
+from ggufsmith.tokenizer.renderer import render_template
+
+LOOP = "{% for _ in range(99999) %}"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 'a' * 2000000 }}", "writes 2,000,000 characters"),
+        (f"{LOOP}{LOOP}{{% endfor %}}{{% endfor %}}", "runs for more than"),
+        ("{{ 9 ** (9 ** 9) }}", "runs for more than"),
+        pytest.param("{{ 'a'.ljust(10 ** 9) }}", "more than 512 MiB", marks=on_linux),
+    ],
+)
+def test_a_template_is_confined_and_spoils_no_later_one(monkeypatch, template, cause):
+    monkeypatch.setattr(renderer, "MOST_SECONDS", 0.3)
+    with pytest.raises(InputError, match=cause):
+        render_template(template, {"messages": [1]})
+    assert render_template("{{ text }}!", {"text": "é\n中"}) == "é\n中!"
+
+
+def test_a_long_chat_is_within_the_limits():
+    text = "word " * 1_000_000
+    assert render_template("{{ text }}", {"text": text}) == text
