@@ -4,7 +4,7 @@ import pytest
 
 from ggufsmith import InputError
 from ggufsmith.tokenizer import renderer
-from ggufsmith.tokenizer.renderer import render_template
+from ggufsmith.tokenizer.renderer import check_template, render_template
 
 LOOP = "{% for _ in range(99999) %}"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
@@ -29,6 +29,12 @@ def test_a_template_is_confined_and_spoils_no_later_one(monkeypatch, template, c
     with pytest.raises(InputError, match=cause):
         render_template(template, {"messages": [1]})
     assert render_template("{{ text }}!", {"text": "é\n中"}) == "é\n中!"
+
+
+def test_checking_compiles_a_template_and_does_not_run_it():
+    check_template("{{ raise_exception('ran') }}")
+    with pytest.raises(InputError, match="not valid Jinja: at line 2"):
+        check_template("a\n{% if %}")
 
 
 def test_a_long_chat_is_within_the_limits():

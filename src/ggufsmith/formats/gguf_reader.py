@@ -96,6 +96,18 @@ def read_gguf_file(path: Path) -> WeightSource:
     return WeightSource(str(path), metadata, tensors, (path,))
 
 
+def _shard_paths(path: Path, count: int) -> tuple[Path, ...]:
+    if count > MOST_SHARDS:
+        raise InputError(
+            f"{path} declares {count:,} shards, and the limit is {MOST_SHARDS:,}", DOWNLOAD_AGAIN
+        )
+    named = SHARD_SUFFIX.search(path.name)
+    if not named or not 0 < int(named[1]) <= int(named[2]) == count:
+        raise InputError(f"{path} is one of {count} shards, but is not named like one", SHARDS_TOGETHER)
+    stem = path.name[: named.start()]
+    return tuple(path.with_name(f"{stem}-{index + 1:05}-of-{count:05}.gguf") for index in range(count))
+
+
 def _disagreement(shard: WeightSource, index: int, first: Metadata, earlier: dict[str, Path]) -> str | None:
     """Why this is not that shard of the model whose first has that metadata."""
     if (number := shard.metadata.find("split.no", int)) != index:
@@ -115,23 +127,10 @@ def read_gguf(path: Path) -> WeightSource:
     count = given.metadata.read("split.count", int, 0)
     if count <= 1:
         return given
-    if count > MOST_SHARDS:
-        raise InputError(
-            f"{path} declares {count:,} shards, and the limit is {MOST_SHARDS:,}", DOWNLOAD_AGAIN
-        )
-    if (
-        not (named := SHARD_SUFFIX.search(path.name))
-        or int(named[2]) != count
-        or not 0 < int(named[1]) <= count
-    ):
-        raise InputError(f"{path} is one of {count} shards, but is not named like one", SHARDS_TOGETHER)
-    metadata, paths = Metadata(), []
+    paths, metadata = _shard_paths(path, count), Metadata()
     tensors: dict[str, Tensor] = {}
     holders: dict[str, Path] = {}
-    for index in range(count):
-        paths.append(
-            place := path.with_name(f"{path.name[: named.start()]}-{index + 1:05}-of-{count:05}.gguf")
-        )
+    for index, place in enumerate(paths):
         if not place.exists():
             raise InputError(f"the shard {place} is missing", SHARDS_TOGETHER)
         shard = given if place == path else read_gguf_file(place)
@@ -142,4 +141,4 @@ def read_gguf(path: Path) -> WeightSource:
         holders.update(dict.fromkeys(shard.tensors, place))
     if len(tensors) != (total := metadata.read("split.tensors.count", int)):
         raise InputError(f"the shards of {path} hold {len(tensors)} tensors, not {total}", SHARDS_TOGETHER)
-    return SplitSource(str(path), metadata, tensors, tuple(paths), shards=holders)
+    return SplitSource(str(path), metadata, tensors, paths, shards=holders)

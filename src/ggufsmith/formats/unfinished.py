@@ -44,7 +44,7 @@ def _zeros_at_end(file: InputFile, tensor: Extent) -> int:
 
 def _is_padding(tensor: Extent, zeros: int) -> bool:
     """A sound model may end in whole rows of zeros: spare tokens, unused experts, or a rounded-up width."""
-    rows, rest = divmod(zeros, tensor.size // tensor.rows)
+    rows, rest = divmod(zeros, math.ceil(tensor.size / tensor.rows))
     height = tensor.shape[-2]
     return rest < _CHANCE and (rows % height <= height // 16 or bool(_BY_TOKEN.search(tensor.name)))
 

@@ -29,6 +29,7 @@ def _child() -> subprocess.Popen[str]:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for the parent, whose exit ends its input
         )
     return _children[os.getpid()]
@@ -57,10 +58,19 @@ def _ask(request: str) -> dict[str, str]:
     return {"error": f"it runs for more than {MOST_SECONDS:g} s" if is_late else "its process stopped"}
 
 
-def render_template(template: str, variables: Mapping[str, Any]) -> str:
+def _run(template: str, variables: Mapping[str, Any] | None) -> dict[str, str]:
     most = MOST_ADDED + 4 * (len(template) + len(str(variables)))
     with _turn:
-        reply = _ask(json.dumps([MOST_SECONDS, template, variables, most], default=dict))
-    if "error" in reply:
+        return _ask(json.dumps([MOST_SECONDS, template, variables, most], default=dict))
+
+
+def check_template(template: str) -> None:
+    """Compiling works out constant expressions, so it needs the same limits."""
+    if error := _run(template, None).get("error"):
+        raise InputError(f"the chat template is not valid Jinja: {error}", "Correct the template.")
+
+
+def render_template(template: str, variables: Mapping[str, Any]) -> str:
+    if "error" in (reply := _run(template, variables)):
         raise InputError(f"the model's chat template failed: {reply['error']}", "Give plain text instead.")
     return reply["text"]

@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -49,8 +49,10 @@ def compile_template(template: str) -> Template:
     return sandbox.from_string(template, {"raise_exception": _refuse, "strftime_now": _TODAY.strftime})
 
 
-def _render(template: str, variables: dict[str, Any], most: int) -> str:
-    text = compile_template(template).render(variables)
+def _render(template: str, variables: dict[str, Any] | None, most: int) -> str:
+    """Without variables, it is only compiled."""
+    compiled = compile_template(template)
+    text = "" if variables is None else compiled.render(variables)
     if len(text) > most:
         raise TemplateError(f"it writes {len(text):,} characters, and the limit is {most:,}")
     text.encode()  # refuses half of a surrogate pair
@@ -70,7 +72,8 @@ def _serve(memory: int) -> None:
         except MemoryError:
             reply = {"error": f"it needs more than {memory >> 20} MiB"}
         except Exception as error:  # a template is a program, and can fail in any way
-            reply = {"error": str(error)[:1000]}
+            place = f"at line {error.lineno}, " if isinstance(error, TemplateSyntaxError) else ""
+            reply = {"error": place + (str(error)[:1000] or type(error).__name__)}
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), flush=True)
 
