@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -24,6 +25,10 @@ FUNCTIONS = {
     "passkey": ggufsmith.measure_passkey,
     "tokenize": ggufsmith.tokenize_file,
     "inspect": ggufsmith.inspect_model,
+    "verify": ggufsmith.verify_model,
+    "split": ggufsmith.split_model,
+    "merge": ggufsmith.merge_model,
+    "edit": ggufsmith.edit_model,
 }
 
 
@@ -119,6 +124,7 @@ def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, 
 def test_quick_commands_never_import_torch(checkpoint, gguf_of, imatrix_of, out):
     for arguments in (
         ["--help"],
+        ["verify", gguf_of("llama"), "--reference", checkpoint("llama")],
         ["inspect", gguf_of("llama")],
         ["quantize", checkpoint("llama"), "--dry-run"],
         [
@@ -147,3 +153,25 @@ def test_quick_commands_never_import_torch(checkpoint, gguf_of, imatrix_of, out)
 def test_metadata_cannot_steer_the_terminal(gguf_of, out):
     rewrite(gguf_of("llama"), out, lambda metadata, _: metadata.put("general.name", "a\x1b[2Jb"))
     assert "a\\x1b[2Jb" in run("inspect", out).stdout
+
+
+def test_the_file_tools_work_in_turn_and_a_failed_check_is_code_1(gguf_of, out, tmp_path):
+    shards = result("split", gguf_of("llama"), "-o", tmp_path, "--split-max-tensors", 8)["files"]
+    result("edit", shards[1], "--in-place", "--set", "llama.rope.freq_base=5")
+    assert result("merge", shards[2], "-o", out)["size"] == out.stat().st_size
+    done = run("verify", out, "--reference", gguf_of("llama"))
+    assert done.returncode == 1
+    assert "largest error" in done.stdout
+    assert f"error: {out} failed: llama.rope.freq_base is 5.0" in done.stderr
+
+
+def test_inspect_imports_no_family_and_no_other_command(gguf_of):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "inspect", gguf_of("llama")]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "ggufsmith.formats" in imported
+    assert not re.search(r"ggufsmith\.(arch|convert|kernels|measure|tokenizer)", imported)
+
+
+def test_every_public_name_can_be_imported():
+    assert [getattr(ggufsmith, name).__name__ for name in ggufsmith.__all__] == ggufsmith.__all__
+    assert not hasattr(ggufsmith, "absent")

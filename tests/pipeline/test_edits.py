@@ -1,11 +1,16 @@
 """Changes to metadata, judged by the gguf package and by llama.cpp."""
 
+import re
+
 import gguf
+import numpy as np
 import pytest
 from gguf import GGUFValueType as Kind
+from support.ggufs import rewrite, stored
 
 import ggufsmith
-from ggufsmith import GgufsmithError
+from ggufsmith import GgufsmithError, OptionError
+from ggufsmith.formats.metadata import Value
 
 TEMPLATE = "{% for m in messages %}\n«{{ m.role }}» {{ m.content }}\n{% endfor %}"
 
@@ -56,7 +61,7 @@ def test_a_name_does_not_change_how_llama_cpp_tokenizes(gguf_of, llama, text, ou
         ("llama.rope.scaling.type=yran", "yran"),
         ("tokenizer.ggml.eos_token_id=99999", "there are 1024 tokens"),
         ("tokenizer.ggml.pre=lama3", "lama3"),
-        ("tokenizer.chat_template={% if %}", "not valid Jinja at line 1"),
+        ("tokenizer.chat_template={% if %}", "not valid Jinja: at line 1"),
         ("tokenizer.chat_template=chat.jinja", "does not print the user's message"),
         ("general.licence=mit", "has no key general.licence"),
         ("general.author=\udce9", "not UTF-8"),
@@ -66,3 +71,77 @@ def test_a_change_that_llama_cpp_would_misread_is_refused(gguf_of, out, rule, me
     with pytest.raises(GgufsmithError, match=message):
         ggufsmith.convert_model(gguf_of("llama"), out, metadata=[rule])
     assert not list(out.parent.iterdir())
+
+
+def test_an_edit_changes_only_what_it_names(gguf_of, out):
+    ggufsmith.edit_model(gguf_of("llama"), out, name="New", remove=["tokenizer.chat_template"])
+    old, new = fields(gguf_of("llama")), fields(out)
+    changed = {key for key in old | new if old.get(key) != new.get(key)}
+    assert changed == {"general.name", "tokenizer.chat_template", "GGUF.kv_count"}
+    assert stored(out) == stored(gguf_of("llama"))
+
+
+def test_an_edit_in_place_rewrites_only_the_first_shard(gguf_of, llama, text, out):
+    first, *rest = ggufsmith.split_model(gguf_of("llama"), out, split_max_tensors=8).files
+    first.chmod(0o640)
+    before = [path.stat().st_ino for path in rest]
+    file = ggufsmith.edit_model(rest[-1], name="A much longer name " * 9, in_place=True)
+    assert list(file.files) == sorted(out.parent.iterdir()) == [first, *rest]
+    assert ([path.stat().st_ino for path in rest], first.stat().st_mode & 0o777) == (before, 0o640)
+    assert fields(first)["general.name"][1].startswith("A much")
+    assert np.array_equal(llama.log_probs(first, text)[1], llama.log_probs(gguf_of("llama"), text)[1])
+
+
+def test_a_faulty_file_can_be_repaired(gguf_of, out):
+    def damage(metadata, _):
+        metadata["llama.context_length"] = Value(Kind.INT32, 512)
+        metadata.put("llama.block_count", 3)
+        metadata.put("general.name", "phi3")
+
+    rewrite(gguf_of("llama"), out, damage)
+    assert sum(check.status == "failed" for check in ggufsmith.verify_model(out).checks) == 3
+    ggufsmith.edit_model(out, name="Plain", in_place=True)
+    ggufsmith.edit_model(out, metadata=["llama.context_length=512", "llama.block_count=2"], in_place=True)
+    assert ggufsmith.verify_model(out).ok
+    assert fields(out)["general.name"][1] == "Plain"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"remove": ["llama.rope.freq_base"]}, "would guess"),
+        ({"remove": ["tokenizer.ggml.token_type"]}, "would guess"),
+        ({"remove": ["general.architecture"]}, "how the model is stored"),
+        ({"remove": ["general.nme"]}, "no key general.nme"),
+        ({"name": "a", "metadata": ["general.name=b"]}, "given twice"),
+        ({"name": "a", "in_place": True}, "either"),
+        ({}, "nothing to change"),
+    ],
+)
+def test_a_doubtful_edit_is_refused(gguf_of, out, options, message):
+    with pytest.raises(OptionError, match=message):
+        ggufsmith.edit_model(gguf_of("llama"), out, **options)
+
+
+def test_the_card_and_the_sampling_settings_are_carried_over(editable, out):
+    folder = editable()
+    card = "---\nlicense: other\nlicense_name: 2.0\nbase_model:\n- org/one\n- /home/me/two\n---\n# Title\n"
+    (folder / "README.md").write_text(card, encoding="utf-8-sig", newline="\r\n")
+    (folder / "generation_config.json").write_text('{"temperature": 1, "top_k": 20, "top_p": "high"}')
+    found = fields(ggufsmith.convert_model(folder, out).path)
+    assert {key: value for key, value in found.items() if re.search(r"\.(license|base_m|sampling)", key)} == {
+        "general.license": (Kind.STRING, "other"),
+        "general.license.name": (Kind.STRING, "2.0"),
+        "general.base_model.count": (Kind.UINT32, 1),
+        "general.base_model.0.name": (Kind.STRING, "one"),
+        "general.base_model.0.organization": (Kind.STRING, "org"),
+        "general.base_model.0.repo_url": (Kind.STRING, "https://huggingface.co/org/one"),
+        "general.sampling.temp": (Kind.FLOAT32, 1),
+        "general.sampling.top_k": (Kind.INT32, 20),
+    }
+
+
+def test_a_broken_card_does_not_stop_a_conversion(editable, out, caplog):
+    (folder := editable()).joinpath("README.md").write_text("---\nlicense: [mit\n---\n")
+    assert "general.license" not in fields(ggufsmith.convert_model(folder, out).path)
+    assert "no licence or base model is taken" in caplog.text

@@ -1,17 +1,11 @@
 """Shards, judged by the gguf package and by llama.cpp."""
 
-import gguf
 import numpy as np
 import pytest
+from support.ggufs import stored
 
 import ggufsmith
 from ggufsmith import OptionError, OutputError
-
-
-def stored(*paths):
-    return {
-        t.name: (t.tensor_type, t.data.tobytes()) for path in paths for t in gguf.GGUFReader(path).tensors
-    }
 
 
 def test_shards_keep_to_their_size_and_run_as_the_whole_file_does(gguf_of, llama, text, out):
@@ -57,3 +51,33 @@ def test_no_shard_is_written_if_one_is_in_the_way(gguf_of, out):
 def test_a_size_without_its_unit_is_refused(gguf_of, out):
     with pytest.raises(OptionError, match="only 48 bytes"):
         ggufsmith.convert_model(gguf_of("llama"), out, split_max_size="48")
+
+
+@pytest.mark.parametrize("limit", [{"split_max_size": "600kB"}, {"split_max_tensors": 8}])
+def test_llama_gguf_split_merges_our_shards(gguf_of, llama, out, tmp_path, limit):
+    file = ggufsmith.split_model(gguf_of("llama"), out, **limit)
+    llama.run("gguf-split", "--merge", file.path, tmp_path / "merged.gguf")
+    assert len(file.files) > 2
+    assert stored(tmp_path / "merged.gguf") == stored(gguf_of("llama"))
+
+
+@pytest.mark.parametrize(
+    "flags", [("--split-max-size", "2M"), ("--split-max-tensors", 8, "--no-tensor-first-split")]
+)
+def test_the_shards_of_llama_gguf_split_merge_to_the_original(gguf_of, llama, out, tmp_path, flags):
+    llama.run("gguf-split", *flags, gguf_of("llama"), tmp_path / "model")
+    file = ggufsmith.merge_model(max(tmp_path.glob("*.gguf")), out.parent)
+    assert file.files == (out,)
+    assert out.read_bytes() == gguf_of("llama").read_bytes()
+
+
+def test_shards_by_count_are_those_of_llama_gguf_split(gguf_of, llama, out, tmp_path):
+    llama.run("gguf-split", "--split-max-tensors", 8, gguf_of("llama"), tmp_path / "model")
+    files = ggufsmith.split_model(gguf_of("llama"), out, split_max_tensors=8).files
+    assert {p.name: stored(p) for p in files} == {p.name: stored(p) for p in tmp_path.glob("*.gguf")}
+
+
+def test_splitting_never_replaces_its_own_input(gguf_of, out):
+    first = ggufsmith.split_model(gguf_of("llama"), out, split_max_tensors=8).path
+    with pytest.raises(OutputError, match="is the input"):
+        ggufsmith.split_model(first, out, split_max_tensors=8, force=True)

@@ -1,10 +1,19 @@
 """GGUF files made or changed for a test."""
 
+import gguf
+
 from ggufsmith.formats.blocks import F16, F32
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import Layout
+
+
+def stored(*paths):
+    """Each tensor's type and bytes, as the gguf package reads them."""
+    return {
+        t.name: (t.tensor_type, t.data.tobytes()) for path in paths for t in gguf.GGUFReader(path).tensors
+    }
 
 
 def rewrite(source, path, change):

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import GgufsmithError
-from ggufsmith.cli import judging, making, printing
+from ggufsmith.cli import files, inspecting, judging, making, printing
 from ggufsmith.cli.options import (
+    SETTINGS,
     choice,
     common,
     flag,
@@ -17,7 +18,6 @@ from ggufsmith.cli.options import (
     together,
 )
 from ggufsmith.pipeline.doctor import check_backends
-from ggufsmith.pipeline.inspect import inspect_model
 from ggufsmith.pipeline.options import DEVICES
 from ggufsmith.pipeline.tokenize import tokenize_file
 
@@ -31,8 +31,13 @@ from ggufsmith.pipeline.tokenize import tokenize_file
         judging.embed,
         judging.generate,
         judging.passkey,
+        inspecting.inspect,
+        files.verify,
+        files.split,
+        files.merge,
+        files.edit,
     ],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+    context_settings=SETTINGS,
 )
 @click.version_option(package_name="ggufsmith")
 def commands() -> None:
@@ -52,13 +57,6 @@ def commands() -> None:
 def tokenize(as_json: bool, **options: Any) -> None:
     """Print the token ids that llama.cpp gives a text."""
     show({"ids": tokenize_file(**options)}, as_json, lambda result: " ".join(map(str, result["ids"])))
-
-
-@commands.command()
-@together(model, common)
-def inspect(as_json: bool, **options: Any) -> None:
-    """Print a model's metadata and tensors."""
-    show(inspect_model(**options), as_json, printing.inspection_text)
 
 
 @commands.command()

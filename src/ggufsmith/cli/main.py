@@ -12,8 +12,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.progress import log, show_progress
-from ggufsmith.cli.commands import commands
-from ggufsmith.cli.making import MissedGate
+from ggufsmith.cli.options import SETTINGS
 from ggufsmith.cli.printing import printable
 
 
@@ -41,7 +40,19 @@ def _fail(message: str, hint: str, code: int = 1) -> NoReturn:
     sys.exit(code)
 
 
+def _commands() -> click.Group:
+    """Importing them all takes longer than `inspect` takes to run."""
+    if sys.argv[1:2] == ["inspect"]:
+        from ggufsmith.cli.inspecting import inspect
+
+        return click.Group(commands=[inspect], context_settings=SETTINGS)
+    from ggufsmith.cli.commands import commands
+
+    return commands
+
+
 def main() -> None:
+    commands = _commands()
     gc.freeze()  # what the imports made is never garbage, and scanning it takes a tenth of a short command
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)
@@ -52,7 +63,7 @@ def main() -> None:
         with show_progress():
             commands.main(prog_name="ggufsmith")
     except GgufsmithError as error:
-        _fail(str(error), error.hint, 3 if isinstance(error, MissedGate) else 1)
+        _fail(str(error), error.hint, getattr(error, "exit_code", 1))
     except MemoryError:
         _fail("out of memory", "Lower --memory, --context or --threads.")
     except OSError as error:

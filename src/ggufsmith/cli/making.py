@@ -30,6 +30,8 @@ from ggufsmith.pipeline.quantize import quantize_model
 class MissedGate(GgufsmithError):
     """A result is worse than was asked for."""
 
+    exit_code = 3
+
 
 @click.command()
 @model

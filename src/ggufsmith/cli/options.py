@@ -8,6 +8,8 @@ import click
 from ggufsmith.cli import printing
 from ggufsmith.pipeline.options import CONTEXT, DEVICES
 
+SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110}
+
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
@@ -59,6 +61,9 @@ editing = together(
     click.option("--set", "metadata", multiple=True, metavar="KEY=[TYPE:]VALUE", help="Set a metadata key."),
     click.option("--chat-template", metavar="FILE", help="A Jinja file, in place of the model's template."),
 )
+split_max_size = click.option(
+    "--split-max-size", metavar="SIZE", help="Write shards of at most this size, such as 48GB."
+)
 modelfile = flag("--modelfile", "Write an Ollama Modelfile beside the output.")
 converting = together(
     click.option(
@@ -69,7 +74,7 @@ converting = together(
     flag("--pad-embeddings", "Add rows for tokens that have none."),
     click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
     editing,
-    click.option("--split-max-size", metavar="SIZE", help="Write shards of at most this size, such as 48GB."),
+    split_max_size,
     modelfile,
     force,
 )

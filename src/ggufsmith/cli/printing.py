@@ -1,23 +1,27 @@
 """Results as text and as JSON."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ggufsmith.base.sizes import format_size
-from ggufsmith.kernels.checks import Check
-from ggufsmith.measure.score import Score, Similarity
-from ggufsmith.pipeline.doctor import Diagnosis
-from ggufsmith.pipeline.embed import Embeddings
-from ggufsmith.pipeline.imatrix import ImatrixFile
-from ggufsmith.pipeline.inspect import Inspection, StoredTensor
-from ggufsmith.pipeline.passkey import Retrieval
-from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
+
+if TYPE_CHECKING:  # so that a command imports only what it runs
+    from ggufsmith.kernels.checks import Check
+    from ggufsmith.measure.score import Score, Similarity
+    from ggufsmith.pipeline.doctor import Diagnosis
+    from ggufsmith.pipeline.embed import Embeddings
+    from ggufsmith.pipeline.imatrix import ImatrixFile
+    from ggufsmith.pipeline.inspect import StoredTensor
+    from ggufsmith.pipeline.passkey import Retrieval
+    from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
 
 Rows = Iterator[tuple[str, str]]
 
@@ -42,17 +46,17 @@ def as_json(result: Any) -> str:
     return json.dumps(result if isinstance(result, dict) else plain(asdict(result)), default=str)
 
 
-def _table(rows: Iterable[Sequence[str]]) -> str:
+def table(rows: Iterable[Sequence[str]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _tensor_cells(tensor: PlannedTensor | StoredTensor) -> list[str]:
+def tensor_cells(tensor: PlannedTensor | StoredTensor) -> list[str]:
     return [tensor.name, " x ".join(map(str, tensor.shape)), tensor.type, f"{tensor.bytes:>13,}"]
 
 
-def _type_counts(tensors: Iterable[PlannedTensor | StoredTensor]) -> str:
+def type_counts(tensors: Iterable[PlannedTensor | StoredTensor]) -> str:
     return ", ".join(
         f"{count} {type}" for type, count in Counter(tensor.type for tensor in tensors).most_common()
     )
@@ -73,7 +77,7 @@ def _score_rows(score: Score, text: str | None = None) -> Rows:
 def score_text(score: Score) -> str:
     *rows, measured = _score_rows(score)
     if not (score.kld_percentiles and score.delta_p_percentiles):
-        return _table([*rows, measured])
+        return table([*rows, measured])
     rows += [
         ("Δp", f"{score.delta_p:.3%} ± {score.delta_p_error:.3%}"),
         ("RMS Δp", f"{score.delta_p_rms:.3%} ± {score.delta_p_rms_error:.3%}"),
@@ -88,7 +92,7 @@ def score_text(score: Score) -> str:
         for key, kld in reversed(score.kld_percentiles.items())
     ]
     heading = "percentile", "KL divergence", f"{'Δp':>9}"
-    return _table([*rows, measured]) + "\n\n" + _table([heading, *percentiles])
+    return table([*rows, measured]) + "\n\n" + table([heading, *percentiles])
 
 
 def _similarity_rows(found: Similarity, text: str | None = None) -> Rows:
@@ -100,14 +104,14 @@ def _similarity_rows(found: Similarity, text: str | None = None) -> Rows:
 def embeddings_text(result: Embeddings) -> str:
     """A line for each text, or with a reference, only how alike they are."""
     if result.similarity:
-        return _table([("pooling", result.pooling), *_similarity_rows(result.similarity)])
+        return table([("pooling", result.pooling), *_similarity_rows(result.similarity)])
     return "\n".join(" ".join(f"{value:.7g}" for value in row.tolist()) for row in result.embeddings)
 
 
 def model_file_text(file: ModelFile) -> str:
     rows = [
         *(("file" if file.written else "would write", str(path)) for path in file.files),
-        ("preset", f"{file.preset} ({_type_counts(file.tensors)})"),
+        ("preset", f"{file.preset} ({type_counts(file.tensors)})"),
         ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
         ("bits per weight", f"{file.bpw:.2f}"),
     ]
@@ -120,9 +124,9 @@ def model_file_text(file: ModelFile) -> str:
     if file.similarity:
         rows += _similarity_rows(file.similarity, file.validation_text)
     if file.written:
-        return _table(rows)
-    plan = [[*_tensor_cells(tensor), tensor.reason] for tensor in file.tensors]
-    return _table([["tensor", "shape", "type", f"{'bytes':>13}", "reason"], *plan]) + "\n\n" + _table(rows)
+        return table(rows)
+    plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]
+    return table([["tensor", "shape", "type", f"{'bytes':>13}", "reason"], *plan]) + "\n\n" + table(rows)
 
 
 def imatrix_text(file: ImatrixFile) -> str:
@@ -133,7 +137,7 @@ def imatrix_text(file: ImatrixFile) -> str:
     ]
     if file.experts:
         rows.append(("expert coverage", f"{file.experts_seen} of {file.experts} matrices saw tokens"))
-    return _table(rows)
+    return table(rows)
 
 
 def retrieval_text(result: Retrieval) -> str:
@@ -145,26 +149,9 @@ def retrieval_text(result: Retrieval) -> str:
         [str(t.length), f"{t.depth:g}", str(t.key), answer(t.found), answer(t.reference_found), t.reply[:40]]
         for t in result.trials
     ]
-    return f"{_table(rows)}\n\nfound {result.found:.0%}" + (
+    return f"{table(rows)}\n\nfound {result.found:.0%}" + (
         f" (reference {result.reference_found:.0%})" if compared else ""
     )
-
-
-def inspection_text(found: Inspection) -> str:
-    def brief(value: Any) -> str:
-        text = f"[{value['items']:,} items]" if isinstance(value, dict) else str(value)
-        return text if len(text) <= 70 else f"{text[:67]}..."
-
-    summary = [
-        ("architecture", found.architecture or "none"),
-        ("preset", f"{found.preset or 'none'} ({_type_counts(found.tensors)})"),
-        ("parameters", f"{found.parameters:,}"),
-        ("tensor data", f"{format_size(found.size)} at {found.bpw:.2f} bits per weight"),
-    ]
-    metadata = [(key, brief(value)) for key, value in found.metadata.items()]
-    return "\n\n".join(
-        [_table(summary), _table(metadata), _table(map(_tensor_cells, found.tensors))]
-    ).rstrip()
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
@@ -187,4 +174,4 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         if not c.ok
     ]
     times = [[*label(c), f"{c.seconds * 1e3:10.3f} ms"] for c in diagnosis.checks if c.seconds]
-    return "\n\n".join(_table(rows) for rows in (backends, summary, times, failures) if rows)
+    return "\n\n".join(table(rows) for rows in (backends, summary, times, failures) if rows)

@@ -10,6 +10,7 @@ from ggufsmith.arch.family import Family
 from ggufsmith.arch.registry import family_of_config, text_config
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import read_json
+from ggufsmith.convert.card import CARD, card_metadata
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import Adapter
 from ggufsmith.convert.lora.export import adapter_tensors
@@ -44,7 +45,7 @@ class Tuned:
 
 
 _POOLING = "1_Pooling/config.json"
-_SMALL_FILES = (*TOKENIZER_FILES, _POOLING)
+_SMALL_FILES = (*TOKENIZER_FILES, _POOLING, CARD)
 _POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
@@ -108,7 +109,7 @@ def _metadata(family: Family, config: Config, folder: Path, tokens: int) -> Meta
 
 
 def _files(*places: Path | HubModel) -> tuple[Path, ...]:
-    kinds = ".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".tiktoken"
+    kinds = ".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".md", ".tiktoken"
     return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
 
 
@@ -170,5 +171,6 @@ def open_checkpoint(
     name = f"{family.model_type} {size}" if isinstance(place, Path) else place.id.rpartition("/")[2]
     metadata.put("general.name", name)
     metadata.put("general.size_label", size)
+    metadata |= card_metadata([fetch(place, _SMALL_FILES), folder] if tuned else [folder])
     metadata |= vocabulary.to_metadata(name)
     return WeightSource(label, metadata, tensors, _files(*{model, place}))

@@ -8,6 +8,8 @@ from gguf import GGUFWriter, PoolingType
 
 from ggufsmith.formats.metadata import Kind
 
+SHARD_KINDS = {"split.no": Kind.UINT16, "split.count": Kind.UINT16, "split.tensors.count": Kind.INT32}
+
 _LOADED = "general.architecture", "general.type", "general.name", "general.file_type", "general.alignment"
 
 
@@ -20,7 +22,7 @@ def standard_kinds(architecture: str) -> dict[str, Kind]:
             with suppress(TypeError):  # it takes an array, or more than one argument
                 add(PoolingType.MEAN)  # which passes for a number and for any enumeration
     kinds = {key: value.type for key, value in writer.kv_data[0].items()}
-    return kinds | {"tokenizer.chat_template": Kind.STRING}
+    return kinds | {"tokenizer.chat_template": Kind.STRING} | SHARD_KINDS
 
 
 def required_kind(architecture: str, key: str) -> Kind | None:

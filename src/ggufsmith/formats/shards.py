@@ -6,21 +6,16 @@ from pathlib import Path
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.formats.gguf_reader import MOST_SHARDS
 from ggufsmith.formats.gguf_writer import ALIGNMENT, GgufLayout, aligned, tensor_entry
-from ggufsmith.formats.metadata import Kind, Metadata, Value
+from ggufsmith.formats.keys import SHARD_KINDS
+from ggufsmith.formats.metadata import Metadata, Value
 from ggufsmith.formats.source import Layout
-
-_MOST_SHARDS = 2**16 - 1
 
 
 def _shard_keys(index: int, count: int, tensors: int) -> Metadata:
-    return Metadata(
-        {
-            "split.no": Value(Kind.UINT16, index),
-            "split.count": Value(Kind.UINT16, count),
-            "split.tensors.count": Value(Kind.INT32, tensors),
-        }
-    )
+    kinds = zip(SHARD_KINDS.items(), (index, count, tensors), strict=True)
+    return Metadata({key: Value(kind, number) for (key, kind), number in kinds})
 
 
 _BARE_HEADER = len(GgufLayout(_shard_keys(0, 0, 0), {}).header)
@@ -71,8 +66,8 @@ class Splitting:
                 header, data = _BARE_HEADER, 0
             groups[-1][name] = tensor
             header, data = header + entry, data + size
-        if (count := len(groups)) > _MOST_SHARDS:
-            raise OptionError(f"that makes {count} shards, and the limit is {_MOST_SHARDS}", "Allow more.")
+        if (count := len(groups)) > MOST_SHARDS:
+            raise OptionError(f"that makes {count} shards, and the limit is {MOST_SHARDS}", "Allow more.")
         shards = {}
         for index, group in enumerate(groups):
             keys = _shard_keys(index, count, len(whole.tensors))

@@ -1,14 +1,23 @@
 """The `inspect` command."""
 
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ggufsmith.base.inputs import StrPath
-from ggufsmith.convert.hub import HubModel
-from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.gguf_reader import is_gguf, read_gguf
+from ggufsmith.formats.imatrix import Entry
+from ggufsmith.formats.imatrix_file import holds_imatrix, is_imatrix, read_imatrix
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import bits_per_weight
-from ggufsmith.pipeline.opening import locate, open_model
+from ggufsmith.formats.roles import model_order
+from ggufsmith.formats.source import Tensor, WeightSource
 from ggufsmith.quant.presets import PRESETS
 
 _LONGEST_LIST = 256
@@ -23,8 +32,44 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
+class RoleSummary:
+    """The tensors of one name, in all layers. `types` counts them."""
+
+    role: str
+    parameters: int
+    bytes: int
+    bpw: float
+    types: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class ImatrixEntry:
+    """`mean` and `largest` are of the columns' mean squared inputs, and `top_share` is the part of their sum
+    in the largest hundredth. `idle_columns` were always zero, and `idle_matrices` saw no token."""
+
+    name: str
+    matrices: int
+    columns: int
+    tokens: int
+    mean: float
+    largest: float
+    top_share: float
+    idle_columns: int
+    idle_matrices: int
+
+
+@dataclass(frozen=True)
+class ImatrixSummary:
+    datasets: tuple[str, ...]
+    chunks: int
+    chunk_size: int
+    entries: tuple[ImatrixEntry, ...]
+
+
+@dataclass(frozen=True)
 class Inspection:
-    """`size` counts the tensors' bytes. In `metadata`, a list of over 256 items is {"items": count}."""
+    """`size` counts the tensors' bytes. In `metadata`, a list of over 256 items is {"items": count}.
+    `roles` has the largest first. `imatrix` is there if the file is one."""
 
     architecture: str | None
     preset: str | None
@@ -33,19 +78,60 @@ class Inspection:
     bpw: float
     metadata: Mapping[str, Any]
     tensors: tuple[StoredTensor, ...]
+    roles: tuple[RoleSummary, ...] = ()
+    imatrix: ImatrixSummary | None = None
 
 
-def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
-    """What any GGUF file holds, or what a checkpoint converts to. No weight is read."""
-    place = locate(model, revision)
-    source = (
-        open_model(model, revision) if isinstance(place, HubModel) or place.is_dir() else read_gguf(place)
+def preset_name(metadata: Metadata) -> str | None:
+    stated = metadata.get("general.file_type")
+    return next((p.name for p in PRESETS.values() if stated and p.file_type == stated.data), None)
+
+
+def _roles(tensors: Mapping[str, Tensor]) -> tuple[RoleSummary, ...]:
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        groups[re.sub(r"blk\.\d+\.|\.weight$", "", name)][name] = tensor
+    roles = (
+        RoleSummary(
+            role,
+            sum(tensor.weights for tensor in group.values()),
+            sum(tensor.bytes for tensor in group.values()),
+            bits_per_weight(group),
+            dict(Counter(tensor.type.name for tensor in group.values()).most_common()),
+        )
+        for role, group in groups.items()
     )
+    return tuple(sorted(roles, key=lambda role: -role.bytes))
+
+
+def _entry(name: str, entry: Entry) -> ImatrixEntry:
+    seen = entry.counts > 0
+    means = np.sort(entry.means()[seen].astype(np.float64), axis=None)
+    total, top = means.sum(), means[-max(1, len(means) // 100) :].sum()
+    return ImatrixEntry(
+        name,
+        matrices=len(entry.sums),
+        columns=entry.sums.shape[1],
+        tokens=round(entry.counts.sum(dtype=np.float64)),
+        mean=float(total / max(1, len(means))),
+        largest=float(means.max(initial=0)),
+        top_share=float(top / total if total else 0),
+        idle_columns=int((means == 0).sum()),
+        idle_matrices=int((~seen).sum()),
+    )
+
+
+def _imatrix(path: Path) -> ImatrixSummary:
+    imatrix = read_imatrix(path)
+    entries = tuple(_entry(name, imatrix.entries[name]) for name in sorted(imatrix.entries, key=model_order))
+    return ImatrixSummary(imatrix.datasets, imatrix.chunks, imatrix.chunk_size, entries)
+
+
+def _inspect(source: WeightSource) -> Inspection:
     metadata, tensors = source.metadata, source.tensors
-    file_type = metadata.find("general.file_type", int)
     return Inspection(
         architecture=metadata.find("general.architecture", str),
-        preset=next((preset.name for preset in PRESETS.values() if preset.file_type == file_type), None),
+        preset=preset_name(metadata),
         parameters=sum(tensor.weights for tensor in tensors.values()),
         size=sum(tensor.bytes for tensor in tensors.values()),
         bpw=bits_per_weight(tensors),
@@ -59,4 +145,18 @@ def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
             StoredTensor(name, tensor.shape, tensor.type.name, tensor.bytes)
             for name, tensor in tensors.items()
         ),
+        roles=_roles(tensors),
     )
+
+
+def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
+    """What any GGUF or imatrix file holds, or what a checkpoint converts to. No weight is read."""
+    place = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
+    if not os.path.isfile(place):  # noqa: PTH113 (and for a name too long)
+        from ggufsmith.pipeline.opening import open_model  # every family, which a file does without
+
+        return _inspect(open_model(model, revision))
+    if not is_gguf(place) and is_imatrix(place):
+        return Inspection(None, None, 0, 0, 0.0, {}, (), imatrix=_imatrix(place))
+    found = _inspect(source := read_gguf(place))
+    return replace(found, roles=(), imatrix=_imatrix(place)) if holds_imatrix(source) else found

@@ -10,7 +10,7 @@ import numpy as np
 from ggufsmith.base.errors import GgufsmithError, InputError, OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.pipeline.rendering import render_chat
+from ggufsmith.tokenizer.chat import render_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 # The text of a chat between a message of one role and one of the next. "" is its start or its end.
@@ -103,6 +103,8 @@ def _chat_lines(metadata: Metadata) -> Iterator[str]:
 def modelfile_text(metadata: Metadata, files: Sequence[Path]) -> str:
     """For a model in those files, which lie beside it."""
     lines = [f'FROM "./{file.name}"' for file in files]
+    if files[1:]:
+        log.warning("Ollama 0.24 cannot run a model in shards; `ggufsmith merge --modelfile` joins them")
     if metadata.find("tokenizer.chat_template", str):
         try:
             lines += _chat_lines(metadata)

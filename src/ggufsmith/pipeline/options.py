@@ -8,7 +8,6 @@ from pathlib import Path
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import memory_budget, thread_count
-from ggufsmith.pipeline.opening import as_path
 
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
@@ -25,6 +24,8 @@ def one_or_many(paths: Paths) -> Sequence[StrPath]:
 
 
 def as_paths(paths: Paths | None) -> list[Path]:
+    from ggufsmith.pipeline.opening import as_path  # which imports every family, as `inspect` must not
+
     return [] if paths is None else [as_path(path) for path in one_or_many(paths)]
 
 

@@ -12,10 +12,10 @@ from ggufsmith.arch.registry import FAMILIES, family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.keys import required_kind
 from ggufsmith.formats.metadata import Kind
-from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.rendering import render_chat
+from ggufsmith.tokenizer.chat import render_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.renderer import check_template
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
     BYTE_TOKENS,
@@ -79,16 +79,14 @@ def _keys(source: WeightSource) -> Faults:
 
 
 def _strays(source: WeightSource) -> list[str]:
-    """Tensors that no model of this architecture and depth has."""
-    architecture = source.metadata.architecture
-    blocks = source.metadata.read(f"{architecture}.block_count", int)
-    names = {TENSOR_NAMES[tensor] for tensor in MODEL_TENSORS.get(_ARCHITECTURES.get(architecture), ())}  # type: ignore[arg-type]
-
-    def is_known(name: str) -> bool:
-        layer, stem = layer_of(name) or 0, re.sub(r"\.(weight|bias|scale|input_scale)$", "", name)
-        return layer < blocks and (not names or re.sub(r"^blk\.\d+", "blk.{bid}", stem) in names)
-
-    return [name for name in source.tensors if not is_known(name)]
+    """Tensors that no model of this architecture has."""
+    if (architecture := _ARCHITECTURES.get(source.metadata.architecture)) not in MODEL_TENSORS:
+        return []
+    stems = "|".join(
+        TENSOR_NAMES[tensor].format(bid=r"\d+", xid=r"\d+") for tensor in MODEL_TENSORS[architecture]
+    )
+    known = re.compile(rf"({stems})(\.(weight|bias|scale|input_scale))?")
+    return [name for name in source.tensors if not known.fullmatch(name)]
 
 
 def _tensors(source: WeightSource) -> Faults:
@@ -138,24 +136,16 @@ def _tokenizer(source: WeightSource) -> Faults:
 
 
 def _template(source: WeightSource) -> Faults:
-    from ggufsmith.tokenizer.templates import compile_template  # Jinja is slow to import
-
     template = source.metadata.find("tokenizer.chat_template", str)
     if template is None:
         raise UnsupportedError("the model has no chat template")
+    if not template:
+        raise InputError("the chat template is empty")
     if template == "chatml":  # llama.cpp has a template of that name
         return
-    try:
-        compile_template(template)
-    except Exception as error:  # a template is a program, and can fail in any way
-        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-        raise InputError(f"the chat template is not valid Jinja{line}: {error}") from error
+    check_template(template)
     vocabulary = Vocabulary.from_metadata(source.metadata)
-    try:
-        text = render_chat(vocabulary, [{"role": "user", "content": _QUESTION}], prompt_reply=True)
-    except InputError as error:
-        yield "warning", f"on a plain question, {error}"
-        return
+    text = render_chat(vocabulary, [{"role": "user", "content": _QUESTION}], prompt_reply=True)
     if _QUESTION not in text:
         yield "failed", "the chat template does not print the user's message"
     if unknown := sorted(set(re.findall(r"<\|\w+\|>", text)).difference(vocabulary.tokens)):

@@ -1,0 +1,68 @@
+"""How far a tensor is from its original, and whether rounding explains that."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufsmith.base.inputs import Floats
+from ggufsmith.formats.blocks import F32, MXFP4, BlockType
+from ggufsmith.formats.source import Tensor
+from ggufsmith.kernels.codec import decode, transcode
+
+_SAMPLE = 1 << 13  # weights of a tile that are rounded to see what its type gives
+_SLACK = 3  # for weighted rounding and error feedback, which spend error where it does least harm
+_FLOOR = 2**-8  # for a pass through BF16 on the way
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Sums of squares: of the original's values, of the errors, and of those that plain rounding gives."""
+
+    start: int
+    stop: int
+    finite: bool
+    zero: bool
+    original: float = 0.0
+    errors: float = 0.0
+    expected: float = 0.0
+
+    @property
+    def explained(self) -> bool:
+        """However coarse the type, rows must be nearer to their originals than unrelated ones are."""
+        error, expected = relative(self.errors, self.original), relative(self.expected, self.original)
+        return error <= min(_SLACK * expected + _FLOOR, max(0.9, 1.5 * expected))
+
+
+def relative(squares: float, original: float) -> float:
+    return math.sqrt(squares / original) if original else math.inf if squares else 0.0
+
+
+def _squares(values: Floats) -> float:
+    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
+
+
+def _rounding(values: Floats, type: BlockType) -> float:
+    """The relative error of plain rounding to a type."""
+    rounded = transcode(np.ascontiguousarray(values).view(np.uint8), F32, type)[0]
+    return relative(_squares(decode(rounded, type) - values), _squares(values))
+
+
+def measure_tile(tensor: Tensor, reference: Tensor | None, start: int, stop: int) -> Tile:
+    rows = tensor.read(start, stop)
+    values = decode(rows, tensor.type)
+    finite = bool(np.isfinite(values).all())
+    if tensor.type == MXFP4:  # its scale is a bare exponent, whose last value means NaN
+        finite &= not (rows[:, :: MXFP4.bytes] == 255).any()
+    zero = not values.any()
+    if reference is None or not finite:
+        return Tile(start, stop, finite, zero)
+    original = decode(reference.read(start, stop), reference.type)
+    size, errors = _squares(original), _squares(values - original)
+    for step in (max(1, values.size // _SAMPLE), 1):  # a sample may clear a tile, but not condemn it
+        expected = _rounding(original[::step], tensor.type)
+        if reference.type.quantized:
+            expected = math.hypot(expected, _rounding(values[::step], reference.type))
+        if (tile := Tile(start, stop, finite, zero, size, errors, expected**2 * size)).explained:
+            break
+    return tile

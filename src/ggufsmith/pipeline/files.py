@@ -1,0 +1,130 @@
+"""The `split`, `merge` and `edit` commands. Each copies the tensors byte for byte."""
+
+import os
+import stat
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.outputs import writing
+from ggufsmith.base.progress import log
+from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
+from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.imatrix_file import holds_imatrix
+from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.shards import Splitting, as_one_file
+from ggufsmith.formats.source import TILE, WeightSource, for_each_tile
+from ggufsmith.pipeline.destination import Destination
+from ggufsmith.pipeline.edits import Edits
+from ggufsmith.pipeline.inspect import preset_name
+from ggufsmith.pipeline.opening import as_path
+from ggufsmith.pipeline.writing import ModelFile, describe
+
+
+def open_gguf(model: StrPath) -> WeightSource:
+    """As it is stored, whatever its family and its faults."""
+    if (path := as_path(model)).is_dir():
+        raise InputError(f"{path} is a folder", "Give a GGUF file. `convert` makes one from a checkpoint.")
+    if holds_imatrix(source := read_gguf(path)):
+        raise InputError(f"{path} holds an imatrix, and is not a model", "`inspect` checks and describes it.")
+    return source
+
+
+def _output_path(output: StrPath | None, source: WeightSource) -> Path:
+    """The file named, or the model's own name in the folder named or the current one."""
+    path = Path() if output is None else as_path(output)
+    if path.is_dir() or os.fspath(output or "").endswith(os.sep):
+        return path / SHARD_SUFFIX.sub(".gguf", source.files[0].name)
+    return path
+
+
+def _copy(source: WeightSource, destination: Destination, layout: GgufLayout) -> ModelFile:
+    """Writes the tensors that the layout has, and reports on all."""
+    destination.check(layout)
+    part = replace(source, tensors={name: source.tensors[name] for name in layout.tensors})
+    with destination.writer(layout) as write:
+
+        def copy(name: str, start: int, stop: int) -> None:
+            write(name, start, source.tensors[name].read(start, stop))
+
+        for_each_tile(part, "Copying", copy, 4 * TILE)
+    choices = {name: Choice(tensor.shape, tensor.type, "copied") for name, tensor in source.tensors.items()}
+    plan = Plan(preset_name(source.metadata) or "none", 0, choices)
+    return describe(destination, plan, layout, written=True)
+
+
+def _whole(source: WeightSource) -> GgufLayout:
+    return GgufLayout(as_one_file(source.metadata), source.tensors)
+
+
+def split_model(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    split_max_size: int | str | None = None,
+    split_max_tensors: int | None = None,
+    force: bool = False,
+) -> ModelFile:
+    """Writes a GGUF, or a set of shards, as shards that keep to both limits."""
+    if not (splitting := Splitting.of(split_max_size, split_max_tensors)):
+        raise OptionError("no limit is given for a shard", "Give --split-max-size or --split-max-tensors.")
+    source = open_gguf(model)
+    if source.metadata.find("general.type", str) == "adapter":
+        raise OptionError(f"{source.label} is an adapter", "llama.cpp loads one only as a single file.")
+    destination = Destination(_output_path(output, source), source.files, force, splitting)
+    layout = _whole(source)
+    if len(destination.shards(layout)) == 1:
+        log.info("the model fits in one shard, which is a plain file")
+    return _copy(source, destination, layout)
+
+
+def merge_model(
+    model: StrPath, output: StrPath | None = None, *, modelfile: bool = False, force: bool = False
+) -> ModelFile:
+    """Writes the model that `model` is any shard of as one file. The shards are kept."""
+    source = open_gguf(model)
+    destination = Destination(_output_path(output, source), source.files, force, modelfile=modelfile)
+    return _copy(source, destination, _whole(source))
+
+
+def _edit_in_place(source: WeightSource) -> ModelFile:
+    """Only the first shard has the metadata, so the others stay as they are."""
+    first = source.files[0]
+    mode = stat.S_IMODE(first.stat().st_mode)
+    layout = GgufLayout(source.metadata, read_gguf_file(first).tensors)
+    report = _copy(source, Destination(first, (), force=True), layout)
+    with writing(first):
+        first.chmod(mode)
+    return replace(report, files=source.files, size=sum(path.stat().st_size for path in source.files))
+
+
+def edit_model(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    name: str | None = None,
+    metadata: Sequence[str] = (),
+    remove: Sequence[str] = (),
+    chat_template: StrPath | None = None,
+    in_place: bool = False,
+    split_max_size: int | str | None = None,
+    modelfile: bool = False,
+    force: bool = False,
+) -> ModelFile:
+    """Changes a GGUF's metadata, in a copy at `output` or `in_place`. `metadata` holds KEY=VALUE rules,
+    which apply after the keys in `remove` are gone."""
+    if in_place == (output is not None):
+        raise OptionError("an edit goes either to a new file or in place", "Give one of -o and --in-place.")
+    edits, splitting = Edits.of(name, metadata, chat_template, remove), Splitting.of(split_max_size)
+    if in_place and (splitting or modelfile):
+        raise OptionError("--split-max-size and --modelfile are for a new file", "Give -o, not --in-place.")
+    if not (edits or modelfile):
+        raise OptionError("there is nothing to change", "Give --set, --remove, --name or --chat-template.")
+    source = edits.apply(open_gguf(model))
+    if in_place:
+        return _edit_in_place(source)
+    path = _output_path(output, source)
+    destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
+    return _copy(source, destination, _whole(source))

@@ -1,0 +1,133 @@
+"""The `verify` command."""
+
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ggufsmith.base.errors import InputError, OptionError, listing
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import thread_count
+from ggufsmith.base.progress import progress
+from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.source import Tensor, WeightSource, not_finite
+from ggufsmith.pipeline import agreement
+from ggufsmith.pipeline.deviation import Tile, measure_tile, relative
+from ggufsmith.pipeline.files import open_gguf
+from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.soundness import Faults, Finding, Status, examine, run_check
+
+_MOST_MOVED = 0.4  # of its norm, for a tensor that makes up for others
+
+Measured = Mapping[str, tuple[Tensor, Tensor | None, list[Tile]]]
+
+
+@dataclass(frozen=True)
+class TensorDeviation:
+    """`error` is the norm of the difference from the reference over the reference's norm, and `expected`
+    is what plain rounding to this type gives. `ok` is whether rounding explains it, in every part."""
+
+    name: str
+    type: str
+    error: float
+    expected: float
+    ok: bool
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`ok` is whether no check failed. There are `tensors` only with a reference."""
+
+    ok: bool
+    checks: tuple[Finding, ...]
+    tensors: tuple[TensorDeviation, ...]
+
+
+def _measure(source: WeightSource, reference: WeightSource | None, threads: int) -> Measured:
+    pairs, measured = agreement.pairs(source, reference), {}
+    pool = ThreadPoolExecutor(threads)
+    try:
+        with progress("Reading weights", sum(tensor.weights for tensor, _ in pairs.values())) as advance:
+            for name, (tensor, original) in pairs.items():
+                tiles = [pool.submit(measure_tile, tensor, original, *rows) for rows in tensor.tiles()]
+                measured[name] = tensor, original, [tile.result() for tile in tiles]
+                if reference and not math.isfinite(sum(tile.original for tile in measured[name][2])):
+                    raise not_finite(reference, name)
+                advance(tensor.weights)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return measured
+
+
+def _weights(measured: Measured) -> Faults:
+    if bad := [name for name, (*_, tiles) in measured.items() if not all(tile.finite for tile in tiles)]:
+        yield "failed", f"these have values or scales that are NaN or infinite: {listing(bad)}"
+    vectors = (name for name in measured if name.endswith(("_norm.weight", ".bias")))
+    if narrow := [name for name in vectors if measured[name][0].type != F32]:
+        yield "failed", f"llama.cpp's CPU code needs norms and biases in F32: {listing(narrow)}"
+    matrices = (name for name, (tensor, *_) in measured.items() if tensor.rows > 1)
+    if empty := [name for name in matrices if all(tile.zero for tile in measured[name][2])]:
+        yield "warning", f"these matrices are all zero: {listing(empty)}"
+
+
+def _errors(tiles: list[Tile]) -> tuple[float, float]:
+    size, errors = sum(tile.original for tile in tiles), sum(tile.errors for tile in tiles)
+    return relative(errors, size), relative(sum(tile.expected for tile in tiles), size)
+
+
+def _verdicts(measured: Measured) -> Iterator[tuple[str, Status, str]]:
+    """For each tensor that its own rounding does not explain. Rounding may move a finer tensor to make up for
+    the errors of coarser ones, though not as far as theirs."""
+    coarsest = max((_errors(tiles)[1] for *_, tiles in measured.values()), default=0)
+    for name, (tensor, _, tiles) in measured.items():
+        if bad := [tile for tile in tiles if not tile.explained]:
+            place = f", in rows {bad[0].start} to {bad[-1].stop - 1}," if len(bad) < len(tiles) else ""
+            error, expected = _errors(bad)
+            detail = f"{name}{place} is off by {error:.1%}, where {tensor.type} gives {expected:.1%}"
+            worst = max(relative(tile.errors, tile.original) for tile in bad)
+            if tensor.type.quantized and worst <= min(coarsest, _MOST_MOVED):
+                yield name, "warning", f"{detail}; it may be making up for coarser tensors"
+            else:
+                yield name, "failed", detail
+
+
+def _deviations(measured: Measured) -> Iterator[TensorDeviation]:
+    failed = {name for name, status, _ in _verdicts(measured) if status == "failed"}
+    for name, (tensor, original, tiles) in measured.items():
+        if original and all(tile.finite for tile in tiles):
+            yield TensorDeviation(name, tensor.type.name, *_errors(tiles), name not in failed)
+
+
+def _tensor_errors(measured: Measured) -> Faults:
+    """Failures first."""
+    for _, status, detail in sorted(_verdicts(measured), key=lambda verdict: verdict[1]):
+        yield status, detail
+
+
+def verify_model(
+    model: StrPath,
+    *,
+    reference: StrPath | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+) -> Verification:
+    """Checks a GGUF for what llama.cpp would refuse or misread and, given the model that it was made from,
+    for what its conversion got wrong. A file that cannot be read at all raises an InputError."""
+    threads, source = thread_count(threads), open_gguf(model)
+    if source.metadata.find("general.type", str) == "adapter":
+        raise InputError(f"{source.label} holds an adapter, and is not a model", "Give a model's file.")
+    original = None if reference is None else open_model(reference, revision, wide=True)
+    if original and (theirs := original.metadata.architecture) != source.metadata.architecture:
+        raise OptionError(
+            f"{source.label} has the architecture {source.metadata.architecture}, and the reference {theirs}",
+            "Give the model that the file was made from.",
+        )
+    checks, measured = examine(source), _measure(source, original, threads)
+    checks += run_check("weights", _weights(measured))
+    if original:
+        checks += run_check("settings", agreement.settings(source, original))
+        checks += run_check("token ids", agreement.token_ids(source, original))
+        checks += run_check("tensor list", agreement.tensor_list(source, original))
+        checks += run_check("tensor errors", _tensor_errors(measured))
+    ok = all(check.status != "failed" for check in checks)
+    return Verification(ok, tuple(checks), tuple(_deviations(measured)))
