@@ -159,7 +159,7 @@ def test_a_damaged_or_foreign_file_is_refused(models, base, out, damage, message
 
 
 def test_options_that_do_not_fit_are_refused(models, base, text, tmp_path):
-    (chats := tmp_path / "c.jsonl").write_text('{"messages": []}')
+    (chats := tmp_path / "c.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
     read = {"kl_divergence_base": base, "kl_divergence": True}
     for options, message in (
         ({}, "no text"),

@@ -8,10 +8,11 @@ from support.checkpoints import edit_weights
 from support.ggufs import hollow, rewrite
 
 import ggufsmith
-from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, quantize_model
+from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, compute_imatrix, quantize_model
 from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import instruction_sets
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.quant import coarse
 
 
 def test_a_checkpoint_alone_gives_a_validated_file_and_no_other(checkpoint, out):
@@ -139,7 +140,7 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
 def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][2].fill_(torch.inf))
-    monkeypatch.setattr("ggufsmith.pipeline.trial.Walk", None)
+    monkeypatch.setattr("ggufsmith.measure.recording.Walk.layers", None)
     with pytest.raises(InputError, match=r"token_embd\.weight .* infinite"):
         quantize_model(folder, out, calibration=text, validate=False)
 
@@ -189,3 +190,16 @@ def test_an_unknown_family_is_quantized_but_not_run(tmp_path, out):
         quantize_model(model, out)
     assert "--no-validate" in refusal.value.hint
     assert quantize_model(model, out, calibration="none", validate=False).written
+
+
+def test_eight_bits_move_an_imatrix_far_less_than_more_text_does(gguf_of, text, out, monkeypatch):
+    def means(chunks, activations):
+        compute_imatrix(gguf_of("llama"), out, texts=text, chunks=chunks, activations=activations, force=True)
+        return np.concatenate([entry.means()[0] for entry in read_imatrix(out).entries.values()])
+
+    monkeypatch.setattr(coarse, "_LARGE", 1)
+    exact = means(2, "float")
+    by_rounding, by_text = (
+        np.abs(other / exact - 1).mean() for other in (means(2, "int8"), means(4, "float"))
+    )
+    assert 0 < by_rounding < by_text / 3

@@ -1,10 +1,12 @@
 """Atomic output files: check, write under a temporary name, sync, rename."""
 
+import fcntl
+import glob
 import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ggufsmith.base.errors import OutputError
@@ -36,6 +38,15 @@ def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int =
     check_room(path, size)
 
 
+def _remove_abandoned(path: Path) -> None:
+    """The temporary files that killed runs left for this output. A run locks its own before it has a size."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:48])}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if partial.stat().st_size:
+                partial.unlink()
+
+
 def check_room(path: Path, size: int) -> None:
     """Refuses an output whose folder cannot take that many bytes."""
     with writing(path):
@@ -43,6 +54,7 @@ def check_room(path: Path, size: int) -> None:
             raise OutputError(f"the folder {path.parent} does not exist", "Create it, or name another.")
         if not os.access(path.parent, os.W_OK):
             raise OutputError(f"the folder {path.parent} is not writable", "Choose another.")
+        _remove_abandoned(path)
         free = shutil.disk_usage(path.parent).free
     if size > free:
         raise OutputError(
@@ -87,6 +99,8 @@ def atomic_outputs(sizes: Mapping[Path, int]) -> Iterator[dict[Path, OutputFile]
             stack.callback(temporary.unlink, missing_ok=True)
             with writing(path):
                 file = stack.enter_context(temporary.open("xb", buffering=0))
+                with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 file.truncate(sizes[path])
             descriptors[path] = file.fileno()
         yield {path: OutputFile(path, descriptor) for path, descriptor in descriptors.items()}

@@ -27,6 +27,20 @@ def show_progress() -> Iterator[None]:
         _shown.reset(token)
 
 
+@contextmanager
+def without_notes() -> Iterator[None]:
+    """Only warnings are logged meanwhile."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    log.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_warning)
+
+
 def progress_is_shown() -> bool:
     return _shown.get()
 

@@ -56,6 +56,7 @@ class MissedGate(GgufsmithError):
 @click.option(
     "--chunks", type=int, metavar="N", help="Of 512 tokens. Default: 32 to calibrate, 8 to validate."
 )
+@click.option("--validation-chunks", type=int, metavar="N", help="In place of --chunks, for validation.")
 @click.option(
     "--tensor-type", "tensor_types", multiple=True, metavar="REGEX=TYPE", help="The first match wins."
 )
@@ -97,7 +98,7 @@ def convert(as_json: bool, **options: Any) -> None:
 @click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the model's own text.")
 @click.option("--chunks", type=int, metavar="N", help="Default: the whole text, or 32 of the model's own.")
 @flag("--process-output", "Cover the output head too.")
-@together(context, force, seed, running, common)
+@together(context, activations, force, seed, running, common)
 def imatrix(as_json: bool, **options: Any) -> None:
     """Measure a model's importance matrix, merge imatrix files, or both."""
     show(compute_imatrix(**options), as_json, printing.imatrix_text)

@@ -47,14 +47,17 @@ seed = click.option("--seed", type=int, default=0, help="For the text that the m
 context = click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
 activations = choice("--activations", ["int8", "float"], "int8 rounds them as llama.cpp does on a CPU.")
 cache_type = choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
+machine = together(
+    threads,
+    choice("--device", list(DEVICES), "Where the model runs. auto takes a GPU that works."),
+    click.option("--memory", metavar="SIZE", help="Such as 8GiB. Default: three quarters of the machine's."),
+)
 running = together(
     click.option("--lora", multiple=True, metavar="FILE[:SCALE]", help="A GGUF adapter to apply."),
     click.option("--override-kv", multiple=True, metavar="KEY=TYPE:VALUE", help="Set a metadata key."),
     click.option("--rope-freq-base", type=float, metavar="X", help="Override RoPE's base."),
     click.option("--rope-freq-scale", type=float, metavar="X", help="Multiply positions by this."),
-    threads,
-    choice("--device", list(DEVICES), "Where the model runs. auto takes a GPU that works."),
-    click.option("--memory", metavar="SIZE", help="Such as 8GiB. Default: three quarters of the machine's."),
+    machine,
 )
 editing = together(
     click.option("--name", metavar="NAME", help="The name that programs show for the model."),

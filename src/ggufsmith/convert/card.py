@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import read_json, read_text

@@ -93,13 +93,14 @@ class LowRank:
 @dataclass(frozen=True)
 class WeightSource:
     """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads. `additions`
-    are applied as it runs, beside the weights of their names."""
+    are applied as it runs, beside the weights of their names, and those `merged` are in the weights."""
 
     label: str
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     files: tuple[Path, ...]
     additions: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
+    merged: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
 
 
 def for_each_tile(

@@ -4,35 +4,33 @@ A row's stake is its squared length times its gain (gradients.py). Rows are samp
 rounded, and the share of their outputs that is lost, times all the stakes, gives the cost.
 """
 
-import json
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Floats, read_json
-from ggufsmith.base.machine import cache_folder
-from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.inputs import Floats
+from ggufsmith.base.store import read_record, write_record
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.kernels.algebra import Algebra, product
 from ggufsmith.kernels.codec import decode, transcode
+from ggufsmith.measure.caching import model_entry
 from ggufsmith.measure.corpus import Chunks
-from ggufsmith.measure.fingerprint import fingerprint
 from ggufsmith.measure.gradients import measure_gains
-from ggufsmith.measure.hessians import Statistics
-from ggufsmith.measure.recording import Inputs, Walk
+from ggufsmith.measure.hessians import Group, group_of
+from ggufsmith.measure.recording import Walk
+from ggufsmith.measure.stored_hessians import stored_hessians
 from ggufsmith.quant.allocation import Costs, candidates
 from ggufsmith.quant.feedback import Feedback, nesting
 from ggufsmith.quant.hessian import TIED_DAMPING, Doubles, Hessian
 from ggufsmith.runtime.model import Model
 
-_VERSION = 1
 _GAIN_CHUNKS = 8
 _ROWS = 32  # sampled from a matrix
 _EXPERTS = 4  # sampled from a stack
@@ -41,17 +39,22 @@ _EMBEDDING = Role.EMBEDDING.tensor()
 
 def cached_costs(model: Model, algebra: Algebra, chunks: Chunks, memory: int, feedback: bool) -> Costs:
     """With `feedback` for the efforts that use it."""
-    path = cache_folder("costs") / f"{fingerprint(model, (chunks, feedback))}.json"
-    with suppress(InputError):  # absent or damaged, and measured anew
-        if (content := read_json(path)).get("version") == _VERSION:
-            return {
-                name: {TYPES[key]: cost for key, cost in row.items()}
-                for name, row in content["costs"].items()
-            }
-    costs = _Survey(model, algebra, chunks, memory, feedback).run()
-    plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
-    write_atomically(path, json.dumps({"version": _VERSION, "costs": plain}).encode())
-    return costs
+    with model_entry("costs", model, chunks, feedback) as folder:
+        if not (plain := read_record(folder / "costs.json").get("costs")):
+            costs = _Survey(model, algebra, chunks, memory, feedback).run()
+            plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
+            write_record(folder / "costs.json", costs=plain)
+    return {name: {TYPES[key]: cost for key, cost in row.items()} for name, row in plain.items()}
+
+
+def _groups(model: Model, algebra: Algebra, chunks: Chunks, memory: int, title: str) -> Iterator[Group]:
+    with stored_hessians(model, algebra, chunks) as stored:
+        if stored:
+            yield from chain.from_iterable(stored.layers(title))
+            return
+    walk = Walk(model, chunks, memory)
+    for stage in chain.from_iterable(walk.layers(title)):
+        yield from (group_of(walk, algebra, inputs) for inputs in stage.inputs)
 
 
 def _sample(stakes: Doubles, count: int) -> NDArray[np.int64]:
@@ -63,18 +66,18 @@ def _sample(stakes: Doubles, count: int) -> NDArray[np.int64]:
 class _Survey:
     def __init__(self, model: Model, algebra: Algebra, chunks: Chunks, memory: int, feedback: bool) -> None:
         self._model, self._algebra, self._feedback = model, algebra, feedback
+        model.check_weights()
         traced = torch.tensor(chunks[:_GAIN_CHUNKS])
         gains = measure_gains(model, algebra, traced, memory)
         self._gains = {name: rows.numpy() / (2 * traced.numel()) for name, rows in gains.items()}
-        self._walk = Walk(model, chunks, memory)
+        self._groups = _groups(model, algebra, chunks, memory, "Trying types")
         self._costs: dict[str, dict[BlockType, float]] = defaultdict(lambda: defaultdict(float))
 
     def run(self) -> Costs:
         tensors = self._model.source.tensors
-        for stage in self._walk.stages("Trying types"):
-            for inputs in stage.inputs:
-                if names := [name for name in inputs.names if is_quantizable(name, tensors[name].shape)]:
-                    self._try_matrices(inputs, names)
+        for group in self._groups:
+            if names := [name for name in group.names if is_quantizable(name, tensors[name].shape)]:
+                self._try_matrices(group, names)
         for name in tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
             self._try_table(name)
         return self._costs
@@ -104,12 +107,12 @@ class _Survey:
             stake * np.nan_to_num(losses / (lengths + 1e-300), nan=1, posinf=1).mean()
         )
 
-    def _try_matrices(self, inputs: Inputs, names: list[str]) -> None:
+    def _try_matrices(self, group: Group, names: list[str]) -> None:
         roles = {name: Role.OUTPUT.tensor() if name == _EMBEDDING else name for name in names}
-        stakes = {name: self._stakes(name, roles[name]).reshape(inputs.matrices, -1) for name in names}
+        stakes = {name: self._stakes(name, roles[name]).reshape(group.matrices, -1) for name in names}
         chosen = _sample(sum(stake.sum(1) for stake in stakes.values()), _EXPERTS)  # type: ignore[arg-type]
         for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
-            hessian = Statistics(self._walk, self._algebra, inputs, int(matrix)).hessian()
+            hessian = group.hessian(int(matrix))
             hessian = replace(hessian, damping=TIED_DAMPING) if names == [_EMBEDDING] else hessian
             # One order of columns, which all types accept, serves for all of them.
             runs = (256, 32, 16, 8) if len(hessian.ordinary) % 256 == 0 else nesting(TYPES["Q4_0"])

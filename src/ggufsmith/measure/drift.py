@@ -32,7 +32,7 @@ class Drift:
     in the original, so that the rows of the two models can be compared."""
 
     def __init__(self, walk: Walk) -> None:
-        self._walk, self._stream = walk, walk.keep(walk.stream)
+        self._walk, self.stream = walk, walk.keep(walk.stream)
         self.rounded: dict[str, Stored] = {}
 
     def _run(self, stage: Stage, depth: int, watched: str | None, *, stop: bool) -> tuple[States, States]:
@@ -55,13 +55,13 @@ class Drift:
         step = original.layer(depth, observe, self.rounded).steps[stage.step]
         for index, span in enumerate(walk.spans):
             with suppress(_Reached):
-                results.append(step(self._stream[index], span))
+                results.append(step(self.stream[index], span))
         return seen, results
 
     def misses(self, stage: Stage, inputs: Inputs) -> Misses:
         walk = self._walk
         if stage.depth is None:
-            seen = walk.keep(map(walk.model.final_norm, self._stream))
+            seen = walk.keep(map(walk.model.final_norm, self.stream))
         elif inputs is stage.inputs[-1] and walk.model.blueprint.blocks[stage.depth][stage.step].direct:
             seen, results = self._run(stage, stage.depth, inputs.names[0], stop=False)
             scale = walk.model.stream.residual_scale
@@ -74,5 +74,5 @@ class Drift:
 
     def finish(self, stage: Stage) -> None:
         if stage.depth is not None:
-            self._stream = self._run(stage, stage.depth, None, stop=False)[1]
+            self.stream = self._run(stage, stage.depth, None, stop=False)[1]
         self.rounded.clear()

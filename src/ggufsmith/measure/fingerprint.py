@@ -1,4 +1,4 @@
-"""The name under which a model's results are cached."""
+"""A hash of a model's weights, by which a state file knows it. It must never change."""
 
 import hashlib
 

@@ -1,6 +1,6 @@
 """Sums the products of what one matrix was applied to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,16 @@ from ggufsmith.runtime.states import States
 
 # Every later token reads the first one's key and value, so an error there counts this many times.
 _SINK_WEIGHT = 300
+
+
+def mirror(products: Tensor) -> Tensor:
+    """Fills the lower triangle from the upper, in place."""
+    for start in range(0, len(products), SPAN):
+        stop = start + SPAN
+        square = products[start:stop, start:stop].triu()
+        products[start:stop, start:stop] = square + square.triu(1).T
+        products[stop:, start:stop] = products[start:stop, stop:].T.contiguous()
+    return products
 
 
 @dataclass(frozen=True)
@@ -60,14 +70,9 @@ class Statistics:
             raise InputError(
                 f"the inputs of {self.inputs.names[0]} overflow when squared", "Pass --calibration none."
             )
-        for start in range(0, columns, SPAN):  # the lower triangle, from the upper
-            stop = start + SPAN
-            square = products[start:stop, start:stop].triu()
-            products[start:stop, start:stop] = square + square.triu(1).T
-            products[stop:, start:stop] = products[start:stop, stop:].T.contiguous()
         each = np.concatenate(weights).astype(np.float64)
         tokens = float(each.sum() ** 2 / np.square(each).sum()) if each.any() else 0.0
-        return Hessian(products, ordinary[0].cpu().numpy().astype(np.float64), tokens)
+        return Hessian(mirror(products), ordinary[0].cpu().numpy().astype(np.float64), tokens)
 
     def cross(self, misses: Misses) -> Tensor:
         """The sum of x' y, for the rounded model's inputs x and what was lost, y."""
@@ -76,3 +81,20 @@ class Statistics:
         for (x, _, _), (y, _, _) in zip(self._rows(misses.inputs, self.inputs.by_token), lost, strict=True):
             self.algebra.add_products(products, x, y)
         return products
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that share their inputs, and the Hessian for each of the `matrices` in their stacks."""
+
+    names: list[str]
+    matrices: int
+    of_experts: bool
+    hessian: Callable[[int], Hessian]
+
+
+def group_of(walk: Walk, algebra: Algebra, inputs: Inputs, misses: Misses | None = None) -> Group:
+    def hessian(matrix: int) -> Hessian:
+        return Statistics(walk, algebra, inputs, matrix).hessian(misses)
+
+    return Group(inputs.names, inputs.matrices, inputs.of_experts, hessian)

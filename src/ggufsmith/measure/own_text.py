@@ -1,6 +1,5 @@
 """Text that a model writes for itself, when the user gives none. It is cached by the model's content."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -8,13 +7,11 @@ from itertools import count
 import numpy as np
 
 from ggufsmith.base.errors import InputError, OptionError
-from ggufsmith.base.inputs import read_json
-from ggufsmith.base.machine import cache_folder
-from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.store import read_record, write_record
+from ggufsmith.measure.caching import model_entry
 from ggufsmith.measure.corpus import Chunks
-from ggufsmith.measure.fingerprint import fingerprint
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.measure.writers import Writer, write
 from ggufsmith.runtime.decoder import Decoder, sequence_bytes, weight_bytes, what_fits
@@ -22,7 +19,6 @@ from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
-_VERSION = 1
 _PROMPTS = {"calibration": CALIBRATION, "validation": VALIDATION}
 _TEMPERATURE = 1.0
 
@@ -42,16 +38,11 @@ def own_text(
 ) -> dict[str, Chunks]:
     """That many chunks for "calibration" and for "validation". The two never share a prompt."""
     samples = [_Sample(purpose, index) for purpose, number in counts.items() for index in range(number)]
-    path = cache_folder("text") / f"{fingerprint(model, (_PROMPTS, _TEMPERATURE, length, seed))}.json"
-    known: dict[str, list[int]] = {}
-    try:
-        content = read_json(path)
-        known = content["chunks"] if content.get("version") == _VERSION else {}
-    except InputError:
-        pass  # absent or damaged, and written anew below
-    if missing := [sample for sample in samples if sample.key not in known]:
-        known |= _write(model, tokenizer, missing, length, seed, memory)
-        write_atomically(path, json.dumps({"version": _VERSION, "chunks": known}).encode())
+    with model_entry("text", model, repr(_PROMPTS), _TEMPERATURE, length, seed) as folder:
+        known: dict[str, list[int]] = read_record(folder / "text.json").get("chunks", {})
+        if missing := [sample for sample in samples if sample.key not in known]:
+            known |= _write(model, tokenizer, missing, length, seed, memory)
+            write_record(folder / "text.json", chunks=known)
     return {
         purpose: [known[sample.key] for sample in samples if sample.purpose == purpose] for purpose in counts
     }
@@ -68,6 +59,7 @@ def _write(
             f"and has {format_size(memory)}",
             "Give texts with --calibration and --text (or --no-validate), which need one layer at a time.",
         )
+    model.check_weights()
     chats = _can_chat(tokenizer)
 
     def encode(prompt: Prompt) -> list[int]:

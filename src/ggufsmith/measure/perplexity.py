@@ -11,13 +11,11 @@ from torch import Tensor
 from ggufsmith.base.progress import progress
 from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
 from ggufsmith.kernels.ops import Ops
+from ggufsmith.measure.last_states import reference_states, scored_batches, scored_states
 from ggufsmith.measure.passages import Passage
 from ggufsmith.measure.score import Score
 from ggufsmith.measure.statistics import summarize
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.span import Span
-from ggufsmith.runtime.states import States
-from ggufsmith.runtime.sweep import sweep, uneven_batches
 
 _HEAD_ROWS = 2048
 _GPU_HEAD_ROWS = 16384
@@ -108,21 +106,6 @@ def _rounds(counts: Sequence[int], most: int) -> Iterator[list[_Part]]:
     yield parts
 
 
-def _scored_states(model: Model, spans: list[Span], scored: list[Tensor], memory: int, title: str) -> States:
-    states = sweep(model, spans, memory, title)
-    for index, mask in enumerate(scored):
-        states[index] = states[index][model.ops.place(mask.flatten().nonzero()[:, 0] - 1)]
-    return states
-
-
-def _mask(passages: list[Passage]) -> Tensor:
-    mask = np.zeros((len(passages), len(passages[0].tokens)), bool)
-    for row, passage in zip(mask, passages, strict=True):
-        for run in passage.scored:
-            row[run] = True
-    return torch.from_numpy(mask)
-
-
 def score(
     model: Model,
     reference: Model | LogitsFile | None,
@@ -130,16 +113,22 @@ def score(
     memory: int,
     activations: str,
     save: AppendLogits | None = None,
+    *,
+    cached: bool = False,
 ) -> Score:
-    """`save` is given the model's logits, a few positions at a time."""
+    """`save` is given the model's logits, a few positions at a time. With `cached`, the reference is run
+    once for all models."""
     live = reference if isinstance(reference, Model) else None
     for runner in filter(None, (model, live)):
         runner.require_head()
-    spans, members = uneven_batches([passage.tokens for passage in passages])
-    scored = [_mask([passages[index] for index in batch]) for batch in members]
+    spans, scored = scored_batches(passages)
     counts = [int(mask.sum()) for mask in scored]
-    states = _scored_states(model, spans, scored, memory, "Evaluating")
-    exact_states = live and _scored_states(live, spans, scored, memory, "Running reference")
+    states = scored_states(model, spans, scored, memory, "Evaluating")
+    exact_states = live and (
+        reference_states(live, passages, memory)
+        if cached
+        else scored_states(live, spans, scored, memory, "Running reference")
+    )
 
     ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
     if save or isinstance(reference, LogitsFile):

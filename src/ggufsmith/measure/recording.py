@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ggufsmith.base.progress import progress
+from ggufsmith.base.progress import Advance, progress
 from ggufsmith.kernels.ops import Route
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.runtime.model import Model
@@ -84,6 +84,7 @@ class Walk:
 
     def __init__(self, model: Model, chunks: Chunks, memory: int) -> None:
         self.model, self._memory, self.context = model, memory, len(chunks[0])
+        model.check_weights()
         self.spans = batches(torch.tensor(chunks))
         self.stream = self.keep(map(model.embed, self.spans))
 
@@ -93,20 +94,26 @@ class Walk:
             states.append(x)
         return states
 
-    def stages(self, title: str) -> Iterator[Stage]:
-        """A stage's inputs are dropped when the next is asked for."""
+    def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Stage]]:
+        """The stages of each layer from the `first` on, and then of the head. A stage's inputs are dropped
+        when the next is asked for."""
+        count = self.model.settings.layers
+        with progress(title, count + 1 - first) as advance:
+            for depth in range(first, count + 1):
+                yield self._layer(depth, advance) if depth < count else self._head()
+
+    def _layer(self, depth: int, advance: Advance) -> Iterator[Stage]:
         model, recorder = self.model, _Recorder(self)
-        with progress(title, model.settings.layers + 1) as advance:
-            for depth in range(model.settings.layers):
-                steps = model.layer(depth, recorder, resident=len(self.spans) >= PACKED_FROM).steps
-                for number, step in enumerate(steps):
-                    for index, span in enumerate(self.spans):
-                        self.stream[index] = model.require_finite(step(self.stream[index], span), depth)
-                    stage = Stage(depth, number, recorder.take())
-                    yield stage
-                    stage.inputs.clear()
-                    advance(1 / len(steps))
-                del steps, step
-            if model.head_name:
-                normed = self.keep(model.require_finite(model.final_norm(x)) for x in self.stream)
-                yield Stage(None, 0, [Inputs([model.head_name], normed)])
+        steps = model.layer(depth, recorder, resident=len(self.spans) >= PACKED_FROM).steps
+        for number, step in enumerate(steps):
+            for index, span in enumerate(self.spans):
+                self.stream[index] = model.require_finite(step(self.stream[index], span), depth)
+            stage = Stage(depth, number, recorder.take())
+            yield stage
+            stage.inputs.clear()
+            advance(1 / len(steps))
+
+    def _head(self) -> Iterator[Stage]:
+        if (model := self.model).head_name:
+            normed = self.keep(model.require_finite(model.final_norm(x)) for x in self.stream)
+            yield Stage(None, 0, [Inputs([model.head_name], normed)])

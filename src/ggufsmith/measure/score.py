@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ggufsmith.base.sizes import format_size
+
 
 @dataclass(frozen=True)
 class Score:
@@ -49,3 +51,17 @@ class Similarity:
     texts: int
     activations: str
     device: str
+
+
+def figure_cells(
+    size: int, bpw: float | None, score: Score | None, similarity: Similarity | None
+) -> dict[str, str]:
+    """One file's row in a table of many, by heading."""
+    cells = {"size": format_size(size)} | ({"bits per weight": f"{bpw:.2f}"} if bpw else {})
+    if score:
+        cells["KL divergence"] = f"{score.kld:.6f} ± {score.kld_error:.6f}"
+        cells["same top token"] = f"{score.same_top:.1%}"
+        cells["perplexity"] = f"{score.ppl:.4f}"
+    if similarity:
+        cells["cosine similarity"] = f"{similarity.mean:.6f}"
+    return cells

@@ -45,6 +45,7 @@ def compute_imatrix(
     chunks: int | None = None,
     context: int = CONTEXT,
     process_output: bool = False,
+    activations: str = "int8",
     lora: Paths = (),
     override_kv: Sequence[str] = (),
     rope_freq_base: float | None = None,
@@ -58,8 +59,10 @@ def compute_imatrix(
 ) -> ImatrixFile:
     """Writes the sum of `inputs`: imatrix files, and at most one model, which is measured on `texts`
     (all of them, unless `chunks` says) or on 32 chunks of its own. A .dat name selects the older form.
+
+    With "int8" `activations`, a CPU multiplies large matrices in 8 bits, which is three times as fast.
     """
-    resources = Resources.of(threads, device, memory)
+    resources = Resources.of(threads, device, memory, activations)
     require_at_least(1, chunks=chunks, context=context)
     require_at_least(0, seed=seed)
     path, paths = as_path(output), as_paths(texts)

@@ -125,13 +125,17 @@ def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
     return read_gguf(file).metadata if file else checkpoint_vocabulary(place, tuned).to_metadata()
 
 
+def model_name(model: StrPath) -> str:
+    """Of a file, without its type or shard."""
+    path = Path(os.path.abspath(as_path(model)))  # noqa: PTH100 (a link keeps its own name)
+    if os.path.isfile(path):  # noqa: PTH113 (Path's own raises for a name too long)
+        return _TYPE_SUFFIX.sub("", SHARD_SUFFIX.sub("", path.name).removesuffix(".gguf"))
+    return path.name
+
+
 def output_path(output: StrPath | None, model: StrPath, preset: str) -> Path:
     """The file named, or <Model>-<PRESET>.gguf in the folder named or the current one."""
     folder = Path() if output is None else as_path(output)
     if not folder.is_dir() and not os.fspath(output or "").endswith(os.sep):
         return folder
-    path = Path(os.path.abspath(as_path(model)))  # noqa: PTH100 (a link keeps its own name)
-    name = path.name
-    if path.is_file():
-        name = _TYPE_SUFFIX.sub("", SHARD_SUFFIX.sub("", name).removesuffix(".gguf"))
-    return folder / f"{name}-{preset}.gguf"
+    return folder / f"{model_name(model)}-{preset}.gguf"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import overload
 
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.inputs import StrPath
@@ -19,8 +20,12 @@ OWN_TEXT = "model-written text"
 Paths = StrPath | Sequence[StrPath]
 
 
-def one_or_many(paths: Paths) -> Sequence[StrPath]:
-    return [paths] if isinstance(paths, str | os.PathLike) else paths
+@overload
+def one_or_many(given: Sequence[str]) -> Sequence[str]: ...
+@overload
+def one_or_many(given: Paths) -> Sequence[StrPath]: ...
+def one_or_many(given: Paths) -> Sequence[StrPath]:
+    return [given] if isinstance(given, str | os.PathLike) else given
 
 
 def as_paths(paths: Paths | None) -> list[Path]:

@@ -1,95 +1,167 @@
-"""The efforts `balanced` and `best`: error feedback for each matrix, as text passes through the model."""
+"""The efforts `balanced` and `best`: error feedback for each matrix, a layer at a time."""
 
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from ggufsmith.base.inputs import Bytes
 from ggufsmith.base.progress import log
+from ggufsmith.formats.array_file import AddArray
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.algebra import Algebra, product
+from ggufsmith.measure.caching import model_entry
+from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.drift import Drift, Misses
-from ggufsmith.measure.hessians import Statistics
-from ggufsmith.measure.recording import Inputs, Walk
+from ggufsmith.measure.hessians import Group, Statistics, group_of
+from ggufsmith.measure.journal import Journal, Streaming
+from ggufsmith.measure.recording import Stage, Walk
+from ggufsmith.measure.stored_hessians import stored_hessians
 from ggufsmith.quant.feedback import Feedback, nesting
 from ggufsmith.quant.hessian import TIED_DAMPING
 from ggufsmith.quant.rounding import warn_of_clipping
+from ggufsmith.runtime.model import Model
 
 _TILE = 1 << 24  # weights
 _CORRECTION = 0.5  # of the error from upstream. All of it would fit the calibration text too closely.
 
+# From a matrix's number in its stack to what pulls on each tile of it: see Feedback.round.
+Pulls = Callable[[int], Callable[[Tensor, slice], Tensor]]
 
-class Rounder:
-    """With `correcting`, each matrix also makes up for the errors of those before it."""
 
-    def __init__(self, walk: Walk, algebra: Algebra, plan: Plan, write: WriteRows, correcting: bool) -> None:
-        self._walk, self._algebra, self._plan, self._write = walk, algebra, plan, write
-        self._drift = Drift(walk) if correcting else None
+class _Rounder:
+    def __init__(self, model: Model, algebra: Algebra, plan: Plan, write: WriteRows) -> None:
+        self._model, self._algebra, self._plan, self._write = model, algebra, plan, write
         self._peaks: dict[str, float] = {}
         self._experts_seen: list[bool] = []
+        self._note: AddArray | None = None
 
-    def run(self) -> set[str]:
+    def replay(self, journal: Journal) -> None:
+        for depth in range(journal.done):
+            with np.load(journal.results(depth)) as saved:
+                self._peaks, self._experts_seen = json.loads(str(saved["facts"]))
+                for start, _, name in (key.partition(" ") for key in saved if key != "facts"):
+                    self._write(name, int(start), saved[f"{start} {name}"])
+
+    @contextmanager
+    def layer(self, journal: Journal | None) -> Iterator[None]:
+        with journal.layer() if journal else nullcontext() as self._note:
+            yield
+            if self._note:
+                self._note("facts", np.array(json.dumps([self._peaks, self._experts_seen])))
+
+    def finish(self) -> set[str]:
         """Gives the names of the tensors that it wrote."""
-        drift, stored = self._drift, self._walk.model.source.tensors
-        for stage in self._walk.stages("Calibrating"):
-            for inputs in stage.inputs:
-                types = {name: self._plan.tensors[name].type for name in inputs.names}
-                if names := [
-                    name for name, type in types.items() if type.quantized and type != stored[name].type
-                ]:
-                    self._round(inputs, names, drift.misses(stage, inputs) if drift else None)
-            if drift:
-                drift.finish(stage)
         if seen := self._experts_seen:
             rest = "; the rest get neutral weights" * (not all(seen))
             log.info(f"expert coverage: {sum(seen)} of {len(seen)} matrices saw tokens{rest}")
         warn_of_clipping(self._plan, self._peaks)
         return set(self._peaks)
 
-    def _round(self, inputs: Inputs, names: list[str], misses: Misses | None) -> None:
-        kept: dict[str, list[Bytes]] = {name: [] for name in names}
-        for matrix in range(inputs.matrices):
-            statistics = Statistics(self._walk, self._algebra, inputs, matrix)
-            hessian = statistics.hessian(misses)
+    def _changed(self, names: list[str]) -> list[str]:
+        stored, types = self._model.source.tensors, {name: self._plan.tensors[name].type for name in names}
+        return [name for name, type in types.items() if type.quantized and type != stored[name].type]
+
+    def round_stages(self, walk: Walk, stages: Iterable[Stage], drift: Drift | None) -> None:
+        """With a `drift`, each matrix also makes up for the errors of those before it."""
+        for stage in stages:
+            for inputs in (inputs for inputs in stage.inputs if self._changed(inputs.names)):
+                if drift is None:
+                    self.round(group_of(walk, self._algebra, inputs))
+                    continue
+                misses = drift.misses(stage, inputs)
+                pulls = partial(self._pulls, partial(Statistics, walk, self._algebra, inputs), misses)
+                drift.rounded |= self.round(group_of(walk, self._algebra, inputs, misses), pulls)
+                del misses, pulls
+            if drift:
+                drift.finish(stage)
+
+    def _pulls(
+        self, statistics: Callable[[int], Statistics], misses: Misses, matrix: int
+    ) -> Callable[[Tensor, slice], Tensor]:
+        cross = statistics(matrix).cross(misses) * _CORRECTION
+        if misses.of_outputs:
+            return lambda weights, rows: cross[:, rows]
+        return lambda weights, rows: product(self._algebra, cross.T, weights.T)
+
+    def round(self, group: Group, pulls: Pulls | None = None) -> dict[str, Stored]:
+        """With `pulls`, gives the rounded tensors that later matrices will be corrected for."""
+        names, choices = self._changed(group.names), self._plan.tensors
+        kept: dict[str, list[Bytes]] = {name: [] for name in names if pulls and name != self._model.head_name}
+        for matrix in range(group.matrices if names else 0):
+            hessian = group.hessian(matrix)
             if names == [Role.EMBEDDING.tensor()]:
                 hessian = replace(hessian, damping=TIED_DAMPING)
-            self._experts_seen += [hessian.tokens > 0] * len(names) * inputs.of_experts
-            cross = statistics.cross(misses) * _CORRECTION if misses else None
-            for runs in dict.fromkeys(nesting(self._plan.tensors[name].type) for name in names):
+            self._experts_seen += [hessian.tokens > 0] * len(names) * group.of_experts
+            pull = pulls(matrix) if pulls else None
+            for runs in dict.fromkeys(nesting(choices[name].type) for name in names):
                 feedback = Feedback(self._algebra, hessian, runs)
-                for name in names:
-                    if nesting(self._plan.tensors[name].type) == runs:
-                        kept[name] += self._round_matrix(name, matrix, feedback, cross, misses)
-        for name, parts in kept.items():
-            if self._drift and parts:
-                self._drift.rounded[name] = _in_memory(self._plan.tensors[name], np.concatenate(parts))
+                for name in (name for name in names if nesting(choices[name].type) == runs):
+                    for rows in self._round_matrix(name, matrix, feedback, pull):
+                        kept.get(name, []).append(rows)
+        return {name: _in_memory(choices[name], np.concatenate(parts)) for name, parts in kept.items()}
 
     def _round_matrix(
-        self, name: str, matrix: int, feedback: Feedback, cross: Tensor | None, misses: Misses | None
-    ) -> list[Bytes]:
-        """Gives its rows where later matrices will be corrected for them."""
-        choice, kept = self._plan.tensors[name], []
-        height = choice.rows // choice.matrices
+        self, name: str, matrix: int, feedback: Feedback, pull: Callable[[Tensor, slice], Tensor] | None
+    ) -> Iterator[Bytes]:
+        choice = self._plan.tensors[name]
+        top = matrix * (height := choice.rows // choice.matrices)
         for start, stop in Layout((height, choice.columns), choice.type).tiles(_TILE):
-            weights, pull = (
-                self._walk.model.weights(name, matrix * height + start, matrix * height + stop),
-                None,
-            )
+            weights = self._model.weights(name, top + start, top + stop)
             self._peaks[name] = max(self._peaks.get(name, 0), float(weights.abs().max()))
-            if misses and cross is not None:
-                pull = (
-                    cross[:, start:stop] if misses.of_outputs else product(self._algebra, cross.T, weights.T)
-                )
-            rows = feedback.round(weights, choice.type, pull)
-            self._write(name, matrix * height + start, rows)
-            kept += [rows] if misses and name != self._walk.model.head_name else []
-        return kept
+            rows = feedback.round(weights, choice.type, pull(weights, slice(start, stop)) if pull else None)
+            self._write(name, top + start, rows)
+            if self._note:
+                self._note(f"{top + start} {name}", rows)
+            yield rows
 
 
 def _in_memory(layout: Layout, rows: Bytes) -> Stored:
     return Stored(layout.shape, layout.type, lambda start, stop: rows[start:stop])
+
+
+@contextmanager
+def error_feedback(
+    model: Model, algebra: Algebra, chunks: Chunks, memory: int, plan: Plan, *, correcting: bool
+) -> Iterator[Callable[[WriteRows], set[str]]]:
+    """Yields what rounds and writes the matrices, and gives their names. Until the block ends without an
+    error, each finished layer stays in the cache, and the same call goes on from there."""
+    types = {name: choice.type.name for name, choice in plan.tensors.items()}
+    with (
+        nullcontext() if correcting else stored_hessians(model, algebra, chunks) as stored,
+        model_entry("resume", model, chunks, types, correcting) as folder,
+    ):
+        walk = None if stored else Walk(model, chunks, memory)
+        drift = Drift(walk) if walk and correcting else None
+        owners: dict[str, Streaming | None] = {"walk": walk, "drift": drift}
+        journal = Journal(folder, model.settings.layers, {key: it for key, it in owners.items() if it})
+        size = sum(choice.bytes for choice in plan.tensors.values())
+        size += 16 * len(chunks) * len(chunks[0]) * model.settings.hidden
+        if not (keeping := journal.done > 0 or 2 * size < shutil.disk_usage(folder).free):
+            log.warning(f"the disk of {folder.parent.parent} is too full to keep this run for resuming")
+
+        def run(write: WriteRows) -> set[str]:
+            rounder = _Rounder(model, algebra, plan, write)
+            journal.resume(walk)
+            rounder.replay(journal)
+            for groups in stored.layers("Rounding", journal.done) if stored else ():
+                with rounder.layer(journal if keeping else None):
+                    for group in groups:
+                        rounder.round(group)
+            if walk:
+                for stages in walk.layers("Calibrating", journal.done):
+                    with rounder.layer(journal if keeping else None):
+                        rounder.round_stages(walk, stages, drift)
+            return rounder.finish()
+
+        yield run
+        journal.discard()

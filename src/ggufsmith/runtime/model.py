@@ -43,6 +43,7 @@ class Model:
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
         self._load = Loader(source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
+        self._checked = False
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
 
@@ -129,14 +130,17 @@ class Model:
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
     def check_weights(self) -> None:
-        """Names a tensor with a value that is not finite, even one that no token would reach."""
+        """Names a tensor with a value that is not finite, even one that no token would reach. It reads
+        them once, however often it is called."""
 
         def check(name: str, start: int, stop: int) -> None:
             tensor = self.source.tensors[name]
             if not math.isfinite(transcode(tensor.read(start, stop), tensor.type, F32)[1]):
                 raise not_finite(self.source, name)
 
-        for_each_tile(self.source, "Checking weights", check)
+        if not self._checked:
+            for_each_tile(self.source, "Checking weights", check)
+            self._checked = True
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
         """Passes finite values on, and otherwise finds the cause."""

@@ -157,4 +157,4 @@ def merge_additions(source: WeightSource) -> WeightSource:
         for low in additions:
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
-    return WeightSource(source.label, source.metadata, tensors, source.files)
+    return WeightSource(source.label, source.metadata, tensors, source.files, merged=source.additions)

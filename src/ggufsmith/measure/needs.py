@@ -1,0 +1,130 @@
+"""Rough figures of what work on a model takes, from its shapes alone. They import no torch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.roles import Role, is_quantizable, layer_of
+from ggufsmith.formats.source import Layout, WeightSource
+
+# What one core with AVX2 or AVX-512 does in a second.
+_FLOAT_PRODUCTS = 3.5e10
+_INT8_PRODUCTS = 8e10
+_SAMPLING_PRODUCTS = 2e10
+_ROUNDED_WEIGHTS = {"IQ1": 2.5e7, "IQ2": 3e7, "IQ3": 3e7, "": 1.5e8}
+_READ_BYTES = 1e9  # by all cores together
+
+_TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
+_TORCH_BYTES = 400_000_000
+_WRITING_BYTES = 100_000_000
+_SHARING_INPUTS = "attn_k.", "attn_v.", "ffn_gate.", "ffn_gate_exps.", "ffn_gate_shexp."
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes of disk and of memory, and seconds on a CPU. In a sum, the parts run one after another."""
+
+    disk: int = 0
+    memory: int = 0
+    seconds: float = 0
+
+    def __add__(self, other: "Needs") -> "Needs":
+        return Needs(self.disk + other.disk, max(self.memory, other.memory), self.seconds + other.seconds)
+
+    def __str__(self) -> str:
+        length, unit = next(pair for pair in _TIMES if self.seconds >= 2 * pair[0] or pair[0] == 1)
+        return (
+            f"about {format_size(self.disk)} of disk and {format_size(self.memory)} of memory, "
+            f"and roughly {max(2, float(f'{self.seconds / length:.2g}')):.0f} {unit} on this CPU"
+        )
+
+
+def _matrices(source: WeightSource) -> dict[str, Layout]:
+    """Those that tokens are multiplied by."""
+    untied = Role.OUTPUT.tensor() in source.tensors
+    tables = Role.LAYER_EMBEDDING.tensor(), *[Role.EMBEDDING.tensor()] * untied
+    return {
+        name: tensor
+        for name, tensor in source.tensors.items()
+        if is_quantizable(name, tensor.shape) and name not in tables
+    }
+
+
+def _with_own_inputs(source: WeightSource) -> dict[str, Layout]:
+    return {name: x for name, x in _matrices(source).items() if not any(s in name for s in _SHARING_INPUTS)}
+
+
+def hessian_bytes(source: WeightSource) -> int:
+    return sum(2 * x.matrices * x.columns * (x.columns + 256) for x in _with_own_inputs(source).values())
+
+
+@dataclass(frozen=True)
+class Estimator:
+    source: WeightSource
+    threads: int
+    memory: int
+
+    def _share(self, tensor: Layout) -> float:
+        """Of a stack's matrices, that which one token meets."""
+        metadata = self.source.metadata
+        used = metadata.find(f"{metadata.architecture}.expert_used_count", int) or tensor.matrices
+        return min(1, used / tensor.matrices)
+
+    @cached_property
+    def _active(self) -> float:
+        return sum(x.weights * self._share(x) for x in _matrices(self.source).values())
+
+    @cached_property
+    def _bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self.source.tensors.values())
+
+    @cached_property
+    def _layer_bytes(self) -> int:
+        layers: dict[int | None, int] = {None: 0}
+        for name, tensor in self.source.tensors.items():
+            layers[layer_of(name)] = layers.get(layer_of(name), 0) + tensor.bytes
+        return max(size * (layer is not None) for layer, size in layers.items())
+
+    @cached_property
+    def _widest(self) -> int:
+        return max((x.columns for x in _matrices(self.source).values()), default=0)
+
+    def _pass(self, tokens: int, rate: float, memory: int = 0) -> Needs:
+        """Over a text, a layer at a time."""
+        seconds = 2 + self._bytes / _READ_BYTES + tokens * self._active / rate / self.threads
+        return Needs(0, _TORCH_BYTES + 2 * self._layer_bytes + (1 << 15) * self._widest + memory, seconds)
+
+    def own_text(self, tokens: int) -> Needs:
+        return self._pass(tokens, _SAMPLING_PRODUCTS, min(self.memory * 3 // 4, self._bytes * 3 // 2))
+
+    def reference(self, tokens: int) -> Needs:
+        return self._pass(tokens, _FLOAT_PRODUCTS)
+
+    def in_eight_bits(self, tokens: int) -> Needs:
+        """For an imatrix, or to score a file."""
+        return self._pass(tokens, _INT8_PRODUCTS)
+
+    def hessians(self, tokens: int) -> Needs:
+        products = sum(
+            x.matrices * self._share(x) * x.columns**2 for x in _with_own_inputs(self.source).values()
+        )
+        kept = min(self.memory // 4, 6 * tokens * self._widest) + 8 * self._widest**2
+        summing = Needs(seconds=tokens * products / 2 / _FLOAT_PRODUCTS / self.threads)
+        return self._pass(tokens, _FLOAT_PRODUCTS, kept) + summing
+
+    def costs(self, tokens: int) -> Needs:
+        """Without the Hessians. Gradients take about four passes over up to 4,096 tokens."""
+        return self._pass(4 * min(tokens, 4096), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
+
+    def rounding(self, plan: Plan, *, feedback: bool) -> Needs:
+        seconds = sum(
+            x.weights / _ROUNDED_WEIGHTS.get(x.type.name[:3], _ROUNDED_WEIGHTS[""])
+            for x in plan.tensors.values()
+        )
+        if not feedback:
+            return Needs(0, _WRITING_BYTES, self._bytes / _READ_BYTES + seconds / self.threads)
+        products = sum(x.weights * x.columns / 2 for x in _matrices(self.source).values())
+        products += sum(x.matrices * x.columns**3 / 3 for x in _with_own_inputs(self.source).values())
+        seconds += 2 * products / _FLOAT_PRODUCTS
+        return self._pass(0, 1, 8 * self._widest**2) + Needs(seconds=seconds / self.threads)

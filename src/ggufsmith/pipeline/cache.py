@@ -1,0 +1,39 @@
+"""The `cache` command."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.base import store
+from ggufsmith.base.digests import forget_missing
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.store import CacheEntry
+from ggufsmith.pipeline.options import choose
+
+ACTIONS = "list", "prune", "clear"
+
+
+@dataclass(frozen=True)
+class CacheContents:
+    """Sizes are in bytes, and the least recently used entry is first."""
+
+    folder: Path
+    size: int
+    limit: int
+    entries: tuple[CacheEntry, ...]
+    removed: tuple[CacheEntry, ...]
+
+
+def manage_cache(action: str = "list", *, max_size: int | str | None = None) -> CacheContents:
+    """Lists the cache. "prune" first removes the least recently used entries until it has at most `max_size`,
+    by default its limit, and "clear" removes all. Entries that a run is using stay."""
+    action, limit, removed = choose("action", action, *ACTIONS), store.size_limit(), []
+    if max_size is not None and action != "prune":
+        raise OptionError("--max-size is how much `cache prune` keeps", "Use that, or drop it.")
+    if action != "list":
+        removed = store.prune(0 if action == "clear" else limit if max_size is None else parse_size(max_size))
+        forget_missing()
+    entries = store.entries()
+    size = sum(entry.size for entry in entries)
+    return CacheContents(cache_folder(""), size, limit, tuple(entries), tuple(removed))
