@@ -11,9 +11,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
     from ggufsmith.base.progress import show_progress
+    from ggufsmith.base.store import CacheEntry
+    from ggufsmith.batch.run import Batch, BatchFile, run_batch
     from ggufsmith.kernels.checks import Check
     from ggufsmith.measure.continuation import Continuation
     from ggufsmith.measure.score import Score, Similarity
+    from ggufsmith.pipeline.cache import CacheContents, manage_cache
+    from ggufsmith.pipeline.compare import ComparedModel, Comparison, compare_models
     from ggufsmith.pipeline.convert import convert_model
     from ggufsmith.pipeline.doctor import Backend, Diagnosis, check_backends
     from ggufsmith.pipeline.embed import Embeddings, embed_texts
@@ -51,7 +55,13 @@ else:
 
 __all__ = [
     "Backend",
+    "Batch",
+    "BatchFile",
+    "CacheContents",
+    "CacheEntry",
     "Check",
+    "ComparedModel",
+    "Comparison",
     "Continuation",
     "Diagnosis",
     "Embeddings",
@@ -77,16 +87,19 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "check_backends",
+    "compare_models",
     "compute_imatrix",
     "convert_model",
     "edit_model",
     "embed_texts",
     "generate_text",
     "inspect_model",
+    "manage_cache",
     "measure_passkey",
     "measure_perplexity",
     "merge_model",
     "quantize_model",
+    "run_batch",
     "show_progress",
     "split_model",
     "tokenize_file",

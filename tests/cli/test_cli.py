@@ -15,6 +15,9 @@ import ggufsmith
 from ggufsmith.cli.commands import commands
 
 FUNCTIONS = {
+    "batch": ggufsmith.run_batch,
+    "cache": ggufsmith.manage_cache,
+    "compare": ggufsmith.compare_models,
     "doctor": ggufsmith.check_backends,
     "quantize": ggufsmith.quantize_model,
     "convert": ggufsmith.convert_model,

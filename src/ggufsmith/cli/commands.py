@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import GgufsmithError
-from ggufsmith.cli import files, inspecting, judging, making, printing
+from ggufsmith.cli import batching, files, inspecting, judging, making, printing
 from ggufsmith.cli.options import (
     SETTINGS,
     choice,
@@ -27,6 +27,8 @@ from ggufsmith.pipeline.tokenize import tokenize_file
         making.quantize,
         making.convert,
         making.imatrix,
+        batching.batch,
+        batching.compare,
         judging.perplexity,
         judging.embed,
         judging.generate,
@@ -36,6 +38,7 @@ from ggufsmith.pipeline.tokenize import tokenize_file
         files.split,
         files.merge,
         files.edit,
+        batching.cache,
     ],
     context_settings=SETTINGS,
 )

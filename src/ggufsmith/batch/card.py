@@ -1,0 +1,99 @@
+"""The model card. Whatever comes from a model or a job stays plain text in it."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Kind, Options
+from ggufsmith.measure.score import Score, Similarity, figure_cells
+
+PLOT = "quality.png"
+
+Report = Mapping[str, Any]
+
+_MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
+_FLAGS = {"metadata": "set", "tensor_types": "tensor-type"}
+_ON_BY_DEFAULT = "mtp", "validate"
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+
+
+def _plain(text: str) -> str:
+    """Character references are never markup: not to Markdown, to HTML, to a table or to a formula."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(text))
+
+
+def command(arguments: Options, source: str, filename: str) -> str:
+    """The `quantize` command for a file. It names inputs without their folders."""
+    words = ["ggufsmith", "quantize", source, "-o", filename]
+    for key, kind in (TARGETS | FILE | MODEL).items():
+        flag, value = _FLAGS.get(key, key.replace("_", "-")), arguments.get(key)
+        if kind == Kind.FLAG:
+            words += [f"--{flag}" if value else f"--no-{flag}"] * (value == (key not in _ON_BY_DEFAULT))
+            continue
+        for item in map(str, value if isinstance(value, list) else [] if value is None else [value]):
+            is_path = kind in (Kind.PATH, Kind.PATHS, Kind.MODEL) and Path(item).is_absolute()
+            words += [f"--{flag}", Path(item).name if is_path else item]
+    return shlex.join(words)
+
+
+def _front_matter(report: Report) -> str:
+    import yaml
+
+    fields: dict[str, object] = {key: _one_line(value) for key, value in report["license"].items()}
+    if report["commit"]:
+        fields |= {"base_model": report["source"], "base_model_relation": "quantized"}
+    fields["pipeline_tag"] = "feature-extraction" if report["encoder"] else "text-generation"
+    fields["tags"] = ["gguf", "ggufsmith", *["imatrix"] * bool(report["imatrix"])]
+    return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
+
+
+def _row(file: Report) -> dict[str, str]:
+    first = next(iter(file["sha256"]))
+    score = Score(**file["validation"]) if "validation" in file else None
+    similarity = Similarity(**file["similarity"]) if "similarity" in file else None
+    cells = figure_cells(file["size"], file["bpw"], score, similarity)
+    return {"file": f"[{_plain(file['name'])}]({quote(first)})", "effort": file["effort"]} | cells
+
+
+def _table(files: Sequence[Report]) -> str:
+    rows = [_row(file) for file in files]
+    lines = [[*rows[0]], ["---"] * 2 + ["---:"] * (len(rows[0]) - 2), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _paragraphs(report: Report) -> Iterator[str]:
+    files, source = report["files"], _plain(report["source"])
+    yield _front_matter(report)
+    yield f"# {_plain(report['model'])} GGUF"
+    origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
+    yield f"Quantized files of {_plain(report['name'])} for llama.cpp, made with ggufsmith from {origin}."
+    yield _table(files)
+    if score := files[0].get("validation"):
+        yield (
+            f"The figures are against the original, whose perplexity is {score['reference_ppl']:.4f}, on "
+            f"{score['tokens']:,} tokens of {_plain(report['validation_text'])}, with {score['activations']} "
+            "activations. A lower KL divergence is closer to it."
+        )
+        yield f"![KL divergence against size]({PLOT})"
+    if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):
+        yield f"Calibrated on {_plain('; '.join(texts))}."
+    if names := report["license_files"]:
+        yield f"The source's terms apply: {', '.join(f'[{_plain(name)}]({quote(name)})' for name in names)}."
+    yield "## Reproducing"
+    commands = "\n".join(file["command"] for file in files)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", commands)))
+    yield f"With ggufsmith {report['ggufsmith']}:\n\n{fence}sh\n{commands}\n{fence}"
+    yield (
+        "Each file's recipe has the type of every tensor, for `--recipe`. `report.json` has all figures, and "
+        "`sha256sum -c SHA256SUMS` checks a download."
+    )
+
+
+def model_card(report: Report) -> str:
+    return "\n\n".join(_paragraphs(report)) + "\n"

@@ -1,0 +1,58 @@
+"""A job's steps, and the order in which they may run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import Protocol
+
+from ggufsmith.batch.settings import Options
+
+
+@dataclass(frozen=True)
+class Step:
+    """An action of actions.py on a Request with those `arguments`, all in JSON's types. It runs `after` the
+    steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
+    `memory` is in bytes, and `gpu` is whether a GPU would serve it."""
+
+    name: str
+    action: str
+    arguments: Options
+    folder: str
+    owner: str
+    key: str
+    after: Sequence[str]
+    memory: int
+    gpu: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    hint: str
+
+
+class Executor(Protocol):
+    def submit(self, step: Step, rank: int) -> None:
+        """Lower ranks run first."""
+
+    def next_result(self) -> tuple[str, Failure | None]:
+        """Waits for a step to end, and gives its name."""
+
+
+def run_steps(steps: Sequence[Step], executor: Executor) -> Iterator[tuple[Step, Failure | None]]:
+    """Yields each as it ends. A step fails without running if one before it has failed."""
+    ranks = {step.name: rank for rank, step in enumerate(steps)}
+    order = TopologicalSorter({step.name: step.after for step in steps})
+    order.prepare()
+    failures: dict[str, Failure | None] = {}
+    ended: list[tuple[str, Failure | None]] = []
+    while order.is_active():
+        for step in (steps[ranks[name]] for name in order.get_ready()):
+            if cause := next(filter(None, map(failures.get, step.after)), None):
+                ended.append((step.name, cause))
+            else:
+                executor.submit(step, ranks[step.name])
+        name, failure = ended.pop() if ended else executor.next_result()
+        failures[name] = failure
+        yield steps[ranks[name]], failure
+        order.done(name)

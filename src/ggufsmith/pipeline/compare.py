@@ -1,0 +1,126 @@
+"""The `compare` command."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+
+from ggufsmith.base.errors import OptionError, nearest, require_at_least
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.outputs import check_output, write_atomically
+from ggufsmith.base.progress import log
+from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.plan import bits_per_weight
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.measure.corpus import text_files
+from ggufsmith.measure.score import Score, Similarity
+from ggufsmith.pipeline.opening import as_path, is_encoder, model_name, open_model
+from ggufsmith.pipeline.options import (
+    CONTEXT,
+    VALIDATION_CHUNKS,
+    Paths,
+    Resources,
+    as_paths,
+    dataset_names,
+    one_or_many,
+)
+from ggufsmith.pipeline.perplexity import require_same_tokens
+from ggufsmith.pipeline.plot import FORMATS, Point, plot
+
+
+@dataclass(frozen=True)
+class ComparedModel:
+    """`size` is of its GGUF files or, for a checkpoint, of its tensors. An encoder has a `similarity` in
+    place of a `validation`."""
+
+    name: str
+    size: int
+    bpw: float
+    validation: Score | None = None
+    similarity: Similarity | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`models` are in the order given. Encoders have no `plot`."""
+
+    models: tuple[ComparedModel, ...]
+    text: str
+    plot: Path | None
+
+
+def _size(source: WeightSource, model: StrPath) -> int:
+    if as_path(model).is_file():
+        return sum(file.stat().st_size for file in source.files)
+    return sum(tensor.bytes for tensor in source.tensors.values())
+
+
+def _labels(names: list[str]) -> list[str]:
+    """Without the words that all begin with."""
+    words = [SHARD_SUFFIX.sub("", name).removesuffix(".gguf").split("-") for name in names]
+    while all(len(each) > 1 and each[0] == words[0][0] for each in words):
+        words = [each[1:] for each in words]
+    return ["-".join(each) for each in words]
+
+
+def _plot_path(output: StrPath | None, reference: StrPath, force: bool) -> Path:
+    if output is None:
+        ends = chain([""], (f"-{number}" for number in count(2)))
+        paths = (Path(f"{model_name(reference)}-comparison{end}.png") for end in ends)
+        return next(path for path in paths if force or not path.exists())
+    if (path := as_path(output)).suffix.lower()[1:] not in FORMATS:
+        raise OptionError(f"{path} is not the name of a picture", nearest(path.suffix, FORMATS))
+    return path
+
+
+def compare_models(
+    models: Paths,
+    reference: StrPath,
+    *,
+    texts: Paths | None = None,
+    output: StrPath | None = None,
+    context: int = CONTEXT,
+    chunks: int = VALIDATION_CHUNKS,
+    activations: str = "int8",
+    revision: str | None = None,
+    threads: int | None = None,
+    device: str = "auto",
+    memory: int | str | None = None,
+    seed: int = 0,
+    force: bool = False,
+) -> Comparison:
+    """Measures models against one `reference`, on `texts` or on its own, and plots their KL divergence
+    against size. The plot goes to `output`, or takes a name that is free in the current folder."""
+    resources = Resources.of(threads, device, memory, activations)
+    require_at_least(4, context=context)
+    require_at_least(1, chunks=chunks)
+    require_at_least(0, seed=seed)
+    if not (given := one_or_many(models)):
+        raise OptionError("there is no model to compare", "Give at least one.")
+    original, sources, paths = open_model(reference, revision), [*map(open_model, given)], as_paths(texts)
+    for source in sources:
+        require_same_tokens(source, original)
+    if path := None if is_encoder(original) else _plot_path(output, reference, force):
+        read = chain(*(source.files for source in (original, *sources)), *map(text_files, paths))
+        check_output(path, read, force=force)
+    alike = Counter(as_path(model).name for model in given)
+    names = [name if alike[name := as_path(model).name] == 1 else os.fspath(model) for model in given]
+
+    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.pipeline.trial import Trial
+
+    with open_session(resources) as session:
+        trial, compared = Trial(session, original, {"validation": (paths, chunks)}, context, seed), []
+        for name, model, source in zip(names, given, sources, strict=True):
+            log.info(f"measuring {name}")
+            size, bpw = _size(source, model), bits_per_weight(source.tensors)
+            compared.append(ComparedModel(name, size, bpw, *trial.judge(source)))
+    if path:
+        points = [
+            Point(label, model.size, model.validation.kld or 0)
+            for label, model in zip(_labels(names), compared, strict=True)
+            if model.validation
+        ]
+        write_atomically(path, plot(model_name(reference), points, path.suffix.lower()[1:]))
+    return Comparison(tuple(compared), ", ".join(dataset_names(paths)), path)

@@ -1,0 +1,92 @@
+"""A plot of KL divergence against size."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+FORMATS = "png", "svg", "pdf"
+
+_LEAST = 1e-7  # a logarithmic axis has no place for 0
+_INK, _FAINT = "#1f5fa8", "#8a94a0"
+_NO_DATES = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+# In points, by preference: the corner of a label that lies nearest its dot, and how far from it.
+_SPOTS = [(x * gap, y * gap) for gap in (4, 14, 26) for x, y in ((1, 1), (-1, -1), (1, -1), (-1, 1))]
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    size: int
+    kld: float
+
+
+def _frontier(points: Sequence[Point]) -> list[Point]:
+    """Those than which no other is both smaller and closer."""
+    best: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.size, point.kld)):
+        if not best or point.kld < best[-1].kld:
+            best.append(point)
+    return best
+
+
+def _label(axes: Any, places: Sequence[tuple[float, float]], labels: Sequence[str]) -> None:
+    """Each takes the first spot where it covers no dot or other label, and stays inside the frame."""
+    from matplotlib.transforms import Bbox
+
+    taken = [Bbox([axes.transData.transform(place)] * 2).padded(4) for place in places]
+    for place, label in zip(places, labels, strict=True):
+        for x, y in [*_SPOTS, _SPOTS[0]]:
+            note = axes.annotate(
+                label,
+                place,
+                (x, y),
+                textcoords="offset points",
+                ha="left" if x > 0 else "right",
+                va="bottom" if y > 0 else "top",
+                fontsize=9,
+                parse_math=False,
+            )
+            box = note.get_window_extent()
+            if axes.bbox.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
+                break
+            note.remove()
+        else:
+            axes.add_artist(note)
+        if abs(x) > _SPOTS[0][0]:
+            line = {"arrowstyle": "-", "color": _FAINT, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
+            axes.annotate("", place, (x, y), textcoords="offset points", arrowprops=line)
+        taken.append(box)
+
+
+def plot(title: str, points: Sequence[Point], format: str) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    unit, name = (1e9, "GB") if max(point.size for point in points) >= 2e9 else (1e6, "MB")
+    places = {point: (point.size / unit, max(point.kld, _LEAST)) for point in points}
+    figure = Figure((8, 5), dpi=150)
+    FigureCanvasAgg(figure)
+    axes = figure.add_axes((0.12, 0.11, 0.85, 0.81), yscale="log", axisbelow=True)
+    axes.plot(*zip(*map(places.__getitem__, _frontier(points)), strict=True), color=_FAINT, linewidth=1)
+    axes.plot(*zip(*places.values(), strict=True), "o", markersize=5.5, color=_INK)
+    lowest, highest = (pick(y for _, y in places.values()) for pick in (min, max))
+    axes.set_xmargin(0.12)
+    axes.set(
+        xlabel=f"size ({name})", ylabel="KL divergence (lower is closer)", ylim=(lowest / 2, highest * 2)
+    )
+    axes.set_xlim(axes.get_xlim())
+    axes.set_title(title, parse_math=False)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if highest < 1000 * lowest else (1,)))
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:.7f}".rstrip("0").rstrip("."))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(color="#e4e7eb")
+    axes.spines[["top", "right"]].set_visible(False)
+    with warnings.catch_warnings(), rc_context({"svg.hashsalt": "ggufsmith"}), io.BytesIO() as out:
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        _label(axes, [*places.values()], [point.label for point in places])
+        figure.savefig(out, format=format, metadata=_NO_DATES[format])
+        return out.getvalue()

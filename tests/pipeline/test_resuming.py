@@ -1,0 +1,122 @@
+import logging
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from ggufsmith import OptionError, manage_cache, quantize_model
+from ggufsmith.base.store import cache_entry, key_of
+from ggufsmith.quant.feedback import Feedback
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
+    state, original = {"count": 0, "stop": None}, Feedback.round
+
+    def counted(*arguments):
+        state["count"] += 1
+        if state["count"] == state["stop"]:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(Feedback, "round", counted)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("name", "effort"), [("llama", "balanced"), ("llama", "best"), ("granitemoe", "best")]
+)
+def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, rounds, caplog, name, effort):
+    def make(output):
+        rounds["count"] = 0
+        options = {"calibration": text, "chunks": 1, "validate": False, "effort": effort}
+        return quantize_model(gguf_of(name), tmp_path / output, **options).path.read_bytes()
+
+    caplog.set_level(logging.INFO)
+    whole, total = make("whole.gguf"), rounds["count"]
+    assert manage_cache().entries == ()
+    rounds["stop"] = total - 2  # in the second of two layers
+    with pytest.raises(KeyboardInterrupt):
+        make("resumed.gguf")
+    rounds["stop"] = None
+    assert make("resumed.gguf") == whole
+    assert rounds["count"] == total // 2 + 1
+    assert "resuming after layer 1 of 2" in caplog.text
+    assert manage_cache().entries == ()
+
+
+@pytest.mark.parametrize("pattern", ["resume/*/0.npz", "resume/*/before-1.npz"])
+def test_a_damaged_resume_point_is_not_used(gguf_of, text, tmp_path, rounds, pattern):
+    options = {"calibration": text, "chunks": 1, "validate": False}
+    rounds["stop"] = 10
+    with pytest.raises(KeyboardInterrupt):
+        quantize_model(gguf_of("llama"), tmp_path / "a.gguf", **options)
+    [path] = Path(os.environ["GGUFSMITH_CACHE"]).glob(pattern)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    a, b = (
+        quantize_model(gguf_of("llama"), tmp_path / name, **options).path for name in ("a.gguf", "b.gguf")
+    )
+    assert a.read_bytes() == b.read_bytes()
+
+
+def test_a_killed_runs_partial_file_is_removed_by_the_next(gguf_of, out):
+    out.with_name(".model.gguf.0123abcd.partial").write_bytes(b"half")
+    quantize_model(gguf_of("llama"), out, preset="Q8_0", validate=False)
+    assert [*out.parent.iterdir()] == [out]
+
+
+def fill(name, size):
+    with cache_entry("imatrix", key_of(name), name) as folder:
+        (folder / "data").write_bytes(bytes(size - len(name)))
+    os.utime(folder / ".label", (ord(name), ord(name)))
+
+
+def kept():
+    return "".join(entry.model for entry in manage_cache().entries)
+
+
+def test_the_cache_drops_what_was_least_recently_used(monkeypatch):
+    monkeypatch.setenv("GGUFSMITH_CACHE_LIMIT", "3kB")
+    for name in "abc":
+        fill(name, 1000)
+    with cache_entry("imatrix", key_of("a"), "a"):
+        pass
+    fill("d", 1000)
+    assert (kept(), manage_cache().size) == ("cda", 3000)
+    assert [entry.model for entry in manage_cache("prune", max_size="1.5kB").removed] == ["c", "d"]
+    with pytest.raises(OptionError, match="--max-size"):
+        manage_cache(max_size=1)
+
+
+def test_clearing_spares_what_is_in_use_and_what_is_not_ours():
+    fill("a", 10)
+    (foreign := Path(os.environ["GGUFSMITH_CACHE"], "imatrix/notes.txt")).write_text("mine")
+    with cache_entry("text", key_of("b"), "b", shared=True) as folder:
+        (folder / "data").write_text("b")
+        manage_cache("clear")
+        assert kept() == "b"
+    assert foreign.exists()
+
+
+def test_runs_take_turns_at_an_entry_while_it_is_being_pruned():
+    inside, overlaps = [], []
+
+    def work():
+        for _ in range(50):
+            with cache_entry("text", key_of("a"), "a") as folder:
+                inside.append(1)
+                (folder / "data").write_text("a")
+                overlaps.append(len(inside) > 1 or (folder / "data").read_text() != "a")
+                inside.pop()
+            manage_cache("clear")
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert overlaps == [False] * 200
