@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import torch
 
-from ggufsmith.measure.writers import Writer, write
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import Resources
 from ggufsmith.pipeline.session import open_session
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.generating.writers import Writer, write
 from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from ggufsmith.base.store import CacheEntry
     from ggufsmith.batch.run import Batch, BatchFile, run_batch
     from ggufsmith.kernels.checks import Check
-    from ggufsmith.measure.continuation import Continuation
     from ggufsmith.measure.score import Score, Similarity
     from ggufsmith.pipeline.cache import CacheContents, manage_cache
     from ggufsmith.pipeline.compare import ComparedModel, Comparison, compare_models
@@ -35,10 +34,11 @@ if TYPE_CHECKING:
     from ggufsmith.pipeline.passkey import PasskeyTrial, Retrieval, measure_passkey
     from ggufsmith.pipeline.perplexity import measure_perplexity
     from ggufsmith.pipeline.quantize import quantize_model
-    from ggufsmith.pipeline.soundness import Finding
     from ggufsmith.pipeline.tokenize import tokenize_file
     from ggufsmith.pipeline.verify import TensorDeviation, Verification, verify_model
+    from ggufsmith.pipeline.verifying.soundness import Finding
     from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
+    from ggufsmith.runtime.generating.continuation import Continuation
 else:
 
     def __getattr__(name):

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from ggufsmith.base.explaining import explain
+from ggufsmith.base.errors import explain
 from ggufsmith.batch.actions import perform
 from ggufsmith.batch.local import Local
 from ggufsmith.batch.steps import Failure

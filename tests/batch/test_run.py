@@ -261,3 +261,10 @@ def test_compare_gives_the_figures_of_a_job_and_keeps_earlier_plots(job, gguf_of
     assert [(m.size, m.validation) for m in first.models] == [(f.size, f.validation) for f in batch.files]
     assert (first.plot.name, second.plot.name) == ("llama-comparison.png", "llama-comparison-2.png")
     assert first.plot.read_bytes() == (files[0].parent / "quality.png").read_bytes()
+
+
+def test_outputs_are_never_mixed_with_the_model(editable, tmp_path):
+    before = contents(editable())
+    [file] = run_batch(write_job(tmp_path, {"source": "llama"}, output="."), force=True).files
+    assert "would mix outputs with the inputs" in file.error
+    assert contents(tmp_path / "llama") == before

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,8 @@ from support.hub import serve
 from support.running import run
 from support.texts import PROSE
 
+from ggufsmith.batch.job import read_job
+from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS
 from ggufsmith.cli.commands import commands
 
 ROOT = Path(__file__).parents[2]
@@ -43,18 +44,10 @@ def flags_of(command):
 
 
 @pytest.fixture
-def as_a_newcomer(checkpoint, tmp_path, monkeypatch):
+def as_a_newcomer(checkpoint, tmp_path):
     """Runs the README's command, with a tiny model on the Hub under the name that it asks for."""
     [arguments] = examples(README)
-    parse = BaseHTTPRequestHandler.parse_request
-
-    def parse_and_rename(request):
-        parsed = parse(request)
-        request.path = request.path.replace(arguments[1], "org/tiny")
-        return parsed
-
-    monkeypatch.setattr(BaseHTTPRequestHandler, "parse_request", parse_and_rename)
-    with serve(checkpoint("odd")) as (address, _):
+    with serve(checkpoint("odd"), arguments[1]) as (address, _):
         env = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf")}
         yield lambda *flags: run(*arguments, *flags, env=env, cwd=tmp_path)
 
@@ -133,3 +126,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", prose(target))
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_example_job_reads_and_every_key_is_listed(tmp_path):
+    (tmp_path / "job.toml").write_text(*blocks(DOCS / "batch.md", "toml"))
+    assert len(read_job(tmp_path / "job.toml").models[0].variants) == 5
+    listed = set(re.findall(r"`(\w+)`", prose(DOCS / "batch.md")))
+    assert {*MODEL, *FILE, *LISTS, *TARGETS} - listed == {"metadata"}  # which it lists as `set`

@@ -9,9 +9,9 @@ from ggufsmith import InputError, OptionError
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.measure.corpus import read_chunks
 from ggufsmith.measure.own_text import own_text
-from ggufsmith.measure.writers import Writer
 from ggufsmith.pipeline.opening import open_model, open_tokenizer
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.generating.writers import Writer
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
 

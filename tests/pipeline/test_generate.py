@@ -9,10 +9,10 @@ from support.texts import HARD, PROSE
 from support.tokenizers import KINDS, save_tokenizer
 
 from ggufsmith import GgufsmithError, InputError, OptionError, generate_text, measure_passkey
-from ggufsmith.measure.continuation import Draft, Ending
 from ggufsmith.measure.passkey import REPLY, hiding
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.generating.continuation import Draft, Ending
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 

@@ -120,3 +120,9 @@ def test_runs_take_turns_at_an_entry_while_it_is_being_pruned():
     for thread in threads:
         thread.join()
     assert overlaps == [False] * 200
+
+
+def test_a_cache_that_cannot_be_written_stops_no_run(gguf_of, text, out, monkeypatch, caplog):
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(text / "cache"))
+    assert quantize_model(gguf_of("llama"), out, calibration=text, text=text, chunks=1).validation.kld > 0
+    assert "GGUFSMITH_CACHE names another place" in caplog.text

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub, on loopback, that serves one folder as org/tiny."""
+"""A stand-in for the Hub, on loopback, that serves one folder as one model."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ COMMIT = "1" * 40
 
 
 @contextmanager
-def serve(folder, *, gated=False, status=None):
+def serve(folder, repo="org/tiny", *, gated=False, status=None):
     """Yields the address, and the list of files that were downloaded whole. A gated model lists its files and
     gives none. With a `status`, that is the answer to everything."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -31,7 +31,7 @@ def serve(folder, *, gated=False, status=None):
             name = path.rpartition("/")[2]
             if status:
                 self.reply(status)
-            elif "/org/tiny" not in path:
+            elif f"/{repo}" not in path:
                 self.reply(404, X_Error_Code="RepoNotFound")
             elif name == "no-such-revision":
                 self.reply(404, X_Error_Code="RevisionNotFound")
@@ -43,7 +43,7 @@ def serve(folder, *, gated=False, status=None):
                 self.reply(200, json.dumps(tree).encode())
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in files]
-                self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode())
+                self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
             elif gated:
                 self.reply(401, X_Error_Code="GatedRepo")
             elif name not in files:

@@ -9,8 +9,8 @@ import numpy as np
 from ggufsmith.arch import views
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.views import Order
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Bytes, Floats
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.source import Tensor
 

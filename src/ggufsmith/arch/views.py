@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.source import Tensor
 
 Order = NDArray[np.int64]

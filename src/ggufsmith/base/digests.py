@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
+from ggufsmith.base.errors import OutputError
 from ggufsmith.base.inputs import reading
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
@@ -21,15 +23,17 @@ def _note_on(path: Path) -> Path:
 
 
 def _remember(path: Path, status: os.stat_result, digest: str) -> None:
-    write_record(_note_on(path), path=str(path.resolve()), stamp=_stamp(status), sha256=digest)
+    with suppress(OutputError):  # without a cache, it is read each time
+        write_record(_note_on(path), path=str(path.resolve()), stamp=_stamp(status), sha256=digest)
 
 
 def file_digest(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         if (status := os.fstat(file.fileno())).st_size < _LARGE:
             return hashlib.file_digest(file, "sha256").hexdigest()
-        if (note := read_record(_note_on(path))).get("stamp") == _stamp(status):
-            return str(note["sha256"])
+        with suppress(OutputError):
+            if (note := read_record(_note_on(path))).get("stamp") == _stamp(status):
+                return str(note["sha256"])
         digest = hashlib.sha256()
         with progress("Hashing", status.st_size) as advance:
             while piece := file.read(1 << 20):
@@ -44,7 +48,6 @@ def move(path: Path, target: Path) -> None:
     digest = file_digest(path)
     path.replace(target)
     if (status := target.stat()).st_size >= _LARGE:
-        _note_on(path).unlink(missing_ok=True)
         _remember(target, status, digest)
 
 

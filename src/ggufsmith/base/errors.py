@@ -28,6 +28,17 @@ class OutputError(GgufsmithError):
     """An output cannot be written."""
 
 
+def explain(error: Exception) -> tuple[str, str]:
+    """Any error, as one line and a hint."""
+    if isinstance(error, GgufsmithError):
+        return str(error), error.hint
+    if isinstance(error, MemoryError):
+        return "out of memory", "Lower --memory, --context or --threads."
+    if isinstance(error, OSError):
+        return str(error), "Check that path and its disk."
+    return repr(error), "This is a fault in ggufsmith. Run the file's `quantize` command to see where."
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A hint that names the choices closest to a mistyped word, or else all of them."""
     known = {choice.lower(): choice for choice in choices}

@@ -13,14 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 import webencodings
-from numpy.typing import NDArray
 
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 
 DOWNLOAD_AGAIN = "If a download was interrupted, fetch the file again."
 
@@ -34,6 +32,10 @@ _LONG_NUMBER = re.compile(r"\b0[xob]\w{3000}")  # Python limits only decimal one
 _DEEP_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}"""
 )
+
+
+def as_path(path: StrPath) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 @contextmanager

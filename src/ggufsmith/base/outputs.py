@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import OutputError
-from ggufsmith.base.inputs import Bytes
 from ggufsmith.base.sizes import format_size
 
 

@@ -5,17 +5,19 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.errors import InputError, OptionError, OutputError
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import parse_size
 
 KINDS = "text", "imatrix", "hessians", "costs", "reference", "resume"
@@ -53,8 +55,15 @@ def size_limit() -> int:
 @contextmanager
 def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Iterator[Path]:
     """An entry's folder, which no pruning removes meanwhile. Unless `shared`, no other run has it."""
-    folder, limit = cache_folder(kind) / key, size_limit()
-    with locked(folder / _LABEL, f"the cached {kind} of {model}", shared=shared):
+    limit = size_limit()
+    with ExitStack() as stack:
+        try:
+            folder = cache_folder(kind) / key
+            stack.enter_context(locked(folder / _LABEL, f"the cached {kind} of {model}", shared=shared))
+        except OutputError as error:
+            log.warning(f"{error}, so no {kind} is cached; GGUFSMITH_CACHE names another place")
+            yield Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            return
         (folder / _LABEL).write_bytes(os.fsencode(model))
         yield folder
     if {path.name for path in folder.glob("*")} <= {_LABEL}:
@@ -114,6 +123,6 @@ def prune(limit: int) -> list[CacheEntry]:
     return removed
 
 
-def has_room(size: int) -> bool:
+def has_room(folder: Path, size: int) -> bool:
     """Whether an entry of that size would stay, and leave half of the disk's free space."""
-    return size <= 0.9 * size_limit() and size <= shutil.disk_usage(cache_folder("")).free / 2
+    return size <= 0.9 * size_limit() and size <= shutil.disk_usage(folder).free / 2

@@ -12,7 +12,7 @@ import sys
 import threading
 from contextlib import nullcontext
 
-from ggufsmith.base.explaining import explain
+from ggufsmith.base.errors import explain
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.batch.actions import perform
 from ggufsmith.batch.steps import Step

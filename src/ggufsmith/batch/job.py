@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, nearest
-from ggufsmith.base.inputs import read_toml
+from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS, Kind, Options, read_setting
-from ggufsmith.pipeline.opening import as_path, model_name
+from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import EFFORTS, choose
 from ggufsmith.pipeline.target import DEFAULT_PRESET
 from ggufsmith.quant.presets import find_preset

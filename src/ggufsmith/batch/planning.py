@@ -1,12 +1,13 @@
 """Finds what is left to do for one model of a job. It reads no weights but to hash them, and runs nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ggufsmith.base.digests import file_digest
-from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.errors import GgufsmithError, OutputError
+from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import without_notes
 from ggufsmith.base.store import key_of
 from ggufsmith.batch.job import JobModel, Variant
@@ -14,6 +15,7 @@ from ggufsmith.batch.products import Product
 from ggufsmith.batch.settings import Options
 from ggufsmith.batch.steps import Failure, Step
 from ggufsmith.convert.hub import HubModel
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.keys import hub_commit, source_key
 from ggufsmith.measure.needs import Needs, hessian_bytes
@@ -63,10 +65,19 @@ class ModelPlan:
         self._shared = self._shared if self._shared.get("validate", True) else _without(self._shared, "text")
         self.request = Request(**_without(self._shared, "imatrix"))
         self.source = open_source(self.request)
+        texts = (*self.request.paths("calibration"), *self.request.paths("validation"))
+        for home in {*(file.parent for file in self.source.files), *filter(Path.is_dir, texts)}:
+            if folder.resolve() == home.resolve() or (
+                home in texts and home.resolve() in folder.resolve().parents
+            ):
+                raise OutputError(
+                    f"{folder} would mix outputs with the inputs in {home}", "Choose another `output`."
+                )
         self._estimator = self.request.estimator(self.source)
         self.steps: dict[str, Step] = {}
         self.needs = Needs()
 
+        self.validation_key = self._key_for("validation") if self.request.validate else ""
         self.items = [self._item(variant) for variant in model.variants]
         orders = {
             item.label: self._order(item, variant)
@@ -79,6 +90,12 @@ class ModelPlan:
                 self._add_writing(item, order)
             if self.request.validate and not item.failure:
                 self._add_judging(item)
+        # A job of many models cannot hold all their vocabularies and open files.
+        described = Metadata(
+            {key: value for key, value in self.source.metadata.items() if key.startswith("general.")}
+        )
+        self.source = replace(self.source, metadata=described, tensors={}, merged={})
+        del self._estimator
 
     @cached_property
     def _source_key(self) -> str:
@@ -92,10 +109,6 @@ class ModelPlan:
     @cached_property
     def _calibration_key(self) -> str:
         return self._key_for("calibration")
-
-    @cached_property
-    def validation_key(self) -> str:
-        return self._key_for("validation")
 
     @cached_property
     def _described_key(self) -> str:
@@ -133,6 +146,8 @@ class ModelPlan:
             item.keys = [calibrated if "calibration" in order.purposes else plain]
             suffix = f"-{order.plan.preset}" if order.allocator and not variant.named else ""
             item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", order.size
+            if (path := self.folder / item.filename).exists():
+                check_output(path, order.destination.inputs, force=True)
             if not self._force:
                 item.product.refuse_foreign([item.filename])
         except GgufsmithError as error:

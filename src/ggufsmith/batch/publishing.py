@@ -62,7 +62,7 @@ def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
         "name": item.label,
         **receipt["facts"],
         "sha256": receipt["files"],
-        **(item.product.verdict(plan.validation_key) if plan.request.validate else {}),
+        **item.product.verdict(plan.validation_key),
         "command": command(item.arguments, source, filename),
     }
 

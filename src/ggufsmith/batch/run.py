@@ -8,9 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.base.errors import GgufsmithError, require_at_least
-from ggufsmith.base.explaining import explain
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.errors import GgufsmithError, explain, require_at_least
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.locks import locked
 from ggufsmith.base.outputs import writing
 from ggufsmith.base.progress import log
@@ -23,7 +22,6 @@ from ggufsmith.batch.publishing import publish
 from ggufsmith.batch.steps import Executor, Failure, run_steps
 from ggufsmith.measure.needs import Needs
 from ggufsmith.measure.score import Score, Similarity
-from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.options import Resources
 
 
@@ -78,7 +76,7 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
     if not (item.reused or item.files):
         return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
     receipt = product.receipt()
-    figures = product.verdict(plan.validation_key) if plan.request.validate else {}
+    figures = product.verdict(plan.validation_key)
     score = Score(**figures["validation"]) if "validation" in figures else None
     missed = _misses(plan, item)
     return BatchFile(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.pipeline.opening import as_path
+from ggufsmith.base.inputs import as_path
 
 Options = dict[str, Any]
 

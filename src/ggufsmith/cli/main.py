@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.errors import GgufsmithError, explain
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.cli.options import SETTINGS
 from ggufsmith.cli.printing import printable
@@ -62,12 +62,8 @@ def main() -> None:
     try:
         with show_progress():
             commands.main(prog_name="ggufsmith")
-    except GgufsmithError as error:
-        _fail(str(error), error.hint, getattr(error, "exit_code", 1))
-    except MemoryError:
-        _fail("out of memory", "Lower --memory, --context or --threads.")
-    except OSError as error:
-        _fail(str(error), "Check that path and its disk.")
+    except (GgufsmithError, MemoryError, OSError) as error:
+        _fail(*explain(error), getattr(error, "exit_code", 1))
     except _Stopped as stopped:
         click.echo("stopped", err=True)
         os._exit(128 + stopped.number)  # without waiting for a download's threads

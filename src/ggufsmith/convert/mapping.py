@@ -13,8 +13,8 @@ from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.base import Slot
 from ggufsmith.arch.transforms import Request, Rule, Shape, Source
 from ggufsmith.arch.views import join_rows, reshape
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
-from ggufsmith.base.inputs import Bytes
 from ggufsmith.base.progress import log
 from ggufsmith.convert.stored import Stored
 from ggufsmith.formats.blocks import F32

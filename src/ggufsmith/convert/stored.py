@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.arch.views import join_rows
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.base.inputs import Bytes, Floats
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.source import TILE, Layout, Tensor
 from ggufsmith.kernels.codec import decode, transcode

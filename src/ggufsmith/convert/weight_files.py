@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Bytes, InputFile, read_json, refuse_stand_in
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, read_json, refuse_stand_in
 from ggufsmith.convert.hub import HubModel
 from ggufsmith.convert.stored import Stored
 from ggufsmith.formats.source import Layout, Tensor, stored_tensor

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.outputs import atomic_outputs
 from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
 from ggufsmith.formats.source import Layout

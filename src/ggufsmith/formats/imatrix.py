@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Floats
 
 # The label of an imatrix that came from no file.
 COMPUTED = "computed imatrix"

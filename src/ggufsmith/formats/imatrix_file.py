@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, listing
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Floats, reading, refuse_stand_in
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, reading, refuse_stand_in
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.gguf_reader import MOST_ENTRIES, is_gguf, read_gguf_file

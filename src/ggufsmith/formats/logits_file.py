@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Floats, InputFile, refuse_stand_in
+from ggufsmith.base.inputs import InputFile, refuse_stand_in
 from ggufsmith.base.outputs import atomic_output
 
 Records = NDArray[np.void]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Bytes, Floats, InputFile
+from ggufsmith.base.inputs import InputFile
 from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.metadata import Metadata

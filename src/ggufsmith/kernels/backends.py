@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,11 +10,10 @@ from pathlib import Path
 
 import torch
 
-from ggufsmith.base.errors import GgufsmithError, InputError, OutputError, UnsupportedError
-from ggufsmith.base.inputs import read_json
+from ggufsmith.base.errors import GgufsmithError, OutputError, UnsupportedError
 from ggufsmith.base.machine import cache_folder
-from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log, progress
+from ggufsmith.base.store import read_record, write_record
 from ggufsmith.kernels.checks import Check
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.device import FOLDER, Device
@@ -27,7 +25,6 @@ from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.case import Case, Inputs, Run
 
 GPUS: dict[str, Callable[[], Device]] = {"cuda": CudaDevice, "mps": MetalDevice}
-_VERSION = 1
 _SECONDS_TO_TIME = 0.2
 
 
@@ -123,14 +120,13 @@ def remember(gpu: Device, checks: Sequence[Check]) -> list[str]:
     """Records and returns the checks that failed."""
     failed = [f"{check.op} {check.type}" for check in checks if not check.ok]
     with suppress(OutputError):  # without a cache, the next run checks again
-        write_atomically(_verdict_path(gpu), json.dumps({"version": _VERSION, "failed": failed}).encode())
+        write_record(_verdict_path(gpu), failed=failed)
     return failed
 
 
 def _remembered(gpu: Device) -> list[str] | None:
-    with suppress(InputError, OutputError):
-        if (content := read_json(_verdict_path(gpu))).get("version") == _VERSION:
-            return content.get("failed")
+    with suppress(OutputError):
+        return read_record(_verdict_path(gpu)).get("failed")
     return None
 
 

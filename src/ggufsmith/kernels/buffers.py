@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 
 _LARGE = 1 << 20  # values
 _SIZES = 4

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import OptionError, nearest
-from ggufsmith.base.inputs import Bytes, Floats
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import TILE
 from ggufsmith.kernels import _core

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core

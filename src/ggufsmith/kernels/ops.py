@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 

@@ -8,7 +8,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode

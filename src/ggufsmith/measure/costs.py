@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.base.store import read_record, write_record
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import Role, is_quantizable
@@ -28,7 +28,7 @@ from ggufsmith.measure.recording import Walk
 from ggufsmith.measure.stored_hessians import stored_hessians
 from ggufsmith.quant.allocation import Costs, candidates
 from ggufsmith.quant.feedback import Feedback, nesting
-from ggufsmith.quant.hessian import TIED_DAMPING, Doubles, Hessian
+from ggufsmith.quant.hessian import TIED_DAMPING, Hessian
 from ggufsmith.runtime.model import Model
 
 _GAIN_CHUNKS = 8
@@ -86,9 +86,13 @@ class _Survey:
         """A row is its own output. Tokens that were not seen stand in for those that will be."""
         stakes = self._stakes(name, name)
         weights = self._rows(name, _sample(stakes, 4 * _ROWS))
-        for type in candidates(self._model.source.tensors[name])[:-1]:
+        for type in self._smaller_types(name):
             errors = weights - decode(transcode(weights.view(np.uint8), F32, type)[0], type)
             self._add(name, type, stakes.sum(), np.square(errors).mean(1), weights)
+
+    def _smaller_types(self, name: str) -> list[BlockType]:
+        """The last candidate is the stored type, which costs nothing."""
+        return list(candidates(self._model.source.tensors[name])[:-1])
 
     def _stakes(self, name: str, role: str) -> Doubles:
         tiles = self._model.source.tensors[name].tiles()
@@ -121,7 +125,7 @@ class _Survey:
             for name in names:
                 height = stakes[name].shape[1]
                 weights = self._rows(name, matrix * height + _sample(stakes[name][matrix], _ROWS))
-                for type in candidates(self._model.source.tensors[name])[:-1]:
+                for type in self._smaller_types(name):
                     losses = self._losses(weights, type, hessian, feedback)
                     self._add(name, type, stakes[name].sum() * times / _EXPERTS, losses, weights)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.measure.corpus import Ids
 from ggufsmith.measure.score import Similarity
 from ggufsmith.runtime.model import Model

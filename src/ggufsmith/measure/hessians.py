@@ -30,7 +30,7 @@ def mirror(products: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Statistics:
+class Products:
     """Over the tokens that one matrix of a stack meets. For an expert, each counts by its share."""
 
     walk: Walk
@@ -95,6 +95,6 @@ class Group:
 
 def group_of(walk: Walk, algebra: Algebra, inputs: Inputs, misses: Misses | None = None) -> Group:
     def hessian(matrix: int) -> Hessian:
-        return Statistics(walk, algebra, inputs, matrix).hessian(misses)
+        return Products(walk, algebra, inputs, matrix).hessian(misses)
 
     return Group(inputs.names, inputs.matrices, inputs.of_experts, hessian)

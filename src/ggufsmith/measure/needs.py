@@ -72,7 +72,8 @@ class Estimator:
         return min(1, used / tensor.matrices)
 
     @cached_property
-    def _active(self) -> float:
+    def active_weights(self) -> float:
+        """Those that one token is multiplied by."""
         return sum(x.weights * self._share(x) for x in _matrices(self.source).values())
 
     @cached_property
@@ -92,7 +93,7 @@ class Estimator:
 
     def _pass(self, tokens: int, rate: float, memory: int = 0) -> Needs:
         """Over a text, a layer at a time."""
-        seconds = 2 + self._bytes / _READ_BYTES + tokens * self._active / rate / self.threads
+        seconds = 2 + self._bytes / _READ_BYTES + tokens * self.active_weights / rate / self.threads
         return Needs(0, _TORCH_BYTES + 2 * self._layer_bytes + (1 << 15) * self._widest + memory, seconds)
 
     def own_text(self, tokens: int) -> Needs:

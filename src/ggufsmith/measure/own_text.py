@@ -13,8 +13,8 @@ from ggufsmith.base.store import read_record, write_record
 from ggufsmith.measure.caching import model_entry
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
-from ggufsmith.measure.writers import Writer, write
 from ggufsmith.runtime.decoder import Decoder, sequence_bytes, weight_bytes, what_fits
+from ggufsmith.runtime.generating.writers import Writer, write
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.measure.score import Score
 
 _PERCENTILES = (

@@ -48,7 +48,7 @@ def store_hessians(model: Model, algebra: Algebra, chunks: Chunks, memory: int) 
         journal = Journal(folder, model.settings.layers, {"walk": walk})
         if journal.complete:
             return
-        if not (journal.done or has_room(size)):
+        if not (journal.done or has_room(folder, size)):
             log.warning(
                 f"the Hessians take {format_size(size)}, which GGUFSMITH_CACHE_LIMIT or the cache's disk "
                 "does not allow, so each file measures them again"

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import OptionError, UnsupportedError
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
 from ggufsmith.formats.lora_file import with_adapter
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.assignments import assignment
-from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.options import Paths, one_or_many
 
 
@@ -44,8 +43,7 @@ class Changes:
         for option, value in (("--rope-freq-base", base), ("--rope-freq-scale", scale)):
             if value is not None and not 1e-30 < value < 1e30:
                 raise OptionError(f"{option} is {value}, but must be a positive number", "Correct it.")
-        overrides = [override_kv] if isinstance(override_kv, str) else override_kv
-        return cls([_scaled(given) for given in one_or_many(lora)], overrides, base, scale)
+        return cls([_scaled(given) for given in one_or_many(lora)], one_or_many(override_kv), base, scale)
 
     def apply(self, source: WeightSource) -> WeightSource:
         metadata = Metadata(source.metadata)

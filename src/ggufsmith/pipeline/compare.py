@@ -7,7 +7,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from ggufsmith.base.errors import OptionError, nearest, require_at_least
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
@@ -15,7 +15,7 @@ from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.score import Score, Similarity
-from ggufsmith.pipeline.opening import as_path, is_encoder, model_name, open_model
+from ggufsmith.pipeline.opening import is_encoder, model_name, open_model
 from ggufsmith.pipeline.options import (
     CONTEXT,
     VALIDATION_CHUNKS,

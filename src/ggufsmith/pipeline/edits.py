@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, OptionError, nearest
-from ggufsmith.base.inputs import StrPath, read_json, read_text, refuse_stand_in
+from ggufsmith.base.inputs import StrPath, as_path, read_json, read_text, refuse_stand_in
 from ggufsmith.base.progress import log
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.assignments import assignment
-from ggufsmith.pipeline.opening import as_path
-from ggufsmith.pipeline.soundness import Finding, examine, lacked_as_phi3
+from ggufsmith.pipeline.options import one_or_many
+from ggufsmith.pipeline.verifying.soundness import Finding, examine, lacked_as_phi3
 from ggufsmith.tokenizer.vocabulary import Vocabulary
 
 _NAME, _TEMPLATE = "general.name", "tokenizer.chat_template"
@@ -39,10 +39,6 @@ def _read_template(path: Path) -> str:
     if not isinstance(template := read_json(path).get("chat_template"), str):
         raise InputError(f"{path} has no single chat_template", "Save the template alone, as a .jinja file.")
     return template
-
-
-def _many(given: Sequence[str]) -> Sequence[str]:
-    return [given] if isinstance(given, str) else given
 
 
 def _refuse_misreading(old: Metadata, new: Metadata, findings: Sequence[Finding]) -> None:
@@ -92,7 +88,9 @@ class Edits:
     ) -> "Edits":
         files = () if template is None else (as_path(template),)
         texts = {_TEMPLATE: _read_template(files[0])} if files else {}
-        return cls(_many(rules), _many(removed), texts | ({} if name is None else {_NAME: name}), files)
+        return cls(
+            one_or_many(rules), one_or_many(removed), texts | ({} if name is None else {_NAME: name}), files
+        )
 
     def __bool__(self) -> bool:
         return bool(self.rules or self.removed or self.texts)

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
-from ggufsmith.base.inputs import Floats, StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
 from ggufsmith.measure.corpus import Ids
 from ggufsmith.measure.score import Similarity
 from ggufsmith.measure.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
 from ggufsmith.pipeline.changes import Changes
-from ggufsmith.pipeline.opening import as_path, is_encoder, open_model
-from ggufsmith.pipeline.options import Paths, Resources, choose
+from ggufsmith.pipeline.opening import is_encoder, open_model
+from ggufsmith.pipeline.options import Paths, Resources, choose, one_or_many
 from ggufsmith.pipeline.perplexity import require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -29,7 +30,7 @@ class Embeddings:
 
 
 def _gather(given: str | Sequence[str], file: StrPath | None) -> list[str]:
-    texts = [given] if isinstance(given, str) else list(given)
+    texts = list(one_or_many(given))
     for number, text in enumerate(texts, 1):
         if text.encode(errors="replace").decode() != text:
             raise InputError(f"text {number} is not UTF-8", "Give it in UTF-8, or in a file with -f.")

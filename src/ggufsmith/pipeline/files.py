@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, OptionError
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import writing
 from ggufsmith.base.progress import log
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
@@ -19,7 +19,6 @@ from ggufsmith.formats.source import TILE, WeightSource, for_each_tile
 from ggufsmith.pipeline.destination import Destination
 from ggufsmith.pipeline.edits import Edits
 from ggufsmith.pipeline.inspect import preset_name
-from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.writing import ModelFile, describe
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from ggufsmith.base.errors import OptionError, require_at_least
-from ggufsmith.base.inputs import StrPath, read_text
+from ggufsmith.base.inputs import StrPath, as_path, read_text
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
-from ggufsmith.measure.continuation import Continuation, Draft, Ending
-from ggufsmith.measure.samplers import Sampling
 from ggufsmith.pipeline.changes import Changes
-from ggufsmith.pipeline.opening import as_path, open_model
-from ggufsmith.pipeline.options import Paths, Resources, as_paths
+from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.options import Paths, Resources, as_paths, one_or_many
+from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
+from ggufsmith.runtime.generating.samplers import Sampling
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -58,10 +58,6 @@ def _refuse_unfit(drafts: Sequence[Draft], context: int) -> None:
             draft.end(OptionError(fault, "Raise --context, or shorten it."))
     if drafts[0].error and all(draft.error for draft in drafts):
         raise drafts[0].error
-
-
-def _several(texts: str | Sequence[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def generate_text(
@@ -121,13 +117,14 @@ def generate_text(
         temperature, top_k, top_p, min_p, typical, mirostat, mirostat_entropy, mirostat_rate,
         repeat_penalty, frequency_penalty, presence_penalty, repeat_window,
     )  # fmt: skip
-    if not (texts := _several(prompts) + [read_text(path).removesuffix("\n") for path in as_paths(files)]):
+    texts = [*one_or_many(prompts), *(read_text(path).removesuffix("\n") for path in as_paths(files))]
+    if not texts:
         raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
     source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
     tokenizer = Tokenizer(source.metadata)
-    ending = _ending(tokenizer, tokens, _several(stops), ignore_eos)
+    ending = _ending(tokenizer, tokens, one_or_many(stops), ignore_eos)
     drafts = [
         Draft(
             _encode(tokenizer, text, chat, system),
@@ -138,11 +135,11 @@ def generate_text(
         for i, text in enumerate(texts)
     ]
 
-    from ggufsmith.measure.generation import Generator
-    from ggufsmith.measure.saved_state import Saved, conditions, read_state, write_state
     from ggufsmith.pipeline.session import open_session
     from ggufsmith.runtime.cache import KvCache
     from ggufsmith.runtime.decoder import Decoder, what_fits
+    from ggufsmith.runtime.generating.generation import Generator
+    from ggufsmith.runtime.generating.saved_state import Saved, conditions, read_state, write_state
 
     with open_session(resources) as session:
         runner = session.model(source, cache_type)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base.errors import OptionError, require_at_least
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import check_output
 from ggufsmith.formats.imatrix import merge
 from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
 from ggufsmith.measure.corpus import text_files
 from ggufsmith.pipeline.changes import Changes
-from ggufsmith.pipeline.opening import as_path, open_model
+from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import (
     CALIBRATION_CHUNKS,
     CONTEXT,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.formats.gguf_reader import is_gguf, read_gguf
 from ggufsmith.formats.imatrix import Entry
 from ggufsmith.formats.imatrix_file import holds_imatrix, is_imatrix, read_imatrix
@@ -151,8 +151,8 @@ def _inspect(source: WeightSource) -> Inspection:
 
 def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
     """What any GGUF or imatrix file holds, or what a checkpoint converts to. No weight is read."""
-    place = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
-    if not os.path.isfile(place):  # noqa: PTH113 (and for a name too long)
+    place = as_path(model)
+    if not os.path.isfile(place):  # noqa: PTH113 (Path's own raises for a name too long)
         from ggufsmith.pipeline.opening import open_model  # every family, which a file does without
 
         return _inspect(open_model(model, revision))

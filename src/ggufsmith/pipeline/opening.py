@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ggufsmith.arch.registry import FAMILIES, family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
 from ggufsmith.convert.hub import HubModel, fetch, label_of
@@ -25,10 +25,6 @@ from ggufsmith.tokenizer.vocabulary import refuse_duplicates
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
 _GIVE_BASE = "Give the folder or Hub id of its base to `convert` or `quantize`, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(PRESETS)}|fp16|fp32)$", re.IGNORECASE)
-
-
-def as_path(path: StrPath) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
 
 
 def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:

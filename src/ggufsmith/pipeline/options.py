@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import overload
 
 from ggufsmith.base.errors import OptionError, nearest
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import memory_budget, thread_count
 
 CONTEXT = 512
@@ -29,8 +29,6 @@ def one_or_many(given: Paths) -> Sequence[StrPath]:
 
 
 def as_paths(paths: Paths | None) -> list[Path]:
-    from ggufsmith.pipeline.opening import as_path  # which imports every family, as `inspect` must not
-
     return [] if paths is None else [as_path(path) for path in one_or_many(paths)]
 
 

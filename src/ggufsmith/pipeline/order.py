@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufsmith.base.errors import OptionError
+from ggufsmith.base.inputs import as_path
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import Q8_0
@@ -15,7 +16,7 @@ from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.needs import Estimator, Needs
 from ggufsmith.pipeline.budget import Allocator
 from ggufsmith.pipeline.destination import Destination
-from ggufsmith.pipeline.opening import as_path, is_encoder, output_path
+from ggufsmith.pipeline.opening import is_encoder, output_path
 from ggufsmith.pipeline.options import CONTEXT, as_paths, dataset_names
 from ggufsmith.pipeline.request import Request
 from ggufsmith.pipeline.writing import carried_tensors, file_layout

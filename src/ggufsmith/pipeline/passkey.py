@@ -8,8 +8,7 @@ import numpy as np
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath
-from ggufsmith.base.progress import log, progress
-from ggufsmith.formats.source import WeightSource
+from ggufsmith.base.progress import progress
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import Paths, Resources
@@ -81,17 +80,18 @@ def measure_passkey(
     from ggufsmith.measure.passkey import Grouping, hiding, reply
     from ggufsmith.pipeline.session import open_session
     from ggufsmith.runtime.decoder import Decoder, what_fits
+    from ggufsmith.runtime.model import Model
 
     with open_session(resources) as session:
-        trained = session.model(source).settings.context
-        lengths = lengths or sorted({min(length, trained) for length in LENGTHS})
-        if max(lengths) > trained and group_size == 1:
-            log.warning(f"the model was trained on at most {trained} tokens of context, not {max(lengths)}")
+        tested = session.model(source, cache_type)
+        lengths = lengths or sorted({min(length, tested.settings.context) for length in LENGTHS})
+        if group_size == 1:
+            tested.warn_of_length(max(lengths))
         plan = [(length, depth) for length in lengths for depth in depths or DEPTHS]
         keys = np.random.default_rng(seed).integers(10_000, 100_000, len(plan)).tolist()
 
-        def replies(source: WeightSource, type: str, title: str) -> list[str]:
-            runner, tokenizer = session.model(source, type), Tokenizer(source.metadata)
+        def replies(runner: Model, title: str) -> list[str]:
+            tokenizer = Tokenizer(runner.source.metadata)
             runner.require_length(max(lengths))
             prompts = [
                 hiding(tokenizer, key, *place, chat=chat) for key, place in zip(keys, plan, strict=True)
@@ -103,8 +103,8 @@ def measure_passkey(
                     for prompt, (length, _) in zip(prompts, plan, strict=True)
                 ]
 
-        ours = replies(source, cache_type, "Asking")
-        theirs = original and list(map(_gives, replies(original, "f16", "Asking reference"), keys))
+        ours = replies(tested, "Asking")
+        theirs = original and list(map(_gives, replies(session.model(original), "Asking reference"), keys))
     trials = tuple(
         PasskeyTrial(*plan[i], key, ours[i], _gives(ours[i], key), theirs[i] if theirs else None)
         for i, key in enumerate(keys)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
@@ -16,7 +16,7 @@ from ggufsmith.measure.corpus import Ids, cut_chunks, text_files, with_bos
 from ggufsmith.measure.passages import chats_in, read_passages, second_halves
 from ggufsmith.measure.score import Score
 from ggufsmith.pipeline.changes import Changes
-from ggufsmith.pipeline.opening import as_path, open_model
+from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import CONTEXT, Paths, Resources, as_paths
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -120,10 +120,7 @@ def measure_perplexity(
     from ggufsmith.pipeline.session import open_session
 
     with open_session(resources) as session, writer or nullcontext() as save:
-        tested, longest = session.model(source, cache_type), max(len(each.tokens) for each in passages)
-        if longest > tested.settings.context:
-            log.warning(
-                f"the model was trained on at most {tested.settings.context} tokens of context, not {longest}"
-            )
+        tested = session.model(source, cache_type)
+        tested.warn_of_length(max(len(each.tokens) for each in passages))
         exact = session.model(original) if original else base
         return score(tested, exact, passages, session.memory, session.activations, save)

@@ -8,11 +8,11 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec
 
+from ggufsmith.base.inputs import as_path
 from ggufsmith.base.progress import log
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.recipe import write_recipe
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.options import dataset_names
 from ggufsmith.pipeline.order import Order, make_order
 from ggufsmith.pipeline.request import Request, open_source, open_trial

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.progress import log
 from ggufsmith.formats.array_file import AddArray
 from ggufsmith.formats.gguf_writer import WriteRows
@@ -22,7 +22,7 @@ from ggufsmith.kernels.algebra import Algebra, product
 from ggufsmith.measure.caching import model_entry
 from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.drift import Drift, Misses
-from ggufsmith.measure.hessians import Group, Statistics, group_of
+from ggufsmith.measure.hessians import Group, Products, group_of
 from ggufsmith.measure.journal import Journal, Streaming
 from ggufsmith.measure.recording import Stage, Walk
 from ggufsmith.measure.stored_hessians import stored_hessians
@@ -79,16 +79,16 @@ class _Rounder:
                     self.round(group_of(walk, self._algebra, inputs))
                     continue
                 misses = drift.misses(stage, inputs)
-                pulls = partial(self._pulls, partial(Statistics, walk, self._algebra, inputs), misses)
+                pulls = partial(self._pulls, partial(Products, walk, self._algebra, inputs), misses)
                 drift.rounded |= self.round(group_of(walk, self._algebra, inputs, misses), pulls)
                 del misses, pulls
             if drift:
                 drift.finish(stage)
 
     def _pulls(
-        self, statistics: Callable[[int], Statistics], misses: Misses, matrix: int
+        self, products: Callable[[int], Products], misses: Misses, matrix: int
     ) -> Callable[[Tensor, slice], Tensor]:
-        cross = statistics(matrix).cross(misses) * _CORRECTION
+        cross = products(matrix).cross(misses) * _CORRECTION
         if misses.of_outputs:
             return lambda weights, rows: cross[:, rows]
         return lambda weights, rows: product(self._algebra, cross.T, weights.T)

@@ -13,7 +13,7 @@ from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
 from ggufsmith.kernels.backends import choose_gpu, explaining_memory, make_ops
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.kernels.gpu.algebra import GpuAlgebra
-from ggufsmith.kernels.gpu.encoder import TILE, GpuEncoder
+from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.pipeline.options import Resources
@@ -57,7 +57,9 @@ def open_session(resources: Resources) -> Iterator[Session]:
             ops = make_ops(gpu, resources.threads, resources.activations == "int8")
             encoder = Encoder(resources.threads)
             if isinstance(ops, GpuOps) and ops.name == "cuda":
-                encoder = Encoder(min(resources.threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, TILE)
+                encoder = Encoder(
+                    min(resources.threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, GPU_TILE
+                )
             algebra = (
                 GpuAlgebra(ops, resources.threads)
                 if isinstance(ops, GpuOps)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
 from ggufsmith.formats.blocks import BlockType
@@ -17,7 +17,6 @@ from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.budget import Allocator, Budget, bits_budget, fitting_budget
-from ggufsmith.pipeline.opening import as_path
 from ggufsmith.pipeline.writing import file_layout
 from ggufsmith.quant.planner import Overrides, make_plan, nearest_preset, not_overridden
 from ggufsmith.quant.policy import Preset

@@ -1,7 +1,7 @@
 """The `tokenize` command."""
 
-from ggufsmith.base.inputs import StrPath, reading
-from ggufsmith.pipeline.opening import as_path, open_tokenizer
+from ggufsmith.base.inputs import StrPath, as_path, reading
+from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 

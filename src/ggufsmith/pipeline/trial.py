@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.base.inputs import Floats
 from ggufsmith.base.progress import log
 from ggufsmith.formats.array_file import array_writer, is_whole
 from ggufsmith.formats.gguf_writer import WriteRows

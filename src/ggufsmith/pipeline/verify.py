@@ -11,11 +11,11 @@ from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.source import Tensor, WeightSource, not_finite
-from ggufsmith.pipeline import agreement
-from ggufsmith.pipeline.deviation import Tile, measure_tile, relative
 from ggufsmith.pipeline.files import open_gguf
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.soundness import Faults, Finding, Status, examine, run_check
+from ggufsmith.pipeline.verifying import agreement
+from ggufsmith.pipeline.verifying.deviation import Tile, measure_tile, relative
+from ggufsmith.pipeline.verifying.soundness import Faults, Finding, Status, examine, run_check
 
 _MOST_MOVED = 0.4  # of its norm, for a tensor that makes up for others
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.roles import is_quantizable, layer_of
 from ggufsmith.formats.source import Layout, Tensor, WeightSource

@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes, Doubles
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels.algebra import SPAN, Algebra, product
-from ggufsmith.quant.hessian import Doubles, Hessian
+from ggufsmith.quant.hessian import Hessian
 
 _GRIDS = {t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.IQ3_XXS, t.IQ3_S}
 _SUB_BLOCKS_OF_16 = {t.Q2_K, t.Q3_K, t.Q6_K, t.IQ2_XS, t.IQ2_S, t.IQ1_M}

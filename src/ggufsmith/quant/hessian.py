@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-Doubles = NDArray[np.float64]
+from ggufsmith.base.arrays import Doubles
 
 _SHRINKAGE = 0.1
 _SHRINKAGE_PER_COLUMN = 2  # for each token seen

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, listing
-from ggufsmith.base.inputs import Floats
 from ggufsmith.base.progress import log
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.plan import Plan

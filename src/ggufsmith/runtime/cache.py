@@ -22,7 +22,7 @@ from ggufsmith.runtime.span import Positions, Seat, Span
 
 FREE = -1
 
-Cells = NDArray[np.bool_]
+Mask = NDArray[np.bool_]
 
 
 class KvCache:
@@ -38,7 +38,7 @@ class KvCache:
     def _refusal(self, what: str, why: str) -> OptionError:
         return OptionError(f"{self.model.source.label} cannot {what}, since {why}", "Use a longer --context.")
 
-    def _within(self, slot: int, start: int, stop: float) -> Cells:
+    def _within(self, slot: int, start: int, stop: float) -> Mask:
         return np.asarray((self.positions[slot] >= max(start, 0)) & (self.positions[slot] < stop))
 
     def _tensors(self) -> Iterator[Tensor]:
@@ -63,7 +63,7 @@ class KvCache:
             f"slot {i}: {', '.join(runs(row)) or 'empty'}" for i, row in enumerate(self.positions)
         )
 
-    def _check_cut(self, slot: int, kept: Cells) -> None:
+    def _check_cut(self, slot: int, kept: Mask) -> None:
         if (
             self.model.blueprint.is_recurrent
             and kept.any()
@@ -71,7 +71,7 @@ class KvCache:
         ):
             raise self._refusal("go back to an earlier token", "its state has taken in the later ones")
 
-    def _retain(self, slot: int, kept: Cells) -> None:
+    def _retain(self, slot: int, kept: Mask) -> None:
         self._check_cut(slot, kept)
         self.positions[slot, ~kept] = FREE
         if not kept.any():
@@ -101,7 +101,7 @@ class KvCache:
             self.positions[target], self._turned[target] = self.positions[source], self._turned[source]
         self._retain(target, kept)
 
-    def _move(self, slot: int, cells: Cells, positions: Positions) -> None:
+    def _move(self, slot: int, cells: Mask, positions: Positions) -> None:
         if self.model.stream.positions:
             raise self._refusal("move tokens to other positions", "it adds positions to its embeddings")
         if (positions < 0).any():
@@ -190,9 +190,7 @@ class KvCache:
         place = self.model.ops.place
         for name, cache in self._named():
             cache.data[slot, :, :used] = place(saved[name])
-        for depth, layer in enumerate(self.layers):
-            if found := {
-                n: place(saved[f"{depth}.{n}"]) for n in ("history", "state") if f"{depth}.{n}" in saved
-            }:
-                layer.states[slot] = found
+        for key in saved.keys() - {"positions", *dict(self._named())}:
+            depth, _, name = key.partition(".")
+            self.layers[int(depth)].states.setdefault(slot, {})[name] = place(saved[key])
         self.positions[slot, :used] = self._turned[slot, :used] = saved["positions"].numpy()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import F16, F32, BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor as Stored
@@ -63,6 +64,12 @@ class Model:
             raise OptionError(
                 f"{self.source.label} has learned {self.longest} positions, and not {tokens}",
                 "Lower --context.",
+            )
+
+    def warn_of_length(self, tokens: int) -> None:
+        if tokens > self.settings.context:
+            log.warning(
+                f"the model was trained on at most {self.settings.context} tokens of context, not {tokens}"
             )
 
     def embed(self, span: Span) -> Tensor:

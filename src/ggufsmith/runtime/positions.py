@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts.rope import Rope
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.runtime.basics import Loader
 from ggufsmith.runtime.span import Positions, Span
 

@@ -15,7 +15,7 @@ from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.wiring import Either, Test, side_by_side
 from ggufsmith.arch.transforms import Columns, FirstOf, Mapped, Rows, Rule, Source, Where
 from ggufsmith.arch.views import Order
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.roles import Role
 
 _OLDER = replace(PLAIN, stream=Stream(head="own"), in_transformers=False)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.settings import Settings, invalid
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import log
 from ggufsmith.formats.roles import Role
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, listing
-from ggufsmith.base.inputs import Floats
 from ggufsmith.convert.stored import FLOATS, Array, Stored
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import instruction_set

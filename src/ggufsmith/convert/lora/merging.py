@@ -9,8 +9,8 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.transforms import Source, Transposed
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import Floats
 from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update, add_product
 from ggufsmith.convert.lora.factors import Tracer
 from ggufsmith.convert.mapping import Mapper, end_names, short_name

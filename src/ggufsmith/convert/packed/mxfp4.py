@@ -3,8 +3,9 @@
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, Bytes
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import Stored, as_stored
 from ggufsmith.formats.blocks import MXFP4

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes, Floats
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
@@ -15,7 +15,7 @@ from ggufsmith.kernels.codebooks import search_program
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.ops import GpuOps
 
-TILE = 1 << 25  # weights: a thread rounds 256 of them, and a large card has 100,000 threads
+GPU_TILE = 1 << 25  # weights: a thread rounds 256 of them, and a large card has 100,000 threads
 
 
 class GpuEncoder:

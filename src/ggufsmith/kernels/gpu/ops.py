@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codebooks import codebook

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.base.inputs import Bytes, Floats
+from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import F32, Q1_0, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import SPAN, CpuAlgebra

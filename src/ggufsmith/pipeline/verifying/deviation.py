@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.blocks import F32, MXFP4, BlockType
 from ggufsmith.formats.source import Tensor
 from ggufsmith.kernels.codec import decode, transcode

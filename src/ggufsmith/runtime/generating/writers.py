@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 import numpy as np
 import torch
 
-from ggufsmith.base.inputs import Floats
+from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import Advance
 from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.errors import OptionError
-from ggufsmith.measure.continuation import Draft
-from ggufsmith.measure.samplers import Sampler, Sampling
-from ggufsmith.measure.saved_state import Saved
 from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.generating.continuation import Draft
+from ggufsmith.runtime.generating.samplers import Sampler, Sampling
+from ggufsmith.runtime.generating.saved_state import Saved
 
 
 class Generator:
@@ -41,9 +41,9 @@ class Generator:
             ((self._shared(known, ids), i) for i, known in self._known.items()), default=(0, 0)
         )
         fitting = [saved for saved in self._saved if len(saved.tokens) <= cache.capacity]
-        saved = max(fitting, key=lambda saved: self._shared(saved.tokens, ids), default=None)
-        if saved and (done := self._shared(saved.tokens, ids)) > from_slot:
-            cache.restore(slot, saved.tensors)
+        shares = [self._shared(saved.tokens, ids) for saved in fitting]
+        if (done := max(shares, default=0)) > from_slot:
+            cache.restore(slot, fitting[shares.index(done)].tensors)
             cache.remove(slot, done)
         else:
             cache.copy(source, slot, 0, done := from_slot)

@@ -9,7 +9,7 @@ from ggufsmith.formats.metadata import Kind, Value
 from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import Tensor, WeightSource
-from ggufsmith.pipeline.soundness import Faults
+from ggufsmith.pipeline.verifying.soundness import Faults
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.probe import TEXTS
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import reading
 from ggufsmith.base.outputs import write_atomically
-from ggufsmith.measure.fingerprint import fingerprint
+from ggufsmith.runtime.generating.fingerprint import fingerprint
 from ggufsmith.runtime.model import Model
 
 _FORMAT, _VERSION = "ggufsmith state", "1"

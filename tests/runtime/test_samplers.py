@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from ggufsmith import OptionError
-from ggufsmith.measure.samplers import Sampler, Sampling
+from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32)
 HISTORY = [int(LOGITS.argmax()), 3, 3, 7]

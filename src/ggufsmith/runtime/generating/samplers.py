@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.base.errors import OptionError
-from ggufsmith.base.inputs import Floats
-
-Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The checks of `verify`, some of which also guard an edit."""

@@ -1,0 +1,1 @@
+"""Continuing prompts: samplers, stops, and saved states."""
