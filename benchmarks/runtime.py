@@ -2,12 +2,15 @@
 
 import argparse
 import shlex
+import subprocess
 import time
 from pathlib import Path
 
 from harness import GGUFSMITH, heading, machine, row, timed, warm
 
 import ggufsmith
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.measure.needs import Estimator
 
 PROMPT, STEPS = "The history of the city begins with", 64
 
@@ -23,13 +26,42 @@ def ours(options, command, model, *flags):
     return timed(*GGUFSMITH, command, model, *shared, *flags)
 
 
+def int8_peak(options):
+    """Operations a second, with every thread in a loop of nothing but dot products."""
+    program, source = options.work / "int8_peak", Path(__file__).with_name("int8_peak.cpp")
+    subprocess.run(["c++", "-O2", "-march=native", source, "-o", program], check=True)
+    loops = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(options.threads)]
+    return sum(float(loop.communicate()[0]) for loop in loops)
+
+
+def operations(model, tokens):
+    """In matmuls. The head meets only the half of the tokens that is scored."""
+    source = read_gguf(model)
+    head = source.tensors["token_embd.weight"].weights
+    return 2 * tokens * (Estimator(source, 1, 0).active_weights - head / 2)
+
+
 def perplexity(options):
-    heading(f"perplexity, {options.chunks} chunks", "model", "seconds", "peer's", "speed")
+    peak = int8_peak(options)
+    title = f"perplexity, {options.chunks} chunks; the int8 peak is {peak / 1e9:.0f} GOP/s"
+    heading(title, "model", "seconds", "peer's", "speed", "share of the peak")
     for model in options.models:
         warm(model)
         own = ours(options, "perplexity", model, "--chunks", options.chunks).seconds
         theirs = peer(options, model, options.chunks)
-        row(model.stem, f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}")
+        share = operations(model, 512 * options.chunks) / own / peak
+        row(model.stem, f"{own:.1f}", f"{theirs:.1f}", f"{theirs / own:.2f}", f"{share:.0%}")
+
+
+def memory(options):
+    heading(
+        f"perplexity of {options.originals[0].stem}", "--memory", "chunks", "seconds", "peak MB", "perplexity"
+    )
+    for budget, chunks in (("16GiB", 3), ("1GiB", 3), ("1GiB", 30)):
+        run = ours(
+            options, "perplexity", options.originals[0], "--chunks", chunks, "--memory", budget, "--json"
+        )
+        row(budget, chunks, f"{run.seconds:.1f}", f"{run.peak_mb:.0f}", run.json()["ppl"])
 
 
 def imatrix(options):
@@ -70,7 +102,7 @@ def generate(options):
             row(model.stem, sequences, f"{own:.1f}", f"{theirs:.1f}", f"{own / theirs:.2f}")
 
 
-PARTS = {part.__name__: part for part in (generate, perplexity, imatrix)}
+PARTS = {part.__name__: part for part in (generate, perplexity, imatrix, memory)}
 
 
 def main():
