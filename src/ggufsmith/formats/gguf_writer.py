@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.outputs import atomic_outputs
-from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
+from ggufsmith.formats.metadata import Metadata, encode_string
 from ggufsmith.formats.source import Layout
 
 MAGIC = b"GGUF"
@@ -23,24 +21,11 @@ def aligned(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-def _string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
-    return len(data).to_bytes(8, "little") + data
-
-
-def _value(value: Value) -> bytes:
-    if isinstance(value.data, list):
-        items, prefix = value.data, struct.pack("<IIQ", Kind.ARRAY, value.kind, len(value.data))
-    else:
-        items, prefix = [value.data], struct.pack("<I", value.kind)
-    if value.kind == Kind.STRING:
-        return prefix + b"".join(map(_string, items))
-    return prefix + np.array(items, DTYPES[value.kind]).tobytes()
-
-
 def tensor_entry(name: str, tensor: Layout, offset: int) -> bytes:
     rank = len(tensor.shape)
-    return _string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type.id, offset)
+    return encode_string(name) + struct.pack(
+        f"<I{rank}QIQ", rank, *tensor.shape[::-1], tensor.type.id, offset
+    )
 
 
 class GgufLayout:
@@ -49,7 +34,7 @@ class GgufLayout:
     def __init__(self, metadata: Metadata, tensors: Mapping[str, Layout]) -> None:
         alignment = metadata.read("general.alignment", int, ALIGNMENT)
         parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
-        parts += [_string(key) + _value(value) for key, value in metadata.items()]
+        parts += [encode_string(key) + value.encoded for key, value in metadata.items()]
         offsets, end = {}, 0
         for name, tensor in tensors.items():
             parts.append(tensor_entry(name, tensor, end))

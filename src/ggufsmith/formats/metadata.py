@@ -1,6 +1,8 @@
 """Typed GGUF metadata. llama.cpp checks each key's exact type, so values keep theirs."""
 
+import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,12 +23,28 @@ DTYPES: dict[Kind, np.dtype[Any]] = {
 _USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
 
 
+def encode_string(text: str) -> bytes:
+    data = text.encode(errors="surrogateescape")
+    return len(data).to_bytes(8, "little") + data
+
+
 @dataclass(frozen=True)
 class Value:
-    """A Python scalar of that kind, or a list of them."""
+    """A Python scalar of that kind, or a list of them that is never changed."""
 
     kind: Kind
     data: Any
+
+    @cached_property
+    def encoded(self) -> bytes:
+        """As in a header. It is kept, since a vocabulary would be most of the time of planning each file."""
+        if isinstance(self.data, list):
+            items, prefix = self.data, struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
+        else:
+            items, prefix = [self.data], struct.pack("<I", self.kind)
+        if self.kind == Kind.STRING:
+            return prefix + b"".join(map(encode_string, items))
+        return prefix + np.array(items, DTYPES[self.kind]).tobytes()
 
 
 class Metadata(dict[str, Value]):
