@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
     from ggufsmith.base.progress import show_progress
     from ggufsmith.base.store import CacheEntry
-    from ggufsmith.batch.run import Batch, BatchFile, run_batch
+    from ggufsmith.batch.results import Batch, BatchFile
+    from ggufsmith.batch.run import run_batch
     from ggufsmith.kernels.checks import Check
     from ggufsmith.measure.score import Score, Similarity
     from ggufsmith.pipeline.cache import CacheContents, manage_cache

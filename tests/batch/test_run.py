@@ -14,7 +14,7 @@ from support.checkpoints import edit_weights
 from support.jobs import contents, stamps, steps_in, write_job
 
 from ggufsmith import compare_models, manage_cache, quantize_model, run_batch
-from ggufsmith.batch import planning
+from ggufsmith.batch import inventory
 from ggufsmith.cli.commands import commands
 from ggufsmith.measure import costs, last_states, own_text, recording
 from ggufsmith.pipeline import trial
@@ -244,9 +244,9 @@ def test_a_dry_run_gives_exact_sizes_and_makes_nothing(job, tmp_path):
 def test_planning_many_files_opens_and_hashes_each_input_once(job, monkeypatch):
     calls = Counter()
     for name in ("open_source", "source_key", "file_digest", "make_order"):
-        function = getattr(planning, name)
+        function = getattr(inventory, name)
         monkeypatch.setattr(
-            planning, name, lambda *a, n=name, f=function, **k: calls.update([n]) or f(*a, **k)
+            inventory, name, lambda *a, n=name, f=function, **k: calls.update([n]) or f(*a, **k)
         )
     variants = [{"name": f"v{index}", "preset": "Q4_K_M"} for index in range(100)]
     assert len(run_batch(job(presets=[], variants=variants), dry_run=True).files) == 100

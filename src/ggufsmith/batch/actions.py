@@ -59,7 +59,7 @@ def _reference(request: Request, product: Product, key: str) -> None:
 
 
 def _write(request: Request, product: Product, key: str) -> None:
-    if product.find([key]):
+    if product.find(key):
         return
     path, source = product.begin(key) / str(request.output), open_source(request)
     recipe = path.with_suffix(".recipe.toml")

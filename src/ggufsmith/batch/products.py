@@ -6,7 +6,7 @@ and the next finds each file in one of the three.
 """
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,9 +38,9 @@ class Product:
         """`key` names its inputs, `files` has their digests by name, and `facts` is for the report."""
         return read_record(self.work / "made.json")
 
-    def find(self, keys: Sequence[str]) -> list[Path]:
-        """Its current files, if they were made under one of the keys."""
-        return self.current() if self.receipt().get("key") in keys else []
+    def find(self, key: str) -> list[Path]:
+        """Its current files, if they were made under that key."""
+        return self.current() if self.receipt().get("key") == key else []
 
     def current(self) -> list[Path]:
         """The files in its receipt, if all are there and unchanged."""

@@ -3,95 +3,23 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import listing
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.base.store import key_of, read_record, write_record
-from ggufsmith.batch.card import PLOT, Report, command, model_card
-from ggufsmith.batch.planning import Item, ModelPlan
+from ggufsmith.batch.card import PLOT, model_card
+from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
-from ggufsmith.convert.hub import HubModel
-from ggufsmith.measure.keys import hub_commit
-from ggufsmith.pipeline.opening import is_encoder
-from ggufsmith.pipeline.options import dataset_names
+from ggufsmith.batch.report import license_files, make_report
 from ggufsmith.pipeline.plot import Point, plot
 
 _CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
-_TERMS = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"
-_LICENSE_KEYS = {"license": "", "license_name": ".name", "license_link": ".link"}
-
-
-@cache
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("ggufsmith")
-
-
-def _licenses(plan: ModelPlan) -> dict[str, Path]:
-    """The source's, and then those of an adapter's base. A link could publish any file of this machine, and
-    is followed only in the Hub's cache, which is made of links."""
-    own = plan.place.download(_TERMS) if isinstance(plan.place, HubModel) else plan.place
-    folders = dict.fromkeys([own if own.is_dir() else own.parent, *sorted(_bases(plan))])
-    found: dict[str, Path] = {}
-    for path in (path for folder in folders for pattern in _TERMS for path in sorted(folder.glob(pattern))):
-        if path.is_file() and (hub_commit(path) or not path.is_symlink()):
-            found.setdefault(f"BASE-{path.name}" if path.name in found else path.name, path)
-    return found
-
-
-def _bases(plan: ModelPlan) -> Iterator[Path]:
-    for config in (file for file in plan.source.files if file.name == "config.json"):
-        if hub := hub_commit(config):
-            yield HubModel(*hub).download(_TERMS)
-        else:
-            yield config.parent
-
-
-def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
-    receipt = item.product.receipt()
-    filename = item.files[-1].name.removesuffix(".recipe.toml") + ".gguf"
-    return {
-        "name": item.label,
-        **receipt["facts"],
-        "sha256": receipt["files"],
-        **item.product.verdict(plan.validation_key),
-        "command": command(item.arguments, source, filename),
-    }
-
-
-def _report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
-    """It holds no path of this machine, and no time."""
-    place, find = plan.place, plan.source.metadata.find
-    source = place.id if isinstance(place, HubModel) else Path(os.path.normpath(place)).name
-    files = [_entry(plan, item, source) for item in ready]
-    return {
-        "version": 1,
-        "ggufsmith": _version(),
-        "model": plan.model.name,
-        "name": find("general.name", str) or plan.model.name,
-        "source": source,
-        "commit": place.revision if isinstance(place, HubModel) else None,
-        "encoder": is_encoder(plan.source),
-        "license": {
-            key: value for key, end in _LICENSE_KEYS.items() if (value := find(f"general.license{end}", str))
-        },
-        "license_files": [*licenses],
-        "imatrix": plan.imatrix.files[0].name if plan.imatrix and plan.imatrix.files else None,
-        "validation_text": dataset_names(plan.request.paths("validation"))[0]
-        if plan.request.validate
-        else None,
-        "files": sorted(files, key=lambda file: -file["size"]),
-        "rejected": [item.label for item in plan.items if item.files and item not in ready],
-        "failed": [item.label for item in plan.items if item.failure],
-    }
 
 
 class _Papers:
@@ -103,7 +31,7 @@ class _Papers:
 
     def put(self, name: str, inputs: object, content: Callable[[], bytes]) -> None:
         product, key = Product(self._folder, f"papers/{name}"), key_of(inputs)
-        if not (files := product.find([key])):
+        if not (files := product.find(key)):
             if not self._force:
                 product.refuse_foreign([name])
             write_atomically(path := product.begin(key) / name, content())
@@ -137,10 +65,10 @@ def publish(plan: ModelPlan, *, force: bool) -> bool:
         if not any(item.failure for item in plan.items):  # they would describe files that are gone
             papers.withdraw(_CARD, _REPORT, _SUMS, PLOT)
         return False
-    licenses = _licenses(plan)
+    licenses = license_files(plan)
     for name, path in licenses.items():
         papers.put(name, file_digest(path), path.read_bytes)
-    report = _report(plan, ready, licenses)
+    report = make_report(plan, ready, licenses)
     if not (licenses or report["license"]):
         log.warning(f"{plan.source.label} states no licence; find out whether you may publish it")
     papers.put(_REPORT, report, lambda: f"{json.dumps(report, indent=2)}\n".encode())

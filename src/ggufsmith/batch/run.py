@@ -5,8 +5,6 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 
 from ggufsmith.base.errors import GgufsmithError, explain, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
@@ -14,46 +12,16 @@ from ggufsmith.base.locks import locked
 from ggufsmith.base.outputs import writing
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.batch.job import JobModel, read_job
+from ggufsmith.batch.inventory import Item
+from ggufsmith.batch.job import read_job
 from ggufsmith.batch.local import Local
-from ggufsmith.batch.planning import Item, ModelPlan
+from ggufsmith.batch.planning import ModelPlan, plan_model
 from ggufsmith.batch.products import WORK
 from ggufsmith.batch.publishing import publish
+from ggufsmith.batch.results import Batch, misses_gate, model_results
 from ggufsmith.batch.steps import Executor, Failure, run_steps
 from ggufsmith.measure.needs import Needs
-from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.pipeline.options import Resources
-
-
-@dataclass(frozen=True)
-class BatchFile:
-    """`status` is "ready", "rejected" (it missed `max_kld`), "failed" or, in a dry run, "planned". It is
-    `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
-    bound. The names "imatrix" and "card" appear only for failures."""
-
-    model: str
-    name: str
-    status: str
-    reused: bool = False
-    path: Path | None = None
-    size: int | None = None
-    bpw: float | None = None
-    validation: Score | None = None
-    similarity: Similarity | None = None
-    error: str | None = None
-    hint: str | None = None
-
-
-@dataclass(frozen=True)
-class Batch:
-    """`uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
-    figures for the work that was left when the run began, on this machine's CPU."""
-
-    files: tuple[BatchFile, ...]
-    uploads: tuple[str, ...]
-    disk: int
-    memory: int
-    seconds: float
 
 
 @contextmanager
@@ -64,52 +32,17 @@ def _failing(failures: list[Failure]) -> Iterator[None]:
         failures.append(Failure(*explain(error)))
 
 
-def _failed(model: JobModel, name: str, failure: Failure) -> BatchFile:
-    return BatchFile(model.name, name, "failed", error=failure.message, hint=failure.hint)
-
-
-def _result(plan: ModelPlan, item: Item) -> BatchFile:
-    """Of one that is made, whether or not it is in its place yet."""
-    name, product = plan.model.name, item.product
-    if item.failure:
-        return _failed(plan.model, item.label, item.failure)
-    if not (item.reused or item.files):
-        return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
-    receipt = product.receipt()
-    figures = product.verdict(plan.validation_key)
-    score = Score(**figures["validation"]) if "validation" in figures else None
-    missed = _misses(plan, item)
-    return BatchFile(
-        name,
-        item.label,
-        "planned" if item.last and not item.files else "rejected" if missed else "ready",
-        item.reused,
-        (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
-        receipt["facts"]["size"],
-        receipt["facts"]["bpw"],
-        score,
-        Similarity(**figures["similarity"]) if "similarity" in figures else None,
-    )
-
-
-def _misses(plan: ModelPlan, item: Item) -> bool:
-    if "max_kld" not in item.arguments:
-        return False
-    score = item.product.verdict(plan.validation_key).get("validation")
-    return bool(score and not score["kld"] <= item.arguments["max_kld"])
-
-
 def _place(plan: ModelPlan, item: Item, force: bool) -> None:
     failures: list[Failure] = []
     with _failing(failures):
         product = item.product
-        if not (files := product.find(item.keys)):
+        if not (files := product.find(item.key)):
             raise GgufsmithError(
                 f"{item.label} is not where its step left it", "Do the workers share this disk?"
             )
         if not force:
             product.refuse_foreign(path.name for path in files)
-        item.files = product.place(files, product.rejected if _misses(plan, item) else plan.folder)
+        item.files = product.place(files, product.rejected if misses_gate(plan, item) else plan.folder)
     item.failure = next(iter(failures), None)
 
 
@@ -123,9 +56,9 @@ def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) ->
             _place(plan, item, force)
     yield from (plan for plan in plans if not plan.steps)
     ending = {item.last: item for _, item in items}
-    plan_of = {name: plan for plan in plans for name in plan.steps}
+    plan_of = {step.name: plan for plan in plans for step in plan.steps}
     left = Counter(plan_of.values())
-    for step, failure in run_steps([step for plan in plans for step in plan.steps.values()], executor):
+    for step, failure in run_steps([step for plan in plans for step in plan.steps], executor):
         plan = plan_of[step.name]
         if ended := ending.get(step.name):
             ended.failure = failure
@@ -174,7 +107,7 @@ def run_batch(
             stack.enter_context(locked(content.output / WORK / ".lock", content.output))
         for model in content.models:
             with _failing(failures[model.name]):
-                plan = ModelPlan(model, content.output / model.name, machine, force=force)
+                plan = plan_model(model, content.output / model.name, machine, force=force)
                 if not dry_run:
                     with writing(plan.folder):
                         plan.folder.mkdir(exist_ok=True)
@@ -188,15 +121,7 @@ def run_batch(
             with _failing(failures[plan.model.name]):
                 if publish(plan, force=force):
                     uploads.append(shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), "."]))
-        files = [file for m in content.models for file in _results(m, plans.get(m.name), failures[m.name])]
+        files = [
+            file for m in content.models for file in model_results(m, plans.get(m.name), failures[m.name])
+        ]
     return Batch(tuple(files), tuple(uploads), needs.disk, needs.memory, needs.seconds)
-
-
-def _results(model: JobModel, plan: ModelPlan | None, failures: list[Failure]) -> Iterator[BatchFile]:
-    if plan is None:
-        yield from (_failed(model, variant.label, failures[0]) for variant in model.variants)
-        return
-    yield from (_result(plan, item) for item in plan.items)
-    if plan.imatrix and plan.imatrix.failure:
-        yield _failed(model, "imatrix", plan.imatrix.failure)
-    yield from (_failed(model, "card", failure) for failure in failures)

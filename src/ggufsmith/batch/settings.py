@@ -65,6 +65,7 @@ FILE = {
     "modelfile": Kind.FLAG,
 }
 TARGETS = {"preset": Kind.TEXT, "size": Kind.SIZE, "bpw": Kind.NUMBER, "fit": Kind.SIZE, "recipe": Kind.PATH}
+JUDGING = "text", "validate", "validation_chunks", "max_kld"  # which change no byte of a file
 
 _ITEMS = {Kind.NUMBERS: Kind.NUMBER, Kind.TEXTS: Kind.TEXT, Kind.SIZES: Kind.SIZE, Kind.PATHS: Kind.PATH}
 LISTS = {f"{key}s": many for key, kind in TARGETS.items() for many, one in _ITEMS.items() if one == kind}
@@ -75,6 +76,10 @@ _TYPES: dict[Kind, list[type]] = {
     Kind.NUMBER: [int, float],
     Kind.SIZE: [int, str],
 }
+
+
+def without(options: Options, *keys: str) -> Options:
+    return {key: value for key, value in options.items() if key not in keys}
 
 
 def _tables(value: Any) -> list[Any]:

@@ -8,7 +8,8 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.base.sizes import format_size
-from ggufsmith.batch.run import Batch, BatchFile, run_batch
+from ggufsmith.batch.results import Batch, BatchFile
+from ggufsmith.batch.run import run_batch
 from ggufsmith.cli.making import MissedGate
 from ggufsmith.cli.options import (
     activations,

@@ -1,0 +1,152 @@
+"""Which of one model's files are made already, and which are to be. It reads weights only to hash them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ggufsmith.base.digests import file_digest
+from ggufsmith.base.errors import GgufsmithError, OutputError
+from ggufsmith.base.outputs import check_output
+from ggufsmith.base.progress import without_notes
+from ggufsmith.base.store import key_of
+from ggufsmith.batch.job import JobModel, Variant
+from ggufsmith.batch.products import Product
+from ggufsmith.batch.settings import JUDGING, Options, without
+from ggufsmith.batch.steps import Failure
+from ggufsmith.convert.hub import HubModel
+from ggufsmith.measure.corpus import text_files
+from ggufsmith.measure.keys import source_key
+from ggufsmith.pipeline.opening import locate
+from ggufsmith.pipeline.order import Order, make_order
+from ggufsmith.pipeline.request import Request, open_source
+
+
+@dataclass(eq=False)
+class Item:
+    """One variant, or the imatrix, whose receipt has or will have that `key`. Unless it is `reused`,
+    `filename` and `size` are what is planned. `last` is the step that finishes it."""
+
+    label: str
+    product: Product
+    arguments: Options
+    key: str = ""
+    reused: bool = False
+    filename: str = ""
+    size: int = 0
+    last: str | None = None
+    failure: Failure | None = None
+    files: list[Path] = field(default_factory=list)  # once they are in their place
+
+    def recognise(self, *keys: str) -> bool:
+        """Whether it was made under one of these, and is unchanged."""
+        self.key = self.product.receipt().get("key", "")
+        self.reused = self.key in keys and bool(self.product.current())
+        return self.reused
+
+
+def _contents(*paths: Path) -> list[object]:
+    """A file records the names of its texts, and a text is read by its suffix."""
+    return [[(file.name, file_digest(file)) for file in text_files(path)] for path in paths]
+
+
+class Inventory:
+    """`machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
+    measuring the model, and `orders` are for the items that have to be written."""
+
+    def __init__(self, model: JobModel, folder: Path, machine: Options, *, force: bool) -> None:
+        self.model, self.folder, self._force = model, folder, force
+        self.place = locate(model.source, model.options.get("revision"))
+        options = {"model": model.source} | model.options | machine
+        if isinstance(self.place, HubModel):  # every step gets the same commit
+            options["revision"] = self.place.folder.name
+            self.place = HubModel(self.place.id, options["revision"])
+        options = options if options.get("validate", True) else without(options, "text")
+        self.shared = without(options, "imatrix")
+        self.request = Request(**self.shared)
+        self.source = open_source(self.request)
+        self._refuse_mixing()
+        self.validation_key = self._key_for("validation") if self.request.validate else ""
+        self.orders: dict[Item, Order] = {}
+        self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
+        self.imatrix = self._imatrix(options)
+
+    def _refuse_mixing(self) -> None:
+        folder = self.folder.resolve()
+        homes = [file.parent for file in self.source.files if file.parent.resolve() == folder]
+        for text in (*self.request.paths("calibration"), *self.request.paths("validation")):
+            homes += [text] * folder.is_relative_to(text.resolve())
+        if homes:
+            raise OutputError(
+                f"{self.folder} would mix outputs with the inputs in {homes[0]}", "Change `output`."
+            )
+
+    @cached_property
+    def _source_key(self) -> str:
+        return source_key(self.source)
+
+    @cached_property
+    def _described_key(self) -> str:
+        return key_of(source_key(self.source, described=True), self.request.allow_requantize)
+
+    @cached_property
+    def _calibration_key(self) -> str:
+        return "none" if self.request.without_data else self._key_for("calibration")
+
+    def _key_for(self, purpose: str) -> str:
+        request = self.request
+        texts = _contents(*request.paths(purpose)) or request.seed
+        return key_of(self._source_key, texts, request.count(purpose), request.resources.activations)
+
+    def _variant(self, variant: Variant, arguments: Options) -> Item:
+        """A given imatrix serves the effort `fast`, and the calibration text all else."""
+        if "fit" not in arguments:
+            arguments = without(arguments, "context")
+        if arguments.get("effort", "fast") != "fast":
+            arguments = without(arguments, "imatrix")
+        elif "imatrix" in arguments and arguments.keys() & {"preset", "recipe"}:
+            arguments = without(arguments, "calibration")
+        item = Item(variant.label, Product(self.folder, f"files/{variant.label}"), arguments)
+        try:
+            self._order(item, variant)
+        except GgufsmithError as error:
+            item.failure = Failure(str(error), error.hint)
+        return item
+
+    def _order(self, item: Item, variant: Variant) -> None:
+        """A file that took no calibration has a key without it. So a finished one is known unplanned."""
+        request = Request(**item.arguments, dry_run=True)
+        request.check()
+        options = {key: value for key, value in item.arguments.items() if key in variant.options}
+        options |= {
+            key: _contents(Path(item.arguments[key])) for key in {"recipe", "imatrix"} & {*item.arguments}
+        }
+        plain = key_of(self._described_key, without(options, "effort", *JUDGING), request.without_data)
+        calibrated = key_of(plain, self._calibration_key, request.chosen_effort)
+        if item.recognise(plain, calibrated):
+            return
+        with without_notes():  # its step will give them
+            order = make_order(request, self.source)
+        suffix = f"-{order.plan.preset}" if order.allocator and not variant.named else ""
+        item.key = calibrated if "calibration" in order.purposes else plain
+        item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", order.size
+        if (path := self.folder / item.filename).exists():
+            check_output(path, order.destination.inputs, force=True)
+        if not self._force:
+            item.product.refuse_foreign([item.filename])
+        self.orders[item] = order
+
+    def _imatrix(self, options: Options) -> Item | None:
+        given = Path(options["imatrix"]) if "imatrix" in options else None
+        if self.request.without_data and not given:
+            return None
+        name = f"{self.model.name}.imatrix{'.dat' if given and given.suffix.lower() == '.dat' else '.gguf'}"
+        arguments = (without(options, "calibration") if given else options) | {"output": name}
+        item = Item("imatrix", Product(self.folder, "imatrix"), arguments, filename=name)
+        try:
+            key = key_of(self._source_key, _contents(given)) if given else self._calibration_key
+            if not (item.recognise(key) or self._force):
+                item.product.refuse_foreign([name])
+            item.key = key
+        except GgufsmithError as error:
+            item.failure = Failure(str(error), error.hint)
+        return item

@@ -1,0 +1,87 @@
+"""What became of each file of a job."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.batch.inventory import Item
+from ggufsmith.batch.job import JobModel
+from ggufsmith.batch.planning import ModelPlan
+from ggufsmith.batch.steps import Failure
+from ggufsmith.measure.score import Score, Similarity
+
+
+@dataclass(frozen=True)
+class BatchFile:
+    """`status` is "ready", "rejected" (it missed `max_kld`), "failed" or, in a dry run, "planned". It is
+    `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
+    bound. The names "imatrix" and "card" appear only for failures."""
+
+    model: str
+    name: str
+    status: str
+    reused: bool = False
+    path: Path | None = None
+    size: int | None = None
+    bpw: float | None = None
+    validation: Score | None = None
+    similarity: Similarity | None = None
+    error: str | None = None
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
+    figures for the work that was left when the run began, on this machine's CPU."""
+
+    files: tuple[BatchFile, ...]
+    uploads: tuple[str, ...]
+    disk: int
+    memory: int
+    seconds: float
+
+
+def _failed(model: JobModel, name: str, failure: Failure) -> BatchFile:
+    return BatchFile(model.name, name, "failed", error=failure.message, hint=failure.hint)
+
+
+def _result(plan: ModelPlan, item: Item) -> BatchFile:
+    """Of one that is made, whether or not it is in its place yet."""
+    name, product = plan.model.name, item.product
+    if item.failure:
+        return _failed(plan.model, item.label, item.failure)
+    if not (item.reused or item.files):
+        return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
+    receipt = product.receipt()
+    figures = product.verdict(plan.validation_key)
+    score = Score(**figures["validation"]) if "validation" in figures else None
+    missed = misses_gate(plan, item)
+    return BatchFile(
+        name,
+        item.label,
+        "planned" if item.last and not item.files else "rejected" if missed else "ready",
+        item.reused,
+        (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
+        receipt["facts"]["size"],
+        receipt["facts"]["bpw"],
+        score,
+        Similarity(**figures["similarity"]) if "similarity" in figures else None,
+    )
+
+
+def misses_gate(plan: ModelPlan, item: Item) -> bool:
+    if "max_kld" not in item.arguments:
+        return False
+    score = item.product.verdict(plan.validation_key).get("validation")
+    return bool(score and not score["kld"] <= item.arguments["max_kld"])
+
+
+def model_results(model: JobModel, plan: ModelPlan | None, failures: list[Failure]) -> Iterator[BatchFile]:
+    if plan is None:
+        yield from (_failed(model, variant.label, failures[0]) for variant in model.variants)
+        return
+    yield from (_result(plan, item) for item in plan.items)
+    if plan.imatrix and plan.imatrix.failure:
+        yield _failed(model, "imatrix", plan.imatrix.failure)
+    yield from (_failed(model, "card", failure) for failure in failures)
