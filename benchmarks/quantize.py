@@ -62,7 +62,8 @@ class Bench:
     def imatrix(self):
         path = self.folder / "imatrix.gguf"
         if not path.exists():
-            self.ours("imatrix", self.full, "-f", self.texts[0], "--chunks", 32, "-o", path)
+            flags = "-f", self.texts[0], "--chunks", 32, "--activations", "float"
+            self.ours("imatrix", self.full, *flags, "-o", path)
         return path
 
     def quantize(self, source, imatrix, preset, *flags):

@@ -43,9 +43,8 @@ class Order:
     @property
     def purposes(self) -> list[str]:
         """Those that the model runs for, unless it is a dry run."""
-        return ["calibration"] * bool(self.calibrates or self.allocator) + [
-            "validation"
-        ] * self.request.validate
+        wanted = {"calibration": self.calibrates or self.allocator, "validation": self.request.validate}
+        return [purpose for purpose in wanted if wanted[purpose]]
 
     @property
     def reads_hessians(self) -> bool:
@@ -65,12 +64,9 @@ class Order:
         request, estimator = self.request, self.request.estimator(self.source)
         tokens = request.tokens("calibration")
         needs = self.writing_needs(estimator, estimator.hessians(tokens))
-        if unwritten := [purpose for purpose in self.purposes if not request.paths(purpose)]:
-            needs += (
-                Needs()
-                if is_encoder(self.source)
-                else estimator.own_text(sum(map(request.tokens, unwritten)))
-            )
+        unwritten = [purpose for purpose in self.purposes if not request.paths(purpose)]
+        if unwritten and not is_encoder(self.source):
+            needs += estimator.own_text(sum(map(request.tokens, unwritten)))
         if self.allocator:
             needs += estimator.costs(tokens) + estimator.hessians(tokens)
         if self.calibrates and self.effort == "fast":
