@@ -28,6 +28,7 @@ print(programs.encode(Q4_K).source("cuda"), programs.dequantize(Q4_K).source("me
 def call(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert "token ids are unchecked" not in done.stderr  # a new release of a library would hide there
     return done.stdout
 
 
