@@ -62,8 +62,8 @@ class Bench:
         return [part for text in self.options.calibration for part in (flag, text)]
 
     def peer(self, model, preset):
-        full, chunks = self.full(model), ("--chunks", CALIBRATION_CHUNKS)
-        imatrix = self.ours(f"{model}-imatrix", "imatrix", full, *self.calibration("-f"), *chunks)["path"]
+        full, flags = self.full(model), ("--chunks", CALIBRATION_CHUNKS, "--activations", "float")
+        imatrix = self.ours(f"{model}-imatrix", "imatrix", full, *self.calibration("-f"), *flags)["path"]
         program, threads = self.options.llama_quantize, self.options.threads
         return self.made(
             f"{model}-{preset}-peer",

@@ -113,11 +113,13 @@ def test_a_hub_model_is_downloaded_once_and_the_exit_code_tells_the_outcome(edit
 
 @pytest.fixture
 def cluster(tmp_path):
-    """A scheduler's address, and a way to start workers. Everything listens on loopback."""
+    """An address, a way to start workers, and the scheduler. Everything listens on loopback."""
     dask, file = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"
     local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
     with ExitStack() as stack:
-        stack.enter_context(started(*dask, "scheduler", *local, "--port", 0, "--scheduler-file", file))
+        scheduler = stack.enter_context(
+            started(*dask, "scheduler", *local, "--port", 0, "--scheduler-file", file)
+        )
         address = json.loads(
             until(lambda: file.exists() and file.read_text().endswith("}") and file.read_text())
         )["address"]
@@ -126,11 +128,11 @@ def cluster(tmp_path):
             alone = "--nthreads", 1, "--no-nanny", "--local-directory", tmp_path / "dask"
             return stack.enter_context(started(*dask, "worker", address, *local, *alone, *options))
 
-        yield address, worker
+        yield address, worker, scheduler
 
 
 def test_a_cluster_makes_the_same_folder_though_a_worker_is_killed(cluster, job_in, undisturbed, tmp_path):
-    address, worker = cluster
+    address, worker, _ = cluster
     first = worker("--resources", "memory=8e9")
     with started(*COMMAND, "batch", job_in(tmp_path), "--scheduler", address) as job:
         cache = Path(os.environ["GGUFSMITH_CACHE"])
@@ -144,7 +146,7 @@ def test_a_cluster_makes_the_same_folder_though_a_worker_is_killed(cluster, job_
 
 
 def test_a_step_that_no_worker_can_take_fails_and_does_not_wait_for_ever(cluster, job_in, tmp_path):
-    address, worker = cluster
+    address, worker, _ = cluster
 
     def errors():
         return {file.error for file in run_batch(job_in(tmp_path), scheduler=address, wait=0).files}
@@ -152,6 +154,17 @@ def test_a_step_that_no_worker_can_take_fails_and_does_not_wait_for_ever(cluster
     assert errors() == {"no worker came in 0 s"}
     worker("--resources", "memory=1000")
     assert until(lambda: all("of memory came" in error for error in errors()))
+
+
+@pytest.mark.full
+def test_a_job_ends_when_its_scheduler_is_killed(cluster, job_in, tmp_path):
+    address, _, scheduler = cluster
+    command = *COMMAND, "batch", job_in(tmp_path), "--scheduler", address
+    with started(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+        assert any("waiting for a worker" in line for line in job.stderr)
+        scheduler.kill()
+        summary, notes = job.communicate(timeout=120)
+    assert (job.returncode, "the scheduler is gone" in summary, "Traceback" in notes) == (1, True, False)
 
 
 def test_an_address_that_is_none_is_refused_before_any_work(job_in, tmp_path):

@@ -1,5 +1,6 @@
 """Runs steps on a dask.distributed cluster whose workers share this machine's storage."""
 
+import logging
 import os
 import time
 from contextlib import closing, suppress
@@ -61,7 +62,10 @@ class Cluster:
         }
 
     def close(self) -> None:
-        self._client.close()
+        with distributed.utils.silence_logging_cmgr(
+            logging.CRITICAL
+        ):  # a traceback, if the scheduler is gone
+            self._client.close()
 
     def submit(self, step: Step, rank: int) -> None:
         self._steps[step.name] = step, rank
