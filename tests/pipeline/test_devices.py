@@ -171,7 +171,7 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
 def test_error_feedback_and_a_budget_work_on_the_device(
     gpu, gguf_of, text, tmp_path, monkeypatch, caplog, name
 ):
-    monkeypatch.setattr("ggufsmith.pipeline.quantize.CONTEXT", 64)
+    monkeypatch.setattr("ggufsmith.pipeline.request.CONTEXT", 64)
     options = {"bpw": 9, "effort": "best", "calibration": text, "text": text, "chunks": 1}
     ours, expected = (
         ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")

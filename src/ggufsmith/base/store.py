@@ -83,7 +83,7 @@ class CacheEntry:
 
 
 def entries() -> list[CacheEntry]:
-    """The least recently used first. Those from before entries were folders are single files."""
+    """The least recently used first. An earlier layout left single files, which are only ever pruned."""
     found = []
     for kind in KINDS:
         for path in cache_folder(kind).glob(_ENTRY):

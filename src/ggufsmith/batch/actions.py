@@ -26,8 +26,8 @@ def _download(request: Request, product: Product, key: str) -> None:
 
 
 def _text(request: Request, product: Product, key: str) -> None:
-    """The key lists the purposes."""
-    with open_trial(request, open_source(request), key.split()):
+    """The key is the text's purpose."""
+    with open_trial(request, open_source(request), [key]):
         pass
 
 
@@ -64,8 +64,8 @@ def _write(request: Request, product: Product, key: str) -> None:
     path, source = product.begin(key) / str(request.output), open_source(request)
     recipe = path.with_suffix(".recipe.toml")
     request = replace(request, output=path, save_recipe=recipe, force=True)
-    # A run may have been killed between the file and its receipt.
-    file = carry_out(make_order(replace(request, dry_run=True), source)) if recipe.exists() else None
+    killed = recipe.exists() and product.receipt().get("key") != key  # perhaps between a file and its receipt
+    file = carry_out(make_order(replace(request, dry_run=True), source)) if killed else None
     if not (file and all(path.exists() for path in file.files)):
         file = carry_out(make_order(request, source))
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "effort", "calibration")}

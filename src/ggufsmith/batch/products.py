@@ -8,6 +8,7 @@ and the next finds each file in one of the three.
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -96,11 +97,9 @@ class Product:
             for path in reversed(files):  # the first shard last
                 if path.parent != folder:
                     move(path, folder / path.name)
-            for path in (
-                place / name for place in (self.folder, self.rejected) for name in {*before, *names}
-            ):
-                if path.parent != folder or path.name not in names:
-                    path.unlink(missing_ok=True)
+            for place, name in product((self.folder, self.rejected), {*before, *names}):
+                if place != folder or name not in names:
+                    (place / name).unlink(missing_ok=True)
         if self.placed() != names:
             write_record(self.work / "placed.json", names=names)
         return [folder / name for name in names]

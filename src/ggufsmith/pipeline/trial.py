@@ -129,8 +129,7 @@ class Trial:
         """Measures a copy against the original. An encoder gets the second result, and others the first."""
         session, copy = self._session, self._session.model(source)
         if self._passages:
-            return score(
-                copy, self._model, self._passages, session.memory, session.activations, cached=True
-            ), None
+            ours = score(copy, self._model, self._passages, session.memory, session.activations, cached=True)
+            return ours, None
         found = embed(copy, self._texts, self._pooling, session.memory, "Evaluating")
         return None, similarity(found, self._embeddings, session.activations, session.ops.name)
