@@ -11,7 +11,6 @@ from ggufsmith.formats.source import Layout
 class Kind(Enum):
     """The tensors that rules tell apart, by a part of their names. The first match counts."""
 
-    HEAD = ()
     EMBEDDING = ("token_embd.weight",)
     VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
     KEYS = ("attn_k.weight",)
@@ -20,6 +19,7 @@ class Kind(Enum):
     GATE_OR_UP = ("ffn_gate", "ffn_up")
     DOWN = ("ffn_down",)
     OTHER = ("",)
+    HEAD = ("output.weight",)  # last, since only the whole name counts
 
 
 @dataclass(frozen=True)
