@@ -14,13 +14,13 @@ class Judge:
     def __init__(self, llama, text):
         self.llama, self.text = llama, text
 
-    def errors(self, model, results_of):
+    def errors(self, model, results_of, *flags):
         source = open_model(model)
         if is_encoder(source):
             tokens, expected = self.llama.states(model, " ".join(PROSE[:400].split()))
             found = results_of(torch.from_numpy(tokens))
         else:
-            tokens, expected = self.llama.log_probs(model, self.text)
+            tokens, expected = self.llama.log_probs(model, self.text, flags=flags)
             prefix = Tokenizer(source.metadata).prefix
             tokens[:, : len(prefix)] = prefix
             found = results_of(torch.from_numpy(tokens))[:, 64:-1].log_softmax(-1)
@@ -28,6 +28,7 @@ class Judge:
         return np.sqrt(((found.numpy() - expected) ** 2).mean(-1)).ravel()
 
     def agrees(self, model, results_of):
-        """llama.cpp's half-precision attention can flip a close choice of expert, at a few tokens."""
+        """A close choice of expert can flip. In half precision that is likely, and moves all later tokens."""
         routed = any("_exps" in name for name in open_model(model).tensors)
-        assert np.quantile(self.errors(model, results_of), 0.9 if routed else 1) < 0.005
+        flags = ("-fa", "off", "-ctk", "f32", "-ctv", "f32") if routed else ()
+        assert np.quantile(self.errors(model, results_of, *flags), 0.9 if routed else 1) < 0.005

@@ -44,11 +44,11 @@ class LlamaCpp:
             states = np.fromfile(next(Path(folder).glob("*-embeddings.bin")), "<f4")
         return tokens.astype(np.int64)[None], states.reshape(len(tokens), -1)
 
-    def log_probs(self, model, text, context=128, chunks=2):
+    def log_probs(self, model, text, context=128, chunks=2, flags=()):
         """Tokens [chunks, context] and log-probabilities [chunks, scored, vocabulary]."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "base")
-            sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 1
+            sizes = "-c", context, "-b", context, "--chunks", chunks, "-t", 1, *flags
             self.run(
                 "perplexity",
                 "-m",
