@@ -12,7 +12,11 @@ from ggufsmith.base.progress import log
 
 def _acquire(path: Path, mode: int, subject: str) -> int:
     while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except FileExistsError as error:  # or it was a folder, which another run removed just then
+            if Path(error.filename).is_symlink():
+                raise
         with suppress(FileNotFoundError), path.open("a+b") as file:
             try:
                 fcntl.flock(file, mode | fcntl.LOCK_NB)

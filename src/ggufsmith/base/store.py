@@ -66,7 +66,8 @@ def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Ite
             return
         (folder / _LABEL).write_bytes(os.fsencode(model))
         yield folder
-    if {path.name for path in folder.glob("*")} <= {_LABEL}:
+        is_empty = [*folder.iterdir()] == [folder / _LABEL]  # once it is unlocked, it may be gone
+    if is_empty:
         _remove(folder)
     prune(limit)
 
