@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=
 ORACLE := .tools/llama.cpp
 CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
-.PHONY: setup demo test test-all test-release lint oracle
+.PHONY: setup demo test test-all test-release lint oracle newest
 
 setup: .venv/.installed
 
@@ -35,7 +35,11 @@ oracle:
 test: setup oracle
 	$(PYTEST)
 
-test-all: setup oracle
+# The newest llama.cpp, which takes about ten minutes to compile.
+newest: setup
+	$(BIN)/pip install --quiet --upgrade 'llama-cpp-python>=0.3.38'
+
+test-all: setup oracle newest
 	$(PYTEST) --all
 
 test-release: setup

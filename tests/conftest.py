@@ -1,6 +1,8 @@
 import functools
 import os
 import shutil
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import settings
 from support import checkpoints
 from support.judge import Judge
 from support.llama_cpp import LlamaCpp
+from support.newest import Newest
 from support.texts import PROSE
 
 import ggufsmith
@@ -46,6 +49,15 @@ def llama():
 
 
 @pytest.fixture(scope="session")
+def newest(request):
+    if not find_spec("llama_cpp"):
+        reason = "needs the newest llama.cpp, which `make test-all` installs"
+        (pytest.fail if request.config.getoption("--all") else pytest.skip)(reason)
+    with closing(Newest()) as oracle:
+        yield oracle
+
+
+@pytest.fixture(scope="session")
 def judge(llama, text):
     return Judge(llama, text)
 
@@ -68,9 +80,9 @@ def checkpoint(tmp_path_factory):
 def gguf_of(checkpoint, tmp_path_factory):
     @functools.cache
     def convert(name):
-        return ggufsmith.convert_model(
-            checkpoint(name), tmp_path_factory.mktemp("gguf") / f"{name}.gguf"
-        ).path
+        path = tmp_path_factory.mktemp("gguf") / f"{name}.gguf"
+        accepted = ["model_type"] if name in ("gptj", "persimmon") else []
+        return ggufsmith.convert_model(checkpoint(name), path, accept_differences=accepted).path
 
     return convert
 

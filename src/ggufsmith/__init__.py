@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ggufsmith.base.store import CacheEntry
     from ggufsmith.batch.results import Batch, BatchFile
     from ggufsmith.batch.run import run_batch
+    from ggufsmith.data.coverage import Coverage
     from ggufsmith.kernels.checks import Check
     from ggufsmith.measure.score import Score, Similarity
     from ggufsmith.pipeline.cache import CacheContents, manage_cache
@@ -64,6 +65,7 @@ __all__ = [
     "ComparedModel",
     "Comparison",
     "Continuation",
+    "Coverage",
     "Diagnosis",
     "Embeddings",
     "Finding",

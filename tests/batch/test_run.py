@@ -3,7 +3,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 from collections import Counter
 
 import pytest
@@ -11,7 +10,8 @@ import yaml
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
 from support.checkpoints import edit_weights
-from support.jobs import contents, stamps, steps_in, write_job
+from support.ggufs import stored
+from support.jobs import contents, stamps, statuses, steps_in, uploaded, write_job
 
 from ggufsmith import compare_models, manage_cache, quantize_model, run_batch
 from ggufsmith.batch import inventory
@@ -22,28 +22,6 @@ from ggufsmith.pipeline import trial
 pytestmark = pytest.mark.usefixtures("in_process")
 
 LARGER = {"name": "Q4_K_L", "preset": "Q4_K_M", "token_embedding_type": "Q8_0", "output_tensor_type": "Q8_0"}
-
-
-@pytest.fixture
-def job(tmp_path, gguf_of, text):
-    """Writes the job, with those changes to its model."""
-    for name in ("calibration.txt", "held-out.txt"):
-        shutil.copy(text, tmp_path / name)
-
-    def write(**settings):
-        model = {"source": gguf_of("llama"), "presets": ["Q8_0", "Q4_K_M"], "effort": "fast"} | settings
-        return write_job(tmp_path, model, calibration="calibration.txt", text="held-out.txt", chunks=1)
-
-    return write
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "quants/llama"
-
-
-def statuses(batch):
-    return {file.name: file.status for file in batch.files}
 
 
 def test_a_folder_is_ready_to_publish_and_its_card_reproduces_it(
@@ -57,7 +35,8 @@ def test_a_folder_is_ready_to_publish_and_its_card_reproduces_it(
         job(source="llama", sizes=["1.1MB"], variants=variants, set=["general.license=str:mit"])
     )
     assert set(statuses(batch).values()) == {"ready"}
-    assert batch.uploads == (f"hf upload llama-GGUF {folder} .",)
+    assert batch.uploads[0].startswith(f"hf upload llama-GGUF {folder} . --include ")
+    assert uploaded(batch) == {*contents(folder)}
     assert batch.files[2].size <= 1_100_000
 
     files = contents(folder)
@@ -136,13 +115,13 @@ def test_a_changed_input_redoes_only_what_depends_on_it(job, editable, folder, t
     append("held-out.txt")
     assert rerun() == ["reference", "score Q8_0", "score Q4_K_M"]
     append("calibration.txt")
-    assert rerun() == ["imatrix", "write Q4_K_M", "reference", "score Q4_K_M"]
+    assert sorted(rerun()) == ["imatrix", "reference", "score Q4_K_M", "score Q8_0", "write Q4_K_M"]
     assert rerun(variants=[LARGER]) == ["imatrix", "write Q4_K_L", "reference", "score Q4_K_L"]
     assert stamps(folder)["llama-Q8_0.gguf"] == before["llama-Q8_0.gguf"]
     assert rerun() == []
 
     whole = (folder / "llama-Q8_0.gguf").read_bytes()
-    (folder / "llama-Q8_0.gguf").write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    (folder / "llama-Q8_0.gguf").unlink()
     assert rerun()[0] == "write Q8_0"
     assert (folder / "llama-Q8_0.gguf").read_bytes() == whole
     edit_weights(source, lambda tensors: tensors["lm_head.weight"][900, 3].add_(1))
@@ -190,7 +169,7 @@ def test_what_someone_else_put_in_the_folder_is_not_lost(job, folder, caplog):
     run_batch(job(presets=["Q4_K_M", "Q4_0"]))
     assert (folder / "llama-Q8_0.gguf").read_text() == "mine"
     assert "My own words." in (folder / "README.md").read_text()
-    assert "changed by hand" in caplog.text
+    assert "README.md was changed after the job made it" in caplog.text
     assert "also holds llama-Q8_0.gguf" in caplog.text
     assert statuses(run_batch(job(), force=True)) == {"Q8_0": "ready", "Q4_K_M": "ready"}
     assert "My own words." not in (folder / "README.md").read_text()
@@ -207,7 +186,7 @@ def test_a_given_imatrix_serves_fast_and_is_published(job, gguf_of, imatrix_of, 
     variant = {"name": "better", "preset": "Q4_K_M", "effort": "balanced"}
     batch = run_batch(job(presets="IQ3_XXS", imatrix=imatrix_of("llama"), variants=[variant]))
     assert statuses(batch) == {"IQ3_XXS": "ready", "better": "ready"}
-    assert (folder / "llama.imatrix.gguf").read_bytes() == imatrix_of("llama").read_bytes()
+    assert stored(folder / "llama.imatrix.gguf") == stored(imatrix_of("llama"))
     quantize_model(gguf_of("llama"), out, preset="IQ3_XXS", imatrix=imatrix_of("llama"), validate=False)
     assert out.read_bytes() == batch.files[0].path.read_bytes()
 
@@ -243,14 +222,14 @@ def test_a_dry_run_gives_exact_sizes_and_makes_nothing(job, tmp_path):
 
 def test_planning_many_files_opens_and_hashes_each_input_once(job, monkeypatch):
     calls = Counter()
-    for name in ("open_source", "source_key", "file_digest", "make_order"):
+    for name in ("open_source", "source_key", "model_key", "path_key", "make_order"):
         function = getattr(inventory, name)
         monkeypatch.setattr(
             inventory, name, lambda *a, n=name, f=function, **k: calls.update([n]) or f(*a, **k)
         )
     variants = [{"name": f"v{index}", "preset": "Q4_K_M"} for index in range(100)]
     assert len(run_batch(job(presets=[], variants=variants), dry_run=True).files) == 100
-    assert calls == {"open_source": 1, "source_key": 2, "file_digest": 2, "make_order": 100}
+    assert calls == {"open_source": 1, "source_key": 1, "model_key": 1, "path_key": 2, "make_order": 100}
 
 
 def test_compare_gives_the_figures_of_a_job_and_keeps_earlier_plots(job, gguf_of, tmp_path, monkeypatch):

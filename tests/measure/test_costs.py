@@ -5,15 +5,15 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
+from ggufsmith.data.calibration import read_calibration
+from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.native import CpuOps
-from ggufsmith.measure.corpus import read_chunks
 from ggufsmith.measure.costs import cached_costs
 from ggufsmith.measure.gradients import measure_gains
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
-from ggufsmith.tokenizer.encoder import Tokenizer
 
 
 def prepared(path, text, context, count):
@@ -21,7 +21,7 @@ def prepared(path, text, context, count):
     return (
         Model(source, CpuOps(2, True)),
         CpuAlgebra(2),
-        read_chunks(Tokenizer(source.metadata), [text], context, count),
+        read_calibration(TextEncoder.of(source), [text], context, count, 0).chunks,
     )
 
 

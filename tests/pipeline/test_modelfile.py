@@ -98,3 +98,12 @@ def test_a_template_that_go_cannot_follow_is_left_out(gguf_of, out, caplog):
     numbered = "{% for m in messages %}Round {{ loop.index }}: {{ m.content }}{% endfor %}"
     assert "TEMPLATE" not in modelfile(gguf_of("llama"), out, numbered).read_text()
     assert "differently as the chat goes on" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "template"), [("gpt-oss", PLAIN), ("llama", "Today is {{ strftime_now('%d %b %Y') }}. " + PLAIN)]
+)
+def test_ollama_is_left_the_files_own_template_where_ours_would_lose_tools_or_freeze_the_date(
+    gguf_of, out, name, template
+):
+    assert modelfile(gguf_of(name), out, template).read_text() == 'FROM "./model.gguf"\n'

@@ -1,6 +1,5 @@
 """Files and accidents that users bring, taken through whole commands."""
 
-import json
 import os
 import re
 import signal
@@ -26,9 +25,6 @@ from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.measure.corpus import cut_chunks
-from ggufsmith.pipeline.opening import open_tokenizer
-from ggufsmith.tokenizer.encoder import Tokenizer
 
 QUICK = {"calibration": "none", "validate": False}
 ESCAPE = "\x1b]0;title\x07\x9b2J\r"
@@ -213,17 +209,6 @@ def test_a_text_from_windows_gives_the_same_figures(gguf_of, tmp_path, encoding)
         ggufsmith.measure_perplexity(gguf_of("llama"), tmp_path / name, context=64)
         for name in ("clean", "saved")
     )
-    assert clean == saved
-
-
-def test_chats_from_windows_give_the_same_tokens(gguf_of, tmp_path):
-    tokenizer = Tokenizer(open_tokenizer(gguf_of("llama")))
-    for name, end in {"clean": "\n", "saved": "\r\n"}.items():
-        (tmp_path / name).mkdir()
-        chat = {"messages": [{"role": "user", "content": f"one{end}two"}]}
-        (tmp_path / name / "chats.jsonl").write_text(json.dumps(chat))
-    (tmp_path / "saved/Thumbs.db").write_bytes(b"\0")
-    clean, saved = (cut_chunks(tokenizer, [tmp_path / name], 1, None).tolist() for name in ("clean", "saved"))
     assert clean == saved
 
 

@@ -47,6 +47,16 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
     assert manage_cache().entries == ()
 
 
+def test_a_stopped_run_larger_than_the_caches_limit_resumes(gguf_of, out, rounds, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setenv("GGUFSMITH_CACHE_LIMIT", "100kB")
+    rounds["stop"] = 10
+    with pytest.raises(KeyboardInterrupt):
+        quantize_model(gguf_of("llama"), out, chunks=1)
+    quantize_model(gguf_of("llama"), out, chunks=1)
+    assert "resuming after layer 1 of 2" in caplog.text
+
+
 @pytest.mark.parametrize("pattern", ["resume/*/0.npz", "resume/*/before-1.npz"])
 def test_a_damaged_resume_point_is_not_used(gguf_of, text, tmp_path, rounds, pattern):
     options = {"calibration": text, "chunks": 1, "validate": False}
@@ -71,7 +81,7 @@ def test_a_killed_runs_partial_file_is_removed_by_the_next(gguf_of, out):
 
 def fill(name, size):
     with cache_entry("imatrix", key_of(name), name) as folder:
-        (folder / "data").write_bytes(bytes(size - len(name)))
+        (folder / "text.json").write_bytes(bytes(size - len(name)))
     os.utime(folder / ".label", (ord(name), ord(name)))
 
 
@@ -96,7 +106,7 @@ def test_clearing_spares_what_is_in_use_and_what_is_not_ours():
     fill("a", 10)
     (foreign := Path(os.environ["GGUFSMITH_CACHE"], "imatrix/notes.txt")).write_text("mine")
     with cache_entry("text", key_of("b"), "b", shared=True) as folder:
-        (folder / "data").write_text("b")
+        (folder / "text.json").write_text("b")
         manage_cache("clear")
         assert kept() == "b"
     assert foreign.exists()
@@ -109,8 +119,8 @@ def test_runs_take_turns_at_an_entry_while_it_is_being_pruned():
         for _ in range(50):
             with cache_entry("text", key_of("a"), "a") as folder:
                 inside.append(1)
-                (folder / "data").write_text("a")
-                overlaps.append(len(inside) > 1 or (folder / "data").read_text() != "a")
+                (folder / "text.json").write_text("a")
+                overlaps.append(len(inside) > 1 or (folder / "text.json").read_text() != "a")
                 inside.pop()
             manage_cache("clear")
 

@@ -1,7 +1,10 @@
 """Shards, judged by the gguf package and by llama.cpp."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from support.checkpoints import edit_weights
 from support.ggufs import stored
 
 import ggufsmith
@@ -81,3 +84,31 @@ def test_splitting_never_replaces_its_own_input(gguf_of, out):
     first = ggufsmith.split_model(gguf_of("llama"), out, split_max_tensors=8).path
     with pytest.raises(OutputError, match="is the input"):
         ggufsmith.split_model(first, out, split_max_tensors=8, force=True)
+
+
+@pytest.mark.parametrize("stale", [0, 1, -1])
+def test_shards_of_two_runs_are_refused_together(editable, out, stale):
+    files = ggufsmith.convert_model(folder := editable(), out, split_max_size="1.5MB").files
+    older = files[stale].read_bytes()
+    edit_weights(folder, lambda tensors: [x.neg_() for x in tensors.values()])
+    ggufsmith.convert_model(folder, out, split_max_size="1.5MB", force=True)
+    files[stale].write_bytes(older)
+    for command in (ggufsmith.verify_model, lambda path: ggufsmith.merge_model(path, out)):
+        with pytest.raises(ggufsmith.InputError, match="written by different runs"):
+            command(files[0])
+
+
+def test_shards_that_are_half_replaced_do_not_load_in_llama_cpp(gguf_of, out, monkeypatch):
+    """It needs the first shard, so that is absent for as long as old and new lie together."""
+    first = ggufsmith.convert_model(gguf_of("llama"), out, split_max_size="1.5MB").path
+    rename, present = Path.replace, []
+    monkeypatch.setattr(Path, "replace", lambda *paths: present.append(first.exists()) or rename(*paths))
+    ggufsmith.convert_model(gguf_of("llama"), out, split_max_size="1.5MB", force=True)
+    assert (set(present), first.exists()) == ({False}, True)
+
+
+def test_our_shards_may_be_split_anew_by_llama_gguf_split(gguf_of, llama, out, tmp_path):
+    first = ggufsmith.split_model(gguf_of("llama"), out, split_max_tensors=8).path
+    llama.run("gguf-split", "--merge", first, tmp_path / "merged")
+    llama.run("gguf-split", "--split-max-tensors", 5, tmp_path / "merged", tmp_path / "again")
+    assert ggufsmith.verify_model(min(tmp_path.glob("again*"))).ok

@@ -14,7 +14,7 @@ COMMIT = "1" * 40
 def serve(folder, repo="org/tiny", *, gated=False, status=None):
     """Yields the address, and the list of files that were downloaded whole. A gated model lists its files and
     gives none. With a `status`, that is the answer to everything."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -28,7 +28,7 @@ def serve(folder, repo="org/tiny", *, gated=False, status=None):
 
         def do_GET(self):
             path = self.path.partition("?")[0]
-            name = path.rpartition("/")[2]
+            name = re.sub(r".*/resolve/[^/]+/|.*/", "", path, count=1)
             if status:
                 self.reply(status)
             elif f"/{repo}" not in path:

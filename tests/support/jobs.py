@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 from pathlib import Path
 
@@ -42,3 +43,14 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.002)
     return found
+
+
+def statuses(batch):
+    return {file.name: file.status for file in batch.files}
+
+
+def uploaded(batch):
+    """The names that its first upload line lists."""
+    words = shlex.split(batch.uploads[0])
+    assert set(words[5::2]) == {"--include"}
+    return set(words[6::2])

@@ -14,9 +14,11 @@ from ggufsmith.runtime.sweep import sweep
 COMMAND = [sys.executable, "-m", "ggufsmith"]
 
 
-def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30):
-    tokens = torch.as_tensor(tokens)
-    model = Model(open_model(path), ops or CpuOps(2, round_activations=False), cache)
+def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original=False):
+    tokens, source = torch.as_tensor(tokens), open_model(path)
+    model = Model(
+        source.as_original() if as_original else source, ops or CpuOps(2, round_activations=False), cache
+    )
     states, head = sweep(model, tokens, memory, "test"), model.head() if model.head_name else lambda x: x
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
@@ -25,3 +27,12 @@ def run(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, **options
     )
+
+
+def peak_memory(*command):
+    """In bytes, on Linux. A small process starts it, since a child begins with its parent's peak."""
+    starter = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", starter, *map(str, command)]))

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, BertTokenizer, GemmaTokenizer, PreTraine
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
 
+from ggufsmith.tokenizer.huggingface import read_tokenizer
 from support.texts import HARD, PROSE
 
 VOCABULARY = 1024
@@ -229,3 +230,10 @@ def save_tokenizer(folder, kind):
         _OTHERS[kind](folder)
     else:
         save_byte_level(folder, _SAME_AS.get(kind, kind))
+
+
+def converted(folder, config=None, split_rule=None):
+    """Our vocabulary for those files, and what it keeps of the original."""
+    settings = folder / "generation_config.json"
+    generation = json.loads(settings.read_text()) if settings.exists() else {}
+    return read_tokenizer(folder, config or {}, generation, 0, split_rule)

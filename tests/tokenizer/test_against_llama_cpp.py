@@ -7,12 +7,11 @@ from itertools import pairwise
 import pytest
 from gguf import TokenType
 from support.texts import HARD, PROSE, noise
-from support.tokenizers import KINDS, save_tokenizer
+from support.tokenizers import KINDS, converted, save_tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import ggufsmith
 from ggufsmith.formats.gguf_writer import GgufLayout
-from ggufsmith.tokenizer.huggingface import read_vocabulary
 from ggufsmith.tokenizer.special import ALWAYS_CONTROL, ALWAYS_USER_DEFINED
 from ggufsmith.tokenizer.split_rules import RULES
 from ggufsmith.tokenizer.vocabulary import Vocabulary
@@ -54,7 +53,7 @@ def test_every_split_rule_and_its_defaults_match_llama_cpp(assert_same_ids, rule
 @pytest.mark.parametrize("kind", ["llama-bpe", *KINDS[KINDS.index("tokenizer.model") :]])
 def test_every_tokenizer_model_matches_llama_cpp(assert_same_ids, tmp_path, kind):
     save_tokenizer(tmp_path, kind)
-    vocabulary = read_vocabulary(tmp_path, {"model_type": kind}, 0)
+    vocabulary = converted(tmp_path, {"model_type": kind})[0]
     pairs = zip(vocabulary.tokens, vocabulary.types, strict=True)
     special = [token for token, type in pairs if type in (TokenType.CONTROL, TokenType.USER_DEFINED)]
     text = "".join([" ", *HARD, "\n" * 20, PROSE[:3000], noise(6000, special[:12]), "."])

@@ -20,6 +20,7 @@ from support.tokenizers import (
     RULES,
     TEKKEN,
     VOCABULARY,
+    converted,
     save_sentencepiece,
     save_tokenizer,
     tiktoken_ranks,
@@ -30,13 +31,17 @@ from ggufsmith import InputError, UnsupportedError, tokenize_file
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.tokenizer.chat import encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
-from ggufsmith.tokenizer.huggingface import read_vocabulary
 
 CHAT = [{"role": "user", "content": "Call <tool> now"}]
 
 
 def ours(folder, config=None, **options):
-    return Tokenizer(read_vocabulary(folder, config or {}, 0, **options).to_metadata())
+    return Tokenizer(converted(folder, config, **options)[0].to_metadata())
+
+
+def differences(folder, config=None, **options):
+    """Whether each is tolerated, by its text."""
+    return {each.text: each.tolerated for each in converted(folder, config, **options)[1].differences}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("tiktoken", "unigram")])
@@ -106,7 +111,7 @@ def test_stop_tokens_and_named_templates_carry_over(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
     (tmp_path / "additional_chat_templates").mkdir()
     shutil.copy(tmp_path / "chat_template.jinja", tmp_path / "additional_chat_templates/tool_use.jinja")
-    metadata = read_vocabulary(tmp_path, {}, 0).to_metadata()
+    metadata = converted(tmp_path)[0].to_metadata()
     assert metadata["tokenizer.ggml.eot_token_id"].data == 2
     assert metadata["tokenizer.chat_templates"].data == ["tool_use"]
     assert metadata["tokenizer.chat_template.tool_use"] == metadata["tokenizer.chat_template"]
@@ -311,7 +316,7 @@ def test_gemma4s_markers_are_visible_to_a_chat_parser(tmp_path):
 )
 def test_the_name_says_phi3_just_when_special_tokens_swallow_whitespace(tmp_path, kind, given, written):
     save_tokenizer(tmp_path, kind)
-    metadata = read_vocabulary(tmp_path, {}, 0).to_metadata(given)
+    metadata = converted(tmp_path)[0].to_metadata(given)
     assert metadata["general.name"].data == written
     spaced, tight = (Tokenizer(metadata).encode(f"<|end|>{gap}a", parse_control=True) for gap in ("\n ", ""))
     assert (spaced == tight) == (kind == "phi3")

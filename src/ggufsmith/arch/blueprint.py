@@ -12,7 +12,7 @@ from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Step, Sum
 from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import OPAQUE, BlockType
 from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER, SplitSource
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
@@ -99,6 +99,10 @@ class Blueprint:
             if (tensor := source.tensors.get(name)) is None:
                 if needed:
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
+            elif tensor.type in OPAQUE:
+                raise InputError(
+                    f"{name} in {source.label} is a table of {tensor.type}, and not of weights", hint
+                )
             elif _trimmed(tensor.shape) != _trimmed(shape):
                 place = shards.get(name, source.label)
                 raise InputError(

@@ -1,6 +1,6 @@
 """A model family: one description that the converter and the runtime share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,13 +11,13 @@ from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
 from ggufsmith.arch.settings import Settings
 from ggufsmith.arch.transforms import Rule
-from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
-_MERGED = "defaults", "spellings", "fixed", "assumed", "tensors"
+_MERGED = "defaults", "spellings", "fixed", "tensors"
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,6 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for absent keys
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's keys
     fixed: Mapping[str, Any] = field(default_factory=dict)  # any other value is refused
-    assumed: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # any other is ignored by llama.cpp, and warned of
     derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # values that follow from others
     more_keys: Callable[[Config], Keys] = lambda config: {}  # that llama.cpp needs, and no part reads
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
@@ -64,15 +61,7 @@ class Family:
         config = Config(raw.label, {**self.defaults, **raw.values, **spelled}, own)
         for key, value in self.fixed.items():
             config.one_of(key, value)
-        config = config.plus(self.derive(config))
-        for key, value in self.assumed.items():
-            if config.has(key) and config.values[key] != value:
-                log.warning(f"{config.stated(key)}, but llama.cpp takes it for {value!r}, and so differs")
-        if not self.in_llama_cpp:
-            log.warning(
-                f"llama.cpp does not load the architecture {self.name}; only ggufsmith runs this file"
-            )
-        return config
+        return config.plus(self.derive(config))
 
     def keys(self, config: Config) -> Keys:
         return {
@@ -80,11 +69,22 @@ class Family:
             **self.more_keys(config),
         }
 
+    def differences(self, config: Config) -> Iterator[Difference]:
+        if not self.in_llama_cpp:
+            yield Difference(
+                "model_type", f"llama.cpp does not load {self.name}; only ggufsmith runs this file."
+            )
+        yield from Sum(self.wiring(self.mixer, self.ffn)).differences(config)
+
     def blueprint(
-        self, metadata: Metadata, vocabulary: int, present: Callable[[str, str], bool]
+        self,
+        metadata: Metadata,
+        vocabulary: int,
+        present: Callable[[str, str], bool],
+        exact: Mapping[str, Any],
     ) -> Blueprint:
         s, steps = (
-            Settings(metadata, vocabulary, present, self.stream.norm_bias),
+            Settings(metadata, vocabulary, present, self.stream.norm_bias, exact),
             self.wiring(self.mixer, self.ffn),
         )
         stream, blocks = self.stream.sized(s), []
@@ -97,6 +97,8 @@ class Family:
         metadata = source.metadata
         tokens = len(metadata.read("tokenizer.ggml.tokens", list, []))
         vocabulary = tokens or metadata.read(f"{metadata.architecture}.vocab_size", int)
-        blueprint = self.blueprint(metadata, vocabulary, lambda name, flag: name in source.tensors)
+        blueprint = self.blueprint(
+            metadata, vocabulary, lambda name, flag: name in source.tensors, source.exact
+        )
         blueprint.check(source)
         return blueprint

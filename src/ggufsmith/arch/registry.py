@@ -39,6 +39,11 @@ def _stem(name: str) -> str:
     return re.sub("(For[A-Z].*|LMHeadModel|Model)$", "", name).lower()
 
 
+def is_known_class(name: str) -> bool:
+    """Trainers put words of their own before it."""
+    return _stem(name).endswith(tuple(_stem(family.hf_class) for family in FAMILIES))
+
+
 def family_of_config(config: Config) -> Family:
     """Chosen by model_type, as transformers does, and by class where a config has none."""
     model_type, classes = config.values.get("model_type"), config.values.get("architectures")

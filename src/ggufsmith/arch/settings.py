@@ -1,12 +1,14 @@
 """Typed reads of a model's GGUF metadata, as llama.cpp makes them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ggufsmith.arch.config import MOST_LAYERS
 from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.formats.keys import BY_LAYER
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.roles import Role
 
@@ -22,12 +24,14 @@ def invalid(what: str) -> InputError:
 @dataclass(frozen=True)
 class Settings:
     """Keys are without the architecture's prefix, and an array gives its entry for `layer`. `present` says
-    whether a tensor is there, given its name and its config flag."""
+    whether a tensor is there, given its name and its config flag. `exact` holds a checkpoint's settings that
+    no GGUF can state, where it runs as a reference."""
 
     metadata: Metadata
     vocabulary: int
     present: Callable[[str, str], bool]
     norm_bias: Wanted
+    exact: Mapping[str, Any]
     layer: int = 0
 
     def at(self, layer: int) -> "Settings":
@@ -46,6 +50,8 @@ class Settings:
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         name = self.name(key)
         if name in self.metadata and isinstance(values := self.metadata[name].data, list):
+            if BY_LAYER.search(name) and len(values) != self.blocks:
+                raise invalid(f"{name} has {len(values)} entries, for {self.blocks} layers")
             if len(values) <= self.layer or not isinstance(value := values[self.layer], int):
                 raise invalid(f"{name} has no whole number for layer {self.layer}")
         else:
@@ -64,6 +70,11 @@ class Settings:
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self.metadata.read(self.name(key), bool, default)
+
+    def refuse(self, key: str, unless: object) -> None:
+        """For a key that llama.cpp obeys here, and ggufsmith does not."""
+        if self.states(key) and self.metadata[self.name(key)].data != unless:
+            raise self.unsupported(key)
 
     def unsupported(self, key: str) -> UnsupportedError:
         name = self.name(key)

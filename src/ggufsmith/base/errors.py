@@ -1,7 +1,9 @@
 """The errors that the library raises. Each says what is wrong, where, and what to do next."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class GgufsmithError(Exception):
@@ -56,3 +58,14 @@ def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < least:
             raise OptionError(f"{name} is {value}, but must be at least {least}", f"Raise --{name}.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's complaints about a file into an OutputError."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"cannot write {path}: {error.strerror}", "Fix that, or choose another place."
+        ) from error

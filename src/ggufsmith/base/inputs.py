@@ -1,13 +1,15 @@
 """Reading input files."""
 
 import codecs
+import io
 import json
 import os
 import re
 import tomllib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,6 +68,12 @@ class InputFile:
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
 
+    def stamp(self) -> list[int]:
+        """It changes whenever the content does."""
+        now = os.fstat(self._descriptor)
+        self.read(0, 0)
+        return [now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino]
+
     def read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
         done, count = 0, 1
@@ -91,17 +99,33 @@ def refuse_stand_in(path: Path) -> None:
         raise InputError(f"{path} is an HTML page", "Download the file itself, not the page about it.")
 
 
+def decoded(pieces: Iterable[bytes], path: Path) -> Iterator[str]:
+    """A text file's content, with plain line ends. A byte-order mark selects the encoding, else it is
+    UTF-8."""
+    decoder, line_ends = (
+        webencodings.IncrementalDecoder("utf-8", "strict"),
+        io.IncrementalNewlineDecoder(None, True),
+    )
+    end = 0
+    for data in chain(filter(None, pieces), [b""]):
+        end += len(data)
+        with reading(path):
+            try:
+                text = line_ends.decode(decoder.decode(data, not data), not data)
+            except UnicodeDecodeError as error:
+                error.start += end - len(error.object)
+                raise
+        if "\0" in text:
+            raise InputError(
+                f"{path} is not text: zero byte at offset {end - len(data) + data.find(0)}",
+                "If it is UTF-16 without a byte-order mark, save it as UTF-8.",
+            )
+        yield text
+
+
 def read_text(path: Path) -> str:
-    """A text file with plain line ends. A byte-order mark selects the encoding, else it is UTF-8."""
     with reading(path):
-        data = path.read_bytes()
-        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
-    if "\0" in text:
-        raise InputError(
-            f"{path} is not text: zero byte at offset {data.index(0)}",
-            "If it is UTF-16 without a byte-order mark, save it as UTF-8.",
-        )
-    return plain_lines(text)
+        return "".join(decoded([path.read_bytes()], path))
 
 
 def plain_lines(text: str) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ggufsmith.base.outputs import writing
+from ggufsmith.base.errors import writing
 from ggufsmith.base.progress import log
 
 
-def _acquire(path: Path, mode: int, subject: str) -> int:
+def acquire(path: Path, *, shared: bool = False, wait: bool = True) -> int:
+    """A descriptor that holds the lock file at `path`. Its holder may remove the file."""
+    mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     while True:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -18,20 +20,20 @@ def _acquire(path: Path, mode: int, subject: str) -> int:
             if Path(error.filename).is_symlink():
                 raise
         with suppress(FileNotFoundError), path.open("a+b") as file:
-            try:
-                fcntl.flock(file, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info(f"waiting for another run, which is using {subject}")
-                fcntl.flock(file, mode)
+            fcntl.flock(file, mode)
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or its last holder removed it
                 return os.dup(file.fileno())
 
 
 @contextmanager
 def locked(path: Path, subject: object, *, shared: bool = False) -> Iterator[None]:
-    """Waits for the lock file at `path`, which guards `subject`. Its holder may remove it."""
+    """Waits for the lock file at `path`, which guards `subject`."""
     with writing(path):
-        descriptor = _acquire(path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, str(subject))
+        try:
+            descriptor = acquire(path, shared=shared, wait=False)
+        except BlockingIOError:
+            log.info(f"waiting for another run, which is using {subject}")
+            descriptor = acquire(path, shared=shared)
     try:
         yield
     finally:

@@ -4,8 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from ggufsmith.base.errors import require_at_least
-from ggufsmith.base.outputs import writing
+from ggufsmith.base.errors import require_at_least, writing
 from ggufsmith.base.sizes import parse_size
 
 
@@ -27,7 +26,8 @@ def cache_folder(name: str) -> Path:
     system = (
         "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     )
-    folder = Path(os.environ.get("GGUFSMITH_CACHE") or Path(system, "ggufsmith"), name).expanduser()
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    root = Path(os.environ.get("GGUFSMITH_CACHE") or Path(system, "ggufsmith")).expanduser()
+    with writing(root / name):
+        root.mkdir(0o700, parents=True, exist_ok=True)  # it will hold parts of private models
+        (root / name).mkdir(exist_ok=True)
+    return root / name

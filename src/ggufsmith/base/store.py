@@ -3,16 +3,18 @@
 import fcntl
 import hashlib
 import json
+import math
 import os
+import re
 import shutil
-import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.base.errors import InputError, OptionError, OutputError
+from ggufsmith.base.errors import InputError, OptionError, OutputError, writing
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import cache_folder
@@ -22,9 +24,12 @@ from ggufsmith.base.sizes import parse_size
 
 KINDS = "text", "imatrix", "hessians", "costs", "reference", "resume"
 
-_METHOD = 1  # raise it with any change to what is computed, so that older results are not used
+_METHOD = 2  # raise it with any change to what is computed, so that older results are not used
 _DEFAULT_LIMIT = "50GB"
-_ENTRY = "[0-9a-f]" * 32 + "*"
+_ENTRY = "[0-9a-f]" * 32
+# Whatever else lies in an entry is someone else's.
+_OWN_FILE = re.compile(r"\.?(text|costs|imatrix|states|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)")
+_RESUME_SECONDS = 7 * 86400  # for which a stopped run is kept, whatever the limit
 _LABEL = ".label"  # is also the entry's lock, and has the time of its last use
 
 
@@ -53,23 +58,36 @@ def size_limit() -> int:
 
 
 @contextmanager
+def if_cacheable() -> Iterator[None]:
+    """A result that cannot be written to the cache is only computed again."""
+    try:
+        yield
+    except OutputError as error:
+        log.warning(f"{error}, so the run goes on without the cache; GGUFSMITH_CACHE names another place")
+
+
+@contextmanager
 def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Iterator[Path]:
-    """An entry's folder, which no pruning removes meanwhile. Unless `shared`, no other run has it."""
-    limit = size_limit()
+    """An entry's folder, which no pruning removes meanwhile. Unless `shared`, no other run has it. Without a
+    cache to write to, it is a folder that cannot exist."""
+    limit, folder = size_limit(), Path(os.devnull, kind)
     with ExitStack() as stack:
-        try:
-            folder = cache_folder(kind) / key
-            stack.enter_context(locked(folder / _LABEL, f"the cached {kind} of {model}", shared=shared))
-        except OutputError as error:
-            log.warning(f"{error}, so no {kind} is cached; GGUFSMITH_CACHE names another place")
-            yield Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            return
-        (folder / _LABEL).write_bytes(os.fsencode(model))
+        with if_cacheable():
+            label = cache_folder(kind) / key / _LABEL
+            stack.enter_context(locked(label, f"the cached {kind} of {model}", shared=shared))
+            folder = label.parent
+            with writing(label):
+                label.write_bytes(os.fsencode(model))
         yield folder
-        is_empty = [*folder.iterdir()] == [folder / _LABEL]  # once it is unlocked, it may be gone
+        is_empty = not own_files(folder)  # once it is unlocked, it may be gone
     if is_empty:
         _remove(folder)
-    prune(limit)
+    prune(limit, sparing_stopped_runs=True)
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Of an entry, but for its label."""
+    return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
 
 
 @dataclass(frozen=True)
@@ -84,38 +102,35 @@ class CacheEntry:
 
 
 def entries() -> list[CacheEntry]:
-    """The least recently used first. An earlier layout left single files, which are only ever pruned."""
+    """The least recently used first."""
     found = []
     for kind in KINDS:
-        for path in cache_folder(kind).glob(_ENTRY):
-            with suppress(FileNotFoundError):  # another run is changing it
-                files = [*path.iterdir()] if path.is_dir() else [path]
-                label = path / _LABEL if path / _LABEL in files else path
-                model = os.fsdecode(label.read_bytes()) if label != path else ""
-                size = sum(file.stat().st_size for file in files)
-                found.append(CacheEntry(kind, model, size, label.stat().st_mtime, path))
+        with suppress(OutputError):
+            for label in cache_folder(kind).glob(f"{_ENTRY}/{_LABEL}"):
+                with suppress(OSError):  # another run is changing it
+                    size = sum(file.stat().st_size for file in (label, *own_files(label.parent)))
+                    model = os.fsdecode(label.read_bytes())
+                    found.append(CacheEntry(kind, model, size, label.stat().st_mtime, label.parent))
     return sorted(found, key=lambda entry: entry.used)
 
 
-def _remove(path: Path) -> bool:
+def _remove(folder: Path) -> bool:
     """Unless a run is using it."""
-    if path.is_file():
-        path.unlink(missing_ok=True)
-        return True
-    with suppress(OSError), (path / _LABEL).open("a+b") as lock:
+    with suppress(OSError), (folder / _LABEL).open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(lock.fileno()), (path / _LABEL).stat()):
-            for file in sorted(path.iterdir(), key=lambda file: file.name == _LABEL):
+        if os.path.samestat(os.fstat(lock.fileno()), (folder / _LABEL).stat()):
+            for file in (*own_files(folder), folder / _LABEL):
                 file.unlink()
-            with suppress(OSError):  # a run that wants it has begun it anew
-                path.rmdir()
+            with suppress(OSError):  # a run that wants it has begun it anew, or it holds someone's file
+                folder.rmdir()
             return True
     return False
 
 
-def prune(limit: int) -> list[CacheEntry]:
+def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]:
     """Gives the entries that it removed."""
-    found, removed = entries(), []
+    since = time.time() - _RESUME_SECONDS if sparing_stopped_runs else math.inf
+    found, removed = [entry for entry in entries() if entry.kind != "resume" or entry.used < since], []
     excess = sum(entry.size for entry in found) - limit
     for entry in found:
         if (excess > 0 or not limit) and _remove(entry.path):
@@ -124,6 +139,11 @@ def prune(limit: int) -> list[CacheEntry]:
     return removed
 
 
+def free_bytes(folder: Path) -> int:
+    """On an entry's disk."""
+    return shutil.disk_usage(folder).free if folder.is_dir() else 0
+
+
 def has_room(folder: Path, size: int) -> bool:
     """Whether an entry of that size would stay, and leave half of the disk's free space."""
-    return size <= 0.9 * size_limit() and size <= shutil.disk_usage(folder).free / 2
+    return size <= 0.9 * size_limit() and size <= free_bytes(folder) / 2

@@ -8,15 +8,17 @@ from typing import Any
 from urllib.parse import quote
 
 from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Kind, Options
+from ggufsmith.data.files import container_suffix
 from ggufsmith.measure.score import Score, Similarity, figure_cells
+from ggufsmith.pipeline.options import one_or_many
 
 PLOT = "quality.png"
 
 Report = Mapping[str, Any]
 
 _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
-_FLAGS = {"metadata": "set", "tensor_types": "tensor-type"}
-_ON_BY_DEFAULT = "mtp", "validate"
+_FLAGS = {"metadata": "set", "tensor_types": "tensor-type", "accept_differences": "accept-difference"}
+_DEFAULTS = {"mtp": True, "validate": True, "parse_special": None}
 
 
 def _one_line(text: str) -> str:
@@ -28,17 +30,37 @@ def _plain(text: str) -> str:
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(text))
 
 
-def command(arguments: Options, source: str, filename: str) -> str:
-    """The `quantize` command for a file. It names inputs without their folders."""
-    words = ["ggufsmith", "quantize", source, "-o", filename]
+def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str]:
+    """For each local input, a name that says only what it is for."""
+    names = {
+        "recipe": filename.removesuffix(".gguf") + ".recipe.toml",
+        "imatrix": imatrix,
+        "base": "base-model",
+        "chat_template": "chat_template.jinja",
+    }
+    found = {arguments[key]: name for key, name in names.items() if key in arguments}
+    for key, stem in (("calibration", "calibration"), ("text", "held-out"), ("lora", "adapter")):
+        for number, path in enumerate(one_or_many(arguments.get(key, ())), 1):
+            scale = re.search(r"(:[-+.\de]+)?$", str(path))
+            end = f".gguf{scale[0]}" if key == "lora" and scale else container_suffix(Path(path))
+            found.setdefault(path, f"{stem}-{number}{end}" if number > 1 else stem + end)
+    return {path: name for path, name in found.items() if Path(path).is_absolute()}
+
+
+def command(arguments: Options, source: str, filename: str, imatrix: str) -> str:
+    """The `quantize` command for a file. `imatrix` is the name of the one that is published."""
+    words, stand_ins = (
+        ["ggufsmith", "quantize", source, "-o", filename],
+        _stand_ins(arguments, filename, imatrix),
+    )
     for key, kind in (TARGETS | FILE | MODEL).items():
         flag, value = _FLAGS.get(key, key.replace("_", "-")), arguments.get(key)
         if kind == Kind.FLAG:
-            words += [f"--{flag}" if value else f"--no-{flag}"] * (value == (key not in _ON_BY_DEFAULT))
+            if value is not None and value != _DEFAULTS.get(key, False):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
             continue
         for item in map(str, value if isinstance(value, list) else [] if value is None else [value]):
-            is_path = kind in (Kind.PATH, Kind.PATHS, Kind.MODEL) and Path(item).is_absolute()
-            words += [f"--{flag}", Path(item).name if is_path else item]
+            words += [f"--{flag}", stand_ins.get(item, item)]
     return shlex.join(words)
 
 
@@ -72,7 +94,8 @@ def _paragraphs(report: Report) -> Iterator[str]:
     yield _front_matter(report)
     yield f"# {_plain(report['model'])} GGUF"
     origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
-    yield f"Quantized files of {_plain(report['name'])} for llama.cpp, made with ggufsmith from {origin}."
+    runtime = " for llama.cpp" if report["in_llama_cpp"] else ""
+    yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
     yield _table(files)
     if score := files[0].get("validation"):
         yield (
@@ -83,6 +106,9 @@ def _paragraphs(report: Report) -> Iterator[str]:
         yield f"![KL divergence against size]({PLOT})"
     if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):
         yield f"Calibrated on {_plain('; '.join(texts))}."
+    if differences := report["differences"]:
+        yield "Apart from rounding, these files differ from the original:"
+        yield "\n".join(f"- {_plain(text)}" for text in differences)
     if names := report["license_files"]:
         yield f"The source's terms apply: {', '.join(f'[{_plain(name)}]({quote(name)})' for name in names)}."
     yield "## Reproducing"

@@ -1,20 +1,20 @@
 """Which of one model's files are made already, and which are to be. It reads weights only to hash them."""
 
+import glob
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import GgufsmithError, OutputError
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import without_notes
 from ggufsmith.base.store import key_of
+from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.settings import JUDGING, Options, without
 from ggufsmith.batch.steps import Failure
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.keys import source_key
 from ggufsmith.pipeline.opening import locate
 from ggufsmith.pipeline.order import Order, make_order
@@ -44,11 +44,6 @@ class Item:
         return self.reused
 
 
-def _contents(*paths: Path) -> list[object]:
-    """A file records the names of its texts, and a text is read by its suffix."""
-    return [[(file.name, file_digest(file)) for file in text_files(path)] for path in paths]
-
-
 class Inventory:
     """`machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
     measuring the model, and `orders` are for the items that have to be written."""
@@ -65,6 +60,7 @@ class Inventory:
         self.request = Request(**self.shared)
         self.source = open_source(self.request)
         self._refuse_mixing()
+        self._path_key = cache(path_key)
         self.validation_key = self._key_for("validation") if self.request.validate else ""
         self.orders: dict[Item, Order] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
@@ -85,17 +81,32 @@ class Inventory:
         return source_key(self.source)
 
     @cached_property
-    def _described_key(self) -> str:
-        return key_of(source_key(self.source, described=True), self.request.allow_requantize)
+    def _model_key(self) -> str:
+        return model_key(self.source)
+
+    def inputs(self, arguments: Options) -> dict[str, str]:
+        """The keys of what a step with those arguments reads."""
+        paths = input_paths(Request(**arguments))
+        return {MODEL: self._model_key} | {str(path): self._path_key(path) for path in paths}
 
     @cached_property
     def _calibration_key(self) -> str:
         return "none" if self.request.without_data else self._key_for("calibration")
 
     def _key_for(self, purpose: str) -> str:
+        """Validation skips what calibration saw, and a text for both is divided between them."""
         request = self.request
-        texts = _contents(*request.paths(purpose)) or request.seed
-        return key_of(self._source_key, texts, request.count(purpose), request.resources.activations)
+        texts = [*map(self._path_key, request.paths(purpose))]
+        settings = (
+            request.texts.count(purpose),
+            request.seed,
+            request.parse_special,
+            request.resources.activations,
+        )
+        if purpose == "calibration":
+            return key_of(self._source_key, texts, settings, request.texts.overlap)
+        seen = self._calibration_key if texts and request.paths("calibration") else None
+        return key_of(self._model_key, texts, settings, seen)
 
     def _variant(self, variant: Variant, arguments: Options) -> Item:
         """A given imatrix serves the effort `fast`, and the calibration text all else."""
@@ -118,9 +129,15 @@ class Inventory:
         request.check()
         options = {key: value for key, value in item.arguments.items() if key in variant.options}
         options |= {
-            key: _contents(Path(item.arguments[key])) for key in {"recipe", "imatrix"} & {*item.arguments}
+            key: self._path_key(Path(item.arguments[key]))
+            for key in {"recipe", "imatrix"} & {*item.arguments}
         }
-        plain = key_of(self._described_key, without(options, "effort", *JUDGING), request.without_data)
+        plain = key_of(
+            self._model_key,
+            without(options, "effort", *JUDGING),
+            request.without_data,
+            request.allow_requantize,
+        )
         calibrated = key_of(plain, self._calibration_key, request.chosen_effort)
         if item.recognise(plain, calibrated):
             return
@@ -132,7 +149,12 @@ class Inventory:
         if (path := self.folder / item.filename).exists():
             check_output(path, order.destination.inputs, force=True)
         if not self._force:
-            item.product.refuse_foreign([item.filename])
+            shards = (
+                self.folder.glob(f"{glob.escape(path.stem)}-?????-of-?????.gguf")
+                if order.destination.splitting
+                else ()
+            )
+            item.product.refuse_foreign([item.filename, *(shard.name for shard in shards)])
         self.orders[item] = order
 
     def _imatrix(self, options: Options) -> Item | None:
@@ -143,7 +165,7 @@ class Inventory:
         arguments = (without(options, "calibration") if given else options) | {"output": name}
         item = Item("imatrix", Product(self.folder, "imatrix"), arguments, filename=name)
         try:
-            key = key_of(self._source_key, _contents(given)) if given else self._calibration_key
+            key = key_of(self._source_key, self._path_key(given)) if given else self._calibration_key
             if not (item.recognise(key) or self._force):
                 item.product.refuse_foreign([name])
             item.key = key

@@ -22,7 +22,12 @@ _EXAMPLE = (
     "A job needs a [[models]] table with a source = \"…\". Write Windows paths with / or in 'single quotes'."
 )
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
-_ALIASES = {"set": "metadata", "tensor_type": "tensor_types", "type": "preset"}
+_ALIASES = {
+    "set": "metadata",
+    "tensor_type": "tensor_types",
+    "type": "preset",
+    "accept_difference": "accept_differences",
+}
 
 _INHERITED = MODEL | FILE | LISTS | {"variants": Kind.TABLES}
 _JOB = {"version": Kind.INTEGER, "output": Kind.TEXT, "models": Kind.TABLES} | _INHERITED

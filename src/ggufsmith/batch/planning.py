@@ -6,22 +6,21 @@ from pathlib import Path
 
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
-from ggufsmith.batch.settings import JUDGING, Options, without
+from ggufsmith.batch.settings import Options, without
 from ggufsmith.batch.steps import Step
-from ggufsmith.convert.hub import HubModel
+from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.keys import hub_commit
 from ggufsmith.measure.needs import Needs, hessian_bytes
 from ggufsmith.pipeline.opening import is_encoder
-from ggufsmith.pipeline.options import dataset_names
+from ggufsmith.pipeline.options import dataset_names, public_name
 from ggufsmith.pipeline.order import Order
 
 
 @dataclass(frozen=True, eq=False)
 class ModelPlan:
-    """`source` has only its files and its general metadata, since a job of many models cannot hold all their
-    vocabularies and open files. Without validation there is no `validation_text`."""
+    """`source` has only its files and its metadata but for the tokenizer, since a job of many models cannot
+    hold all their vocabularies and open files. Without validation there is no `validation_text`."""
 
     model: JobModel
     folder: Path
@@ -67,6 +66,7 @@ class _Planner:
                 folder=str(inventory.folder),
                 owner=item.product.owner if item else f"shared/{title}",
                 key=key or (item.key if item else ""),
+                inputs=inventory.inputs(arguments or inventory.shared),
                 after=[step for step in after if step],
                 memory=needs.memory,
                 gpu=runs_model and self._request.resources.device != "cpu",
@@ -86,19 +86,19 @@ class _Planner:
         """The step after which the model can run on a text for that purpose."""
         if self._request.paths(purpose) or is_encoder(self._source):
             return self._download()
-        needs = self._estimator.own_text(self._request.tokens(purpose))
+        needs = self._estimator.own_text(self._request.texts.tokens(purpose))
         return self._add(f"text for {purpose}", [self._download()], needs, key=purpose)
 
     def imatrix(self, item: Item) -> str:
         if "imatrix" in item.arguments:
             return self._add("imatrix", [], Needs(), arguments=item.arguments, item=item, runs_model=False)
-        needs = self._estimator.in_eight_bits(self._request.tokens("calibration"))
+        needs = self._estimator.in_eight_bits(self._request.texts.tokens("calibration"))
         return self._add("imatrix", [self._text("calibration")], needs, arguments=item.arguments, item=item)
 
     def write(self, item: Item, order: Order) -> str:
         estimator, tokens, imatrix = (
             self._estimator,
-            self._request.tokens("calibration"),
+            self._request.texts.tokens("calibration"),
             self._inventory.imatrix,
         )
         runs_model, measuring = "calibration" in order.purposes, estimator.hessians(tokens)
@@ -116,13 +116,13 @@ class _Planner:
         if order.calibrates and order.effort == "fast" and imatrix and not imatrix.failure:
             after.append(self.imatrix(imatrix))  # even a finished one, which the cache may have lost
         needs = order.writing_needs(estimator, measuring)
-        arguments = without(item.arguments, *JUDGING) | {"output": item.filename, "validate": False}
+        arguments = without(item.arguments, "max_kld") | {"output": item.filename, "validate": False}
         return self._add(
             f"write {item.label}", after, needs, arguments=arguments, item=item, runs_model=runs_model
         )
 
     def score(self, item: Item) -> str:
-        tokens, key = self._request.tokens("validation"), self._inventory.validation_key
+        tokens, key = self._request.texts.tokens("validation"), self._inventory.validation_key
         after = [
             item.last,
             self._add("reference", [self._text("validation")], self._estimator.reference(tokens)),
@@ -142,16 +142,18 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
             planner.write(item, inventory.orders[item])
         if request.validate and not (item.reused and item.product.verdict(inventory.validation_key)):
             planner.score(item)
-    general = {key: value for key, value in inventory.source.metadata.items() if key.startswith("general.")}
+    general = {
+        key: value for key, value in inventory.source.metadata.items() if not key.startswith("tokenizer.")
+    }
     return ModelPlan(
         model,
         folder,
         inventory.place,
-        WeightSource(inventory.source.label, Metadata(general), {}, inventory.source.files),
+        WeightSource(inventory.source.label, Metadata(general), {}, inventory.source.files, dict),
         inventory.items,
         imatrix,
         inventory.validation_key,
-        dataset_names(request.paths("validation"))[0] if request.validate else None,
+        public_name(dataset_names(request.paths("validation"))) if request.validate else None,
         [*planner.steps.values()],
         planner.needs,
     )

@@ -2,22 +2,37 @@
 
 A file is written in the model's work folder, and a receipt says from what. Only when it has been judged is it
 renamed into the folder to publish, or into the one for rejected files. So a run can be killed at any moment,
-and the next finds each file in one of the three.
+and the next finds each file in one of the three. Only what is as the job left it is replaced or removed.
 """
 
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.digests import file_digest, move
-from ggufsmith.base.errors import OutputError
-from ggufsmith.base.outputs import writing
+from ggufsmith.base.errors import OutputError, writing
+from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.progress import log
 from ggufsmith.base.store import key_of, read_record, write_record
 
 WORK = ".work"
+_KEY = "[0-9a-f]" * 32
+
+
+def _is_large(path: Path) -> bool:
+    return path.suffix in (".gguf", ".dat")
+
+
+def _put(path: Path, target: Path) -> Path:
+    """A small file is copied, so that the job still has it when someone changes the copy."""
+    if _is_large(path) and path != target:
+        move(path, target)
+    elif not (target.is_file() and file_digest(target) == file_digest(path)):
+        write_atomically(target, path.read_bytes())
+    return target
 
 
 @dataclass(frozen=True)
@@ -55,12 +70,18 @@ class Product:
         """The folder to write in. What a run with other inputs left is removed."""
         with writing(self.work):
             (self.work / key).mkdir(parents=True, exist_ok=True)
-            for other in self.work.iterdir():
-                if other.is_dir() and other.name != key:
+            self._record(*self._placed())  # while the older receipt is there to be read
+            for other in self.work.glob(_KEY):
+                if other.name != key:
                     shutil.rmtree(other)
-            for partial in self.work.rglob("*.partial"):
+            for partial in self.work.rglob(".*.partial"):
                 partial.unlink()
         return self.work / key
+
+    def abandon(self, key: str) -> None:
+        """Removes what was written under that key, unless it has a receipt."""
+        if self.receipt().get("key") != key and (self.work / key).is_dir():
+            shutil.rmtree(self.work / key)
 
     def finish(self, key: str, files: Iterable[Path], facts: Mapping[str, Any]) -> None:
         digests = {path.name: file_digest(path) for path in files}
@@ -74,32 +95,60 @@ class Product:
     def judge(self, key: str, figures: Mapping[str, Any]) -> None:
         write_record(self.work / "judged.json", key=key_of(key, self.receipt()["files"]), figures=figures)
 
-    def placed(self) -> list[str]:
-        """The names that are its own, in both folders."""
-        names: list[str] = read_record(self.work / "placed.json").get("names", [])
-        return names
+    def _placed(self) -> tuple[set[str], set[str]]:
+        """The names and the digests of what it has put in either folder. A record without digests is of the
+        files in the receipt."""
+        record = read_record(self.work / "placed.json")
+        return {*record.get("names", ())}, {*record.get("sha256", self.receipt().get("files", {}).values())}
+
+    def _record(self, names: set[str], digests: set[str]) -> None:
+        fields = {"names": sorted(names), "sha256": sorted(digests)}
+        if read_record(path := self.work / "placed.json") != {"version": 1, **fields}:
+            write_record(path, **fields)
+
+    def _claim_of(self, path: Path) -> str | None:
+        """Why a file is someone else's, if it is."""
+        names, digests = self._placed()
+        if not os.path.lexists(path):
+            return None
+        if path.name not in names or not path.is_file():
+            return f"{path} already exists, and no job made it"
+        return None if file_digest(path) in digests else f"{path} was changed after the job made it"
+
+    def own(self, folder: Path) -> list[Path]:
+        """What it has put there, and nobody has changed."""
+        paths = (folder / name for name in sorted(self._placed()[0]))
+        return [path for path in paths if path.exists() and not self._claim_of(path)]
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
-        own = self.placed()
+        """Only a large file cannot be done without."""
         for path in (folder / name for name in names for folder in (self.folder, self.rejected)):
-            if path.name not in own and path.exists():
-                raise OutputError(
-                    f"{path} already exists, and no job made it", "Move it, or pass --force to replace it."
-                )
+            if _is_large(path) and (claim := self._claim_of(path)):
+                raise OutputError(claim, "Move it, or pass --force to replace it.")
 
-    def place(self, files: list[Path], folder: Path) -> list[Path]:
-        """Moves its files there, in place of any that it had before."""
-        before, names = self.placed(), [path.name for path in files]
-        if not set(names) <= set(before):
-            write_record(self.work / "placed.json", names=before + [n for n in names if n not in before])
+    def place(self, files: list[Path], folder: Path, *, force: bool) -> list[Path]:
+        """Puts its files there, in place of those that it had before, and gives those that are there now. A
+        rejected file takes no good one's place."""
+        if not force:
+            self.refuse_foreign(path.name for path in files)
+        blocked = {path: self._claim_of(folder / path.name) for path in files if not force}
+        made, (names, digests) = self.receipt().get("files", {}), self._placed()
+        self._record(names | {path.name for path in files}, digests | {made[path.name] for path in files})
+        placed: list[Path] = []
         with writing(folder):
             folder.mkdir(exist_ok=True)
+            if sum(map(_is_large, files)) > 1 and files[0].parent != folder:
+                (folder / files[0].name).unlink(missing_ok=True)  # so that no mixture of shards loads
             for path in reversed(files):  # the first shard last
-                if path.parent != folder:
-                    move(path, folder / path.name)
-            for place, name in product((self.folder, self.rejected), {*before, *names}):
-                if place != folder or name not in names:
-                    (place / name).unlink(missing_ok=True)
-        if self.placed() != names:
-            write_record(self.work / "placed.json", names=names)
-        return [folder / name for name in names]
+                if claim := blocked.get(path):
+                    log.warning(f"{claim}; it is kept, and --force replaces it")
+                else:
+                    placed.insert(0, _put(path, folder / path.name))
+            stays = folder == self.rejected and any(map(_is_large, self.own(self.folder)))
+            for path in (*self.own(self.rejected), *(() if stays else self.own(self.folder))):
+                if path not in placed:
+                    path.unlink()
+        there = [*self.own(self.folder), *self.own(self.rejected)]
+        names = {n for n in self._placed()[0] if (self.folder / n).exists() or (self.rejected / n).exists()}
+        self._record(names, {*map(file_digest, there), *(made[path.name] for path in files)})
+        return placed

@@ -1,9 +1,10 @@
 """Completes a model's folder: the licence, the report, the plot, the card and the checksums."""
 
-import hashlib
+import glob
 import json
 import os
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import listing
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
-from ggufsmith.base.store import key_of, read_record, write_record
+from ggufsmith.base.store import key_of
 from ggufsmith.batch.card import PLOT, model_card
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
@@ -23,7 +24,8 @@ _CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
 
 
 class _Papers:
-    """The small files of a folder. Each is a product of its own."""
+    """The small files of a folder. Each is a product of its own. `names` are those that are as the job made
+    them."""
 
     def __init__(self, folder: Path, force: bool) -> None:
         self._folder, self._force = folder, force
@@ -32,39 +34,23 @@ class _Papers:
     def put(self, name: str, inputs: object, content: Callable[[], bytes]) -> None:
         product, key = Product(self._folder, f"papers/{name}"), key_of(inputs)
         if not (files := product.find(key)):
-            if not self._force:
-                product.refuse_foreign([name])
             write_atomically(path := product.begin(key) / name, content())
             product.finish(key, files := [path], {})
-        product.place(files, self._folder)
-        self.names.append(name)
-
-    def put_card(self, text: str) -> None:
-        """People add to a card by hand."""
-        product, path = Product(self._folder, f"papers/{_CARD}"), self._folder / _CARD
-        ours = read_record(product.work / "written.json").get("sha256", [])
-        if path.exists() and not self._force and file_digest(path) not in ours:
-            log.warning(f"{path} was written or changed by hand, and is kept; --force replaces it")
-            return
-        if (digest := hashlib.sha256(text.encode()).hexdigest()) not in ours:
-            product.work.mkdir(parents=True, exist_ok=True)
-            write_record(product.work / "written.json", sha256=[*ours, digest])
-        self.put(_CARD, text, text.encode)
+        self.names += [path.name for path in product.place(files, self._folder, force=self._force)]
 
     def withdraw(self, *names: str) -> None:
-        """Those that are as they were written."""
-        for product in (Product(self._folder, f"papers/{name}") for name in names):
-            if product.current():
-                product.place([], self._folder)
+        for name in names:
+            for path in Product(self._folder, f"papers/{name}").own(self._folder):
+                path.unlink()
 
 
-def publish(plan: ModelPlan, *, force: bool) -> bool:
-    """Whether the folder has a file to publish."""
+def publish(plan: ModelPlan, *, force: bool) -> list[str]:
+    """Gives the names of the files to upload, if the folder has a model to publish."""
     folder, papers = plan.folder, _Papers(plan.folder, force)
     if not (ready := [item for item in plan.items if item.files and item.files[0].parent == folder]):
-        if not any(item.failure for item in plan.items):  # they would describe files that are gone
-            papers.withdraw(_CARD, _REPORT, _SUMS, PLOT)
-        return False
+        if not any(item.failure or item.product.own(folder) for item in plan.items):
+            papers.withdraw(_CARD, _REPORT, _SUMS, PLOT)  # they describe files that are gone
+        return []
     licenses = license_files(plan)
     for name, path in licenses.items():
         papers.put(name, file_digest(path), path.read_bytes)
@@ -81,13 +67,16 @@ def publish(plan: ModelPlan, *, force: bool) -> bool:
         papers.put(PLOT, [*map(asdict, points)], partial(plot, plan.model.name, points, "png"))
     else:
         papers.withdraw(PLOT)
-    made = [*ready, *filter(None, [plan.imatrix])]
-    names = sorted([*papers.names, *(path.name for item in made for path in item.files)])
-    sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in names)
+    made = [path.name for item in (*ready, plan.imatrix) if item for path in item.files]
+    sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(papers.names + made))
     papers.put(_SUMS, sums, partial(os.fsencode, sums))
-    papers.put_card(model_card(report))
-    if others := sorted({path.name for path in folder.glob("*.gguf")} - {*names}):
-        log.warning(
-            f"{folder} also holds {listing(others)}, which the card leaves out, and an upload would not"
-        )
-    return True
+    papers.put(_CARD, card := model_card(report), card.encode)
+    names = sorted({*papers.names, *made, _CARD})  # people add to a card in order to publish it
+    if others := sorted({path.name for path in folder.glob("[!.]*")} - {*names}):
+        log.warning(f"{folder} also holds {listing(others)}, which the upload leaves out")
+    return names
+
+
+def upload_command(plan: ModelPlan, names: Sequence[str]) -> str:
+    listed = (word for name in names for word in ("--include", glob.escape(name)))
+    return shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed])

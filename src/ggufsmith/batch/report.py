@@ -1,19 +1,29 @@
-"""What report.json and the card say of a model's files. It holds no path of this machine, and no time."""
+"""What report.json and the card say of a model's files. It holds no name from this machine, and no time."""
 
-import os
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.arch.registry import FAMILIES
+from ggufsmith.base.progress import log
 from ggufsmith.batch.card import Report, command
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
-from ggufsmith.convert.hub import HubModel
-from ggufsmith.measure.keys import hub_commit
+from ggufsmith.convert.hub import HubModel, hub_commit
+from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.original import stated_differences
 from ggufsmith.pipeline.opening import is_encoder
 
 _TERMS = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"
+# Of those, the names that cannot be of a licence key, or of someone's notes.
+_DOCUMENT = re.compile(
+    r"(licen[cs]e|notice|copying|use_policy)"
+    r"([-_.](model|weights|code|data|agreement|apache|mit|bsd|cc|by|nc|sa|[al]?gpl|llama|gemma|qwen|v?\d\d?)\d?)*"
+    r"(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
+)
 _LICENSE_KEYS = {"license": "", "license_name": ".name", "license_link": ".link"}
 
 
@@ -33,26 +43,29 @@ def license_files(plan: ModelPlan) -> dict[str, Path]:
             folders.append(HubModel(*hub).download(_TERMS) if (hub := hub_commit(config)) else config.parent)
     found: dict[str, Path] = {}
     for path in (path for folder in folders for pattern in _TERMS for path in sorted(folder.glob(pattern))):
-        if path.is_file() and (hub_commit(path) or not path.is_symlink()):
+        if _DOCUMENT.fullmatch(path.name) and path.is_file() and (hub_commit(path) or not path.is_symlink()):
             found.setdefault(f"BASE-{path.name}" if path.name in found else path.name, path)
+        else:
+            log.warning(f"{path} is not taken for a licence, and is not published")
     return found
 
 
 def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
     receipt = item.product.receipt()
-    filename = item.files[-1].name.removesuffix(".recipe.toml") + ".gguf"
+    filename = SHARD_SUFFIX.sub(".gguf", item.files[0].name)
+    imatrix = plan.imatrix.filename if plan.imatrix else ""
     return {
         "name": item.label,
         **receipt["facts"],
-        "sha256": receipt["files"],
+        "sha256": {path.name: receipt["files"][path.name] for path in item.files},
         **item.product.verdict(plan.validation_key),
-        "command": command(item.arguments, source, filename),
+        "command": command(item.arguments, source, filename, imatrix),
     }
 
 
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
     place, find = plan.place, plan.source.metadata.find
-    source = place.id if isinstance(place, HubModel) else Path(os.path.normpath(place)).name
+    source = place.id if isinstance(place, HubModel) else plan.model.name + ".gguf" * place.is_file()
     files = [_entry(plan, item, source) for item in ready]
     return {
         "version": 1,
@@ -62,6 +75,8 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "source": source,
         "commit": place.revision if isinstance(place, HubModel) else None,
         "encoder": is_encoder(plan.source),
+        "in_llama_cpp": all(f.in_llama_cpp for f in FAMILIES if f.name == plan.source.metadata.architecture),
+        "differences": [*stated_differences(plan.source.metadata)],
         "license": {
             key: value for key, end in _LICENSE_KEYS.items() if (value := find(f"general.license{end}", str))
         },

@@ -1,15 +1,13 @@
 """The `batch` command."""
 
-import shlex
 import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from ggufsmith.base.errors import GgufsmithError, explain, require_at_least
+from ggufsmith.base.errors import GgufsmithError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.locks import locked
-from ggufsmith.base.outputs import writing
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.inventory import Item
@@ -17,7 +15,7 @@ from ggufsmith.batch.job import read_job
 from ggufsmith.batch.local import Local
 from ggufsmith.batch.planning import ModelPlan, plan_model
 from ggufsmith.batch.products import WORK
-from ggufsmith.batch.publishing import publish
+from ggufsmith.batch.publishing import publish, upload_command
 from ggufsmith.batch.results import Batch, misses_gate, model_results
 from ggufsmith.batch.steps import Executor, Failure, run_steps
 from ggufsmith.measure.needs import Needs
@@ -40,9 +38,9 @@ def _place(plan: ModelPlan, item: Item, force: bool) -> None:
             raise GgufsmithError(
                 f"{item.label} is not where its step left it", "Do the workers share this disk?"
             )
-        if not force:
-            product.refuse_foreign(path.name for path in files)
-        item.files = product.place(files, product.rejected if misses_gate(plan, item) else plan.folder)
+        item.files = product.place(
+            files, product.rejected if misses_gate(plan, item) else plan.folder, force=force
+        )
     item.failure = next(iter(failures), None)
 
 
@@ -92,7 +90,7 @@ def run_batch(
 ) -> Batch:
     """Makes whatever of a job file's outputs is missing or out of date, here or on the Dask cluster at the
     address `scheduler`, where a step waits up to `wait` seconds for a worker. A file that fails raises
-    nothing: see its `status`. `force` replaces files that no job made, and a card changed by hand."""
+    nothing: see its `status`. `force` replaces files that no job made, or that were changed since."""
     resources = Resources.of(threads, device, memory)
     require_at_least(0, wait=wait)
     given = {"threads": threads, "memory": memory and resources.memory, "device": resources.device}
@@ -119,8 +117,8 @@ def run_batch(
                 log.warning(f"the disk of {content.output} has only {format_size(free)} free")
         for plan in () if dry_run else _finished_models([*plans.values()], executor, force):
             with _failing(failures[plan.model.name]):
-                if publish(plan, force=force):
-                    uploads.append(shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), "."]))
+                if names := publish(plan, force=force):
+                    uploads.append(upload_command(plan, names))
         files = [
             file for m in content.models for file in model_results(m, plans.get(m.name), failures[m.name])
         ]

@@ -16,6 +16,7 @@ class Kind(Enum):
 
     FLAG = "true or false, without quotes"
     INTEGER = "a whole number, without quotes"
+    COUNT = 'a whole number without quotes, or "all"'
     NUMBER = "a number, without quotes"
     NUMBERS = "a list of numbers"
     TEXT = "a string in quotes"
@@ -30,11 +31,12 @@ class Kind(Enum):
 
 MODEL = {
     "calibration": Kind.PATHS,
-    "chunks": Kind.INTEGER,
+    "chunks": Kind.COUNT,
     "imatrix": Kind.PATH,
     "text": Kind.PATH,
     "validate": Kind.FLAG,
-    "validation_chunks": Kind.INTEGER,
+    "validation_chunks": Kind.COUNT,
+    "parse_special": Kind.FLAG,
     "activations": Kind.TEXT,
     "seed": Kind.INTEGER,
     "base": Kind.MODEL,
@@ -43,6 +45,7 @@ MODEL = {
     "allow_requantize": Kind.FLAG,
     "split_rule": Kind.TEXT,
     "pad_embeddings": Kind.FLAG,
+    "accept_differences": Kind.TEXTS,
     "mtp": Kind.FLAG,
     "name": Kind.TEXT,
     "metadata": Kind.TEXTS,
@@ -73,6 +76,7 @@ LISTS = {f"{key}s": many for key, kind in TARGETS.items() for many, one in _ITEM
 _TYPES: dict[Kind, list[type]] = {
     Kind.FLAG: [bool],
     Kind.INTEGER: [int],
+    Kind.COUNT: [int],
     Kind.NUMBER: [int, float],
     Kind.SIZE: [int, str],
 }
@@ -96,6 +100,8 @@ def read_setting(kind: Kind, value: Any, label: str, folder: Path) -> Any:
     if kind in _ITEMS:
         items = value if isinstance(value, list) else [value]
         return [read_setting(_ITEMS[kind], item, label, folder) for item in items]
+    if kind == Kind.COUNT and str(value).strip().lower() == "all":
+        return "all"
     if kind == Kind.TABLES and all(isinstance(table, dict) for table in _tables(value)):
         return _tables(value)
     if kind == Kind.TABLES or type(value) not in _TYPES.get(kind, [str]):

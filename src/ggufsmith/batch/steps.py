@@ -1,6 +1,6 @@
 """A job's steps, and the order in which they may run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Protocol
@@ -12,7 +12,8 @@ from ggufsmith.batch.settings import Options
 class Step:
     """An action of actions.py on a Request with those `arguments`, all in JSON's types. It runs `after` the
     steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
-    `memory` is in bytes, and `gpu` is whether a GPU would serve it."""
+    `inputs` has the keys that its model and its files had when it was planned. `memory` is in bytes, and
+    `gpu` is whether a GPU would serve it."""
 
     name: str
     action: str
@@ -20,6 +21,7 @@ class Step:
     folder: str
     owner: str
     key: str
+    inputs: Mapping[str, str]
     after: Sequence[str]
     memory: int
     gpu: bool

@@ -13,12 +13,14 @@ from ggufsmith.batch.run import run_batch
 from ggufsmith.cli.making import MissedGate
 from ggufsmith.cli.options import (
     activations,
+    command,
     common,
     context,
     flag,
     force,
     json_flag,
     machine,
+    parse_special,
     seed,
     show,
     together,
@@ -57,12 +59,12 @@ def _batch_text(batch: Batch) -> Iterator[str]:
         yield "\n".join(["To publish:", *map(printable, batch.uploads)])
 
 
-@click.command()
+@command
 @click.argument("job", metavar="JOB.toml")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares this storage.")
 @click.option("--wait", type=int, default=1800, metavar="SECONDS", help="For a worker that can take a step.")
 @flag("--dry-run", "List the files and what they need, and make nothing.")
-@flag("--force", "Replace files that no job made, and a card that was changed by hand.")
+@flag("--force", "Replace files that no job made, or that were changed since.")
 @together(machine, json_flag)
 def batch(as_json: bool, **options: Any) -> None:
     """Make all files of a job, in folders that are ready to publish."""
@@ -96,7 +98,7 @@ def _comparison_text(comparison: Comparison) -> str:
     return f"{_named_table(rows)}\n\n{table(notes)}"
 
 
-@click.command()
+@command
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @click.option("--reference", required=True, metavar="MODEL", help="The original. It runs once.")
 @click.option(
@@ -105,8 +107,8 @@ def _comparison_text(comparison: Comparison) -> str:
 @click.option(
     "-o", "--output", metavar="PLOT", help="A .png, .svg or .pdf. Default: <Model>-comparison.png here."
 )
-@click.option("--chunks", type=int, default=VALIDATION_CHUNKS, metavar="N", help="Of --context tokens.")
-@together(context, activations, seed, force, machine, common)
+@click.option("--chunks", default=str(VALIDATION_CHUNKS), metavar="N", help="Of --context tokens, or `all`.")
+@together(context, parse_special, activations, seed, force, machine, common)
 def compare(as_json: bool, **options: Any) -> None:
     """Measure files against one original, in a table and a plot."""
     show(compare_models(**options), as_json, _comparison_text)
@@ -132,7 +134,7 @@ def _cache_text(contents: CacheContents) -> Iterator[str]:
     )
 
 
-@click.command()
+@command
 @click.argument("action", type=click.Choice(ACTIONS, case_sensitive=False), default="list")
 @click.option("--max-size", metavar="SIZE", help="What prune keeps. Default: GGUFSMITH_CACHE_LIMIT, or 50GB.")
 @json_flag

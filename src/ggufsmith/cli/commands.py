@@ -8,6 +8,7 @@ from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import batching, files, inspecting, judging, making, printing
 from ggufsmith.cli.options import (
     SETTINGS,
+    Strict,
     choice,
     common,
     flag,
@@ -50,7 +51,7 @@ def commands() -> None:
     """
 
 
-@commands.command()
+@commands.command(cls=Strict)
 @model
 @click.option(
     "-f", "--file", "text", required=True, metavar="TEXT", help="A UTF-8 file, taken byte for byte."
@@ -62,7 +63,7 @@ def tokenize(as_json: bool, **options: Any) -> None:
     show({"ids": tokenize_file(**options)}, as_json, lambda result: " ".join(map(str, result["ids"])))
 
 
-@commands.command()
+@commands.command(cls=Strict)
 @flag("--bench", "Time the operations too.")
 @choice("--device", list(DEVICES), "auto checks every backend that is there.")
 @together(threads, json_flag)

@@ -9,6 +9,7 @@ import click
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
 from ggufsmith.cli.options import (
+    command,
     common,
     editing,
     flag,
@@ -52,7 +53,7 @@ def _verification_text(result: Verification) -> str:
     return f"{text}\n\n{printing.table(worsts)}" if by_type else text
 
 
-@click.command()
+@command
 @model
 @click.option("--reference", metavar="MODEL", help="Also compare it with the model that it was made from.")
 @together(threads, common)
@@ -68,7 +69,7 @@ def verify(as_json: bool, **options: Any) -> None:
         )
 
 
-@click.command()
+@command
 @together(model, output, split_max_size)
 @click.option("--split-max-tensors", type=int, metavar="N", help="Write shards of at most this many tensors.")
 @together(force, json_flag)
@@ -77,14 +78,14 @@ def split(as_json: bool, **options: Any) -> None:
     show(split_model(**options), as_json, printing.model_file_text)
 
 
-@click.command()
+@command
 @together(model, output, modelfile, force, json_flag)
 def merge(as_json: bool, **options: Any) -> None:
     """Join shards into one GGUF file, given any of them."""
     show(merge_model(**options), as_json, printing.model_file_text)
 
 
-@click.command()
+@command
 @model
 @click.option("-o", "--output", metavar="OUT", help="The file or folder for the changed copy.")
 @flag("--in-place", "Replace the file itself, once the changed copy is complete.")

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import click
-
 from ggufsmith.base.sizes import format_size
-from ggufsmith.cli.options import common, model, show, together
+from ggufsmith.cli.options import command, common, model, show, together
 from ggufsmith.cli.printing import Rows, table, tensor_cells, type_counts
 from ggufsmith.pipeline.inspect import ImatrixSummary, Inspection, inspect_model
 
@@ -87,7 +85,7 @@ def _inspection_text(found: Inspection) -> str:
     return "\n\n".join(filter(None, map(table, parts)))
 
 
-@click.command()
+@command
 @together(model, common)
 def inspect(as_json: bool, **options: Any) -> None:
     """Describe a model or an imatrix."""

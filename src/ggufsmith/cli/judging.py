@@ -1,5 +1,6 @@
 """The commands that run a model to see how good it is."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,42 +10,45 @@ from ggufsmith.cli import printing
 from ggufsmith.cli.options import (
     activations,
     cache_type,
+    command,
     common,
-    context,
     flag,
     force,
     model,
+    parse_special,
     running,
     seed,
     show,
     together,
 )
 from ggufsmith.cli.streaming import Stream
-from ggufsmith.measure.sentences import POOLINGS
+from ggufsmith.data.files import is_table
+from ggufsmith.data.sentences import POOLINGS
 from ggufsmith.pipeline.embed import embed_texts
 from ggufsmith.pipeline.generate import generate_text
 from ggufsmith.pipeline.passkey import measure_passkey
 from ggufsmith.pipeline.perplexity import measure_perplexity
 
 
-@click.command()
+@command
 @model
 @click.option("-f", "--file", "text", metavar="TEXT", help="The text to score. Of chats, the replies.")
-@click.option("--chunks", type=int, metavar="N", help="Default: the whole text.")
+@click.option("--chunks", metavar="N", help="From the start. Default: the whole text.")
+@click.option("--context", type=int, metavar="N", help="Tokens in a chunk. Default: 512, and chats whole.")
 @click.option("--reference", metavar="MODEL", help="Also measure KL divergence from this model.")
 @click.option("--kl-divergence-base", metavar="FILE", help="Write llama-perplexity's file of probabilities.")
 @flag("--kl-divergence", "Read that file instead, in place of a text and a reference.")
 @cache_type
-@together(context, force, activations, running, common)
+@together(parse_special, force, activations, running, common)
 def perplexity(as_json: bool, **options: Any) -> None:
     """Measure perplexity as llama.cpp does."""
     show(measure_perplexity(**options), as_json, printing.score_text)
 
 
-@click.command()
+@command
 @model
 @click.option("-p", "--prompt", "texts", multiple=True, metavar="TEXT", help="A text. May be repeated.")
-@click.option("-f", "--file", metavar="FILE", help="A text on each line, or a .jsonl.")
+@click.option("-f", "--file", metavar="FILE", help="A text on each line, or records.")
 @click.option(
     "--pooling",
     type=click.Choice(POOLINGS, case_sensitive=False),
@@ -86,10 +90,12 @@ caching = together(
 chat = flag("--chat", "Ask through the model's chat template.")
 
 
-@click.command()
+@command
 @model
 @click.option("-p", "--prompt", "prompts", multiple=True, metavar="TEXT", help="May be repeated.")
-@click.option("-f", "--file", "files", multiple=True, metavar="FILE", help="A file that is one prompt.")
+@click.option(
+    "-f", "--file", "files", multiple=True, metavar="FILE", help="A text that is one prompt, or chats."
+)
 @click.option("-n", "--tokens", type=int, default=128, help="The most to write for each prompt.")
 @chat
 @click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")
@@ -98,7 +104,9 @@ chat = flag("--chat", "Ask through the model's chat template.")
 @together(samplers, caching, activations, seed, running, common)
 def generate(as_json: bool, **options: Any) -> None:
     """Continue prompts, several at once."""
-    stream = {} if as_json else {"on_text": Stream(len(options["prompts"]) + len(options["files"]))}
+    given = len(options["prompts"]) + len(options["files"])
+    headed = given > 1 or any(is_table(Path(file)) for file in options["files"])
+    stream = {} if as_json else {"on_text": Stream(headed)}
     result = generate_text(**options, **stream)  # type: ignore[arg-type]
     if as_json:
         click.echo(printing.as_json(result))
@@ -108,7 +116,7 @@ def generate(as_json: bool, **options: Any) -> None:
         )
 
 
-@click.command()
+@command
 @model
 @click.option("--reference", metavar="MODEL", help="Ask this model too.")
 @click.option(

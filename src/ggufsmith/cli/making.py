@@ -9,12 +9,14 @@ from ggufsmith.cli import printing
 from ggufsmith.cli.options import (
     activations,
     choice,
+    command,
     common,
     context,
     converting,
     flag,
     force,
     model,
+    parse_special,
     running,
     seed,
     show,
@@ -33,7 +35,7 @@ class MissedGate(GgufsmithError):
     exit_code = 3
 
 
-@click.command()
+@command
 @model
 @click.option(
     "-t", "--type", "--preset", "preset", metavar="PRESET", help="As in llama-quantize. Default: Q4_K_M."
@@ -54,9 +56,9 @@ class MissedGate(GgufsmithError):
     "--calibration", multiple=True, metavar="FILE", help="A text, or `none`. Default: the model's own."
 )
 @click.option(
-    "--chunks", type=int, metavar="N", help="Of 512 tokens. Default: 32 to calibrate, 8 to validate."
+    "--chunks", metavar="N", help="Of 512 tokens, or `all`. Default: 32 to calibrate, 8 to validate."
 )
-@click.option("--validation-chunks", type=int, metavar="N", help="In place of --chunks, for validation.")
+@click.option("--validation-chunks", metavar="N", help="In place of --chunks, for validation.")
 @click.option(
     "--tensor-type", "tensor_types", multiple=True, metavar="REGEX=TYPE", help="The first match wins."
 )
@@ -70,7 +72,7 @@ class MissedGate(GgufsmithError):
 @click.option("--validate/--no-validate", default=True, help="Measure the file against the original.")
 @click.option("--max-kld", type=float, metavar="X", help="Exit with 3 if the KL divergence is higher.")
 @flag("--dry-run", "Print each tensor's type and the file's size, and write no model.")
-@together(converting, activations, seed, running, common)
+@together(parse_special, converting, activations, seed, running, common)
 def quantize(as_json: bool, **options: Any) -> None:
     """Calibrate, quantize and validate a model."""
     file = quantize_model(**options)
@@ -82,7 +84,7 @@ def quantize(as_json: bool, **options: Any) -> None:
         )
 
 
-@click.command()
+@command
 @model
 @choice("--type", ["auto", "f32", "f16", "bf16", "q8_0"], "auto keeps the checkpoint's own.")
 @flag("--adapter-only", "Write a LoRA adapter for llama.cpp's --lora, and do not merge it.")
@@ -92,13 +94,13 @@ def convert(as_json: bool, **options: Any) -> None:
     show(convert_model(**options), as_json, printing.model_file_text)
 
 
-@click.command()
+@command
 @click.argument("inputs", nargs=-1, required=True, metavar="MODEL...")
 @click.option("-o", "--output", required=True, metavar="OUT", help="A name in .dat selects the older form.")
 @click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the model's own text.")
-@click.option("--chunks", type=int, metavar="N", help="Default: the whole text, or 32 of the model's own.")
+@click.option("--chunks", metavar="N", help="Default: the whole text, or 32 of the model's own.")
 @flag("--process-output", "Cover the output head too.")
-@together(context, activations, force, seed, running, common)
+@together(context, parse_special, activations, force, seed, running, common)
 def imatrix(as_json: bool, **options: Any) -> None:
     """Measure a model's importance matrix, merge imatrix files, or both."""
     show(compute_imatrix(**options), as_json, printing.imatrix_text)

@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,22 @@ SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True, "max_co
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
+
+
+class Strict(click.Command):
+    """click would take the last of an option that is given twice, and drop the first in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for option, times in Counter(self.make_parser(ctx).parse_args([*args])[2]).items():
+            if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                advice = " For several files, list them in a `batch` job." if option.name == "preset" else ""
+                raise click.UsageError(
+                    f"{option.opts[0]} is given {times} times, and takes one value.{advice}", ctx
+                )
+        return super().parse_args(ctx, args)
+
+
+command = click.command(cls=Strict)
 
 
 def together(*options: Decorator) -> Decorator:
@@ -45,6 +62,11 @@ threads = click.option("--threads", type=int, metavar="N", help="Default: one fo
 force = flag("--force", "Replace an existing output.")
 seed = click.option("--seed", type=int, default=0, help="For the text that the model writes.")
 context = click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
+parse_special = click.option(
+    "--parse-special/--no-parse-special",
+    default=None,
+    help="Read control tokens in a text as such. Default: where it holds rendered chats.",
+)
 activations = choice("--activations", ["int8", "float"], "int8 rounds them as llama.cpp does on a CPU.")
 cache_type = choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
 machine = together(
@@ -74,6 +96,13 @@ converting = together(
     ),
     click.option("--base", metavar="MODEL", help="For an adapter. Default: the base that it names."),
     click.option("--split-rule", metavar="NAME", help="llama.cpp's word-split rule, if not recognised."),
+    click.option(
+        "--accept-difference",
+        "accept_differences",
+        multiple=True,
+        metavar="NAME",
+        help="Write the file, though it cannot express this setting.",
+    ),
     flag("--pad-embeddings", "Add rows for tokens that have none."),
     click.option("--mtp/--no-mtp", default=True, help="Keep the layers for multi-token prediction."),
     editing,

@@ -118,11 +118,14 @@ def model_file_text(file: ModelFile) -> str:
     if file.effort:
         rows.append(("effort", file.effort))
     if file.calibration:
-        rows.append(("calibration", file.calibration))
+        rows.append(
+            ("calibration", f"{file.coverage} of {file.calibration}" if file.coverage else file.calibration)
+        )
     if file.validation:
         rows += _score_rows(file.validation, file.validation_text)
     if file.similarity:
         rows += _similarity_rows(file.similarity, file.validation_text)
+    rows += [("difference", text) for text in file.differences]
     if file.written:
         return table(rows)
     plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]
@@ -135,6 +138,8 @@ def imatrix_text(file: ImatrixFile) -> str:
         ("entries", str(file.entries)),
         ("text", f"{file.chunks} chunks of {file.chunk_size} tokens from {', '.join(file.datasets)}"),
     ]
+    if file.coverage:
+        rows.append(("used", str(file.coverage)))
     if file.experts:
         rows.append(("expert coverage", f"{file.experts_seen} of {file.experts} matrices saw tokens"))
     return table(rows)

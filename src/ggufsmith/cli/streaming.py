@@ -10,8 +10,8 @@ from ggufsmith.cli.printing import printable
 class Stream:
     """The sequences in their order: each waits until those before it have ended."""
 
-    def __init__(self, sequences: int) -> None:
-        self._headed, self._current, self._begun = sequences > 1, 0, False
+    def __init__(self, headed: bool) -> None:
+        self._headed, self._current, self._begun = headed, 0, False
         self._waiting: dict[int, list[str | None]] = defaultdict(list)
 
     def __call__(self, index: int, text: str | None) -> None:

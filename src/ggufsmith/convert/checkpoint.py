@@ -1,6 +1,8 @@
 """Opens a Hugging Face checkpoint as a weight source. Nothing in it is ever run."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf import size_label
@@ -8,23 +10,26 @@ from gguf import size_label
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.registry import family_of_config, text_config
-from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
+from ggufsmith.base.store import key_of
 from ggufsmith.convert.card import CARD, card_metadata
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import Adapter
 from ggufsmith.convert.lora.export import adapter_tensors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD
 from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, resized
-from ggufsmith.convert.mapping import Mapper, pad_rows, text_weights
+from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, text_weights
 from ggufsmith.convert.packed.methods import packing_of, unpack
-from ggufsmith.convert.stored import widened
-from ggufsmith.convert.weight_files import hub_weights, read_weights
+from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
+from ggufsmith.convert.stored import Stored, widened
+from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import Original, require_accepted
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.tokenizer.files import READERS
-from ggufsmith.tokenizer.huggingface import TOKENIZER_FILES, read_vocabulary
+from ggufsmith.tokenizer.huggingface import TOKENIZER_FILES, read_tokenizer
 from ggufsmith.tokenizer.vocabulary import Vocabulary
 
 
@@ -34,6 +39,7 @@ class Repairs:
 
     split_rule: str | None = None
     pad_embeddings: bool = False
+    accepted: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -44,66 +50,63 @@ class Tuned:
     adapter: Adapter
 
 
-_POOLING = "1_Pooling/config.json"
-_SMALL_FILES = (*TOKENIZER_FILES, _POOLING, CARD)
-_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, CARD)
+_MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
 
-def _vocabulary(
-    folder: Path, tuned: Tuned | None, config: Config, rows: int, split_rule: str | None = None
-) -> Vocabulary:
-    """An adapter's own tokenizer comes before its base's. Trainers leave the stop tokens with the base."""
+def _tokenizer(
+    folder: Path, tuned: Tuned | None, config: Config, rows: int, split_rule: str | None, *, writes: bool
+) -> tuple[Vocabulary, Original]:
+    """An adapter's own tokenizer comes before its base's. Trainers leave the generation settings with the
+    base."""
     own = fetch(tuned.place, _SMALL_FILES) if tuned else folder
-    if own == folder or not any(path for pattern in READERS for path in own.glob(pattern)):
-        return read_vocabulary(folder, config.values, rows, split_rule)
-    path = folder / "generation_config.json"
-    stops = read_json(path).get("eos_token_id") if path.exists() else None
-    return read_vocabulary(
-        own, config.plus({"eos_token_id": stops} if stops else {}).values, rows, split_rule
-    )
+    settings = next((path for f in (own, folder) if (path := f / "generation_config.json").exists()), None)
+    own = own if any(path for pattern in READERS for path in own.glob(pattern)) else folder
+    generation = read_json(settings) if settings else {}
+    return read_tokenizer(own, config.values, generation, rows, split_rule, writes=writes)
+
+
+def _folders(model: Path | HubModel, tuned: Tuned | None) -> list[Path]:
+    """An adapter's comes first."""
+    return [fetch(place, _SMALL_FILES) for place in ([tuned.place, model] if tuned else [model])]
+
+
+def _writes(family: Family, purpose: Purpose) -> bool:
+    return not (family.stream.head == "none" or purpose.pooling or purpose.headless)
 
 
 def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) -> Vocabulary:
     """The tokenizer alone, whatever the model's family."""
-    folder = fetch(model, _SMALL_FILES)
-    path = folder / "config.json"
-    return _vocabulary(
-        folder, tuned, text_config(Config(str(path), read_json(path) if path.exists() else {})), 0
-    )
-
-
-def _pooling_type(folder: Path) -> int:
-    """As sentence-transformers saves it, or 0 for a state for each token."""
-    if not (folder / _POOLING).exists():
-        return 0
-    pooling = Config(str(folder / _POOLING), read_json(folder / _POOLING))
-    flags = {
-        key.removeprefix("pooling_mode_").split("_token")[0]
-        for key, on in pooling.values.items()
-        if on is True and "mode" in key
-    }
-    pooling = pooling.plus(
-        {"pooling_mode": pooling.values.get("pooling_mode") or " and ".join(sorted(flags))}
-    )
-    return _POOLING_TYPES[pooling.one_of("pooling_mode", *_POOLING_TYPES)]
+    folders = _folders(model, tuned)
+    path, writes = folders[-1] / "config.json", False
+    config = text_config(whole := Config(str(path), read_json(path) if path.exists() else {}))
+    with suppress(UnsupportedError):
+        writes = _writes(family_of_config(config), read_purpose(folders, config, whole))
+    return _tokenizer(folders[-1], tuned, config, 0, None, writes=writes)[0]
 
 
 def _read_config(folder: Path, label: str) -> tuple[Family, Config, Config]:
     """The family, the text model's settings, and the file as it is."""
     if not (folder / "config.json").exists():
+        if saved := [path.name for path in folder.glob("checkpoint-*")]:
+            saved.sort(key=lambda name: (len(name), name), reverse=True)
+            raise InputError(
+                f"{label} holds no model itself, but a trainer's checkpoints: {listing(saved, 8)}",
+                f"Give one of them, such as {folder / saved[0]}.",
+            )
         raise InputError(f"{label} has no config.json", "Give a checkpoint's folder, or a GGUF file itself.")
     config = Config(f"{label}/config.json", read_json(folder / "config.json"))
     family = family_of_config(text := text_config(config))
     return family, family.read_config(text), config
 
 
-def _metadata(family: Family, config: Config, folder: Path, tokens: int) -> Metadata:
-    pooling = {"pooling_type": _pooling_type(folder)} if family.stream.head == "none" else {}
+def _metadata(family: Family, config: Config, pooling: int = 0) -> Metadata:
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "model")
-    for key, value in {**family.keys(config.plus(pooling)), "vocab_size": tokens}.items():
+    keys = family.keys(config.plus({"pooling_type": pooling}))
+    for key, value in {**keys, "vocab_size": config.count("vocab_size")}.items():
         metadata.put(f"{family.name}.{key}", value)
     return metadata
 
@@ -113,20 +116,66 @@ def _files(*places: Path | HubModel) -> tuple[Path, ...]:
     return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
 
 
+def _weights(model: Path | HubModel) -> WeightFiles:
+    return read_weights(model) if isinstance(model, Path) else hub_weights(model)
+
+
+@contextmanager
+def _unless_mlx(label: str, family: Family, weights: WeightFiles) -> Iterator[None]:
+    """MLX keeps transformers' names and layout for some families, and has its own for others."""
+    refusal = UnsupportedError(
+        f"{label} was saved by MLX, in a layout of its own",
+        "Start from the model that it was made from. An MLX adapter can be merged into that.",
+    )
+    if weights.format == "mlx" and family.name in _MLX_SHIFTS_NORMS:
+        raise refusal
+    try:
+        yield
+    except InputError as error:
+        if weights.format == "mlx":
+            raise refusal from error
+        raise
+
+
 def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
-    """As the tensors of a GGUF adapter. Of its base, only the config is read."""
-    family, config, _ = _read_config(folder := fetch(model), label_of(model))
+    """As the tensors of a GGUF adapter. Its base's weights are read only to compare them with a copy."""
+    family, config, _ = _read_config(fetch(model), label_of(model))
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
     mapper = Mapper(family, config, {})
-    blueprint = mapper.blueprint(_metadata(family, config, folder, config.count("vocab_size")))
+    blueprint = mapper.blueprint(_metadata(family, config))
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "adapter")
+    metadata.put("general.name", f"{family.model_type} adapter")
     metadata.put("adapter.type", "lora")
     metadata.put("adapter.lora.alpha", 0.0)  # llama.cpp then applies no scale of its own
-    tensors = adapter_tensors(tuned.adapter, family, config, mapper, blueprint)
-    return WeightSource(tuned.adapter.label, metadata, tensors, _files(model, tuned.place))
+    tensors = adapter_tensors(
+        tuned.adapter, family, config, mapper, blueprint, lambda: text_weights(_weights(model).tensors)
+    )
+    return WeightSource(
+        tuned.adapter.label, metadata, tensors, _files(model, tuned.place), tuned.adapter.contents
+    )
+
+
+def _without_head(
+    label: str, family: Family, config: Config, purpose: Purpose, stored: Mapping[str, Stored]
+) -> Config:
+    """An embedder needs none, and its embedding takes that place in the file."""
+    names = {*map(short_name, stored)}
+    if (
+        family.stream.head == "none"
+        or config.flag("tie_word_embeddings")
+        or end_names(family, config, names)[1] in names
+    ):
+        return config
+    if not purpose.pooling:
+        raise UnsupportedError(
+            f"{label} was saved without its head, and does not say how to pool its states",
+            "Save it from its class for causal language modelling or, if "
+            "it embeds, by sentence-transformers.",
+        )
+    return config.plus({"tie_word_embeddings": True})
 
 
 def open_checkpoint(
@@ -135,24 +184,35 @@ def open_checkpoint(
     """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
     place = tuned.place if tuned else model
     family, config, whole = _read_config(fetch(model), label_of(model))
-    packing, folder, label = packing_of(whole), fetch(model, _SMALL_FILES), label_of(place)
+    packing, folders, label = packing_of(whole), _folders(model, tuned), label_of(place)
+    purpose = read_purpose(folders, config, whole)
+    require_accepted(label, (each for each in purpose.differences if not each.followed), repairs.accepted)
     config = resized(config, family, tuned.adapter) if tuned else config
-    metadata = _metadata(family, config, folder, rows := config.count("vocab_size"))
-    vocabulary = _vocabulary(folder, tuned, config, rows, repairs.split_rule)
+    metadata, rows = _metadata(family, config, purpose.pooling), config.count("vocab_size")
+    vocabulary, original = _tokenizer(
+        folders[-1], tuned, config, rows, repairs.split_rule, writes=_writes(family, purpose)
+    )
+    original = replace(
+        original, differences=[*family.differences(config), *purpose.differences, *original.differences]
+    )
     if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
         vocabulary = vocabulary.first(rows)
     metadata.put(f"{family.name}.vocab_size", tokens := len(vocabulary.tokens))
 
-    stored = text_weights(read_weights(folder) if isinstance(model, Path) else hub_weights(model, folder))
-    stored = unpack(label_of(model), stored, packing, wide=wide)
+    weights = _weights(model)
+    stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide)
     if tuned:
         stored = {name: widened(tensor) for name, tensor in stored.items()} if wide else stored
         stored, updates = merge_by_name(tuned.adapter, family, config, stored)
+    if purpose.headless:
+        config = _without_head(label, family, config, purpose, stored)
     mapper = Mapper(family, config, stored)
     if extra := mapper.prediction_layers():
         metadata.put(f"{family.name}.block_count", config.layers + extra)
         metadata.put(f"{family.name}.nextn_predict_layers", extra)
-    tensors = mapper.tensors(blueprint := mapper.blueprint(Metadata(metadata | vocabulary.to_metadata())))
+    blueprint = mapper.blueprint(Metadata(metadata | vocabulary.to_metadata()))
+    with _unless_mlx(label, family, weights):
+        tensors = mapper.tensors(blueprint)
     if tuned and updates:
         merge_by_rule(tuned.adapter, updates, mapper, blueprint, tensors)
 
@@ -171,6 +231,17 @@ def open_checkpoint(
     name = f"{family.model_type} {size}" if isinstance(place, Path) else place.id.rpartition("/")[2]
     metadata.put("general.name", name)
     metadata.put("general.size_label", size)
-    metadata |= card_metadata([fetch(place, _SMALL_FILES), folder] if tuned else [folder])
+    metadata |= card_metadata(folders) | original.to_metadata()
     metadata |= vocabulary.to_metadata(name)
-    return WeightSource(label, metadata, tensors, _files(*{model, place}))
+
+    def contents() -> dict[str, str]:
+        """What the other files say is in the metadata."""
+        return {
+            "config": key_of(whole.values),
+            **weights.contents(),
+            **(tuned.adapter.contents() if tuned else {}),
+        }
+
+    return WeightSource(
+        label, metadata, tensors, _files(*dict.fromkeys((place, model))), contents, original=original
+    )

@@ -1,15 +1,21 @@
 """Models on the Hugging Face Hub. Only the files that conversion reads are downloaded."""
 
 import errno
+import glob
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.progress import progress_is_shown
 from ggufsmith.base.waiting import interruptibly
+
+if TYPE_CHECKING:
+    from huggingface_hub.hf_api import RepoFile
 
 _CONFIGS = "config.json", "adapter_config.json"
 
@@ -83,34 +89,60 @@ class HubModel:
                 f"{self.id} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint
             ) from error
 
-    def download(self, patterns: Sequence[str], *, large: bool = False) -> Path:
-        """The folder of the snapshot, with its config, and those of the files that the model has."""
+    def _snapshot(self, revision: str | None, patterns: Sequence[str], *, large: bool = False) -> Path:
         from huggingface_hub import snapshot_download
 
         with self._asking(), _hub_bars(large and progress_is_shown()):
-            download = partial(
-                snapshot_download, self.id, revision=self.revision, allow_patterns=[*_CONFIGS, *patterns]
-            )
+            download = partial(snapshot_download, self.id, revision=revision, allow_patterns=[*patterns])
             return Path(interruptibly(download))
 
     @cached_property
     def folder(self) -> Path:
-        return self.download(())
+        """The snapshot, with its config. It is named for the commit that all other files come from."""
+        return self._snapshot(self.revision, _CONFIGS)
 
-    def list_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]] | None:
-        """Each tensor's dtype and shape, from the files' headers alone. None without safetensors."""
-        from huggingface_hub import errors, get_safetensors_metadata
+    def _tree(self) -> list["RepoFile"]:
+        from huggingface_hub import list_repo_tree
+        from huggingface_hub.hf_api import RepoFile
+
+        with self._asking():
+            found = list_repo_tree(self.id, recursive=True, revision=self.folder.name)
+            return [entry for entry in found if isinstance(entry, RepoFile)]
+
+    @cached_property
+    def files(self) -> list[str]:
+        """All that the model has on the Hub. A snapshot alone does not tell what it lacks."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return [file.path for file in get_cached_repo_tree(self.id, revision=self.folder.name)]
+        try:
+            return [file.path for file in self._tree()]
+        except InputError as error:
+            raise InputError(
+                f"the Hub cannot be reached, and its cache may hold only some of the files of {self.id}",
+                f"Run this once with the Hub in reach. To convert just what is there, give {self.folder}.",
+            ) from error
+
+    def digests(self) -> dict[str, str]:
+        """The SHA-256 that the Hub states for each large file."""
+        return {file.path: file.lfs.sha256 for file in self._tree() if file.lfs}
+
+    def download(self, patterns: Sequence[str], *, large: bool = False) -> Path:
+        """The folder of the snapshot, with those of the files that the model has."""
+        wanted = (name for name in self.files if any(fnmatchcase(name, pattern) for pattern in patterns))
+        if absent := [glob.escape(name) for name in wanted if not (self.folder / name).exists()]:
+            self._snapshot(self.folder.name, absent, large=large)
+        return self.folder
+
+    def list_tensors(self) -> tuple[dict[str, tuple[str, tuple[int, ...]]], str]:
+        """Each tensor's dtype and shape, and the format that its file states, from the headers alone."""
+        from huggingface_hub import get_safetensors_metadata
 
         with self._asking(), _hub_bars(False):
-            try:
-                files = get_safetensors_metadata(self.id, revision=self.revision).files_metadata
-            except errors.NotASafetensorsRepoError:
-                return None
-        return {
-            name: (info.dtype, tuple(info.shape))
-            for file in files.values()
-            for name, info in file.tensors.items()
-        }
+            files = [*get_safetensors_metadata(self.id, revision=self.folder.name).files_metadata.values()]
+        tensors = {name: (str(x.dtype), tuple(x.shape)) for file in files for name, x in file.tensors.items()}
+        return tensors, files[0].metadata.get("format", "")
 
 
 def fetch(model: Path | HubModel, files: Sequence[str] = ()) -> Path:
@@ -120,3 +152,10 @@ def fetch(model: Path | HubModel, files: Sequence[str] = ()) -> Path:
 
 def label_of(model: Path | HubModel) -> str:
     return str(model) if isinstance(model, Path) else model.id
+
+
+def hub_commit(path: Path) -> tuple[str, str] | None:
+    """The model's id and the commit, for a file that the Hub's client keeps."""
+    folder, snapshots, commit = ("", "", "", *path.parts)[-4:-1]
+    kind, *names = folder.split("--")
+    return ("/".join(names), commit) if (kind, snapshots) == ("models", "snapshots") else None

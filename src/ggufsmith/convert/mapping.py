@@ -23,8 +23,8 @@ from ggufsmith.formats.roles import Role, is_quantizable, model_order
 from ggufsmith.formats.source import Tensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
-_ROOT = re.compile(r"((model|language_model|transformer|gpt_neox|backbone|bert|nomic_bert)\.)*")
-_OF_TEXT = re.compile(r"(model\.)?(language_model|lm_head|mtp)\.")
+_ROOT = re.compile(r"((model|language_model|text_model|transformer|gpt_neox|backbone|bert|nomic_bert)\.)*")
+_OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
 _MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
@@ -38,7 +38,7 @@ def short_name(name: str) -> str:
 
 def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
     """Of a multimodal checkpoint, those of its text model."""
-    if not any("language_model." in name for name in stored):
+    if not any("language_model." in name or "text_model." in name for name in stored):
         return dict(stored)
     if others := {
         name.removeprefix("model.").partition(".")[0] for name in stored if not _OF_TEXT.match(name)
@@ -120,7 +120,7 @@ class Mapper:
     def blueprint(self, metadata: Metadata) -> Blueprint:
         config = self._config
         return self._family.blueprint(
-            metadata, config.count("vocab_size"), lambda name, flag: config.flag(flag)
+            metadata, config.count("vocab_size"), lambda name, flag: config.flag(flag), {}
         )
 
     def tensors(self, blueprint: Blueprint) -> dict[str, Tensor]:
@@ -143,7 +143,8 @@ class Mapper:
         if self._unused:
             raise InputError(
                 f"{self._folder} has tensors that its config does not use: {listing(sorted(self._unused))}",
-                _MISMATCH,
+                "If they belong to the model, it has a part that is not "
+                "converted. If not, restore its config.",
             )
         if rope := blueprint.rope:
             tensors |= {role.tensor(): constant_tensor(x) for role, x in rope.divisors(self._config).items()}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.arch.views import join_rows
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.formats.blocks import F32, TYPES, BlockType
+from ggufsmith.formats.blocks import F32, TYPES, BlockType, refuse_clipping
 from ggufsmith.formats.source import TILE, Layout, Tensor
 from ggufsmith.kernels.codec import decode, transcode
 
@@ -80,6 +80,7 @@ def computed(
         for top in range(start, stop, step):
             tile: Floats = np.ascontiguousarray(values(matrix, top, min(top + step, stop)), np.float32)
             out[top - start : top - start + step], peak = transcode(tile.view(np.uint8), F32, type)
+            refuse_clipping(name, type, peak)
             if not math.isfinite(peak):
                 raise InputError(
                     f"{name} has values that are NaN or infinite",

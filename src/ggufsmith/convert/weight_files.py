@@ -3,6 +3,8 @@
 import json
 import re
 import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from threading import Lock
@@ -11,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.base.arrays import Bytes
+from ggufsmith.base.digests import file_digest, open_digest
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, read_json, refuse_stand_in
 from ggufsmith.convert.hub import HubModel
 from ggufsmith.convert.stored import Stored
-from ggufsmith.formats.source import Layout, Tensor, stored_tensor
+from ggufsmith.formats.source import Contents, Layout, Tensor, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
 # In the order in which transformers looks for them.
@@ -28,6 +31,16 @@ _ENTRY_POINTS = (
 _PLAIN_NAME = re.compile(r"(?!\.+$)[^/\\*?\0]+")
 _TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 _TORCH_DTYPES |= {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """`contents` gives the SHA-256 of each file, by its name. `format` is what a safetensors file says of the
+    library that saved it."""
+
+    tensors: dict[str, Stored]
+    contents: Contents
+    format: str = ""
 
 
 def _is_plain_name(name: object) -> bool:
@@ -69,62 +82,76 @@ def weight_paths(folder: Path) -> list[Path]:
     return []
 
 
-def read_weight_file(path: Path) -> dict[str, Stored]:
+def read_weight_file(path: Path) -> WeightFiles:
     refuse_stand_in(path)
-    return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    file = InputFile(path)
+    tensors, format = _read_safetensors(file) if path.suffix == ".safetensors" else (_read_pickle(file), "")
+    return WeightFiles(tensors, lambda: {path.name: open_digest(file)}, format)
 
 
-def read_weights(folder: Path) -> dict[str, Stored]:
-    paths = weight_paths(folder)
+def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
+    paths = [folder / name for name in _shard_names(folder / entry)] if entry else weight_paths(folder)
     if not paths:
         raise InputError(f"{folder} has no {' or '.join(_entry_points(folder))}", DOWNLOAD_AGAIN)
     tensors: dict[str, Stored] = {}
+    shards = []
     for path in paths:
         if not path.exists():
             raise InputError(f"the shard {path} is missing", DOWNLOAD_AGAIN)
-        shard = read_weight_file(path)
-        if repeated := tensors.keys() & shard.keys():
+        shards.append(shard := read_weight_file(path))
+        if repeated := tensors.keys() & shard.tensors.keys():
             raise InputError(f"{path} repeats {min(repeated)} from another shard", "Save the model again.")
-        tensors |= shard
-    return tensors
+        tensors |= shard.tensors
+
+    def contents() -> dict[str, str]:
+        return {name: digest for shard in shards for name, digest in shard.contents().items()}
+
+    return WeightFiles(tensors, contents, shards[0].format)
 
 
-def hub_weights(model: HubModel, folder: Path) -> dict[str, Stored]:
+def hub_weights(model: HubModel) -> WeightFiles:
     """Weights that are downloaded when one is first read, so that a dry run or a refusal costs nothing."""
+    folder = model.folder
+    entry = next((name for name in _entry_points(folder) if name in model.files), None)
+    if entry is None:
+        raise InputError(f"{model.id} has no {' or '.join(_entry_points(folder))}", "Give another model.")
+    names = _shard_names(model.download([entry]) / entry) if entry.endswith(".json") else [entry]
 
     @cache
-    def download() -> dict[str, Stored]:
-        for entry in _entry_points(folder):
-            is_index = entry.endswith(".json")
-            if (model.download([entry], large=not is_index) / entry).exists():
-                if is_index:
-                    model.download(_shard_names(folder / entry), large=True)
-                break
-        return read_weights(folder)
+    def download() -> WeightFiles:
+        return read_weights(model.download(names, large=True), entry)
 
-    cached = weight_paths(folder)
-    if cached and all(path.exists() for path in cached):
-        return read_weights(folder)
-    listed = model.list_tensors() if _entry_points(folder) == _ENTRY_POINTS else None
-    if listed is None:
+    if all((folder / name).exists() for name in names):
+        return read_weights(folder, entry)
+    if entry not in _ENTRY_POINTS[:2]:
         return download()
-    downloading = Lock()
+    downloading, (listed, format) = Lock(), model.list_tensors()
 
     def open_later(name: str, layout: Layout) -> Tensor:
         def read(start: int, stop: int) -> Bytes:
             with downloading:
-                tensor = download()[name].open(layout)
+                tensor = download().tensors[name].open(layout)
             return tensor.read(start, stop)
 
         return Tensor(layout.shape, layout.type, read)
 
-    return {name: Stored(dtype, shape, partial(open_later, name)) for name, (dtype, shape) in listed.items()}
+    def contents() -> Mapping[str, str]:
+        """A file that is here may have been changed. Of the others, the Hub states it if they are large."""
+        absent = {name for name in names if not (folder / name).exists()}
+        if not absent or not absent <= (stated := model.digests()).keys():
+            return download().contents()
+        return {name: stated[name] if name in absent else file_digest(folder / name) for name in names}
+
+    tensors = {
+        name: Stored(dtype, shape, partial(open_later, name)) for name, (dtype, shape) in listed.items()
+    }
+    return WeightFiles(tensors, contents, format)
 
 
-def _read_safetensors(path: Path) -> dict[str, Stored]:
+def _read_safetensors(file: InputFile) -> tuple[dict[str, Stored], str]:
     from safetensors import SafetensorError, safe_open
 
-    file = InputFile(path)
+    path = file.path
     try:
         with safe_open(path, "numpy") as checked:
             names = checked.keys()
@@ -139,10 +166,10 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
         extents.append(Extent(8 + length + start, stop - start, name, shape))
     if not any("lora_" in name for name in names):  # an adapter's factors start as zeros
         refuse_zero_tail(file, extents)
-    return tensors
+    return tensors, (header.get("__metadata__") or {}).get("format", "")
 
 
-def _read_pickle(path: Path) -> dict[str, Stored]:
+def _read_pickle(file: InputFile) -> dict[str, Stored]:
     """`weights_only` runs no code from the file. A zip checkpoint is only listed here, and its tensors
     are read from their places in it; one from before torch 1.6 has to be loaded whole."""
     import torch
@@ -172,7 +199,7 @@ def _read_pickle(path: Path) -> dict[str, Stored]:
 
         return Tensor(layout.shape, layout.type, read)
 
-    file, is_zip = InputFile(path), zipfile.is_zipfile(path)
+    path, is_zip = file.path, zipfile.is_zipfile(file.path)
     tensors = load("meta" if is_zip else "cpu")
     return {
         name: Stored(

@@ -3,14 +3,15 @@
 import os
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.base.outputs import writing
+from ggufsmith.base.errors import writing
+from ggufsmith.base.store import if_cacheable
 
 Array = NDArray[Any]
 AddArray = Callable[[str, Array], None]
@@ -18,22 +19,35 @@ AddArray = Callable[[str, Array], None]
 
 @contextmanager
 def array_writer(path: Path) -> Iterator[AddArray]:
-    """The file appears whole or not at all. The caller holds its folder's lock."""
-    temporary = path.with_suffix(".partial")
+    """The file appears whole or, if its disk fails, not at all. The caller holds its folder's lock."""
+    temporary, stack = path.with_suffix(".partial"), ExitStack()
+    archive: zipfile.ZipFile | None = None
 
     def add(name: str, array: Array) -> None:
-        with writing(path), archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-            np.save(member, array)
+        nonlocal archive
+        sound, archive = archive, None
+        if sound:
+            with if_cacheable(), writing(path):
+                with sound.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+                archive = sound
 
     try:
-        with writing(path), temporary.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                yield add
-            file.flush()
-            os.fsync(file.fileno())
-            temporary.replace(path)
+        with if_cacheable(), writing(path):
+            file = stack.enter_context(temporary.open("wb"))
+            archive = stack.enter_context(zipfile.ZipFile(file, "w"))
+        yield add
+        if archive:
+            with if_cacheable(), writing(path):
+                archive.close()
+                file.flush()
+                os.fsync(file.fileno())
+                temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            stack.close()
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def is_whole(path: Path) -> bool:

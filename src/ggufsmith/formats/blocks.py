@@ -50,7 +50,22 @@ IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S = map(_type, ("IQ2_S", "IQ2_XS", "IQ2_XXS",
 TQ2_0, TQ1_0, MXFP4 = map(_type, ("TQ2_0", "TQ1_0", "MXFP4"))
 
 CACHE_TYPES = F16, F32, Q8_0, Q4_0
-TYPES_BY_ID = {type.id: type for type in TYPES.values()}
+# Tables of numbers that a file may hold. They are only ever copied.
+OPAQUE = tuple(
+    BlockType(name, int(GGMLQuantizationType[name]), *GGML_QUANT_SIZES[GGMLQuantizationType[name]])
+    for name in ("I8", "I16", "I32", "I64", "F64")
+)
+TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *OPAQUE)}
+_LARGEST_HALF = 65504
+
+
+def refuse_clipping(name: str, type: BlockType, peak: float) -> None:
+    """The other types have half-precision values or scales."""
+    if _LARGEST_HALF < peak < math.inf and type not in (F32, BF16, MXFP4):
+        raise OptionError(
+            f"{name} has values up to {peak:.3g}, which {type} would clip",
+            f"Keep it in BF16: `convert --type bf16`, or `quantize --tensor-type {name}=BF16`.",
+        )
 
 
 def block_type(name: str) -> BlockType:

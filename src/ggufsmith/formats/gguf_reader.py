@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufsmith.base.digests import open_digest
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, reading, refuse_stand_in
 from ggufsmith.formats.gguf_header import Header
-from ggufsmith.formats.gguf_writer import ALIGNMENT, MAGIC, aligned
+from ggufsmith.formats.gguf_writer import ALIGNMENT, MAGIC, SHARD_DIGEST, aligned
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import Layout, Tensor, WeightSource, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
@@ -93,7 +94,7 @@ def read_gguf_file(path: Path) -> WeightSource:
     if metadata.find("general.type", str) not in ("adapter", "imatrix"):
         refuse_zero_tail(file, extents)
     tensors = {name: stored_tensor(file, start + offset, layout) for name, (offset, layout) in places.items()}
-    return WeightSource(str(path), metadata, tensors, (path,))
+    return WeightSource(str(path), metadata, tensors, (path,), lambda: {"file": open_digest(file)})
 
 
 def _shard_paths(path: Path, count: int) -> tuple[Path, ...]:
@@ -108,10 +109,15 @@ def _shard_paths(path: Path, count: int) -> tuple[Path, ...]:
     return tuple(path.with_name(f"{stem}-{index + 1:05}-of-{count:05}.gguf") for index in range(count))
 
 
-def _disagreement(shard: WeightSource, index: int, first: Metadata, earlier: dict[str, Path]) -> str | None:
-    """Why this is not that shard of the model whose first has that metadata."""
+def _disagreement(shards: list[WeightSource], earlier: dict[str, Path]) -> str | None:
+    """Why the last of these does not belong with those before it."""
+    shard, index, first = shards[-1], len(shards) - 1, shards[0].metadata
     if (number := shard.metadata.find("split.no", int)) != index:
         return f"its split.no is {number}, not {index}"
+    # llama.cpp's tools hand a digest on to the first shard that they write, and to no other.
+    digests = {each.metadata.find(SHARD_DIGEST, str) for each in shards[1:2] + shards[1:][-1:]}
+    if any(digests) and digests != {first.find(SHARD_DIGEST, str)}:
+        return "they were written by different runs"
     stated = "split.count", "split.tensors.count", *(key for key in shard.metadata if key in first)
     for key in stated if index else ():
         if key != "split.no" and shard.metadata.get(key) != first.get(key):
@@ -127,18 +133,24 @@ def read_gguf(path: Path) -> WeightSource:
     count = given.metadata.read("split.count", int, 0)
     if count <= 1:
         return given
-    paths, metadata = _shard_paths(path, count), Metadata()
+    paths = _shard_paths(path, count)
     tensors: dict[str, Tensor] = {}
     holders: dict[str, Path] = {}
-    for index, place in enumerate(paths):
+    shards: list[WeightSource] = []
+    for place in paths:
         if not place.exists():
             raise InputError(f"the shard {place} is missing", SHARDS_TOGETHER)
         shard = given if place == path else read_gguf_file(place)
-        metadata = metadata or shard.metadata
-        if cause := _disagreement(shard, index, metadata, holders):
+        shards.append(shard)
+        if cause := _disagreement(shards, holders):
             raise InputError(f"the shard {place} does not belong with the others: {cause}", SHARDS_TOGETHER)
         tensors.update(shard.tensors)
         holders.update(dict.fromkeys(shard.tensors, place))
+    metadata = shards[0].metadata
     if len(tensors) != (total := metadata.read("split.tensors.count", int)):
         raise InputError(f"the shards of {path} hold {len(tensors)} tensors, not {total}", SHARDS_TOGETHER)
-    return SplitSource(str(path), metadata, tensors, paths, shards=holders)
+
+    def contents() -> dict[str, str]:
+        return {f"shard {index}": shard.contents()["file"] for index, shard in enumerate(shards)}
+
+    return SplitSource(str(path), metadata, tensors, paths, contents, shards=holders)

@@ -1,5 +1,6 @@
 """Writes a GGUF file whose layout is known in advance, taking rows in any order."""
 
+import hashlib
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ from ggufsmith.formats.source import Layout
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
+SHARD_DIGEST, NO_DIGEST = "split.digest", "-" * 32  # of all shards together, which ties them to each other
 
 WriteRows = Callable[[str, int, Bytes], None]
 
@@ -48,7 +50,9 @@ class GgufLayout:
 
 
 @contextmanager
-def shards_writer(shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes]) -> Iterator[WriteRows]:
+def shards_writer(
+    shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes], *, force: bool
+) -> Iterator[WriteRows]:
     """Yields write(tensor, first_row, rows). The shards, and the small files `beside` them, appear only
     once every row is written."""
     homes = {name: path for path, shard in shards.items() for name in shard.tensors}
@@ -57,7 +61,7 @@ def shards_writer(shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes
     sizes = {path: shard.size for path, shard in shards.items()} | {
         path: len(beside[path]) for path in beside
     }
-    with atomic_outputs(sizes) as files:
+    with atomic_outputs(sizes, force=force) as files:
 
         def write(name: str, start: int, rows: Bytes) -> None:
             shard = shards[homes[name]]
@@ -73,7 +77,11 @@ def shards_writer(shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes
         yield write
         if unfinished := [name for name, rows in missing.items() if rows]:
             raise ValueError(f"{unfinished[0]} was not written exactly once")
+        if len(shards) > 1:
+            digest = hashlib.sha256(b"".join(files[path].digest() for path in shards)).hexdigest()
+            for path, shard in shards.items():
+                files[path].write(shard.header.rindex(NO_DIGEST.encode()), digest[: len(NO_DIGEST)].encode())
 
 
-def gguf_writer(path: Path, layout: GgufLayout) -> AbstractContextManager[WriteRows]:
-    return shards_writer({path: layout}, {})
+def gguf_writer(path: Path, layout: GgufLayout, *, force: bool = True) -> AbstractContextManager[WriteRows]:
+    return shards_writer({path: layout}, {}, force=force)

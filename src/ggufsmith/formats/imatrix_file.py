@@ -68,9 +68,9 @@ def _require_few(path: Path, count: int, what: str, most: int) -> int:
     return count
 
 
-def write_imatrix(imatrix: Imatrix, path: Path) -> None:
+def write_imatrix(imatrix: Imatrix, path: Path, *, force: bool = True) -> None:
     """In the older form if the name ends in .dat."""
-    (_write_dat if path.suffix.lower() == ".dat" else _write_gguf)(imatrix, path)
+    (_write_dat if path.suffix.lower() == ".dat" else _write_gguf)(imatrix, path, force)
 
 
 def _read_gguf(path: Path) -> Imatrix:
@@ -99,7 +99,7 @@ def _read_gguf(path: Path) -> Imatrix:
     return Imatrix(str(path), entries, datasets, chunks, chunk_size)
 
 
-def _write_gguf(imatrix: Imatrix, path: Path) -> None:
+def _write_gguf(imatrix: Imatrix, path: Path, force: bool) -> None:
     metadata = Metadata()
     metadata.put("general.type", "imatrix")
     metadata["imatrix.datasets"] = Value(Kind.STRING, list(imatrix.datasets) or ["unknown"])
@@ -109,7 +109,7 @@ def _write_gguf(imatrix: Imatrix, path: Path) -> None:
     for name, entry in sorted(imatrix.entries.items()):
         tensors[f"{name}.in_sum2"] = constant_tensor(entry.sums)
         tensors[f"{name}.counts"] = constant_tensor(entry.counts[:, None])
-    with gguf_writer(path, GgufLayout(metadata, tensors)) as write:
+    with gguf_writer(path, GgufLayout(metadata, tensors), force=force) as write:
         for name, tensor in tensors.items():
             write(name, 0, tensor.read_all())
 
@@ -153,7 +153,7 @@ def _read_dat(path: Path) -> Imatrix:
     return Imatrix(str(path), entries, (dataset,) if dataset else (), chunks, _DAT_CHUNK_SIZE)
 
 
-def _write_dat(imatrix: Imatrix, path: Path) -> None:
+def _write_dat(imatrix: Imatrix, path: Path, force: bool) -> None:
     out = io.BytesIO()
 
     def string(text: str) -> bytes:
@@ -166,4 +166,4 @@ def _write_dat(imatrix: Imatrix, path: Path) -> None:
         out.write(string(name) + struct.pack("<ii", calls, entry.sums.size))
         out.write((entry.means() * np.float32(calls)).tobytes())
     out.write(struct.pack("<i", imatrix.chunks) + string(imatrix.datasets[0] if imatrix.datasets else ""))
-    write_atomically(path, out.getvalue())
+    write_atomically(path, out.getvalue(), force=force)

@@ -1,6 +1,7 @@
 """The types of the standard metadata keys."""
 
 import inspect
+import re
 from contextlib import suppress
 from functools import cache
 
@@ -10,6 +11,10 @@ from ggufsmith.formats.metadata import Kind
 
 SHARD_KINDS = {"split.no": Kind.UINT16, "split.count": Kind.UINT16, "split.tensors.count": Kind.INT32}
 
+# An array under such a key has an entry for each layer.
+BY_LAYER = re.compile(
+    r"\.(head_count(_kv)?|(expert_)?feed_forward_length|sliding_window_pattern|recurrent_layers)$"
+)
 _LOADED = "general.architecture", "general.type", "general.name", "general.file_type", "general.alignment"
 
 

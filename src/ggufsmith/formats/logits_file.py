@@ -34,10 +34,12 @@ def file_size(chunks: int, context: int, vocabulary: int) -> int:
 
 
 @contextmanager
-def logits_writer(path: Path, chunks: NDArray[np.int64], vocabulary: int) -> Iterator[AppendLogits]:
+def logits_writer(
+    path: Path, chunks: NDArray[np.int64], vocabulary: int, *, force: bool
+) -> Iterator[AppendLogits]:
     """Takes the logits of the scored positions in order, as [positions, vocabulary]."""
     count, context = chunks.shape
-    with atomic_output(path, file_size(count, context, vocabulary)) as file:
+    with atomic_output(path, file_size(count, context, vocabulary), force=force) as file:
         header = _HEADER.pack(_MAGIC, context, vocabulary, count) + chunks.astype("<i4").tobytes()
         file.write(0, header)
         offset = len(header)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.migration import migrated_adapter
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.formats.source import LowRank, WeightSource
 
@@ -14,7 +15,7 @@ _OTHER_MODEL = "It was made for another model. Give the one that it was trained 
 def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource:
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a GGUF adapter", "Make one with `convert --adapter-only`.")
-    adapter = read_gguf(path)
+    adapter = migrated_adapter(read_gguf(path), source.metadata)
     metadata, additions = adapter.metadata, dict(source.additions)
     if metadata.find("adapter.type", str) != "lora":
         raise InputError(f"{path} is not a LoRA adapter", "Make one with `convert --adapter-only`.")

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.keys import BY_LAYER
+from ggufsmith.formats.metadata import Metadata, Value
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import WeightSource
 
@@ -26,6 +27,10 @@ def without_prediction(source: WeightSource) -> WeightSource:
     if not (dropped := prediction_tensors(source)):
         return source
     metadata = Metadata({key: value for key, value in source.metadata.items() if key != _key(source)})
+    blocks = metadata.read(_key(source, "block_count"), int)
+    for key, value in metadata.items():
+        if BY_LAYER.search(key) and isinstance(value.data, list) and len(value.data) == blocks:
+            metadata[key] = Value(value.kind, value.data[: _layers(source)])
     metadata.put(_key(source, "block_count"), _layers(source))
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
     return replace(source, metadata=metadata, tensors=tensors)

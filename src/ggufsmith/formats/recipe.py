@@ -28,7 +28,7 @@ class Recipe:
     preset: str | int | None
 
 
-def write_recipe(plan: Plan, path: Path) -> None:
+def write_recipe(plan: Plan, path: Path, *, force: bool) -> None:
     lines = [
         "# A ggufsmith recipe. Change any type, and pass this file to `quantize --recipe`.",
         f"version = {_VERSION}",
@@ -40,7 +40,7 @@ def write_recipe(plan: Plan, path: Path) -> None:
         if is_quantizable(name, choice.shape):
             entry = f'{json.dumps(name, ensure_ascii=False)} = "{choice.type}"'
             lines.append(f"{entry:<44}  # {' x '.join(map(str, choice.shape))}, {format_size(choice.bytes)}")
-    write_atomically(path, "\n".join([*lines, ""]).encode(errors="replace"))
+    write_atomically(path, "\n".join([*lines, ""]).encode(errors="replace"), force=force)
 
 
 def read_recipe(path: Path) -> Recipe:

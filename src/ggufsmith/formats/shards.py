@@ -7,7 +7,14 @@ from pathlib import Path
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.formats.gguf_reader import MOST_SHARDS
-from ggufsmith.formats.gguf_writer import ALIGNMENT, GgufLayout, aligned, tensor_entry
+from ggufsmith.formats.gguf_writer import (
+    ALIGNMENT,
+    NO_DIGEST,
+    SHARD_DIGEST,
+    GgufLayout,
+    aligned,
+    tensor_entry,
+)
 from ggufsmith.formats.keys import SHARD_KINDS
 from ggufsmith.formats.metadata import Metadata, Value
 from ggufsmith.formats.source import Layout
@@ -15,7 +22,9 @@ from ggufsmith.formats.source import Layout
 
 def _shard_keys(index: int, count: int, tensors: int) -> Metadata:
     kinds = zip(SHARD_KINDS.items(), (index, count, tensors), strict=True)
-    return Metadata({key: Value(kind, number) for (key, kind), number in kinds})
+    keys = Metadata({key: Value(kind, number) for (key, kind), number in kinds})
+    keys.put(SHARD_DIGEST, NO_DIGEST)
+    return keys
 
 
 _BARE_HEADER = len(GgufLayout(_shard_keys(0, 0, 0), {}).header)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from ggufsmith.base.inputs import InputFile
 from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import Original
 
 TILE = 1 << 20  # weights
+
+Contents = Callable[[], Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -93,15 +97,27 @@ class LowRank:
 
 @dataclass(frozen=True)
 class WeightSource:
-    """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads. `additions`
-    are applied as it runs, beside the weights of their names, and those `merged` are in the weights."""
+    """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads.
+    `contents` gives a digest of each input that its tensors come from, by its role and name. `additions` are
+    applied as it runs, beside the weights of their names, and those `merged` are in the weights. Only a
+    checkpoint has an `original`, whose settings are in `exact` where it is to run as that does."""
 
     label: str
     metadata: Metadata
     tensors: Mapping[str, Tensor]
     files: tuple[Path, ...]
+    contents: Contents
     additions: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
     merged: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
+    original: Original | None = None
+    exact: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def own_tokenizer(self) -> Callable[[str], list[int]] | None:
+        return self.original.encode if self.original else None
+
+    def as_original(self) -> "WeightSource":
+        return replace(self, exact=self.original.settings) if self.original else self
 
 
 def for_each_tile(

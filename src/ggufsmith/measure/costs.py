@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles, Floats
-from ggufsmith.base.store import read_record, write_record
+from ggufsmith.base.store import if_cacheable, read_record, write_record
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.kernels.algebra import Algebra, product
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.measure.caching import model_entry
-from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.gradients import measure_gains
 from ggufsmith.measure.hessians import Group, group_of
 from ggufsmith.measure.recording import Walk
@@ -43,7 +43,8 @@ def cached_costs(model: Model, algebra: Algebra, chunks: Chunks, memory: int, fe
         if not (plain := read_record(folder / "costs.json").get("costs")):
             costs = _Survey(model, algebra, chunks, memory, feedback).run()
             plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
-            write_record(folder / "costs.json", costs=plain)
+            with if_cacheable():
+                write_record(folder / "costs.json", costs=plain)
     return {name: {TYPES[key]: cost for key, cost in row.items()} for name, row in plain.items()}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggufsmith.base.arrays import Floats
-from ggufsmith.measure.corpus import Ids
+from ggufsmith.data.chunks import Ids
 from ggufsmith.measure.score import Similarity
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep, uneven_batches

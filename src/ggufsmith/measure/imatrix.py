@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.imatrix import COMPUTED, Entry, Imatrix
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Route
-from ggufsmith.measure.corpus import Chunks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ggufsmith.base.progress import log
+from ggufsmith.base.store import own_files
 from ggufsmith.formats.array_file import AddArray, array_writer, is_whole
 from ggufsmith.measure.recording import Walk
 from ggufsmith.runtime.states import States
@@ -25,6 +26,7 @@ class Journal:
 
     def __init__(self, folder: Path, layers: int, streaming: Mapping[str, Streaming]) -> None:
         self._folder, self._layers, self._streaming = folder, layers, streaming
+        self.broken = False
         self.done = len([*takewhile(is_whole, map(self.results, count()))])
         while streaming and 0 < self.done <= layers and not is_whole(self._streams(self.done)):
             self.done -= 1
@@ -51,17 +53,23 @@ class Journal:
 
     @contextmanager
     def layer(self) -> Iterator[AddArray]:
-        """Takes the next layer's results."""
+        """Takes the next layer's results. From the first that the cache cannot hold, none is kept."""
+        if self.broken:
+            yield lambda name, array: None
+            return
         with array_writer(self.results(self.done)) as add:
             yield add
-        self.done += 1
-        if self._streaming and not self.complete:
+        self.broken = not self.results(self.done).exists()
+        self.done += not self.broken
+        if self._streaming and not (self.complete or self.broken):
             with array_writer(self._streams(self.done)) as add:
                 for name, owner in self._streaming.items():
                     for index, x in enumerate(owner.stream):
                         add(f"{name} {index}", x.cpu().numpy())
-        self._streams(self.done - 1).unlink(missing_ok=True)
+            self.broken = not self._streams(self.done).exists()
+        if not self.broken:
+            self._streams(self.done - 1).unlink(missing_ok=True)
 
     def discard(self) -> None:
-        for path in self._folder.glob("*.npz"):
+        for path in own_files(self._folder):
             path.unlink()

@@ -9,14 +9,14 @@ import numpy as np
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
-from ggufsmith.base.store import read_record, write_record
+from ggufsmith.base.store import if_cacheable, read_record, write_record
+from ggufsmith.data.chunks import Chunks
+from ggufsmith.data.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.measure.caching import model_entry
-from ggufsmith.measure.corpus import Chunks
-from ggufsmith.measure.prompts import CALIBRATION, VALIDATION, Prompt
 from ggufsmith.runtime.decoder import Decoder, sequence_bytes, weight_bytes, what_fits
 from ggufsmith.runtime.generating.writers import Writer, write
 from ggufsmith.runtime.model import Model
-from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 _PROMPTS = {"calibration": CALIBRATION, "validation": VALIDATION}
@@ -42,7 +42,8 @@ def own_text(
         known: dict[str, list[int]] = read_record(folder / "text.json").get("chunks", {})
         if missing := [sample for sample in samples if sample.key not in known]:
             known |= _write(model, tokenizer, missing, length, seed, memory)
-            write_record(folder / "text.json", chunks=known)
+            with if_cacheable():
+                write_record(folder / "text.json", chunks=known)
     return {
         purpose: [known[sample.key] for sample in samples if sample.purpose == purpose] for purpose in counts
     }
@@ -64,7 +65,7 @@ def _write(
 
     def encode(prompt: Prompt) -> list[int]:
         if prompt.chat and chats:
-            ids = encode_chat(tokenizer, [{"role": "user", "content": prompt.text}], prompt_reply=True)
+            ids = encode_chat(tokenizer, Chat.asking(prompt.text), prompt_reply=True)
         else:
             ids = tokenizer.encode(f"Question: {prompt.text}\nAnswer:" if prompt.chat else prompt.text)
         return tokenizer.with_prefix(ids)
@@ -78,13 +79,20 @@ def _write(
     decoder = Decoder(model, resident)
     with progress("Sampling text", len(samples) * (length - 1)) as advance:
         for first in range(0, len(writers), together):
-            write(decoder, writers[first : first + together], length, _TEMPERATURE, advance)
+            write(
+                decoder,
+                writers[first : first + together],
+                length,
+                _TEMPERATURE,
+                [*tokenizer.vocabulary.suppressed],
+                advance,
+            )
     return {sample.key: writer.tokens for sample, writer in zip(samples, writers, strict=True)}
 
 
 def _can_chat(tokenizer: Tokenizer) -> bool:
     try:
-        return bool(encode_chat(tokenizer, [{"role": "user", "content": "Hello"}], prompt_reply=True))
+        return bool(encode_chat(tokenizer, Chat.asking("Hello"), prompt_reply=True))
     except InputError as error:
         if tokenizer.vocabulary.templates:
             log.warning(f"{error}; its own text will have no chats")

@@ -1,5 +1,6 @@
 """Hides a number in a long text, and asks the model for it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import Advance
 from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import PROMPT_BATCH, Decoder
-from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -30,8 +31,8 @@ def hiding(tokenizer: Tokenizer, key: int, length: int, depth: float, *, chat: b
         text = _OPENING + _FILLER * before + _KEY.format(key) + _FILLER * (count - before) + _QUESTION
         if not chat:
             return tokenizer.prefix + tokenizer.encode(f"{text} {_ANSWER}")
-        asked = encode_chat(tokenizer, [{"role": "user", "content": text}], prompt_reply=True)
-        return tokenizer.with_prefix(asked) + tokenizer.encode(_ANSWER)
+        asked = encode_chat(tokenizer, Chat.asking(text), prompt_reply=True)
+        return asked + tokenizer.encode(_ANSWER)
 
     if (least := len(prompt(0)) + REPLY) > length:
         raise OptionError(f"a length of {length} is too short for the question", f"Use at least {least}.")
@@ -70,7 +71,9 @@ def reply(
         advance(len(ids))
     spell, token, text = Detokenizer(tokenizer.vocabulary), prompt[-1], ""
     for _ in range(REPLY):
-        if (token := int(decoder.step(cache, [0], torch.tensor([[token]])).argmax())) in tokenizer.ending_ids:
+        logits = decoder.step(cache, [0], torch.tensor([[token]]))[0].cpu().numpy()
+        logits[[*tokenizer.vocabulary.suppressed]] = -math.inf
+        if (token := int(logits.argmax())) in tokenizer.ending_ids:
             break
         text += spell(token)
     return text

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
+from ggufsmith.data.passages import Passage
 from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.measure.last_states import reference_states, scored_batches, scored_states
-from ggufsmith.measure.passages import Passage
+from ggufsmith.measure.last_states import original_states, reference_states, scored_batches, scored_states
 from ggufsmith.measure.score import Score
 from ggufsmith.measure.statistics import summarize
 from ggufsmith.runtime.model import Model
@@ -120,15 +120,11 @@ def score(
     once for all models."""
     live = reference if isinstance(reference, Model) else None
     for runner in filter(None, (model, live)):
-        runner.require_head()
+        runner.require_predictions()
     spans, scored = scored_batches(passages)
     counts = [int(mask.sum()) for mask in scored]
     states = scored_states(model, spans, scored, memory, "Evaluating")
-    exact_states = live and (
-        reference_states(live, passages, memory)
-        if cached
-        else scored_states(live, spans, scored, memory, "Running reference")
-    )
+    exact_states = live and (reference_states if cached else original_states)(live, passages, memory)
 
     ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
     if save or isinstance(reference, LogitsFile):

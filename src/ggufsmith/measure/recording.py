@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import Advance, progress
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.kernels.ops import Route
-from ggufsmith.measure.corpus import Chunks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import PACKED_FROM, batches

@@ -12,11 +12,11 @@ import torch
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
 from ggufsmith.base.store import has_room
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.array_file import AddArray, Array
 from ggufsmith.formats.roles import is_quantizable
 from ggufsmith.kernels.algebra import SPAN, Algebra
 from ggufsmith.measure.caching import model_entry
-from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.hessians import Group, group_of, mirror
 from ggufsmith.measure.journal import Journal
 from ggufsmith.measure.needs import hessian_bytes
@@ -65,6 +65,9 @@ def store_hessians(model: Model, algebra: Algebra, chunks: Chunks, memory: int) 
                             _save(add, f"{len(listed)} {matrix}", group.hessian(matrix))
                         listed.append((group.names, group.matrices, group.of_experts))
                 add("groups", np.array(json.dumps(listed)))
+            if journal.broken:
+                journal.discard()
+                return
 
 
 class StoredHessians:

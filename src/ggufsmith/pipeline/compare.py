@@ -10,23 +10,26 @@ from ggufsmith.base.errors import OptionError, nearest, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
+from ggufsmith.data.files import text_files
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.pipeline.opening import is_encoder, model_name, open_model
 from ggufsmith.pipeline.options import (
     CONTEXT,
     VALIDATION_CHUNKS,
+    Count,
     Paths,
     Resources,
     as_paths,
+    chunk_count,
     dataset_names,
     one_or_many,
 )
 from ggufsmith.pipeline.perplexity import require_same_tokens
 from ggufsmith.pipeline.plot import FORMATS, Point, plot
+from ggufsmith.pipeline.texts import Texts
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ def compare_models(
     texts: Paths | None = None,
     output: StrPath | None = None,
     context: int = CONTEXT,
-    chunks: int = VALIDATION_CHUNKS,
+    chunks: Count = VALIDATION_CHUNKS,
+    parse_special: bool | None = None,
     activations: str = "int8",
     revision: str | None = None,
     threads: int | None = None,
@@ -94,7 +98,7 @@ def compare_models(
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
     resources = Resources.of(threads, device, memory, activations)
     require_at_least(4, context=context)
-    require_at_least(1, chunks=chunks)
+    chunk_count(chunks)
     require_at_least(0, seed=seed)
     if not (given := one_or_many(models)):
         raise OptionError("there is no model to compare", "Give at least one.")
@@ -111,7 +115,8 @@ def compare_models(
     from ggufsmith.pipeline.trial import Trial
 
     with open_session(resources) as session:
-        trial, compared = Trial(session, original, {"validation": (paths, chunks)}, context, seed), []
+        wanted = Texts((), paths, None, chunks, context, seed, parse_special)
+        trial, compared = Trial(session, original, wanted, ["validation"]), []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")
             size, bpw = _size(source, model), bits_per_weight(source.tensors)
@@ -122,5 +127,5 @@ def compare_models(
             for label, model in zip(_labels(names), compared, strict=True)
             if model.validation
         ]
-        write_atomically(path, plot(model_name(reference), points, path.suffix.lower()[1:]))
+        write_atomically(path, plot(model_name(reference), points, path.suffix.lower()[1:]), force=force)
     return Comparison(tuple(compared), ", ".join(dataset_names(paths)), path)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
+from ggufsmith.base.outputs import claimed
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.plan import Choice, Plan
@@ -14,8 +15,8 @@ from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.destination import Destination
 from ggufsmith.pipeline.edits import Edits
-from ggufsmith.pipeline.opening import open_adapter_alone, open_model, output_path
-from ggufsmith.pipeline.options import choose
+from ggufsmith.pipeline.opening import open_adapter_alone, open_model, output_path, require_expressible
+from ggufsmith.pipeline.options import choose, one_or_many
 from ggufsmith.pipeline.writing import (
     ModelFile,
     carried_tensors,
@@ -61,6 +62,7 @@ def convert_model(
     revision: str | None = None,
     split_rule: str | None = None,
     pad_embeddings: bool = False,
+    accept_differences: Sequence[str] = (),
     mtp: bool = True,
     name: str | None = None,
     metadata: Sequence[str] = (),
@@ -84,13 +86,15 @@ def convert_model(
         source = open_adapter_alone(model, revision, base)
         plan = _adapter_plan(source, type)
     else:
-        repairs = Repairs(split_rule, pad_embeddings)
+        repairs = Repairs(split_rule, pad_embeddings, one_or_many(accept_differences))
         source = open_model(model, revision, repairs, mtp=mtp, base=base, wide=type != "auto")
+        require_expressible(source, repairs.accepted)
         plan = _model_plan(source, type)
     source = edits.apply(source)
     layout = file_layout(source, plan)
     path = output_path(output, model, "LoRA-" * adapter_only + plan.preset)
     destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
     destination.check(layout)
-    write_model(destination, source, plan, layout, {}, Encoder(threads))
+    with claimed(path):
+        write_model(destination, source, plan, layout, {}, Encoder(threads))
     return describe(destination, plan, layout, written=True)

@@ -62,5 +62,5 @@ class Destination:
                 content = next(iter(shard.tensors), "the metadata")
                 log.warning(f"{content} cannot be divided, so its shard has {format_size(shard.size)}")
         texts = {path: modelfile_text(layout.metadata, list(shards)).encode() for path in self._beside}
-        with shards_writer(shards, texts) as write:
+        with shards_writer(shards, texts, force=self.force) as write:
             yield write

@@ -7,9 +7,9 @@ from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
-from ggufsmith.measure.corpus import Ids
+from ggufsmith.data.chunks import Ids
+from ggufsmith.data.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
 from ggufsmith.measure.score import Similarity
-from ggufsmith.measure.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import is_encoder, open_model
 from ggufsmith.pipeline.options import Paths, Resources, choose, one_or_many
@@ -83,28 +83,33 @@ def embed_texts(
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)
+    looks_ahead = not source.metadata.read(f"{source.metadata.architecture}.attention.causal", bool, True)
     pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
-    if pooling == "cls" and not is_encoder(source):
+    if pooling == "cls" and not looks_ahead:
         log.warning("a decoder's first token sees none of the others, so cls pooling ignores them")
     tokenizer = Tokenizer(source.metadata)
-    ids = [encode_sentence(tokenizer, text, context) for text in texts]
+    ids, original_ids = (
+        [encode_sentence(tokenizer, text, context, side.own_tokenizer) for text in texts]
+        for side in (source, original or source)
+    )
 
     from ggufsmith.measure.embedding import embed, normalized, similarity
     from ggufsmith.pipeline.session import open_session
 
     with open_session(resources) as session:
-        tested = session.model(source)
-        exact = session.model(original) if original else tested
+        tested = session.model(source.as_original())
+        exact = session.model(original.as_original()) if original else tested
         if exact.settings.hidden != tested.settings.hidden:
             raise InputError(
                 f"the reference's embeddings have {exact.settings.hidden} values, "
                 f"and those of {source.label} have {tested.settings.hidden}",
                 "The reference must be the model that this one was made from.",
             )
-        _check_lengths(ids, min(tested.settings.context, exact.settings.context))
+        _check_lengths(ids, tested.settings.context)
+        _check_lengths(original_ids, exact.settings.context)
         found, alike = embed(tested, ids, pooling, session.memory, "Embedding"), None
         if original:
-            expected = embed(exact, ids, pooling, session.memory, "Running reference")
+            expected = embed(exact, original_ids, pooling, session.memory, "Running reference")
             alike = similarity(found, expected, session.activations, session.ops.name)
     found = normalized(found) if normalize else found
     return Embeddings(found, pooling, tuple(map(len, ids)), session.activations, session.ops.name, alike)

@@ -1,14 +1,13 @@
 """The `split`, `merge` and `edit` commands. Each copies the tensors byte for byte."""
 
 import os
-import stat
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.outputs import writing
+from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
 from ggufsmith.formats.gguf_writer import GgufLayout
@@ -43,7 +42,7 @@ def _copy(source: WeightSource, destination: Destination, layout: GgufLayout) ->
     """Writes the tensors that the layout has, and reports on all."""
     destination.check(layout)
     part = replace(source, tensors={name: source.tensors[name] for name in layout.tensors})
-    with destination.writer(layout) as write:
+    with claimed(destination.path), destination.writer(layout) as write:
 
         def copy(name: str, start: int, stop: int) -> None:
             write(name, start, source.tensors[name].read(start, stop))
@@ -91,11 +90,8 @@ def merge_model(
 def _edit_in_place(source: WeightSource) -> ModelFile:
     """Only the first shard has the metadata, so the others stay as they are."""
     first = source.files[0]
-    mode = stat.S_IMODE(first.stat().st_mode)
     layout = GgufLayout(source.metadata, read_gguf_file(first).tensors)
     report = _copy(source, Destination(first, (), force=True), layout)
-    with writing(first):
-        first.chmod(mode)
     return replace(report, files=source.files, size=sum(path.stat().st_size for path in source.files))
 
 

@@ -1,21 +1,31 @@
 """The `generate` command."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import dropwhile
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ggufsmith.base.errors import OptionError, require_at_least
-from ggufsmith.base.inputs import StrPath, as_path, read_text
+from ggufsmith.base.errors import InputError, OptionError, require_at_least
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
+from ggufsmith.data.chunks import TextEncoder
+from ggufsmith.data.files import is_table, read_pieces
+from ggufsmith.data.records import read_table
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import Paths, Resources, as_paths, one_or_many
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampling
-from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GENERATION_CONTEXT = 4096
 
@@ -27,15 +37,29 @@ class Generation:
     sequences: tuple[Continuation, ...]
 
 
-def _encode(tokenizer: Tokenizer, prompt: str, chat: bool, system: str | None) -> list[int]:
-    if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
+def _read_prompts(path: Path) -> Iterator[str | Chat]:
+    """A text file is one. A chat is answered after its last message that is not the assistant's."""
+    if not is_table(path):
+        yield "".join(read_pieces(path)).removesuffix("\n")
+        return
+    for record in read_table(path):
+        if isinstance(record, Chat):
+            turns = [*dropwhile(lambda message: message["role"] == "assistant", reversed(record.messages))]
+            if not turns:
+                raise InputError(f"{record.place}, has nothing to reply to", "Add a message of the user.")
+            record = replace(record, messages=turns[::-1], plain="")
+        yield record
+
+
+def _encode(encoder: TextEncoder, prompt: str | Chat, chat: bool, system: str | None) -> list[int]:
+    if re.search("[\ud800-\udfff]", (prompt if isinstance(prompt, str) else "") + (system or "")):
         raise OptionError("a prompt is not valid UTF-8", "Check the terminal's encoding, or use -f.")
-    if not chat and system is None:
-        return tokenizer.with_prefix(tokenizer.encode(prompt, parse_control=True))
-    turns = [{"role": "system", "content": system}] if system is not None else []
-    return tokenizer.with_prefix(
-        encode_chat(tokenizer, [*turns, {"role": "user", "content": prompt}], prompt_reply=True)
-    )
+    if isinstance(prompt, str) and not chat and system is None:
+        return encoder.tokenizer.with_prefix(encoder.tokenizer.encode(prompt, parse_control=True))
+    asked = Chat.asking(prompt) if isinstance(prompt, str) else prompt
+    if system is not None and asked.messages[0]["role"] != "system":
+        asked = replace(asked, messages=[{"role": "system", "content": system}, *asked.messages])
+    return encoder.chat(asked, prompt_reply=True)
 
 
 def _ending(tokenizer: Tokenizer, tokens: int, stops: Sequence[str], ignore_eos: bool) -> Ending:
@@ -102,7 +126,7 @@ def generate_text(
     force: bool = False,
     on_text: Callable[[int, str | None], None] = lambda index, text: None,
 ) -> Generation:
-    """Continues each of `prompts`, and then each of `files`, by up to `tokens` tokens.
+    """Continues each of `prompts`, and then each of `files` or each record in them, by up to `tokens` tokens.
 
     It takes the likeliest token unless a `temperature`, or a sampler that then implies one of 1, is given.
     `on_text` gets a prompt's index with each new piece of its text, and with None at its end. A sequence that
@@ -117,17 +141,20 @@ def generate_text(
         temperature, top_k, top_p, min_p, typical, mirostat, mirostat_entropy, mirostat_rate,
         repeat_penalty, frequency_penalty, presence_penalty, repeat_window,
     )  # fmt: skip
-    texts = [*one_or_many(prompts), *(read_text(path).removesuffix("\n") for path in as_paths(files))]
+    texts: list[str | Chat] = [
+        *one_or_many(prompts),
+        *(prompt for path in as_paths(files) for prompt in _read_prompts(path)),
+    ]
     if not texts:
         raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
     source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
-    tokenizer = Tokenizer(source.metadata)
+    tokenizer = (encoder := TextEncoder.of(source)).tokenizer
     ending = _ending(tokenizer, tokens, one_or_many(stops), ignore_eos)
     drafts = [
         Draft(
-            _encode(tokenizer, text, chat, system),
+            _encode(encoder, text, chat, system),
             ending,
             Detokenizer(tokenizer.vocabulary),
             partial(on_text, i),
@@ -148,15 +175,20 @@ def generate_text(
         _refuse_unfit(drafts, context)
         usable = [draft for draft in drafts if not draft.error]
         stated = conditions(runner, session.activations, context) if load_state or save_state else {}
-        saved = read_state(as_path(load_state), stated) if load_state else []
+
+        def replay(ids: list[int]) -> dict[str, "Tensor"]:
+            cache = KvCache(runner, 1, max(1, len(ids)), context)
+            return Generator(Decoder(runner, 0), cache, None).state_after(ids)
+
+        saved = read_state(as_path(load_state), stated, replay) if load_state else []
         longest = max(*(len(draft.prompt) + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
         together, resident = what_fits(runner, capacity := min(context, longest), session.memory)
         cache = KvCache(runner, min(together, len(usable)), capacity, context)
         generator = Generator(Decoder(runner, resident), cache, keep if context_shift else None, saved)
         if save_state is not None:
             saved.extend(Saved(d.prompt[:-1], generator.state_after(d.prompt[:-1])) for d in usable)
-            write_state(as_path(save_state), stated, saved[-len(usable) :])
-        generator.run(usable, sampling, seed)
+            write_state(as_path(save_state), stated, saved[-len(usable) :], force=force)
+        generator.run(usable, sampling, seed, tokenizer.vocabulary.suppressed)
         for line in cache.view().splitlines() if show_cache else ():
             log.info(line)
     return Generation(tuple(draft.result() for draft in drafts))

@@ -6,27 +6,30 @@ from pathlib import Path
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.outputs import check_output
+from ggufsmith.base.outputs import check_output, claimed
+from ggufsmith.data.coverage import Coverage
+from ggufsmith.data.files import text_files
 from ggufsmith.formats.imatrix import merge
 from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
-from ggufsmith.measure.corpus import text_files
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.options import (
-    CALIBRATION_CHUNKS,
     CONTEXT,
+    Count,
     Paths,
     Resources,
     as_paths,
-    dataset_names,
+    chunk_count,
     one_or_many,
 )
-from ggufsmith.quant.importance import fit_entries
+from ggufsmith.pipeline.texts import Texts
+from ggufsmith.quant.importance import fit_entries, for_both_layouts
 
 
 @dataclass(frozen=True)
 class ImatrixFile:
-    """`experts_seen` of the `experts` expert matrices saw at least one token."""
+    """`experts_seen` of the `experts` expert matrices saw at least one token. `coverage` is how much of a
+    given text was used."""
 
     path: Path
     entries: int
@@ -35,6 +38,7 @@ class ImatrixFile:
     datasets: tuple[str, ...]
     experts: int
     experts_seen: int
+    coverage: Coverage | None = None
 
 
 def compute_imatrix(
@@ -42,7 +46,8 @@ def compute_imatrix(
     output: StrPath,
     *,
     texts: Paths | None = None,
-    chunks: int | None = None,
+    chunks: Count = None,
+    parse_special: bool | None = None,
     context: int = CONTEXT,
     process_output: bool = False,
     activations: str = "int8",
@@ -63,7 +68,8 @@ def compute_imatrix(
     With "int8" `activations`, a CPU multiplies large matrices in 8 bits, which is three times as fast.
     """
     resources = Resources.of(threads, device, memory, activations)
-    require_at_least(1, chunks=chunks, context=context)
+    require_at_least(1, context=context)
+    count, coverage = chunk_count(chunks), None
     require_at_least(0, seed=seed)
     path, paths = as_path(output), as_paths(texts)
     files = [as_path(given) for given in one_or_many(inputs) if is_imatrix(as_path(given))]
@@ -85,13 +91,21 @@ def compute_imatrix(
 
         for part in parts:
             fit_entries(part, source.tensors)
-        with open_session(resources) as session:
-            count = chunks or (None if paths else CALIBRATION_CHUNKS)
-            trial = Trial(session, source, {"calibration": (paths, count)}, context, seed)
-            parts.append(trial.calibrate(dataset_names(paths), head=process_output))
-    imatrix = merge(parts)
-    write_imatrix(imatrix, path)
+        with claimed(path), open_session(resources) as session:
+            given = Texts(paths, (), count or "all", None, context, seed, parse_special)
+            trial = Trial(session, source, given, ["calibration"])
+            parts.append(trial.calibrate(head=process_output))
+            coverage = trial.coverage
+        parts = [for_both_layouts(part, source.metadata.architecture) for part in parts]
+    write_imatrix(imatrix := merge(parts), path, force=force)
     seen, experts = imatrix.coverage()
     return ImatrixFile(
-        path, len(imatrix.entries), imatrix.chunks, imatrix.chunk_size, imatrix.datasets, experts, seen
+        path,
+        len(imatrix.entries),
+        imatrix.chunks,
+        imatrix.chunk_size,
+        imatrix.datasets,
+        experts,
+        seen,
+        coverage,
     )

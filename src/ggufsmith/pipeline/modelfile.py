@@ -10,7 +10,7 @@ import numpy as np
 from ggufsmith.base.errors import GgufsmithError, InputError, OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.tokenizer.chat import render_chat
+from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 # The text of a chat between a message of one role and one of the next. "" is its start or its end.
@@ -52,7 +52,7 @@ def _literal(text: str) -> str:
 def _joints_in(tokenizer: Tokenizer, *roles: str) -> list[tuple[tuple[str, str], str]]:
     contents = [_PLACEHOLDER.format(index) for index in range(len(roles))]
     messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
-    text = render_chat(tokenizer.vocabulary, messages, prompt_reply=True)
+    text = render_chat(tokenizer.vocabulary, Chat(messages), prompt_reply=True)
     for token in tokenizer.prefix:  # Ollama adds it
         text = text.removeprefix(tokenizer.vocabulary.tokens[token])
     parts = re.split(f"({_PLACEHOLDER.format('[0-9]')})", text)
@@ -91,6 +91,11 @@ def _template(joints: Joints) -> str:
 
 
 def _chat_lines(metadata: Metadata) -> Iterator[str]:
+    """Ollama takes the file's own template in place of ours where that one has tools, but not in gpt-oss."""
+    if metadata.architecture == "gpt-oss":
+        raise InputError("with one, Ollama gives gpt-oss no tools")
+    if "strftime_now" in metadata.read("tokenizer.chat_template", str):
+        raise InputError("the chat template prints the date")
     tokenizer = Tokenizer(metadata)
     joints, tokens = _joints(tokenizer), tokenizer.vocabulary.tokens
     yield f'TEMPLATE """{_template(joints)}"""'
@@ -109,7 +114,9 @@ def modelfile_text(metadata: Metadata, files: Sequence[Path]) -> str:
         try:
             lines += _chat_lines(metadata)
         except GgufsmithError as error:
-            log.warning(f"the Modelfile has no TEMPLATE, and leaves that to Ollama: {error}")
+            log.warning(
+                f"the Modelfile has no TEMPLATE, since {error}; Ollama takes the file's own from 0.30 on"
+            )
     for key, (name, kind) in _PARAMETERS.items():
         value = metadata.get(f"general.sampling.{key}")
         if value and isinstance(value.data, int | float) and np.isfinite(value.data):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from ggufsmith.convert.weight_files import weight_paths
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix_file import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.migration import migrated_model
+from ggufsmith.formats.original import require_accepted
 from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.presets import PRESETS
@@ -96,7 +99,19 @@ def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | Non
 
 
 def is_encoder(source: WeightSource) -> bool:
-    return any(f.name == source.metadata.architecture and f.stream.head == "none" for f in FAMILIES)
+    """Whether it is for embedding texts: a decoder that pools, or that looks ahead, is too."""
+    metadata, name = source.metadata, source.metadata.architecture
+    if metadata.find(f"{name}.pooling_type", int) or not metadata.read(
+        f"{name}.attention.causal", bool, True
+    ):
+        return True
+    return any(family.name == name and family.stream.head == "none" for family in FAMILIES)
+
+
+def require_expressible(source: WeightSource, accepted: Sequence[str]) -> None:
+    """Refuses to write a checkpoint as a file that would compute something else."""
+    if source.original:
+        require_accepted(source.label, source.original.differences, accepted)
 
 
 def _open_gguf(place: Path) -> WeightSource:
@@ -109,6 +124,7 @@ def _open_gguf(place: Path) -> WeightSource:
         raise InputError(
             f"{place} holds an adapter, and is not a model", "Give the folder that it was made from."
         )
+    source = migrated_model(source)
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
     with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)

@@ -7,12 +7,12 @@ from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import as_path
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
+from ggufsmith.data.files import text_files
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.corpus import text_files
 from ggufsmith.measure.needs import Estimator, Needs
 from ggufsmith.pipeline.budget import Allocator
 from ggufsmith.pipeline.destination import Destination
@@ -55,24 +55,24 @@ class Order:
         """`hessians` is what it takes to have those."""
         needs = Needs(self.size) + estimator.rounding(self.plan, feedback=self.effort != "fast")
         if self.effort == "best":
-            measuring = estimator.hessians(self.request.tokens("calibration"))
+            measuring = estimator.hessians(self.request.texts.tokens("calibration"))
             return needs + Needs(0, 2 * measuring.memory, 4 * measuring.seconds)
         return needs + hessians if self.effort == "balanced" else needs
 
     def needs(self) -> Needs:
         """With nothing in the cache."""
         request, estimator = self.request, self.request.estimator(self.source)
-        tokens = request.tokens("calibration")
+        tokens = request.texts.tokens("calibration")
         needs = self.writing_needs(estimator, estimator.hessians(tokens))
         unwritten = [purpose for purpose in self.purposes if not request.paths(purpose)]
         if unwritten and not is_encoder(self.source):
-            needs += estimator.own_text(sum(map(request.tokens, unwritten)))
+            needs += estimator.own_text(sum(map(request.texts.tokens, unwritten)))
         if self.allocator:
             needs += estimator.costs(tokens) + estimator.hessians(tokens)
         if self.calibrates and self.effort == "fast":
             needs += estimator.in_eight_bits(tokens)
         if request.validate:
-            tokens = request.tokens("validation")
+            tokens = request.texts.tokens("validation")
             needs += estimator.reference(tokens) + estimator.in_eight_bits(tokens)
         return needs
 

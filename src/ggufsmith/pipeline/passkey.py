@@ -104,7 +104,9 @@ def measure_passkey(
                 ]
 
         ours = replies(tested, "Asking")
-        theirs = original and list(map(_gives, replies(session.model(original), "Asking reference"), keys))
+        theirs = original and list(
+            map(_gives, replies(session.model(original.as_original()), "Asking reference"), keys)
+        )
     trials = tuple(
         PasskeyTrial(*plan[i], key, ours[i], _gives(ours[i], key), theirs[i] if theirs else None)
         for i, key in enumerate(keys)

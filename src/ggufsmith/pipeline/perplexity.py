@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.outputs import check_output
+from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.base.progress import log
+from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
+from ggufsmith.data.files import text_files
+from ggufsmith.data.pairing import with_originals
+from ggufsmith.data.passages import first_chunks, first_passages, second_halves
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.corpus import Ids, cut_chunks, text_files, with_bos
-from ggufsmith.measure.passages import chats_in, read_passages, second_halves
 from ggufsmith.measure.score import Score
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import CONTEXT, Paths, Resources, as_paths
-from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.pipeline.options import CONTEXT, Count, Paths, Resources, as_paths, chunk_count
 
 
 def require_same_tokens(source: WeightSource, reference: WeightSource) -> None:
@@ -47,13 +49,13 @@ def _check_sources(text: StrPath | None, reference: StrPath | None, base: StrPat
         )
 
 
-def _recorded_chunks(base: LogitsFile, tokenizer: Tokenizer, texts: list[Path], count: int | None) -> Ids:
+def _recorded_chunks(base: LogitsFile, encoder: TextEncoder, texts: list[Path], count: int | None) -> Ids:
     """A text is not needed, but one that is given must be the file's."""
     chunks = base.chunks[:count]
     log.info(f"scoring {len(chunks)} chunks of {chunks.shape[1]} tokens from {base.path}")
     if texts:
-        given = cut_chunks(tokenizer, texts, chunks.shape[1], len(chunks))
-        if not np.array_equal(with_bos(tokenizer, given), with_bos(tokenizer, chunks)):
+        given = first_chunks(encoder, texts[0], chunks.shape[1], len(chunks))
+        if not np.array_equal(with_bos(encoder.tokenizer, given), with_bos(encoder.tokenizer, chunks)):
             raise InputError(
                 f"{base.path} does not hold the tokens of {texts[0]}",
                 "It was made from another text, or with another tokenizer. To score its own, drop -f.",
@@ -65,8 +67,9 @@ def measure_perplexity(
     model: StrPath,
     text: StrPath | None = None,
     *,
-    context: int = CONTEXT,
-    chunks: int | None = None,
+    context: int | None = None,
+    chunks: Count = None,
+    parse_special: bool | None = None,
     reference: StrPath | None = None,
     kl_divergence_base: StrPath | None = None,
     kl_divergence: bool = False,
@@ -83,44 +86,50 @@ def measure_perplexity(
     memory: int | str | None = None,
 ) -> Score:
     """A model's perplexity on a text by llama.cpp's method, and its KL divergence from `reference`. Of a
-    chat, only the assistant's replies are scored.
+    chat, only the assistant's replies are scored. Chunks have 512 tokens and chats are whole, unless
+    `context` is given.
 
     `kl_divergence_base` is llama-perplexity's file of tokens and probabilities. It is written, or with
     `kl_divergence`, read in place of a text and a reference.
     """
     resources = Resources.of(threads, device, memory, activations)
     require_at_least(4, context=context)
-    require_at_least(1, chunks=chunks)
+    count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
     source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)
-    tokenizer, texts, base, writer = Tokenizer(source.metadata), as_paths(text), None, None
+    # Chats get the tokens of the model that is the standard: the reference, or else this one.
+    encoder = replace(TextEncoder.of(source, parse_special), original=(original or source).own_tokenizer)
+    tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None
+    longest = context or source.metadata.read(f"{source.metadata.architecture}.context_length", int)
+    context = context or CONTEXT
     if kl_divergence_base is None:
-        passages = read_passages(tokenizer, texts, context, chunks)
+        passages = first_passages(encoder, texts[0], context, count, longest)
+        if encoder.original and not source.original:
+            passages = with_originals(passages, tokenizer, encoder.original, max(context, longest))
     else:
         path, vocabulary = as_path(kl_divergence_base), len(tokenizer.vocabulary.tokens)
-        if any(True for _ in chats_in(texts)):
-            raise OptionError(
-                f"{text} has chats, but a base file scores the second half of each chunk, and not replies",
-                "Use --reference in place of --kl-divergence-base.",
-            )
         if kl_divergence:
             base = LogitsFile(path, vocabulary)
-            tokens = _recorded_chunks(base, tokenizer, texts, chunks)
+            tokens = _recorded_chunks(base, encoder, texts, count)
         else:
-            tokens = cut_chunks(tokenizer, texts, context, chunks)
+            tokens = first_chunks(encoder, texts[0], context, count)
             inputs = [*source.files, *(original.files if original else ()), *text_files(texts[0])]
             check_output(path, inputs, force=force, size=file_size(len(tokens), context, vocabulary))
-            writer = logits_writer(path, tokens, vocabulary)
+            writer = logits_writer(path, tokens, vocabulary, force=force)
         passages = second_halves(with_bos(tokenizer, tokens))
 
     from ggufsmith.measure.perplexity import score
     from ggufsmith.pipeline.session import open_session
 
-    with open_session(resources) as session, writer or nullcontext() as save:
-        tested = session.model(source, cache_type)
+    with (
+        claimed(path) if writer else nullcontext(),
+        open_session(resources) as session,
+        writer or nullcontext() as save,
+    ):
+        tested = session.model(source.as_original(), cache_type)
         tested.warn_of_length(max(len(each.tokens) for each in passages))
-        exact = session.model(original) if original else base
+        exact = session.model(original.as_original()) if original else base
         return score(tested, exact, passages, session.memory, session.activations, save)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec
 
 from ggufsmith.base.inputs import as_path
+from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.recipe import write_recipe
@@ -54,7 +55,7 @@ def _write(order: Order, trial: "Trial | None") -> None:
             write_model(order.destination, source, plan, layout, {}, encoder, with_feedback)
         return
     if trial and imatrix and order.calibrates:
-        imatrix = trial.cached_imatrix(imatrix.datasets)
+        imatrix = trial.cached_imatrix()
         importance = match_imatrix(plan, imatrix)
     write_model(order.destination, source, plan, file_layout(source, plan, imatrix), importance, encoder)
 
@@ -72,13 +73,18 @@ def carry_out(order: Order) -> ModelFile:
     request = order.request
     purposes = ["calibration"] * bool(order.allocator) if request.dry_run else order.purposes
     runs = purposes or not (request.dry_run or request.resources.device in ("auto", "cpu"))
-    with open_trial(request, order.source, purposes) if runs else nullcontext() as trial:
+    with (
+        nullcontext() if request.dry_run else claimed(order.destination.path),
+        open_trial(request, order.source, purposes, order.plan) if runs else nullcontext() as trial,
+    ):
         order = _allocated(order, trial)
         if request.save_recipe is not None:
-            write_recipe(order.plan, as_path(request.save_recipe))
+            write_recipe(order.plan, as_path(request.save_recipe), force=request.force)
         if not request.dry_run:
             _write(order, trial)
-        report = _report(order)
+        report = replace(
+            _report(order), coverage=trial.coverage if trial and "calibration" in purposes else None
+        )
         return _validated(report, request, trial) if trial and "validation" in purposes else report
 
 
@@ -107,8 +113,9 @@ def quantize_model(request: Request) -> ModelFile:
     `max_kld` is kept, and the result's `passed` is False.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
-    the model writes its own. `chunks` replaces both defaults, 32 to calibrate and 8 to validate, and
-    `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata` KEY=VALUE ones.
+    the model writes its own. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
+    validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
+    KEY=VALUE ones.
     """
     request.check()
     order = make_order(request, open_source(request))

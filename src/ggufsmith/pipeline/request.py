@@ -1,6 +1,6 @@
 """The arguments of `quantize`, what they imply, and the model that they name."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -13,24 +13,25 @@ from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.convert.lora.merging import merge_additions
 from ggufsmith.formats.blocks import block_type
+from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.measure.needs import Estimator
 from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.edits import Edits
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import open_model, require_expressible
 from ggufsmith.pipeline.options import (
-    CALIBRATION_CHUNKS,
-    CONTEXT,
     EFFORTS,
-    VALIDATION_CHUNKS,
+    Count,
     Paths,
     Resources,
     as_paths,
     choose,
+    chunk_count,
     one_or_many,
 )
 from ggufsmith.pipeline.target import Target
+from ggufsmith.pipeline.texts import Texts
 from ggufsmith.pipeline.writing import refuse_requantizing
 from ggufsmith.quant.planner import Overrides, TypeOverride
 
@@ -55,8 +56,9 @@ class Request:
     effort: str | None = None
     imatrix: StrPath | None = None
     calibration: Paths | None = None
-    chunks: int | None = None
-    validation_chunks: int | None = None
+    chunks: Count = None
+    validation_chunks: Count = None
+    parse_special: bool | None = None
     tensor_types: Sequence[str] = ()
     output_tensor_type: str | None = None
     token_embedding_type: str | None = None
@@ -77,6 +79,7 @@ class Request:
     revision: str | None = None
     split_rule: str | None = None
     pad_embeddings: bool = False
+    accept_differences: Sequence[str] = ()
     mtp: bool = True
     name: str | None = None
     metadata: Sequence[str] = ()
@@ -121,13 +124,16 @@ class Request:
         """Without any, the model writes its own text."""
         return as_paths(self.calibration if purpose == "calibration" else self.text)
 
-    def count(self, purpose: str) -> int:
-        if purpose == "calibration":
-            return self.chunks or CALIBRATION_CHUNKS
-        return self.validation_chunks or self.chunks or VALIDATION_CHUNKS
-
-    def tokens(self, purpose: str) -> int:
-        return CONTEXT * self.count(purpose)
+    @cached_property
+    def texts(self) -> Texts:
+        return Texts(
+            [] if self.without_data else self.paths("calibration"),
+            self.paths("validation"),
+            self.chunks,
+            self.chunks if self.validation_chunks is None else self.validation_chunks,
+            seed=self.seed,
+            parse_special=self.parse_special,
+        )
 
     def estimator(self, source: WeightSource) -> Estimator:
         return Estimator(source, self.resources.threads, self.resources.memory)
@@ -156,7 +162,14 @@ class Request:
 
     def check(self) -> None:
         """Refuses what is wrong whatever the model."""
-        require_at_least(1, chunks=self.chunks, validation_chunks=self.validation_chunks)
+        for count, purposes in (
+            (self.chunks, ("calibration", "validation")),
+            (self.validation_chunks, ["validation"]),
+        ):
+            if count is not None and chunk_count(count) is None and not any(map(self.paths, purposes)):
+                raise OptionError(
+                    "`all` chunks are those of a text, and none is given", "Give one, or a number."
+                )
         require_at_least(0, seed=self.seed)
         _ = self.resources, self.chosen_effort, self.edits, self.splitting
         if self.text is not None and not self.validate:
@@ -168,9 +181,10 @@ class Request:
 
 
 def open_source(request: Request) -> WeightSource:
-    repairs = Repairs(request.split_rule, request.pad_embeddings)
+    repairs = Repairs(request.split_rule, request.pad_embeddings, one_or_many(request.accept_differences))
     changes = Changes.of(request.lora, request.override_kv, request.rope_freq_base, request.rope_freq_scale)
     source = open_model(request.model, request.revision, repairs, mtp=request.mtp, base=request.base)
+    require_expressible(source, repairs.accepted)
     source = changes.apply(request.edits.apply(source))
     if not request.allow_requantize:
         refuse_requantizing(source, "Or pass --allow-requantize.")
@@ -178,11 +192,12 @@ def open_source(request: Request) -> WeightSource:
 
 
 @contextmanager
-def open_trial(request: Request, source: WeightSource, purposes: Iterable[str]) -> Iterator["Trial"]:
+def open_trial(
+    request: Request, source: WeightSource, purposes: Collection[str], plan: Plan | None = None
+) -> Iterator["Trial"]:
     """Only this imports torch."""
     from ggufsmith.pipeline.session import open_session
     from ggufsmith.pipeline.trial import Trial
 
-    wanted = {purpose: (request.paths(purpose), request.count(purpose)) for purpose in purposes}
     with open_session(request.resources) as session:
-        yield Trial(session, source, wanted, CONTEXT, request.seed)
+        yield Trial(session, source, request.texts, purposes, plan)

@@ -1,7 +1,6 @@
 """The efforts `balanced` and `best`: error feedback for each matrix, a layer at a time."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,7 +11,10 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.progress import log
+from ggufsmith.base.store import free_bytes
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.array_file import AddArray
+from ggufsmith.formats.blocks import refuse_clipping
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role
@@ -20,7 +22,6 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.algebra import Algebra, product
 from ggufsmith.measure.caching import model_entry
-from ggufsmith.measure.corpus import Chunks
 from ggufsmith.measure.drift import Drift, Misses
 from ggufsmith.measure.hessians import Group, Products, group_of
 from ggufsmith.measure.journal import Journal, Streaming
@@ -28,7 +29,6 @@ from ggufsmith.measure.recording import Stage, Walk
 from ggufsmith.measure.stored_hessians import stored_hessians
 from ggufsmith.quant.feedback import Feedback, nesting
 from ggufsmith.quant.hessian import TIED_DAMPING
-from ggufsmith.quant.rounding import warn_of_clipping
 from ggufsmith.runtime.model import Model
 
 _TILE = 1 << 24  # weights
@@ -41,31 +41,29 @@ Pulls = Callable[[int], Callable[[Tensor, slice], Tensor]]
 class _Rounder:
     def __init__(self, model: Model, algebra: Algebra, plan: Plan, write: WriteRows) -> None:
         self._model, self._algebra, self._plan, self._write = model, algebra, plan, write
-        self._peaks: dict[str, float] = {}
+        self._written: list[str] = []
         self._experts_seen: list[bool] = []
-        self._note: AddArray | None = None
+        self._note: AddArray
 
     def replay(self, journal: Journal) -> None:
         for depth in range(journal.done):
             with np.load(journal.results(depth)) as saved:
-                self._peaks, self._experts_seen = json.loads(str(saved["facts"]))
+                self._written, self._experts_seen = json.loads(str(saved["facts"]))
                 for start, _, name in (key.partition(" ") for key in saved if key != "facts"):
                     self._write(name, int(start), saved[f"{start} {name}"])
 
     @contextmanager
-    def layer(self, journal: Journal | None) -> Iterator[None]:
-        with journal.layer() if journal else nullcontext() as self._note:
+    def layer(self, journal: Journal) -> Iterator[None]:
+        with journal.layer() as self._note:
             yield
-            if self._note:
-                self._note("facts", np.array(json.dumps([self._peaks, self._experts_seen])))
+            self._note("facts", np.array(json.dumps([self._written, self._experts_seen])))
 
     def finish(self) -> set[str]:
         """Gives the names of the tensors that it wrote."""
         if seen := self._experts_seen:
             rest = "; the rest get neutral weights" * (not all(seen))
             log.info(f"expert coverage: {sum(seen)} of {len(seen)} matrices saw tokens{rest}")
-        warn_of_clipping(self._plan, self._peaks)
-        return set(self._peaks)
+        return set(self._written)
 
     def _changed(self, names: list[str]) -> list[str]:
         stored, types = self._model.source.tensors, {name: self._plan.tensors[name].type for name in names}
@@ -114,14 +112,14 @@ class _Rounder:
         self, name: str, matrix: int, feedback: Feedback, pull: Callable[[Tensor, slice], Tensor] | None
     ) -> Iterator[Bytes]:
         choice = self._plan.tensors[name]
+        self._written += [] if matrix else [name]
         top = matrix * (height := choice.rows // choice.matrices)
         for start, stop in Layout((height, choice.columns), choice.type).tiles(_TILE):
             weights = self._model.weights(name, top + start, top + stop)
-            self._peaks[name] = max(self._peaks.get(name, 0), float(weights.abs().max()))
+            refuse_clipping(name, choice.type, float(weights.abs().max()))
             rows = feedback.round(weights, choice.type, pull(weights, slice(start, stop)) if pull else None)
             self._write(name, top + start, rows)
-            if self._note:
-                self._note(f"{top + start} {name}", rows)
+            self._note(f"{top + start} {name}", rows)
             yield rows
 
 
@@ -146,20 +144,21 @@ def error_feedback(
         journal = Journal(folder, model.settings.layers, {key: it for key, it in owners.items() if it})
         size = sum(choice.bytes for choice in plan.tensors.values())
         size += 16 * len(chunks) * len(chunks[0]) * model.settings.hidden
-        if not (keeping := journal.done > 0 or 2 * size < shutil.disk_usage(folder).free):
-            log.warning(f"the disk of {folder.parent.parent} is too full to keep this run for resuming")
+        if not journal.done and 2 * size >= free_bytes(folder):
+            log.warning("the cache has no room to keep this run for resuming")
+            journal.broken = True
 
         def run(write: WriteRows) -> set[str]:
             rounder = _Rounder(model, algebra, plan, write)
             journal.resume(walk)
             rounder.replay(journal)
             for groups in stored.layers("Rounding", journal.done) if stored else ():
-                with rounder.layer(journal if keeping else None):
+                with rounder.layer(journal):
                     for group in groups:
                         rounder.round(group)
             if walk:
                 for stages in walk.layers("Calibrating", journal.done):
-                    with rounder.layer(journal if keeping else None):
+                    with rounder.layer(journal):
                         rounder.round_stages(walk, stages, drift)
             return rounder.finish()
 

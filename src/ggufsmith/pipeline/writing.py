@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION
 
 from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.base.errors import OptionError
+from ggufsmith.data.coverage import Coverage
 from ggufsmith.formats.gguf_writer import GgufLayout, WriteRows
-from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import stated_differences
 from ggufsmith.formats.plan import Plan, bits_per_weight
 from ggufsmith.formats.shards import as_one_file
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.measure.score import Score, Similarity
 from ggufsmith.pipeline.destination import Destination
-from ggufsmith.quant.importance import Importance
+from ggufsmith.pipeline.options import public_name
+from ggufsmith.quant.importance import Importance, for_both_layouts
 from ggufsmith.quant.rounding import round_tensors
 
 
@@ -36,7 +39,8 @@ class ModelFile:
     all shards and any Modelfile. `size` is exact, in bytes, for the shards together.
     `calibration` and `validation_text` name the texts used, and `validation` is against the original.
     `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
-    has a `similarity` in place of a `validation`."""
+    has a `similarity` in place of a `validation`. `coverage` is how much of a given text calibration used,
+    and `differences` are what the file computes unlike its checkpoint, apart from rounding."""
 
     path: Path
     preset: str
@@ -51,6 +55,8 @@ class ModelFile:
     passed: bool | None = None
     similarity: Similarity | None = None
     files: tuple[Path, ...] = ()
+    coverage: Coverage | None = None
+    differences: tuple[str, ...] = ()
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
@@ -60,7 +66,14 @@ def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, writte
     )
     files, size = destination.files(layout), destination.size(layout)
     return ModelFile(
-        files[0], plan.preset, size, bits_per_weight(plan.tensors), tensors, written, files=files
+        files[0],
+        plan.preset,
+        size,
+        bits_per_weight(plan.tensors),
+        tensors,
+        written,
+        files=files,
+        differences=stated_differences(layout.metadata),
     )
 
 
@@ -80,24 +93,21 @@ def refuse_requantizing(source: WeightSource, hint: str) -> None:
             )
 
 
-def _short_name(path: str) -> str:
-    name = PureWindowsPath(path).name  # after either kind of slash
-    return name.encode(errors="replace")[:127].decode(errors="ignore")
-
-
 def file_layout(source: WeightSource, plan: Plan, imatrix: Imatrix | None = None) -> GgufLayout:
-    """Only an imatrix's names bear on the file's size. So one without entries serves to plan it, and to
-    stand for Hessians, which cover every quantized tensor."""
+    """An imatrix without entries serves to plan the file, and to stand for Hessians, which cover every
+    quantized tensor."""
     kept = as_one_file(source.metadata).items()
     metadata = Metadata({key: value for key, value in kept if not key.startswith("quantize.imatrix.")})
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)
     metadata.put("general.file_type", plan.file_type)
     if imatrix is not None:
         quantized = sum(choice.type.quantized for choice in plan.tensors.values())
-        metadata.put("quantize.imatrix.file", _short_name(imatrix.label))
-        if imatrix.datasets:
-            metadata.put("quantize.imatrix.dataset", _short_name(imatrix.datasets[0]))
-        metadata.put("quantize.imatrix.entries_count", len(imatrix.entries) or quantized)
+        metadata.put("quantize.imatrix.file", COMPUTED if imatrix.label == COMPUTED else "given imatrix")
+        metadata.put("quantize.imatrix.dataset", public_name(imatrix.datasets))
+        metadata.put(
+            "quantize.imatrix.entries_count",
+            len(for_both_layouts(imatrix, metadata.architecture).entries) or quantized,
+        )
         metadata.put("quantize.imatrix.chunks_count", imatrix.chunks)
     return GgufLayout(metadata, plan.tensors)
 

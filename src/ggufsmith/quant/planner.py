@@ -82,7 +82,11 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
         return Kind.HEAD if name == Role.OUTPUT.tensor() or (tied and kind == Kind.EMBEDDING) else kind
 
     names = sorted(
-        (name for name, tensor in source.tensors.items() if is_quantizable(name, tensor.shape)),
+        (
+            name
+            for name, tensor in source.tensors.items()
+            if is_quantizable(name, tensor.shape) and tensor.type not in t.OPAQUE
+        ),
         key=model_order,
     )
     kinds = {name: kind_of(name) for name in names}
@@ -162,9 +166,16 @@ def make_plan(
     all_facts = _tensor_facts(source, has_imatrix)
     for override in overrides.tensor_types:
         if not any(map(override.pattern.search, all_facts)):
-            log.warning(f"--tensor-type {override.text} matches no tensor that can be quantized")
+            roles = sorted({re.sub(r"^blk\.\d+\.|\.weight$", "", name) for name in all_facts})
+            raise OptionError(
+                f"--tensor-type {override.text} matches no tensor that can be quantized",
+                f"It is looked for in GGUF names, which here have {', '.join(roles)}.",
+            )
     if overrides.leave_output and Role.OUTPUT.tensor() not in source.tensors:
-        log.warning("--leave-output-tensor does nothing for a tied embedding; use --token-embedding-type")
+        raise OptionError(
+            f"--leave-output-tensor is for output.weight, and {source.label} has none",
+            "A tied embedding is also the head. Give it a type with --token-embedding-type.",
+        )
 
     choices, misfits, unseen = {}, [], prediction_tensors(source)
     for name in sorted(source.tensors, key=model_order):

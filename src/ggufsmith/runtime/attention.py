@@ -102,7 +102,7 @@ class LatentAttention:
         roles = Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V, Role.ATTN_OUTPUT
         self.down, self.inward, self.outward, self.output = (Linear(load, role) for role in roles)
         self.norm, self.rotate = Norm(load, Role.LATENT_NORM), Rotation(load, part.rope)
-        self.attend = _Attending(load, part.cells, Scoring(part.scale))
+        self.attend = _Attending(load, part.cells, Scoring(part.scale, part.causal))
 
     def _by_head(self, linear: Linear, x: Tensor) -> Tensor:
         """Each head of x [sequences, tokens, heads, size] meets its own matrix, as if that were an expert."""

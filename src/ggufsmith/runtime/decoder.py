@@ -38,6 +38,7 @@ class Decoder:
     """Layers past the first `resident` are loaded again for every step."""
 
     def __init__(self, model: Model, resident: int | None = None) -> None:
+        model.require_predictions()
         self.model, self._head = model, model.head(resident=True)
         self._layers = [
             model.layer(index, resident=True) for index in range(model.settings.layers)[:resident]

@@ -16,13 +16,17 @@ def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | N
     if up is not None and activation == "clamped":
         x = x.clamp(max=7)
         return x * ops.curve(Curve.SIGMOID, x * 1.702) * (up.clamp(-7, 7) + 1)
-    y = x.relu() * x if activation == "relu2" else ops.curve(Curve[activation.upper()], x)
+    if activation == "exact_gelu":  # only a reference has it, so its bits may differ between processors
+        y = torch.nn.functional.gelu(x)
+    else:
+        y = x.relu() * x if activation == "relu2" else ops.curve(Curve[activation.upper()], x)
     return y if up is None else y * up
 
 
 class FeedForward:
     def __init__(self, part: parts.FeedForward, load: Loader) -> None:
-        self.ops, self.activation, self.fused = load.ops, part.activation, part.fused
+        self.ops, self.fused = load.ops, part.fused
+        self.activation = load.settings.exact.get("activation", part.activation)
         self.inputs = [Linear(load, role) for role in (None if part.fused else part.gate, part.up) if role]
         self.down = Linear(load, part.down)
 
@@ -72,9 +76,9 @@ class Experts(FeedForward):
             return chosen, ops.softmax(logits.gather(1, chosen))
         scores = ops.curve(Curve.SIGMOID, logits) if part.sigmoid else ops.softmax(logits)
         merits = scores if self.correction is None else scores + self.correction
-        if part.groups > part.groups_used:  # a group counts by its best two
+        if part.groups > part.groups_used:
             grouped = merits.view(len(merits), part.groups, -1)
-            ranks = _best(grouped.topk(2)[0].sum(2), part.groups).argsort(1)
+            ranks = _best(grouped.topk(part.group_leaders)[0].sum(2), part.groups).argsort(1)
             merits = grouped.masked_fill((ranks >= part.groups_used)[..., None], -torch.inf).flatten(1)
         shares = scores.gather(1, chosen := _best(merits, part.used))
         return chosen, shares / ops.cumsum(shares)[:, -1:].clamp(min=2**-14) if part.renormalize else shares
@@ -118,5 +122,12 @@ class LayerInput:
         )
         own = load.look_up(Role.LAYER_EMBEDDING, tokens)[:, self.columns] * projected.shape[1] ** 0.5
         return self.norm(
-            self.output(_activated(load.ops, "gelu", self.gate(x), (projected + own) * 0.5**0.5))
+            self.output(
+                _activated(
+                    load.ops,
+                    load.settings.exact.get("activation", "gelu"),
+                    self.gate(x),
+                    (projected + own) * 0.5**0.5,
+                )
+            )
         )

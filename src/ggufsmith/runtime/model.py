@@ -10,10 +10,10 @@ from torch import Tensor
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
-from ggufsmith.formats.blocks import F16, F32, BlockType
+from ggufsmith.formats.blocks import F16, F32, BlockType, refuse_clipping
 from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Layout, WeightSource, for_each_tile, not_finite
 from ggufsmith.formats.source import Tensor as Stored
-from ggufsmith.formats.source import WeightSource, for_each_tile, not_finite
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.ops import Curve, Ops
 from ggufsmith.runtime.basics import (
@@ -45,6 +45,7 @@ class Model:
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
         self._load = Loader(source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
         self._checked = False
+        self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
 
@@ -117,6 +118,14 @@ class Model:
             )
         return self.head_name
 
+    def require_predictions(self) -> None:
+        self.require_head()
+        if not self.settings.flag("attention.causal", True):
+            raise OptionError(
+                f"each token of {self.source.label} sees those after it, so it predicts none",
+                "Use `embed`, or give a model that writes text.",
+            )
+
     def head(self, start: int = 0, stop: int | None = None, *, resident: bool = False) -> Head:
         """From normed states to the logits of the tokens start to stop."""
         role = Role(self.require_head().removesuffix(".weight"))
@@ -142,8 +151,10 @@ class Model:
 
         def check(name: str, start: int, stop: int) -> None:
             tensor = self.source.tensors[name]
-            if not math.isfinite(transcode(tensor.read(start, stop), tensor.type, F32)[1]):
+            if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
                 raise not_finite(self.source, name)
+            if (type := self.planned.get(name, tensor).type) != tensor.type:
+                refuse_clipping(name, type, peak)
 
         if not self._checked:
             for_each_tile(self.source, "Checking weights", check)

@@ -1,25 +1,99 @@
-"""Chats, rendered by a model's own template."""
+"""Chats, rendered by a model's own template as transformers renders them."""
 
+import json
+import math
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from gguf import TokenType
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.renderer import render_template
-from ggufsmith.tokenizer.vocabulary import Vocabulary
+from ggufsmith.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
+
+Message = dict[str, Any]
 
 
-def render_chat(vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], *, prompt_reply: bool) -> str:
-    if "default" not in vocabulary.templates:
+@dataclass(frozen=True)
+class Chat:
+    """`variables` are for the template, such as its tools. `place` names it in messages. A prompt with its
+    completion is also one `plain` text."""
+
+    messages: Sequence[Message]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    place: str = ""
+    plain: str = ""
+
+    @classmethod
+    def asking(cls, text: str) -> "Chat":
+        return cls([{"role": "user", "content": text}])
+
+    @property
+    def replies(self) -> list[int]:
+        return [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+
+
+def _with_parsed_arguments(value: Any) -> Any:
+    """OpenAI writes a call's arguments as a string of JSON, which some templates cannot take."""
+    match value:
+        case {"arguments": str(arguments)}:
+            with suppress(ValueError):
+                return {**value, "arguments": json.loads(arguments)}
+        case dict():
+            return {key: _with_parsed_arguments(item) for key, item in value.items()}
+        case list():
+            return [*map(_with_parsed_arguments, value)]
+    return value
+
+
+def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> str:
+    templates, ids = vocabulary.templates, vocabulary.special_ids
+    name = "tool_use" if chat.variables.get("tools") and "tool_use" in templates else "default"
+    if name not in templates:
         raise InputError("the model has no chat template", "Give plain text instead of messages.")
-    ends = {"bos", "eos"} & vocabulary.special_ids.keys()
-    names = {f"{end}_token": vocabulary.tokens[vocabulary.special_id(end)] for end in ends}
-    variables = {"messages": list(messages), "add_generation_prompt": prompt_reply, **names}
-    return render_template(vocabulary.templates["default"], variables)
+    known = {
+        name: ids[own]
+        for own, name in SPECIAL_TOKENS.items()
+        if ids.get(own, math.inf) < len(vocabulary.tokens)
+    }
+    variables = {
+        **{f"{name}_token": vocabulary.tokens[token] for name, token in known.items()},
+        **{"tools": None, "documents": None, **chat.variables},
+        **{"messages": [*chat.messages], "add_generation_prompt": prompt_reply},
+    }
+    try:
+        return render_template(templates[name], variables)
+    except InputError as error:
+        if (parsed := _with_parsed_arguments(variables["messages"])) != variables["messages"]:
+            return render_chat(vocabulary, replace(chat, messages=parsed), prompt_reply=prompt_reply)
+        if chat.place:
+            raise InputError(f"{chat.place}: {error}", "Correct that chat, or leave it out.") from error
+        raise
 
 
-def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], *, prompt_reply: bool
-) -> list[int]:
-    text = render_chat(tokenizer.vocabulary, messages, prompt_reply=prompt_reply)
+def encode_chat(tokenizer: Tokenizer, chat: Chat, *, prompt_reply: bool) -> list[int]:
+    text = render_chat(tokenizer.vocabulary, chat, prompt_reply=prompt_reply)
     return tokenizer.encode(text, parse_control=True)
+
+
+def turn_joints(vocabulary: Vocabulary) -> list[str]:
+    """What the template prints before, between and after the messages of a chat with two exchanges. Empty if
+    it prints no such chat."""
+    chat = Chat([{"role": role, "content": "ZqZ"} for role in ("user", "assistant") * 2])
+    with suppress(InputError):
+        if len(joints := render_chat(vocabulary, chat, prompt_reply=False).split("ZqZ")) == 5:
+            return joints
+    return []
+
+
+def reply_marker(tokenizer: Tokenizer) -> str:
+    """What leads from a question to any reply, if that has a control token. Only a rendered chat holds it."""
+    if not (joints := turn_joints(tokenizer.vocabulary)):
+        return ""
+    marker = os.path.commonprefix(joints[1::2]).strip()  # noqa: RUF071 (these are no paths)
+    types = (tokenizer.vocabulary.types[token] for token in tokenizer.encode(marker, parse_control=True))
+    return marker if TokenType.CONTROL in types else ""

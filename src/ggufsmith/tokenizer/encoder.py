@@ -16,13 +16,14 @@ class Tokenizer:
             raise UnsupportedError(
                 f"the tokenizer model {model!r} is not supported", f"These are: {', '.join(MODELS)}."
             )
+        key = "tokenizer.ggml.metaspace.prepend_scheme"
+        if model in (BYTE_LEVEL, GEMMA4) and (scheme := metadata.read(key, str, "never")) != "never":
+            raise UnsupportedError(f"{key} = {scheme!r} is not supported")
         self._encode, self._special = MODELS[model](vocabulary), SpecialTokens(vocabulary)
         add_bos = vocabulary.add_bos
         if add_bos is None:
             is_byte_level = model == BYTE_LEVEL
-            add_bos = (
-                split_rule(vocabulary.split_rule).whole_words if is_byte_level else model == SENTENCEPIECE
-            )
+            add_bos = split_rule(vocabulary.split_rule).adds_bos if is_byte_level else model == SENTENCEPIECE
         self.prefix = [vocabulary.special_id("bos")] if add_bos or model in (GEMMA4, WORDPIECE) else []
         last = "seperator" if model == WORDPIECE else "eos"
         self.suffix = [vocabulary.special_id(last)] if vocabulary.add_eos or model == WORDPIECE else []

@@ -58,7 +58,9 @@ def _read_wordpiece(path: Path, context: Context) -> StoredTokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         return library_encoder(tokenizer)
 
-    return StoredTokenizer(WORDPIECE, dict(enumerate(tokens)), original, defaults=BERT_TOKENS)
+    stored = StoredTokenizer(WORDPIECE, dict(enumerate(tokens)), original, defaults=BERT_TOKENS)
+    stored.fold(context.options.get("do_lower_case", True), context.options.get("strip_accents"))
+    return stored
 
 
 # tokenizer.json comes first, as in transformers.

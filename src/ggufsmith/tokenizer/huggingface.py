@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,19 @@ from gguf import TokenType
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import read_json, read_text
-from ggufsmith.base.progress import log
+from ggufsmith.formats.original import Difference, Original
 from ggufsmith.tokenizer import split_rules
 from ggufsmith.tokenizer.files import READERS, read_stored_tokenizer
-from ggufsmith.tokenizer.probe import report_differences
+from ggufsmith.tokenizer.generation import listed_ids, with_generation_settings
+from ggufsmith.tokenizer.original import OriginalEncoder
+from ggufsmith.tokenizer.probe import find_differences
 from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer, spelling
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
     GEMMA4,
     PHI3_KEEP_SPACE,
     SPACE,
+    SPECIAL_TOKENS,
     UNIGRAM,
     WORDPIECE,
     Vocabulary,
@@ -38,40 +42,49 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 
-# GGUF's name for each special token, and transformers'.
-_SPECIAL = {
-    "bos": "bos",
-    "eos": "eos",
-    "unknown": "unk",
-    "seperator": "sep",
-    "padding": "pad",
-    "mask": "mask",
-}
 _PADDING_SCORE = -10000.0
 # llama.cpp's chat parser must see these, and control tokens are hidden from it.
 _GEMMA4_MARKERS = {'<|"|>'} | {
     marker for name in ("channel", "tool_call", "tool_response") for marker in (f"<|{name}>", f"<{name}|>")
 }
-_GLM_STOPS = {"eot": "<|user|>", "eom": "<|observation|>"}
-
 _Record = tuple[int, Mapping[str, Any]]
 
 
-def read_vocabulary(
-    folder: Path, config: Mapping[str, Any], rows: int, split_rule: str | None = None
-) -> Vocabulary:
-    """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. Warns
-    if llama.cpp will give other ids than the checkpoint's tokenizer."""
+def read_tokenizer(
+    folder: Path,
+    config: Mapping[str, Any],
+    generation: Mapping[str, Any],
+    rows: int,
+    split_rule: str | None = None,
+    *,
+    writes: bool = False,
+) -> tuple[Vocabulary, Original]:
+    """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. A model that
+    `writes` text gets no EOS after a prompt, though trainers leave a tokenizer so."""
     try:
         stored, options = _read_stored(folder, str(config.get("model_type")), split_rule)
-        vocabulary = _assemble(folder, stored, options, config, rows)
+        records = _added_records(stored, folder, options)
+        added = _add_tokens(stored, records, options)
+        vocabulary = _assemble(folder, stored, options, records, config, rows)
+        vocabulary, differences = with_generation_settings(vocabulary, config, generation)
+        encode = OriginalEncoder(stored, added, options)
     except (LookupError, TypeError, ValueError, OverflowError, AttributeError, StopIteration) as error:
         raise InputError(
             f"the tokenizer files in {folder} are malformed ({type(error).__name__}: {error})",
             "Save the tokenizer again with transformers.",
         ) from error
-    report_differences(stored, vocabulary)
-    return vocabulary
+    spellings = [record["content"] for record in added.values()]
+    for key in ("bos_token", "eos_token"):
+        if (spelled := spelling(options.get(key))) and spelled not in spellings:
+            differences.append(
+                Difference(key, f"The tokenizer's {key} {spelled!r} is not in the vocabulary.")
+            )
+    if writes and vocabulary.add_eos:
+        vocabulary = replace(vocabulary, add_eos=False)
+        text = "The tokenizer puts an EOS after each text, as for training, and the file does not."
+        differences.append(Difference("add_eos_token", text, tolerated=True))
+    differences += find_differences(stored, vocabulary, encode, spellings, chosen=split_rule is not None)
+    return vocabulary, Original(differences, encode)
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -95,23 +108,26 @@ def _read_stored(
 
 
 def _assemble(
-    folder: Path, stored: StoredTokenizer, options: Mapping[str, Any], config: Mapping[str, Any], rows: int
+    folder: Path,
+    stored: StoredTokenizer,
+    options: Mapping[str, Any],
+    records: list[_Record],
+    config: Mapping[str, Any],
+    rows: int,
 ) -> Vocabulary:
     if stored.split_rule is None:
         raise UnsupportedError(
             f"{folder / 'tokenizer.json'} splits text by a rule that is not one of llama.cpp's",
             "To accept other tokens for some texts, name the nearest with --split-rule: "
-            + ", ".join(rule.names[0] for rule in split_rules.RULES),
+            + ", ".join(rule.names[0] for rule in split_rules.RULES if not rule.recent),
         )
-    records = _added_records(stored, folder, options)
-    _add_tokens(stored, records, options)
     ids = {token: index for index, token in stored.tokens.items()}
     if stored.model == WORDPIECE:
         _mark_word_starts(stored)
     require_few_tokens(count := max(rows, max(stored.tokens) + 1), folder)
     tokens = [stored.tokens.get(index, f"[PAD{index}]") for index in range(count)]
     refuse_duplicates(tokens)
-    special = _special_ids(ids, count, options, config, _optional_json(folder / "generation_config.json"))
+    special = _special_ids(ids, count, options, config)
 
     add_bos, add_eos = stored.around or (_flag(folder, options, f"add_{end}_token") for end in ("bos", "eos"))
     for name, side in zip(("bos", "eos"), stored.around or (), strict=False):
@@ -150,6 +166,8 @@ def _assemble(
         and any(record.get("rstrip") and record["content"].startswith("<|") for _, record in records),
         squeeze_spaces=stored.squeeze_spaces,
         charsmap=stored.charsmap,
+        lowercase=stored.lowercase,
+        strip_accents=stored.strip_accents,
         segments=int(config.get("type_vocab_size", 2 if stored.model == WORDPIECE else 0)),
     )
 
@@ -171,9 +189,12 @@ def _added_records(stored: StoredTokenizer, folder: Path, options: Mapping[str, 
     return records + list(stored.added.items())
 
 
-def _add_tokens(stored: StoredTokenizer, records: list[_Record], options: Mapping[str, Any]) -> None:
-    """Lays the added tokens over the base vocabulary. One that any file calls special is a control."""
-    named = [options.get(f"{name}_token") for name in (*_SPECIAL.values(), "cls")]
+def _add_tokens(
+    stored: StoredTokenizer, records: list[_Record], options: Mapping[str, Any]
+) -> dict[int, Mapping[str, Any]]:
+    """Lays the added tokens over the base vocabulary, and gives their records. One that any file calls
+    special is a control."""
+    named = [options.get(f"{name}_token") for name in (*SPECIAL_TOKENS.values(), "cls")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         extra = options.get(key) or []
         named += extra.values() if isinstance(extra, dict) else extra
@@ -195,6 +216,10 @@ def _add_tokens(stored: StoredTokenizer, records: list[_Record], options: Mappin
         stored.tokens[index] = token
         if is_new or stored.types.get(index) not in (TokenType.UNKNOWN, TokenType.BYTE, TokenType.CONTROL):
             stored.types[index] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+    controls = {
+        index: stored.tokens[index] for index, type in stored.types.items() if type == TokenType.CONTROL
+    }
+    return {index: {"content": token} for index, token in (controls | added).items()} | dict(records)
 
 
 def _mark_word_starts(stored: StoredTokenizer) -> None:
@@ -208,34 +233,13 @@ def _mark_word_starts(stored: StoredTokenizer) -> None:
 
 
 def _special_ids(
-    ids: Mapping[str, int],
-    count: int,
-    options: Mapping[str, Any],
-    config: Mapping[str, Any],
-    generation: Mapping[str, Any],
+    ids: Mapping[str, int], count: int, options: Mapping[str, Any], config: Mapping[str, Any]
 ) -> dict[str, int]:
-    def listed(source: Mapping[str, Any], name: str) -> list[int]:
-        value = source.get(f"{name}_token_id")
-        return [
-            token
-            for token in (value if isinstance(value, list) else [value])
-            if type(token) is int and 0 <= token < count
-        ]
-
     special = {}
-    for ours, theirs in _SPECIAL.items():
+    for ours, theirs in SPECIAL_TOKENS.items():
         spelled = spelling(options.get(f"{theirs}_token"))
-        if spelled and spelled not in ids and ours in ("bos", "eos"):
-            log.warning(f"the tokenizer's {ours}_token {spelled!r} is not in the vocabulary, and is ignored")
-        if candidates := [ids[spelled]] if spelled in ids else listed(config, theirs):
-            special[ours] = candidates[0]
-    # A chat model's other stop tokens. Those that end a turn are listed last.
-    stops = [
-        token for token in listed(generation, "eos") or listed(config, "eos") if token != special.get("eos")
-    ]
-    special |= zip(("eot", "eom"), reversed(stops), strict=False)
-    if str(config.get("model_type")).startswith("glm4"):
-        special |= {name: ids[token] for name, token in _GLM_STOPS.items() if token in ids}
+        if found := [ids[spelled]] if spelled in ids else listed_ids(config.get(f"{theirs}_token_id"), count):
+            special[ours] = found[0]
     return special
 
 

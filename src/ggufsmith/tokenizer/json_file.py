@@ -1,16 +1,17 @@
 """tokenizer.json."""
 
 import base64
+import json
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.base.inputs import read_json, read_text
-from ggufsmith.base.progress import log
+from ggufsmith.base.inputs import read_json
 from ggufsmith.tokenizer.merging import Encode
-from ggufsmith.tokenizer.split_rules import recognise, steps
+from ggufsmith.tokenizer.recognition import byte_level_steps, recognise, steps
+from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
@@ -31,14 +32,26 @@ def library_encoder(tokenizer: Any) -> Encode:
     return lambda text: list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
+def _mend_mistrals_pattern(content: dict[str, Any], tekken: Path) -> None:
+    """Some of Mistral's tokenizer.json files have Llama 3's pattern by mistake, and tekken.json the real
+    one."""
+    patterns = split_rule("tekken").patterns
+    if tekken.exists() and (read_json(tekken)["config"]["pattern"],) == patterns:
+        content["pre_tokenizer"], content["model"]["ignore_merges"] = byte_level_steps(patterns), True
+
+
 def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
     def original() -> Encode:
         from tokenizers import Tokenizer
 
-        return library_encoder(Tokenizer.from_str(read_text(path)))
+        return library_encoder(Tokenizer.from_str(json.dumps(content)))
 
     content = read_json(path)
-    model = content["model"]
+    _mend_mistrals_pattern(content, path.with_name("tekken.json"))
+    model, normalizer = content["model"], content.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer":  # transformers lets its own settings win
+        options = {"lowercase": "do_lower_case", "strip_accents": "strip_accents"}
+        normalizer |= {key: context.options[name] for key, name in options.items() if name in context.options}
     vocab = model["vocab"]
     ids = vocab if isinstance(vocab, dict) else {token: index for index, (token, _) in enumerate(vocab)}
     preparation = steps(content.get("normalizer")) + steps(content.get("pre_tokenizer"))
@@ -53,15 +66,14 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
     if stored.model in (BYTE_LEVEL, GEMMA4):
         stored.merges = [merge for merge in map(" ".join, pairs) if merge.count(" ") == 1]
     if stored.model == BYTE_LEVEL:
-        rule = recognise(content["pre_tokenizer"], whole_words := bool(model.get("ignore_merges")))
-        if rule and rule.whole_words != whole_words:
-            log.warning(
-                f"llama.cpp's {rule.names[0]} rule cuts some words that are tokens unlike {path.name}"
-            )
-        stored.split_rule = rule.names[0] if rule else None
+        stored.whole_words = bool(model.get("ignore_merges"))
+        rule = recognise(content["pre_tokenizer"], stored.whole_words)
+        own = context.model_type.partition("_")[0] == "lfm2" and rule == split_rule("lfm2")
+        stored.split_rule = "lfm2" if own else rule.names[0] if rule else None
         preparation = steps(content.get("normalizer"))
     elif stored.model == WORDPIECE:
         stored.defaults = BERT_TOKENS | {"unk_token": model["unk_token"]}
+        stored.lowercase = stored.strip_accents = False
     else:
         stored.types = {ids[name]: TokenType.BYTE for name in BYTE_TOKENS if name in ids}
         if (unknown := model.get("unk_id", ids.get(model.get("unk_token")))) is not None:
@@ -105,7 +117,7 @@ def _prepare(stored: StoredTokenizer, step: dict[str, Any], path: Path) -> None:
     marks_spaces, is_unigram = stored.model in (SENTENCEPIECE, GEMMA4, UNIGRAM), stored.model == UNIGRAM
     match step:
         case {"type": "NFC" | "NFKC"}:
-            log.info(f"llama.cpp does not apply {path.name}'s {step['type']}, so it needs text in that form")
+            stored.normal_form = step["type"]
         case {"type": "Metaspace"} if marks_spaces:
             adds = step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
             stored.add_space_prefix |= bool(adds)
@@ -119,10 +131,11 @@ def _prepare(stored: StoredTokenizer, step: dict[str, Any], path: Path) -> None:
             stored.charsmap = base64.b64decode(charsmap or "")
         case {"type": "WhitespaceSplit" | "Strip"} | {"pattern": {"Regex": " {2,}"}} if is_unigram:
             stored.squeeze_spaces = True
-        case {"type": "BertNormalizer" | "BertPreTokenizer" | "NFD" | "Lowercase" | "StripAccents"} if (
-            stored.model == WORDPIECE
-        ):
-            pass
+        case {"type": "BertNormalizer"} if stored.model == WORDPIECE:
+            stored.fold(step.get("lowercase", True), step.get("strip_accents"))
+        case {"type": "BertPreTokenizer" | "NFD" | "Lowercase" | "StripAccents"} if stored.model == WORDPIECE:
+            stored.lowercase |= step["type"] == "Lowercase"
+            stored.strip_accents |= step["type"] == "StripAccents"
         case _:
             raise UnsupportedError(
                 f"{path} prepares text with a {step['type']} step that llama.cpp lacks",

@@ -104,17 +104,21 @@ def _gemma4(vocabulary: Vocabulary) -> Encode:
 
 
 @cache
-def _folded(character: str) -> str:
-    """Without case and accents, and between spaces if it is a word of its own."""
-    character = unicodedata.normalize("NFD", character)[0]
+def _folded(character: str, lowercase: bool, strip_accents: bool) -> str:
+    """Between spaces if it is a word of its own."""
+    character = unicodedata.normalize("NFD", character)[0] if strip_accents else character
     category = unicodedata.category(character)
     if category[0] == "Z" or character in "\t\n\v\f\r\x85":
         return " "
-    if category in ("Cc", "Cf", "Co", "Cs") or character == "\ufffd":
+    if (
+        category in ("Cc", "Cf", "Co", "Cs")
+        or character == "\ufffd"
+        or (strip_accents and category[0] == "M")
+    ):
         return ""
     if category[0] == "P" or character in string.punctuation or re.match(_IDEOGRAPH, character):
         return f" {character} "
-    return character.lower()
+    return character.lower()[0] if lowercase else character
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Encode:
@@ -134,7 +138,9 @@ def _wordpiece(vocabulary: Vocabulary) -> Encode:
         return found
 
     def words(run: str) -> list[str]:
-        return [run.lower()] if run.isascii() and run.isalnum() else "".join(map(_folded, run)).split(" ")
+        if run.isascii() and run.isalnum():
+            return [run.lower() if vocabulary.lowercase else run]
+        return "".join(_folded(c, vocabulary.lowercase, vocabulary.strip_accents) for c in run).split(" ")
 
     return by_words(lambda text: text.split(" "), by_words(words, longest_first))
 

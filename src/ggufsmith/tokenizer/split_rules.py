@@ -1,6 +1,5 @@
 """The rules by which byte-level BPE splits text into words, under llama.cpp's names for them."""
 
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,22 +11,25 @@ from ggufsmith.base.errors import UnsupportedError, nearest
 class SplitRule:
     """Each pattern in turn cuts the pieces at its matches. With `whole_words`, a word that is a token
     skips the merges. The first name is the one written. Where llama.cpp only approximates the
-    patterns, `approximation` is what it runs."""
+    patterns, `approximation` is what it runs. `adds_bos` is for a file that does not say. A rule that is
+    `recent` is unknown to build 9222, or differs there, and is written only by its name."""
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]
     whole_words: bool = False
     approximation: tuple[str, ...] = ()
+    adds_bos: bool = False
+    recent: bool = False
 
 
-_DIGIT = r"\p{N}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+DIGIT = r"\p{N}"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UNICODE_CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_ASCII_CASES = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
-_PUNCTUATION = r"[\p{P}\$\+<=>\^~\|`]+"
+_ASCII_CASES = r"(?:(?![a-z])[\p{L}\p{M}])", r"(?:(?![A-Z])[\p{L}\p{M}])"
+PUNCTUATION = r"[\p{P}\$\+<=>\^~\|`]+"
 _TRIPLE = "[0-9][0-9][0-9]"
 _BLOOM_STOPS = ".,!?…。，、।۔،"
 _EASTERN = "[一-龥ࠀ-一가-퟿]"
@@ -46,17 +48,21 @@ _CASED_LETTERS = (
 )
 
 
+def _rule(names: str, *patterns: str, **traits: Any) -> SplitRule:
+    return SplitRule(tuple(names.split()), patterns, **traits)
+
+
 def _llama3(digits: str, marks: str = "") -> str:
     letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
     return rf"{_CONTRACTION}|{_LEAD}{letter}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _by_case(names: tuple[str, ...], ending: str, digits: str, whole_words: bool = False) -> SplitRule:
+def _by_case(names: str, ending: str, digits: str, **traits: bool) -> SplitRule:
     def pattern(upper: str, lower: str) -> str:
         words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
         return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
-    return SplitRule(names, (pattern(*_UNICODE_CASES),), whole_words, (pattern(*_ASCII_CASES),))
+    return _rule(names, pattern(*_UNICODE_CASES), approximation=(pattern(*_ASCII_CASES),), **traits)
 
 
 def _without_spaces(characters: str) -> str:
@@ -68,7 +74,7 @@ def _deepseek_llm() -> SplitRule:
     words, signs = ("[\r\n]", rf"\s?[{_CASED_LETTERS}]+"), "[!-/:-~！-／：-～‘-‟\u3000-。]"
     return SplitRule(
         ("deepseek-llm",),
-        (*words, rf"\s?{signs}+", r"\s+$", f"{_EASTERN}+", _DIGIT),
+        (*words, rf"\s?{signs}+", r"\s+$", f"{_EASTERN}+", DIGIT),
         approximation=(
             *words,
             rf"\s?{_without_spaces(signs)}",
@@ -81,46 +87,51 @@ def _deepseek_llm() -> SplitRule:
 
 def _deepseek_coder() -> SplitRule:
     words = "[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+"
-    approximation = *words, _without_spaces(_EASTERN), _DIGIT
-    return SplitRule(("deepseek-coder",), (*words, f"{_EASTERN}+", _DIGIT), approximation=approximation)
+    approximation = *words, _without_spaces(_EASTERN), DIGIT
+    return SplitRule(("deepseek-coder",), (*words, f"{_EASTERN}+", DIGIT), approximation=approximation)
 
 
-def _deepseek_v3() -> SplitRule:
-    """llama.cpp does not count the tilde as a symbol."""
-
-    def patterns(lead: str, sign: str) -> tuple[str, ...]:
-        signed = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-        words = rf"{signed}|{lead}?[\p{{L}}\p{{M}}]+| ?{sign}+[\r\n]*|{_SPACES}"
-        return r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", words
-
-    lead, sign = r"[^\r\n\p{L}\p{P}\p{S}]", r"[\p{P}\p{S}]"
-    approximation = patterns(f"(?:~|{lead})", f"(?:(?!~){sign})")
-    return SplitRule(("deepseek-v3",), patterns(lead, sign), approximation=approximation)
-
-
-RULES = (
-    SplitRule(("gpt-2", "phi-2", "mpt", "olmo"), (_GPT2,)),
-    SplitRule(("smollm", "starcoder", "refact", "codeshell", "command-r"), (_DIGIT, _GPT2)),
-    SplitRule(
-        ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral", "lfm2"),
-        (_llama3(r"\p{N}{1,3}"),),
-        whole_words=True,
-    ),
-    SplitRule(("dbrx", "smaug-bpe", "glm4"), (_llama3(r"\p{N}{1,3}"),)),
-    SplitRule(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_llama3(_DIGIT),)),
-    SplitRule(("qwen35",), (_llama3(_DIGIT, r"\p{M}"),)),
-    _by_case(("tekken",), "", _DIGIT, whole_words=True),
-    _by_case(("gpt-4o", "llama4"), f"{_CONTRACTION}?", r"\p{N}{1,3}"),
-    SplitRule(
-        ("falcon",), (_PUNCTUATION, _GPT2, r"\p{N}+", _TRIPLE), approximation=(_PUNCTUATION, _GPT2, _TRIPLE)
-    ),
-    SplitRule(("bloom",), (rf" ?[^(\s|[{_BLOOM_STOPS}])]+",), approximation=(rf" ?[^(\s|{_BLOOM_STOPS})]+",)),
-    _deepseek_llm(),
-    _deepseek_coder(),
-    _deepseek_v3(),
-    SplitRule(("default",), (r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", _TRIPLE)),
+_TRIPLES = r"\p{N}{1,3}"
+_DEEPSEEK_V3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 )
 
+RULES = (
+    _rule(
+        "gpt-2 phi-2 mpt olmo jais exaone4 trillion granite-docling gigachat a.x-4.0 mellum modern-bert "
+        "roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
+        GPT2,
+    ),
+    _rule("smollm starcoder refact codeshell command-r exaone minerva-7b mellum2", DIGIT, GPT2),
+    _rule(
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 jina-v5-nano",
+        _llama3(_TRIPLES),
+        whole_words=True,
+        adds_bos=True,
+    ),
+    _rule("dbrx smaug-bpe chatglm-bpe", _llama3(_TRIPLES)),
+    _rule("glm4 glm5", _llama3(_TRIPLES), whole_words=True, recent=True),
+    _rule(
+        "qwen2 deepseek-r1-qwen stablelm2 kormo f2llmv2 domyn-edge megrez hunyuan grok-2 solar-open "
+        "bailingmoe bailingmoe2 llada-moe",
+        _llama3(DIGIT),
+    ),
+    _rule("qwen35", _llama3(DIGIT, r"\p{M}")),
+    _by_case("tekken pixtral nemotron-3.5-embed", "", DIGIT, whole_words=True, adds_bos=True),
+    _by_case("gpt-4o llama4 kanana2 talkie minimax-m2", f"{_CONTRACTION}?", _TRIPLES),
+    _by_case("inkling2 granite-embed-multi-97m", f"{_CONTRACTION}?", _TRIPLES, whole_words=True, recent=True),
+    _rule("falcon", PUNCTUATION, GPT2, r"\p{N}+", _TRIPLE, approximation=(PUNCTUATION, GPT2, _TRIPLE)),
+    _rule(
+        "bloom poro-chat gpt3-finnish",
+        rf" ?[^(\s|[{_BLOOM_STOPS}])]+",
+        approximation=(rf" ?[^(\s|{_BLOOM_STOPS})]+",),
+    ),
+    _deepseek_llm(),
+    _deepseek_coder(),
+    _rule("deepseek-v3 hunyuan-dense hy_v4 joyai-llm", _TRIPLES, "[一-龥\u3040-ゟ゠-ヿ]+", _DEEPSEEK_V3),
+    _rule("default", r"[\p{P}\$\+<=>\^~\|]+", GPT2, r"\p{N}+", _TRIPLE),
+)
 _BY_NAME = {name: rule for rule in RULES for name in rule.names}
 
 
@@ -137,40 +148,3 @@ def isolating(pattern: str) -> Callable[[str], list[str]]:
     ascii_only = pattern.replace(_CONTRACTION, "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))")
     split: Callable[[str], list[str]] = regex.compile(f"({ascii_only})").split
     return split
-
-
-def steps(component: Any) -> list[dict[str, Any]]:
-    """A normalizer, pre-tokenizer or post-processor of tokenizer.json, with its sequences flattened."""
-    if component is None:
-        return []
-    if component["type"] != "Sequence":
-        return [component]
-    members = next(value for value in component.values() if isinstance(value, list))
-    return [step for member in members for step in steps(member)]
-
-
-def _patterns(step: dict[str, Any]) -> list[str]:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_GPT2] if step.get("use_regex", True) else []
-        case {"type": "Punctuation", "behavior": "Contiguous"}:
-            return [_PUNCTUATION]
-        case {"type": "Digits", "individual_digits": single}:
-            return [_DIGIT if single else r"\p{N}+"]
-        case {"type": "Split", "pattern": {"Regex": str(regex)}, "behavior": "Isolated"}:
-            return [regex]
-        case {"type": "Split", "pattern": {"Regex": str(regex)}, "behavior": "Removed", "invert": True}:
-            return [regex]  # the same as isolating, for the known patterns, which match every character
-    return [f"<{step['type']}>"]
-
-
-def recognise(pre_tokenizer: Any, whole_words: bool) -> SplitRule | None:
-    """The rule with this pre-tokenizer's structure, preferring one that agrees on `whole_words`."""
-
-    def spelled(patterns: Any) -> list[str]:
-        escaped = (pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns)
-        return [unicodedata.normalize("NFC", pattern) for pattern in escaped]
-
-    found = spelled(pattern for step in steps(pre_tokenizer) for pattern in _patterns(step))
-    matches = [rule for rule in RULES if spelled(rule.patterns) == found]
-    return min(matches, key=lambda rule: rule.whole_words != whole_words, default=None)

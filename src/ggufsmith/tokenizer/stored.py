@@ -47,6 +47,14 @@ class StoredTokenizer:
     add_space_prefix: bool = False
     squeeze_spaces: bool = False
     charsmap: bytes = b""
+    whole_words: bool | None = None
+    normal_form: str = ""
+    lowercase: bool = True
+    strip_accents: bool = True
+
+    def fold(self, lowercase: bool, strip_accents: bool | None) -> None:
+        self.lowercase = bool(lowercase)
+        self.strip_accents = bool(lowercase if strip_accents is None else strip_accents)
 
     def keep_line_breaks(self) -> None:
         """llama.cpp's Unigram has no byte fallback. Where line breaks depend on that, merging by score

@@ -4,7 +4,7 @@ import base64
 import re
 from pathlib import Path
 
-from ggufsmith.base.errors import InputError
+from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, read_text, reading
 from ggufsmith.base.progress import log
 from ggufsmith.tokenizer.merging import Encode, merged
@@ -77,6 +77,11 @@ def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
     names = path.name, context.model_type
     known = (rule for name in names for start, rule in _RULES.items() if name.startswith(start))
     if not (rule := context.split_rule or next(known, "")):
+        if "auto_map" in context.options:
+            raise UnsupportedError(
+                f"the rule by which {path} splits text is in the model's own code, which is not run",
+                "Name it with --split-rule.",
+            )
         rule = "llama-bpe"
         log.info(f"{path.name} has no split rule; taking {rule}, as transformers does (see --split-rule)")
 

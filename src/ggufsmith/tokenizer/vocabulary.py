@@ -31,6 +31,15 @@ _PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE | re.ASCII)
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
+# GGUF's name for each special token, and transformers'.
+SPECIAL_TOKENS = {
+    "bos": "bos",
+    "eos": "eos",
+    "unknown": "unk",
+    "seperator": "sep",
+    "padding": "pad",
+    "mask": "mask",
+}
 _SPECIAL_NAMES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")  # sic
 _DEFAULT_IDS = {
     SENTENCEPIECE: {"bos": 1, "eos": 2, "unknown": 0},
@@ -39,6 +48,10 @@ _DEFAULT_IDS = {
     UNIGRAM: {"eos": 1, "unknown": 2},
 }
 _INVISIBLE = {byte: 256 + place for place, byte in enumerate([*range(33), *range(127, 161), 173])}
+
+
+def names_phi3(name: str) -> bool:
+    return bool(_PHI3_NAME.search(name))
 
 
 def in_byte_alphabet(data: bytes) -> str:
@@ -61,8 +74,8 @@ def _array(
 @dataclass(frozen=True)
 class Vocabulary:
     """`scores` belong to SentencePiece and Unigram, `merges` to the other kinds of BPE, `split_rule` to
-    the byte-level one, and `squeeze_spaces` and `charsmap` to Unigram. `segments` is the number of an
-    encoder's token types."""
+    the byte-level one, `squeeze_spaces` and `charsmap` to Unigram, and `lowercase` and `strip_accents` to
+    WordPiece. `segments` is the number of an encoder's token types. A `suppressed` token is never sampled."""
 
     model: str
     tokens: Sequence[str]
@@ -79,6 +92,9 @@ class Vocabulary:
     squeeze_spaces: bool = False
     charsmap: bytes = b""
     segments: int = 0
+    lowercase: bool = True
+    strip_accents: bool = True
+    suppressed: Sequence[int] = ()
 
     def special_id(self, name: str) -> int:
         if self.special_ids.get(name, len(self.tokens)) >= len(self.tokens):
@@ -95,7 +111,7 @@ class Vocabulary:
         """The nearest `general.name` under which llama.cpp treats whitespace as this tokenizer does."""
         if not self.strips_after_special:
             return _PHI3_NAME.sub(r"\1 3", name)
-        return name if _PHI3_NAME.search(name) else f"{name} Phi-3".lstrip()
+        return name if names_phi3(name) else f"{name} Phi-3".lstrip()
 
     def to_metadata(self, model_name: str = "") -> Metadata:
         metadata = Metadata()
@@ -114,6 +130,11 @@ class Vocabulary:
             metadata.put(_KEY + "remove_extra_whitespaces", self.squeeze_spaces)
             if self.charsmap:
                 metadata[_KEY + "precompiled_charsmap"] = Value(Kind.UINT8, list(self.charsmap))
+        if self.model == WORDPIECE:
+            metadata.put(_KEY + "normalizer.lowercase", self.lowercase)
+            metadata.put(_KEY + "normalizer.strip_accents", self.strip_accents)
+        if self.suppressed:
+            metadata.put(_KEY + "suppress_tokens", [*self.suppressed])
         if self.segments:
             metadata.put(_KEY + "token_type_count", self.segments)
         for name, token in self.special_ids.items():
@@ -144,7 +165,9 @@ class Vocabulary:
             token = metadata.find(f"{_KEY}{name}_token_id", int)
             if token is not None and 0 <= token < len(tokens):
                 ids[name] = token
-        template = metadata.find(_TEMPLATE, str)
+        keys = {name: f"{_TEMPLATE}.{name}" for name in metadata.read(f"{_TEMPLATE}s", list, [])}
+        templates = {name: metadata.find(key, str) for name, key in (keys | {"default": _TEMPLATE}).items()}
+        lowercase = metadata.read(_KEY + "normalizer.lowercase", bool, True)
         return cls(
             model=model,
             tokens=tokens,
@@ -156,11 +179,14 @@ class Vocabulary:
             add_bos=metadata.find(_KEY + "add_bos_token", bool),
             add_eos=metadata.read(_KEY + "add_eos_token", bool, model == UNIGRAM),
             add_space_prefix=metadata.read(_KEY + "add_space_prefix", bool, model == SENTENCEPIECE),
-            templates={"default": template} if template else {},
-            strips_after_special=bool(_PHI3_NAME.search(metadata.read("general.name", str, ""))),
+            templates={name: text for name, text in templates.items() if text},
+            strips_after_special=names_phi3(metadata.read("general.name", str, "")),
             squeeze_spaces=metadata.read(_KEY + "remove_extra_whitespaces", bool, False),
             charsmap=bytes(byte % 256 for byte in _array(metadata, "precompiled_charsmap", int, [])),
             segments=metadata.read(_KEY + "token_type_count", int, 0),
+            lowercase=lowercase,
+            strip_accents=metadata.read(_KEY + "normalizer.strip_accents", bool, lowercase),
+            suppressed=[id for id in _array(metadata, "suppress_tokens", int, []) if 0 <= id < len(tokens)],
         )
 
 

@@ -7,7 +7,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import regrouped, sources
-from ggufsmith.arch.parts.attention import AlibiAttention, Attention
+from ggufsmith.arch.parts.attention import AlibiAttention, Attention, all_slide
 from ggufsmith.arch.parts.feed_forward import GELU_MLP
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
@@ -97,7 +97,7 @@ STARCODER2 = PLAIN.variant(
     spellings={"rms_norm_eps": "norm_epsilon"},
     fixed={"use_bias": True},
     stream=LAYER_NORMED,
-    mixer=Attention(bias=True, output_bias=True, ignored_window=True),
+    mixer=Attention(bias=True, output_bias=True, ignored_window=all_slide),
     ffn=GELU_MLP,
     tensors=sources("mlp.", FFN_UP="c_fc", FFN_DOWN="c_proj"),
 )
@@ -138,7 +138,8 @@ GPTNEOX = PLAIN.variant(
     "gptneox",
     "gpt_neox",
     "GPTNeoXForCausalLM",
-    defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25, "use_parallel_residual": True},
+    defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25, "use_parallel_residual": True}
+    | {"hidden_act": "gelu"},
     spellings={"rms_norm_eps": "layer_norm_eps", "partial_rotary_factor": "rotary_pct"}
     | {"rope_theta": "rotary_emb_base"},
     fixed={"attention_bias": True},
@@ -159,7 +160,8 @@ PERSIMMON = GPTNEOX.variant(
     "persimmon",
     "persimmon",
     "PersimmonForCausalLM",
-    defaults={"max_position_embeddings": 16384, "partial_rotary_factor": 0.5, "qk_layernorm": True},
+    defaults={"max_position_embeddings": 16384, "partial_rotary_factor": 0.5, "qk_layernorm": True}
+    | {"hidden_act": "relu2"},
     wiring=in_turn(),
     mixer=replace(_FUSED, rope=_PARTIAL, qk_norm="qk_layernorm"),
     ffn=replace(GELU_MLP, activation="relu2"),
@@ -203,7 +205,7 @@ FALCON = BLOOM.variant(
     "falcon",
     "falcon",
     "FalconForCausalLM",
-    defaults={"multi_query": True},
+    defaults={"multi_query": True, "hidden_act": "gelu"},
     spellings={"intermediate_size": "ffn_hidden_size", "hidden_act": "activation"},
     fixed={"alibi": False, "parallel_attn": True, "bias": False},
     derive=_falcon_sizes,
@@ -228,6 +230,7 @@ def _mpt_settings(config: Config) -> dict[str, Any]:
     return {
         "intermediate_size": int(config.real("expansion_ratio", 4.0) * config.count("hidden_size")),
         "alibi_bias_max": attention.real("alibi_bias_max", 8.0),
+        "hidden_act": "gelu",
         "clip_qkv": attention.real_or_zero("clip_qkv"),
     }
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
-from ggufsmith.arch.layouts import convolution, decay_rates, experts, shared_expert, sources
+from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
@@ -47,7 +47,7 @@ LFM2 = PLAIN.variant(
     | {"tie_word_embeddings": "tie_embedding"},
     derive=_lfm2_sizes,
     stream=Stream(final_norm=Role.EMBEDDING_NORM),
-    mixer=Either(_ATTENDS, Attention(qk_norm=True), ShortConvolution()),
+    mixer=Either(_ATTENDS, Attention(qk_norm=True, refused_window=True), ShortConvolution()),
     tensors={
         **sources(EMBEDDING_NORM="embedding_norm", ATTN_NORM="operator_norm", FFN_NORM="ffn_norm"),
         **sources("self_attn.", ATTN_Q_NORM="q_layernorm", ATTN_K_NORM="k_layernorm", ATTN_OUTPUT="out_proj"),
@@ -63,11 +63,11 @@ LFM2_MOE = LFM2.variant(
     "lfm2moe",
     "lfm2_moe",
     "Lfm2MoeForCausalLM",
-    defaults={"block_auto_adjust_ff_dim": False, "first_k_dense_replace": 2, "num_experts_per_tok": 4},
+    defaults={"block_auto_adjust_ff_dim": False, "first_k_dense_replace": 2, "num_experts_per_tok": 4}
+    | {"norm_topk_prob": True},
     spellings={"num_local_experts": "num_experts", "first_k_dense_replace": "num_dense_layers"},
     fixed={"use_expert_bias": True},
-    assumed={"norm_topk_prob": True},
-    ffn=dense_at_first(Experts(sigmoid=True, correction=True)),
+    ffn=dense_at_first(Experts(sigmoid=True, correction=True, fixed_norm=True)),
     tensors={
         **_LFM2_EXPERTS,
         Role.EXPERT_DOWN: Scaled(
@@ -157,12 +157,16 @@ NEMOTRON_H = PLAIN.variant(
     fixed={"use_bias": False, "mamba_hidden_act": "silu"},
     derive=_nemotron_sizes,
     suits=lambda config: "E" not in _pattern(config),
+    stream=Stream(both_epsilons=True),
     wiring=_one_block,
     mixer=Either(_ATTENDS, Attention(None, any_head_size=True), Mamba2()),
     ffn=FeedForward("relu2", bias="mlp_bias", gate=None),
     tensors={
         **MAMBA.tensors,
-        **sources("mixer.", ATTN_Q="q_proj", ATTN_K="k_proj", ATTN_V="v_proj", ATTN_OUTPUT="o_proj"),
+        # Nothing is rotated. llama.cpp's converter pairs them all the same, and adapters must fit its files.
+        Role.ATTN_Q: paired(Source("mixer.q_proj")),
+        Role.ATTN_K: paired(Source("mixer.k_proj")),
+        **sources("mixer.", ATTN_V="v_proj", ATTN_OUTPUT="o_proj"),
         **sources("mixer.", FFN_UP="up_proj", FFN_DOWN="down_proj"),
         Role.SSM_STEP_BIAS: Source("mixer.dt_bias", bare=True),
         Role.SSM_RATES: _column(_RATES),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import experts, paired, piece, sources
-from ggufsmith.arch.parts.attention import Attention, TemperedAttention, Window
+from ggufsmith.arch.parts.attention import Attention, TemperedAttention, Window, all_slide, by_layer_types
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
@@ -53,7 +53,7 @@ MISTRAL = LLAMA.variant(
     "mistral",
     "MistralForCausalLM",
     defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    mixer=replace(_ATTENTION, ignored_window=True),
+    mixer=replace(_ATTENTION, ignored_window=by_layer_types(lambda config, layer: True)),
 )
 
 MIXTRAL = MISTRAL.variant(
@@ -62,6 +62,7 @@ MIXTRAL = MISTRAL.variant(
     "MixtralForCausalLM",
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    mixer=replace(_ATTENTION, ignored_window=all_slide),
     ffn=Experts(own_width=False),
     tensors={
         Role.ROUTER: FirstOf(Source("block_sparse_moe.gate"), Source("mlp.gate")),
@@ -83,7 +84,9 @@ MISTRAL3 = MISTRAL.variant(
         "sliding_window": None,
     }
     | {"rope_parameters": _YARN_16 | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
-    mixer=TemperedAttention(replace(_ROPE, damping_unit=1), any_head_size=True, ignored_window=True),
+    mixer=TemperedAttention(
+        replace(_ROPE, damping_unit=1, stated_ramp=True), any_head_size=True, ignored_window=all_slide
+    ),
 )
 
 GRANITE = LLAMA.variant(
@@ -139,7 +142,7 @@ SMOLLM3 = LLAMA.variant(
     fixed={"attention_bias": False, "mlp_bias": False},
     mixer=Either(
         Test(lambda s: (s.layer + 1) % 4 == 0, _every_fourth_unrotated),
-        replace(_SMOL, rope=None, ignored_window=True),
+        replace(_SMOL, rope=None, ignored_window=by_layer_types(lambda config, layer: layer % 4 == 3)),
         _SMOL,
     ),
 )
@@ -174,7 +177,7 @@ PHI3 = PLAIN.variant(
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     },
-    mixer=Attention(Rope(partial=True, scalings=("longrope",)), fused=True, ignored_window=True),
+    mixer=Attention(Rope(partial=True, scalings=("longrope",)), fused=True, ignored_window=all_slide),
     ffn=FeedForward(fused=True),
     tensors=sources(ATTN_QKV="self_attn.qkv_proj", FFN_UP="mlp.gate_up_proj"),
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.gpt import GPT_SPELLINGS, STARCODER, four_times
-from ggufsmith.arch.families.llama import GRANITE, NEIGHBOURS, PLAIN
+from ggufsmith.arch.families.llama import GRANITE, LLAMA, NEIGHBOURS, PLAIN
 from ggufsmith.arch.layouts import by_group, paired, piece, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import FeedForward
@@ -80,8 +80,7 @@ INTERNLM2 = _OLDER.variant(
     "internlm2",
     "InternLM2ForCausalLM",
     fixed={"bias": False},
-    # Dynamic scaling starts only past the context that the file states.
-    mixer=Attention(replace(NEIGHBOURS, scalings=("linear", "dynamic"))),
+    mixer=Attention(replace(NEIGHBOURS, scalings=("linear",))),
     tensors={
         **sources(EMBEDDING="tok_embeddings", OUTPUT="output", ATTN_OUTPUT="attention.wo"),
         **sources(ATTN_NORM="attention_norm", FFN_NORM="ffn_norm"),
@@ -97,6 +96,7 @@ MINICPM = GRANITE.variant(
     "minicpm",
     "MiniCPMForCausalLM",
     defaults={"tie_word_embeddings": True},
+    mixer=LLAMA.mixer,
     derive=lambda config: {
         "embedding_multiplier": config.real("scale_emb", 1.0),
         "attention_multiplier": None,

@@ -5,7 +5,7 @@ import numpy as np
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import convolution, decay_rates, plus_one, shared_expert, sources
-from ggufsmith.arch.parts.attention import Attention
+from ggufsmith.arch.parts.attention import Attention, all_slide, by_layer_types
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
@@ -15,13 +15,18 @@ from ggufsmith.arch.transforms import Columns, Pick, Reshaped, Rows, Source
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
+_LATER_LAYERS = by_layer_types(lambda config, layer: layer >= config.count_or_zero("max_window_layers"))
+_EVEN_LAYERS = by_layer_types(
+    lambda config, layer: layer in range(0, config.count_or_zero("max_window_layers"), 2)
+)
+
 QWEN2 = PLAIN.variant(
     "qwen2",
     "qwen2",
     "Qwen2ForCausalLM",
     defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "qkv_bias": True}
-    | {"use_sliding_window": False, "sliding_window": 4096},
-    mixer=Attention(bias="qkv_bias", ignored_window=True),
+    | {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
+    mixer=Attention(bias="qkv_bias", ignored_window=_LATER_LAYERS),
 )
 
 _ALL_LAYERS = {"decoder_sparse_step": 1, "mlp_only_layers": []}
@@ -38,9 +43,9 @@ QWEN2_MOE = QWEN2.variant(
     defaults={"num_key_value_heads": 16, "num_experts_per_tok": 4},
     spellings=_COUNT,
     fixed=_ALL_LAYERS,
-    assumed={"norm_topk_prob": False},
+    mixer=Attention(bias="qkv_bias", ignored_window=_EVEN_LAYERS),
     stream=Stream(head="own"),
-    ffn=Sum((Experts(renormalize=False), SharedExpert(switched=True))),
+    ffn=Sum((Experts(renormalize=False, fixed_norm=True), SharedExpert(switched=True))),
     tensors=_SHARED,
 )
 
@@ -50,7 +55,7 @@ QWEN3 = QWEN2.variant(
     "Qwen3ForCausalLM",
     defaults={"head_dim": 128},
     fixed={"attention_bias": False},
-    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=True),
+    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=_LATER_LAYERS),
 )
 
 QWEN3_MOE = QWEN3.variant(
@@ -60,8 +65,8 @@ QWEN3_MOE = QWEN3.variant(
     defaults={"head_dim": None, "num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
     spellings=_COUNT,
     fixed=_ALL_LAYERS,
-    assumed={"norm_topk_prob": True},
-    ffn=Experts(),
+    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=all_slide),
+    ffn=Experts(fixed_norm=True),
 )
 
 
@@ -120,20 +125,23 @@ _STEP_BIAS, _RATES = (
     Source("linear_attn.dt_bias", bare=True),
     decay_rates(Source("linear_attn.A_log", bare=True)),
 )
-_EXPERTS = Sum((Experts(), SharedExpert(switched=True)))
 
 QWEN3_NEXT = PLAIN.variant(
     "qwen3next",
     "qwen3_next",
     "Qwen3NextForCausalLM",
     defaults={"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-    | {"num_key_value_heads": 2, "linear_conv_kernel_dim": 4, "num_experts_per_tok": 10},
+    | {
+        "num_key_value_heads": 2,
+        "linear_conv_kernel_dim": 4,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+    },
     spellings=_COUNT,
     fixed={"attention_bias": False, **_ALL_LAYERS},
-    assumed={"norm_topk_prob": True},
     wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
     mixer=_hybrid(DeltaNet()),
-    ffn=_EXPERTS,
+    ffn=Sum((Experts(fixed_norm=True), SharedExpert(switched=True))),
     tensors={
         **{role: plus_one(module) for role, module in _NORMS.items()},
         **sources("linear_attn.", SSM_BETA_ALPHA="in_proj_ba", SSM_NORM="norm", SSM_OUT="out_proj"),
@@ -159,6 +167,7 @@ QWEN35_MOE = QWEN3_NEXT.variant(
     "Qwen3_5MoeForCausalLM",
     defaults={"num_experts_per_tok": 8},
     mixer=_hybrid(DeltaNet(tiled=True)),
+    ffn=Sum((Experts(), SharedExpert(switched=True))),
     more_keys=_sections,
     tensors={
         Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),

@@ -16,7 +16,6 @@ from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import in_turn
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Source, Transposed
 from ggufsmith.arch.views import Order
-from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import MXFP4
 from ggufsmith.formats.roles import Role
 
@@ -48,7 +47,6 @@ def _second_routing(config: Config) -> dict[str, Any]:
     config.one_of("norm_topk_prob", False)
     if config.one_of("topk_method", "greedy", "group_limited_greedy") == "greedy":
         return {"n_group": 1, "topk_group": 1}
-    log.warning("llama.cpp ranks groups of experts by their best two, and this model by their best one")
     return {}
 
 

@@ -1,6 +1,6 @@
 """Grouped-query attention, with all that families add to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,10 +8,39 @@ from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings, Wanted, invalid
-from ggufsmith.base.progress import log
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+# From a config to whether each layer has its sliding window.
+Sliding = Callable[[Config], list[bool]]
+
+
+def all_slide(config: Config) -> list[bool]:
+    return [True] * config.layers
+
+
+def by_layer_types(otherwise: Callable[[Config, int], bool]) -> Sliding:
+    def sliding(config: Config) -> list[bool]:
+        if not config.has("layer_types"):
+            return [otherwise(config, layer) for layer in range(config.layers)]
+        return [
+            type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
+        ]
+
+    return sliding
+
+
+def causality(config: Config, *, windowed: bool = False) -> Keys:
+    if not config.has("is_causal") or config.flag("is_causal"):
+        return {}
+    if windowed:
+        raise config.unsupported(
+            "is_causal", "llama.cpp's sliding window looks only backward in this family."
+        )
+    return {"attention.causal": False}
 
 
 def _window(s: Settings, default: int | None = None, *, least: int = 1) -> int:
@@ -56,8 +85,11 @@ class Window:
         return _window(s, self.size, least=0) if not period or (s.layer + 1) % period else 0
 
     def local(self, s: Settings, rope: Rope) -> Rope:
-        base = s.real("rope.freq_base_swa", 10000.0) if self.rope == "none" else rope.base
-        return rope if self.rope == "all" else rope.unscaled(base, rope.size)
+        s.refuse("rope.dimension_count_swa", unless=rope.size)
+        base = s.real("rope.freq_base_swa", 10000.0 if self.rope == "none" else rope.base)
+        if self.rope == "none":
+            s.refuse("rope.scaling.attn_factor", unless=1)
+        return replace(rope, base=base) if self.rope == "all" else rope.unscaled(base, rope.size)
 
 
 @dataclass(frozen=True)
@@ -76,7 +108,8 @@ class Attention(Part):
     sinks: bool = False
     causal: bool = True
     window: Window | None = None
-    ignored_window: bool = False  # the config may have one, which llama.cpp does not apply
+    ignored_window: Sliding | None = None  # the config may have one, which llama.cpp does not apply
+    refused_window: bool = False  # a file may have one, which ggufsmith does not apply
     alibi: float = 0  # the last head's slope is 2 to the minus this
     softcap: float | None = None
     stated_scale: bool = False
@@ -98,8 +131,7 @@ class Attention(Part):
         heads, size = config.heads, config.head_size
         if not self.any_head_size and heads * size != config.count("hidden_size"):
             raise config.unsupported("head_dim", "llama.cpp needs this family's heads to fill hidden_size.")
-        if self.ignored_window:
-            _warn_of_window(config)
+        windows = self._ignored_windows(config)
         keys: Keys = {
             "attention.head_count": heads,
             "attention.head_count_kv": config.counts("num_key_value_heads", heads),
@@ -107,10 +139,30 @@ class Attention(Part):
             "attention.value_length": size,
             **(self.rope.keys(config, size) if self.rope else {}),
             **(self.window.keys(config) if self.window else {}),
+            **({"context_length": max(windows)} if windows else {}),
+            **causality(config, windowed=bool(windows or (self.window and config.has("sliding_window")))),
         }
         if self.softcap is None:
             return keys
         return {**keys, "attn_logit_softcapping": config.real("attn_logit_softcapping")}
+
+    def _ignored_windows(self, config: Config) -> list[int]:
+        """Of each layer, if any falls short of the context. Up to a window's end, the file is exact."""
+        if not self.ignored_window or config.values.get("use_sliding_window") is False:
+            return []
+        window, layers = config.count_or_zero("sliding_window"), self.ignored_window(config)
+        is_felt = any(layers) and 0 < window < config.count("max_position_embeddings")
+        return [window * slides for slides in layers] if is_felt else []
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        if windows := self._ignored_windows(config):
+            text = (
+                "llama.cpp ignores the sliding window, so the file states "
+                f"a context of {max(windows)} tokens."
+            )
+            yield Difference("sliding_window", text, tolerated=True, settings={"windows": windows})
+        if self.rope:
+            yield from self.rope.differences(config)
 
     def sized(self, s: Settings) -> "Attention":
         heads = s.count("attention.head_count")
@@ -122,8 +174,13 @@ class Attention(Part):
             raise s.unsupported("attention.value_length")
         rope, reach = self.rope and self.rope.sized(s, size), self.window.reach(s) if self.window else 0
         stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
+        if not (causal := s.flag("attention.causal", self.causal)) and reach:
+            raise s.unsupported("attention.causal")
+        if self.refused_window:
+            s.refuse(_WINDOW, unless=0)
         return replace(
             self,
+            causal=causal,
             rope=self.window.local(s, rope) if self.window and rope and reach else rope,
             fused=s.has(Role.ATTN_QKV) or (self.fused and not s.has(Role.ATTN_Q)),
             qk_norm=s.has(Role.ATTN_Q_NORM, self.qk_norm),
@@ -132,7 +189,7 @@ class Attention(Part):
             kv_heads=kv_heads,
             size=size,
             scale=stated or (s.hidden // heads if s.layers == self.widely_scaled_at else size) ** -0.5,
-            reach=reach,
+            reach=s.exact["windows"][s.layer] if "windows" in s.exact else reach,
         )
 
     @property
@@ -168,16 +225,6 @@ class Attention(Part):
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         cached = 2 * self.widths[1]
         yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach)
-
-
-def _warn_of_window(config: Config) -> None:
-    context = config.count("max_position_embeddings")
-    used = config.values.get("use_sliding_window") is not False
-    if used and (window := config.count_or_zero("sliding_window") or context) < context:
-        log.warning(
-            f"llama.cpp ignores this family's sliding window, so past {window} tokens "
-            "the GGUF attends to more than the original does"
-        )
 
 
 @dataclass(frozen=True)
@@ -228,6 +275,7 @@ class SharingAttention(Attention):
             )
         return {
             **super().keys(config),
+            **causality(config, windowed=True),
             _WINDOW: config.count("sliding_window"),
             _PATTERN: sliding,
             **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), size),
@@ -241,6 +289,8 @@ class SharingAttention(Attention):
         if not s.count(_PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         size = s.count("attention.key_length_swa")
+        s.refuse("rope.scaling.attn_factor", unless=1)
+        s.refuse("attention.causal", unless=True)
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), size)
         return replace(part, size=size, rope=rope, reach=_window(s))
 

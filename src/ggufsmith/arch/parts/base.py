@@ -7,6 +7,7 @@ from typing import Literal
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.settings import Settings, Wanted
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 
@@ -61,6 +62,10 @@ class Part:
     def keys(self, config: Config) -> Keys:
         """Its share of a config, as metadata."""
         return {}
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        """What the config says and those keys cannot."""
+        return iter(())
 
     def sized(self, s: Settings) -> "Part | None":
         return self

@@ -8,14 +8,15 @@ from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Footprint, Part, Slot
 from ggufsmith.arch.parts.wiring import Either, Sum, Test
 from ggufsmith.arch.settings import Settings, Wanted, invalid
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
-Activation = Literal["silu", "gelu", "relu2", "clamped"]
+Activation = Literal["silu", "gelu", "relu2", "clamped", "exact_gelu"]
 
-# llama.cpp has only the tanh form of GELU, which is within 0.0005 of the exact one.
+_EXACT_GELU = "gelu", "gelu_python"  # llama.cpp has only the tanh form, which is within 0.0005 of it
 _SPELLINGS = {
     "silu": ("silu", "swish", "swiglu"),
-    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu", "gelu_python"),
+    "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", *_EXACT_GELU),
     "relu2": ("relu2",),
     "clamped": ("silu", "swiglu"),
 }
@@ -41,6 +42,11 @@ class FeedForward(Part):
     def keys(self, config: Config) -> Keys:
         config.one_of("hidden_act", *_SPELLINGS[self.activation])
         return {"feed_forward_length": config.counts("intermediate_size")}
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        if self.activation == "gelu" and config.values.get("hidden_act") in _EXACT_GELU:
+            text = "llama.cpp computes GELU in its tanh form."
+            yield Difference("hidden_act", text, tolerated=True, settings={"activation": "exact_gelu"})
 
     def sized(self, s: Settings) -> Self:
         return replace(self, width=s.count("feed_forward_length") // self.stated_times)
@@ -106,12 +112,14 @@ class Experts(FeedForward):
     renormalize: bool = True
     correction: Wanted = False
     stated: bool = False
+    fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
     gains: bool = False  # they norm their input, the router norms its own, and each has a gain
 
     count: int = 0
     used: int = 0
     groups: int = 1
     groups_used: int = 1
+    group_leaders: int = 2  # the experts whose scores rank a group
     scale: float = 1
     narrowed: int = 0  # the width to which their input is mapped, if any
 
@@ -138,6 +146,18 @@ class Experts(FeedForward):
             )
         return keys
 
+    def differences(self, config: Config) -> Iterator[Difference]:
+        yield from super().differences(config)
+        if self.fixed_norm and (wanted := config.flag("norm_topk_prob")) != self.renormalize:
+            text = (
+                f"llama.cpp {'never' if wanted else 'always'} scales the shares "
+                "of this family's experts to sum to 1."
+            )
+            yield Difference("norm_topk_prob", text, settings={"renormalize": wanted})
+        if self.stated and not self.sigmoid and config.count("n_group", 1) > config.count("topk_group", 1):
+            text = "llama.cpp ranks groups of experts by their best two, and this model by their best one."
+            yield Difference("topk_method", text, tolerated=True, settings={"group_leaders": 1})
+
     def sized(self, s: Settings) -> Self:
         count, used = s.count("expert_count"), s.count("expert_used_count")
         dense = s.count_or_zero("feed_forward_length")
@@ -147,6 +167,8 @@ class Experts(FeedForward):
             used=used,
             width=s.count(_EXPERT_WIDTH, dense // used) if self.own_width else s.count("feed_forward_length"),
             correction=s.has(Role.ROUTER_CORRECTION, self.correction),
+            renormalize=s.exact.get("renormalize", self.renormalize),
+            group_leaders=s.exact.get("group_leaders", self.group_leaders),
         )
         if s.has(Role.EXPERT_GATE_UP):
             part = replace(part, up=Role.EXPERT_GATE_UP, fused=True)

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.attention import causality
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 
@@ -23,6 +25,7 @@ class LatentAttention(Part):
     plain_size: int = 0  # of a head's query, without the part that is rotated
     value_size: int = 0
     scale: float = 0
+    causal: bool = True
 
     def keys(self, config: Config) -> Keys:
         rank, turned = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
@@ -43,7 +46,11 @@ class LatentAttention(Part):
             "attention.key_length_mla": config.count("qk_nope_head_dim") + turned,
             "attention.value_length_mla": config.count("v_head_dim"),
             **rope,
+            **causality(config),
         }
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        return self.rope.differences(config)
 
     def sized(self, s: Settings) -> "LatentAttention":
         if not s.states("attention.key_length_mla"):
@@ -52,8 +59,11 @@ class LatentAttention(Part):
             raise s.unsupported("attention.temperature_scale")
         size = s.count("attention.key_length_mla")
         rope = self.rope.sized(s, size)
+        if not rope.yarn and rope.stretch != 1:
+            raise s.unsupported("rope.scaling.type")
         return replace(
             self,
+            causal=s.flag("attention.causal", True),
             rope=rope,
             heads=s.count("attention.head_count"),
             query_rank=0 if s.layers in (26, 27) else s.count_or_zero("attention.q_lora_rank"),

@@ -1,6 +1,7 @@
 """Rotary positions: their settings in the spellings of transformers 4 and 5, and their frequencies."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,14 +10,15 @@ from numpy.typing import NDArray
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.base.arrays import Floats
-from ggufsmith.base.progress import log
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 _ORIGINAL = "original_max_position_embeddings"
-_FAST, _SLOW = (
-    32,
-    1,
-)  # YaRN keeps waves with more turns in the original context, and stretches those with fewer
+# YaRN keeps the waves with more turns than the first in the original context, and stretches those with fewer
+# than the second. The third is whether the ramp between them ends at whole pairs.
+Ramp = tuple[float, float, bool]
+_USUAL_RAMP: Ramp = 32.0, 1.0, True
+_BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
 _TABLES = {
     "llama3": (Role.ROPE_DIVISORS,),
     "proportional": (Role.ROPE_DIVISORS,),
@@ -32,6 +34,11 @@ def _sharpening(factor: float, amount: float) -> float:
     return 1 + 0.1 * amount * math.log(max(factor, 1))
 
 
+def _ramp(rope: Config) -> Ramp:
+    fast, slow = (rope.real_or_zero(key) for key in ("beta_fast", "beta_slow"))
+    return fast or _USUAL_RAMP[0], slow or _USUAL_RAMP[1], rope.values.get("truncate") is not False
+
+
 def rope_parameters(config: Config) -> Config:
     """Those of full attention, where they vary by layer."""
     given = config.section("rope_scaling") or config.section("rope_parameters")
@@ -44,18 +51,21 @@ def rope_parameters(config: Config) -> Config:
 @dataclass(frozen=True)
 class Rope:
     """`scalings` are those that llama.cpp applies for the family. It reads YaRN's mscale_all_dim, times
-    `damping_unit`, for few of them."""
+    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`."""
 
     halves: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
     partial: bool = False
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
 
+    stated_ramp: bool = False
     size: int = 0
     base: float = 0
     stretch: float = 1
     yarn: bool = False
+    ramp: Ramp = _USUAL_RAMP
     original_context: int = 0
+    context_unit: int = 256
     magnitude: float = 1
     damping: float = 1
     tables: tuple[Role, ...] = ()
@@ -67,7 +77,25 @@ class Rope:
     def _scaling(self, rope: Config) -> str:
         if self.scalings == ("longrope",) and rope.values["rope_type"] in ("su", "yarn"):
             return "longrope"  # by Phi-3's older names for it
+        if self.scalings and rope.values["rope_type"] == "dynamic":
+            return "default"  # which it is, up to the context that the file states
         return str(rope.one_of("rope_type", "default", *self.scalings))
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        scaling = self._scaling(rope := rope_parameters(config))
+        if scaling == "longrope":
+            text = (
+                "llama.cpp takes LongRoPE's long factors by the context that "
+                "is set, and not by a text's length."
+            )
+            yield Difference("rope_type", text, tolerated=True, settings={"context_unit": 1})
+        if scaling == "yarn" and "llama3" not in self.scalings and (ramp := _ramp(rope)) != _USUAL_RAMP:
+            for key, value, usual in zip(
+                ("beta_fast", "beta_slow", "truncate"), ramp, _USUAL_RAMP, strict=True
+            ):
+                if value != usual:
+                    text = f"llama.cpp takes YaRN's {key} for {usual} in this family, and not {value}."
+                    yield Difference(key, text, tolerated=key == "truncate", settings={"ramp": ramp})
 
     def keys(self, config: Config, head_size: int) -> Keys:
         rope = rope_parameters(config)
@@ -94,16 +122,11 @@ class Rope:
         return keys
 
     def _yarn_keys(self, rope: Config, factor: float) -> dict[str, float | str]:
-        rope.one_of("beta_fast", _FAST)
-        rope.one_of("beta_slow", _SLOW)
-        if rope.values.get("truncate") is False:
-            log.warning(
-                "llama.cpp rounds the ends of YaRN's ramp, which this model does not, "
-                "so a few rotary frequencies differ slightly from the original's"
-            )
         keys: dict[str, float | str] = {"rope.scaling.type": "yarn", "rope.scaling.factor": factor}
         amount, damping = rope.real_or_zero("mscale"), rope.real_or_zero("mscale_all_dim")
         usual = _sharpening(factor, amount) / _sharpening(factor, damping) if amount and damping else None
+        if self.stated_ramp and (ends := _ramp(rope)[:2]) != _USUAL_RAMP[:2]:
+            keys |= zip(_BETAS, ends, strict=True)
         wanted = rope.real("attention_factor", usual or _sharpening(factor, 1))
         if self.damping_unit and damping:
             keys["rope.scaling.yarn_log_multiplier"] = damping * self.damping_unit
@@ -126,6 +149,9 @@ class Rope:
             turns = rope.count(_ORIGINAL) * _waves(self.base, self.size) / (2 * np.pi)
             kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
             tables = [1 / (kept + (1 - kept) / rope.real("factor"))]
+        elif scaling == "yarn" and "llama3" in self.scalings and not np.allclose(_ramp(rope), self.ramp):
+            ratios = self.frequencies() / replace(self, ramp=_ramp(rope)).frequencies()
+            return {Role.ROPE_DIVISORS: ratios.astype(np.float32)}
         elif scaling == "proportional":  # stops all but the first waves
             turning = int(rope.real("partial_rotary_factor", 1.0) * self.size // 2)
             tables = [np.where(np.arange(self.size // 2) < turning, rope.real("factor", 1.0), 1e30)]
@@ -156,8 +182,16 @@ class Rope:
         stretch, yarn = factor if factor and scaling != "none" else 1.0, scaling == "yarn"
         damping = s.real("rope.scaling.yarn_log_multiplier", 0.0) / (self.damping_unit or math.inf)
         tables = {role: None for scaling in self.scalings for role in _TABLES.get(scaling, ())}
+        fast, slow = (
+            s.real(k, usual) if self.stated_ramp else usual
+            for k, usual in zip(_BETAS, _USUAL_RAMP[:2], strict=True)
+        )
+        if min(fast, slow) <= 0:
+            raise invalid(f"YaRN's ramp is from {fast} to {slow} turns")
         return replace(
             self,
+            ramp=s.exact.get("ramp", (fast, slow, True)),
+            context_unit=s.exact.get("context_unit", self.context_unit),
             size=size,
             base=s.real("rope.freq_base", 10000.0),
             stretch=stretch,
@@ -174,7 +208,7 @@ class Rope:
 
     def table(self, context: int) -> Role | None:
         """LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by what is in it."""
-        long = -(-context // 256) * 256 > self.original_context
+        long = -(-context // self.context_unit) * self.context_unit > self.original_context
         roles = Role.ROPE_DIVISORS, Role.ROPE_LONG if long else Role.ROPE_SHORT
         return next((role for role in roles if role in self.tables), None)
 
@@ -187,6 +221,9 @@ class Rope:
         def pair(turns: float) -> float:
             return self.size / 2 * math.log(self.original_context / (2 * math.pi * turns), self.base)
 
-        low, high = max(0, math.floor(pair(_FAST))), min(self.size - 1, math.ceil(pair(_SLOW)))
+        low, high = pair(self.ramp[0]), pair(self.ramp[1])
+        if self.ramp[2]:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(0, low), min(self.size - 1, high)
         stretched = np.clip((np.arange(len(waves)) - low) / max(high - low, 0.001), 0, 1)
-        return waves * (1 - stretched + stretched / self.stretch)
+        return np.asarray(waves * (1 - stretched + stretched / self.stretch))

@@ -33,6 +33,7 @@ class Stream(Part):
     head: Literal["either", "own", "tied", "none"] = "either"
     head_bias: bool = False
     softcap: float | None = None
+    both_epsilons: bool = False  # llama.cpp reads the layer norm's key too
 
     epsilon: float = 0
     embedding_scale: float = 1
@@ -50,12 +51,16 @@ class Stream(Part):
             "embedding_length": config.count("hidden_size"),
             self._epsilon_key: config.real("rms_norm_eps"),
         }
+        if self.both_epsilons:
+            keys["attention.layer_norm_epsilon"] = config.real("rms_norm_eps")
         if self.multipliers:
             keys |= {key: config.real(name) for key, name in _MULTIPLIERS.items() if config.has(name)}
         if self.softcap is not None:
             keys["final_logit_softcapping"] = config.real_or_zero("final_logit_softcapping")
         if self.head == "none":
-            keys |= {"attention.causal": False, "pooling_type": config.count_or_zero("pooling_type")}
+            keys["attention.causal"] = False
+        if self.head == "none" or config.values.get("pooling_type"):
+            keys["pooling_type"] = config.count_or_zero("pooling_type")
         return keys
 
     def sized(self, s: Settings) -> "Stream":
@@ -66,6 +71,7 @@ class Stream(Part):
             raise s.unsupported("logit_scale")
         if self.multipliers and not s.flag("rope.scaling.finetuned", True):  # which here turns RoPE off
             raise s.unsupported("rope.scaling.finetuned")
+        s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,
             epsilon=s.real(self._epsilon_key),

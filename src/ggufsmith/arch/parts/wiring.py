@@ -7,6 +7,7 @@ from typing import Self
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Part, Slot, norm_slot
 from ggufsmith.arch.settings import Settings
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 
@@ -18,6 +19,9 @@ class Sum(Part):
 
     def keys(self, config: Config) -> Keys:
         return {key: value for part in self.parts for key, value in part.keys(config).items()}
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        return (difference for part in self.parts for difference in part.differences(config))
 
     def sized(self, s: Settings) -> Self:
         return replace(self, parts=tuple(filter(None, (part.sized(s) for part in self.parts))))
@@ -86,10 +90,15 @@ class Either(Part):
     then: Part | None
     otherwise: Part | None = None
 
-    def keys(self, config: Config) -> Keys:
+    def _possible(self, config: Config) -> Sum:
         possible = not self.test.flag or config.flag(self.test.flag)
-        parts = tuple(filter(None, (self.otherwise, self.then if possible else None)))
-        return {**Sum(parts).keys(config), **self.test.keys(config)}
+        return Sum(tuple(filter(None, (self.otherwise, self.then if possible else None))))
+
+    def keys(self, config: Config) -> Keys:
+        return {**self._possible(config).keys(config), **self.test.keys(config)}
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        return self._possible(config).differences(config)
 
     def sized(self, s: Settings) -> Part | None:
         part = self.then if self.test.holds(s) else self.otherwise

@@ -9,6 +9,7 @@ import numpy as np
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.convert.stored import FLOATS, Array, Stored
+from ggufsmith.formats.source import Contents
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import instruction_set
 
@@ -50,7 +51,8 @@ class Update:
 @dataclass
 class Adapter:
     """`saved` tensors replace the base's. So do `trained` ones, but apart from any that is tied to them.
-    `shifts` are added to biases. If `tied`, a tied head follows all changes of its embedding."""
+    `shifts` are added to biases, and `rows` replace those of some tokens.
+    If `tied`, a tied head follows all changes of its embedding."""
 
     label: str
     base: str | None
@@ -60,17 +62,23 @@ class Adapter:
     saved: dict[str, Stored] = field(default_factory=dict)
     trained: dict[str, Stored] = field(default_factory=dict)
     shifts: dict[str, Callable[[], Floats]] = field(default_factory=dict)
+    rows: dict[str, tuple[list[int], Stored]] = field(default_factory=dict)
+    contents: Contents = dict
 
     @property
     def names(self) -> set[str]:
-        return {*self.updates, *self.saved, *self.trained, *self.shifts}
+        return {*self.updates, *self.saved, *self.trained, *self.shifts, *self.rows}
 
     def renamed(self, names: Mapping[str, str]) -> "Adapter":
         def moved(table: dict[str, T]) -> dict[str, T]:
             return {names.get(name, name): value for name, value in table.items()}
 
         return replace(
-            self, updates=moved(self.updates), saved=moved(self.saved), trained=moved(self.trained)
+            self,
+            updates=moved(self.updates),
+            saved=moved(self.saved),
+            trained=moved(self.trained),
+            rows=moved(self.rows),
         )
 
     def unmet(self, names: Mapping[str, object]) -> InputError:

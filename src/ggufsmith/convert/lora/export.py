@@ -1,6 +1,6 @@
 """An adapter as a GGUF of its own, for llama.cpp's --lora."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
 
@@ -10,14 +10,14 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.base.errors import UnsupportedError, listing
-from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.adapter import Adapter, Factors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD, Tracer
-from ggufsmith.convert.mapping import Mapper, end_names
-from ggufsmith.convert.stored import Array, computed, held
+from ggufsmith.convert.mapping import Mapper, end_names, short_name
+from ggufsmith.convert.stored import Array, Stored, computed, held
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.roles import Role, model_order
 from ggufsmith.formats.source import Tensor
+from ggufsmith.kernels.codec import transcode
 
 # llama.cpp loads an update of any tensor. These it then ignores without a word or, in glm4moe, aborts on.
 _NEVER_APPLIED = {
@@ -31,7 +31,23 @@ _NOT_APPLIED_IN = {
 }
 
 
-def _refuse_whole_tensors(adapter: Adapter, family: Family, config: Config) -> None:
+Base = Callable[[], Mapping[str, Stored]]
+
+
+def _is_copy(saved: Stored, name: str, own: Stored | None) -> bool:
+    """In the type that the base is stored in, which a trainer may have widened."""
+    if own is None or own.shape != saved.shape:
+        return False
+    tensor, copy = own.tensor(name), saved.tensor(name)
+    narrowest = min(tensor.type, copy.type, key=lambda type: type.bytes)
+    for tile in tensor.tiles():
+        ours, theirs = (transcode(x.read(*tile), x.type, narrowest)[0] for x in (tensor, copy))
+        if not np.array_equal(ours, theirs):
+            return False
+    return True
+
+
+def _refuse_whole_tensors(adapter: Adapter, family: Family, config: Config, base: Base) -> None:
     if any(update.magnitudes for update in adapter.updates.values()):
         raise UnsupportedError(f"{adapter.label} uses DoRA, which a GGUF adapter cannot hold", MERGE_INSTEAD)
     # PEFT stores the frozen embedding and head beside an update of either.
@@ -41,16 +57,20 @@ def _refuse_whole_tensors(adapter: Adapter, family: Family, config: Config) -> N
         for name in ends & adapter.saved.keys()
         if ends & adapter.updates.keys() and adapter.saved[name].shape[:1] == (config.count("vocab_size"),)
     }
-    if whole := sorted(
-        {*adapter.saved, *adapter.trained, *adapter.shifts} - (frozen - adapter.trained.keys())
-    ):
-        raise UnsupportedError(
-            f"{adapter.label} changes whole tensors, which a GGUF adapter cannot: {listing(whole)}",
-            MERGE_INSTEAD,
+    whole = {*adapter.saved, *adapter.trained, *adapter.shifts, *adapter.rows} - (
+        frozen - adapter.trained.keys()
+    )
+    if frozen and not whole:
+        own = {short_name(name): tensor for name, tensor in base().items()}
+        twins = dict(
+            zip(end_names(family, config, adapter.names), end_names(family, config, own), strict=True)
         )
-    if frozen:
-        log.warning(
-            f"the adapter's copy of {listing(sorted(frozen))} is taken to be the base's, and left out"
+        embedding = own.get(end_names(family, config, own)[0])  # which a tied head is
+        whole = {n for n in frozen if not _is_copy(adapter.saved[n], n, own.get(twins[n], embedding))}
+    if whole:
+        raise UnsupportedError(
+            f"{adapter.label} changes whole tensors, which a GGUF adapter cannot: {listing(sorted(whole))}",
+            MERGE_INSTEAD,
         )
 
 
@@ -70,10 +90,10 @@ def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> 
 
 
 def adapter_tensors(
-    adapter: Adapter, family: Family, config: Config, mapper: Mapper, blueprint: Blueprint
+    adapter: Adapter, family: Family, config: Config, mapper: Mapper, blueprint: Blueprint, base: Base
 ) -> dict[str, Tensor]:
     """Each update's scale is in its tensors."""
-    _refuse_whole_tensors(adapter, family, config)
+    _refuse_whole_tensors(adapter, family, config, base)
     tensors: dict[str, Tensor] = {}
     tracer, refused = Tracer(adapter.updates), []
     applied = set(Role) - _NEVER_APPLIED - _NOT_APPLIED_IN.get(family.name, set())

@@ -1,6 +1,7 @@
 """Merges an adapter into its base, a tile at a time."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -84,6 +85,20 @@ def _shifted(name: str, base: Stored, shift: Floats) -> Stored:
     return computed(name, base.shape, base.tensor(name).type, lambda *tile: base.rows(0, 1) + shift)
 
 
+def _with_rows(name: str, base: Stored, tokens: list[int], new: Stored) -> Stored:
+    if new.shape[1:] != base.shape[1:] or not all(0 <= token < base.shape[0] for token in tokens):
+        raise InputError(f"the adapter's rows of {name} do not fit it", WRONG_BASE)
+    ids = np.array(tokens)
+
+    def values(matrix: int, start: int, stop: int) -> Array:
+        rows, inside = base.rows(start, stop), (ids >= start) & (ids < stop)
+        if inside.any():
+            rows[ids[inside] - start] = new.array()[inside]
+        return rows
+
+    return computed(name, base.shape, base.tensor(name).type, values)
+
+
 def merge_by_name(
     adapter: Adapter, family: Family, config: Config, stored: Mapping[str, Stored]
 ) -> tuple[dict[str, Stored], dict[str, Update]]:
@@ -96,14 +111,18 @@ def merge_by_name(
 
     if embedding in adapter.saved and embedding in names:
         merged[names[embedding]] = _replaced(embedding, stored[names[embedding]], adapter.saved[embedding])
-    changed = adapter.names
+    changed = replace(adapter, rows={name: x for name, x in adapter.rows.items() if name != embedding}).names
     if tied and (head in changed or (embedding in changed and not adapter.tied)):  # they were trained apart
         merged[head], names[head] = merged[names[embedding]], head
+        if embedding in adapter.rows:  # PEFT gives a tied head the embedding's rows, unless it has its own
+            adapter = replace(adapter, rows={head: adapter.rows[embedding]} | adapter.rows)
     whole = adapter.saved | adapter.trained
-    if unmet := {name: x for name, x in (whole | adapter.shifts).items() if name not in names}:
+    if unmet := dict.fromkeys({*whole, *adapter.shifts, *adapter.rows} - names.keys()):
         raise adapter.unmet(unmet)
     for short, new in whole.items():
         merged[names[short]] = _replaced(short, merged[names[short]], new)
+    for short, (tokens, new) in adapter.rows.items():
+        merged[names[short]] = _with_rows(short, merged[names[short]], tokens, new)
     for short, shift in adapter.shifts.items():
         merged[names[short]] = _shifted(short, merged[names[short]], shift())
 
@@ -157,4 +176,4 @@ def merge_additions(source: WeightSource) -> WeightSource:
         for low in additions:
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
-    return WeightSource(source.label, source.metadata, tensors, source.files, merged=source.additions)
+    return replace(source, tensors=tensors, additions={}, merged=source.additions)

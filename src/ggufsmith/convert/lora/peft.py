@@ -14,18 +14,19 @@ from ggufsmith.convert.mapping import short_name, text_weights
 from ggufsmith.convert.stored import Stored
 
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and convert the result."
-_VARIANTS = re.compile(
-    r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|trainable_token_indices"
-)
+_VARIANTS = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication")
 _UNDERSTOOD = {"use_dora", "use_rslora", "megatron_config", "runtime_config"}
 _OF_THE_START = {"eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"}
 _STACKED = "gate_up_proj", "up_proj", "down_proj"  # in the order in which modules declare them
 _WRAPPED = ".base_layer"
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def _check(config: Config) -> None:
     if config.values.get("peft_type") != "LORA":
         raise config.unsupported("peft_type", f"Only LORA is read. {_MERGE_IT}")
+    if config.values.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        raise config.unsupported("task_type", "The head of a classifier or reranker is not converted.")
     for key, value in config.values.items():
         if value and _VARIANTS.fullmatch(key) and key not in _UNDERSTOOD | _OF_THE_START:
             raise config.unsupported(key, _MERGE_IT)
@@ -97,6 +98,16 @@ def _read_update(adapter: Adapter, config: Config, tensors: dict[str, Stored], s
     adapter.updates[short_name(name)] = update
 
 
+def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, Stored], name: str) -> None:
+    """PEFT calls them deltas, and they are the new rows themselves."""
+    module, rows = name.removesuffix(_TOKEN_ROWS), part(adapter.label, tensors, name, 2)
+    if isinstance(tokens := config.values.get(key := "trainable_token_indices"), dict):
+        tokens = next((ids for end, ids in tokens.items() if f".{module}".endswith(f".{end}")), None)
+    if not isinstance(tokens, list) or [*map(type, tokens)] != [int] * rows.shape[0]:
+        raise config.invalid(key, f"a list of the {rows.shape[0]} tokens that {module} has rows for")
+    adapter.rows[short_name(f"{module}.weight")] = tokens, rows
+
+
 def read_peft(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
     _check(config)
     base, revision = (config.values.get(key) for key in ("base_model_name_or_path", "revision"))
@@ -115,6 +126,8 @@ def read_peft(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
             raise config.unsupported("target_parameters", f"It does not account for {module}. {_MERGE_IT}")
         for stem, parameter in zip(stems, parameters, strict=True):
             _read_update(adapter, config, tensors, stem, f"{module}.{parameter}")
+    for name in [name for name in tensors if name.endswith(_TOKEN_ROWS)]:
+        _read_rows(adapter, config, tensors, name)
     if others := sorted(name for name in tensors if "lora_" in name):
         raise UnsupportedError(
             f"{label} has tensors that its config does not use: {listing(others)}", _MERGE_IT
@@ -122,7 +135,7 @@ def read_peft(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
 
     copied = tuple(map(str, config.values.get("modules_to_save") or ()))
     for name in sorted(tensors, key=len):
-        plain = re.sub(r"\.(base_layer|original_module|modules_to_save)(?=\.)", "", name)
+        plain = re.sub(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.)", "", name)
         is_copy = ".original_module." not in name and plain.rpartition(".")[0].endswith(copied)
         (adapter.trained if is_copy else adapter.saved)[short_name(plain)] = tensors[name]
     return adapter

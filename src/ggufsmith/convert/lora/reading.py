@@ -5,6 +5,7 @@ from pathlib import Path
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, read_json
+from ggufsmith.base.store import key_of
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import CONFIG, Adapter
 from ggufsmith.convert.lora.mlx import read_mlx
@@ -26,8 +27,10 @@ def read_adapter(model: Path | HubModel) -> Adapter | None:
             f"{label} has {CONFIG}, but no {' or '.join(names)}",
             f"{DOWNLOAD_AGAIN} If the folder holds a merged model, remove {CONFIG}.",
         )
-    adapter = (read_mlx if is_mlx else read_peft)(label, config, read_weight_file(weights))
-    if not adapter.updates:
+    file = read_weight_file(weights)
+    adapter = (read_mlx if is_mlx else read_peft)(label, config, file.tensors)
+    adapter.contents = lambda: {"adapter config": key_of(config.values), "adapter": key_of(file.contents())}
+    if not (adapter.updates or adapter.rows):
         raise InputError(
             f"{weights} holds no LoRA tensors", "Save the adapter again, with its shards gathered."
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufsmith.base.arrays import Floats
-from ggufsmith.formats.blocks import F32, MXFP4, BlockType
+from ggufsmith.formats.blocks import F32, MXFP4, OPAQUE, BlockType
 from ggufsmith.formats.source import Tensor
 from ggufsmith.kernels.codec import decode, transcode
 
@@ -50,6 +50,9 @@ def _rounding(values: Floats, type: BlockType) -> float:
 
 def measure_tile(tensor: Tensor, reference: Tensor | None, start: int, stop: int) -> Tile:
     rows = tensor.read(start, stop)
+    if tensor.type in OPAQUE:
+        is_copy = reference is None or np.array_equal(rows, reference.read(start, stop))
+        return Tile(start, stop, True, False, 1, float(not is_copy))
     values = decode(rows, tensor.type)
     finite = bool(np.isfinite(values).all())
     if tensor.type == MXFP4:  # its scale is a bare exponent, whose last value means NaN

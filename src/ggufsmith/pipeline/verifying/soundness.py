@@ -10,10 +10,11 @@ from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TokenType
 
 from ggufsmith.arch.registry import FAMILIES, family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
-from ggufsmith.formats.keys import required_kind
+from ggufsmith.formats.keys import BY_LAYER, required_kind
 from ggufsmith.formats.metadata import Kind
+from ggufsmith.formats.migration import lacked_key
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.tokenizer.chat import render_chat
+from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.renderer import check_template
 from ggufsmith.tokenizer.vocabulary import (
@@ -67,7 +68,17 @@ def _keys(source: WeightSource) -> Faults:
         family.name == architecture and not family.in_llama_cpp for family in FAMILIES
     ):
         yield "warning", f"llama.cpp is not known to load the architecture {architecture!r}"
+    if lacked := lacked_key(source.metadata):
+        yield "failed", f"{lacked} is missing, which newer builds of llama.cpp require"
+    blocks = source.metadata.get(f"{architecture}.block_count")
     for key, value in source.metadata.items():
+        if (
+            blocks
+            and BY_LAYER.search(key)
+            and isinstance(value.data, list)
+            and len(value.data) != blocks.data
+        ):
+            yield "failed", f"{key} has {len(value.data)} entries, for {blocks.data} layers"
         is_array, required = isinstance(value.data, list), required_kind(architecture, key)
         allowed = _ARRAY_KINDS.get(key) or ((required,) if required and not is_array else (value.kind,))
         if value.kind not in allowed:
@@ -145,7 +156,7 @@ def _template(source: WeightSource) -> Faults:
         return
     check_template(template)
     vocabulary = Vocabulary.from_metadata(source.metadata)
-    text = render_chat(vocabulary, [{"role": "user", "content": _QUESTION}], prompt_reply=True)
+    text = render_chat(vocabulary, Chat.asking(_QUESTION), prompt_reply=True)
     if _QUESTION not in text:
         yield "failed", "the chat template does not print the user's message"
     if unknown := sorted(set(re.findall(r"<\|\w+\|>", text)).difference(vocabulary.tokens)):

@@ -63,7 +63,9 @@ class Generator:
         cache.shift(slot, -dropped, keep)
         self._known.pop(slot, None)
 
-    def run(self, drafts: Sequence[Draft], sampling: Sampling, seed: int) -> None:
+    def run(
+        self, drafts: Sequence[Draft], sampling: Sampling, seed: int, suppressed: Sequence[int] = ()
+    ) -> None:
         waiting, slots = deque(drafts), range(len(self._cache.positions))
         running: dict[int, tuple[Draft, Sampler]] = {}
         while waiting or running:
@@ -71,7 +73,7 @@ class Generator:
                 if waiting and slot not in running:
                     draft = waiting.popleft()
                     self._read(slot, draft.prompt[:-1])
-                    running[slot] = draft, Sampler(sampling, seed, draft.prompt)
+                    running[slot] = draft, Sampler(sampling, seed, draft.prompt, suppressed)
             for slot, (draft, _) in list(running.items()):
                 try:
                     self._make_room(slot)

@@ -60,17 +60,21 @@ def _reaching(shares: Doubles, total: float) -> int:
 class Sampler:
     """For one sequence. Its randomness follows from the seed and the prompt alone."""
 
-    def __init__(self, sampling: Sampling, seed: int, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, seed: int, prompt: Sequence[int], suppressed: Sequence[int] = ()
+    ) -> None:
+        self._suppressed = [*suppressed]
         self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *prompt])
         self._most_surprise = 2 * sampling.mirostat_entropy  # in bits
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
         s, scores = self._s, self._penalized(logits.astype(np.float64), history)
+        scores[self._suppressed] = -np.inf
         if s.temperature == 0:
             return int(scores.argmax())
         ids = self._mirostat(scores / s.temperature) if s.mirostat else self._likely(scores)
         shares = softmax(scores[ids] / s.temperature)
-        pick = min(int(shares.cumsum().searchsorted(self._random.random(), "right")), len(ids) - 1)
+        pick = min(int(shares.cumsum().searchsorted(self._random.random(), "right")), shares.nonzero()[0][-1])
         self._most_surprise -= s.mirostat_rate * (-math.log2(shares[pick] or 1e-300) - s.mirostat_entropy)
         return int(ids[pick])
 

@@ -33,7 +33,12 @@ class Writer:
 
 
 def write(
-    decoder: Decoder, writers: Sequence[Writer], length: int, temperature: float, advance: Advance
+    decoder: Decoder,
+    writers: Sequence[Writer],
+    length: int,
+    temperature: float,
+    suppressed: list[int],
+    advance: Advance,
 ) -> None:
     """Takes every sequence to that length. What one writes does not depend on the others."""
     cache, slots = KvCache(decoder.model, len(writers), length), range(len(writers))
@@ -42,5 +47,6 @@ def write(
         for writer, row in zip(
             writers, decoder.model.ops.softmax(logits / temperature).cpu().numpy(), strict=True
         ):
+            row[suppressed] = 0
             writer.extend(row)
         advance(len(writers))

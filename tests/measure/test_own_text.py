@@ -1,66 +1,15 @@
-import json
-
 import numpy as np
 import pytest
 from support.checkpoints import edit_weights
-from support.texts import PROSE
 
-from ggufsmith import InputError, OptionError
+from ggufsmith import OptionError
 from ggufsmith.kernels.native import CpuOps
-from ggufsmith.measure.corpus import read_chunks
 from ggufsmith.measure.own_text import own_text
-from ggufsmith.pipeline.opening import open_model, open_tokenizer
+from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.generating.writers import Writer
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
-
-
-@pytest.fixture(scope="module")
-def tokenizer(gguf_of):
-    return Tokenizer(open_tokenizer(gguf_of("llama")))
-
-
-def test_a_few_chunks_are_the_start_of_all_of_them(tokenizer, tmp_path):
-    (tmp_path / "t").write_text(PROSE, encoding="utf-8")
-    assert (
-        read_chunks(tokenizer, [tmp_path / "t"], 64, 5)
-        == read_chunks(tokenizer, [tmp_path / "t"], 64, None)[:5]
-    )
-
-
-def test_several_texts_take_turns_and_short_ones_are_pooled(tokenizer, tmp_path):
-    for name, count in {"a": 99, "b": 99, "x": 2, "y": 2}.items():
-        (tmp_path / name).write_text(f"{name}<tool>" * (count // 2))
-    a, b, x, y, tool = tokenizer.encode("a<tool>b<tool>x<tool>y<tool>")[::2] + tokenizer.encode("<tool>")
-    chunks = read_chunks(tokenizer, [tmp_path / name for name in "abxy"], 4, 4)
-    assert chunks == [[a, tool] * 2, [b, tool] * 2, [x, tool, y, tool], [a, tool] * 2]
-
-
-def test_a_folder_of_json_lines_with_texts_and_chats(tokenizer, tmp_path):
-    records = [{"text": "plain"}, {"messages": [{"role": "user", "content": "hi"}]}]
-    (tmp_path / "a.jsonl").write_text(
-        "\n\n".join(map(json.dumps, records)), encoding="utf-8-sig", newline="\r\n"
-    )
-    (tmp_path / ".DS_Store").write_bytes(b"\0")
-    expected = tokenizer.encode("plain\n<|turn|>user\nhi<|end|>\n", parse_control=True)
-    assert read_chunks(tokenizer, [tmp_path], len(expected), None) == [expected]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("t", "", "has 0 tokens, but one chunk needs 8"),
-        ("t.jsonl", '{"text": "a"}\n{', "line 2"),
-        ("t.jsonl", "[1]", "neither"),
-        ("t.jsonl", '{"messages": [{"from": "human", "value": "hi"}]}', "neither"),
-        pytest.param("t.jsonl", "[" * 100_000, "line 1, is nested too deeply", id="nested"),
-    ],
-)
-def test_unusable_texts_are_refused(tokenizer, tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=message):
-        read_chunks(tokenizer, [tmp_path / name], 8, None)
 
 
 def written(path, counts, seed=0, memory=1 << 30):

@@ -1,0 +1,43 @@
+"""The keys of a step's inputs. A job notes them when it plans, and each step checks them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ggufsmith.base.digests import file_digest
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.store import key_of
+from ggufsmith.data.files import container_suffix, text_files
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.measure.keys import source_key
+from ggufsmith.pipeline.options import as_paths
+from ggufsmith.pipeline.request import Request
+
+MODEL = "model"
+
+
+def input_paths(request: Request) -> list[Path]:
+    """All but those that the model's own key covers."""
+    return [
+        *request.texts.calibration,
+        *request.texts.validation,
+        *as_paths(request.imatrix),
+        *as_paths(request.recipe),
+    ]
+
+
+def path_key(path: Path) -> str:
+    """A folder's files count in their order, and a file's suffix says how it is read."""
+    return key_of([(container_suffix(file), file_digest(file)) for file in text_files(path)])
+
+
+def model_key(source: WeightSource) -> str:
+    return source_key(source, described=True)
+
+
+def require_unchanged(inputs: Mapping[str, str], source: WeightSource) -> None:
+    for name, key in inputs.items():
+        if key != (model_key(source) if name == MODEL else path_key(Path(name))):
+            raise InputError(
+                f"{source.label if name == MODEL else name} changed while the job was running",
+                "Run the job again, which makes its files from what is there now.",
+            )

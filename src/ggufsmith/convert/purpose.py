@@ -1,0 +1,107 @@
+"""What a checkpoint is for, by its class and by sentence-transformers' files: writing text, or embedding
+it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.registry import is_known_class
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, parse_json, read_json, read_text
+from ggufsmith.formats.original import Difference
+
+_MODULES, _PROMPTS, _INPUTS = "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"
+PURPOSE_FILES = _MODULES, _PROMPTS, _INPUTS, "*_Pooling/config.json"
+_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+_SCORING = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """`pooling` is llama.cpp's number, or 0 for a state for each token. A `headless` class predicts none."""
+
+    pooling: int
+    headless: bool
+    differences: list[Difference]
+
+
+def _optional(path: Path) -> Config:
+    return Config(str(path), read_json(path) if path.exists() else {})
+
+
+def _modules(folder: Path) -> list[tuple[str, str]]:
+    """Each one's class and folder."""
+    if not (path := folder / _MODULES).exists():
+        return [("Pooling", "1_Pooling")] if (folder / "1_Pooling/config.json").exists() else []
+    modules: Any = parse_json(read_text(path), str(path), DOWNLOAD_AGAIN)
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise InputError(f"{path} is not a list of modules", DOWNLOAD_AGAIN)
+    return [(str(m.get("type")).rpartition(".")[2], Path(str(m.get("path", ""))).name) for m in modules]
+
+
+def _pooling_type(pooling: Config) -> int:
+    flags = {
+        key.removeprefix("pooling_mode_").split("_token")[0]
+        for key, on in pooling.values.items()
+        if on is True and "mode" in key
+    }
+    pooling = pooling.plus(
+        {"pooling_mode": pooling.values.get("pooling_mode") or " and ".join(sorted(flags))}
+    )
+    return _POOLING_TYPES[pooling.one_of("pooling_mode", *_POOLING_TYPES)]
+
+
+def _around_the_model(folder: Path, pooling: Config, config: Config) -> Iterator[Difference]:
+    """What sentence-transformers does to a text before the model, and to its embedding after."""
+    for kind, _ in _modules(folder):
+        if kind not in ("Transformer", "Pooling", "Normalize"):
+            yield Difference(_MODULES, f"llama.cpp does not run its {kind} module.", followed=False)
+    prompts, inputs = _optional(folder / _PROMPTS), _optional(folder / _INPUTS)
+    if prompts.section("prompts").get(str(prompts.values.get("default_prompt_name"))):
+        text = "llama.cpp does not put its default prompt before a text."
+        yield Difference("default_prompt_name", text, followed=False)
+    if prompts.has("truncate_dim"):
+        yield Difference("truncate_dim", "llama.cpp does not shorten its embeddings.", followed=False)
+    if inputs.flag("do_lower_case") and not _optional(folder / "tokenizer_config.json").values.get(
+        "do_lower_case"
+    ):
+        yield Difference("do_lower_case", "llama.cpp does not lower-case its texts.", followed=False)
+    if pooling.values.get("include_prompt") is False:
+        yield Difference("include_prompt", "llama.cpp pools a prompt's tokens too.", tolerated=True)
+    if 0 < (most := inputs.count_or_zero("max_seq_length")) < config.count_or_zero("max_position_embeddings"):
+        text = f"sentence-transformers cuts a text to {most} tokens, and llama.cpp does not."
+        yield Difference("max_seq_length", text, tolerated=True)
+
+
+def read_purpose(folders: list[Path], config: Config, whole: Config) -> Purpose:
+    """An adapter's folder comes before its base's. `config` is the text model's part of the `whole`."""
+    classes = whole.values.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if _SCORING.search(name):
+        raise UnsupportedError(
+            f"{whole.label} describes a classifier or reranker, {name}, whose head is not converted",
+            "Models that write or embed text are.",
+        )
+    headless, differences = name.endswith("Model") and not name.endswith("LMHeadModel"), []
+    if whole.has("vision_config") or whole.has("audio_config"):
+        text = "Only the text model is converted, so the file takes no images or sound."
+        differences.append(Difference("vision_config", text, tolerated=True))
+    elif (
+        name
+        and (headless or whole.has("auto_map"))
+        and not is_known_class(name)
+        and not whole.has("text_config")
+    ):
+        text = (
+            f"Its class {name} has code of its own, and the file is a "
+            f"plain {config.values.get('model_type')}."
+        )
+        differences.append(Difference("architectures", text, followed=False))
+    folder = next(filter(_modules, folders), folders[-1])
+    paths = [folder / place / "config.json" for kind, place in _modules(folder) if kind == "Pooling"]
+    pooling = Config(str(paths[0]), read_json(paths[0])) if paths else Config("", {})
+    differences += _around_the_model(folder, pooling, config)
+    return Purpose(_pooling_type(pooling) if paths else 0, headless, differences)

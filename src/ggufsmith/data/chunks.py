@@ -1,0 +1,130 @@
+"""From records to tokens, and to chunks as llama.cpp cuts them."""
+
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby, tee
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.progress import log
+from ggufsmith.data.records import Record, Text
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.tokenizer.chat import Chat, render_chat, reply_marker
+from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.merging import Encode
+
+Chunks = list[list[int]]
+Ids = NDArray[np.int64]
+
+_PIECE, _MARGIN, _LONGEST_WORD = 1 << 16, 256, 1 << 20  # characters
+_WORD_END = re.compile(r"(?<=\S)\s")
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """`original` is a checkpoint's own tokenizer. Without a value for `parse_special`, the spellings of
+    control tokens are parsed in a text that is plainly chats."""
+
+    tokenizer: Tokenizer
+    original: Encode | None = None
+    parse_special: bool | None = None
+
+    @classmethod
+    def of(cls, source: WeightSource, parse_special: bool | None = None) -> "TextEncoder":
+        return cls(Tokenizer(source.metadata), source.own_tokenizer, parse_special)
+
+    @cached_property
+    def _marker(self) -> str:
+        return reply_marker(self.tokenizer)
+
+    def is_rendered(self, text: str) -> bool:
+        return bool(self._marker) and self._marker in text
+
+    def parses(self, records: Iterable[Record]) -> bool:
+        if self.parse_special is not None:
+            return self.parse_special
+        texts = (record.text for record in records if isinstance(record, Text))
+        if found := any(map(self.is_rendered, texts)):
+            log.info(
+                "a text holds rendered chats, so its control tokens are parsed; --no-parse-special stops that"
+            )
+        return found
+
+    def fitted(self, records: Iterable[Record]) -> Iterator[Record]:
+        """A prompt and its completion are one text if they are rendered already, or there is no template."""
+        for record in records:
+            plain = record.plain if isinstance(record, Chat) else ""
+            is_text = plain and (not self.tokenizer.vocabulary.templates or self.is_rendered(plain))
+            yield Text(plain + "\n") if is_text else record
+
+    def rendered(self, text: str) -> list[int]:
+        """Control tokens are parsed, and nothing is added."""
+        return self.original(text) if self.original else self.tokenizer.encode(text, parse_control=True)
+
+    def chat(self, chat: Chat, *, prompt_reply: bool = False) -> list[int]:
+        return self.rendered(render_chat(self.tokenizer.vocabulary, chat, prompt_reply=prompt_reply))
+
+    def texts(self, records: Iterable[Record], parse: bool) -> Iterator[list[int]]:
+        """The tokens of all that is no chat, a few at a time. Each document starts with the model's BOS."""
+        texts, starts = tee(record for record in records if isinstance(record, Text))
+        numbered = zip(accumulate(text.starts for text in starts), texts, strict=True)
+        for _, document in groupby(numbered, lambda pair: pair[0]):
+            pieces = self._document((text.text for _, text in document), parse)
+            yield self.tokenizer.with_prefix(next(pieces))
+            yield from pieces
+
+    def _document(self, pieces: Iterable[str], parse: bool) -> Iterator[list[int]]:
+        """The tokens of the whole. A cut can change only the tokens near it, so it is made where it changes
+        none of those, and the rest is read with the margin before it."""
+
+        def encode(text: str) -> list[int]:
+            return self.tokenizer.encode(text, parse_control=parse)
+
+        text, known, cut = "", 0, 0
+        for piece in pieces:
+            text += piece
+            while found := _WORD_END.search(text, cut + _PIECE, len(text) - _MARGIN):
+                cut = found.start()
+                before = encode(text[cut - _MARGIN : cut])
+                if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+                    yield encode(text[:cut])[known:]
+                    text, known, cut = text[cut - _MARGIN :], len(before), _MARGIN
+            if len(text) > _LONGEST_WORD:
+                yield encode(text)[known:]
+                text, known, cut = "", 0, 0
+        yield encode(text)[known:]
+
+
+def gathered(pieces: Iterable[list[int]], most: int | None = None) -> NDArray[np.intc]:
+    """It stops once it has the `most` that are wanted."""
+    ids = array("i")
+    for piece in pieces:
+        ids.fromlist(piece)
+        if most and len(ids) >= most:
+            break
+    return np.frombuffer(ids, np.intc)
+
+
+def cut(ids: NDArray[np.intc], context: int) -> NDArray[np.intc]:
+    """The remainder is dropped."""
+    return ids[: len(ids) // context * context].reshape(-1, context)
+
+
+def with_bos(tokenizer: Tokenizer, chunks: NDArray[np.integer]) -> Ids:
+    """Where the model takes a BOS, it replaces each chunk's first token."""
+    changed = chunks.astype(np.int64)
+    changed[:, : len(tokenizer.prefix)] = tokenizer.prefix
+    return changed
+
+
+def too_short(paths: Sequence[Path], tokens: int, context: int) -> InputError:
+    names = ", ".join(map(str, paths))
+    return InputError(
+        f"{names} has {max(0, tokens)} tokens, but one chunk needs {context}", "Give a longer text."
+    )

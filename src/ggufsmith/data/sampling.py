@@ -1,0 +1,71 @@
+"""Even samples of data of any size, in one pass and in memory that does not grow with it."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from ggufsmith.data.records import Record, Text
+
+_BLOCK = 32  # characters for each token of a chunk, so that a block holds a few chunks
+_FEWEST_BLOCKS = 64
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`runs` of records that follow each other. They are that `share` of the data's characters."""
+
+    runs: list[list[Record]]
+    share: float = 1
+
+
+def _size(record: Record) -> int:
+    return (
+        len(record.text) if isinstance(record, Text) else sum(len(m["content"]) + 1 for m in record.messages)
+    )
+
+
+def _blocks(records: Iterable[Record], least: int) -> Iterator[tuple[list[Record], int]]:
+    """And their sizes."""
+    block, size = [], 0
+    for record in records:
+        block.append(record)
+        if (size := size + _size(record)) >= least:
+            yield block, size
+            block, size = [], 0
+    if block:
+        yield block, size
+
+
+def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: int) -> Sample:
+    """Enough for that many chunks, or else all. It keeps blocks at even steps, and doubles the step whenever
+    there are too many."""
+    if chunks is None:
+        return Sample([list(records)])
+    coin, most = random.Random(seed), max(2 * chunks, _FEWEST_BLOCKS)
+    kept: dict[int, tuple[list[Record], int]] = {}
+    step, first, total = 1, 0, 0
+    for index, (block, size) in enumerate(_blocks(records, _BLOCK * max(context, 512))):
+        total += size
+        if index % step == first:
+            kept[index] = block, size
+        if len(kept) > most:
+            step, first = 2 * step, first + step * (coin.random() < 0.5)
+            kept = {index: entry for index, entry in kept.items() if index % step == first}
+    if step == 1:
+        return Sample([[record for block, _ in kept.values() for record in block]])
+    return Sample([block for block, _ in kept.values()], sum(size for _, size in kept.values()) / total)
+
+
+def spread(size: int, seed: int) -> Iterator[int]:
+    """Every index below `size`, in an order whose every beginning is spread evenly over them: van der
+    Corput's sequence, shifted by the seed."""
+    bits, shift = size.bit_length(), random.Random(seed).getrandbits(48)
+    seen: set[int] = set()
+    for number in count():
+        if len(seen) == size:
+            return
+        place = (int(f"{number:0{bits}b}"[::-1], 2) << (48 - bits)) + shift
+        if (index := (place % (1 << 48) * size) >> 48) not in seen:
+            seen.add(index)
+            yield index

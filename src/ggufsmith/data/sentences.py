@@ -1,0 +1,108 @@
+"""The texts that a model embeds, and how it pools them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from gguf import PoolingType
+
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.data.calibration import Calibration, all_seen
+from ggufsmith.data.chunks import Chunks, Ids
+from ggufsmith.data.files import is_table, text_files
+from ggufsmith.data.prompts import CALIBRATION, VALIDATION
+from ggufsmith.data.records import Record, Text, read_records, read_table
+from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.tokenizer.chat import Chat
+from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.merging import Encode
+
+POOLINGS = "mean", "cls", "last"
+
+
+def stated_pooling(metadata: Metadata, *, encoder: bool) -> str:
+    """Without one in the file: the mean, or a decoder's last token, which alone has seen the whole text."""
+    key = f"{metadata.architecture}.pooling_type"
+    names = {PoolingType[name.upper()].value: name for name in POOLINGS}
+    names[PoolingType.NONE] = "mean" if encoder else "last"
+    if (stated := metadata.read(key, int, 0)) not in names:
+        raise UnsupportedError(f"{key} is {stated}, which gives no embedding", "Choose one with --pooling.")
+    return names[stated]
+
+
+def _sentences(records: Iterable[Record]) -> Iterator[str]:
+    """Each line that is not blank, and each message."""
+    for is_text, run in groupby(records, lambda record: isinstance(record, Text)):
+        found = [*run]
+        if is_text:
+            texts = "".join("\n" * r.starts + r.text for r in found if isinstance(r, Text)).split("\n")
+        else:
+            texts = [message["content"] for r in found if isinstance(r, Chat) for message in r.messages]
+        yield from filter(str.strip, texts)
+
+
+def _records(path: Path) -> Iterator[Record]:
+    """A table's text is one sentence, though it has several lines."""
+    for file in text_files(path):
+        if is_table(file):
+            yield from (Chat([{"content": r}]) if isinstance(r, str) else r for r in read_table(file))
+        else:
+            yield from read_records(file)
+
+
+def _no_text(path: Path) -> InputError:
+    return InputError(f"{path} has no text to embed", "Put one on each line.")
+
+
+def read_sentences(path: Path) -> list[str]:
+    """Each line that is not blank, or each text and each message of a table."""
+    if not (texts := [*_sentences(_records(path))]):
+        raise _no_text(path)
+    return texts
+
+
+def encode_sentence(
+    tokenizer: Tokenizer, text: str, context: int | None = None, original: Encode | None = None
+) -> Ids:
+    """As llama-embedding does, or by a checkpoint's `original` tokenizer. A cut to `context` keeps the tokens
+    that open and close a text."""
+    ids = tokenizer.with_prefix(original(text) if original else tokenizer.encode(text, parse_control=True))
+    return np.array(ids[: context and context - len(tokenizer.suffix)] + tokenizer.suffix, np.int64)
+
+
+def validation_sentences(
+    tokenizer: Tokenizer,
+    paths: Sequence[Path],
+    context: int,
+    count: int | None,
+    seed: int,
+    calibration: Calibration,
+) -> list[str]:
+    """From all over the texts, until they fill `count` chunks. Without paths, the built-in prompts."""
+    found = [] if paths else [prompt.text for prompt in VALIDATION]
+    for path in paths:
+        if not (
+            own := [s for run in thinned(_records(path), count, context, seed).runs for s in _sentences(run)]
+        ):
+            raise _no_text(path)
+        found += own
+    texts, total = [], 0
+    for index in spread(len(found), seed) if paths else range(len(found)):
+        ids = encode_sentence(tokenizer, found[index], context)
+        if not calibration.saw(ids[len(tokenizer.prefix) : len(ids) - len(tokenizer.suffix)]):
+            texts.append(found[index])
+            if count and (total := total + len(ids)) >= count * context:
+                break
+    if not texts:
+        raise all_seen(paths)
+    return texts
+
+
+def prompt_chunks(tokenizer: Tokenizer, context: int, count: int, seed: int) -> Chunks:
+    """Each is the built-in calibration prompts in another order."""
+    prompts = [encode_sentence(tokenizer, prompt.text) for prompt in CALIBRATION]
+    random = np.random.default_rng(seed)
+    orders = (random.permutation(len(prompts)) for _ in range(count))
+    return [np.resize(np.concatenate([prompts[i] for i in order]), context).tolist() for order in orders]

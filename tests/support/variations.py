@@ -1,0 +1,89 @@
+"""A tiny model's settings, with one key changed at a time."""
+
+from unittest import mock
+
+import torch
+import transformers
+
+from support.checkpoints import random_model, settings_of
+from support.models import LLAMA3_ROPE, MODELS, YARN
+
+# They say how a model is trained, stored or called, and not what it computes.
+_INERT = {
+    *("model_type", "architectures", "transformers_version", "dtype", "id2label", "label2id", "problem_type"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "use_cache"),
+    *("initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"),
+}
+_ACTIVATIONS = "silu", "gelu", "gelu_new", "quick_gelu", "relu", "relu2"
+# For keys whose other values do not follow from the one that they have.
+_VALUES = {
+    **dict.fromkeys(("hidden_act", "hidden_activation", "activation", "activation_function"), _ACTIVATIONS),
+    **dict.fromkeys(("mlp_hidden_act", "mamba_hidden_act"), _ACTIVATIONS),
+    "is_causal": [False],
+    "sliding_window": [16, None],
+    "max_window_layers": [1],
+    "head_dim": [32],
+    "vocab_size": [1030],
+}
+_ROPES = (
+    {"rope_type": "linear", "factor": 4.0},
+    {"rope_type": "dynamic", "factor": 4.0},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+    YARN,
+    LLAMA3_ROPE,
+)
+_ROPE_VALUES = {
+    "partial_rotary_factor": 0.5,
+    **{"attention_factor": 1.1, "mscale": 0.5, "mscale_all_dim": 0.5},
+    **{"beta_fast": 2.0, "beta_slow": 0.25, "truncate": False},
+}
+
+
+def keys_read(config):
+    """Those that it has, and those that its model asks it for."""
+    asked, get = set(), type(config).__getattribute__
+    with mock.patch.object(type(config), "__getattribute__", lambda c, key: asked.add(key) or get(c, key)):
+        random_model(config)(torch.tensor([[1, 2]]), use_cache=False)
+    own = {key for key in asked if not hasattr(type(config), key)} | config.to_dict().keys()
+    return sorted(key for key in own - _INERT if not key.startswith("_"))
+
+
+def _other_values(key, value):
+    if key in _VALUES:
+        return [other for other in _VALUES[key] if other != value]
+    match value:
+        case bool():
+            return [not value]
+        case int():
+            return [value // 2 if value > 4 else value * 2 or 1]
+        case float():
+            return [0.05 if value < 0.01 else value / 2]
+        case [*items] if len(set(map(str, items))) > 1:
+            return [
+                items[::-1],
+                *([item] * len(items) for item in dict.fromkeys(items[:8]) if type(item) is str),
+            ]
+        case {"rope_type": _}:
+            return [*_other_ropes(value)]
+        case {**members} if members:
+            return [members | {name: x} for name, item in members.items() for x in _other_values(name, item)]
+    raise LookupError(f"transformers reads {key}, which is {value!r}: list other values for it")
+
+
+def _other_ropes(rope):
+    kept = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    yield from (other | kept for other in _ROPES if other["rope_type"] != rope["rope_type"])
+    for key in rope.keys() - {"rope_type", "type"}:
+        yield from (rope | {key: other} for other in _other_values(key, rope[key]))
+    yield rope | {"partial_rotary_factor": 0.5}
+    yarn = rope if rope["rope_type"] == "yarn" else YARN | kept
+    yield from (yarn | {key: value} for key, value in _ROPE_VALUES.items())
+
+
+def variations(name):
+    """Each key with another value, and the settings that have it."""
+    model_type, _, changes = MODELS[name]
+    config = transformers.AutoConfig.for_model(model_type, **settings_of(changes))
+    for key in keys_read(config):
+        for value in _other_values(key, config.to_dict().get(key)):
+            yield key, value, settings_of(changes) | {key: value}
