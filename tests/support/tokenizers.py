@@ -62,8 +62,7 @@ RULES = tuple(_STEPS)
 _SAME_AS = {
     **dict.fromkeys(("phi-2", "mpt", "olmo"), "gpt-2"),
     **dict.fromkeys(("starcoder", "refact", "codeshell"), "smollm"),
-    **dict.fromkeys(("lfm2", "pixtral"), "llama-bpe"),
-    "glm4": "dbrx",
+    "lfm2": "llama-bpe",
     "stablelm2": "qwen2",
 }
 _LINES = PROSE[:60_000].splitlines()

@@ -1,6 +1,5 @@
 import base64
 import json
-import logging
 import re
 import shutil
 import subprocess
@@ -29,7 +28,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from ggufsmith import InputError, UnsupportedError, tokenize_file
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 CHAT = [{"role": "user", "content": "Call <tool> now"}]
@@ -45,19 +44,18 @@ def differences(folder, config=None, **options):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("tiktoken", "unigram")])
-def test_ids_match_transformers(tmp_path, kind, caplog):
+def test_ids_match_transformers(tmp_path, kind):
     save_tokenizer(tmp_path, kind)
     tokenizer, theirs = ours(tmp_path, {"model_type": kind}), AutoTokenizer.from_pretrained(tmp_path)
-    splits_at_marks = kind in ("tekken", "gpt-4o")
-    assert ("probe texts" in caplog.text) == splits_at_marks
+    assert not [text for text in differences(tmp_path, {"model_type": kind}) if "ordinary text" in text]
     for text in [*HARD, "A" + PROSE[100_000:110_000]]:
-        if ("नमस्ते" in text and splits_at_marks) or ("a" * 101 in text and kind == "wordpiece"):
+        if "a" * 101 in text and kind == "wordpiece":
             continue  # llama.cpp differs, and test_against_llama_cpp.py holds us to its ids
         assert tokenizer.prefix + tokenizer.encode(text) + tokenizer.suffix == theirs.encode(text)
     if kind in RULES:
         assert tokenizer.vocabulary.split_rule == kind
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-        assert encode_chat(tokenizer, CHAT, prompt_reply=True) == expected
+        assert encode_chat(tokenizer, Chat(CHAT), prompt_reply=True) == expected
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "falcon", "deepseek-coder", "bert-bge"])
@@ -112,7 +110,7 @@ def test_stop_tokens_and_named_templates_carry_over(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     shutil.copy(tmp_path / "chat_template.jinja", tmp_path / "additional_chat_templates/tool_use.jinja")
     metadata = converted(tmp_path)[0].to_metadata()
-    assert metadata["tokenizer.ggml.eot_token_id"].data == 2
+    assert [metadata[f"tokenizer.ggml.{name}_token_id"].data for name in ("eot", "eom")] == [1, 2]
     assert metadata["tokenizer.chat_templates"].data == ["tool_use"]
     assert metadata["tokenizer.chat_template.tool_use"] == metadata["tokenizer.chat_template"]
 
@@ -141,13 +139,13 @@ def test_a_normalizer_that_llama_cpp_lacks_is_refused(tmp_path):
     ],
     ids=["qwen", "qwen2", "llama"],
 )
-def test_a_tiktoken_file_gives_tiktokens_ids(tmp_path, caplog, name, model_type, pattern):
+def test_a_tiktoken_file_gives_tiktokens_ids(tmp_path, name, model_type, pattern):
     save_tokenizer(tmp_path, "tiktoken")
     (tmp_path / "qwen.tiktoken").rename(tmp_path / name)
     theirs = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=tiktoken_ranks(), special_tokens={})
     text = "".join([*HARD, PROSE[100_000:110_000], noise(3000)])
     assert ours(tmp_path, {"model_type": model_type}).encode(text) == theirs.encode(text)
-    assert not caplog.text
+    assert not differences(tmp_path, {"model_type": model_type})
 
 
 def save_tekken(folder, **changes):
@@ -199,15 +197,15 @@ def test_a_turn_marker_that_is_special_only_in_the_json_is_a_control(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}[TURN]{{ m.content }}{% endfor %}")
     tokenizer = ours(tmp_path)
     expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(CHAT)["input_ids"]
-    assert encode_chat(tokenizer, CHAT, prompt_reply=False) == expected
+    assert encode_chat(tokenizer, Chat(CHAT), prompt_reply=False) == expected
     assert tokenizer.vocabulary.types[expected[0]] == TokenType.CONTROL
 
 
-def test_an_eos_that_the_vocabulary_lacks_is_reported(tmp_path, caplog):
+def test_an_eos_that_the_vocabulary_lacks_is_not_tolerated(tmp_path):
     save_tokenizer(tmp_path, "gpt-2")
     edit_json(tmp_path / "tokenizer_config.json", {"eos_token": "<|End|>"})
     assert ours(tmp_path, {"eos_token_id": 2}).stop_ids == {2}
-    assert "eos_token '<|End|>' is not in the vocabulary" in caplog.text
+    assert differences(tmp_path) == {"The tokenizer's eos_token '<|End|>' is not in the vocabulary.": False}
 
 
 def test_qwens_special_tokens_follow_its_ranks(tmp_path):
@@ -226,23 +224,23 @@ def test_a_tiktoken_file_cut_short_is_refused(tmp_path, end, message):
         ours(tmp_path)
 
 
-def test_unigram_gives_sentencepieces_ids(tmp_path, caplog):
+def test_unigram_gives_sentencepieces_ids(tmp_path):
     save_tokenizer(tmp_path, "unigram")
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
     tokenizer, text = ours(tmp_path), "".join([*HARD, PROSE[100_000:103_000], " ﬁne cafe\u0301"])
     assert tokenizer.vocabulary.model == "t5"
     assert tokenizer.encode(text) == theirs.encode(text)
-    assert not caplog.text
+    assert all(differences(tmp_path).values())
 
 
-def test_unigram_that_spells_line_breaks_in_bytes_keeps_them_and_is_reported(tmp_path, caplog):
+def test_unigram_that_spells_line_breaks_in_bytes_keeps_them_and_is_not_tolerated(tmp_path):
     save_sentencepiece(tmp_path, "tokenizer.model", model_type="unigram", vocab_size=800)
     tokenizer = ours(tmp_path)
     assert tokenizer.vocabulary.tokens[tokenizer.encode("\n")[-1]] == "<0x0A>"
-    assert "probe texts" in caplog.text
+    assert not all(differences(tmp_path).values())
 
 
-def test_a_sentencepiece_model_needs_none_of_its_custom_class(tmp_path, caplog):
+def test_a_sentencepiece_model_needs_none_of_its_custom_class(tmp_path):
     save_sentencepiece(
         tmp_path, "tokenizer.model", add_dummy_prefix=False, user_defined_symbols=("<h1>", "▁▁▁")
     )
@@ -252,22 +250,22 @@ def test_a_sentencepiece_model_needs_none_of_its_custom_class(tmp_path, caplog):
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
     tokenizer, text = ours(tmp_path), "".join([*HARD, "a<h1>b"])
     assert tokenizer.prefix + tokenizer.encode(text) == theirs.encode(text)
-    assert not caplog.text
+    assert all(differences(tmp_path).values())
 
 
 @pytest.mark.parametrize("lowercase", [True, False])
 @pytest.mark.parametrize("absent", ["vocab.txt", "tokenizer.json"])
-def test_wordpiece_comes_from_either_file_and_a_cased_one_is_reported(tmp_path, caplog, absent, lowercase):
+def test_wordpiece_comes_from_either_file_and_keeps_its_case(tmp_path, absent, lowercase):
     save_tokenizer(tmp_path, "wordpiece")
     edit_json(tmp_path / "tokenizer.json", lambda content: content["normalizer"].update(lowercase=lowercase))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lowercase}))
-    expected = AutoTokenizer.from_pretrained(tmp_path, tokenizer_type="bert").encode("defaults, [MASK] 中")
+    expected = AutoTokenizer.from_pretrained(tmp_path, tokenizer_type="bert").encode("Défaults, [MASK] 中")
     (tmp_path / absent).unlink()
     tokenizer = ours(tmp_path, {"type_vocab_size": 3})
-    ids = tokenizer.encode("defaults, [MASK] 中", parse_control=True)
+    ids = tokenizer.encode("Défaults, [MASK] 中", parse_control=True)
     assert tokenizer.prefix + ids + tokenizer.suffix == expected
     assert tokenizer.vocabulary.to_metadata()["tokenizer.ggml.token_type_count"].data == 3
-    assert ("the checkpoint has '[UNK]' (1), '[UNK]' (1) where llama.cpp has '▁h" in caplog.text) != lowercase
+    assert all(differences(tmp_path).values())
 
 
 def test_qwen2s_class_names_the_rule_of_a_vocab_json(tmp_path):
@@ -279,16 +277,14 @@ def test_qwen2s_class_names_the_rule_of_a_vocab_json(tmp_path):
     assert ours(tmp_path).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
 
 
-def test_added_spaces_and_nfc_as_in_pythia_give_only_a_note(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "ggufsmith")
+def test_added_spaces_and_nfc_as_in_pythia_are_tolerated(tmp_path):
     save_tokenizer(tmp_path, "gpt-2")
     edit_json(tmp_path / "tokenizer.json", {"normalizer": {"type": "NFC"}})
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     theirs.add_tokens([" " * count for count in range(24, 1, -1)])
     theirs.save_pretrained(tmp_path)
     assert ours(tmp_path).encode("".join(HARD)) == theirs.encode("".join(HARD))
-    assert [record.levelname for record in caplog.records if "NFC" in record.message] == ["INFO"]
-    assert "probe" not in caplog.text
+    assert differences(tmp_path) == {"llama.cpp does not bring text into Unicode's NFC form.": True}
 
 
 def test_gemmas_runs_of_spaces_print_as_spaces(tmp_path):
@@ -322,19 +318,17 @@ def test_the_name_says_phi3_just_when_special_tokens_swallow_whitespace(tmp_path
     assert (spaced == tight) == (kind == "phi3")
 
 
-def test_the_probe_reports_a_wrong_rule_with_its_first_piece(tmp_path, caplog):
+def test_the_probe_reports_a_wrong_rule_with_its_first_piece(tmp_path):
     save_tokenizer(tmp_path, "qwen2")
-    ours(tmp_path, split_rule="gpt-2")
-    (record,) = caplog.records
-    assert record.levelname == "WARNING"
-    assert re.search(r"""the checkpoint has "'c" \(\d+\).* where llama.cpp has "'" \(\d+\)""", record.message)
+    text, *_ = differences(tmp_path, split_rule="gpt-2")
+    assert re.search(r"""the checkpoint has "'c" \(\d+\).* where llama.cpp has "'" \(\d+\)""", text)
 
 
-def test_the_probe_reports_an_added_token_that_strips_spaces(tmp_path, caplog):
+def test_the_probe_reports_an_added_token_that_strips_spaces(tmp_path):
     save_tokenizer(tmp_path, "gpt-2")
     edit_json(tmp_path / "tokenizer.json", lambda content: content["added_tokens"][-1].update(lstrip=True))
-    ours(tmp_path)
-    assert "1 of 17 probe texts unlike the checkpoint: in 'one<tool>" in caplog.text
+    (text,) = differences(tmp_path)
+    assert "gives text beside added tokens other tokens: in 'one<tool>" in text
 
 
 def test_the_probe_imports_neither_torch_nor_transformers(tmp_path):
