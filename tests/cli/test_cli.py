@@ -77,7 +77,7 @@ def test_each_command_prints_one_json_object(checkpoint, text, tmp_path):
     assert result("tokenize", small, "-f", text, "--no-special") == {
         "ids": ggufsmith.tokenize_file(full, text)[1:]
     }
-    assert result("inspect", small)["metadata"]["quantize.imatrix.file"] == "i.dat"
+    assert result("inspect", small)["metadata"]["quantize.imatrix.file"] == "given imatrix"
 
 
 def test_a_refusal_is_an_error_and_a_hint_and_wrong_usage_is_code_2(tmp_path):
@@ -85,6 +85,25 @@ def test_a_refusal_is_an_error_and_a_hint_and_wrong_usage_is_code_2(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert [line.split(":")[0] for line in done.stderr.splitlines()] == ["error", "hint"]
     assert run("quantize", "--no-such-flag").returncode == 2
+
+
+def test_an_option_with_one_value_is_not_given_twice(gguf_of, out):
+    done = run("quantize", gguf_of("llama"), "-o", out, "-t", "Q8_0", "-t", "Q4_0")
+    assert (done.returncode, out.exists()) == (2, False)
+    assert "-t is given 2 times" in done.stderr
+
+
+def test_ctrl_c_during_the_imports_shows_no_traceback():
+    script = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "sys.addaudithook(lambda event, args: (event, *args[:1]) == ('import', 'click')"
+        " and signal.raise_signal(signal.SIGINT));"
+        "from ggufsmith.cli.main import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "doctor"], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stderr) == (130, "stopped\n")
 
 
 def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, out):

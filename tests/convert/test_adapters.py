@@ -13,14 +13,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support.adapters import STACKED, TOKENS, logits, train, wearing
 from support.checkpoints import edit_json, edit_weights, load, random_model
+from support.ggufs import rewrite
 from support.hub import serve
 from support.running import our_logits, run
 
 from ggufsmith import GgufsmithError, convert_model, quantize_model, tokenize_file
+from ggufsmith.formats.source import constant_tensor
 from ggufsmith.pipeline.opening import open_model
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
+TRAINED = TOKENS[0, :3].tolist()
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": STACKED}
 PATTERNS = {"rank_pattern": {"k_proj": 2, r"1\.mlp\..*": 8}, "alpha_pattern": {"^model.layers.0.*": 11}}
 
@@ -54,6 +57,7 @@ def adapter(trained, folder):
     [
         ("llama", {"modules_to_save": ["lm_head", "input_layernorm"], "use_rslora": True, **PATTERNS}),
         ("llama", {"use_dora": True, **ENDS}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": TRAINED, "lm_head": TRAINED[:2]}}),
         ("llama2-linear", {"bias": "all"}),
         full("llama2-linear", {"lora_bias": True}),
         ("llama3", {"modules_to_save": ["lm_head"]}),
@@ -80,6 +84,7 @@ def test_a_merge_is_pefts(checkpoint, folder, name, options, monkeypatch):
         {"target_modules": ["embed_tokens"]},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         {"modules_to_save": ["embed_tokens"]},
+        {"trainable_token_indices": TRAINED},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ],
     ids=str,
@@ -196,7 +201,7 @@ def renamed(old, new):
     [
         (config(peft_type="IA3"), "peft_type = 'IA3'"),
         (config(init_lora_weights="pissa"), "init_lora_weights = 'pissa'"),
-        (config(trainable_token_indices=[1]), "trainable_token_indices"),
+        (config(task_type="SEQ_CLS"), "task_type"),
         (config(use_qalora=True), "use_qalora"),
         (config(r=8), "the rank 8"),
         (config(lora_alpha="6"), "lora_alpha = '6'"),
@@ -256,6 +261,7 @@ def test_llama_cpp_applies_a_gguf_adapter(checkpoint, gguf_of, folder, out, llam
     [
         ("llama", {"use_dora": True}, "DoRA"),
         ("llama", {"modules_to_save": ["lm_head"]}, "whole tensors.*lm_head.weight"),
+        ("llama", {"trainable_token_indices": TRAINED}, "whole tensors.*embed_tokens"),
         ("llama3", ENDS, "ties its head"),
         ("deepseek3", {"target_modules": ["kv_b_proj"]}, "does not apply .*kv_b_proj"),
         full("glm4moe", {"target_modules": ["o_proj"]}, "does not apply .*o_proj"),
@@ -265,6 +271,30 @@ def test_what_a_gguf_adapter_cannot_do_is_refused(checkpoint, folder, out, name,
     train(checkpoint(name), folder, **options)
     with pytest.raises(GgufsmithError, match=message):
         convert_model(folder, out, adapter_only=True)
+
+
+def test_a_copy_of_the_embedding_that_is_not_the_bases_is_not_dropped(editable, folder, out):
+    train(base := editable(), folder, **ENDS)
+    edit_weights(base, lambda tensors: tensors["model.embed_tokens.weight"][5].zero_())
+    with pytest.raises(GgufsmithError, match=r"whole tensors.*embed_tokens"):
+        convert_model(folder, out, adapter_only=True)
+
+
+@pytest.mark.full
+def test_a_nemotron_adapter_fits_a_base_in_llama_cpps_layout(newest, checkpoint, gguf_of, folder, out):
+    """Its converter puts row j of each head beside row j + 48."""
+    base, weights = out.with_name("base.gguf"), load_file(checkpoint("nemotron_h") / "model.safetensors")
+
+    def as_its_converter(_, tensors):
+        for side in "qk":
+            x = next(x for name, x in weights.items() if name.endswith(f"{side}_proj.weight"))
+            rows = x.view(-1, 2, 48, 256).transpose(1, 2).reshape(x.shape).numpy()
+            tensors[f"blk.2.attn_{side}.weight"] = constant_tensor(rows)
+
+    rewrite(gguf_of("nemotron_h"), base, as_its_converter)
+    expected = logits(train(checkpoint("nemotron_h"), folder, target_modules=["q_proj", "k_proj"]))[0]
+    found = newest.logits(base, TOKENS[0].tolist(), convert_model(folder, out, adapter_only=True).path)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.full

@@ -2,11 +2,13 @@ import os
 
 import pytest
 import torch
-from support.checkpoints import edit_json, edit_weights
+import transformers
+from safetensors.torch import load_file, save_file
+from support.checkpoints import edit_json, edit_weights, random_model
 from support.running import our_logits
 from support.tokenizers import VOCABULARY
 
-from ggufsmith import GgufsmithError, convert_model
+from ggufsmith import GgufsmithError, UnsupportedError, convert_model
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 OUTSIDE = "../outside.safetensors", "/outside.safetensors", "..", "", "*", "a" * 300
@@ -77,7 +79,7 @@ def index(shard):
         (config(hidden_size="256"), "hidden_size = '256'"),
         (config(model_type="rwkv", architectures=["RwkvForCausalLM"]), "unsupported family: RwkvForCausalLM"),
         (config(hidden_act="gelu"), "hidden_act = 'gelu'"),
-        (config(rope_parameters={"rope_type": "dynamic", "factor": 2}), "rope_type = 'dynamic'"),
+        (config(rope_parameters={"rope_type": "spiral", "factor": 2}), "rope_type = 'spiral'"),
         (config(quantization_config={"quant_method": "hqq"}), "already quantized, by hqq"),
         (config(quantization={"group_size": 64, "bits": 4}), "already quantized, by MLX"),
         (config(quantization_config={"quant_method": "gptq", "bits": 3}), "bits = 3"),
@@ -116,8 +118,32 @@ def test_padding_gives_a_new_token_the_mean_logit(editable, out):
     torch.testing.assert_close(logits[..., -1], logits[..., :-1].mean(-1), atol=1e-5, rtol=0)
 
 
-def test_a_sliding_window_that_llama_cpp_ignores_is_reported(editable, out, caplog):
-    folder = editable("mistral")
-    config(sliding_window=32)(folder)
-    convert_model(folder, out)
-    assert "past 32 tokens" in caplog.text
+def as_mlx(folder, rename=lambda name: name):
+    tensors = {rename(name): x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "mlx"})
+    return folder
+
+
+def test_a_checkpoint_from_mlx_is_converted_or_named(editable, gguf_of, out):
+    assert convert_model(as_mlx(editable()), out).path.read_bytes() == gguf_of("llama").read_bytes()
+    own_names = as_mlx(editable("qwen3moe"), lambda name: name.replace("experts", "switch_mlp"))
+    for folder in (own_names, as_mlx(editable("qwen35"))):
+        with pytest.raises(UnsupportedError, match="was saved by MLX"):
+            convert_model(folder, out, force=True)
+
+
+def test_a_trainers_folder_names_its_checkpoints(editable, tmp_path, out):
+    (run := tmp_path / "run").mkdir()
+    for step in (500, 1000):
+        editable().rename(run / f"checkpoint-{step}")
+    with pytest.raises(GgufsmithError, match="checkpoints: checkpoint-1000.*checkpoint-500") as refusal:
+        convert_model(run, out)
+    assert str(run / "checkpoint-1000") in refusal.value.hint
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3"])
+def test_a_reranker_is_refused_as_what_it_is(editable, out, name):
+    settings = transformers.AutoConfig.from_pretrained(folder := editable(name), num_labels=1)
+    random_model(settings, transformers.AutoModelForSequenceClassification).save_pretrained(folder)
+    with pytest.raises(UnsupportedError, match="classifier or reranker"):
+        convert_model(folder, out)

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import re
 import shutil
 import tracemalloc
 
@@ -34,6 +35,7 @@ VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "n
         ("qwen3_5", "qwen35", {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}),
         ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2}),
         ("lfm2_vl", "lfm2", VISION),
+        ("idefics3", "llama", VISION),
     ],
 )
 def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, caplog, wrapper, name, vision):
@@ -172,7 +174,6 @@ def test_padding_reaches_the_bias_of_the_head(editable, out):
     [
         ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen2", {"head_dim": 32}, "head_dim"),
-        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
         ("deepseek3", {"rope_parameters": YARN}, "mscale"),
         ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
         ("gemma3", {"layer_types": SLIDING["layer_types"][::-1]}, "layer_types"),
@@ -189,35 +190,33 @@ def test_a_setting_that_llama_cpp_cannot_take_is_refused_by_name(editable, name,
         open_model(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "change", "message"),
-    [
-        ("qwen3moe", {"norm_topk_prob": False}, "llama.cpp takes it for True"),
-        ("gpt-oss", {"rope_parameters": YARN | {"truncate": False}}, "rounds the ends of YaRN's ramp"),
-        ("phi3", {"sliding_window": 100}, "past 100 tokens"),
-        ("gptj", {}, "llama.cpp does not load the architecture gptj"),
-    ],
-)
-def test_what_llama_cpp_does_otherwise_is_reported(editable, caplog, name, change, message):
-    edit_json((folder := editable(name)) / "config.json", change)
-    open_model(folder)
-    assert message in caplog.text
+def fuse(metadata, tensors):
+    for name in [name for name in tensors if "ffn_gate_exps" in name]:
+        gate, up = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+        experts, rows, columns = gate.shape
+        parts = [
+            Tensor((rows, columns), x.type, lambda a, b, x=x, top=e * rows: x.read(top + a, top + b))
+            for e in range(experts)
+            for x in (gate, up)
+        ]
+        tensors[name.replace("gate", "gate_up")] = join_rows(parts, (experts, 2 * rows, columns))
 
 
 def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(judge, gguf_of, out):
-    def fuse(metadata, tensors):
-        for name in [name for name in tensors if "ffn_gate_exps" in name]:
-            gate, up = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
-            experts, rows, columns = gate.shape
-            parts = [
-                Tensor((rows, columns), x.type, lambda a, b, x=x, top=e * rows: x.read(top + a, top + b))
-                for e in range(experts)
-                for x in (gate, up)
-            ]
-            tensors[name.replace("gate", "gate_up")] = join_rows(parts, (experts, 2 * rows, columns))
-
     judge.agrees(rewrite(gguf_of("qwen35moe"), out, fuse), functools.partial(our_logits, out))
     assert torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("qwen35moe"), TOKENS))
+
+
+def test_an_imatrix_serves_experts_in_either_layout(llama, gguf_of, text, tmp_path, out):
+    """IQ2_XS is refused for a matrix that the imatrix lacks."""
+    files = gguf_of("qwen35moe"), rewrite(gguf_of("qwen35moe"), tmp_path / "fused.gguf", fuse)
+    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    for measured, other in (files, files[::-1]):
+        llama.run("imatrix", "-m", measured, "-f", text, "-o", theirs, "--chunks", 1, "--no-ppl", "-t", 1)
+        ggufsmith.quantize_model(other, out, preset="IQ2_XS", imatrix=theirs, validate=False, force=True)
+        ggufsmith.compute_imatrix(measured, ours, texts=text, chunks=1, force=True)
+        done = llama.run("quantize", "--imatrix", ours, other, out, "Q4_0", 1)
+        assert not re.search(r"did not find weights for \S+_exps", done.stdout + done.stderr)
 
 
 def test_an_array_of_sliding_layers_is_ignored_as_in_llama_cpp(judge, gguf_of, out):

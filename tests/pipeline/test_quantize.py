@@ -145,12 +145,16 @@ def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text,
         quantize_model(folder, out, calibration=text, validate=False)
 
 
-def test_values_beyond_a_types_range_saturate_with_a_warning(editable, out, caplog):
+def test_weights_that_a_type_would_clip_are_refused_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["lm_head.weight"][0, 0].fill_(1e9))
-    ggufsmith.convert_model(folder, out, type="f16")
-    assert "output.weight has values up to 1e+09" in caplog.text
-    assert open_model(out).tensors["output.weight"].read(0, 1).view(np.float16)[0, 0] == 65504
+    monkeypatch.setattr("ggufsmith.measure.recording.Walk.layers", None)
+    with pytest.raises(OptionError, match=r"output.weight has values up to 1e\+09, which F16 would clip"):
+        ggufsmith.convert_model(folder, out, type="f16")
+    with pytest.raises(OptionError, match="which Q6_K would clip"):
+        quantize_model(folder, out, calibration=text, validate=False)
+    assert not out.exists()
+    quantize_model(folder, out, calibration="none", validate=False, output_tensor_type="BF16")
 
 
 def test_requantizing_needs_leave(gguf_of, tmp_path, out):

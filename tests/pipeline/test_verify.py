@@ -1,5 +1,6 @@
 """Faults planted in a sound file, and llama.cpp's verdict on them."""
 
+import re
 from dataclasses import replace
 
 import gguf
@@ -142,3 +143,25 @@ def test_a_fine_tensor_that_makes_up_for_coarse_ones_is_only_a_warning(gguf_of, 
     result = ggufsmith.verify_model(out, reference=gguf_of("llama"))
     assert result.ok
     assert "making up for coarser" in result.checks[-1].detail
+
+
+def test_a_list_left_longer_than_the_layers_is_named(llama, gguf_of, out):
+    llama.run("quantize", "--prune-layers", 1, gguf_of("nemotron_h"), out, "F16", 1)
+    assert re.search(
+        r"head_count_kv has 4 entries, for 3 layers", "".join(failures(ggufsmith.verify_model(out)))
+    )
+
+
+def test_a_table_of_integers_is_read_and_copied(tmp_path, out):
+    table = np.arange(64 * 256, dtype=np.int32).reshape(64, 256)
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "deepseek4")
+    writer.add_block_count(1)
+    writer.add_tensor("blk.0.ffn_gate_tid2eid.weight", table)
+    writer.add_tensor("blk.0.ffn_up.weight", table.astype(np.float32) / 1e4)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
+    writer.close()
+    ggufsmith.quantize_model(path, out, preset="Q8_0", validate=False)
+    assert [tensor.type for tensor in ggufsmith.inspect_model(out).tensors] == ["I32", "Q8_0"]
+    np.testing.assert_array_equal(gguf.GGUFReader(out).tensors[0].data, table)
+    assert all(tensor.ok for tensor in ggufsmith.verify_model(out, path).tensors)

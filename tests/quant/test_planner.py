@@ -21,9 +21,11 @@ def test_an_explicit_rule_wins_over_all_else(plan):
     assert found["blk.1.attn_v"].reason == "--tensor-type attn_v=Q8_0"
 
 
-def test_a_rule_that_matches_nothing_is_reported(plan, caplog):
-    plan(tensor_types=["atn_v=Q8_0"])
-    assert "atn_v=Q8_0 matches no tensor" in caplog.text
+def test_an_override_that_would_do_nothing_is_refused(plan):
+    with pytest.raises(OptionError, match="atn_v=Q8_0 matches no tensor"):
+        plan(tensor_types=["atn_v=Q8_0"])
+    with pytest.raises(OptionError, match="has none"):
+        plan({"tied": True}, leave_output_tensor=True)
 
 
 def test_a_substitute_is_explained_or_refused(plan):
