@@ -136,7 +136,7 @@ def test_a_trainers_folder_names_its_checkpoints(editable, tmp_path, out):
     (run := tmp_path / "run").mkdir()
     for step in (500, 1000):
         editable().rename(run / f"checkpoint-{step}")
-    with pytest.raises(GgufsmithError, match="checkpoints: checkpoint-1000.*checkpoint-500") as refusal:
+    with pytest.raises(GgufsmithError, match=r"checkpoints: checkpoint-1000.*checkpoint-500") as refusal:
         convert_model(run, out)
     assert str(run / "checkpoint-1000") in refusal.value.hint
 

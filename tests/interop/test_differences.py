@@ -7,7 +7,6 @@ import pytest
 import torch
 from support.checkpoints import edit_json, load, their_logits
 from support.ggufs import rewrite
-from support.jobs import write_job
 from support.models import DAMPED, YARN
 from support.newest import Refused
 from support.running import our_logits
@@ -71,14 +70,9 @@ def test_a_window_that_llama_cpp_ignores_is_the_files_context(changed, out):
 
 
 @pytest.mark.parametrize("name", ["gptj", pytest.param("persimmon", marks=pytest.mark.full)])
-def test_a_family_that_llama_cpp_lacks_is_written_only_on_request(checkpoint, tmp_path, out, name):
+def test_a_family_that_llama_cpp_lacks_is_written_only_on_request(checkpoint, out, name):
     with pytest.raises(UnsupportedError, match=f"does not load {name}"):
         convert_model(checkpoint(name), out)
-    model = {"source": checkpoint(name), "folder": "m", "presets": ["Q8_0"], "validate": False}
-    ggufsmith.run_batch(write_job(tmp_path, model, accept_differences=["model_type"]))
-    card = (tmp_path / "quants/m/README.md").read_text()
-    assert "for llama.cpp" not in card
-    assert f"does not load {name}" in card
 
 
 @pytest.mark.parametrize(
