@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support.checkpoints import edit_json, edit_weights, random_model
+from support.checkpoints import add_token, edit_json, edit_weights, random_model
 from support.running import our_logits
 from support.tokenizers import VOCABULARY
 
@@ -17,13 +17,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 def config(**changes):
     return lambda folder: edit_json(folder / "config.json", changes)
-
-
-def add_token(folder, id=VOCABULARY):
-    edit_json(
-        folder / "tokenizer.json",
-        lambda content: content["added_tokens"].append({"id": id, "content": "<new>"}),
-    )
 
 
 def unfinished(folder):
@@ -68,7 +61,7 @@ def index(shard):
         (unfinished, "model.safetensors looks like an unfinished download"),
         (config(vocab_size=2**31 - 1), "vocab_size = 2147483647, which is not at most"),
         (config(rms_norm_eps=10**400), "rms_norm_eps = 1000.*float32"),
-        (lambda folder: add_token(folder, 2**31), "2,147,483,649 tokens, and the limit"),
+        (lambda folder: add_token(folder, id=2**31), "2,147,483,649 tokens, and the limit"),
         (
             lambda folder: edit_json(folder / "tokenizer_config.json", {"chat_template": "\ud800"}),
             "tokenizer_config.json .* half of a surrogate pair",

@@ -7,8 +7,9 @@ import pytest
 import torch
 from support.checkpoints import edit_json, load, their_logits
 from support.ggufs import rewrite
-from support.models import DAMPED, YARN
+from support.models import DAMPED, MODELS, YARN
 from support.newest import Refused
+from support.older import OLDER
 from support.running import our_logits
 
 import ggufsmith
@@ -147,29 +148,13 @@ _KEYS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("llama", "mixtral", "mistral3", "granite", "olmo3", "phi3", "qwen2", "qwen3", "qwen3moe", "qwen35"),
-        *(
-            "gemma2",
-            "gemma3",
-            "gemma4",
-            "deepseek3",
-            "glm4moe",
-            "gpt-oss",
-            "lfm2moe",
-            "nemotron_h_moe",
-            "mpt",
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in (*MODELS, *OLDER) if name not in ("gptj", "persimmon")])
 def test_a_key_of_a_gguf_that_changes_the_graph_is_obeyed_or_refused(newest, gguf_of, out, name):
-    faults, compared = [], 0
+    faults, compared, theirs = [], 0, newest.states if "bert" in name else newest.logits
     for key, value in _KEYS.items():
         rewrite(gguf_of(name), out, lambda keys, _, k=key, v=value: keys.put(f"{keys.architecture}.{k}", v))
         try:
-            found, expected = our_logits(out, TOKENS)[0], newest.logits(out, TOKENS[0].tolist())
+            found, expected = our_logits(out, TOKENS)[0], theirs(out, TOKENS[0].tolist())
         except (ggufsmith.GgufsmithError, Refused):
             continue
         compared += 1

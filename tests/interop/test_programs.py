@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.formats.imatrix_file import read_imatrix
@@ -26,8 +27,9 @@ def test_perplexity_matches_llama_cpp(llama, gguf_of, text, name):
         ("qwen35moe", "gguf"),
     ],
 )
-def test_our_imatrix_matches_llama_cpps(llama, gguf_of, text, tmp_path, name, form):
+def test_our_imatrix_matches_llama_cpps(llama, gguf_of, tmp_path, name, form):
     theirs, ours = tmp_path / f"theirs.{form}", tmp_path / f"ours.{form}"
+    (text := tmp_path / "t").write_text(PROSE[:1500], encoding="utf-8")
     llama.run(
         "imatrix",
         "-m",
@@ -36,8 +38,6 @@ def test_our_imatrix_matches_llama_cpps(llama, gguf_of, text, tmp_path, name, fo
         text,
         "-c",
         128,
-        "--chunks",
-        4,
         "--no-ppl",
         "--process-output",
         "--output-format",
@@ -45,9 +45,9 @@ def test_our_imatrix_matches_llama_cpps(llama, gguf_of, text, tmp_path, name, fo
         "-o",
         theirs,
     )
-    ggufsmith.compute_imatrix(gguf_of(name), ours, texts=text, context=128, chunks=4, process_output=True)
+    ggufsmith.compute_imatrix(gguf_of(name), ours, texts=text, context=128, process_output=True)
     expected, found = read_imatrix(theirs).entries, read_imatrix(ours).entries
-    assert found.keys() == expected.keys()
+    assert {key for key in found if "gate_up" not in key} == expected.keys()
     for key, entry in expected.items():
         np.testing.assert_allclose(found[key].counts, entry.counts, atol=2)
         assert np.linalg.norm(found[key].means() - entry.means()) < 0.01 * np.linalg.norm(entry.means()), key

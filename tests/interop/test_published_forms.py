@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.checkpoints import edit_json, edit_weights, random_model, settings_of
+from support.checkpoints import add_token, edit_json, edit_weights, random_model, settings_of
 from support.ggufs import rewrite
 from support.models import MODELS, SLIDING, YARN
 from support.running import our_logits
@@ -153,18 +153,12 @@ def test_a_tied_head_that_is_stored_too_is_left_out(editable, gguf_of, out, name
 
 
 def test_a_text_only_gemma3_loses_its_token_for_images(editable, gguf_of, out):
-    token = {"id": 1024, "content": "<image_soft_token>", "special": True}
-    edit_json(
-        (folder := editable("gemma3")) / "tokenizer.json", lambda file: file["added_tokens"].append(token)
-    )
+    add_token(folder := editable("gemma3"), "<image_soft_token>", special=True)
     assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of("gemma3").read_bytes()
 
 
 def test_padding_reaches_the_bias_of_the_head(editable, out):
-    token = {"id": 1024, "content": "<new>"}
-    edit_json(
-        (folder := editable("phi2")) / "tokenizer.json", lambda file: file["added_tokens"].append(token)
-    )
+    add_token(folder := editable("phi2"))
     logits = our_logits(ggufsmith.convert_model(folder, out, pad_embeddings=True).path, [[5, 1024, 7]])
     torch.testing.assert_close(logits[..., -1], logits[..., :-1].mean(-1), atol=1e-5, rtol=0)
 

@@ -117,7 +117,7 @@ def test_a_file_stands_for_its_model_in_any_memory(models, base, text, out):
 
 def test_an_odd_vocabulary_is_padded_and_deep_logits_meet_the_floor(out):
     logits = np.float32([[0, -1, -40], [2, 2, 2]])
-    with logits_writer(out, np.array([[0, 1, 2, 1, 0]]), 3) as append:
+    with logits_writer(out, np.array([[0, 1, 2, 1, 0]]), 3, force=False) as append:
         append(logits)
     assert out.stat().st_size == 20 + 5 * 4 + 2 * (8 + 4 * 2)
     found = LogitsFile.log_probs(LogitsFile(out, 3).read(0, 2), 0, 3)

@@ -1,5 +1,6 @@
 """Whole commands on a GPU, and what happens where one is missing, broken or too small."""
 
+import functools
 import importlib
 import json
 import logging
@@ -12,6 +13,7 @@ import torch
 from click.testing import CliRunner
 from emulator.drivers import emulate
 from support.running import run
+from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.cli.commands import commands
@@ -25,6 +27,7 @@ from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.measure.own_text import own_text
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.texts import Texts
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -120,7 +123,10 @@ def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of
     assert written(gpu.name, load_state=out) == ours
 
 
-def test_the_imatrix_matches_the_cpus(gpu, gguf_of, text, tmp_path):
+def test_the_imatrix_matches_the_cpus(gpu, gguf_of, tmp_path):
+    (text := tmp_path / "text").write_text(
+        PROSE[:400], encoding="utf-8"
+    )  # one chunk, with no close choice of expert
     options = {"texts": text, "process_output": True, **SHORT}
     ours, expected = (
         read_imatrix(
@@ -171,7 +177,7 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
 def test_error_feedback_and_a_budget_work_on_the_device(
     gpu, gguf_of, text, tmp_path, monkeypatch, caplog, name
 ):
-    monkeypatch.setattr("ggufsmith.pipeline.request.CONTEXT", 64)
+    monkeypatch.setattr("ggufsmith.pipeline.request.Texts", functools.partial(Texts, context=64))
     options = {"bpw": 9, "effort": "best", "calibration": text, "text": text, "chunks": 1}
     ours, expected = (
         ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")

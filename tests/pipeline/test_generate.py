@@ -27,9 +27,7 @@ def written(*arguments, **options):
 def test_a_greedy_chat_matches_transformers(checkpoint, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(name))
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    prompt = tokenizer(
-        tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    ).input_ids
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True).input_ids
     [found] = written(checkpoint(name), "Why?", system="Be brief.", cache_type="f32")
     with torch.no_grad():
         expected = load(checkpoint(name))(torch.tensor([prompt + list(found.ids)])).logits[

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support.models import BASE, MODELS
 from support.older import OLDER
-from support.tokenizers import save_tokenizer
+from support.tokenizers import VOCABULARY, save_tokenizer
 
 ENCODERS = "bert", "nomic_bert"
 
@@ -83,3 +83,12 @@ def edit_weights(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def add_token(folder, content="<new>", id=VOCABULARY, **flags):
+    edit_json(
+        folder / "tokenizer.json",
+        lambda file: file["added_tokens"].append(
+            file["added_tokens"][0] | {"id": id, "content": content, "special": False} | flags
+        ),
+    )

@@ -10,6 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 COMMIT = "1" * 40
 
 
+def _pointer(data):
+    return {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+
+
 @contextmanager
 def serve(folder, repo="org/tiny", *, gated=False, status=None):
     """Yields the address, and the list of files that were downloaded whole. A gated model lists its files and
@@ -38,6 +42,7 @@ def serve(folder, repo="org/tiny", *, gated=False, status=None):
             elif "/tree/" in path:
                 tree = [
                     {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                    | ({"lfs": _pointer(d)} if n.endswith(".safetensors") else {})
                     for n, d in files.items()
                 ]
                 self.reply(200, json.dumps(tree).encode())

@@ -13,7 +13,12 @@ _INERT = {
     *("model_type", "architectures", "transformers_version", "dtype", "id2label", "label2id", "problem_type"),
     *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "use_cache"),
     *("initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("gradient_checkpointing", "output_cross_attentions", "classifier_dropout", "init_device", "attn_impl"),
+    *("time_step_init_scheme", "mamba_ssm_cache_dtype", "summary_activation", "summary_type"),
 }
+# transformers asks any config for these, to tell what kind it is. Other tests have those kinds.
+_INERT |= {"auto_map", "decoder", "generator", "quantization_config", "text_config"}
+_INERT |= {"vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"}
 _ACTIVATIONS = "silu", "gelu", "gelu_new", "quick_gelu", "relu", "relu2"
 # For keys whose other values do not follow from the one that they have.
 _VALUES = {
@@ -24,6 +29,19 @@ _VALUES = {
     "max_window_layers": [1],
     "head_dim": [32],
     "vocab_size": [1030],
+    "use_bidirectional_attention": [True, "all", "vision", None],
+    "topk_method": ["group_limited_greedy"],
+    "mlp_only_layers": [[0]],
+    "norm_type": ["layernorm", "rmsnorm"],
+}
+# For keys that are null or absent.
+_IN_PLACE_OF_NULL = {
+    **{"rope_theta": 500.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 48},
+    **{"attn_logit_softcapping": 1.0, "final_logit_softcapping": 1.0, "logit_scale": 0.5},
+    **dict.fromkeys(("moe_intermediate_size", "moe_latent_size", "n_inner", "q_lora_rank"), 64),
+    **dict.fromkeys(("num_experts", "num_local_experts"), 6),
+    **dict.fromkeys(("top_k_experts", "n_group", "topk_group", "num_ln_in_parallel_attn"), 2),
+    **{"full_attn_idxs": [0], "layer_types": ["sliding_attention", "full_attention"]},
 }
 _ROPES = (
     {"rope_type": "linear", "factor": 4.0},
@@ -52,6 +70,10 @@ def _other_values(key, value):
     if key in _VALUES:
         return [other for other in _VALUES[key] if other != value]
     match value:
+        case None if key in _IN_PLACE_OF_NULL:
+            return [_IN_PLACE_OF_NULL[key]]
+        case ["full_attention", *others] if set(others) == {"full_attention"}:
+            return [["sliding_attention", *others]]
         case bool():
             return [not value]
         case int():
@@ -66,7 +88,8 @@ def _other_values(key, value):
         case {"rope_type": _}:
             return [*_other_ropes(value)]
         case {**members} if members:
-            return [members | {name: x} for name, item in members.items() for x in _other_values(name, item)]
+            names = sorted(name for name in members.keys() - _INERT if not name.startswith("_"))
+            return [members | {name: x} for name in names for x in _other_values(name, members[name])]
     raise LookupError(f"transformers reads {key}, which is {value!r}: list other values for it")
 
 
@@ -84,6 +107,7 @@ def variations(name):
     """Each key with another value, and the settings that have it."""
     model_type, _, changes = MODELS[name]
     config = transformers.AutoConfig.for_model(model_type, **settings_of(changes))
+    stated = config.to_dict()
     for key in keys_read(config):
-        for value in _other_values(key, config.to_dict().get(key)):
+        for value in _other_values(key, stated.get(config.attribute_map.get(key, key))):
             yield key, value, settings_of(changes) | {key: value}

@@ -22,7 +22,7 @@ TEXTS = (
     "CamelCaseHTTPServer snake_case https://example.org/a/b?c=d&e#f path/to/file\n/x me@host ~/dir",
     "two  three   four    eight        spaces \n \n\ttab\r\nreturn\n\nparagraph \u00a0end  ",
     "Wait... what?! (yes) [no] --- === *** “quoted” — ‘dash’ … «so» ±5 °C €3 ½ x² ™",
-    "naïve café Über Straße ÉCOLE señor Łódź İstanbul Việt Nam",
+    "naïve café Über Straße ÉCOLE señor Łódź Việt Nam",
     "Привет, Мир! Ελληνικά κείμενα. مرحبا بالعالم، שלום",
     "你好，世界。中文123字符 こんにちは、カタカナ",
     "emoji 🦙 😀😀 🇫🇷 \U00010348",
@@ -30,7 +30,7 @@ TEXTS = (
 )
 _WITH_MARKS = ("नमस्ते दुनिया, किताबें ภาษาไทยที่นี่ বাংলা தமிழ்", "안녕하세요 세계 ❤️ 👩\u200d💻")
 # In these, llama.cpp differs for every tokenizer of some kind.
-_KNOWN_TO_DIFFER = " a space first", "приветМир éÉtat", "b" * 120
+_KNOWN_TO_DIFFER = " a space first", "приветМир éÉtat", "İstanbul", "b" * 120
 _MOST_ADDED = 128
 _NAME = "tokenizer"
 

@@ -89,6 +89,10 @@ class Window:
         base = s.real("rope.freq_base_swa", 10000.0 if self.rope == "none" else rope.base)
         if self.rope == "none":
             s.refuse("rope.scaling.attn_factor", unless=1)
+        elif self.rope == "base":
+            s.refuse("rope.freq_base_swa", unless=rope.base)
+        elif s.real("rope.scaling.factor", 0.0) not in (0, rope.stretch):  # only the others are unscaled then
+            raise s.unsupported("rope.scaling.type")
         return replace(rope, base=base) if self.rope == "all" else rope.unscaled(base, rope.size)
 
 

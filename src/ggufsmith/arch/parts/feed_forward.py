@@ -113,6 +113,7 @@ class Experts(FeedForward):
     correction: Wanted = False
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
+    fixed_sigmoid: bool = False  # whatever the file says
     gains: bool = False  # they norm their input, the router norms its own, and each has a gain
 
     count: int = 0
@@ -172,7 +173,7 @@ class Experts(FeedForward):
         )
         if s.has(Role.EXPERT_GATE_UP):
             part = replace(part, up=Role.EXPERT_GATE_UP, fused=True)
-        if self.sigmoid or self.stated:
+        if (self.sigmoid or self.stated) and not self.fixed_sigmoid:
             if (function := s.count_or_zero("expert_gating_func")) > _SIGMOID:
                 raise s.unsupported("expert_gating_func")
             part = replace(part, sigmoid=function == _SIGMOID if function else self.sigmoid)

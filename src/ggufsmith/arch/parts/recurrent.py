@@ -18,9 +18,11 @@ class ShortConvolution(Part):
 
     def keys(self, config: Config) -> Keys:
         config.one_of("conv_bias", False)
+        config.one_of("is_causal", True)  # llama.cpp would then centre the convolution too
         return {"shortconv.l_cache": config.count("conv_L_cache")}
 
     def sized(self, s: Settings) -> Self:
+        s.refuse("attention.causal", unless=True)
         return replace(self, taps=s.count("shortconv.l_cache", least=2))
 
     def slots(self, s: Settings) -> Iterator[Slot]:

@@ -86,9 +86,8 @@ def read_state(
                 raise InputError(f"{path} is not a state file", "Give a file that --save-state wrote.")
             if header.get("version") != _VERSION:
                 raise UnsupportedError(f"{path} is of version {header.get('version')}", "Upgrade ggufsmith.")
-            if other := [
-                name for name, value in conditions.items() if header.get(name) != value and name != _MODEL
-            ]:
+            other = [name for name, value in conditions.items() if header.get(name) != value]
+            if other not in ([], [_MODEL]):
                 raise InputError(f"{path} was saved with another {other[0]}", _AGAIN)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
@@ -99,7 +98,7 @@ def read_state(
     for name, x in tensors.items():
         sequences.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = x
     saved = [Saved(found.pop("tokens").tolist(), found) for found in sequences.values()]
-    if header.get(_MODEL) == conditions[_MODEL]:
+    if not other:
         return saved
     again, type = [], TYPES[conditions["--cache-type"]]
     for old in saved:
