@@ -16,6 +16,7 @@ from support.checkpoints import load
 from support.texts import PROSE
 
 from ggufsmith import InputError, compute_imatrix, embed_texts, generate_text, measure_perplexity
+from ggufsmith.data.records import read_records
 
 PAIRS = [("What is a list?", 'A "sequence",\nof objects; café.'), ("Add\n\n2 and 3", "5")]
 CHATS = [chat(*pair) for pair in PAIRS]
@@ -189,3 +190,8 @@ def test_a_folder_from_windows_gives_the_same_figures(gguf_of, expected, tmp_pat
     for name in ("Thumbs.db", ".DS_Store"):
         (tmp_path / name).write_bytes(b"\0")
     assert score(gguf_of("llama"), tmp_path) == expected
+
+
+def test_a_csv_typed_with_a_space_after_each_comma(tmp_path):
+    (path := tmp_path / "c.csv").write_text('prompt, completion\nCount, "1, 2"\n')
+    assert [record.messages for record in read_records(path)] == [chat("Count", "1, 2")]

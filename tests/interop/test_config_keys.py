@@ -12,7 +12,7 @@ from support.variations import variations
 import ggufsmith
 from ggufsmith.pipeline.opening import open_model
 
-TOKENS = torch.randint(800, (1, 80), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(800, (2, 80), generator=torch.Generator().manual_seed(0))
 # The first of each model_type, and those whose form reads other keys.
 NAMES = [*{MODELS[name][0]: name for name in reversed(MODELS)}.values()][::-1]
 NAMES += ["gemma4-moe", "nemotron_h_moe", "falcon-40b"]
@@ -28,7 +28,7 @@ def their_model(model_type, settings):
         model = random_model(transformers.AutoConfig.for_model(model_type, **settings)).eval()
         model.set_attn_implementation("eager")
         with torch.no_grad():
-            logits = model(TOKENS, use_cache=False)[0][0]
+            logits = model(TOKENS, use_cache=False)[0]
     except Exception:
         return None
     return (model, logits) if logits.isfinite().all() else None
@@ -43,15 +43,18 @@ def fault(folder, out, expected, logits_of):
         return f"a sound model is blamed: {error}"
     source = open_model(folder)
     context = source.metadata[f"{source.metadata.architecture}.context_length"].data
-    try:
-        error = distance(logits_of(out, TOKENS[0, :context].tolist()), expected[:context])
+    try:  # a close choice of expert can flip in one text, and a fault shows in both
+        error = min(
+            distance(logits_of(out, ids[:context].tolist()), logits[:context])
+            for ids, logits in zip(TOKENS, expected, strict=True)
+        )
     except Refused as log:
-        return f"llama.cpp does not run it: {str(log)[-400:]}"
+        return f"llama.cpp does not run it: {str(log)[-150:]!r}"
     if error < 0.005:  # llama.cpp's table for GELU, in half precision, gives up to 0.002
         return None
     if not source.original.settings:
         return f"the file is off by {error:.3f}"
-    error = distance(our_logits(folder, TOKENS, as_original=True)[0], expected)
+    error = distance(our_logits(folder, TOKENS, as_original=True), expected)
     return None if error < 1e-4 else f"the reference is off by {error:.4f}"
 
 

@@ -47,14 +47,20 @@ def flat_imatrix(source, path):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("has_imatrix", [False, True])
-def test_every_preset_picks_llama_quantizes_types(llama, tmp_path, shape, has_imatrix):
+@pytest.mark.parametrize("build", ["llama", pytest.param("newest", marks=pytest.mark.full)])
+def test_every_preset_picks_llama_quantizes_types(request, build, tmp_path, shape, has_imatrix):
+    oracle = request.getfixturevalue(build)
     model = hollow(tmp_path / "m.gguf", **SHAPES[shape])
     source = read_gguf(model)
     flags = ["--imatrix", flat_imatrix(source, tmp_path / "i.gguf")] if has_imatrix else []
     differences = {}
     for name, preset in PRESETS.items():
         plan = make_plan(source, preset, Overrides(), has_imatrix=has_imatrix)
-        expected = llama.planned_types(model, name, *flags)
+        if build == "newest":
+            importance = flags and {key: x.means() for key, x in read_imatrix(flags[1]).entries.items()}
+            expected = oracle.planned_types(model, preset.file_type, importance)
+        else:
+            expected = oracle.planned_types(model, name, *flags)
         if wrong := [
             (key, x.type.name, expected[key])
             for key, x in plan.tensors.items()

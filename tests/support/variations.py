@@ -32,12 +32,18 @@ _VALUES = {
     "use_bidirectional_attention": [True, "all", "vision", None],
     "topk_method": ["group_limited_greedy"],
     "mlp_only_layers": [[0]],
+    "attn_type": ["multiquery_attention"],
     "norm_type": ["layernorm", "rmsnorm"],
 }
 # For keys that are null or absent.
 _IN_PLACE_OF_NULL = {
     **{"rope_theta": 500.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 48},
-    **{"attn_logit_softcapping": 1.0, "final_logit_softcapping": 1.0, "logit_scale": 0.5},
+    **{
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 1.0,
+        "logit_scale": 0.5,
+        "softmax_scale": 0.3,
+    },
     **dict.fromkeys(("moe_intermediate_size", "moe_latent_size", "n_inner", "q_lora_rank"), 64),
     **dict.fromkeys(("num_experts", "num_local_experts"), 6),
     **dict.fromkeys(("top_k_experts", "n_group", "topk_group", "num_ln_in_parallel_attn"), 2),

@@ -108,6 +108,13 @@ class Config:
             raise self.unsupported("layer_types", f"Supported entries: {', '.join(supported)}.")
         return types
 
+    def require_layers(self, present: bool, kind: str) -> None:
+        if not present:
+            raise UnsupportedError(
+                f"{self.label} describes a model without {kind} layers, which is not supported",
+                "llama.cpp needs at least one in this family.",
+            )
+
     def period(self, usual: str, default: int) -> int:
         """Every how many layers there is one of full attention, the others being of the `usual` type."""
         if not self.has("layer_types"):

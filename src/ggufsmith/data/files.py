@@ -136,7 +136,10 @@ def _csv(path: Path, columns: Container[str]) -> Rows:
         if header.strip():
             break
     csv.field_size_limit(MOST_JSON_BYTES)
-    reader = csv.reader(chain([header], lines), delimiter=max(",;\t", key=header.count), strict=True)
+    delimiter = max(",;\t", key=header.count)
+    reader = csv.reader(
+        chain([header], lines), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True
+    )
     try:
         names = next(reader, [])
         for cells in (cells for cells in reader if "".join(cells).strip()):

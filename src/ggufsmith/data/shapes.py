@@ -28,7 +28,7 @@ _ROLES = {
 _CONTENTS = "content", "value", "parts"
 _SHAPES = (
     'A record needs "messages", "conversations", "instruction" and "output", "prompt" and "completion", or '
-    '"text". To read the file as plain text, give it a name in .txt.'
+    '"text", which a CSV names in its first line. To read the file as plain text, give it a name in .txt.'
 )
 
 

@@ -42,8 +42,8 @@ IMATRIX = When("an imatrix", lambda f: f.model.has_imatrix)
 NO_IMATRIX = When("no imatrix", lambda f: not f.model.has_imatrix)
 FALCON = When("Falcon", lambda f: f.model.architecture == "falcon")
 LARGE = When("a 70B model", _is_70b)
-STACKED = When("stacked matrices", lambda f: len(f.layout.shape) > 2 and f.layout.shape[-3] > 1)
-UNSTACKED = When("not an expert", lambda f: True)
+EXPERT = When("experts", lambda f: f.layout.matrices > 1 and f.kind in (GATE_OR_UP, DOWN))
+NO_EXPERT = When("not an expert", lambda f: True)
 
 PRESETS: dict[str, Preset] = {}
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
@@ -90,7 +90,7 @@ def _tiny(name: str, base: BlockType, raised: BlockType, out: BlockType | None =
 
 for _float in (t.F32, t.F16, t.BF16):
     _add(_float.name, _float)
-_add("MXFP4_MOE", t.MXFP4, Rule(None, t.MXFP4, STACKED), Rule(None, t.Q8_0, UNSTACKED))
+_add("MXFP4_MOE", t.MXFP4, Rule(None, t.MXFP4, EXPERT), Rule(None, t.Q8_0, NO_EXPERT))
 
 _mix("Q8_0", t.Q8_0, head=t.Q8_0)
 _mix("Q5_1", t.Q5_1)

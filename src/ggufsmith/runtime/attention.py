@@ -95,13 +95,17 @@ class LatentAttention:
     def __init__(self, part: latent.LatentAttention, load: Loader) -> None:
         self.part, self.ops = part, load.ops
         self.queries: list[Linear | Norm] = (
-            [Linear(load, Role.LATENT_Q_DOWN), Norm(load, Role.LATENT_Q_NORM), Linear(load, Role.LATENT_Q_UP)]
+            [
+                Linear(load, Role.LATENT_Q_DOWN),
+                Norm(load, Role.LATENT_Q_NORM, part.epsilon),
+                Linear(load, Role.LATENT_Q_UP),
+            ]
             if part.query_rank
             else [Linear(load, Role.ATTN_Q)]
         )
         roles = Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V, Role.ATTN_OUTPUT
         self.down, self.inward, self.outward, self.output = (Linear(load, role) for role in roles)
-        self.norm, self.rotate = Norm(load, Role.LATENT_NORM), Rotation(load, part.rope)
+        self.norm, self.rotate = Norm(load, Role.LATENT_NORM, part.epsilon), Rotation(load, part.rope)
         self.attend = _Attending(load, part.cells, Scoring(part.scale, part.causal))
 
     def _by_head(self, linear: Linear, x: Tensor) -> Tensor:

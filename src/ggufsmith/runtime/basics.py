@@ -153,17 +153,15 @@ class Linear:
 class Norm:
     """Over each run of as many values as its gain is long. A gain with several rows has one for each run."""
 
-    def __init__(self, load: Loader, role: Role) -> None:
-        self.ops, self.stream = load.ops, load.stream
+    def __init__(self, load: Loader, role: Role, epsilon: float | None = None) -> None:
+        self.ops, self.centered, self.epsilon = load.ops, load.stream.centered, epsilon or load.stream.epsilon
         gain, self.bias = load.floats(role), load.bias(role)
         self.gain = gain if gain.ndim == 1 else load.constant(gain.shape[-1])
         self.gains = None if gain.ndim == 1 else gain
 
     def __call__(self, x: Tensor) -> Tensor:
         runs = x.reshape(-1, len(self.gain))
-        y = self.ops.rms_norm(
-            self.ops.center(runs) if self.stream.centered else runs, self.gain, self.stream.epsilon
-        )
+        y = self.ops.rms_norm(self.ops.center(runs) if self.centered else runs, self.gain, self.epsilon)
         if self.gains is not None:
             y = y.view(-1, *self.gains.shape) * self.gains
         return (y if self.bias is None else y + self.bias).view(x.shape)

@@ -82,7 +82,9 @@ GEMMA3 = GEMMA2.variant(
     derive=PLAIN.derive,
     spare_tokens=("<image_soft_token>",),
     stream=Stream(root_scaled=True, softcap=0.0),
-    mixer=Attention(any_head_size=True, qk_norm=True, window=Window(6, rope="none"), widely_scaled_at=62),
+    mixer=Attention(
+        any_head_size=True, qk_norm=True, window=Window(6, rope="none", optional=True), widely_scaled_at=62
+    ),
     tensors={
         Role.ATTN_Q: Source("self_attn.q_proj"),
         Role.ATTN_Q_NORM: Scaled(plus_one("self_attn.q_norm"), _query_factor(62)),
@@ -110,6 +112,8 @@ def _fourth(config: Config) -> dict[str, Any]:
     types = config.layer_types(*kinds) if config.has("layer_types") else [kinds[i % 6 == 5] for i in layers]
     full = [layer for layer in layers if types[layer] == kinds[1] or layer == layers[-1]]
     size, kv_heads = _global_sizes(config, full)
+    if config.count_or_zero("hidden_size_per_layer_input"):
+        config.one_of("vocab_size_per_layer_input", config.count("vocab_size"))
     doubled = config.count_or_zero("num_kv_shared_layers") * config.flag("use_double_wide_mlp")
     return {
         "layer_types": [kinds[layer in full] for layer in layers],

@@ -24,6 +24,8 @@ def _lfm2_sizes(config: Config) -> dict[str, Any]:
         attending = [type != "conv" for type in config.layer_types("conv", "full_attention")]
     else:
         attending = [layer in config.numbers("full_attn_idxs", list(layers)) for layer in layers]
+    config.require_layers(any(attending), "attention")
+    config.require_layers(not all(attending), "convolution")
     width = config.count("intermediate_size")
     if config.flag("block_auto_adjust_ff_dim"):
         width = 2 * width // 3
@@ -123,6 +125,8 @@ def _pattern(config: Config) -> str:
 
 def _nemotron_sizes(config: Config) -> dict[str, Any]:
     pattern = _pattern(config)
+    config.require_layers("*" in pattern, "attention")
+    config.require_layers("M" in pattern, "Mamba")
     width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
     if (limits := config.values.get("time_step_limit")) and (not isinstance(limits, list) or limits[0]):
         raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
@@ -154,7 +158,7 @@ NEMOTRON_H = PLAIN.variant(
     | {"conv_kernel": 4, "use_conv_bias": True},
     spellings={"rms_norm_eps": "layer_norm_epsilon", "hidden_act": "mlp_hidden_act"}
     | {"conv_kernel": "mamba_d_conv", "n_groups": "mamba_n_groups", "use_conv_bias": "mamba_conv_bias"},
-    fixed={"use_bias": False, "mamba_hidden_act": "silu"},
+    fixed={"use_bias": False, "use_conv_bias": True, "mamba_hidden_act": "silu"},
     derive=_nemotron_sizes,
     suits=lambda config: "E" not in _pattern(config),
     stream=Stream(both_epsilons=True),

@@ -155,7 +155,7 @@ OLMO2 = PLAIN.variant(
     fixed={"attention_bias": False},
     stream=Stream(head="own"),
     wiring=in_turn((None, Role.ATTN_POST_NORM), (None, Role.FFN_POST_NORM)),
-    mixer=Attention(qk_norm=True, norm_span="all", window=Window(4, rope="base")),
+    mixer=Attention(qk_norm=True, norm_span="all", window=Window(4, rope="base", optional=True)),
     derive=lambda config: {"sliding_window": None},
     tensors=sources(ATTN_POST_NORM="post_attention_layernorm", FFN_POST_NORM="post_feedforward_layernorm"),
 )

@@ -73,6 +73,8 @@ QWEN3_MOE = QWEN3.variant(
 def _hybrid(recurrent: DeltaNet) -> Either:
     def keys(config: Config) -> Keys:
         interval = config.period("linear_attention", config.count("full_attention_interval", 4))
+        config.require_layers(interval > 1, "recurrent")
+        config.require_layers(interval <= config.layers, "attention")
         return {"full_attention_interval": interval}
 
     test = Test(

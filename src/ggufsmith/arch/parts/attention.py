@@ -33,13 +33,12 @@ def by_layer_types(otherwise: Callable[[Config, int], bool]) -> Sliding:
     return sliding
 
 
-def causality(config: Config, *, windowed: bool = False) -> Keys:
+def causality(config: Config, *, by_distance: bool = False) -> Keys:
+    """`by_distance` is whether the family has a window or ALiBi."""
     if not config.has("is_causal") or config.flag("is_causal"):
         return {}
-    if windowed:
-        raise config.unsupported(
-            "is_causal", "llama.cpp's sliding window looks only backward in this family."
-        )
+    if by_distance:
+        raise config.unsupported("is_causal", "llama.cpp treats the distance to later tokens in another way.")
     return {"attention.causal": False}
 
 
@@ -59,16 +58,21 @@ def local_rope_base(config: Config, default: float) -> float:
 @dataclass(frozen=True)
 class Window:
     """All layers slide but every `period`th. `rope` says what sliding layers take of the others' rotation:
-    "all", only the "base", or "none", having a base of their own. `size` is for a file without one."""
+    "all", only the "base", or "none", having a base of their own. `size` is for a file without one. Unless
+    it is `optional`, llama.cpp needs a layer that slides."""
 
     period: int
     rope: Literal["all", "base", "none"] = "all"
     size: int = 0
+    optional: bool = False
 
     def keys(self, config: Config) -> Keys:
         if not config.has("sliding_window"):
             return {}
         period = config.period("sliding_attention", config.count("sliding_window_pattern", self.period))
+        if period == 1 and self.optional:
+            return {}
+        config.require_layers(period > 1, "sliding")
         keys: dict[str, int | float] = {_WINDOW: config.count("sliding_window"), _PATTERN: period}
         if self.rope == "none":
             keys["rope.freq_base_swa"] = local_rope_base(config, 10000.0)
@@ -144,7 +148,10 @@ class Attention(Part):
             **(self.rope.keys(config, size) if self.rope else {}),
             **(self.window.keys(config) if self.window else {}),
             **({"context_length": max(windows)} if windows else {}),
-            **causality(config, windowed=bool(windows or (self.window and config.has("sliding_window")))),
+            **causality(
+                config,
+                by_distance=bool(windows or self.alibi or (self.window and config.has("sliding_window"))),
+            ),
         }
         if self.softcap is None:
             return keys
@@ -152,7 +159,11 @@ class Attention(Part):
 
     def _ignored_windows(self, config: Config) -> list[int]:
         """Of each layer, if any falls short of the context. Up to a window's end, the file is exact."""
-        if not self.ignored_window or config.values.get("use_sliding_window") is False:
+        if not self.ignored_window:
+            return []
+        if config.values.get("use_sliding_window") is False:
+            if config.has("layer_types"):
+                config.layer_types("full_attention")
             return []
         window, layers = config.count_or_zero("sliding_window"), self.ignored_window(config)
         is_felt = any(layers) and 0 < window < config.count("max_position_embeddings")
@@ -237,6 +248,7 @@ class AlibiAttention(Attention):
 
     def keys(self, config: Config) -> Keys:
         clamp = {"attention.clamp_kqv": config.real("clip_qkv")} if config.values.get("clip_qkv") else {}
+        causality(config, by_distance=True)
         return {**super().keys(config), "attention.max_alibi_bias": config.real("alibi_bias_max"), **clamp}
 
     def sized(self, s: Settings) -> Attention:
@@ -271,6 +283,7 @@ class SharingAttention(Attention):
         sliding = [
             type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
         ]
+        config.require_layers(any(sliding), "sliding")
         size, shared = config.count("local_head_dim"), config.count_or_zero("num_kv_shared_layers")
         if shared and sliding[:-shared][-2:] != [True, False]:
             raise config.unsupported(
@@ -279,7 +292,7 @@ class SharingAttention(Attention):
             )
         return {
             **super().keys(config),
-            **causality(config, windowed=True),
+            **causality(config, by_distance=True),
             _WINDOW: config.count("sliding_window"),
             _PATTERN: sliding,
             **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), size),

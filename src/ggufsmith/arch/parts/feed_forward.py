@@ -140,8 +140,11 @@ class Experts(FeedForward):
         if self.stated:
             keys["expert_weights_norm"] = config.flag("norm_topk_prob")
             keys["expert_weights_scale"] = config.real("routed_scaling_factor", 1.0)
-            keys["expert_group_count"] = config.count("n_group", 1)
-            keys["expert_group_used_count"] = config.count("topk_group", 1)
+            groups = config.count("n_group", 1), config.count("topk_group", 1)
+            # llama.cpp refuses several groups that are all used.
+            keys["expert_group_count"], keys["expert_group_used_count"] = (
+                groups if len({*groups}) > 1 else (1, 1)
+            )
             keys |= (
                 {"moe_latent_size": config.count("moe_latent_size")} if config.has("moe_latent_size") else {}
             )

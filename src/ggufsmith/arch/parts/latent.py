@@ -11,6 +11,8 @@ from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
+_EPSILON = 1e-6  # of its norms in transformers, whatever the config says
+
 
 @dataclass(frozen=True)
 class LatentAttention(Part):
@@ -26,6 +28,7 @@ class LatentAttention(Part):
     value_size: int = 0
     scale: float = 0
     causal: bool = True
+    epsilon: float | None = None  # of its own norms, if not the stream's
 
     def keys(self, config: Config) -> Keys:
         rank, turned = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
@@ -50,7 +53,10 @@ class LatentAttention(Part):
         }
 
     def differences(self, config: Config) -> Iterator[Difference]:
-        return self.rope.differences(config)
+        yield from self.rope.differences(config)
+        if (epsilon := config.real("rms_norm_eps")) != _EPSILON:
+            text = f"llama.cpp norms latent attention with an epsilon of {epsilon:g}, and not {_EPSILON:g}."
+            yield Difference("rms_norm_eps", text, tolerated=epsilon <= 1e-5, settings={"epsilon": _EPSILON})
 
     def sized(self, s: Settings) -> "LatentAttention":
         if not s.states("attention.key_length_mla"):
@@ -64,6 +70,7 @@ class LatentAttention(Part):
         return replace(
             self,
             causal=s.flag("attention.causal", True),
+            epsilon=s.exact.get("epsilon"),
             rope=rope,
             heads=s.count("attention.head_count"),
             query_rank=0 if s.layers in (26, 27) else s.count_or_zero("attention.q_lora_rank"),

@@ -77,7 +77,7 @@ class Mamba(Scanning):
     def keys(self, config: Config) -> Keys:
         hidden, automatic = config.count("hidden_size"), config.values.get("time_step_rank", "auto") == "auto"
         rank = -(-hidden // 16) if automatic else config.count("time_step_rank")
-        inner = hidden * int(config.one_of("expand", 2))
+        inner = int(config.one_of("intermediate_size", hidden * config.one_of("expand", 2)))
         return {
             "feed_forward_length": 0,
             "attention.head_count": 0,
