@@ -19,6 +19,7 @@ _INERT = {
 # transformers asks any config for these, to tell what kind it is. Other tests have those kinds.
 _INERT |= {"auto_map", "decoder", "generator", "quantization_config", "text_config"}
 _INERT |= {"vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"}
+_INERT |= {"expansion_ratio"}  # MPT saves it and never reads it, so its weights would contradict another
 _ACTIVATIONS = "silu", "gelu", "gelu_new", "quick_gelu", "relu", "relu2"
 # For keys whose other values do not follow from the one that they have.
 _VALUES = {

@@ -251,6 +251,11 @@ class AlibiAttention(Attention):
         causality(config, by_distance=True)
         return {**super().keys(config), "attention.max_alibi_bias": config.real("alibi_bias_max"), **clamp}
 
+    def differences(self, config: Config) -> Iterator[Difference]:
+        if (bias := config.real("alibi_bias_max")) != 8:
+            text = f"llama.cpp takes alibi_bias_max for {bias:g}, as MPT's code does, and transformers for 8."
+            yield Difference("alibi_bias_max", text)
+
     def sized(self, s: Settings) -> Attention:
         alibi, clamp = s.real("attention.max_alibi_bias", 0.0), s.real("attention.clamp_kqv", 0.0)
         return replace(super().sized(s), alibi=alibi, clamp=clamp)
