@@ -2,16 +2,19 @@
 
 import functools
 
-import numpy as np
 import torch
 
+from ggufsmith.base.machine import Resources
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import Resources
-from ggufsmith.pipeline.session import open_session
+from ggufsmith.runtime.backend import open_backend
+from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
-from ggufsmith.runtime.generating.writers import Writer, write
+from ggufsmith.runtime.generating.continuation import Draft, Ending
+from ggufsmith.runtime.generating.generation import Generator
+from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.runtime.sweep import sweep
-from ggufsmith.tokenizer.chat import encode_chat
+from ggufsmith.tokenizer.chat import Chat, encode_chat
+from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 REPLY = 64  # tokens
@@ -37,8 +40,8 @@ REQUESTS = [
 ]
 
 
-def _session(threads):
-    return open_session(Resources.of(threads, "cpu", None))
+def _backend(threads):
+    return open_backend(Resources(threads, "cpu", None))
 
 
 @functools.cache
@@ -47,24 +50,30 @@ def _replies(original, threads):
     source = open_model(original)
     tokenizer = Tokenizer(source.metadata)
     prompts = [
-        tokenizer.with_prefix(
-            encode_chat(tokenizer, [{"role": "user", "content": request}], prompt_reply=True)
-        )
+        tokenizer.with_prefix(encode_chat(tokenizer, Chat.asking(request), prompt_reply=True))
         for request in REQUESTS
     ]
-    writers = [Writer(lambda prompt=prompt: prompt, (), np.random.default_rng(0)) for prompt in prompts]
-    with _session(threads) as session:
-        write(Decoder(session.model(source)), writers, max(map(len, prompts)) + REPLY, 1e-6, lambda _: None)
-    return [len(prompt) for prompt in prompts], torch.tensor([writer.tokens for writer in writers])
+
+    never = Ending(REPLY, ())
+    drafts = [
+        Draft(ids, Sampler(Sampling(), 0, ids), never, Detokenizer(tokenizer.vocabulary), lambda _: None)
+        for ids in prompts
+    ]
+    longest = max(map(len, prompts)) + REPLY
+    with _backend(threads) as backend:
+        model = backend.model(source)
+        Generator(Decoder(model), KvCache(model, len(drafts), longest), None).run(drafts)
+    padded = [draft.tokens + [0] * (longest - len(draft.tokens)) for draft in drafts]
+    return [len(prompt) for prompt in prompts], torch.tensor(padded)
 
 
 def identical_tokens(path, original, threads):
     """Of a reply's tokens: how many precede the first that the file would change, and how many it changes."""
     lengths, tokens = _replies(original, threads)
-    with _session(threads) as session:
-        model = session.model(open_model(path))
+    with _backend(threads) as backend:
+        model = backend.model(open_model(path))
         head = model.head()
-        chosen = torch.cat([head(x).argmax(1) for x in sweep(model, tokens, session.memory, "")]).view_as(
+        chosen = torch.cat([head(x).argmax(1) for x in sweep(model, tokens, backend.memory, "")]).view_as(
             tokens
         )
     same = chosen[:, :-1] == tokens[:, 1:]

@@ -10,7 +10,7 @@ from harness import GGUFSMITH, heading, machine, row, timed, warm
 
 import ggufsmith
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.measure.needs import Estimator
+from ggufsmith.runtime.needs import Estimator
 
 PROMPT, STEPS = "The history of the city begins with", 64
 

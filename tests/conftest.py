@@ -58,8 +58,8 @@ def newest(request):
 
 
 @pytest.fixture(scope="session")
-def judge(llama, text):
-    return Judge(llama, text)
+def judge(llama, held_out):
+    return Judge(llama, held_out)
 
 
 @pytest.fixture(scope="session")
@@ -91,6 +91,14 @@ def gguf_of(checkpoint, tmp_path_factory):
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "prose.txt"
     path.write_text(PROSE[:20_000], encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def held_out(tmp_path_factory):
+    """To score on. It shares nothing with `text`, which tests calibrate on."""
+    path = tmp_path_factory.mktemp("text") / "held-out.txt"
+    path.write_text(PROSE[100_000:120_000], encoding="utf-8")
     return path
 
 

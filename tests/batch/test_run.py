@@ -15,9 +15,12 @@ from support.jobs import contents, stamps, statuses, steps_in, uploaded, write_j
 
 from ggufsmith import compare_models, manage_cache, quantize_model, run_batch
 from ggufsmith.batch import inventory
+from ggufsmith.calibrate import capture, imatrix
 from ggufsmith.cli.commands import commands
-from ggufsmith.measure import costs, last_states, own_text, recording
-from ggufsmith.pipeline import trial
+from ggufsmith.data import own_text
+from ggufsmith.evaluate import last_states
+from ggufsmith.pipeline.opening import ModelOptions
+from ggufsmith.quant import costs
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -70,15 +73,15 @@ def test_shared_work_is_done_once(gguf_of, tmp_path, monkeypatch):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
 
-    for counted in [(own_text, "_write"), (trial, "measure_imatrix"), (recording.Walk, "layers")]:
+    for counted in [(own_text, "_write"), (imatrix, "measure_imatrix"), (capture.Capture, "layers")]:
         count(*counted)
-    count(costs, "measure_gains")
+    count(costs, "measure_sensitivity")
     count(last_states, "scored_states")
     fast = [{"name": name, "preset": name, "effort": "fast"} for name in ("Q5_K_M", "IQ4_XS")]
     model = {"source": gguf_of("mixtral"), "presets": ["Q4_K_M", "Q3_K_M"], "bpws": [4, 5], "variants": fast}
     batch = run_batch(write_job(tmp_path, model, chunks=1))
     assert [*statuses(batch).values()] == ["ready"] * 6
-    once = {"measure_imatrix": 1, "layers": 1, "measure_gains": 1, "scored_states": 1}
+    once = {"measure_imatrix": 1, "layers": 1, "measure_sensitivity": 1, "scored_states": 1}
     assert calls == once | {"_write": 2}  # one text to calibrate, and one to validate
     assert {entry.kind for entry in manage_cache().entries} == {
         "text",
@@ -222,14 +225,16 @@ def test_a_dry_run_gives_exact_sizes_and_makes_nothing(job, tmp_path):
 
 def test_planning_many_files_opens_and_hashes_each_input_once(job, monkeypatch):
     calls = Counter()
-    for name in ("open_source", "source_key", "model_key", "path_key", "make_order"):
+    for name in ("source_key", "model_key", "path_key", "prepare_stages"):
         function = getattr(inventory, name)
         monkeypatch.setattr(
             inventory, name, lambda *a, n=name, f=function, **k: calls.update([n]) or f(*a, **k)
         )
+    opened = ModelOptions.open
+    monkeypatch.setattr(ModelOptions, "open", lambda *a: calls.update(["open"]) or opened(*a))
     variants = [{"name": f"v{index}", "preset": "Q4_K_M"} for index in range(100)]
     assert len(run_batch(job(presets=[], variants=variants), dry_run=True).files) == 100
-    assert calls == {"open_source": 1, "source_key": 1, "model_key": 1, "path_key": 2, "make_order": 100}
+    assert calls == {"open": 1, "source_key": 1, "model_key": 1, "path_key": 2, "prepare_stages": 100}
 
 
 def test_compare_gives_the_figures_of_a_job_and_keeps_earlier_plots(job, gguf_of, tmp_path, monkeypatch):

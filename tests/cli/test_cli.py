@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from support.ggufs import hollow, rewrite
@@ -136,10 +135,8 @@ def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         assert " left" in next(line for line in process.stderr if line.startswith(stage))
         process.send_signal(number)
-        start = time.monotonic()
+        assert process.stderr.read() == "stopped\n"  # before the stage's next line of progress, or its last
         assert process.wait() == 128 + number
-        assert time.monotonic() - start < 2
-        assert "Traceback" not in process.stderr.read()
     assert not list(out.parent.iterdir())
 
 

@@ -11,7 +11,7 @@ from ggufsmith.data import chunks
 from ggufsmith.data.chunks import TextEncoder, gathered
 from ggufsmith.data.passages import first_passages
 from ggufsmith.data.records import read_records
-from ggufsmith.measure import perplexity
+from ggufsmith.evaluate import perplexity
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 

@@ -1,10 +1,10 @@
 """The limits of docs/limits.md."""
 
 import struct
-import time
 import tracemalloc
 
 import pytest
+from support.work import counting_calls
 
 from ggufsmith import InputError
 from ggufsmith.base.inputs import read_json
@@ -78,16 +78,15 @@ CASES = [
 @pytest.mark.parametrize(
     ("read", "content", "message"), CASES, ids=[f"{c[0].__name__}-{c[2]}" for c in CASES]
 )
-def test_a_file_past_a_limit_is_refused_within_a_second_and_200_mb(out, read, content, message):
+def test_a_file_past_a_limit_is_refused_within_a_million_calls_and_200_mb(out, read, content, message):
     with out.open("wb") as file:
         file.write(content if isinstance(content, bytes) else content.encode())
         file.truncate(ROOM if isinstance(content, bytes) else None)
     tracemalloc.start()
     try:
-        start = time.thread_time()
-        with pytest.raises(InputError, match=message):
+        with counting_calls() as calls, pytest.raises(InputError, match=message):
             read(out)
-        assert time.thread_time() - start < 1
+        assert calls() < 1e6
         assert tracemalloc.get_traced_memory()[1] < 200e6
     finally:
         tracemalloc.stop()

@@ -17,8 +17,11 @@ import ggufsmith
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.registry import FAMILIES, family_of_config
 from ggufsmith.formats.blocks import F16
+from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.reference import ReferenceOps
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.sweep import sweep
 
 TOKENS = torch.randint(800, (2, 150), generator=torch.Generator().manual_seed(0))
 NAMES = [*MODELS, *OLDER]
@@ -106,7 +109,7 @@ def test_a_family_passes_every_check(
     for effort in ("fast", "balanced", "best"):
         target = {"size": plain_size} if effort == "best" else {"preset": "Q5_K_M"}
         ggufsmith.quantize_model(folder, out, effort=effort, calibration=text, chunks=2, **target, **options)
-        assert 0 < loss() < 1.1 * plain_loss, effort
+        assert 0 < loss() < 1.1 * plain_loss
         assert effort == "best" or types_of(out) == plain_types
 
 
@@ -144,3 +147,12 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
     assert {k: v for k, v in ours.metadata.items() if not k.startswith("tokenizer")} == {
         k: v for k, v in expected.metadata.items() if not k.startswith("tokenizer")
     }
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_matrices_share_an_input_where_their_family_says_so(gguf_of, name):
+    model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
+    sweep(model, TOKENS[:1, :16], 1 << 30, "", lambda name, x, route: inputs.setdefault(name, (x, route)))
+    for matrix, (x, route) in inputs.items():
+        first = next(other for other, (y, its) in inputs.items() if its is route and torch.equal(x, y))
+        assert model.blueprint.input_of(matrix) == first

@@ -10,8 +10,8 @@ from support.running import our_logits
 from support.texts import HARD, PROSE, noise
 
 import ggufsmith
+from ggufsmith.arch.registry import is_encoder
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.pipeline.opening import is_encoder
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import PRESETS
 

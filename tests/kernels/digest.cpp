@@ -101,7 +101,7 @@ int main() {
     Floats out(tokens * width);
     k.rms_norm(pool, x.data(), y.data(), 1e-5f, tokens, width, out.data()), report("rms_norm", 0, out);
     k.center(pool, x.data(), tokens, width, out.data()), report("center", 0, out);
-    for (int curve = gs::SIGMOID; curve <= gs::SOFTPLUS; curve++) k.curve(pool, curve, x.data(), tokens, width, out.data()), report("curve", curve, out);
+    for (int activation = gs::SIGMOID; activation <= gs::SOFTPLUS; activation++) k.activate(pool, activation, x.data(), tokens, width, out.data()), report("activation", activation, out);
     Floats rates(importance), state(9 * width);
     for (float& rate : rates) rate = -rate;
     for (int rate_count : {1, 9}) {

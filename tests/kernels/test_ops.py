@@ -1,7 +1,6 @@
 """What is particular to the CPU's operations. test_suite.py compares every backend with float64."""
 
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -123,19 +122,22 @@ def test_the_core_refuses_shapes_that_would_read_out_of_bounds():
         ops.dequantize(resident)
 
 
-def test_a_signal_stops_a_long_matmul_and_the_pool_works_on():
+def test_a_signal_stops_a_long_matmul_and_the_pool_works_on(monkeypatch):
     def interrupt(number, frame):
         raise KeyboardInterrupt
 
     ops, x = CpuOps(2, False), torch.zeros(4096, 8192)
     weight = ops.load(Layout((32768, 8192), t.BF16), np.zeros((32768, 16384), np.uint8))
     previous = signal.signal(signal.SIGALRM, interrupt)
-    start = time.monotonic()
+    out = np.zeros((4096, 32768), np.float32)
+    out[:, ::1024] = 1  # which stay where no product was made
+    monkeypatch.setattr(ops, "_empty", lambda *shape: out)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(KeyboardInterrupt):
             ops.matmul(weight, x)
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert time.monotonic() - start < 2.2
+    assert out[:, ::1024].mean() > 0.5
+    monkeypatch.undo()
     assert ops.softmax(x[:64]).sum() == 64

@@ -12,7 +12,7 @@ from support.checkpoints import edit_json, edit_weights
 from support.ggufs import rewrite
 
 from ggufsmith import manage_cache, quantize_model
-from ggufsmith.measure.keys import source_key
+from ggufsmith.cache.keys import source_key
 from ggufsmith.pipeline.opening import open_model
 
 UP = "model.layers.0.mlp.up_proj.weight"

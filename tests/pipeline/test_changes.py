@@ -7,11 +7,11 @@ from support.checkpoints import edit_json
 from support.ggufs import rewrite
 
 import ggufsmith
+from ggufsmith.export.edits import Edits
 from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.source import constant_tensor
 from ggufsmith.kernels.native import CpuOps
-from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep
@@ -46,7 +46,7 @@ def adapter_for(model, path, pattern=("blk.", "token_embd", "output.w")):
 def test_an_adapter_runs_as_in_llama_cpp(judge, gguf_of, out, monkeypatch, name):
     adapter, run = adapter_for(gguf_of(name), out), judge.llama.run
     model = Model(
-        Changes.of(f"{adapter}:0.7", (), None, None).apply(open_model(gguf_of(name))), CpuOps(1, True), F16
+        Edits(f"{adapter}:0.7", (), None, None).apply(open_model(gguf_of(name))), CpuOps(1, True), F16
     )
 
     def logits(tokens):

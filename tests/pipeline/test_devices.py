@@ -17,6 +17,8 @@ from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.cli.commands import commands
+from ggufsmith.data.own_text import own_text
+from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.kernels import backends
@@ -25,9 +27,7 @@ from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import dequant
-from ggufsmith.measure.own_text import own_text
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.texts import Texts
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -174,11 +174,11 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
 @pytest.mark.parametrize(
     "name", ["odd", *(pytest.param(x, marks=pytest.mark.full) for x in ("qwen35", "gpt2"))]
 )
-def test_error_feedback_and_a_budget_work_on_the_device(
-    gpu, gguf_of, text, tmp_path, monkeypatch, caplog, name
+def test_gptq_and_a_budget_work_on_the_device(
+    gpu, gguf_of, text, held_out, tmp_path, monkeypatch, caplog, name
 ):
-    monkeypatch.setattr("ggufsmith.pipeline.request.Texts", functools.partial(Texts, context=64))
-    options = {"bpw": 9, "effort": "best", "calibration": text, "text": text, "chunks": 1}
+    monkeypatch.setattr("ggufsmith.pipeline.options.Texts", functools.partial(Texts, context=64))
+    options = {"bpw": 9, "effort": "best", "calibration": text, "text": held_out, "chunks": 1}
     ours, expected = (
         ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
     )

@@ -9,8 +9,8 @@ from ggufsmith import OptionError, quantize_model
 
 
 @pytest.mark.parametrize("name", ["llama3", "granitemoe"])
-def test_each_effort_comes_closer_than_the_one_before(gguf_of, text, out, name):
-    options = {"preset": "Q3_K_S", "calibration": text, "text": text, "chunks": 4, "force": True}
+def test_each_effort_comes_closer_than_the_one_before(gguf_of, text, held_out, out, name):
+    options = {"preset": "Q3_K_S", "calibration": text, "text": held_out, "chunks": 4, "force": True}
     fast, balanced, best = (
         quantize_model(gguf_of(name), out, effort=effort, **options) for effort in ("fast", None, "best")
     )

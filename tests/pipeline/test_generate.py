@@ -8,8 +8,8 @@ from support.running import run
 from support.texts import HARD, PROSE
 from support.tokenizers import KINDS, save_tokenizer
 
-from ggufsmith import GgufsmithError, InputError, OptionError, generate_text, measure_passkey
-from ggufsmith.measure.passkey import REPLY, hiding
+from ggufsmith import edit_model, GgufsmithError, InputError, OptionError, generate_text, measure_passkey
+from ggufsmith.evaluate.passkey import REPLY, hiding
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.generating.continuation import Draft, Ending
@@ -66,7 +66,7 @@ def test_tokens_spell_their_text_even_when_cut_inside_a_character(tmp_path, kind
 
 def test_a_stop_text_is_cut_and_never_shown(gguf_of):
     tokenizer, shown = Tokenizer(open_tokenizer(gguf_of("llama"))), []
-    draft = Draft([1], Ending(99, {0}, ["QZ§X"]), Detokenizer(tokenizer.vocabulary), shown.append)
+    draft = Draft([1], None, Ending(99, {0}, ["QZ§X"]), Detokenizer(tokenizer.vocabulary), shown.append)
     for token in tokenizer.encode("a QZ b QZ§X c"):
         if not draft.ended_by:
             draft.add(token, 1)
@@ -118,6 +118,14 @@ def test_a_saved_state_spares_the_reading_and_changes_nothing(gguf_of, out, monk
     assert counts[0] == 0 < counts[1] < 8
 
 
+def test_a_saved_state_outlives_a_new_key_that_changes_no_result(gguf_of, tmp_path, out):
+    newer = edit_model(
+        gguf_of("llama"), tmp_path / "newer.gguf", metadata="llama.some_new_key=int:1"
+    ).path
+    expected = written(gguf_of("llama"), "The loop goes on", save_state=out)
+    assert written(newer, "The loop goes on", load_state=out) == expected
+
+
 def test_a_state_file_for_anything_else_is_refused(gguf_of, checkpoint, out):
     written(gguf_of("llama"), "The loop", save_state=out)
     for model, options, message in [
@@ -165,7 +173,7 @@ def test_passkey_reports_what_each_model_replied(gguf_of, monkeypatch):
         seen = prompt if "llama3" in decoder.model.source.label else prompt[len(prompt) // 2 :]
         return "".join(map(Detokenizer(tokenizer.vocabulary), seen))
 
-    monkeypatch.setattr("ggufsmith.measure.passkey.reply", reply)
+    monkeypatch.setattr("ggufsmith.evaluate.passkey.reply", reply)
     result = measure_passkey(gguf_of("llama"), reference=gguf_of("llama3"), lengths=[900], depths=[0, 1])
     assert [(t.found, t.reference_found) for t in result.trials] == [(False, True), (True, True)]
     assert (result.found, result.reference_found) == (0.5, 1)

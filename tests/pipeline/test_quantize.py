@@ -12,7 +12,6 @@ from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, co
 from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import instruction_sets
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.quant import coarse
 
 
 def test_a_checkpoint_alone_gives_a_validated_file_and_no_other(checkpoint, out):
@@ -140,7 +139,7 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
 def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][2].fill_(torch.inf))
-    monkeypatch.setattr("ggufsmith.measure.recording.Walk.layers", None)
+    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.layers", None)
     with pytest.raises(InputError, match=r"token_embd\.weight .* infinite"):
         quantize_model(folder, out, calibration=text, validate=False)
 
@@ -148,7 +147,7 @@ def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text,
 def test_weights_that_a_type_would_clip_are_refused_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["lm_head.weight"][0, 0].fill_(1e9))
-    monkeypatch.setattr("ggufsmith.measure.recording.Walk.layers", None)
+    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.layers", None)
     with pytest.raises(OptionError, match=r"output.weight has values up to 1e\+09, which F16 would clip"):
         ggufsmith.convert_model(folder, out, type="f16")
     with pytest.raises(OptionError, match="which Q6_K would clip"):
@@ -201,7 +200,7 @@ def test_eight_bits_move_an_imatrix_far_less_than_more_text_does(gguf_of, text, 
         compute_imatrix(gguf_of("llama"), out, texts=text, chunks=chunks, activations=activations, force=True)
         return np.concatenate([entry.means()[0] for entry in read_imatrix(out).entries.values()])
 
-    monkeypatch.setattr(coarse, "_LARGE", 1)
+    monkeypatch.setattr("ggufsmith.calibrate.imatrix._LARGE", 1)
     exact = means(2, "float")
     by_rounding, by_text = (
         np.abs(other / exact - 1).mean() for other in (means(2, "int8"), means(4, "float"))

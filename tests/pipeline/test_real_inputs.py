@@ -25,6 +25,7 @@ from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
 from ggufsmith.formats.imatrix_file import read_imatrix
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.tokenizer import merging
 
 QUICK = {"calibration": "none", "validate": False}
 ESCAPE = "\x1b]0;title\x07\x9b2J\r"
@@ -212,16 +213,20 @@ def test_a_text_from_windows_gives_the_same_figures(gguf_of, tmp_path, encoding)
     assert clean == saved
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", ["llama", "llama1"])
-def test_ten_megabytes_without_a_space_cost_in_proportion(gguf_of, tmp_path, name):
-    letters, seconds = re.sub("[^a-z]", "", PROSE), []
-    for size in (10**6, 10**7):
-        (tmp_path / "t").write_text((letters * (size // len(letters) + 1))[:size])
-        start = time.process_time()
+def test_a_text_without_a_space_costs_in_proportion(gguf_of, tmp_path, monkeypatch, name):
+    """Merging a run of letters at once takes the square of its length."""
+    letters, work, merge = re.sub("[^a-z]", "", PROSE), [], merging._merged_at_once
+    monkeypatch.setattr(
+        merging, "_merged_at_once", lambda word, *a: work.append(len(word) ** 2) or merge(word, *a)
+    )
+    totals = []
+    for size in (10**4, 10**5):
+        (tmp_path / "t").write_text(letters[:size])
+        work.clear()
         assert size / 10 < len(ggufsmith.tokenize_file(gguf_of(name), tmp_path / "t")) <= size + 3
-        seconds.append(time.process_time() - start)
-    assert seconds[1] < 20 * seconds[0]
+        totals.append(sum(work))
+    assert 0 < totals[1] < 12 * totals[0]
 
 
 def test_control_characters_from_a_file_never_reach_the_terminal(gguf_of, tmp_path, out):

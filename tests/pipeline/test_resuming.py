@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from ggufsmith import OptionError, manage_cache, quantize_model
-from ggufsmith.base.store import cache_entry, key_of
-from ggufsmith.quant.feedback import Feedback
+from ggufsmith.base.records import key_of
+from ggufsmith.cache.store import cache_entry
+from ggufsmith.quant.methods.gptq import Cholesky
 
 
 @pytest.fixture
 def rounds(monkeypatch):
     """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
-    state, original = {"count": 0, "stop": None}, Feedback.round
+    state, original = {"count": 0, "stop": None}, Cholesky.round
 
     def counted(*arguments):
         state["count"] += 1
@@ -21,7 +22,7 @@ def rounds(monkeypatch):
             raise KeyboardInterrupt
         return original(*arguments)
 
-    monkeypatch.setattr(Feedback, "round", counted)
+    monkeypatch.setattr(Cholesky, "round", counted)
     return state
 
 

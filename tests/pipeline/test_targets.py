@@ -21,7 +21,7 @@ def types(file):
 
 def test_one_measurement_serves_budgets_that_are_all_met_within_a_percent(quantize, out, monkeypatch):
     planned = quantize(size="0.8MB", dry_run=True)
-    monkeypatch.setattr("ggufsmith.measure.costs.measure_gains", None)
+    monkeypatch.setattr("ggufsmith.quant.costs.measure_sensitivity", None)
     for size in range(400_000, 2_000_000, 177_777):
         assert 0.99 * size <= quantize(size=size, dry_run=True).size <= size
     for bpw in (2, 3.2, 6.5):

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.source import Layout
-from ggufsmith.quant.allocation import Option, allocate, candidates
+from ggufsmith.quant.allocation import Candidate, allocate, candidates
 
 CHOICES = st.lists(
-    st.builds(Option, st.just(t.Q4_K), st.integers(1, 300), st.integers(0, 99)), min_size=1, max_size=4
+    st.builds(Candidate, st.just(t.Q4_K), st.integers(1, 300), st.integers(0, 99)), min_size=1, max_size=4
 )
 
 
@@ -35,7 +35,7 @@ def test_a_large_model_uses_its_budget(bits):
     layouts = [Layout((int(rows), 4096), t.BF16) for rows in random.choice([1000, 4097, 14336, 150_001], 300)]
     options = {
         str(index): [
-            Option(type, Layout(layout.shape, type).bytes, stake * 4 ** (-8 * type.bytes / type.size))
+            Candidate(type, Layout(layout.shape, type).bytes, stake * 4 ** (-8 * type.bytes / type.size))
             for type in candidates(layout)
         ]
         for index, (layout, stake) in enumerate(zip(layouts, random.lognormal(size=300), strict=True))

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from ggufsmith.pipeline.opening import is_encoder, open_model
+from ggufsmith.arch.registry import is_encoder
+from ggufsmith.pipeline.opening import open_model
 from ggufsmith.tokenizer.encoder import Tokenizer
 from support.texts import PROSE
 

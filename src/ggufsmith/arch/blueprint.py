@@ -9,7 +9,7 @@ from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Footprint, Part, Slot, norm_slot
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Step, Sum
+from ggufsmith.arch.parts.wiring import Sublayer, Sum
 from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.blocks import OPAQUE, BlockType
@@ -46,7 +46,7 @@ class Blueprint:
 
     settings: Settings
     stream: Stream
-    blocks: tuple[tuple[Step, ...], ...]
+    blocks: tuple[tuple[Sublayer, ...], ...]
 
     @cached_property
     def slots(self) -> dict[str, tuple[Slot, int]]:
@@ -57,6 +57,11 @@ class Blueprint:
             slots = [*Sum(steps).slots(s), *(_prediction_slots(s) if layer >= s.layers else ())]
             found |= {slot.role.tensor(layer): (slot, layer) for slot in slots}
         return found
+
+    def input_of(self, name: str) -> str:
+        """The first of the matrices that are applied to the same input as this one."""
+        slot, layer = self.slots[name]
+        return slot.shares.tensor(layer) if slot.shares else name
 
     @cached_property
     def leaves(self) -> list[list[Part]]:

@@ -134,5 +134,5 @@ class Config:
         return self.count("num_key_value_heads", self.heads)
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return self.count("head_dim", self.count("hidden_size") // self.heads)

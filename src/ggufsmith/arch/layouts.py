@@ -16,7 +16,7 @@ def sources(prefix: str = "", **modules: str) -> dict[Role, Rule]:
 def paired(rule: Rule) -> Rule:
     """Queries or keys. transformers rotates row j of a head with row j + size / 2, and for some families
     llama.cpp rotates neighbours, so the two halves of each head are interleaved."""
-    return Rows(rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_size // 2).mT.ravel()))
+    return Rows(rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_dim // 2).mT.ravel()))
 
 
 def piece(index: int, count: int) -> Pick:
@@ -28,7 +28,7 @@ def by_group(config: Config) -> list[Order]:
     """The rows of queries, keys and values, in a matrix that has each KV head's queries, key and value in
     turn."""
     heads = config.heads // config.kv_heads
-    rows = np.arange(config.kv_heads * (heads + 2) * config.head_size).reshape(config.kv_heads, heads + 2, -1)
+    rows = np.arange(config.kv_heads * (heads + 2) * config.head_dim).reshape(config.kv_heads, heads + 2, -1)
     return [part.ravel() for part in np.split(rows, [heads, heads + 1], 1)]
 
 

@@ -8,6 +8,7 @@ from ggufsmith.arch.families import encoders, gemma, gpt, hybrid, llama, older, 
 from ggufsmith.arch.family import Family
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.source import WeightSource
 
 FAMILIES: tuple[Family, ...] = tuple(
     family
@@ -72,3 +73,19 @@ def family_of_gguf(metadata: Metadata) -> Family:
         f"ggufsmith cannot run the architecture {name!r}" + " with experts" * has_experts,
         f"It runs {', '.join(sorted({family.name for family in FAMILIES}))}.",
     )
+
+
+def is_encoder(source: WeightSource) -> bool:
+    """Whether it is for embedding texts: a decoder that pools, or that looks ahead, is too."""
+    metadata, name = source.metadata, source.metadata.architecture
+    if metadata.find(f"{name}.pooling_type", int) or not metadata.read(
+        f"{name}.attention.causal", bool, True
+    ):
+        return True
+    return any(family.name == name and family.stream.head == "none" for family in FAMILIES)
+
+
+def carried_tensors(source: WeightSource) -> set[str]:
+    """Those that the model was published with in blocks, and that would only lose by any other type."""
+    types = {family.carried for family in FAMILIES if family.name == source.metadata.architecture}
+    return {name for name, tensor in source.tensors.items() if tensor.type in types and tensor.matrices > 1}

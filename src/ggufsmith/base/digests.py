@@ -9,7 +9,7 @@ from ggufsmith.base.errors import OutputError
 from ggufsmith.base.inputs import InputFile
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
-from ggufsmith.base.store import key_of, read_record, write_record
+from ggufsmith.base.records import key_of, read_record, write_record
 
 _LARGE = 1 << 24
 _PIECE = 1 << 20

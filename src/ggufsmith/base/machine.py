@@ -2,10 +2,15 @@
 
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base.errors import require_at_least, writing
+from ggufsmith.base.options import choose, option
 from ggufsmith.base.sizes import parse_size
+
+DEVICES = "auto", "cpu", "cuda", "mps"
+_ACTIVATIONS = "int8", "float"
 
 
 def thread_count(threads: int | None) -> int:
@@ -15,10 +20,25 @@ def thread_count(threads: int | None) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def memory_budget(memory: int | str | None) -> int:
-    if memory is not None:
-        return parse_size(memory)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+@dataclass
+class Resources:
+    threads: int | None = option(None, "Default: one for each processor.", "N", scope="run")
+    device: str = option(
+        "auto", "Where the model runs. auto takes a GPU that works.", choices=DEVICES, scope="run"
+    )
+    memory: int | str | None = option(
+        None, "Such as 8GiB. Default: three quarters of the machine's.", "SIZE", scope="run"
+    )
+    activations: str = option("int8", "int8 rounds them as llama.cpp does on a CPU.", choices=_ACTIVATIONS)
+
+    def __post_init__(self) -> None:
+        self.device = choose("device", self.device, *DEVICES)
+        if self.device == "auto":
+            self.device = choose("GGUFSMITH_DEVICE", os.environ.get("GGUFSMITH_DEVICE") or "auto", *DEVICES)
+        self.activations = choose("activations", self.activations, *_ACTIVATIONS)
+        self.thread_count = thread_count(self.threads)
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.memory_budget = installed * 3 // 4 if self.memory is None else parse_size(self.memory)
 
 
 def cache_folder(name: str) -> Path:

@@ -1,11 +1,10 @@
 """What each kind of step does. Those that write no product leave their results in the cache, where the
 others find them, so a file has the same bytes as from `quantize` alone."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggufsmith.base.digests import move
 from ggufsmith.base.errors import InputError
@@ -13,32 +12,35 @@ from ggufsmith.base.locks import locked
 from ggufsmith.batch.inputs import require_unchanged
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.steps import Step
+from ggufsmith.data.datasets import Datasets
+from ggufsmith.data.texts import public_name
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
-from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.options import public_name
-from ggufsmith.pipeline.order import make_order
-from ggufsmith.pipeline.quantize import carry_out
-from ggufsmith.pipeline.request import Request, open_source, open_trial
+from ggufsmith.pipeline import measurements
+from ggufsmith.pipeline.options import QuantizeOptions
+from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.quantize import quantize, rehearse
+from ggufsmith.pipeline.stages import Stages
+from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
-
-if TYPE_CHECKING:
-    from ggufsmith.pipeline.trial import Trial
 
 
 @dataclass(frozen=True)
 class _Work:
     step: Step
-    request: Request
-    source: WeightSource
+    options: QuantizeOptions
+    space: Workspace
     product: Product
 
-    def trial(self, *purposes: str) -> AbstractContextManager["Trial"]:
-        return open_trial(self.request, self.source, purposes)
+    def load(self, purpose: str) -> Datasets:
+        return self.space.load(self.options.texts, [purpose])
+
+    def stages(self, **changed: Any) -> Stages:
+        return prepare_stages(self.space.source, QuantizeOptions(self.step.arguments | changed))
 
     def finish(self, files: list[Path], facts: Mapping[str, Any]) -> None:
         try:
-            require_unchanged(self.step.inputs, self.source)
+            require_unchanged(self.step.inputs, self.space.source)
         except InputError:
             self.product.abandon(self.step.key)
             raise
@@ -46,56 +48,37 @@ class _Work:
 
 
 def _download(work: _Work) -> None:
-    next(iter(work.source.tensors.values())).read(0, 1)
+    work.space.source.download()
 
 
-def _text(work: _Work) -> None:
-    """The key is the text's purpose."""
-    with work.trial(work.step.key):
-        pass
+def _measure(work: _Work) -> None:
+    measurements.MEASUREMENTS[work.step.key].run(work.space, work.options.texts)
 
 
 def _imatrix(work: _Work) -> None:
-    request, path = work.request, work.product.begin(work.step.key) / str(work.request.output)
-    if request.imatrix:
-        fit_entries(imatrix := read_imatrix(Path(request.imatrix)), work.source.tensors)
+    source, path = work.space.source, work.product.begin(work.step.key) / work.step.arguments["output"]
+    if given := work.options.calibration.imatrix:
+        fit_entries(imatrix := read_imatrix(Path(given)), source.tensors)
         imatrix = replace(imatrix, datasets=(public_name(imatrix.datasets),))
     else:
-        with work.trial("calibration") as trial:
-            imatrix = trial.cached_imatrix()
-    write_imatrix(for_both_layouts(imatrix, work.source.metadata.architecture), path)
+        imatrix = measurements.imatrix(work.space, work.load("calibration"))
+    write_imatrix(for_both_layouts(imatrix, source.metadata.architecture), path)
     work.finish([path], {})
-
-
-def _hessians(work: _Work) -> None:
-    with work.trial("calibration") as trial:
-        trial.store_hessians()
-
-
-def _costs(work: _Work) -> None:
-    with work.trial("calibration") as trial:
-        trial.costs(feedback=work.request.chosen_effort != "fast")
-
-
-def _reference(work: _Work) -> None:
-    with work.trial("validation") as trial:
-        trial.run_reference()
 
 
 def _write(work: _Work) -> None:
     product, key = work.product, work.step.key
     if product.find(key):
         return
-    path = product.begin(key) / str(work.request.output)
+    path = product.begin(key) / work.step.arguments["output"]
     recipe = path.with_suffix(".recipe.toml")
-    request = replace(work.request, output=path, save_recipe=recipe, force=True)
+    place = {"output": path, "save_recipe": recipe, "force": True}
     killed = recipe.exists() and product.receipt().get("key") != key  # perhaps between a file and its receipt
-    file = carry_out(make_order(replace(request, dry_run=True), work.source)) if killed else None
+    file = rehearse(work.space, work.stages(**place, dry_run=True)) if killed else None
     if not (file and all(path.exists() for path in file.files)):
-        file = carry_out(make_order(request, work.source))
-    elif request.texts.calibration and file.calibration:
-        with work.trial("calibration") as trial:
-            file = replace(file, coverage=trial.coverage)
+        file = quantize(work.space, work.stages(**place))
+    elif work.options.texts.calibration and file.calibration:
+        file = replace(file, coverage=work.load("calibration").coverage)
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "effort")}
     facts["calibration"] = file.calibration and public_name([file.calibration])
     work.finish([*file.files, recipe], facts | {"coverage": file.coverage and asdict(file.coverage)})
@@ -110,17 +93,13 @@ def _score(work: _Work) -> None:
     for path in shards:  # a run may have been killed between moving two
         if path.parent != shards[0].parent:
             move(path, shards[0].with_name(path.name))
-    with work.trial("validation") as trial:
-        score, similarity = trial.judge(read_gguf(shards[0]))
-    require_unchanged(work.step.inputs, work.source)
+    score, similarity = work.space.reference(work.load("validation")).judge(read_gguf(shards[0]))
+    require_unchanged(work.step.inputs, work.space.source)
     figures = {"validation": score, "similarity": similarity}
     product.judge(key, {name: asdict(found) for name, found in figures.items() if found})
 
 
-_ACTIONS: dict[str, Callable[[_Work], None]] = {
-    action.__name__[1:]: action
-    for action in (_download, _text, _imatrix, _hessians, _costs, _reference, _write, _score)
-}
+_ACTIONS = {"download": _download, "measure": _measure, "imatrix": _imatrix, "write": _write, "score": _score}
 
 
 def perform(step: Step) -> None:
@@ -131,6 +110,7 @@ def perform(step: Step) -> None:
             "Workers need the job's files, its output and the cache at the same paths.",
         )
     with locked(product.work / "lock", step.name):  # a worker can outlive the run that gave it this step
-        source = open_source(request := Request(**step.arguments))
-        require_unchanged(step.inputs, source)
-        _ACTIONS[step.action](_Work(step, request, source, product))
+        options = QuantizeOptions(step.arguments)
+        with Workspace(options.open_source(), options.resources) as space:
+            require_unchanged(step.inputs, space.source)
+            _ACTIONS[step.action](_Work(step, options, space, product))

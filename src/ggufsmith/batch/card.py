@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Kind, Options
+from ggufsmith.base.options import one_or_many
+from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
 from ggufsmith.data.files import container_suffix
-from ggufsmith.measure.score import Score, Similarity, figure_cells
-from ggufsmith.pipeline.options import one_or_many
+from ggufsmith.evaluate.score import Score, Similarity, figure_cells
 
 PLOT = "quality.png"
 
 Report = Mapping[str, Any]
 
 _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
-_FLAGS = {"metadata": "set", "tensor_types": "tensor-type", "accept_differences": "accept-difference"}
-_DEFAULTS = {"mtp": True, "validate": True, "parse_special": None}
 
 
 def _one_line(text: str) -> str:
@@ -53,14 +51,14 @@ def command(arguments: Options, source: str, filename: str, imatrix: str) -> str
         ["ggufsmith", "quantize", source, "-o", filename],
         _stand_ins(arguments, filename, imatrix),
     )
-    for key, kind in (TARGETS | FILE | MODEL).items():
-        flag, value = _FLAGS.get(key, key.replace("_", "-")), arguments.get(key)
-        if kind == Kind.FLAG:
-            if value is not None and value != _DEFAULTS.get(key, False):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
+    for key, option in (TARGETS | FILE | MODEL).items():
+        flag, value = option.flags[-1], arguments.get(key)
+        if option.scalars == [bool]:
+            if value not in (None, option.default):
+                words.append(flag if value else f"--no-{flag[2:]}")
             continue
         for item in map(str, value if isinstance(value, list) else [] if value is None else [value]):
-            words += [f"--{flag}", stand_ins.get(item, item)]
+            words += [flag, stand_ins.get(item, item)]
     return shlex.join(words)
 
 
@@ -71,7 +69,7 @@ def _front_matter(report: Report) -> str:
     if report["commit"]:
         fields |= {"base_model": report["source"], "base_model_relation": "quantized"}
     fields["pipeline_tag"] = "feature-extraction" if report["encoder"] else "text-generation"
-    fields["tags"] = ["gguf", "ggufsmith", *["imatrix"] * bool(report["imatrix"])]
+    fields["tags"] = ["gguf", "ggufsmith", "imatrix"] if report["imatrix"] else ["gguf", "ggufsmith"]
     return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
 
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.base.machine import cache_folder, memory_budget, thread_count
+from ggufsmith.base.machine import Resources, cache_folder
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.base.sizes import format_size
-from ggufsmith.base.store import size_limit
 from ggufsmith.batch.local import Runner
 from ggufsmith.batch.steps import Failure, Step
+from ggufsmith.cache.store import size_limit
 
 try:
     import distributed
@@ -28,10 +28,10 @@ _AGAIN = "Running the job again resumes it."
 
 def run_on_worker(step: Step, cache: dict[str, str]) -> tuple[Failure | None, list[tuple[int, str]]]:
     """A worker with several threads runs as many steps at once, which share its processors and memory."""
-    state = distributed.get_worker().state
+    state, machine = distributed.get_worker().state, Resources()
     declared = [amount for name, amount in state.total_resources.items() if name.lower() == "memory"]
-    share = int(declared[0] if declared else memory_budget(None)) // state.nthreads
-    defaults = {"threads": max(1, thread_count(None) // state.nthreads), "memory": max(share, step.memory)}
+    share = int(declared[0] if declared else machine.memory_budget) // state.nthreads
+    defaults = {"threads": max(1, machine.thread_count // state.nthreads), "memory": max(share, step.memory)}
     # Dask's setting makes every large array a call to the system.
     env = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"} | cache
     notes: list[tuple[int, str]] = []

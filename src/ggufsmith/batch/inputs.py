@@ -5,24 +5,22 @@ from pathlib import Path
 
 from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.store import key_of
+from ggufsmith.base.options import as_paths
+from ggufsmith.base.records import key_of
+from ggufsmith.batch.settings import Options
+from ggufsmith.cache.keys import source_key
 from ggufsmith.data.files import container_suffix, text_files
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.keys import source_key
-from ggufsmith.pipeline.options import as_paths
-from ggufsmith.pipeline.request import Request
 
 MODEL = "model"
 
 
-def input_paths(request: Request) -> list[Path]:
+def input_paths(arguments: Options) -> list[Path]:
     """All but those that the model's own key covers."""
-    return [
-        *request.texts.calibration,
-        *request.texts.validation,
-        *as_paths(request.imatrix),
-        *as_paths(request.recipe),
-    ]
+    paths = (
+        path for key in ("calibration", "text", "imatrix", "recipe") for path in as_paths(arguments.get(key))
+    )
+    return [path for path in paths if str(path).lower() != "none"]
 
 
 def path_key(path: Path) -> str:

@@ -8,17 +8,18 @@ from pathlib import Path
 from ggufsmith.base.errors import GgufsmithError, OutputError
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import without_notes
-from ggufsmith.base.store import key_of
+from ggufsmith.base.records import key_of
 from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.settings import JUDGING, Options, without
 from ggufsmith.batch.steps import Failure
+from ggufsmith.cache.keys import source_key
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.measure.keys import source_key
 from ggufsmith.pipeline.opening import locate
-from ggufsmith.pipeline.order import Order, make_order
-from ggufsmith.pipeline.request import Request, open_source
+from ggufsmith.pipeline.options import QuantizeOptions
+from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.stages import Stages
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Item:
 
 class Inventory:
     """`machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
-    measuring the model, and `orders` are for the items that have to be written."""
+    measuring the model, and `stages` are for the items that have to be written."""
 
     def __init__(self, model: JobModel, folder: Path, machine: Options, *, force: bool) -> None:
         self.model, self.folder, self._force = model, folder, force
@@ -57,20 +58,21 @@ class Inventory:
             self.place = HubModel(self.place.id, options["revision"])
         options = options if options.get("validate", True) else without(options, "text")
         self.shared = without(options, "imatrix")
-        self.request = Request(**self.shared)
-        self.source = open_source(self.request)
+        self.options = QuantizeOptions(self.shared)
+        self.source = self.options.open_source()
         self._refuse_mixing()
         self._path_key = cache(path_key)
-        self.validation_key = self._key_for("validation") if self.request.validate else ""
-        self.orders: dict[Item, Order] = {}
+        self.validation_key = self._key_for("validation") if self.options.validation.validate else ""
+        self.stages: dict[Item, Stages] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
         self.imatrix = self._imatrix(options)
 
     def _refuse_mixing(self) -> None:
         folder = self.folder.resolve()
         homes = [file.parent for file in self.source.files if file.parent.resolve() == folder]
-        for text in (*self.request.paths("calibration"), *self.request.paths("validation")):
-            homes += [text] * folder.is_relative_to(text.resolve())
+        for text in (*self.options.texts.calibration, *self.options.texts.validation):
+            if folder.is_relative_to(text.resolve()):
+                homes.append(text)
         if homes:
             raise OutputError(
                 f"{self.folder} would mix outputs with the inputs in {homes[0]}", "Change `output`."
@@ -86,27 +88,23 @@ class Inventory:
 
     def inputs(self, arguments: Options) -> dict[str, str]:
         """The keys of what a step with those arguments reads."""
-        paths = input_paths(Request(**arguments))
+        paths = input_paths(arguments)
         return {MODEL: self._model_key} | {str(path): self._path_key(path) for path in paths}
 
     @cached_property
     def _calibration_key(self) -> str:
-        return "none" if self.request.without_data else self._key_for("calibration")
+        return "none" if self.options.calibration.without_data else self._key_for("calibration")
 
     def _key_for(self, purpose: str) -> str:
         """Validation skips what calibration saw, and a text for both is divided between them."""
-        request = self.request
-        texts = [*map(self._path_key, request.paths(purpose))]
-        settings = (
-            request.texts.count(purpose),
-            request.seed,
-            request.parse_special,
-            request.resources.activations,
-        )
+        texts = self.options.texts
+        files = [*map(self._path_key, texts.paths(purpose))]
+        settings = texts.count(purpose), texts.seed, texts.parse_special, self.options.resources.activations
         if purpose == "calibration":
-            return key_of(self._source_key, texts, settings, request.texts.overlap)
-        seen = self._calibration_key if texts and request.paths("calibration") else None
-        return key_of(self._model_key, texts, settings, seen)
+            return key_of(self._source_key, files, settings, texts.overlap)
+        return key_of(
+            self._model_key, files, settings, self._calibration_key if files and texts.calibration else None
+        )
 
     def _variant(self, variant: Variant, arguments: Options) -> Item:
         """A given imatrix serves the effort `fast`, and the calibration text all else."""
@@ -118,48 +116,49 @@ class Inventory:
             arguments = without(arguments, "calibration")
         item = Item(variant.label, Product(self.folder, f"files/{variant.label}"), arguments)
         try:
-            self._order(item, variant)
+            self._prepare(item, variant)
         except GgufsmithError as error:
             item.failure = Failure(str(error), error.hint)
         return item
 
-    def _order(self, item: Item, variant: Variant) -> None:
+    def _prepare(self, item: Item, variant: Variant) -> None:
         """A file that took no calibration has a key without it. So a finished one is known unplanned."""
-        request = Request(**item.arguments, dry_run=True)
-        request.check()
-        options = {key: value for key, value in item.arguments.items() if key in variant.options}
-        options |= {
+        options = QuantizeOptions(item.arguments | {"dry_run": True})
+        options.check()
+        own = {key: value for key, value in item.arguments.items() if key in variant.options}
+        own |= {
             key: self._path_key(Path(item.arguments[key]))
             for key in {"recipe", "imatrix"} & {*item.arguments}
         }
         plain = key_of(
             self._model_key,
-            without(options, "effort", *JUDGING),
-            request.without_data,
-            request.allow_requantize,
+            without(own, "effort", *JUDGING),
+            options.calibration.without_data,
+            options.target.allow_requantize,
         )
-        calibrated = key_of(plain, self._calibration_key, request.chosen_effort)
+        calibrated = key_of(plain, self._calibration_key, options.effort.name)
         if item.recognise(plain, calibrated):
             return
         with without_notes():  # its step will give them
-            order = make_order(request, self.source)
-        suffix = f"-{order.plan.preset}" if order.allocator and not variant.named else ""
-        item.key = calibrated if "calibration" in order.purposes else plain
-        item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", order.size
+            stages = prepare_stages(self.source, options)
+        planning, destination = stages.make_plan, stages.write_gguf.destination
+        suffix = f"-{planning.draft.preset}" if planning.allocator and not variant.named else ""
+        item.key = calibrated if "calibration" in stages.load_texts.purposes else plain
+        item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", stages.write_gguf.size
         if (path := self.folder / item.filename).exists():
-            check_output(path, order.destination.inputs, force=True)
+            check_output(path, destination.inputs, force=True)
         if not self._force:
             shards = (
                 self.folder.glob(f"{glob.escape(path.stem)}-?????-of-?????.gguf")
-                if order.destination.splitting
+                if destination.splitting
                 else ()
             )
             item.product.refuse_foreign([item.filename, *(shard.name for shard in shards)])
-        self.orders[item] = order
+        self.stages[item] = stages
 
     def _imatrix(self, options: Options) -> Item | None:
         given = Path(options["imatrix"]) if "imatrix" in options else None
-        if self.request.without_data and not given:
+        if self.options.calibration.without_data and not given:
             return None
         name = f"{self.model.name}.imatrix{'.dat' if given and given.suffix.lower() == '.dat' else '.gguf'}"
         arguments = (without(options, "calibration") if given else options) | {"output": name}

@@ -4,18 +4,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, nearest
 from ggufsmith.base.inputs import as_path, read_toml
+from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
-from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS, Kind, Options, read_setting
+from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS, Options, read_setting, read_tables
 from ggufsmith.pipeline.opening import model_name
-from ggufsmith.pipeline.options import EFFORTS, choose
-from ggufsmith.pipeline.target import DEFAULT_PRESET
+from ggufsmith.pipeline.options import OPTIONS
+from ggufsmith.quant.efforts import EFFORTS
 from ggufsmith.quant.presets import find_preset
+from ggufsmith.quant.target import DEFAULT_PRESET
 
 _VERSION = 1
 _EXAMPLE = (
@@ -23,16 +25,19 @@ _EXAMPLE = (
 )
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 _ALIASES = {
-    "set": "metadata",
-    "tensor_type": "tensor_types",
-    "type": "preset",
-    "accept_difference": "accept_differences",
+    flag.strip("-").replace("-", "_"): name
+    for name, option in OPTIONS.items()
+    for flag in option.flags
+    if flag[:2] == "--"
 }
 
-_INHERITED = MODEL | FILE | LISTS | {"variants": Kind.TABLES}
-_JOB = {"version": Kind.INTEGER, "output": Kind.TEXT, "models": Kind.TABLES} | _INHERITED
-_MODEL = {"source": Kind.MODEL, "folder": Kind.TEXT, "repo": Kind.TEXT} | _INHERITED
-_VARIANT = {"name": Kind.TEXT} | TARGETS | FILE
+# The keys that each table may have. Those of None hold tables.
+Keys = Mapping[str, Option | None]
+_TEXT = Option("", str, None)
+_INHERITED: Keys = {**MODEL, **FILE, **LISTS, "variants": None}
+_JOB: Keys = {"output": _TEXT, "models": None, **_INHERITED}
+_MODEL: Keys = {"source": replace(MODEL["base"], help=""), "folder": _TEXT, "repo": _TEXT, **_INHERITED}
+_VARIANT: Keys = {"name": _TEXT, **TARGETS, **FILE}
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Job:
     models: tuple[JobModel, ...]
 
 
-def _settings(table: Mapping[str, Any], known: Mapping[str, Kind], where: str, folder: Path) -> Options:
+def _settings(table: Mapping[str, Any], known: Keys, where: str, folder: Path) -> Options:
     settings: Options = {}
     for given, value in table.items():
         key = _ALIASES.get(spelled := given.lower().replace("-", "_"), spelled)
@@ -76,7 +81,8 @@ def _settings(table: Mapping[str, Any], known: Mapping[str, Kind], where: str, f
             raise InputError(f"{where} has the unknown key {given!r}", hint)
         if key in settings:
             raise InputError(f"{where} gives {key} twice", "Keep one.")
-        settings[key] = read_setting(known[key], value, f"{given} in {where}", folder)
+        option, label = known[key], f"{given} in {where}"
+        settings[key] = read_setting(option, value, label, folder) if option else read_tables(value, label)
     if "effort" in settings:
         settings["effort"] = choose("effort", settings["effort"], *EFFORTS)
     return settings
@@ -91,7 +97,8 @@ def _target(key: str, value: Any) -> tuple[str, Any]:
     if key == "recipe":
         return Path(value).name.removesuffix(".toml").removesuffix(".gguf").removesuffix(".recipe"), value
     parse_size(value)
-    return "fit" * (key == "fit") + "".join(str(value).split()), value
+    size = "".join(str(value).split())
+    return f"fit{size}" if key == "fit" else size, value
 
 
 def _variants(settings: Options, where: str, folder: Path) -> Iterator[Variant]:

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufsmith.arch.registry import is_encoder
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.settings import Options, without
 from ggufsmith.batch.steps import Step
 from ggufsmith.convert.hub import HubModel, hub_commit
+from ggufsmith.data.texts import dataset_names, public_name
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.needs import Needs, hessian_bytes
-from ggufsmith.pipeline.opening import is_encoder
-from ggufsmith.pipeline.options import dataset_names, public_name
-from ggufsmith.pipeline.order import Order
+from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, OWN_TEXT, Measurement
+from ggufsmith.pipeline.stages import Stages, Validate
+from ggufsmith.runtime.needs import Estimator, Needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +35,20 @@ class ModelPlan:
     needs: Needs
 
 
+def _used(stages: Stages) -> list[Measurement]:
+    """To write a file."""
+    return [*stages.make_plan.uses, *stages.round_layers.uses]
+
+
 class _Planner:
     """Each method that gives a name adds that step, unless it is there."""
 
     def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._request, self._source = inventory, inventory.request, inventory.source
-        self._estimator = self._request.estimator(self._source)
-        self._shares_hessians = sum(order.reads_hessians for order in inventory.orders.values()) > 1
+        self._inventory, self._source, self._texts = inventory, inventory.source, inventory.options.texts
+        self._resources = resources = inventory.options.resources
+        self._estimator = Estimator(self._source, resources.thread_count, resources.memory_budget)
+        # Hessians are large, so they are stored only if several files read them.
+        self._stores_hessians = sum(HESSIANS in _used(stages) for stages in inventory.stages.values()) > 1
         self.steps: dict[str, Step] = {}
         self.needs = Needs()
 
@@ -53,23 +61,24 @@ class _Planner:
         arguments: Options | None = None,
         item: Item | None = None,
         key: str = "",
+        action: str = "",
         runs_model: bool = True,
     ) -> str:
-        """The title's first word is the action."""
+        """The `action` is the title's first word, unless it is given."""
         inventory = self._inventory
         if (name := f"{inventory.model.name}: {title}") not in self.steps:
             self.needs += needs
             self.steps[name] = Step(
                 name=name,
-                action=title.split()[0],
+                action=action or title.split()[0],
                 arguments=arguments or inventory.shared,
                 folder=str(inventory.folder),
                 owner=item.product.owner if item else f"shared/{title}",
-                key=key or (item.key if item else ""),
+                key=key or (item.key if item else title),
                 inputs=inventory.inputs(arguments or inventory.shared),
                 after=[step for step in after if step],
                 memory=needs.memory,
-                gpu=runs_model and self._request.resources.device != "cpu",
+                gpu=runs_model and self._resources.device != "cpu",
             )
         if item:
             item.last = name
@@ -82,65 +91,61 @@ class _Planner:
         missing = sum(tensor.bytes for tensor in tensors) - sum(file.stat().st_size for file in files)
         return self._add("download", [], Needs(max(0, missing)), runs_model=False)
 
+    def _measure(self, measurement: Measurement, after: Sequence[str | None]) -> str:
+        needs = measurement.needs(self._estimator, self._texts)
+        if measurement is HESSIANS:
+            needs += Needs(disk=self._estimator.hessian_bytes)
+        return self._add(measurement.key, after, needs, action="measure")
+
     def _text(self, purpose: str) -> str | None:
         """The step after which the model can run on a text for that purpose."""
-        if self._request.paths(purpose) or is_encoder(self._source):
+        if self._texts.paths(purpose) or is_encoder(self._source):
             return self._download()
-        needs = self._estimator.own_text(self._request.texts.tokens(purpose))
-        return self._add(f"text for {purpose}", [self._download()], needs, key=purpose)
+        return self._measure(OWN_TEXT[purpose], [self._download()])
 
     def imatrix(self, item: Item) -> str:
         if "imatrix" in item.arguments:
             return self._add("imatrix", [], Needs(), arguments=item.arguments, item=item, runs_model=False)
-        needs = self._estimator.in_eight_bits(self._request.texts.tokens("calibration"))
+        needs = IMATRIX.needs(self._estimator, self._texts)
         return self._add("imatrix", [self._text("calibration")], needs, arguments=item.arguments, item=item)
 
-    def write(self, item: Item, order: Order) -> str:
-        estimator, tokens, imatrix = (
-            self._estimator,
-            self._request.texts.tokens("calibration"),
-            self._inventory.imatrix,
-        )
-        runs_model, measuring = "calibration" in order.purposes, estimator.hessians(tokens)
+    def write(self, item: Item, stages: Stages) -> str:
+        estimator, texts, imatrix = self._estimator, self._texts, self._inventory.imatrix
+        runs_model = "calibration" in stages.load_texts.purposes
         after = [self._text("calibration") if runs_model else self._download()]
-        if order.reads_hessians and self._shares_hessians:
-            after = [self._add("hessians", after, measuring + Needs(hessian_bytes(self._source)))]
-            measuring = Needs()
-        if order.allocator:
-            effort = "fast" if order.effort == "fast" else "balanced"
-            needs, arguments = (
-                estimator.costs(tokens) + measuring,
-                self._inventory.shared | {"effort": effort},
-            )
-            after = [self._add(f"costs for {effort}", after, needs, arguments=arguments)]
-        if order.calibrates and order.effort == "fast" and imatrix and not imatrix.failure:
-            after.append(self.imatrix(imatrix))  # even a finished one, which the cache may have lost
-        needs = order.writing_needs(estimator, measuring)
+        needs = stages.round_layers.needs(estimator, texts) + stages.write_gguf.needs(estimator, texts)
+        for used in _used(stages):
+            if used is IMATRIX and imatrix and not imatrix.failure:
+                after.append(self.imatrix(imatrix))  # even a finished one, which the cache may have lost
+            elif used is IMATRIX or (used is HESSIANS and not self._stores_hessians):
+                needs += used.needs(estimator, texts)
+            else:
+                after.append(self._measure(used, after))
         arguments = without(item.arguments, "max_kld") | {"output": item.filename, "validate": False}
         return self._add(
             f"write {item.label}", after, needs, arguments=arguments, item=item, runs_model=runs_model
         )
 
     def score(self, item: Item) -> str:
-        tokens, key = self._request.texts.tokens("validation"), self._inventory.validation_key
-        after = [
-            item.last,
-            self._add("reference", [self._text("validation")], self._estimator.reference(tokens)),
-        ]
-        return self._add(
-            f"score {item.label}", after, self._estimator.in_eight_bits(tokens), item=item, key=key
-        )
+        stage = Validate(self._inventory.options.validation)
+        after = [item.last, *(self._measure(used, [self._text("validation")]) for used in stage.uses)]
+        needs = stage.needs(self._estimator, self._texts)
+        return self._add(f"score {item.label}", after, needs, item=item, key=self._inventory.validation_key)
 
 
 def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) -> ModelPlan:
     inventory = Inventory(model, folder, machine, force=force)
-    planner, request, imatrix = _Planner(inventory), inventory.request, inventory.imatrix
+    planner, validates, imatrix = (
+        _Planner(inventory),
+        inventory.options.validation.validate,
+        inventory.imatrix,
+    )
     if imatrix and not (imatrix.reused or imatrix.failure):
         planner.imatrix(imatrix)
     for item in (item for item in inventory.items if not item.failure):
         if not item.reused:
-            planner.write(item, inventory.orders[item])
-        if request.validate and not (item.reused and item.product.verdict(inventory.validation_key)):
+            planner.write(item, inventory.stages[item])
+        if validates and not (item.reused and item.product.verdict(inventory.validation_key)):
             planner.score(item)
     general = {
         key: value for key, value in inventory.source.metadata.items() if not key.startswith("tokenizer.")
@@ -153,7 +158,7 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
         inventory.items,
         imatrix,
         inventory.validation_key,
-        public_name(dataset_names(request.paths("validation"))) if request.validate else None,
+        public_name(dataset_names(inventory.options.texts.validation)) if validates else None,
         [*planner.steps.values()],
         planner.needs,
     )

@@ -16,7 +16,7 @@ from ggufsmith.base.digests import file_digest, move
 from ggufsmith.base.errors import OutputError, writing
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
-from ggufsmith.base.store import key_of, read_record, write_record
+from ggufsmith.base.records import key_of, read_record, write_record
 
 WORK = ".work"
 _KEY = "[0-9a-f]" * 32

@@ -13,12 +13,12 @@ from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import listing
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
-from ggufsmith.base.store import key_of
+from ggufsmith.base.records import key_of
 from ggufsmith.batch.card import PLOT, model_card
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.report import license_files, make_report
-from ggufsmith.pipeline.plot import Point, plot
+from ggufsmith.evaluate.plot import Point, plot
 
 _CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
 

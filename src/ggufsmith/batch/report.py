@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.arch.registry import FAMILIES
+from ggufsmith.arch.registry import FAMILIES, is_encoder
 from ggufsmith.base.progress import log
 from ggufsmith.batch.card import Report, command
 from ggufsmith.batch.inventory import Item
@@ -14,7 +14,6 @@ from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.original import stated_differences
-from ggufsmith.pipeline.opening import is_encoder
 
 _TERMS = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"
 # Of those, the names that cannot be of a licence key, or of someone's notes.

@@ -8,7 +8,7 @@ from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
-from ggufsmith.measure.score import Score, Similarity
+from ggufsmith.evaluate.score import Score, Similarity
 
 
 @dataclass(frozen=True)

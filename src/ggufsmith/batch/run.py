@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from ggufsmith.base.errors import GgufsmithError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.locks import locked
+from ggufsmith.base.machine import Resources
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.inventory import Item
@@ -18,8 +19,7 @@ from ggufsmith.batch.products import WORK
 from ggufsmith.batch.publishing import publish, upload_command
 from ggufsmith.batch.results import Batch, misses_gate, model_results
 from ggufsmith.batch.steps import Executor, Failure, run_steps
-from ggufsmith.measure.needs import Needs
-from ggufsmith.pipeline.options import Resources
+from ggufsmith.runtime.needs import Needs
 
 
 @contextmanager
@@ -91,9 +91,9 @@ def run_batch(
     """Makes whatever of a job file's outputs is missing or out of date, here or on the Dask cluster at the
     address `scheduler`, where a step waits up to `wait` seconds for a worker. A file that fails raises
     nothing: see its `status`. `force` replaces files that no job made, or that were changed since."""
-    resources = Resources.of(threads, device, memory)
+    resources = Resources(threads, device, memory)
     require_at_least(0, wait=wait)
-    given = {"threads": threads, "memory": memory and resources.memory, "device": resources.device}
+    given = {"threads": threads, "memory": memory and resources.memory_budget, "device": resources.device}
     machine = {key: value for key, value in given.items() if value}
     content = read_job(as_path(job))
     plans: dict[str, ModelPlan] = {}

@@ -10,8 +10,8 @@ from ggufsmith.batch.settings import Options
 
 @dataclass(frozen=True)
 class Step:
-    """An action of actions.py on a Request with those `arguments`, all in JSON's types. It runs `after` the
-    steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
+    """An action of actions.py with those `arguments` of `quantize_model`, in JSON's types. It runs `after`
+    the steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
     `inputs` has the keys that its model and its files had when it was planned. `memory` is in bytes, and
     `gpu` is whether a GPU would serve it."""
 

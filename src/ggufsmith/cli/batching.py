@@ -11,26 +11,14 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.results import Batch, BatchFile
 from ggufsmith.batch.run import run_batch
 from ggufsmith.cli.making import MissedGate
-from ggufsmith.cli.options import (
-    activations,
-    command,
-    common,
-    context,
-    flag,
-    force,
-    json_flag,
-    machine,
-    parse_special,
-    seed,
-    show,
-    together,
-)
+from ggufsmith.cli.options import command, flag, show
 from ggufsmith.cli.printing import printable, table
-from ggufsmith.measure.needs import Needs
-from ggufsmith.measure.score import figure_cells
+from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
+from ggufsmith.evaluate.score import figure_cells
 from ggufsmith.pipeline.cache import ACTIONS, CacheContents, manage_cache
 from ggufsmith.pipeline.compare import Comparison, compare_models
-from ggufsmith.pipeline.options import VALIDATION_CHUNKS
+from ggufsmith.pipeline.options import GROUPS
+from ggufsmith.runtime.needs import Needs
 
 
 def _named_table(rows: list[dict[str, str]]) -> str:
@@ -40,7 +28,7 @@ def _named_table(rows: list[dict[str, str]]) -> str:
 
 def _batch_row(file: BatchFile) -> dict[str, str]:
     row = {"model": file.model, "file": file.path.name if file.path else file.name}
-    row["status"] = file.status + " (made before)" * file.reused
+    row["status"] = f"{file.status} (made before)" if file.reused else file.status
     return row | (figure_cells(file.size, file.bpw, file.validation, file.similarity) if file.size else {})
 
 
@@ -50,22 +38,20 @@ def _batch_text(batch: Batch) -> Iterator[str]:
     for file in (file for file in batch.files if file.error):
         failed.setdefault((file.model, file.error, file.hint), []).append(file.name)
     for (model, error, hint), names in failed.items():
-        yield "\n".join(
-            map(printable, [f"{model} {listing(names)} failed: {error}", *[f"  {hint}"] * bool(hint)])
-        )
+        said = printable(f"{model} {listing(names)} failed: {error}")
+        yield f"{said}\n  {printable(hint)}" if hint else said
     if any(file.status == "planned" for file in batch.files):
         yield f"This needs {Needs(batch.disk, batch.memory, batch.seconds)}."
     if batch.uploads:
         yield "\n".join(["To publish:", *map(printable, batch.uploads)])
 
 
-@command
+@command(run_batch, *GROUPS)
 @click.argument("job", metavar="JOB.toml")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares this storage.")
 @click.option("--wait", type=int, default=1800, metavar="SECONDS", help="For a worker that can take a step.")
 @flag("--dry-run", "List the files and what they need, and make nothing.")
 @flag("--force", "Replace files that no job made, or that were changed since.")
-@together(machine, json_flag)
 def batch(as_json: bool, **options: Any) -> None:
     """Make all files of a job, in folders that are ready to publish."""
     result = run_batch(**options)
@@ -98,7 +84,7 @@ def _comparison_text(comparison: Comparison) -> str:
     return f"{_named_table(rows)}\n\n{table(notes)}"
 
 
-@command
+@command(compare_models, *GROUPS)
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @click.option("--reference", required=True, metavar="MODEL", help="The original. It runs once.")
 @click.option(
@@ -108,7 +94,7 @@ def _comparison_text(comparison: Comparison) -> str:
     "-o", "--output", metavar="PLOT", help="A .png, .svg or .pdf. Default: <Model>-comparison.png here."
 )
 @click.option("--chunks", default=str(VALIDATION_CHUNKS), metavar="N", help="Of --context tokens, or `all`.")
-@together(context, parse_special, activations, seed, force, machine, common)
+@click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
 def compare(as_json: bool, **options: Any) -> None:
     """Measure files against one original, in a table and a plot."""
     show(compare_models(**options), as_json, _comparison_text)
@@ -134,10 +120,9 @@ def _cache_text(contents: CacheContents) -> Iterator[str]:
     )
 
 
-@command
+@command(manage_cache)
 @click.argument("action", type=click.Choice(ACTIONS, case_sensitive=False), default="list")
 @click.option("--max-size", metavar="SIZE", help="What prune keeps. Default: GGUFSMITH_CACHE_LIMIT, or 50GB.")
-@json_flag
 def cache(as_json: bool, **options: Any) -> None:
     """List the cached results, or remove those least recently used."""
     show(manage_cache(**options), as_json, lambda contents: "\n\n".join(_cache_text(contents)))

@@ -5,22 +5,37 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.machine import DEVICES
 from ggufsmith.cli import batching, files, inspecting, judging, making, printing
-from ggufsmith.cli.options import (
-    SETTINGS,
-    Strict,
-    choice,
-    common,
-    flag,
-    json_flag,
-    model,
-    show,
-    threads,
-    together,
-)
+from ggufsmith.cli.options import SETTINGS, choice, command, flag, model, show
 from ggufsmith.pipeline.doctor import check_backends
-from ggufsmith.pipeline.options import DEVICES
+from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.tokenize import tokenize_file
+
+
+@command(tokenize_file, *GROUPS)
+@model
+@click.option(
+    "-f", "--file", "text", required=True, metavar="TEXT", help="A UTF-8 file, taken byte for byte."
+)
+@click.option("--special/--no-special", default=True, help="Add BOS and EOS, and parse control tokens.")
+def tokenize(as_json: bool, **options: Any) -> None:
+    """Print the token ids that llama.cpp gives a text."""
+    show({"ids": tokenize_file(**options)}, as_json, lambda result: " ".join(map(str, result["ids"])))
+
+
+@command(check_backends, *GROUPS)
+@flag("--bench", "Time the operations too.")
+@choice("--device", list(DEVICES), "auto checks every backend that is there.")
+def doctor(as_json: bool, **options: Any) -> None:
+    """List the backends, and check their kernels on this machine."""
+    diagnosis = check_backends(**options)
+    show(diagnosis, as_json, printing.diagnosis_text)
+    if failed := [check.backend for check in diagnosis.checks if not check.ok]:
+        raise GgufsmithError(
+            f"{len(failed)} of the checks failed, on {' and '.join(dict.fromkeys(failed))}",
+            "Use another --device, and report the output of `ggufsmith doctor --json`.",
+        )
 
 
 @click.group(
@@ -40,6 +55,8 @@ from ggufsmith.pipeline.tokenize import tokenize_file
         files.merge,
         files.edit,
         batching.cache,
+        tokenize,
+        doctor,
     ],
     context_settings=SETTINGS,
 )
@@ -49,30 +66,3 @@ def commands() -> None:
 
     MODEL is a Hugging Face id, a checkpoint's or adapter's folder, or a GGUF file.
     """
-
-
-@commands.command(cls=Strict)
-@model
-@click.option(
-    "-f", "--file", "text", required=True, metavar="TEXT", help="A UTF-8 file, taken byte for byte."
-)
-@click.option("--special/--no-special", default=True, help="Add BOS and EOS, and parse control tokens.")
-@common
-def tokenize(as_json: bool, **options: Any) -> None:
-    """Print the token ids that llama.cpp gives a text."""
-    show({"ids": tokenize_file(**options)}, as_json, lambda result: " ".join(map(str, result["ids"])))
-
-
-@commands.command(cls=Strict)
-@flag("--bench", "Time the operations too.")
-@choice("--device", list(DEVICES), "auto checks every backend that is there.")
-@together(threads, json_flag)
-def doctor(as_json: bool, **options: Any) -> None:
-    """List the backends, and check their kernels on this machine."""
-    diagnosis = check_backends(**options)
-    show(diagnosis, as_json, printing.diagnosis_text)
-    if failed := [check.backend for check in diagnosis.checks if not check.ok]:
-        raise GgufsmithError(
-            f"{len(failed)} of the checks failed, on {' and '.join(dict.fromkeys(failed))}",
-            "Use another --device, and report the output of `ggufsmith doctor --json`.",
-        )

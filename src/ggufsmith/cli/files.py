@@ -8,21 +8,9 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
-from ggufsmith.cli.options import (
-    command,
-    common,
-    editing,
-    flag,
-    force,
-    json_flag,
-    model,
-    modelfile,
-    show,
-    split_max_size,
-    threads,
-    together,
-)
+from ggufsmith.cli.options import command, flag, model, show
 from ggufsmith.pipeline.files import edit_model, merge_model, split_model
+from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.verify import TensorDeviation, Verification, verify_model
 
 _MOST_FINDINGS = 12
@@ -53,10 +41,9 @@ def _verification_text(result: Verification) -> str:
     return f"{text}\n\n{printing.table(worsts)}" if by_type else text
 
 
-@command
+@command(verify_model, *GROUPS)
 @model
 @click.option("--reference", metavar="MODEL", help="Also compare it with the model that it was made from.")
-@together(threads, common)
 def verify(as_json: bool, **options: Any) -> None:
     """Check a GGUF file for what llama.cpp would refuse or misread."""
     result = verify_model(**options)
@@ -69,29 +56,28 @@ def verify(as_json: bool, **options: Any) -> None:
         )
 
 
-@command
-@together(model, output, split_max_size)
+@command(split_model, *GROUPS)
+@model
+@output
 @click.option("--split-max-tensors", type=int, metavar="N", help="Write shards of at most this many tensors.")
-@together(force, json_flag)
 def split(as_json: bool, **options: Any) -> None:
     """Write a GGUF file as shards."""
     show(split_model(**options), as_json, printing.model_file_text)
 
 
-@command
-@together(model, output, modelfile, force, json_flag)
+@command(merge_model, *GROUPS)
+@model
+@output
 def merge(as_json: bool, **options: Any) -> None:
     """Join shards into one GGUF file, given any of them."""
     show(merge_model(**options), as_json, printing.model_file_text)
 
 
-@command
+@command(edit_model, *GROUPS)
 @model
 @click.option("-o", "--output", metavar="OUT", help="The file or folder for the changed copy.")
 @flag("--in-place", "Replace the file itself, once the changed copy is complete.")
-@editing
 @click.option("--remove", multiple=True, metavar="KEY", help="Remove a metadata key.")
-@together(split_max_size, modelfile, force, json_flag)
 def edit(as_json: bool, **options: Any) -> None:
     """Change a GGUF file's metadata, and leave its tensors as they are."""
     show(edit_model(**options), as_json, printing.model_file_text)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ggufsmith.base.sizes import format_size
-from ggufsmith.cli.options import command, common, model, show, together
+from ggufsmith.cli.options import command, model, show
 from ggufsmith.cli.printing import Rows, table, tensor_cells, type_counts
 from ggufsmith.pipeline.inspect import ImatrixSummary, Inspection, inspect_model
+from ggufsmith.pipeline.opening import ModelOptions
 
 # A key that starts with a dot follows the architecture's name.
 _HEADLINES = {
@@ -81,12 +82,12 @@ def _inspection_text(found: Inspection) -> str:
         for role in found.roles
     ]
     metadata = [(key, _brief(value)) for key, value in found.metadata.items()]
-    parts = _summary(found), roles * bool(found.roles), metadata, map(tensor_cells, found.tensors)
+    parts = _summary(found), roles if found.roles else [], metadata, map(tensor_cells, found.tensors)
     return "\n\n".join(filter(None, map(table, parts)))
 
 
-@command
-@together(model, common)
+@command(inspect_model, ModelOptions)
+@model
 def inspect(as_json: bool, **options: Any) -> None:
     """Describe a model or an imatrix."""
     show(inspect_model(**options), as_json, _inspection_text)

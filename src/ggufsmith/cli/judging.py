@@ -7,30 +7,22 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
-from ggufsmith.cli.options import (
-    activations,
-    cache_type,
-    command,
-    common,
-    flag,
-    force,
-    model,
-    parse_special,
-    running,
-    seed,
-    show,
-    together,
-)
-from ggufsmith.cli.streaming import Stream
+from ggufsmith.cli.options import choice, command, flag, model, show
+from ggufsmith.cli.streaming import TextPrinter
 from ggufsmith.data.files import is_table
 from ggufsmith.data.sentences import POOLINGS
 from ggufsmith.pipeline.embed import embed_texts
 from ggufsmith.pipeline.generate import generate_text
+from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.passkey import measure_passkey
 from ggufsmith.pipeline.perplexity import measure_perplexity
+from ggufsmith.runtime.generating.samplers import Sampling
+
+cache_type = choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
+chat = flag("--chat", "Ask through the model's chat template.")
 
 
-@command
+@command(measure_perplexity, *GROUPS)
 @model
 @click.option("-f", "--file", "text", metavar="TEXT", help="The text to score. Of chats, the replies.")
 @click.option("--chunks", metavar="N", help="From the start. Default: the whole text.")
@@ -39,13 +31,12 @@ from ggufsmith.pipeline.perplexity import measure_perplexity
 @click.option("--kl-divergence-base", metavar="FILE", help="Write llama-perplexity's file of probabilities.")
 @flag("--kl-divergence", "Read that file instead, in place of a text and a reference.")
 @cache_type
-@together(parse_special, force, activations, running, common)
 def perplexity(as_json: bool, **options: Any) -> None:
     """Measure perplexity as llama.cpp does."""
     show(measure_perplexity(**options), as_json, printing.score_text)
 
 
-@command
+@command(embed_texts, *GROUPS)
 @model
 @click.option("-p", "--prompt", "texts", multiple=True, metavar="TEXT", help="A text. May be repeated.")
 @click.option("-f", "--file", metavar="FILE", help="A text on each line, or records.")
@@ -57,40 +48,12 @@ def perplexity(as_json: bool, **options: Any) -> None:
 @click.option("--normalize/--no-normalize", default=True, help="Scale each embedding to length 1.")
 @click.option("--context", type=int, metavar="N", help="Cut each text to this many tokens.")
 @click.option("--reference", metavar="MODEL", help="Also measure cosine similarity to this model.")
-@together(activations, running, common)
 def embed(as_json: bool, **options: Any) -> None:
     """Print an embedding of each text."""
     show(embed_texts(**options), as_json, printing.embeddings_text)
 
 
-samplers = together(
-    click.option("--temperature", "--temp", type=float, metavar="T", help="Default: 0, or 1 with a sampler."),
-    click.option("--top-k", type=int, default=0, help="Keep the likeliest few tokens."),
-    click.option("--top-p", type=float, default=1.0, help="Keep the likeliest, up to this share."),
-    click.option("--min-p", type=float, default=0.0, help="Keep those this likely, relative to the first."),
-    click.option("--typical", type=float, default=1.0, help="Keep the most typical, up to this share."),
-    click.option("--mirostat", type=int, default=0, help="Its version, 1 or 2."),
-    click.option("--mirostat-entropy", type=float, default=5.0, help="Its target, in bits."),
-    click.option("--mirostat-rate", type=float, default=0.1, help="How fast it steers."),
-    click.option("--repeat-penalty", type=float, default=1.0, help="A factor for recent tokens."),
-    click.option("--frequency-penalty", type=float, default=0.0, help="An amount for each recent use."),
-    click.option("--presence-penalty", type=float, default=0.0, help="An amount for any recent use."),
-    click.option("--repeat-window", type=int, default=64, help="How many tokens are recent."),
-)
-caching = together(
-    click.option("--context", type=int, metavar="N", help="Tokens kept for each sequence. Default: 4096."),
-    click.option("--context-shift/--no-context-shift", default=True, help="Drop old tokens when it is full."),
-    click.option("--keep", type=int, default=4, help="Tokens at the start that are never dropped."),
-    click.option("--load-state", metavar="FILE", help="Start from the prompts that this file holds."),
-    click.option("--save-state", metavar="FILE", help="Write the prompts' caches."),
-    flag("--show-cache", "Print which cells were in use at the end."),
-    cache_type,
-    force,
-)
-chat = flag("--chat", "Ask through the model's chat template.")
-
-
-@command
+@command(generate_text, Sampling, *GROUPS)
 @model
 @click.option("-p", "--prompt", "prompts", multiple=True, metavar="TEXT", help="May be repeated.")
 @click.option(
@@ -101,12 +64,18 @@ chat = flag("--chat", "Ask through the model's chat template.")
 @click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")
 @click.option("--stop", "stops", multiple=True, metavar="TEXT", help="End before this text or token.")
 @flag("--ignore-eos", "Write on past the model's own stop tokens.")
-@together(samplers, caching, activations, seed, running, common)
+@click.option("--context", type=int, metavar="N", help="Tokens kept for each sequence. Default: 4096.")
+@click.option("--context-shift/--no-context-shift", default=True, help="Drop old tokens when it is full.")
+@click.option("--keep", type=int, default=4, help="Tokens at the start that are never dropped.")
+@click.option("--load-state", metavar="FILE", help="Start from the prompts that this file holds.")
+@click.option("--save-state", metavar="FILE", help="Write the prompts' caches.")
+@flag("--show-cache", "Print which cells were in use at the end.")
+@cache_type
 def generate(as_json: bool, **options: Any) -> None:
     """Continue prompts, several at once."""
     given = len(options["prompts"]) + len(options["files"])
     headed = given > 1 or any(is_table(Path(file)) for file in options["files"])
-    stream = {} if as_json else {"on_text": Stream(headed)}
+    stream = {} if as_json else {"on_text": TextPrinter(headed)}
     result = generate_text(**options, **stream)  # type: ignore[arg-type]
     if as_json:
         click.echo(printing.as_json(result))
@@ -116,7 +85,7 @@ def generate(as_json: bool, **options: Any) -> None:
         )
 
 
-@command
+@command(measure_passkey, *GROUPS)
 @model
 @click.option("--reference", metavar="MODEL", help="Ask this model too.")
 @click.option(
@@ -125,7 +94,8 @@ def generate(as_json: bool, **options: Any) -> None:
 @click.option("--depth", "depths", type=float, multiple=True, help="From 0 to 1. Default: 0.1, 0.5, 0.9.")
 @click.option("--group-size", type=int, default=1, help="Self-extend: far tokens that share a position.")
 @click.option("--group-width", type=int, default=512, help="Self-extend: near tokens that keep their own.")
-@together(chat, cache_type, activations, seed, running, common)
+@chat
+@cache_type
 def passkey(as_json: bool, **options: Any) -> None:
     """Hide a key in a long text, and ask the model for it."""
     show(measure_passkey(**options), as_json, printing.retrieval_text)

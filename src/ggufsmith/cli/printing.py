@@ -14,14 +14,14 @@ import numpy as np
 from ggufsmith.base.sizes import format_size
 
 if TYPE_CHECKING:  # so that a command imports only what it runs
+    from ggufsmith.evaluate.score import Score, Similarity
     from ggufsmith.kernels.checks import Check
-    from ggufsmith.measure.score import Score, Similarity
     from ggufsmith.pipeline.doctor import Diagnosis
     from ggufsmith.pipeline.embed import Embeddings
     from ggufsmith.pipeline.imatrix import ImatrixFile
     from ggufsmith.pipeline.inspect import StoredTensor
+    from ggufsmith.pipeline.model_file import ModelFile, PlannedTensor
     from ggufsmith.pipeline.passkey import Retrieval
-    from ggufsmith.pipeline.writing import ModelFile, PlannedTensor
 
 Rows = Iterator[tuple[str, str]]
 

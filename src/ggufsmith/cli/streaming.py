@@ -7,7 +7,7 @@ import click
 from ggufsmith.cli.printing import printable
 
 
-class Stream:
+class TextPrinter:
     """The sequences in their order: each waits until those before it have ended."""
 
     def __init__(self, headed: bool) -> None:

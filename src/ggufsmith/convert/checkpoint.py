@@ -12,7 +12,7 @@ from ggufsmith.arch.family import Family
 from ggufsmith.arch.registry import family_of_config, text_config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
-from ggufsmith.base.store import key_of
+from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import Adapter

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.store import key_of
+from ggufsmith.base.records import key_of
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder, gathered, too_short, with_bos
 from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.records import Record, Text, read_records
@@ -55,7 +55,7 @@ def all_seen(paths: Sequence[Path]) -> InputError:
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _Tokens:
     """Tokens that follow each other. Where they are `chats`, `ends` says where each stops."""
 
     ids: NDArray[np.intc]
@@ -66,20 +66,20 @@ class _Stream:
         return self.chats[bisect_right(self.ends, start) : bisect_left(self.ends, stop) + 1]
 
 
-def _pooled(streams: Sequence[_Stream]) -> _Stream:
+def _pooled(streams: Sequence[_Tokens]) -> _Tokens:
     tops = accumulate((len(stream.ids) for stream in streams), initial=0)
     ends = [top + end for top, stream in zip(tops, streams, strict=False) for end in stream.ends]
     chats = [chat for stream in streams for chat in stream.chats]
-    return _Stream(np.concatenate([np.empty(0, np.intc), *(stream.ids for stream in streams)]), chats, ends)
+    return _Tokens(np.concatenate([np.empty(0, np.intc), *(stream.ids for stream in streams)]), chats, ends)
 
 
-def _streams(encoder: TextEncoder, runs: list[list[Record]]) -> Iterator[_Stream]:
+def _streams(encoder: TextEncoder, runs: list[list[Record]]) -> Iterator[_Tokens]:
     parse = encoder.parses(chain.from_iterable(runs))
     for run in runs:
-        yield _Stream(gathered(encoder.texts(run, parse)))
+        yield _Tokens(gathered(encoder.texts(run, parse)))
         chats = [record for record in run if isinstance(record, Chat)]
         encoded = [np.array(encoder.chat(chat), np.intc) for chat in chats]
-        yield _pooled([_Stream(ids, [chat], [len(ids)]) for chat, ids in zip(chats, encoded, strict=True)])
+        yield _pooled([_Tokens(ids, [chat], [len(ids)]) for chat, ids in zip(chats, encoded, strict=True)])
 
 
 def _without_held_out(records: Iterable[Record]) -> Iterator[Record]:
@@ -87,7 +87,7 @@ def _without_held_out(records: Iterable[Record]) -> Iterator[Record]:
     return (record for record in records if isinstance(record, Text) or next(numbers) % _HELD_OUT != 1)
 
 
-def _places(streams: Iterable[_Stream], context: int, seed: int, hold_out: bool) -> list[tuple[_Stream, int]]:
+def _places(streams: Iterable[_Tokens], context: int, seed: int, hold_out: bool) -> list[tuple[_Tokens, int]]:
     """Of the chunks, in the order in which they are taken."""
     places = [(s, start) for s in streams for start in range(0, len(s.ids) - context + 1, context)]
     order = [places[index] for index in spread(len(places), seed)]

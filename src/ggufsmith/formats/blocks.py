@@ -1,11 +1,14 @@
-"""The table of tensor types."""
+"""The table of tensor types. A row has all that Python knows of one."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from ggufsmith.base.errors import OptionError, nearest
+
+_LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,26 @@ class BlockType:
     id: int
     size: int
     bytes: int
+    scales: tuple[int, ...] = (0,)  # the bytes at which a block has a half-precision scale or minimum
+    sub_block: int = 32  # weights that share a sub-scale
+    group: int = 1  # weights that share a code, which is then an entry of a grid
+    codebook: str = ""  # the type whose levels or grid the gguf package has for it
+    substitute: str = "F16"  # of at least its quality, for a width that only 32 divides
+    budgets: tuple[
+        int, ...
+    ] = ()  # it is a candidate where the largest block that fits a width is one of these
+    needs_imatrix: bool = False
+    clips: bool = True  # values past half precision's range
+    ordinary: bool = True  # and not for models that were trained in it
+    encoded_per_second: float = 1.5e8  # weights, by one core
 
     @property
     def quantized(self) -> bool:
         return self.size > 1
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.bytes / self.size
 
     @property
     def alignment(self) -> int:
@@ -36,32 +55,54 @@ class BlockType:
 TYPES: dict[str, BlockType] = {}
 
 
-def _type(name: str) -> BlockType:
+def _known(name: str, **traits: Any) -> BlockType:
     known = GGMLQuantizationType[name]
-    TYPES[name] = BlockType(name, int(known), *GGML_QUANT_SIZES[known])
-    return TYPES[name]
+    return BlockType(name, int(known), *GGML_QUANT_SIZES[known], **traits)
 
 
-F32, F16, BF16 = map(_type, ("F32", "F16", "BF16"))
-Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q1_0 = map(_type, ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q1_0"))
-Q6_K, Q5_K, Q4_K, Q3_K, Q2_K = map(_type, ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"))
-IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS = map(_type, ("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"))
-IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S = map(_type, ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"))
-TQ2_0, TQ1_0, MXFP4 = map(_type, ("TQ2_0", "TQ1_0", "MXFP4"))
+def _row(name: str, **traits: Any) -> BlockType:
+    return TYPES.setdefault(name, _known(name, **traits))
+
+
+def _grid(name: str, **traits: Any) -> BlockType:
+    usual = {"substitute": "IQ4_NL", "budgets": (256,), "needs_imatrix": True, "encoded_per_second": 3e7}
+    return _row(name, group=8, codebook=name, **usual | traits)
+
+
+F32 = _row("F32", scales=(), clips=False)
+F16 = _row("F16", scales=(), budgets=(256, 32, 1))
+BF16 = _row("BF16", scales=(), clips=False)
+Q8_0 = _row("Q8_0", budgets=(256, 32))
+Q5_1 = _row("Q5_1", scales=(0, 2), budgets=(32,))
+Q5_0 = _row("Q5_0", budgets=(32,))
+Q4_1 = _row("Q4_1", scales=(0, 2), budgets=(32,))
+Q4_0 = _row("Q4_0", budgets=(32,))
+Q1_0 = _row("Q1_0", ordinary=False)
+Q6_K = _row("Q6_K", scales=(208,), sub_block=16, substitute="Q8_0", budgets=(256,))
+Q5_K = _row("Q5_K", scales=(0, 2), substitute="Q5_1", budgets=(256,))
+Q4_K = _row("Q4_K", scales=(0, 2), substitute="Q5_0", budgets=(256,))
+Q3_K = _row("Q3_K", scales=(108,), sub_block=16, substitute="Q4_0", budgets=(256,))
+Q2_K = _row("Q2_K", scales=(80, 82), sub_block=16, substitute="Q4_0", budgets=(256,))
+IQ4_NL = _row("IQ4_NL", codebook="IQ4_NL", budgets=(32,))
+IQ4_XS = _row("IQ4_XS", codebook="IQ4_NL", substitute="IQ4_NL", budgets=(256,))
+IQ3_S = _grid("IQ3_S", needs_imatrix=False)
+IQ3_XXS = _grid("IQ3_XXS")
+IQ2_S = _grid("IQ2_S", sub_block=16)
+IQ2_XS = _grid("IQ2_XS", sub_block=16)
+IQ2_XXS = _grid("IQ2_XXS")
+IQ1_M = _grid("IQ1_M", scales=(), sub_block=16)  # its scale is spread over four nibbles
+IQ1_S = _grid("IQ1_S")
+TQ2_0 = _row("TQ2_0", scales=(64,), substitute="Q4_0", ordinary=False)
+TQ1_0 = _row("TQ1_0", scales=(52,), substitute="Q4_0", ordinary=False)
+MXFP4 = _row("MXFP4", scales=(), codebook="MXFP4", clips=False, ordinary=False)  # its scale is an exponent
 
 CACHE_TYPES = F16, F32, Q8_0, Q4_0
-# Tables of numbers that a file may hold. They are only ever copied.
-OPAQUE = tuple(
-    BlockType(name, int(GGMLQuantizationType[name]), *GGML_QUANT_SIZES[GGMLQuantizationType[name]])
-    for name in ("I8", "I16", "I32", "I64", "F64")
-)
+OPAQUE = tuple(map(_known, ("I8", "I16", "I32", "I64", "F64")))  # tables of numbers, which are only copied
 TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *OPAQUE)}
-_LARGEST_HALF = 65504
 
 
 def refuse_clipping(name: str, type: BlockType, peak: float) -> None:
-    """The other types have half-precision values or scales."""
-    if _LARGEST_HALF < peak < math.inf and type not in (F32, BF16, MXFP4):
+    if type.clips and _LARGEST_HALF < peak < math.inf:
         raise OptionError(
             f"{name} has values up to {peak:.3g}, which {type} would clip",
             f"Keep it in BF16: `convert --type bf16`, or `quantize --tensor-type {name}=BF16`.",

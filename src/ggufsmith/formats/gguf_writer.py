@@ -2,10 +2,10 @@
 
 import hashlib
 import struct
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.outputs import atomic_outputs
@@ -17,6 +17,14 @@ ALIGNMENT = 32
 SHARD_DIGEST, NO_DIGEST = "split.digest", "-" * 32  # of all shards together, which ties them to each other
 
 WriteRows = Callable[[str, int, Bytes], None]
+
+
+class TensorRows(NamedTuple):
+    """Of a tensor, from row `start` on."""
+
+    name: str
+    start: int
+    data: Bytes
 
 
 def aligned(size: int, alignment: int) -> int:
@@ -57,7 +65,6 @@ def shards_writer(
     once every row is written."""
     homes = {name: path for path, shard in shards.items() for name in shard.tensors}
     missing = {name: shards[path].tensors[name].rows for name, path in homes.items()}
-    counting = threading.Lock()
     sizes = {path: shard.size for path, shard in shards.items()} | {
         path: len(beside[path]) for path in beside
     }
@@ -69,8 +76,7 @@ def shards_writer(
             if rows.shape[1] != tensor.row_bytes or not 0 <= start <= tensor.rows - len(rows):
                 raise ValueError(f"rows of shape {rows.shape} do not fit {name} at row {start}")
             files[homes[name]].write(shard.offsets[name] + start * tensor.row_bytes, rows)
-            with counting:
-                missing[name] -= len(rows)
+            missing[name] -= len(rows)
 
         for path, file in files.items():
             file.write(0, shards[path].header if path in shards else beside[path])

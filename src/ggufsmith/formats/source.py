@@ -11,7 +11,6 @@ import numpy as np
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import InputFile
-from ggufsmith.base.progress import progress
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Original
@@ -116,19 +115,12 @@ class WeightSource:
     def own_tokenizer(self) -> Callable[[str], list[int]] | None:
         return self.original.encode if self.original else None
 
+    def download(self) -> None:
+        """A Hub model's weights are fetched when the first is read."""
+        next(iter(self.tensors.values())).read(0, 1)
+
     def as_original(self) -> "WeightSource":
         return replace(self, exact=self.original.settings) if self.original else self
-
-
-def for_each_tile(
-    source: WeightSource, title: str, visit: Callable[[str, int, int], object], tile: int = TILE
-) -> None:
-    """Visits every tensor's name and row ranges, as a stage of work with that title."""
-    with progress(title, sum(tensor.weights for tensor in source.tensors.values())) as advance:
-        for name, tensor in source.tensors.items():
-            for start, stop in tensor.tiles(tile):
-                visit(name, start, stop)
-                advance((stop - start) * tensor.columns)
 
 
 def not_finite(source: WeightSource, name: str) -> InputError:

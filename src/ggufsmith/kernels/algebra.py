@@ -1,27 +1,39 @@
-"""What error feedback asks of a backend, and the CPU's answer. Tensors are float32."""
+"""What GPTQ asks of a backend, and the CPU's answer. Tensors are float32."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import instruction_set, writable
 
-SPAN = 256  # the most columns that are rounded in one call
 
+class Algebra(ABC):
+    SPAN = 256  # the most columns that are rounded in one call
 
-class Algebra(Protocol):
-    def place(self, x: Tensor) -> Tensor: ...
+    def place(self, x: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(x)
 
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """a.T @ b"""
+        c = b.new_zeros((a.shape[1], b.shape[1]))
+        self.add_products(c, a, b)
+        return c
+
+    @abstractmethod
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
         """c += factor * a.T @ b. With `upper`, only c's upper triangle need be right afterwards."""
 
+    @abstractmethod
     def factor_block(self, h: Tensor) -> tuple[Tensor, Tensor] | None:
         """The upper triangular R whose R.T @ R has h's upper triangle, and the inverse of R.T, both on
         the host. None if there is no such R."""
 
+    @abstractmethod
     def round_span(
         self, type: BlockType, values: Tensor, column: Tensor, importance: Tensor, push: Tensor
     ) -> Tensor:
@@ -29,19 +41,9 @@ class Algebra(Protocol):
         arguments are the tables of encoders/feedback.h."""
 
 
-def product(algebra: Algebra, a: Tensor, b: Tensor) -> Tensor:
-    """a.T @ b"""
-    c = b.new_zeros((a.shape[1], b.shape[1]))
-    algebra.add_products(c, a, b)
-    return c
-
-
-class CpuAlgebra:
+class CpuAlgebra(Algebra):
     def __init__(self, threads: int) -> None:
         self._core = _core.Core(instruction_set(), threads)
-
-    def place(self, x: Tensor) -> Tensor:
-        return x
 
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
         b = b if b.stride(1) == 1 else b.contiguous()

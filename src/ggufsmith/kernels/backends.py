@@ -13,7 +13,7 @@ import torch
 from ggufsmith.base.errors import GgufsmithError, OutputError, UnsupportedError
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import log, progress
-from ggufsmith.base.store import read_record, write_record
+from ggufsmith.base.records import read_record, write_record
 from ggufsmith.kernels.checks import Check
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.device import FOLDER, Device

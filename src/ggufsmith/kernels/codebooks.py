@@ -6,7 +6,7 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-from ggufsmith.formats.blocks import IQ4_NL, IQ4_XS, MXFP4, BlockType
+from ggufsmith.formats.blocks import BlockType
 
 _MOST_STEPS = 768  # the room that encoders/grid_search.h has
 
@@ -14,11 +14,11 @@ _MOST_STEPS = 768  # the room that encoders/grid_search.h has
 @cache
 def codebook(type: BlockType) -> NDArray[np.int8]:
     """Sixteen levels, a grid as [entries, values], or nothing."""
-    if type in (IQ4_NL, IQ4_XS, MXFP4):
-        return np.array((quants.MXFP4 if type == MXFP4 else quants.IQ4_NL).kvalues, np.int8)
-    if not type.name.startswith("IQ"):
+    if not type.codebook:
         return np.empty(0, np.int8)
-    codec = getattr(quants, type.name)
+    codec = getattr(quants, type.codebook)
+    if type.group == 1:
+        return np.array(codec.kvalues, np.int8)
     codec.init_grid()
     return np.array(codec.grid, np.int8).reshape(codec.grid_shape)
 

@@ -15,7 +15,7 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.buffers import Buffers
 from ggufsmith.kernels.codec import decode, instruction_set, readable
-from ggufsmith.kernels.ops import Cache, Curve, Places, Recurrence, Route, Scoring, Weight
+from ggufsmith.kernels.ops import Activation, Cache, Places, Recurrence, Route, Scoring, Weight
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -97,9 +97,9 @@ class CpuOps:
         self._core.center(_array(x), out)
         return torch.from_numpy(out)
 
-    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)
-        self._core.curve(curve, _array(x), out)
+        self._core.activate(activation, _array(x), out)
         return torch.from_numpy(out)
 
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:

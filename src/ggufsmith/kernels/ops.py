@@ -72,7 +72,7 @@ class Scoring:
     mask: Tensor | None = None
 
 
-class Curve(IntEnum):
+class Activation(IntEnum):
     SIGMOID = 0
     SILU = 1
     GELU = 2  # in its tanh form, as llama.cpp has it
@@ -133,7 +133,7 @@ class Ops(Protocol):
     def center(self, x: Tensor) -> Tensor:
         """Each row less its mean."""
 
-    def curve(self, curve: Curve, x: Tensor) -> Tensor:
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
         """Of each value in [rows, columns]."""
 
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:

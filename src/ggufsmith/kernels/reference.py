@@ -12,15 +12,15 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Cache, Curve, Recurrence, Route, Scoring, Weight, attend_in_turn
+from ggufsmith.kernels.ops import Activation, Cache, Recurrence, Route, Scoring, Weight, attend_in_turn
 from ggufsmith.kernels.scans import scan_in_chunks
 
-_CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
-    Curve.SIGMOID: torch.sigmoid,
-    Curve.SILU: torch.nn.functional.silu,
-    Curve.GELU: partial(torch.nn.functional.gelu, approximate="tanh"),
-    Curve.TANH: torch.tanh,
-    Curve.SOFTPLUS: torch.nn.functional.softplus,
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.SILU: torch.nn.functional.silu,
+    Activation.GELU: partial(torch.nn.functional.gelu, approximate="tanh"),
+    Activation.TANH: torch.tanh,
+    Activation.SOFTPLUS: torch.nn.functional.softplus,
 }
 
 
@@ -64,8 +64,8 @@ class ReferenceOps:
     def center(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True)
 
-    def curve(self, curve: Curve, x: Tensor) -> Tensor:
-        return _CURVES[curve](x)
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[activation](x)
 
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
         return scan_in_chunks(recurrence, state)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.base import store
 from ggufsmith.base.digests import forget_missing
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.options import choose
 from ggufsmith.base.sizes import parse_size
-from ggufsmith.base.store import CacheEntry
-from ggufsmith.pipeline.options import choose
+from ggufsmith.cache import store
+from ggufsmith.cache.store import CacheEntry
 
 ACTIONS = "list", "prune", "clear"
 

@@ -6,30 +6,23 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
+from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.errors import OptionError, nearest, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Count, Paths, as_paths, one_or_many
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.data.files import text_files
+from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Texts, dataset_names
+from ggufsmith.evaluate.plot import FORMATS, Point, plot
+from ggufsmith.evaluate.score import Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.score import Score, Similarity
-from ggufsmith.pipeline.opening import is_encoder, model_name, open_model
-from ggufsmith.pipeline.options import (
-    CONTEXT,
-    VALIDATION_CHUNKS,
-    Count,
-    Paths,
-    Resources,
-    as_paths,
-    chunk_count,
-    dataset_names,
-    one_or_many,
-)
+from ggufsmith.pipeline.opening import model_name, open_model
 from ggufsmith.pipeline.perplexity import require_same_tokens
-from ggufsmith.pipeline.plot import FORMATS, Point, plot
-from ggufsmith.pipeline.texts import Texts
+from ggufsmith.pipeline.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -96,13 +89,13 @@ def compare_models(
 ) -> Comparison:
     """Measures models against one `reference`, on `texts` or on its own, and plots their KL divergence
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(4, context=context)
-    chunk_count(chunks)
-    require_at_least(0, seed=seed)
+    paths = as_paths(texts)
+    wanted = Texts((), paths, None, chunks, context, seed, parse_special)
     if not (given := one_or_many(models)):
         raise OptionError("there is no model to compare", "Give at least one.")
-    original, sources, paths = open_model(reference, revision), [*map(open_model, given)], as_paths(texts)
+    original, sources = open_model(reference, revision), [*map(open_model, given)]
     for source in sources:
         require_same_tokens(source, original)
     if path := None if is_encoder(original) else _plot_path(output, reference, force):
@@ -111,16 +104,12 @@ def compare_models(
     alike = Counter(as_path(model).name for model in given)
     names = [name if alike[name := as_path(model).name] == 1 else os.fspath(model) for model in given]
 
-    from ggufsmith.pipeline.session import open_session
-    from ggufsmith.pipeline.trial import Trial
-
-    with open_session(resources) as session:
-        wanted = Texts((), paths, None, chunks, context, seed, parse_special)
-        trial, compared = Trial(session, original, wanted, ["validation"]), []
+    with Workspace(original, resources) as space:
+        judge, compared = space.reference(space.load(wanted, ["validation"])).judge, []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")
             size, bpw = _size(source, model), bits_per_weight(source.tensors)
-            compared.append(ComparedModel(name, size, bpw, *trial.judge(source)))
+            compared.append(ComparedModel(name, size, bpw, *judge(source)))
     if path:
         points = [
             Point(label, model.size, model.validation.kld or 0)

@@ -2,37 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 
+from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
+from ggufsmith.base.options import choose
 from ggufsmith.base.outputs import claimed
-from ggufsmith.convert.checkpoint import Repairs
+from ggufsmith.export.edits import Edits
+from ggufsmith.export.writer import Destination, file_layout
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.pipeline.destination import Destination
-from ggufsmith.pipeline.edits import Edits
-from ggufsmith.pipeline.opening import open_adapter_alone, open_model, output_path, require_expressible
-from ggufsmith.pipeline.options import choose, one_or_many
-from ggufsmith.pipeline.writing import (
-    ModelFile,
-    carried_tensors,
-    describe,
-    file_layout,
-    refuse_requantizing,
-    write_model,
-)
+from ggufsmith.pipeline.model_file import ModelFile, describe
+from ggufsmith.pipeline.opening import ModelOptions, open_adapter_alone, output_path
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
+from ggufsmith.quant.rounding import round_tensors
+from ggufsmith.quant.target import refuse_requantizing
 
 
 def _own_type(source: WeightSource) -> str:
     weights, carried = Counter[BlockType](), carried_tensors(source)
     for name, tensor in source.tensors.items():
-        weights[tensor.type] += tensor.weights * (name not in carried)
+        weights[tensor.type] += 0 if name in carried else tensor.weights
     commonest = weights.most_common(1)[0][0]
     return "f16" if commonest.quantized else commonest.name
 
@@ -79,22 +75,22 @@ def convert_model(
     """
     type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
     threads = thread_count(threads)
-    edits, splitting = Edits.of(name, metadata, chat_template), Splitting.of(split_max_size)
+    edits = Edits(name=name, metadata=metadata, chat_template=chat_template)
+    splitting = Splitting.of(split_max_size)
     if adapter_only and (splitting or modelfile):
         raise OptionError("an adapter is one file, and no model", "Drop --split-max-size and --modelfile.")
     if adapter_only:
         source = open_adapter_alone(model, revision, base)
         plan = _adapter_plan(source, type)
     else:
-        repairs = Repairs(split_rule, pad_embeddings, one_or_many(accept_differences))
-        source = open_model(model, revision, repairs, mtp=mtp, base=base, wide=type != "auto")
-        require_expressible(source, repairs.accepted)
+        opening = ModelOptions(revision, base, split_rule, pad_embeddings, accept_differences, mtp)
+        source = opening.open(model, wide=type != "auto")
         plan = _model_plan(source, type)
     source = edits.apply(source)
     layout = file_layout(source, plan)
-    path = output_path(output, model, "LoRA-" * adapter_only + plan.preset)
+    path = output_path(output, model, f"LoRA-{plan.preset}" if adapter_only else plan.preset)
     destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
     destination.check(layout)
-    with claimed(path):
-        write_model(destination, source, plan, layout, {}, Encoder(threads))
+    with claimed(path), closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
+        destination.write(layout, tensors)
     return describe(destination, plan, layout, written=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.base.machine import thread_count
+from ggufsmith.base.machine import DEVICES, thread_count
+from ggufsmith.base.options import choose
 from ggufsmith.kernels.checks import Check
 from ggufsmith.kernels.codec import instruction_set
-from ggufsmith.pipeline.options import DEVICES, choose
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
 
     from ggufsmith.kernels.backends import GPUS, check_briefly, explaining_memory, remember, run_checks
     from ggufsmith.kernels.suite import selections
-    from ggufsmith.pipeline.session import quiet_torch
+    from ggufsmith.runtime.backend import quiet_torch
 
     backends, checks = [], []
     for name in DEVICES[1:] if device == "auto" else [device]:

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Paths, choose, one_or_many
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids
 from ggufsmith.data.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
-from ggufsmith.measure.score import Similarity
-from ggufsmith.pipeline.changes import Changes
-from ggufsmith.pipeline.opening import is_encoder, open_model
-from ggufsmith.pipeline.options import Paths, Resources, choose, one_or_many
+from ggufsmith.evaluate.score import Similarity
+from ggufsmith.export.edits import Edits
+from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.perplexity import require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -75,11 +77,11 @@ def embed_texts(
     `pooling` is "mean", "cls" or "last". By default it is the model's, or else "mean" for an encoder and
     "last" for a decoder. A text that is too long for the model is refused, unless `context` cuts it.
     """
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(3, context=context)
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
     texts = _gather(texts, file)
-    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)
@@ -93,12 +95,12 @@ def embed_texts(
         for side in (source, original or source)
     )
 
-    from ggufsmith.measure.embedding import embed, normalized, similarity
-    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.evaluate.embedding import embed, normalized, similarity
+    from ggufsmith.runtime.backend import open_backend
 
-    with open_session(resources) as session:
-        tested = session.model(source.as_original())
-        exact = session.model(original.as_original()) if original else tested
+    with open_backend(resources) as backend:
+        tested = backend.model(source.as_original())
+        exact = backend.model(original.as_original()) if original else tested
         if exact.settings.hidden != tested.settings.hidden:
             raise InputError(
                 f"the reference's embeddings have {exact.settings.hidden} values, "
@@ -107,9 +109,9 @@ def embed_texts(
             )
         _check_lengths(ids, tested.settings.context)
         _check_lengths(original_ids, exact.settings.context)
-        found, alike = embed(tested, ids, pooling, session.memory, "Embedding"), None
+        found, alike = embed(tested, ids, pooling, backend.memory, "Embedding"), None
         if original:
-            expected = embed(exact, original_ids, pooling, session.memory, "Running reference")
-            alike = similarity(found, expected, session.activations, session.ops.name)
+            expected = embed(exact, original_ids, pooling, backend.memory, "Running reference")
+            alike = similarity(found, expected, backend.activations, backend.ops.name)
     found = normalized(found) if normalize else found
-    return Embeddings(found, pooling, tuple(map(len, ids)), session.activations, session.ops.name, alike)
+    return Embeddings(found, pooling, tuple(map(len, ids)), backend.activations, backend.ops.name, alike)

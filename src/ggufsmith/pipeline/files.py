@@ -1,24 +1,25 @@
 """The `split`, `merge` and `edit` commands. Each copies the tensors byte for byte."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.outputs import claimed
-from ggufsmith.base.progress import log
+from ggufsmith.base.progress import log, progress
+from ggufsmith.export.edits import Edits
+from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
-from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
 from ggufsmith.formats.imatrix_file import holds_imatrix
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
-from ggufsmith.formats.source import TILE, WeightSource, for_each_tile
-from ggufsmith.pipeline.destination import Destination
-from ggufsmith.pipeline.edits import Edits
+from ggufsmith.formats.source import TILE, WeightSource
 from ggufsmith.pipeline.inspect import preset_name
-from ggufsmith.pipeline.writing import ModelFile, describe
+from ggufsmith.pipeline.model_file import ModelFile, describe
 
 
 def open_gguf(model: StrPath) -> WeightSource:
@@ -38,16 +39,19 @@ def _output_path(output: StrPath | None, source: WeightSource) -> Path:
     return path
 
 
+def _stored_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
+    with progress("Copying", sum(tensor.weights for tensor in layout.tensors.values())) as advance:
+        for name, tensor in layout.tensors.items():
+            for start, stop in tensor.tiles(4 * TILE):
+                yield TensorRows(name, start, source.tensors[name].read(start, stop))
+                advance((stop - start) * tensor.columns)
+
+
 def _copy(source: WeightSource, destination: Destination, layout: GgufLayout) -> ModelFile:
     """Writes the tensors that the layout has, and reports on all."""
     destination.check(layout)
-    part = replace(source, tensors={name: source.tensors[name] for name in layout.tensors})
-    with claimed(destination.path), destination.writer(layout) as write:
-
-        def copy(name: str, start: int, stop: int) -> None:
-            write(name, start, source.tensors[name].read(start, stop))
-
-        for_each_tile(part, "Copying", copy, 4 * TILE)
+    with claimed(destination.path), closing(_stored_rows(source, layout)) as rows:
+        destination.write(layout, rows)
     choices = {name: Choice(tensor.shape, tensor.type, "copied") for name, tensor in source.tensors.items()}
     plan = Plan(preset_name(source.metadata) or "none", 0, choices)
     return describe(destination, plan, layout, written=True)
@@ -112,10 +116,11 @@ def edit_model(
     which apply after the keys in `remove` are gone."""
     if in_place == (output is not None):
         raise OptionError("an edit goes either to a new file or in place", "Give one of -o and --in-place.")
-    edits, splitting = Edits.of(name, metadata, chat_template, remove), Splitting.of(split_max_size)
+    edits = Edits(name=name, metadata=metadata, chat_template=chat_template, remove=remove)
+    splitting = Splitting.of(split_max_size)
     if in_place and (splitting or modelfile):
         raise OptionError("--split-max-size and --modelfile are for a new file", "Give -o, not --in-place.")
-    if not (edits or modelfile):
+    if not (edits.sets_keys or modelfile):
         raise OptionError("there is nothing to change", "Give --set, --remove, --name or --chat-template.")
     source = edits.apply(open_gguf(model))
     if in_place:

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Paths, as_paths, one_or_many
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.files import is_table, read_pieces
 from ggufsmith.data.records import read_table
-from ggufsmith.pipeline.changes import Changes
+from ggufsmith.export.edits import Edits
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import Paths, Resources, as_paths, one_or_many
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
-from ggufsmith.runtime.generating.samplers import Sampling
+from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -73,12 +74,12 @@ def _ending(tokenizer: Tokenizer, tokens: int, stops: Sequence[str], ignore_eos:
 def _refuse_unfit(drafts: Sequence[Draft], context: int) -> None:
     """Ends those that cannot be run. If that is all of them, nothing is."""
     for number, draft in enumerate(drafts, 1):
-        if not draft.prompt:
+        if not draft.tokens:
             draft.end(
                 OptionError(f"prompt {number} is empty, and the model has no BOS", "Give it some text.")
             )
-        elif len(draft.prompt) > context:
-            fault = f"prompt {number} has {len(draft.prompt)} tokens, and the context holds {context}"
+        elif draft.prompt_tokens > context:
+            fault = f"prompt {number} has {draft.prompt_tokens} tokens, and the context holds {context}"
             draft.end(OptionError(fault, "Raise --context, or shorten it."))
     if drafts[0].error and all(draft.error for draft in drafts):
         raise drafts[0].error
@@ -132,7 +133,7 @@ def generate_text(
     `on_text` gets a prompt's index with each new piece of its text, and with None at its end. A sequence that
     fails has an `error`, and the others go on.
     """
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(1, tokens=tokens, context=context)
     require_at_least(0, seed=seed, keep=keep)
     if temperature is None:
@@ -147,48 +148,43 @@ def generate_text(
     ]
     if not texts:
         raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
-    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
     tokenizer = (encoder := TextEncoder.of(source)).tokenizer
     ending = _ending(tokenizer, tokens, one_or_many(stops), ignore_eos)
-    drafts = [
-        Draft(
-            _encode(encoder, text, chat, system),
-            ending,
-            Detokenizer(tokenizer.vocabulary),
-            partial(on_text, i),
-        )
-        for i, text in enumerate(texts)
-    ]
+    drafts = []
+    for index, ids in enumerate(_encode(encoder, text, chat, system) for text in texts):
+        sampler = Sampler(sampling, seed, ids, tokenizer.vocabulary.suppressed)
+        drafts.append(Draft(ids, sampler, ending, Detokenizer(tokenizer.vocabulary), partial(on_text, index)))
 
-    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.runtime.backend import open_backend
     from ggufsmith.runtime.cache import KvCache
     from ggufsmith.runtime.decoder import Decoder, what_fits
     from ggufsmith.runtime.generating.generation import Generator
     from ggufsmith.runtime.generating.saved_state import Saved, conditions, read_state, write_state
 
-    with open_session(resources) as session:
-        runner = session.model(source, cache_type)
+    with open_backend(resources) as backend:
+        runner = backend.model(source, cache_type)
         context = context or min(GENERATION_CONTEXT, runner.settings.context)
         runner.require_length(context)
         _refuse_unfit(drafts, context)
         usable = [draft for draft in drafts if not draft.error]
-        stated = conditions(runner, session.activations, context) if load_state or save_state else {}
+        stated = conditions(runner, backend.activations, context) if load_state or save_state else {}
 
         def replay(ids: list[int]) -> dict[str, "Tensor"]:
             cache = KvCache(runner, 1, max(1, len(ids)), context)
             return Generator(Decoder(runner, 0), cache, None).state_after(ids)
 
         saved = read_state(as_path(load_state), stated, replay) if load_state else []
-        longest = max(*(len(draft.prompt) + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
-        together, resident = what_fits(runner, capacity := min(context, longest), session.memory)
+        longest = max(*(draft.prompt_tokens + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
+        together, resident = what_fits(runner, capacity := min(context, longest), backend.memory)
         cache = KvCache(runner, min(together, len(usable)), capacity, context)
         generator = Generator(Decoder(runner, resident), cache, keep if context_shift else None, saved)
         if save_state is not None:
-            saved.extend(Saved(d.prompt[:-1], generator.state_after(d.prompt[:-1])) for d in usable)
+            saved.extend(Saved(d.tokens[:-1], generator.state_after(d.tokens[:-1])) for d in usable)
             write_state(as_path(save_state), stated, saved[-len(usable) :], force=force)
-        generator.run(usable, sampling, seed, tokenizer.vocabulary.suppressed)
+        generator.run(usable)
         for line in cache.view().splitlines() if show_cache else ():
             log.info(line)
     return Generation(tuple(draft.result() for draft in drafts))

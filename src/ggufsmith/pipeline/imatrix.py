@@ -6,23 +6,17 @@ from pathlib import Path
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Count, Paths, as_paths, one_or_many
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.files import text_files
+from ggufsmith.data.texts import CONTEXT, Texts, chunk_count
+from ggufsmith.export.edits import Edits
 from ggufsmith.formats.imatrix import merge
 from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
-from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import (
-    CONTEXT,
-    Count,
-    Paths,
-    Resources,
-    as_paths,
-    chunk_count,
-    one_or_many,
-)
-from ggufsmith.pipeline.texts import Texts
+from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
 
 
@@ -67,11 +61,10 @@ def compute_imatrix(
 
     With "int8" `activations`, a CPU multiplies large matrices in 8 bits, which is three times as fast.
     """
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(1, context=context)
-    count, coverage = chunk_count(chunks), None
-    require_at_least(0, seed=seed)
-    path, paths = as_path(output), as_paths(texts)
+    path, paths, coverage = as_path(output), as_paths(texts), None
+    wanted = Texts(paths, (), chunk_count(chunks) or "all", None, context, seed, parse_special)
     files = [as_path(given) for given in one_or_many(inputs) if is_imatrix(as_path(given))]
     models = [given for given in one_or_many(inputs) if as_path(given) not in files]
     if len(models) > 1 or (paths and not models) or not (models or files):
@@ -80,22 +73,22 @@ def compute_imatrix(
             "Give one model to measure, imatrix files to merge, or both.",
         )
     parts = [read_imatrix(file) for file in files]
-    changes = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale)
-    source = changes.apply(open_model(models[0], revision)) if models else None
+    edits = Edits(lora, override_kv, rope_freq_base, rope_freq_scale)
+    source = edits.apply(open_model(models[0], revision)) if models else None
     read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
     check_output(path, read, force=force)
 
     if source is not None:
-        from ggufsmith.pipeline.session import open_session
-        from ggufsmith.pipeline.trial import Trial
+        from ggufsmith.calibrate.imatrix import measure_imatrix
 
         for part in parts:
             fit_entries(part, source.tensors)
-        with claimed(path), open_session(resources) as session:
-            given = Texts(paths, (), count or "all", None, context, seed, parse_special)
-            trial = Trial(session, source, given, ["calibration"])
-            parts.append(trial.calibrate(head=process_output))
-            coverage = trial.coverage
+        with claimed(path), Workspace(source, resources) as space:
+            found = space.load(wanted, ["calibration"])
+            parts.append(
+                measure_imatrix(space.model, space.backend, found.chunks, found.name, head=process_output)
+            )
+        coverage = found.coverage
         parts = [for_both_layouts(part, source.metadata.architecture) for part in parts]
     write_imatrix(imatrix := merge(parts), path, force=force)
     seen, experts = imatrix.coverage()

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.arch.registry import FAMILIES, family_of_gguf
+from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.options import one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
 from ggufsmith.convert.hub import HubModel, fetch, label_of
@@ -79,16 +81,36 @@ def open_model(
     revision: str | None = None,
     repairs: Repairs | None = None,
     *,
-    mtp: bool = True,
     base: StrPath | None = None,
     wide: bool = False,
 ) -> WeightSource:
-    """Without `mtp`, any layers for multi-token prediction are dropped. An adapter is merged into `base`, or
-    into the one that it names. With `wide`, merged and decoded weights stay in float32."""
+    """An adapter is merged into `base`, or into the one that it names. With `wide`, merged and decoded
+    weights stay in float32."""
     place, tuned = _with_base(locate(model, revision), base)
     file = _gguf_file(place)
-    source = _open_gguf(file) if file else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
-    return source if mtp else without_prediction(source)
+    return _open_gguf(file) if file else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
+
+
+@dataclass
+class ModelOptions:
+    """How a model is opened, to be written as a file."""
+
+    revision: str | None = option(None, "A branch, tag or commit of a Hub model.", "R")
+    base: StrPath | None = option(None, "For an adapter. Default: the base that it names.", "MODEL")
+    split_rule: str | None = option(None, "llama.cpp's word-split rule, if not recognised.", "NAME")
+    pad_embeddings: bool = option(False, "Add rows for tokens that have none.")
+    accept_differences: Sequence[str] = option(
+        (), "Write the file, though it cannot express this setting.", "NAME", flag="--accept-difference"
+    )
+    mtp: bool = option(True, "Keep the layers for multi-token prediction.")
+
+    def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
+        """Refuses a checkpoint whose file would compute something else."""
+        repairs = Repairs(self.split_rule, self.pad_embeddings, one_or_many(self.accept_differences))
+        source = open_model(model, self.revision, repairs, base=self.base, wide=wide)
+        if source.original:
+            require_accepted(source.label, source.original.differences, repairs.accepted)
+        return source if self.mtp else without_prediction(source)
 
 
 def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | None) -> WeightSource:
@@ -96,22 +118,6 @@ def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | Non
     if tuned is None:
         raise OptionError(f"{label_of(place)} is not a PEFT or MLX adapter", "Drop --adapter-only.")
     return open_adapter(place, tuned)
-
-
-def is_encoder(source: WeightSource) -> bool:
-    """Whether it is for embedding texts: a decoder that pools, or that looks ahead, is too."""
-    metadata, name = source.metadata, source.metadata.architecture
-    if metadata.find(f"{name}.pooling_type", int) or not metadata.read(
-        f"{name}.attention.causal", bool, True
-    ):
-        return True
-    return any(family.name == name and family.stream.head == "none" for family in FAMILIES)
-
-
-def require_expressible(source: WeightSource, accepted: Sequence[str]) -> None:
-    """Refuses to write a checkpoint as a file that would compute something else."""
-    if source.original:
-        require_accepted(source.label, source.original.differences, accepted)
 
 
 def _open_gguf(place: Path) -> WeightSource:

@@ -1,82 +1,155 @@
-"""Checks of the arguments that several public functions share."""
+"""The options of `quantize`, in groups. A stage gets only the groups that it needs."""
 
-import os
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import overload
+from functools import cached_property
+from typing import Any
 
-from ggufsmith.base.errors import OptionError, nearest, require_at_least
-from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.machine import memory_budget, thread_count
-
-CONTEXT = 512
-CALIBRATION_CHUNKS = 32
-VALIDATION_CHUNKS = 8
-EFFORTS = "fast", "balanced", "best"
-DEVICES = "auto", "cpu", "cuda", "mps"
-OWN_TEXT = "model-written text"
-_GIVEN_TEXT = "user-supplied text"
-
-Paths = StrPath | Sequence[StrPath]
-Count = int | str | None  # of chunks, or "all"
-
-
-@overload
-def one_or_many(given: Sequence[str]) -> Sequence[str]: ...
-@overload
-def one_or_many(given: Paths) -> Sequence[StrPath]: ...
-def one_or_many(given: Paths) -> Sequence[StrPath]:
-    return [given] if isinstance(given, str | os.PathLike) else given
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Count, Paths, as_paths, choose, option, options_of, take
+from ggufsmith.base.progress import log
+from ggufsmith.convert.lora.merging import merge_additions
+from ggufsmith.data.texts import Texts, chunk_count
+from ggufsmith.export.edits import Edits
+from ggufsmith.formats.shards import Splitting
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.opening import ModelOptions
+from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort
+from ggufsmith.quant.method import Reads
+from ggufsmith.quant.target import Target, refuse_requantizing
 
 
-def as_paths(paths: Paths | None) -> list[Path]:
-    return [] if paths is None else [as_path(path) for path in one_or_many(paths)]
+@dataclass
+class CalibrationOptions:
+    effort: str | None = option(
+        None,
+        "How hard to round. Default: balanced, or fast with --imatrix.",
+        choices=[*EFFORTS],
+        scope="file",
+    )
+    imatrix: StrPath | None = option(None, "Use this imatrix, and do not calibrate.", "FILE")
+    calibration: Paths | None = option(None, "A text, or `none`. Default: the model's own.", "FILE")
+    chunks: Count = option(None, "Of 512 tokens, or `all`. Default: 32 to calibrate, 8 to validate.", "N")
+    parse_special: bool | None = option(
+        None, "Read control tokens in a text as such. Default: where it holds rendered chats."
+    )
+    seed: int = option(0, "For the text that the model writes.")
+
+    def __post_init__(self) -> None:
+        self.paths = as_paths(self.calibration)
+        self.without_data = any(str(path).lower() == "none" for path in self.paths)
 
 
-def chunk_count(chunks: Count) -> int | None:
-    """None for "all", and where none is given."""
-    if chunks is None or str(chunks).strip().lower() == "all":
-        return None
-    if not re.fullmatch(r"-?\d{1,18}", str(chunks).strip()):
-        raise OptionError(f"chunks cannot be {chunks!r}", "Give a number, or `all`.")
-    require_at_least(1, chunks=int(chunks))
-    return int(chunks)
+@dataclass
+class ValidationOptions:
+    validate: bool = option(True, "Measure the file against the original.")
+    text: StrPath | None = option(None, "The text to validate on. Default: the model's own.", "FILE")
+    validation_chunks: Count = option(None, "In place of --chunks, for validation.", "N")
+    max_kld: float | None = option(None, "Exit with 3 if the KL divergence is higher.", "X", scope="file")
+
+    def __post_init__(self) -> None:
+        if self.max_kld is not None and not self.validate:
+            raise OptionError("--max-kld needs the validation that --no-validate turns off", "Drop one.")
+        if self.max_kld is not None and not self.max_kld >= 0:
+            raise OptionError(f"--max-kld is {self.max_kld}, but a KL divergence is 0 or more", "Try 0.05.")
 
 
-def dataset_names(paths: Sequence[Path]) -> tuple[str, ...]:
-    """What a result calls its texts."""
-    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (OWN_TEXT,)
+@dataclass
+class OutputOptions:
+    output: StrPath | None = option(
+        None, "A file or folder. Default: <Model>-<TYPE>.gguf here.", "OUT", flag="-o --output", scope="run"
+    )
+    split_max_size: int | str | None = option(
+        None, "Write shards of at most this size, such as 48GB.", "SIZE", scope="file"
+    )
+    modelfile: bool = option(False, "Write an Ollama Modelfile beside the output.", scope="file")
+    save_recipe: StrPath | None = option(
+        None, "Write the types as a recipe, even in a dry run.", "FILE", scope="run"
+    )
+    dry_run: bool = option(
+        False, "Print each tensor's type and the file's size, and write no model.", scope="run"
+    )
+    force: bool = option(False, "Replace an existing output.", scope="run")
+
+    def __post_init__(self) -> None:
+        self.splitting = Splitting.of(self.split_max_size)
 
 
-def public_name(names: Sequence[str]) -> str:
-    """What a file or a card calls them. Those get published, and a text's name may be private."""
-    return OWN_TEXT if set(names) == {OWN_TEXT} else _GIVEN_TEXT
+GROUPS = Target, CalibrationOptions, ValidationOptions, OutputOptions, ModelOptions, Edits, Resources
+OPTIONS = options_of(*GROUPS)
 
 
-def choose(option: str, value: str, *choices: str) -> str:
-    if value.lower() not in choices:
-        raise OptionError(f"{option} cannot be {value!r}", nearest(value, choices))
-    return value.lower()
+class QuantizeOptions:
+    """From the arguments of `quantize_model`, by name."""
 
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.model: StrPath = given["model"]
+        self.resources = take(Resources, given)
+        self.target = take(Target, given)
+        self.calibration = take(CalibrationOptions, given)
+        self.validation = take(ValidationOptions, given)
+        self.output = take(OutputOptions, given)
+        self.opening = take(ModelOptions, given)
+        self.edits = take(Edits, given)
 
-@dataclass(frozen=True)
-class Resources:
-    threads: int
-    device: str
-    memory: int
-    activations: str
-
-    @classmethod
-    def of(
-        cls, threads: int | None, device: str, memory: int | str | None, activations: str = "int8"
-    ) -> "Resources":
-        if (device := choose("device", device, *DEVICES)) == "auto":
-            device = choose("GGUFSMITH_DEVICE", os.environ.get("GGUFSMITH_DEVICE") or "auto", *DEVICES)
-        return cls(
-            thread_count(threads),
-            device,
-            memory_budget(memory),
-            choose("activations", activations, "int8", "float"),
+    @cached_property
+    def texts(self) -> Texts:
+        calibration, chunks = self.calibration, self.validation.validation_chunks
+        return Texts(
+            [] if calibration.without_data else calibration.paths,
+            as_paths(self.validation.text),
+            calibration.chunks,
+            calibration.chunks if chunks is None else chunks,
+            seed=calibration.seed,
+            parse_special=calibration.parse_special,
         )
+
+    @property
+    def effort(self) -> Effort:
+        calibration, is_budget = self.calibration, self.target.is_budget
+        given, texts, without_data = (
+            calibration.imatrix is not None,
+            calibration.paths,
+            calibration.without_data,
+        )
+        if (without_data and (given or len(texts) > 1)) or (given and texts and not is_budget):
+            raise OptionError(
+                "--imatrix, --calibration FILE and `--calibration none` exclude each other", "Give one."
+            )
+        if without_data and is_budget:
+            raise OptionError(
+                "a budget is spent by what the model does on a text", "Drop `--calibration none`."
+            )
+        if not calibration.effort:
+            return FAST if given or without_data else BALANCED
+        effort = EFFORTS[choose("effort", calibration.effort, *EFFORTS)]
+        if effort.reads > Reads.IMATRIX and (given or without_data):
+            flag = "--imatrix" if given else "`--calibration none`"
+            raise OptionError(
+                f"--effort {effort.name} measures how a matrix's inputs vary together, "
+                f"which {flag} cannot tell it",
+                f"Drop {flag}, or use --effort fast.",
+            )
+        return effort
+
+    def check(self) -> None:
+        """Refuses groups that contradict each other, whatever the model."""
+        texts, _ = self.texts, self.effort
+        for count, paths in (
+            (self.calibration.chunks, [*self.calibration.paths, *texts.validation]),
+            (self.validation.validation_chunks, texts.validation),
+        ):
+            if count is not None and chunk_count(count) is None and not paths:
+                raise OptionError(
+                    "`all` chunks are those of a text, and none is given", "Give one, or a number."
+                )
+        if texts.validation and not self.validation.validate:
+            log.warning("--text is not used, since --no-validate turns validation off")
+
+    def open_source(self) -> WeightSource:
+        source = self.edits.apply(self.opening.open(self.model))
+        if not self.target.allow_requantize:
+            refuse_requantizing(source, "Or pass --allow-requantize.")
+        return merge_additions(source)

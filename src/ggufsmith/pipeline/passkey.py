@@ -8,10 +8,11 @@ import numpy as np
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Paths
 from ggufsmith.base.progress import progress
-from ggufsmith.pipeline.changes import Changes
+from ggufsmith.export.edits import Edits
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import Paths, Resources
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 LENGTHS = 1024, 4096
@@ -65,7 +66,7 @@ def measure_passkey(
     seed: int = 0,
 ) -> Retrieval:
     """Hides a key at each of `depths`, from 0 to 1, in a text of each of `lengths`, and asks for it."""
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(1, group_size=group_size, group_width=group_width, length=min(lengths, default=1))
     require_at_least(0, seed=seed)
     if group_width % group_size:
@@ -74,16 +75,16 @@ def measure_passkey(
         )
     if wrong := [depth for depth in depths if not 0 <= depth <= 1]:
         raise OptionError(f"--depth is {wrong[0]}, but must be from 0 to 1", "For the middle, give 0.5.")
-    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
 
-    from ggufsmith.measure.passkey import Grouping, hiding, reply
-    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.evaluate.passkey import Grouping, hiding, reply
+    from ggufsmith.runtime.backend import open_backend
     from ggufsmith.runtime.decoder import Decoder, what_fits
     from ggufsmith.runtime.model import Model
 
-    with open_session(resources) as session:
-        tested = session.model(source, cache_type)
+    with open_backend(resources) as backend:
+        tested = backend.model(source, cache_type)
         lengths = lengths or sorted({min(length, tested.settings.context) for length in LENGTHS})
         if group_size == 1:
             tested.warn_of_length(max(lengths))
@@ -96,7 +97,7 @@ def measure_passkey(
             prompts = [
                 hiding(tokenizer, key, *place, chat=chat) for key, place in zip(keys, plan, strict=True)
             ]
-            decoder = Decoder(runner, what_fits(runner, max(lengths), session.memory)[1])
+            decoder = Decoder(runner, what_fits(runner, max(lengths), backend.memory)[1])
             with progress(title, sum(map(len, prompts))) as advance:
                 return [
                     reply(decoder, tokenizer, prompt, length, Grouping(group_size, group_width), advance)
@@ -105,7 +106,7 @@ def measure_passkey(
 
         ours = replies(tested, "Asking")
         theirs = original and list(
-            map(_gives, replies(session.model(original.as_original()), "Asking reference"), keys)
+            map(_gives, replies(backend.model(original.as_original()), "Asking reference"), keys)
         )
     trials = tuple(
         PasskeyTrial(*plan[i], key, ours[i], _gives(ours[i], key), theirs[i] if theirs else None)

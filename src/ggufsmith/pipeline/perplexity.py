@@ -9,18 +9,20 @@ import numpy as np
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import Count, Paths, as_paths
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
 from ggufsmith.data.files import text_files
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import first_chunks, first_passages, second_halves
+from ggufsmith.data.texts import CONTEXT, chunk_count
+from ggufsmith.evaluate.score import Score
+from ggufsmith.export.edits import Edits
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.measure.score import Score
-from ggufsmith.pipeline.changes import Changes
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.options import CONTEXT, Count, Paths, Resources, as_paths, chunk_count
 
 
 def require_same_tokens(source: WeightSource, reference: WeightSource) -> None:
@@ -92,11 +94,11 @@ def measure_perplexity(
     `kl_divergence_base` is llama-perplexity's file of tokens and probabilities. It is written, or with
     `kl_divergence`, read in place of a text and a reference.
     """
-    resources = Resources.of(threads, device, memory, activations)
+    resources = Resources(threads, device, memory, activations)
     require_at_least(4, context=context)
     count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
-    source = Changes.of(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)
@@ -121,15 +123,15 @@ def measure_perplexity(
             writer = logits_writer(path, tokens, vocabulary, force=force)
         passages = second_halves(with_bos(tokenizer, tokens))
 
-    from ggufsmith.measure.perplexity import score
-    from ggufsmith.pipeline.session import open_session
+    from ggufsmith.evaluate.perplexity import score
+    from ggufsmith.runtime.backend import open_backend
 
     with (
         claimed(path) if writer else nullcontext(),
-        open_session(resources) as session,
+        open_backend(resources) as backend,
         writer or nullcontext() as save,
     ):
-        tested = session.model(source.as_original(), cache_type)
+        tested = backend.model(source.as_original(), cache_type)
         tested.warn_of_length(max(len(each.tokens) for each in passages))
-        exact = session.model(original.as_original()) if original else base
-        return score(tested, exact, passages, session.memory, session.activations, save)
+        exact = backend.model(original.as_original()) if original else base
+        return score(tested, exact, passages, backend.memory, backend.activations, save)

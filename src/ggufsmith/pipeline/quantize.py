@@ -1,111 +1,40 @@
 """The `quantize` command."""
 
-import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import wraps
-from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec
+from inspect import Parameter, signature
+from typing import Any
 
-from ggufsmith.base.inputs import as_path
+from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
-from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.recipe import write_recipe
-from ggufsmith.kernels.codec import Encoder
-from ggufsmith.pipeline.options import dataset_names
-from ggufsmith.pipeline.order import Order, make_order
-from ggufsmith.pipeline.request import Request, open_source, open_trial
-from ggufsmith.pipeline.writing import ModelFile, describe, file_layout, write_model
-from ggufsmith.quant.importance import match_imatrix
-
-if TYPE_CHECKING:
-    from ggufsmith.pipeline.trial import Trial
-
-P = ParamSpec("P")
+from ggufsmith.data.datasets import Datasets
+from ggufsmith.pipeline.model_file import ModelFile
+from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
+from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.stages import Stages
+from ggufsmith.pipeline.workspace import Workspace
+from ggufsmith.runtime.needs import Estimator
 
 
-def _allocated(order: Order, trial: "Trial | None") -> Order:
-    if not (order.allocator and trial):
-        return order
-    plan = order.allocator.plan(trial.costs(feedback=order.effort != "fast"))
-    if not order.request.dry_run:
-        order.destination.check(file_layout(order.source, plan, order.imatrix))
-    return replace(
-        order, plan=plan, importance={} if order.calibrates else match_imatrix(plan, order.imatrix)
-    )
+def quantize(space: Workspace, stages: Stages) -> ModelFile:
+    with claimed(stages.write_gguf.destination.path):
+        datasets = stages.load_texts.run(space)
+        plan = stages.make_plan.run(space, datasets)
+        with stages.round_layers.run(space, plan, datasets) as tensors:
+            file = stages.write_gguf.run(space, plan, tensors)
+        return stages.validate.run(space, file, datasets)
 
 
-def _report(order: Order) -> ModelFile:
-    imatrix, layout = order.imatrix, file_layout(order.source, order.plan, order.imatrix)
-    report = describe(order.destination, order.plan, layout, written=not order.request.dry_run)
-    if imatrix is not None:
-        origin = ", ".join(imatrix.datasets) if order.calibrates else Path(imatrix.label).name
-        report = replace(report, calibration=origin)
-    return replace(report, effort=order.effort)
+def rehearse(space: Workspace, stages: Stages) -> ModelFile:
+    """A dry run. The model runs only if a budget's types depend on it."""
+    datasets = Datasets()
+    if stages.make_plan.allocator:
+        datasets = replace(stages.load_texts, purposes=["calibration"]).run(space)
+    file = stages.write_gguf.rehearse(space, stages.make_plan.run(space, datasets))
+    return replace(file, coverage=datasets.coverage)
 
 
-def _write(order: Order, trial: "Trial | None") -> None:
-    source, plan, imatrix, importance = order.source, order.plan, order.imatrix, order.importance
-    encoder = trial.encoder if trial else Encoder(order.request.resources.threads)
-    if trial and imatrix and order.effort != "fast":
-        layout = file_layout(source, plan, replace(imatrix, chunks=trial.calibration_chunks))
-        with trial.rounding(plan, correcting=order.effort == "best") as with_feedback:
-            write_model(order.destination, source, plan, layout, {}, encoder, with_feedback)
-        return
-    if trial and imatrix and order.calibrates:
-        imatrix = trial.cached_imatrix()
-        importance = match_imatrix(plan, imatrix)
-    write_model(order.destination, source, plan, file_layout(source, plan, imatrix), importance, encoder)
-
-
-def _validated(report: ModelFile, request: Request, trial: "Trial") -> ModelFile:
-    log.info(f"{report.path} is complete; validating it")
-    score, similarity = trial.judge(read_gguf(report.path))
-    if score and request.max_kld is not None:
-        report = replace(report, passed=score.kld is not None and score.kld <= request.max_kld)
-    text = dataset_names(request.paths("validation"))[0]
-    return replace(report, validation=score, similarity=similarity, validation_text=text)
-
-
-def carry_out(order: Order) -> ModelFile:
-    request = order.request
-    purposes = ["calibration"] * bool(order.allocator) if request.dry_run else order.purposes
-    runs = purposes or not (request.dry_run or request.resources.device in ("auto", "cpu"))
-    with (
-        nullcontext() if request.dry_run else claimed(order.destination.path),
-        open_trial(request, order.source, purposes, order.plan) if runs else nullcontext() as trial,
-    ):
-        order = _allocated(order, trial)
-        if request.save_recipe is not None:
-            write_recipe(order.plan, as_path(request.save_recipe), force=request.force)
-        if not request.dry_run:
-            _write(order, trial)
-        report = replace(
-            _report(order), coverage=trial.coverage if trial and "calibration" in purposes else None
-        )
-        return _validated(report, request, trial) if trial and "validation" in purposes else report
-
-
-def _taking(
-    fields: Callable[P, Request],
-) -> Callable[[Callable[[Request], ModelFile]], Callable[P, ModelFile]]:
-    """Gives a function of a Request its fields as parameters."""
-
-    def decorate(function: Callable[[Request], ModelFile]) -> Callable[P, ModelFile]:
-        @wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> ModelFile:
-            return function(fields(*args, **kwargs))
-
-        vars(call)["__signature__"] = inspect.signature(fields).replace(return_annotation=ModelFile)
-        return call
-
-    return decorate
-
-
-@_taking(Request)
-def quantize_model(request: Request) -> ModelFile:
+def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
     """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
 
     Its types come from one of `preset` (by default Q4_K_M), `recipe`, and the budgets `size`, `bpw` and
@@ -117,7 +46,22 @@ def quantize_model(request: Request) -> ModelFile:
     validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
     KEY=VALUE ones.
     """
-    request.check()
-    order = make_order(request, open_source(request))
-    log.info(f"{'a real run' if request.dry_run else 'this'} needs {order.needs()}")
-    return carry_out(order)
+    options = QuantizeOptions(_SIGNATURE.bind(model, output, **given).arguments)
+    options.check()
+    source, resources, dry_run = options.open_source(), options.resources, options.output.dry_run
+    stages = prepare_stages(source, options)
+    needs = stages.needs(Estimator(source, resources.thread_count, resources.memory_budget))
+    log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
+    with Workspace(source, resources) as space:
+        return rehearse(space, stages) if dry_run else quantize(space, stages)
+
+
+# So that `help` lists every option, and an unknown one is a TypeError.
+_KEYWORDS = [
+    Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation)
+    for name, option in OPTIONS.items()
+    if name != "output"
+]
+_DECLARED = signature(quantize_model)
+_SIGNATURE = _DECLARED.replace(parameters=[*_DECLARED.parameters.values()][:2] + _KEYWORDS)
+vars(quantize_model)["__signature__"] = _SIGNATURE

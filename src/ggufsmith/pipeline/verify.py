@@ -13,9 +13,9 @@ from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.source import Tensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.pipeline.verifying import agreement
-from ggufsmith.pipeline.verifying.deviation import Tile, measure_tile, relative
-from ggufsmith.pipeline.verifying.soundness import Faults, Finding, Status, examine, run_check
+from ggufsmith.verify import agreement
+from ggufsmith.verify.deviation import Tile, measure_tile, relative
+from ggufsmith.verify.soundness import Faults, Finding, Status, examine, run_check
 
 _MOST_MOVED = 0.4  # of its norm, for a tensor that makes up for others
 

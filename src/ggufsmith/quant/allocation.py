@@ -6,36 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggufsmith.formats import blocks as t
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import TYPES, BlockType
 from ggufsmith.formats.source import Layout
 
 # The KL divergence that each tensor would add in each type.
 Costs = Mapping[str, Mapping[BlockType, float]]
 
-_WIDE = (
-    *(t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.Q2_K, t.IQ3_XXS, t.IQ3_S, t.Q3_K),
-    *(t.IQ4_XS, t.Q4_K, t.Q5_K, t.Q6_K, t.Q8_0),
-)
-_NARROW = t.IQ4_NL, t.Q4_0, t.Q4_1, t.Q5_0, t.Q5_1, t.Q8_0
 _STEPS = 100_000  # into which the spare bytes are cut
 
 
 def candidates(tensor: Layout) -> tuple[BlockType, ...]:
     """The types that can hold a tensor, up to the one that it has. Those smaller than that come first."""
-    types = _WIDE if tensor.columns % 256 == 0 else _NARROW if tensor.columns % 32 == 0 else ()
-    smaller = [type for type in (*types, t.F16) if type.row_bytes(tensor.columns) < tensor.row_bytes]
-    return *smaller, tensor.type
+    block = next(size for size in (256, 32, 1) if tensor.columns % size == 0)
+    smaller = [type for type in TYPES.values() if block in type.budgets and type.bits < tensor.type.bits]
+    return *sorted(smaller, key=lambda type: (type.bits, type.name)), tensor.type
 
 
 @dataclass(frozen=True)
-class Option:
+class Candidate:
     type: BlockType
     bytes: int
     cost: float
 
 
-def allocate(options: Mapping[str, list[Option]], room: int, slack: int) -> dict[str, Option]:
+def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> dict[str, Candidate]:
     """The cheapest choice within `room` bytes that leaves at most `slack` unused or, if there is none, the
     cheapest of all. The smallest options must fit."""
     floors = {name: min(option.bytes for option in choices) for name, choices in options.items()}
@@ -77,7 +71,7 @@ def allocate(options: Mapping[str, list[Option]], room: int, slack: int) -> dict
     return chosen
 
 
-def _spend_the_rest(options: Mapping[str, list[Option]], chosen: dict[str, Option], room: int) -> None:
+def _spend_the_rest(options: Mapping[str, list[Candidate]], chosen: dict[str, Candidate], room: int) -> None:
     """Rounding to units leaves a few bytes."""
     while True:
         left = room - sum(option.bytes for option in chosen.values())

@@ -77,8 +77,11 @@ def match_imatrix(plan: Plan, imatrix: Imatrix | None) -> Importance:
     if imatrix is not None:
         if unweighted := [name for name in lacking if layer_of(name) is not None and plan.tensors[name].runs]:
             log.warning(f"{imatrix.label} lacks {listing(unweighted)}, so their columns all count alike")
-        seen, total = imatrix.coverage()
-        if total:
-            rest = "; the rest get neutral weights" * (seen < total)
-            log.info(f"expert coverage: {seen} of {total} matrices saw tokens{rest}")
+        note_coverage(*imatrix.coverage())
     return importance
+
+
+def note_coverage(seen: int, total: int) -> None:
+    if total:
+        rest = "; the rest get neutral weights" if seen < total else ""
+        log.info(f"expert coverage: {seen} of {total} matrices saw tokens{rest}")

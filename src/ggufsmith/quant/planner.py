@@ -14,19 +14,8 @@ from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of, model_order
 from ggufsmith.formats.source import Layout, WeightSource
-from ggufsmith.quant.policy import Facts, Kind, ModelFacts, Preset
+from ggufsmith.quant.policy import Category, Facts, ModelFacts, Preset
 from ggufsmith.quant.presets import PRESETS
-
-_NEED_IMATRIX = {t.IQ1_S, t.IQ1_M, t.IQ2_XXS, t.IQ2_XS, t.IQ2_S, t.IQ3_XXS}
-
-# The 32-weight type of at least the same quality, for a width that 256 does not divide.
-_NARROW = {
-    **dict.fromkeys((*_NEED_IMATRIX, t.IQ3_S, t.IQ4_XS), t.IQ4_NL),
-    **dict.fromkeys((t.TQ1_0, t.TQ2_0, t.Q2_K, t.Q3_K), t.Q4_0),
-    t.Q4_K: t.Q5_0,
-    t.Q5_K: t.Q5_1,
-    t.Q6_K: t.Q8_0,
-}
 
 
 @dataclass(frozen=True)
@@ -77,9 +66,13 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
     model = _model_facts(source.metadata, has_imatrix)
     tied = Role.OUTPUT.tensor() not in source.tensors
 
-    def kind_of(name: str) -> Kind:
-        kind = next(kind for kind in Kind if any(part in name for part in kind.value))
-        return Kind.HEAD if name == Role.OUTPUT.tensor() or (tied and kind == Kind.EMBEDDING) else kind
+    def category_of(name: str) -> Category:
+        category = next(category for category in Category if any(part in name for part in category.value))
+        return (
+            Category.HEAD
+            if name == Role.OUTPUT.tensor() or (tied and category == Category.EMBEDDING)
+            else category
+        )
 
     names = sorted(
         (
@@ -89,16 +82,18 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
         ),
         key=model_order,
     )
-    kinds = {name: kind_of(name) for name in names}
-    totals, seen = Counter(kinds.values()), Counter[Kind]()
+    categories = {name: category_of(name) for name in names}
+    totals, seen = Counter(categories.values()), Counter[Category]()
     facts = {}
-    for name, kind in kinds.items():
+    for name, category in categories.items():
         # Not every layer has attention, so values are placed among themselves.
         place, places = (
-            (seen[kind], totals[kind]) if kind == Kind.VALUES else (layer_of(name) or 0, model.layers)
+            (seen[category], totals[category])
+            if category == Category.VALUES
+            else (layer_of(name) or 0, model.layers)
         )
-        facts[name] = Facts(model, source.tensors[name], kind, place, places, seen[kind])
-        seen[kind] += 1
+        facts[name] = Facts(model, source.tensors[name], category, place, places, seen[category])
+        seen[category] += 1
     return facts
 
 
@@ -108,7 +103,7 @@ def _overridden(name: str, facts: Facts, overrides: Overrides) -> tuple[BlockTyp
             return override.type, f"--tensor-type {override.text}"
     if overrides.embedding_type and name.endswith(Role.EMBEDDING.tensor()):
         return overrides.embedding_type, "--token-embedding-type"
-    if overrides.output_type and facts.kind == Kind.HEAD:
+    if overrides.output_type and facts.category == Category.HEAD:
         return overrides.output_type, "--output-tensor-type"
     if overrides.leave_output and name == Role.OUTPUT.tensor():
         return facts.layout.type, "--leave-output-tensor"
@@ -118,12 +113,14 @@ def _overridden(name: str, facts: Facts, overrides: Overrides) -> tuple[BlockTyp
 
 
 def _is_delicate(type: BlockType, preset: Preset) -> bool:
-    return type in _NEED_IMATRIX or (type == t.Q2_K and preset.name == "Q2_K_S")
+    return type.needs_imatrix or (type == t.Q2_K and preset.name == "Q2_K_S")
 
 
 def _holding(type: BlockType, columns: int) -> BlockType:
     """The type, or its substitute for a width that it cannot hold."""
-    return type if columns % type.size == 0 else _NARROW.get(type, t.F16) if columns % 32 == 0 else t.F16
+    if columns % type.size == 0:
+        return type
+    return t.TYPES[type.substitute] if columns % 32 == 0 else t.F16
 
 
 def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
@@ -146,7 +143,7 @@ def nearest_preset(source: WeightSource, data: int) -> Preset:
         return abs(sum(Layout(layout.shape, type).bytes for layout, type in types) - data)
 
     stored = {f.layout.type for f in facts.values()}
-    ordinary = [p for p in PRESETS.values() if p.base not in (t.TQ1_0, t.TQ2_0, t.Q1_0, t.MXFP4)]
+    ordinary = [p for p in PRESETS.values() if p.base.ordinary]
     return min(
         ordinary, key=lambda preset: (distance(preset), preset.base not in stored, "_K" not in preset.name)
     )
@@ -193,7 +190,7 @@ def make_plan(
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"
             type = _holding(type, tensor.columns)
-        delicate = _is_delicate(type, preset) and facts.kind not in (Kind.HEAD, Kind.EMBEDDING)
+        delicate = _is_delicate(type, preset) and facts.category not in (Category.HEAD, Category.EMBEDDING)
         choices[name] = Choice(
             tensor.shape, type, reason, delicate and type != tensor.type, name not in unseen
         )

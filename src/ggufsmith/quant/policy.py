@@ -8,7 +8,7 @@ from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 
 
-class Kind(Enum):
+class Category(Enum):
     """The tensors that rules tell apart, by a part of their names. The first match counts."""
 
     EMBEDDING = ("token_embd.weight",)
@@ -33,11 +33,11 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class Facts:
-    """One tensor: number `place` of `places` along the model, and number `rank` of its kind."""
+    """One tensor: number `place` of `places` along the model, and number `rank` of its category."""
 
     model: ModelFacts
     layout: Layout
-    kind: Kind
+    category: Category
     place: int
     places: int
     rank: int
@@ -62,19 +62,19 @@ ALWAYS = When("", lambda facts: True)
 
 
 @dataclass(frozen=True)
-class Rule:
-    """A `type` of None is the preset's base type. A `kind` of None is any tensor."""
+class TypeRule:
+    """A `type` of None is the preset's base type. A `category` of None is any tensor."""
 
-    kind: Kind | None
+    category: Category | None
     type: BlockType | None
     when: When = ALWAYS
 
     def applies(self, facts: Facts) -> bool:
-        return self.kind in (None, facts.kind) and self.when.holds(facts)
+        return self.category in (None, facts.category) and self.when.holds(facts)
 
     @property
     def reason(self) -> str:
-        subject = self.kind.name.lower().replace("_", " ") if self.kind else ""
+        subject = self.category.name.lower().replace("_", " ") if self.category else ""
         return ", ".join(filter(None, (subject, self.when.text)))
 
 
@@ -85,7 +85,7 @@ class Preset:
     name: str
     file_type: int
     base: BlockType
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[TypeRule, ...] = ()
 
     def choose(self, facts: Facts) -> tuple[BlockType, str]:
         for rule in self.rules:

@@ -5,10 +5,10 @@ from gguf import LlamaFileType
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.quant.policy import Facts, Kind, Preset, Rule, When
+from ggufsmith.quant.policy import Category, Facts, Preset, TypeRule, When
 
-HEAD, EMBEDDING, V, K, Q = Kind.HEAD, Kind.EMBEDDING, Kind.VALUES, Kind.KEYS, Kind.QUERIES
-OUT, GATE_OR_UP, DOWN = Kind.ATTENTION_OUTPUT, Kind.GATE_OR_UP, Kind.DOWN
+HEAD, EMBEDDING, V, K, Q = Category.HEAD, Category.EMBEDDING, Category.VALUES, Category.KEYS, Category.QUERIES
+OUT, GATE_OR_UP, DOWN = Category.ATTENTION_OUTPUT, Category.GATE_OR_UP, Category.DOWN
 
 
 def _is_early(f: Facts) -> bool:
@@ -42,32 +42,35 @@ IMATRIX = When("an imatrix", lambda f: f.model.has_imatrix)
 NO_IMATRIX = When("no imatrix", lambda f: not f.model.has_imatrix)
 FALCON = When("Falcon", lambda f: f.model.architecture == "falcon")
 LARGE = When("a 70B model", _is_70b)
-EXPERT = When("experts", lambda f: f.layout.matrices > 1 and f.kind in (GATE_OR_UP, DOWN))
+EXPERT = When("experts", lambda f: f.layout.matrices > 1 and f.category in (GATE_OR_UP, DOWN))
 NO_EXPERT = When("not an expert", lambda f: True)
 
 PRESETS: dict[str, Preset] = {}
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 
-def _add(name: str, base: BlockType, *rules: Rule) -> None:
+def _add(name: str, base: BlockType, *rules: TypeRule) -> None:
     file_type = LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
     PRESETS[name] = Preset(name, int(file_type), base, rules)
 
 
-def _head(base: BlockType, type: BlockType) -> tuple[Rule, ...]:
+def _head(base: BlockType, type: BlockType) -> tuple[TypeRule, ...]:
     misfit = When(f"width not a multiple of {base.size}", lambda f: f.layout.columns % base.size != 0)
-    return Rule(HEAD, t.Q8_0, FALCON), Rule(HEAD, t.Q8_0, misfit), Rule(HEAD, type)
+    return TypeRule(HEAD, t.Q8_0, FALCON), TypeRule(HEAD, t.Q8_0, misfit), TypeRule(HEAD, type)
 
 
-def _mix(name: str, base: BlockType, *rules: Rule, head: BlockType = t.Q6_K, eight_out: bool = False) -> None:
+def _mix(
+    name: str, base: BlockType, *rules: TypeRule, head: BlockType = t.Q6_K, eight_out: bool = False
+) -> None:
     """A preset of about 2.5 bits and up. Beside eight experts attention is small, so it takes more bits."""
-    eight = Rule(V, t.Q8_0, EIGHT), Rule(K, t.Q8_0, EIGHT)
-    falcon = Rule(OUT, t.Q4_K if name == "Q3_K_L" else None, FALCON)
-    out = Rule(OUT, t.Q5_K if eight_out else None, EIGHT)
+    eight = TypeRule(V, t.Q8_0, EIGHT), TypeRule(K, t.Q8_0, EIGHT)
+    falcon = TypeRule(OUT, t.Q4_K if name == "Q3_K_L" else None, FALCON)
+    out = TypeRule(OUT, t.Q5_K if eight_out else None, EIGHT)
     # In a 70B model, values that would take Q3_K or Q4_K take Q5_K.
-    values = [rule for rule in rules if rule.kind == V] + [Rule(V, base)]
+    values = [rule for rule in rules if rule.category == V] + [TypeRule(V, base)]
     large = [
-        Rule(V, t.Q5_K if rule.type in (t.Q3_K, t.Q4_K) else rule.type, LARGE & rule.when) for rule in values
+        TypeRule(V, t.Q5_K if rule.type in (t.Q3_K, t.Q4_K) else rule.type, LARGE & rule.when)
+        for rule in values
     ]
     _add(name, base, *_head(base, head), *eight, falcon, out, *large, *rules)
 
@@ -78,106 +81,119 @@ def _tiny(name: str, base: BlockType, raised: BlockType, out: BlockType | None =
         name,
         base,
         *_head(base, t.Q5_K),
-        Rule(EMBEDDING, raised),
-        Rule(V, t.Q4_K, GQA | EXPERTS),
-        Rule(V, raised),
-        Rule(K, t.Q4_K, EIGHT),
-        Rule(DOWN, raised, EARLY_RANK),
-        Rule(OUT, t.Q5_K, EIGHT),
-        Rule(OUT, out),
+        TypeRule(EMBEDDING, raised),
+        TypeRule(V, t.Q4_K, GQA | EXPERTS),
+        TypeRule(V, raised),
+        TypeRule(K, t.Q4_K, EIGHT),
+        TypeRule(DOWN, raised, EARLY_RANK),
+        TypeRule(OUT, t.Q5_K, EIGHT),
+        TypeRule(OUT, out),
     )
 
 
 for _float in (t.F32, t.F16, t.BF16):
     _add(_float.name, _float)
-_add("MXFP4_MOE", t.MXFP4, Rule(None, t.MXFP4, EXPERT), Rule(None, t.Q8_0, NO_EXPERT))
+_add("MXFP4_MOE", t.MXFP4, TypeRule(None, t.MXFP4, EXPERT), TypeRule(None, t.Q8_0, NO_EXPERT))
 
 _mix("Q8_0", t.Q8_0, head=t.Q8_0)
 _mix("Q5_1", t.Q5_1)
-_mix("Q5_0", t.Q5_0, Rule(DOWN, t.Q5_1, EARLY & IMATRIX))
+_mix("Q5_0", t.Q5_0, TypeRule(DOWN, t.Q5_1, EARLY & IMATRIX))
 _mix("Q4_1", t.Q4_1)
-_mix("Q4_0", t.Q4_0, Rule(DOWN, t.Q4_1, EARLY & IMATRIX))
+_mix("Q4_0", t.Q4_0, TypeRule(DOWN, t.Q4_1, EARLY & IMATRIX))
 _mix("Q1_0", t.Q1_0)
-_mix("TQ2_0", t.TQ2_0, Rule(EMBEDDING, t.Q4_K))
-_mix("TQ1_0", t.TQ1_0, Rule(EMBEDDING, t.Q4_K))
+_mix("TQ2_0", t.TQ2_0, TypeRule(EMBEDDING, t.Q4_K))
+_mix("TQ1_0", t.TQ1_0, TypeRule(EMBEDDING, t.Q4_K))
 
 _mix("Q6_K", t.Q6_K)
-_mix("Q5_K_M", t.Q5_K, Rule(V, t.Q6_K, FAVOURED), Rule(DOWN, t.Q6_K, FAVOURED))
+_mix("Q5_K_M", t.Q5_K, TypeRule(V, t.Q6_K, FAVOURED), TypeRule(DOWN, t.Q6_K, FAVOURED))
 _mix("Q5_K_S", t.Q5_K)
 _mix(
     "Q4_K_M",
     t.Q4_K,
-    Rule(V, t.Q6_K, FAVOURED),
-    Rule(DOWN, t.Q6_K, FALCON & EARLIEST),
-    Rule(DOWN, t.Q5_K, FALCON & FAVOURED),
-    Rule(DOWN, t.Q6_K, FAVOURED),
+    TypeRule(V, t.Q6_K, FAVOURED),
+    TypeRule(DOWN, t.Q6_K, FALCON & EARLIEST),
+    TypeRule(DOWN, t.Q5_K, FALCON & FAVOURED),
+    TypeRule(DOWN, t.Q6_K, FAVOURED),
     eight_out=True,
 )
 _mix(
     "Q4_K_S",
     t.Q4_K,
-    Rule(V, t.Q5_K, _first(4)),
-    Rule(DOWN, None, FALCON),
-    Rule(DOWN, t.Q5_K, EARLY),
+    TypeRule(V, t.Q5_K, _first(4)),
+    TypeRule(DOWN, None, FALCON),
+    TypeRule(DOWN, t.Q5_K, EARLY),
     eight_out=True,
 )
-_mix("Q3_K_L", t.Q3_K, Rule(V, t.Q5_K), Rule(DOWN, t.Q4_K, FALCON), Rule(DOWN, t.Q5_K), Rule(OUT, t.Q5_K))
+_mix(
+    "Q3_K_L",
+    t.Q3_K,
+    TypeRule(V, t.Q5_K),
+    TypeRule(DOWN, t.Q4_K, FALCON),
+    TypeRule(DOWN, t.Q5_K),
+    TypeRule(OUT, t.Q5_K),
+)
 _mix(
     "Q3_K_M",
     t.Q3_K,
-    Rule(V, t.Q5_K, _first(2)),
-    Rule(V, t.Q4_K),
-    Rule(DOWN, t.Q5_K, EARLIEST),
-    Rule(DOWN, t.Q4_K, FALCON & FAVOURED),
-    Rule(DOWN, None, FALCON),
-    Rule(DOWN, t.Q4_K),
-    Rule(OUT, t.Q4_K),
+    TypeRule(V, t.Q5_K, _first(2)),
+    TypeRule(V, t.Q4_K),
+    TypeRule(DOWN, t.Q5_K, EARLIEST),
+    TypeRule(DOWN, t.Q4_K, FALCON & FAVOURED),
+    TypeRule(DOWN, None, FALCON),
+    TypeRule(DOWN, t.Q4_K),
+    TypeRule(OUT, t.Q4_K),
     eight_out=True,
 )
 _mix("Q3_K_S", t.Q3_K, eight_out=True)
 _mix(
     "Q2_K",
     t.Q2_K,
-    Rule(V, t.Q4_K, GQA),
-    Rule(V, t.Q3_K),
-    Rule(DOWN, t.Q3_K),
-    Rule(OUT, t.Q3_K),
+    TypeRule(V, t.Q4_K, GQA),
+    TypeRule(V, t.Q3_K),
+    TypeRule(DOWN, t.Q3_K),
+    TypeRule(OUT, t.Q3_K),
     eight_out=True,
 )
-_mix("Q2_K_S", t.Q2_K, Rule(V, t.Q4_K, GQA), Rule(DOWN, t.Q4_K, EARLY))
+_mix("Q2_K_S", t.Q2_K, TypeRule(V, t.Q4_K, GQA), TypeRule(DOWN, t.Q4_K, EARLY))
 
 for _base in (t.IQ4_NL, t.IQ4_XS):
-    _mix(_base.name, _base, Rule(V, t.Q5_K, GQA), Rule(DOWN, t.Q5_K, EARLY & NO_IMATRIX), eight_out=True)
+    _mix(
+        _base.name,
+        _base,
+        TypeRule(V, t.Q5_K, GQA),
+        TypeRule(DOWN, t.Q5_K, EARLY & NO_IMATRIX),
+        eight_out=True,
+    )
 _mix(
     "IQ3_M",
     t.IQ3_S,
-    Rule(V, t.Q4_K),
-    Rule(DOWN, t.Q4_K, EARLY),
-    Rule(DOWN, t.Q4_K, EIGHT & FAVOURED),
-    Rule(OUT, t.Q4_K),
+    TypeRule(V, t.Q4_K),
+    TypeRule(DOWN, t.Q4_K, EARLY),
+    TypeRule(DOWN, t.Q4_K, EIGHT & FAVOURED),
+    TypeRule(OUT, t.Q4_K),
     eight_out=True,
 )
-_mix("IQ3_S", t.IQ3_S, Rule(V, t.Q4_K, GQA), eight_out=True)
+_mix("IQ3_S", t.IQ3_S, TypeRule(V, t.Q4_K, GQA), eight_out=True)
 _mix(
     "IQ3_XS",
     t.IQ3_S,
-    Rule(V, t.Q4_K, GQA),
-    Rule(Q, t.IQ3_XXS),
-    Rule(K, t.IQ3_XXS),
-    Rule(GATE_OR_UP, t.IQ3_XXS, MIDDLE),
+    TypeRule(V, t.Q4_K, GQA),
+    TypeRule(Q, t.IQ3_XXS),
+    TypeRule(K, t.IQ3_XXS),
+    TypeRule(GATE_OR_UP, t.IQ3_XXS, MIDDLE),
     eight_out=True,
 )
 _mix(
     "IQ3_XXS",
     t.IQ3_XXS,
-    Rule(EMBEDDING, t.IQ3_S),
-    Rule(V, t.Q4_K, GQA),
-    Rule(V, t.IQ3_S, NO_IMATRIX),
-    Rule(Q, t.IQ2_S),
-    Rule(K, t.IQ2_S),
-    Rule(DOWN, t.Q4_K, EARLY & NO_IMATRIX),
-    Rule(DOWN, t.Q3_K, NO_IMATRIX),
-    Rule(OUT, t.IQ3_S),
+    TypeRule(EMBEDDING, t.IQ3_S),
+    TypeRule(V, t.Q4_K, GQA),
+    TypeRule(V, t.IQ3_S, NO_IMATRIX),
+    TypeRule(Q, t.IQ2_S),
+    TypeRule(K, t.IQ2_S),
+    TypeRule(DOWN, t.Q4_K, EARLY & NO_IMATRIX),
+    TypeRule(DOWN, t.Q3_K, NO_IMATRIX),
+    TypeRule(OUT, t.IQ3_S),
     head=t.Q5_K,
     eight_out=True,
 )

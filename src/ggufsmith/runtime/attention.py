@@ -11,10 +11,10 @@ from ggufsmith.arch.parts import attention as parts
 from ggufsmith.arch.parts import latent
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.roles import Role
-from ggufsmith.kernels.ops import Curve, Route, Scoring, attend_in_turn
-from ggufsmith.runtime.basics import Linear, Loader, Norm, Visit, optional_norm
+from ggufsmith.kernels.ops import Activation, Route, Scoring, attend_in_turn
+from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, optional_norm
+from ggufsmith.runtime.batch import Cursor
 from ggufsmith.runtime.positions import Rotation, alibi_slopes
-from ggufsmith.runtime.span import Seat
 
 
 class _Attending:
@@ -23,24 +23,26 @@ class _Attending:
     def __init__(self, load: Loader, cells: Cells, scoring: Scoring) -> None:
         self.load, self.ops, self.cells, self.scoring = load, load.ops, cells, scoring
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, visit: Visit) -> Tensor:
-        seats, kept = visit.span.seats, visit.cache and visit.cache.keys_and_values
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext) -> Tensor:
+        cursors, kept = context.batch.cursors, context.cache and context.cache.keys_and_values
         keys, values = kept or self.load.keys_and_values(self.cells, *q.shape[:2])
-        if not self.scoring.window or all(seat.earlier is None for seat in seats):
-            places = [(seat.slot, seat.cell) for seat in seats]
+        if not self.scoring.window or all(cursor.earlier is None for cursor in cursors):
+            places = [(cursor.slot, cursor.cell) for cursor in cursors]
             return self.ops.attend(q, k, v, keys, values, places, self.scoring)
         results = []
-        for i, seat in enumerate(seats):
-            new, scoring = (q[i, None], k[i, None], v[i, None]), self._windowed(seat, q.shape[1])
-            results.append(attend_in_turn(self.ops, *new, keys, values, [(seat.slot, seat.cell)], scoring))
+        for i, cursor in enumerate(cursors):
+            new, scoring = (q[i, None], k[i, None], v[i, None]), self._windowed(cursor, q.shape[1])
+            results.append(
+                attend_in_turn(self.ops, *new, keys, values, [(cursor.slot, cursor.cell)], scoring)
+            )
         return torch.cat(results)
 
-    def _windowed(self, seat: Seat, count: int) -> Scoring:
+    def _windowed(self, cursor: Cursor, count: int) -> Scoring:
         """A window is of positions, which cells do not always count."""
-        if seat.earlier is None:
+        if cursor.earlier is None:
             return self.scoring
-        new = seat.position + np.arange(count)
-        far = new[:, None] - np.concatenate([seat.earlier, new]) >= self.scoring.window
+        new = cursor.position + np.arange(count)
+        far = new[:, None] - np.concatenate([cursor.earlier, new]) >= self.scoring.window
         mask = torch.from_numpy(np.where(far, -np.inf, 0).astype(np.float32))
         return replace(self.scoring, window=0, mask=self.ops.place(mask[None]))
 
@@ -53,42 +55,45 @@ class Attention:
         self.inputs, self.output = [Linear(load, role) for role in roles], Linear(load, Role.ATTN_OUTPUT)
         self.q_norm = optional_norm(load, Role.ATTN_Q_NORM if part.qk_norm else None)
         self.k_norm = optional_norm(load, Role.ATTN_K_NORM if part.qk_norm and own > 1 else None)
-        self.value_gain = load.constant(part.size) if part.value_norm else None
-        self.rotate = Rotation(load, part.rope) if part.rope else lambda x, span: x
+        self.value_gain = load.constant(part.head_dim) if part.value_norm else None
+        self.rotate = Rotation(load, part.rope) if part.rope else lambda x, batch: x
         slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
         sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
         scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
         self.attend = _Attending(load, part.cells, scoring)
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        part, span = self.part, visit.span
-        made = [linear(x) for linear in self.inputs]
-        made = [y.clamp(-part.clamp, part.clamp) for y in made] if part.clamp else made
-        q, *rest = made[0].split_with_sizes(part.widths, 1) if part.fused else made
-        q = span.split(q, part.heads, -1)
-        q, gates = self.rotate(self.q_norm(q[..., : part.size]), span), q[..., part.size :]
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        part, batch = self.part, context.batch
+        projected = [linear(x) for linear in self.inputs]
+        projected = [y.clamp(-part.clamp, part.clamp) for y in projected] if part.clamp else projected
+        q, *rest = projected[0].split_with_sizes(part.widths, 1) if part.fused else projected
+        q = batch.split(q, part.heads, -1)
+        q, gates = self.rotate(self.q_norm(q[..., : part.head_dim]), batch), q[..., part.head_dim :]
         if part.temperature and part.rope:
-            passed = (span.positions // part.rope.original_context).tolist()
+            passed = (batch.positions // part.rope.original_context).tolist()
             factors = torch.tensor([[1 + part.temperature * math.log1p(n) for n in row] for row in passed])
             q = q * self.ops.place(factors)[..., None, None]
-        mixed = self.attend(q, *self._keys_and_values(rest, visit), visit).reshape(len(x), -1)
+        mixed = self.attend(q, *self._keys_and_values(rest, context), context).reshape(len(x), -1)
         if part.gated:
-            mixed = mixed * self.ops.curve(Curve.SIGMOID, gates.reshape(len(x), -1))
+            mixed = mixed * self.ops.activate(Activation.SIGMOID, gates.reshape(len(x), -1))
         return self.output(mixed)
 
-    def _keys_and_values(self, made: list[Tensor], visit: Visit) -> tuple[Tensor, Tensor]:
-        part, heads = self.part, (self.part.kv_heads, self.part.size)
+    def _keys_and_values(self, projected: list[Tensor], context: ForwardContext) -> tuple[Tensor, Tensor]:
+        part, heads = self.part, (self.part.kv_heads, self.part.head_dim)
         if part.takes is not None:
-            k, v = visit.carried[:, part.takes :][:, : 2 * part.widths[1]].chunk(2, 1)
-            return visit.span.split(k, *heads), visit.span.split(v, *heads)
-        k, v = self.rotate(visit.span.split(self.k_norm(made[0]), *heads), visit.span), made[-1]
+            k, v = context.carried[:, part.takes :][:, : 2 * part.widths[1]].chunk(2, 1)
+            return context.batch.split(k, *heads), context.batch.split(v, *heads)
+        k, v = (
+            self.rotate(context.batch.split(self.k_norm(projected[0]), *heads), context.batch),
+            projected[-1],
+        )
         if self.value_gain is not None:
-            v = self.ops.rms_norm(v.reshape(-1, part.size), self.value_gain, self.epsilon)
+            v = self.ops.rms_norm(v.reshape(-1, part.head_dim), self.value_gain, self.epsilon)
         if part.gives:
-            visit.carried = torch.cat(
-                [visit.carried, *(y.reshape(len(visit.carried), -1) for y in (k, v))], 1
+            context.carried = torch.cat(
+                [context.carried, *(y.reshape(len(context.carried), -1) for y in (k, v))], 1
             )
-        return k, visit.span.split(v, *heads)
+        return k, context.batch.split(v, *heads)
 
 
 class LatentAttention:
@@ -116,15 +121,15 @@ class LatentAttention:
         y = linear(x.permute(2, 0, 1, 3).reshape(heads * tokens, -1), route)
         return y.view(heads, *x.shape[:2], -1).permute(1, 2, 0, 3)
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        part, span = self.part, visit.span
-        latent, q = span.split(self.down(x), 1, -1), x
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        part, batch = self.part, context.batch
+        latent, q = batch.split(self.down(x), 1, -1), x
         for step in self.queries:
             q = step(q)
-        q, values = span.split(q, part.heads, -1), self.norm(latent[..., : part.rank])
-        keys = torch.cat([values, self.rotate(latent[..., part.rank :], span)], 3)
+        q, values = batch.split(q, part.heads, -1), self.norm(latent[..., : part.rank])
+        keys = torch.cat([values, self.rotate(latent[..., part.rank :], batch)], 3)
         inside = self._by_head(self.inward, q[..., : part.plain_size])
-        q = torch.cat([inside, self.rotate(q[..., part.plain_size :], span)], 3)
+        q = torch.cat([inside, self.rotate(q[..., part.plain_size :], batch)], 3)
         return self.output(
-            self._by_head(self.outward, self.attend(q, keys, values, visit)).reshape(len(x), -1)
+            self._by_head(self.outward, self.attend(q, keys, values, context)).reshape(len(x), -1)
         )

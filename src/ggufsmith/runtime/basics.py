@@ -17,7 +17,7 @@ from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.ops import Cache, Ops, Route, Weight
-from ggufsmith.runtime.span import Positions, Span
+from ggufsmith.runtime.batch import Positions, TokenBatch
 
 # Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
 # return another input to take its place.
@@ -38,10 +38,11 @@ class LayerCache:
 
 
 @dataclass
-class Visit:
-    """One batch's pass through one step. `carried` is what goes along with the stream, for later layers."""
+class ForwardContext:
+    """One batch's pass through one sublayer. `carried` is what goes along with the stream, for later
+    layers."""
 
-    span: Span
+    batch: TokenBatch
     cache: LayerCache | None
     carried: Tensor
 
@@ -49,16 +50,16 @@ class Visit:
         """Each sequence's state of that name, or its row of `empty` if it has none."""
         if not self.cache:
             return empty
-        states = (self.cache.states.get(seat.slot, {}) for seat in self.span.seats)
+        states = (self.cache.states.get(cursor.slot, {}) for cursor in self.batch.cursors)
         return torch.stack([known.get(name, row) for known, row in zip(states, empty, strict=True)])
 
     def remember(self, name: str, states: Tensor) -> None:
         if self.cache:
-            for seat, state in zip(self.span.seats, states, strict=True):
-                self.cache.states.setdefault(seat.slot, {})[name] = state.clone()
+            for cursor, state in zip(self.batch.cursors, states, strict=True):
+                self.cache.states.setdefault(cursor.slot, {})[name] = state.clone()
 
 
-Block = Callable[[Tensor, Visit], Tensor]
+Block = Callable[[Tensor, ForwardContext], Tensor]
 
 
 @dataclass(frozen=True)

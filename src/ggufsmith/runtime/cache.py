@@ -17,8 +17,8 @@ from ggufsmith.base.errors import OptionError
 from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.ops import Cache
 from ggufsmith.runtime.basics import LayerCache
+from ggufsmith.runtime.batch import Cursor, Positions, TokenBatch
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.span import Positions, Seat, Span
 
 FREE = -1
 
@@ -143,7 +143,7 @@ class KvCache:
         ops.store(rounded, turned, 0)
         keys.data[slot, :, index] = rounded.data[0]
 
-    def admit(self, slots: Sequence[int], tokens: Tensor) -> Span:
+    def admit(self, slots: Sequence[int], tokens: Tensor) -> TokenBatch:
         """Finds cells for a batch of tokens [slots, count]. `confirm` takes them, once the step is done."""
         count = tokens.shape[1]
         for slot in slots:
@@ -152,21 +152,21 @@ class KvCache:
                     f"the cache is full: {used} and {count} more tokens exceed its {self.capacity}",
                     "Use a longer --context.",
                 )
-        return Span(tokens, tuple(map(self._seat, slots)), self.context)
+        return TokenBatch(tokens, tuple(map(self._cursor, slots)), self.context)
 
-    def _seat(self, slot: int) -> Seat:
+    def _cursor(self, slot: int) -> Cursor:
         self.defragment(slot)
         earlier = self.positions[slot, : self.used(slot)]
         even = bool((np.diff(earlier) == 1).all())
         if not even and self.model.blueprint.has_alibi:
             raise self._refusal("take positions with gaps or repeats", "ALiBi counts cells here")
-        return Seat(slot, len(earlier), self.next_position(slot), None if even else earlier.copy())
+        return Cursor(slot, len(earlier), self.next_position(slot), None if even else earlier.copy())
 
-    def confirm(self, span: Span) -> None:
-        count = span.tokens.shape[1]
-        for seat in span.seats:
+    def confirm(self, batch: TokenBatch) -> None:
+        count = batch.tokens.shape[1]
+        for cursor in batch.cursors:
             for table in (self.positions, self._turned):
-                table[seat.slot, seat.cell : seat.cell + count] = seat.position + np.arange(count)
+                table[cursor.slot, cursor.cell : cursor.cell + count] = cursor.position + np.arange(count)
 
     def _named(self) -> Iterator[tuple[str, Cache]]:
         for depth, layer in enumerate(self.layers):

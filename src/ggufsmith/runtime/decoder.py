@@ -45,13 +45,13 @@ class Decoder:
         ]
 
     def _states(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
-        model, span = self.model, cache.admit(slots, tokens)
-        x = model.embed(span)
+        model, batch = self.model, cache.admit(slots, tokens)
+        x = model.embed(batch)
         for depth, layer_cache in enumerate(cache.layers):
             layer = self._layers[depth] if depth < len(self._layers) else model.layer(depth)
-            x = layer(x, span, layer_cache)
-        cache.confirm(span)
-        return span.split(x, -1)[:, -1]
+            x = layer(x, batch, layer_cache)
+        cache.confirm(batch)
+        return batch.split(x, -1)[:, -1]
 
     def step(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
         """Adds tokens [slots, count] to those sequences, and gives each one's next logits."""

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ggufsmith.arch.parts import feed_forward as parts
 from ggufsmith.formats.roles import Role
-from ggufsmith.kernels.ops import Curve, Ops, Route
-from ggufsmith.runtime.basics import Linear, Loader, Norm, Visit, times
+from ggufsmith.kernels.ops import Activation, Ops, Route
+from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, times
 
 
 def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
@@ -15,11 +15,11 @@ def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | N
         return ops.swiglu(x, up)
     if up is not None and activation == "clamped":
         x = x.clamp(max=7)
-        return x * ops.curve(Curve.SIGMOID, x * 1.702) * (up.clamp(-7, 7) + 1)
+        return x * ops.activate(Activation.SIGMOID, x * 1.702) * (up.clamp(-7, 7) + 1)
     if activation == "exact_gelu":  # only a reference has it, so its bits may differ between processors
         y = torch.nn.functional.gelu(x)
     else:
-        y = x.relu() * x if activation == "relu2" else ops.curve(Curve[activation.upper()], x)
+        y = x.relu() * x if activation == "relu2" else ops.activate(Activation[activation.upper()], x)
     return y if up is None else y * up
 
 
@@ -31,11 +31,13 @@ class FeedForward:
         self.down = Linear(load, part.down)
 
     def results(self, x: Tensor, route: Route | None = None) -> Tensor:
-        made = [linear(x, route) for linear in self.inputs]
-        inner = _activated(self.ops, self.activation, *(made[0].chunk(2, 1) if self.fused else made))
+        projected = [linear(x, route) for linear in self.inputs]
+        inner = _activated(
+            self.ops, self.activation, *(projected[0].chunk(2, 1) if self.fused else projected)
+        )
         return self.down(inner, route and Route(route.offsets, None, route.owners, route.shares))
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.results(x)
 
 
@@ -44,9 +46,9 @@ class SharedExpert(FeedForward):
         super().__init__(part, load)
         self.switch = Linear(load, Role.SHARED_SWITCH) if part.switched else None
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return (
-            self.ops.curve(Curve.SIGMOID, self.switch(x)) * self.results(x)
+            self.ops.activate(Activation.SIGMOID, self.switch(x)) * self.results(x)
             if self.switch
             else self.results(x)
         )
@@ -74,7 +76,7 @@ class Experts(FeedForward):
         if not part.sigmoid and part.renormalize and part.groups == 1 and self.correction is None:
             chosen = _best(logits, part.used)
             return chosen, ops.softmax(logits.gather(1, chosen))
-        scores = ops.curve(Curve.SIGMOID, logits) if part.sigmoid else ops.softmax(logits)
+        scores = ops.activate(Activation.SIGMOID, logits) if part.sigmoid else ops.softmax(logits)
         merits = scores if self.correction is None else scores + self.correction
         if part.groups > part.groups_used:
             grouped = merits.view(len(merits), part.groups, -1)
@@ -83,7 +85,7 @@ class Experts(FeedForward):
         shares = scores.gather(1, chosen := _best(merits, part.used))
         return chosen, shares / ops.cumsum(shares)[:, -1:].clamp(min=2**-14) if part.renormalize else shares
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part = self.part
         chosen, shares = self._choose(
             self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.gains else x)
@@ -114,8 +116,8 @@ class LayerInput:
         )
         self.gate, self.output = Linear(load, Role.LAYER_INPUT_GATE), Linear(load, Role.LAYER_INPUT_OUT)
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        load, tokens = self.load, visit.span.tokens
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        load, tokens = self.load, context.batch.tokens
         # The embedding's scale and the projection's cancel.
         projected = self.projection_norm(
             load.ops.matmul(self.projection, load.look_up(Role.EMBEDDING, tokens))

@@ -13,16 +13,16 @@ from ggufsmith.arch.parts import recurrent as recurrent_parts
 from ggufsmith.arch.parts import wiring
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.runtime import attention, feed_forward, recurrent
-from ggufsmith.runtime.basics import Block, LayerCache, Loader, Visit, optional_norm, times
-from ggufsmith.runtime.span import Span
+from ggufsmith.runtime.basics import Block, ForwardContext, LayerCache, Loader, optional_norm, times
+from ggufsmith.runtime.batch import TokenBatch
 
 
 class Sum:
     def __init__(self, part: wiring.Sum, load: Loader) -> None:
         self.blocks = [_build(inner, load) for inner in part.parts]
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        first, *rest = (block(x, visit) for block in self.blocks)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        first, *rest = (block(x, context) for block in self.blocks)
         return sum(rest, first)
 
 
@@ -31,8 +31,8 @@ class Normed(Sum):
         super().__init__(part, load)
         self.before, self.after = optional_norm(load, part.before), optional_norm(load, part.after)
 
-    def __call__(self, x: Tensor, visit: Visit) -> Tensor:
-        return self.after(super().__call__(self.before(x), visit))
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.after(super().__call__(self.before(x), context))
 
 
 _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
@@ -55,26 +55,26 @@ def _build(part: Part, load: Loader) -> Block:
     return next(_BLOCKS[kind] for kind in type(part).__mro__ if kind in _BLOCKS)(part, load)
 
 
-class Step:
+class Sublayer:
     """Adds to the stream. That is [tokens, hidden], followed by any columns that are passed on."""
 
-    def __init__(self, part: wiring.Step, load: Loader) -> None:
+    def __init__(self, part: wiring.Sublayer, load: Loader) -> None:
         self.change = Sum(part, load) if part.parts else None
         self.hidden, self.scale = load.settings.hidden, load.stream.residual_scale
         self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.gain) if part.gain else None
 
-    def __call__(self, stream: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        x, visit = stream[:, : self.hidden], Visit(span, cache, stream[:, self.hidden :])
-        x = self.norm(x + times(self.change(x, visit), self.scale) if self.change else x)
+    def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
+        x, context = stream[:, : self.hidden], ForwardContext(batch, cache, stream[:, self.hidden :])
+        x = self.norm(x + times(self.change(x, context), self.scale) if self.change else x)
         x = x if self.gain is None else x * self.gain
-        return torch.cat([x, visit.carried], 1) if visit.carried.shape[1] else x
+        return torch.cat([x, context.carried], 1) if context.carried.shape[1] else x
 
 
 class Layer:
-    def __init__(self, steps: Sequence[wiring.Step], load: Loader) -> None:
-        self.steps = [Step(step, load) for step in steps]
+    def __init__(self, sublayers: Sequence[wiring.Sublayer], load: Loader) -> None:
+        self.sublayers = [Sublayer(each, load) for each in sublayers]
 
-    def __call__(self, x: Tensor, span: Span, cache: LayerCache | None = None) -> Tensor:
-        for step in self.steps:
-            x = step(x, span, cache)
+    def __call__(self, x: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
+        for sublayer in self.sublayers:
+            x = sublayer(x, batch, cache)
         return x

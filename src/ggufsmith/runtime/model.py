@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError
-from ggufsmith.base.progress import log
+from ggufsmith.base.progress import log, progress
+from ggufsmith.base.records import key_of
+from ggufsmith.cache.keys import source_key
+from ggufsmith.cache.store import cache_entry
 from ggufsmith.formats.blocks import F16, F32, BlockType, refuse_clipping
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Layout, WeightSource, for_each_tile, not_finite
+from ggufsmith.formats.source import Layout, WeightSource, not_finite
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.kernels.ops import Curve, Ops
+from ggufsmith.kernels.ops import Activation, Ops
 from ggufsmith.runtime.basics import (
     LayerCache,
     Linear,
@@ -25,9 +31,9 @@ from ggufsmith.runtime.basics import (
     optional_norm,
     times,
 )
+from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import Layer
 from ggufsmith.runtime.positions import Rotation
-from ggufsmith.runtime.span import Span
 
 Head = Callable[[Tensor], Tensor]
 
@@ -48,6 +54,15 @@ class Model:
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
+
+    @cached_property
+    def key(self) -> str:
+        """Of all that its results depend on. A GPU's differ from the CPU's."""
+        quantized = any(tensor.type.quantized for tensor in self.source.tensors.values())
+        return key_of(source_key(self.source), self.ops.name, quantized and self.ops.round_activations)
+
+    def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
+        return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)
 
     @property
     def head_name(self) -> str | None:
@@ -73,14 +88,14 @@ class Model:
                 f"the model was trained on at most {self.settings.context} tokens of context, not {tokens}"
             )
 
-    def embed(self, span: Span) -> Tensor:
-        tokens, look_up = span.tokens, self._load.look_up
-        self.require_length(max(span.starts) + tokens.shape[1])
+    def embed(self, batch: TokenBatch) -> Tensor:
+        tokens, look_up = batch.tokens, self._load.look_up
+        self.require_length(max(batch.starts) + tokens.shape[1])
         x = times(look_up(Role.EMBEDDING, tokens), self.stream.embedding_scale)
         if self.stream.token_types:
             x = x + look_up(Role.TOKEN_TYPES, torch.zeros_like(tokens))
         if self.stream.positions:
-            x = x + look_up(Role.POSITIONS, torch.from_numpy(span.positions).expand_as(tokens))
+            x = x + look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
         return self._first_norm(x)
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
@@ -137,7 +152,7 @@ class Model:
         def logits(x: Tensor) -> Tensor:
             y = linear(x)
             y = y if divisor == 1 else y / divisor
-            return self.ops.curve(Curve.TANH, y / cap) * cap if cap else y
+            return self.ops.activate(Activation.TANH, y / cap) * cap if cap else y
 
         return logits
 
@@ -148,17 +163,17 @@ class Model:
     def check_weights(self) -> None:
         """Names a tensor with a value that is not finite, even one that no token would reach. It reads
         them once, however often it is called."""
-
-        def check(name: str, start: int, stop: int) -> None:
-            tensor = self.source.tensors[name]
-            if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
-                raise not_finite(self.source, name)
-            if (type := self.planned.get(name, tensor).type) != tensor.type:
-                refuse_clipping(name, type, peak)
-
-        if not self._checked:
-            for_each_tile(self.source, "Checking weights", check)
-            self._checked = True
+        if self._checked:
+            return
+        with progress("Checking weights", sum(x.weights for x in self.source.tensors.values())) as advance:
+            for name, tensor in self.source.tensors.items():
+                for start, stop in tensor.tiles():
+                    if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
+                        raise not_finite(self.source, name)
+                    if (type := self.planned.get(name, tensor).type) != tensor.type:
+                        refuse_clipping(name, type, peak)
+                    advance((stop - start) * tensor.columns)
+        self._checked = True
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
         """Passes finite values on, and otherwise finds the cause."""

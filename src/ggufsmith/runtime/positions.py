@@ -10,7 +10,7 @@ from torch import Tensor
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.base.arrays import Floats
 from ggufsmith.runtime.basics import Loader
-from ggufsmith.runtime.span import Positions, Span
+from ggufsmith.runtime.batch import Positions, TokenBatch
 
 
 def _turns(rope: Rope, divisors: bytes, positions: Positions, magnitude: float) -> Floats:
@@ -34,8 +34,10 @@ class Rotation:
     def _divisors(self, context: int) -> bytes:
         return self.tables[role] if self.tables and (role := self.rope.table(context)) else b""
 
-    def __call__(self, x: Tensor, span: Span) -> Tensor:
-        return self._turned(x, _turns_from(self.rope, self._divisors(span.context), span.starts, x.shape[1]))
+    def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        return self._turned(
+            x, _turns_from(self.rope, self._divisors(batch.context), batch.starts, x.shape[1])
+        )
 
     def move(self, keys: Tensor, distances: Positions, context: int) -> Tensor:
         """Keys that are turned already."""

@@ -12,7 +12,7 @@ from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, LayerInput
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Either, Normed, Step, Sum, having, in_turn
+from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, having, in_turn
 from ggufsmith.arch.transforms import Scaled, Source
 from ggufsmith.formats.roles import Role
 
@@ -34,7 +34,7 @@ GEMMA = PLAIN.variant(
     defaults=_DEFAULTS | {"num_key_value_heads": 16},
     fixed={"attention_bias": False, "use_bidirectional_attention": False},
     stream=Stream(root_scaled=True, head="tied"),
-    mixer=Attention(any_head_size=True),
+    mixer=Attention(any_head_dim=True),
     ffn=FeedForward("gelu"),
     tensors=_PLUS_ONE | {Role.FFN_NORM: plus_one("post_attention_layernorm")},
 )
@@ -44,7 +44,7 @@ def _query_factor(widely_scaled_at: int) -> Callable[[Config], float]:
     """llama.cpp has no key for the scale of the scores, so the queries take in any difference."""
 
     def factor(c: Config) -> float:
-        size = c.count("hidden_size") // c.heads if c.layers == widely_scaled_at else c.head_size
+        size = c.count("hidden_size") // c.heads if c.layers == widely_scaled_at else c.head_dim
         return float((size / c.real("query_pre_attn_scalar", 256.0)) ** 0.5)
 
     return factor
@@ -67,7 +67,7 @@ GEMMA2 = GEMMA.variant(
     derive=_second,
     stream=Stream(root_scaled=True, head="tied", softcap=30.0),
     wiring=in_turn((Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_NORM)),
-    mixer=Attention(any_head_size=True, window=Window(2, size=4096), softcap=50.0, widely_scaled_at=46),
+    mixer=Attention(any_head_dim=True, window=Window(2, size=4096), softcap=50.0, widely_scaled_at=46),
     tensors=_PLUS_ONE | {Role.ATTN_Q: Scaled(Source("self_attn.q_proj"), _query_factor(46))},
 )
 
@@ -83,7 +83,7 @@ GEMMA3 = GEMMA2.variant(
     spare_tokens=("<image_soft_token>",),
     stream=Stream(root_scaled=True, softcap=0.0),
     mixer=Attention(
-        any_head_size=True, qk_norm=True, window=Window(6, rope="none", optional=True), widely_scaled_at=62
+        any_head_dim=True, qk_norm=True, window=Window(6, rope="none", optional=True), widely_scaled_at=62
     ),
     tensors={
         Role.ATTN_Q: Source("self_attn.q_proj"),
@@ -99,7 +99,7 @@ def _global_sizes(config: Config, full: list[int]) -> tuple[int, int]:
         return config.count("global_head_dim", 512), config.count(key, config.kv_heads)
     table = Config(config.label, config.section("per_layer_config"))
     layers = {key.lstrip("0") or "0": config.plus(table.section(key)) for key in table.values}
-    sizes = {(c.head_size, c.kv_heads) for c in (layers.pop(str(layer), config) for layer in full)}
+    sizes = {(c.head_dim, c.kv_heads) for c in (layers.pop(str(layer), config) for layer in full)}
     if layers or len(sizes) > 1:
         raise config.unsupported(
             "per_layer_config", "Only full attention may differ, and in all layers alike."
@@ -118,7 +118,7 @@ def _fourth(config: Config) -> dict[str, Any]:
     return {
         "layer_types": [kinds[layer in full] for layer in layers],
         "head_dim": size,
-        "local_head_dim": config.head_size,
+        "local_head_dim": config.head_dim,
         "num_key_value_heads": tuple(kv_heads if layer in full else config.kv_heads for layer in layers),
         "intermediate_size": tuple(
             config.count("intermediate_size") * (1 + (layer >= len(layers) - doubled)) for layer in layers
@@ -127,20 +127,20 @@ def _fourth(config: Config) -> dict[str, Any]:
     }
 
 
-def _fourth_wiring(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+def _fourth_wiring(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
     dense = Normed((ffn,), Role.FFN_NORM)
     routed = Normed((Experts("gelu", gains=True),), after=Role.EXPERT_POST_NORM)
     both = Sum((replace(dense, after=Role.DENSE_POST_NORM), routed))
     return (
-        Step((Normed((mixer,), Role.ATTN_NORM, Role.ATTN_POST_NORM),)),
-        Step(
+        Sublayer((Normed((mixer,), Role.ATTN_NORM, Role.ATTN_POST_NORM),)),
+        Sublayer(
             (
                 Normed(
                     (Either(having(Role.ROUTER, "enable_moe_block"), both, dense),), after=Role.FFN_POST_NORM
                 ),
             )
         ),
-        Step((LayerInput(),), gain=Role.LAYER_GAIN),
+        Sublayer((LayerInput(),), gain=Role.LAYER_GAIN),
     )
 
 
@@ -159,7 +159,7 @@ GEMMA4 = PLAIN.variant(
     derive=_fourth,
     stream=Stream(root_scaled=True, softcap=30.0),
     wiring=_fourth_wiring,
-    mixer=SharingAttention(Rope(scalings=("proportional",)), any_head_size=True, qk_norm=True),
+    mixer=SharingAttention(Rope(scalings=("proportional",)), any_head_dim=True, qk_norm=True),
     ffn=GEMMA.ffn,
     tensors={
         **{role: Source(module) for role, module in _NORMS.items()},

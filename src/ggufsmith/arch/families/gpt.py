@@ -78,7 +78,7 @@ GPTJ = STARCODER.variant(
     "GPTJForCausalLM",
     defaults={"max_position_embeddings": 2048, "tie_word_embeddings": False, "rotary_dim": 64},
     derive=lambda c: (
-        four_times(c) | {"partial_rotary_factor": c.count("rotary_dim", c.head_size) / c.head_size}
+        four_times(c) | {"partial_rotary_factor": c.count("rotary_dim", c.head_dim) / c.head_dim}
     ),
     stream=replace(_OWN_HEAD, head_bias=True),
     wiring=side_by_side,

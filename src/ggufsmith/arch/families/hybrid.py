@@ -10,7 +10,7 @@ from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
 from ggufsmith.arch.parts.recurrent import Mamba, Mamba2, ShortConvolution
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Either, Normed, Step, Sum, Test, side_by_side
+from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, Test, side_by_side
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, Scaled, Source, Stack
 from ggufsmith.formats.roles import Role
 
@@ -89,7 +89,7 @@ MAMBA = PLAIN.variant(
     | {"state_size": 16, "conv_kernel": 4},
     spellings={"rms_norm_eps": "layer_norm_epsilon"},
     fixed={"use_bias": False, "use_conv_bias": True, "hidden_act": "silu"},
-    wiring=lambda mixer, ffn: (Step((Normed((mixer,), Role.ATTN_NORM),)),),
+    wiring=lambda mixer, ffn: (Sublayer((Normed((mixer,), Role.ATTN_NORM),)),),
     mixer=Mamba(),
     tensors={
         Role.EMBEDDING: FirstOf(Source("embeddings"), Source("embedding")),
@@ -141,7 +141,7 @@ def _column(rule: Rule) -> Rule:
     return Reshaped(rule, lambda rows, columns: (rows * columns,))
 
 
-def _one_block(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+def _one_block(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
     return side_by_side(Either(_FEEDS, None, mixer), Either(_FEEDS, ffn))
 
 
@@ -163,7 +163,7 @@ NEMOTRON_H = PLAIN.variant(
     suits=lambda config: "E" not in _pattern(config),
     stream=Stream(both_epsilons=True),
     wiring=_one_block,
-    mixer=Either(_ATTENDS, Attention(None, any_head_size=True), Mamba2()),
+    mixer=Either(_ATTENDS, Attention(None, any_head_dim=True), Mamba2()),
     ffn=FeedForward("relu2", bias="mlp_bias", gate=None),
     tensors={
         **MAMBA.tensors,

@@ -33,7 +33,7 @@ PLAIN = Family(
 
 NEIGHBOURS = Rope(halves=False)
 _ROPE = replace(NEIGHBOURS, scalings=("linear", "yarn", "llama3", "longrope"))
-_ATTENTION = Attention(_ROPE, bias="attention_bias", output_bias="attention_bias", any_head_size=True)
+_ATTENTION = Attention(_ROPE, bias="attention_bias", output_bias="attention_bias", any_head_dim=True)
 
 LLAMA = PLAIN.variant(
     "llama",
@@ -85,7 +85,7 @@ MISTRAL3 = MISTRAL.variant(
     }
     | {"rope_parameters": _YARN_16 | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
     mixer=TemperedAttention(
-        replace(_ROPE, damping_unit=1, stated_ramp=True), any_head_size=True, ignored_window=all_slide
+        replace(_ROPE, damping_unit=1, stated_ramp=True), any_head_dim=True, ignored_window=all_slide
     ),
 )
 
@@ -131,7 +131,7 @@ def _every_fourth_unrotated(config: Config) -> dict[str, int]:
     return {}
 
 
-_SMOL = Attention(NEIGHBOURS, bias="attention_bias", any_head_size=True)
+_SMOL = Attention(NEIGHBOURS, bias="attention_bias", any_head_dim=True)
 
 SMOLLM3 = LLAMA.variant(
     "smollm3",

@@ -118,7 +118,7 @@ ORION = _OLDER.variant(
 
 def _gathered(config: Config, rows: int) -> tuple[int, Order]:
     """Query head h reads KV head h mod kv_heads. llama.cpp wants a KV head's queries side by side."""
-    return rows, np.arange(rows).reshape(-1, config.kv_heads, config.head_size).swapaxes(0, 1).ravel()
+    return rows, np.arange(rows).reshape(-1, config.kv_heads, config.head_dim).swapaxes(0, 1).ravel()
 
 
 PLAMO = _OLDER.variant(

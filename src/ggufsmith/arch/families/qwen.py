@@ -55,7 +55,7 @@ QWEN3 = QWEN2.variant(
     "Qwen3ForCausalLM",
     defaults={"head_dim": 128},
     fixed={"attention_bias": False},
-    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=_LATER_LAYERS),
+    mixer=Attention(any_head_dim=True, qk_norm=True, ignored_window=_LATER_LAYERS),
 )
 
 QWEN3_MOE = QWEN3.variant(
@@ -65,7 +65,7 @@ QWEN3_MOE = QWEN3.variant(
     defaults={"head_dim": None, "num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
     spellings=_COUNT,
     fixed=_ALL_LAYERS,
-    mixer=Attention(any_head_size=True, qk_norm=True, ignored_window=all_slide),
+    mixer=Attention(any_head_dim=True, qk_norm=True, ignored_window=all_slide),
     ffn=Experts(fixed_norm=True),
 )
 
@@ -80,9 +80,7 @@ def _hybrid(recurrent: DeltaNet) -> Either:
     test = Test(
         lambda s: s.layer < s.layers and (s.layer + 1) % s.count("full_attention_interval", 4) > 0, keys
     )
-    return Either(
-        test, recurrent, Attention(Rope(partial=True), any_head_size=True, qk_norm=True, gated=True)
-    )
+    return Either(test, recurrent, Attention(Rope(partial=True), any_head_dim=True, qk_norm=True, gated=True))
 
 
 def _heads(config: Config) -> tuple[int, int, int]:

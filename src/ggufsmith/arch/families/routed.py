@@ -113,7 +113,7 @@ GLM4_MOE = PLAIN.variant(
     | {"num_key_value_heads": 8, "first_k_dense_replace": 1},
     spellings=_COUNT,
     wiring=_POST_ATTENTION,
-    mixer=Attention(Rope(partial=True), bias="attention_bias", any_head_size=True, qk_norm="use_qk_norm"),
+    mixer=Attention(Rope(partial=True), bias="attention_bias", any_head_dim=True, qk_norm="use_qk_norm"),
     ffn=_SIGMOID,
     tensors={
         **sources(ATTN_POST_NORM="post_attention_layernorm", MTP_EMBEDDING="embed_tokens"),
@@ -156,7 +156,7 @@ GPT_OSS = PLAIN.variant(
     },
     stream=Stream(head="own"),
     wiring=_POST_ATTENTION,
-    mixer=Attention(bias=True, output_bias=True, any_head_size=True, sinks=True, window=Window(2)),
+    mixer=Attention(bias=True, output_bias=True, any_head_dim=True, sinks=True, window=Window(2)),
     ffn=Experts("clamped", bias=True),
     tensors={
         **sources(ATTN_POST_NORM="post_attention_layernorm", ROUTER="mlp.router"),

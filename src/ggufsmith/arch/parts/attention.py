@@ -109,7 +109,7 @@ class Attention(Part):
     bias: Wanted = False
     output_bias: Wanted = False
     fused: bool = False  # queries, keys and values in one matrix
-    any_head_size: bool = False  # otherwise llama.cpp needs the heads to be as wide as the stream
+    any_head_dim: bool = False  # otherwise llama.cpp needs the heads to be as wide as the stream
     qk_norm: Wanted = False
     norm_span: Literal["head", "each", "all"] = "head"
     gated: bool = False  # each head's queries are followed by the gates of its results
@@ -125,7 +125,7 @@ class Attention(Part):
 
     heads: int = 0
     kv_heads: int = 0
-    size: int = 0
+    head_dim: int = 0
     scale: float = 0
     reach: int = 0
     clamp: float = 0
@@ -136,16 +136,16 @@ class Attention(Part):
     takes: int | None = None  # where they start in what goes along
 
     def keys(self, config: Config) -> Keys:
-        heads, size = config.heads, config.head_size
-        if not self.any_head_size and heads * size != config.count("hidden_size"):
+        heads, head_dim = config.heads, config.head_dim
+        if not self.any_head_dim and heads * head_dim != config.count("hidden_size"):
             raise config.unsupported("head_dim", "llama.cpp needs this family's heads to fill hidden_size.")
         windows = self._ignored_windows(config)
         keys: Keys = {
             "attention.head_count": heads,
             "attention.head_count_kv": config.counts("num_key_value_heads", heads),
-            "attention.key_length": size,
-            "attention.value_length": size,
-            **(self.rope.keys(config, size) if self.rope else {}),
+            "attention.key_length": head_dim,
+            "attention.value_length": head_dim,
+            **(self.rope.keys(config, head_dim) if self.rope else {}),
             **(self.window.keys(config) if self.window else {}),
             **({"context_length": max(windows)} if windows else {}),
             **causality(
@@ -182,12 +182,12 @@ class Attention(Part):
     def sized(self, s: Settings) -> "Attention":
         heads = s.count("attention.head_count")
         kv_heads = s.count("attention.head_count_kv", heads)
-        size = s.count("attention.key_length", s.hidden // heads)
+        head_dim = s.count("attention.key_length", s.hidden // heads)
         if heads % kv_heads:
             raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
-        if s.count("attention.value_length", size) != size:
+        if s.count("attention.value_length", head_dim) != head_dim:
             raise s.unsupported("attention.value_length")
-        rope, reach = self.rope and self.rope.sized(s, size), self.window.reach(s) if self.window else 0
+        rope, reach = self.rope and self.rope.sized(s, head_dim), self.window.reach(s) if self.window else 0
         stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
         if not (causal := s.flag("attention.causal", self.causal)) and reach:
             raise s.unsupported("attention.causal")
@@ -202,19 +202,23 @@ class Attention(Part):
             softcap=None if self.softcap is None else s.real("attn_logit_softcapping", self.softcap),
             heads=heads,
             kv_heads=kv_heads,
-            size=size,
-            scale=stated or (s.hidden // heads if s.layers == self.widely_scaled_at else size) ** -0.5,
+            head_dim=head_dim,
+            scale=stated or (s.hidden // heads if s.layers == self.widely_scaled_at else head_dim) ** -0.5,
             reach=s.exact["windows"][s.layer] if "windows" in s.exact else reach,
         )
 
     @property
     def widths(self) -> list[int]:
         """Of queries, keys and values."""
-        return [self.heads * self.size * (1 + self.gated), *[self.kv_heads * self.size] * 2]
+        return [self.heads * self.head_dim * (1 + self.gated), *[self.kv_heads * self.head_dim] * 2]
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         def norm(role: Role, heads: int) -> Slot:
-            shapes = {"head": (self.size,), "each": (heads, self.size), "all": (heads * self.size,)}
+            shapes = {
+                "head": (self.head_dim,),
+                "each": (heads, self.head_dim),
+                "all": (heads * self.head_dim,),
+            }
             return Slot(role, shapes[self.norm_span], self.norm_span == "head" and s.norm_bias)
 
         if self.fused:
@@ -222,12 +226,15 @@ class Attention(Part):
         else:
             yield Slot(Role.ATTN_Q, (self.widths[0], s.hidden), self.bias)
         roles = () if self.fused else (Role.ATTN_K,) if self.keys_as_values else (Role.ATTN_K, Role.ATTN_V)
-        own = [Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True) for role in roles]
+        own = [
+            Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True, shares=Role.ATTN_Q)
+            for role in roles
+        ]
         if self.qk_norm:
             yield norm(Role.ATTN_Q_NORM, self.heads)
             own.append(norm(Role.ATTN_K_NORM, self.kv_heads))
         yield from (slot if self.takes is None else replace(slot, need="leftover") for slot in own)
-        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.size), self.output_bias)
+        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.head_dim), self.output_bias)
         if self.sinks:
             yield Slot(Role.ATTN_SINKS, (self.heads,))
         if self.rope:
@@ -235,7 +242,7 @@ class Attention(Part):
 
     @property
     def cells(self) -> Cells:
-        return Cells(self.kv_heads, self.size, self.size, self.rope)
+        return Cells(self.kv_heads, self.head_dim, self.head_dim, self.rope)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         cached = 2 * self.widths[1]
@@ -289,7 +296,7 @@ class SharingAttention(Attention):
             type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
         ]
         config.require_layers(any(sliding), "sliding")
-        size, shared = config.count("local_head_dim"), config.count_or_zero("num_kv_shared_layers")
+        head_dim, shared = config.count("local_head_dim"), config.count_or_zero("num_kv_shared_layers")
         if shared and sliding[:-shared][-2:] != [True, False]:
             raise config.unsupported(
                 "num_kv_shared_layers",
@@ -300,8 +307,8 @@ class SharingAttention(Attention):
             **causality(config, by_distance=True),
             _WINDOW: config.count("sliding_window"),
             _PATTERN: sliding,
-            **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), size),
-            "rope.dimension_count_swa": size,
+            **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), head_dim),
+            "rope.dimension_count_swa": head_dim,
             "rope.freq_base_swa": local_rope_base(config, 10000.0),
             "attention.shared_kv_layers": shared,
         }
@@ -310,11 +317,11 @@ class SharingAttention(Attention):
         part = replace(super().sized(s), scale=1, value_norm=True)
         if not s.count(_PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
-        size = s.count("attention.key_length_swa")
+        head_dim = s.count("attention.key_length_swa")
         s.refuse("rope.scaling.attn_factor", unless=1)
         s.refuse("attention.causal", unless=True)
-        rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), size)
-        return replace(part, size=size, rope=rope, reach=_window(s))
+        rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), head_dim)
+        return replace(part, head_dim=head_dim, rope=rope, reach=_window(s))
 
     def sized(self, s: Settings) -> Attention:
         part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")

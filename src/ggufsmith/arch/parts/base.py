@@ -14,13 +14,14 @@ from ggufsmith.formats.roles import Role
 @dataclass(frozen=True)
 class Slot:
     """A tensor and its GGUF shape. A "leftover" may be there and is never read. What a `remembered` matrix
-    makes goes into the KV cache."""
+    makes goes into the KV cache. One that `shares` another's input is applied after that one."""
 
     role: Role
     shape: tuple[int, ...]
     bias: Wanted = False
     need: Literal["always", "optional", "leftover"] = "always"
     remembered: bool = False
+    shares: Role | None = None
 
     @property
     def bias_shape(self) -> tuple[int, ...]:

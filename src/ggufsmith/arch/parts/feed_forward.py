@@ -51,10 +51,12 @@ class FeedForward(Part):
     def sized(self, s: Settings) -> Self:
         return replace(self, width=s.count("feed_forward_length") // self.stated_times)
 
-    def _matrices(self, stack: tuple[int, ...], columns: int) -> Iterator[Slot]:
+    def _matrices(self, stack: tuple[int, ...], columns: int, first: Role | None = None) -> Iterator[Slot]:
+        """`first` is a matrix that meets their input before they do."""
         if self.gate and not self.fused:
-            yield Slot(self.gate, (*stack, self.width, columns), self.bias)
-        yield Slot(self.up, (*stack, self.width * (1 + self.fused), columns), self.bias)
+            yield Slot(self.gate, (*stack, self.width, columns), self.bias, shares=first)
+            first = first or self.gate
+        yield Slot(self.up, (*stack, self.width * (1 + self.fused), columns), self.bias, shares=first)
         yield Slot(self.down, (*stack, columns, self.width), self.bias)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
@@ -89,7 +91,7 @@ class SharedExpert(FeedForward):
         return replace(self, width=s.count(_SHARED_WIDTH, s.count_or_zero("feed_forward_length")))
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        yield from super().slots(s)
+        yield from self._matrices((), s.hidden, Role.SHARED_SWITCH if self.switched else None)
         if self.switched:
             yield Slot(Role.SHARED_SWITCH, (s.hidden,))
 
@@ -205,7 +207,7 @@ class Experts(FeedForward):
             yield from (Slot(role, (s.hidden,)) for role in (Role.EXPERT_NORM, Role.ROUTER_GAIN))
             yield Slot(Role.EXPERT_GAIN, (self.count,))
         if self.narrowed:
-            yield Slot(Role.EXPERT_NARROWING, (self.narrowed, s.hidden))
+            yield Slot(Role.EXPERT_NARROWING, (self.narrowed, s.hidden), shares=Role.ROUTER)
             yield Slot(Role.EXPERT_WIDENING, (s.hidden, self.narrowed))
         yield from self._matrices((self.count,), self.narrowed or s.hidden)
 

@@ -83,11 +83,11 @@ class LatentAttention(Part):
     def slots(self, s: Settings) -> Iterator[Slot]:
         queries = self.heads * (self.plain_size + self.rope.size)
         if self.query_rank:
-            yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden))
+            yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), shares=Role.LATENT_DOWN)
             yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
             yield Slot(Role.LATENT_Q_UP, (queries, self.query_rank))
         else:
-            yield Slot(Role.ATTN_Q, (queries, s.hidden))
+            yield Slot(Role.ATTN_Q, (queries, s.hidden), shares=Role.LATENT_DOWN)
         yield Slot(Role.LATENT_DOWN, (self.rank + self.rope.size, s.hidden), remembered=True)
         yield Slot(Role.LATENT_NORM, (self.rank,))
         yield Slot(Role.LATENT_K, (self.heads, self.rank, self.plain_size))

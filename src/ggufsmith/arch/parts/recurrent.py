@@ -145,11 +145,12 @@ class DeltaNet(Scanning):
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.ATTN_QKV, (self.convolved, s.hidden))
-        yield Slot(Role.ATTN_GATE, (self.inner, s.hidden))
+        yield Slot(Role.ATTN_GATE, (self.inner, s.hidden), shares=Role.ATTN_QKV)
         if self.tiled:
-            yield from (Slot(role, (self.rank, s.hidden)) for role in (Role.SSM_BETA, Role.SSM_ALPHA))
+            for role in (Role.SSM_BETA, Role.SSM_ALPHA):
+                yield Slot(role, (self.rank, s.hidden), shares=Role.ATTN_QKV)
         else:
-            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden))
+            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden), shares=Role.ATTN_QKV)
         yield Slot(Role.SSM_CONV, (self.convolved, self.taps))
         yield from (Slot(role, (self.rank,)) for role in (Role.SSM_STEP_BIAS, Role.SSM_RATES))
         yield Slot(Role.SSM_NORM, (self.state,))

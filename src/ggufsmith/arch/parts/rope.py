@@ -97,15 +97,15 @@ class Rope:
                     text = f"llama.cpp takes YaRN's {key} for {usual} in this family, and not {value}."
                     yield Difference(key, text, tolerated=key == "truncate", settings={"ramp": ramp})
 
-    def keys(self, config: Config, head_size: int) -> Keys:
+    def keys(self, config: Config, head_dim: int) -> Keys:
         rope = rope_parameters(config)
         scaling = self._scaling(rope)
         if self.partial:
-            head_size = int(head_size * rope.real("partial_rotary_factor", 1.0) + 1e-6)
+            head_dim = int(head_dim * rope.real("partial_rotary_factor", 1.0) + 1e-6)
         elif scaling != "proportional":
             rope.one_of("partial_rotary_factor", 1)
         keys: dict[str, int | float | str] = {
-            "rope.dimension_count": head_size,
+            "rope.dimension_count": head_dim,
             "rope.freq_base": rope.real("rope_theta", 10000.0),
         }
         original = rope.count(_ORIGINAL)
@@ -169,11 +169,11 @@ class Rope:
             raise rope.invalid(key, f"a list of {self.size // 2} positive numbers")
         return np.array(factors, np.float64)
 
-    def sized(self, s: Settings, head_size: int) -> "Rope":
-        size = s.count("rope.dimension_count", head_size)
+    def sized(self, s: Settings, head_dim: int) -> "Rope":
+        size = s.count("rope.dimension_count", head_dim)
         if size % 2:
             raise invalid(f"a head of {size} values cannot be rotated in pairs")
-        if size > head_size or (size < head_size and not self.partial):
+        if size > head_dim or (size < head_dim and not self.partial):
             raise s.unsupported("rope.dimension_count")
         scaling = s.metadata.read(s.name("rope.scaling.type"), str, "linear")
         if scaling not in ("none", "linear", "yarn", "longrope"):

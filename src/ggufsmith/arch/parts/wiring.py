@@ -51,7 +51,7 @@ class Normed(Sum):
 
 
 @dataclass(frozen=True)
-class Step(Sum):
+class Sublayer(Sum):
     """Adds its parts' results to the stream, and may then norm the stream or multiply it by a `gain`."""
 
     norm: Role | None = None
@@ -106,7 +106,7 @@ class Either(Part):
 
 
 # From a family's mixer and feed-forward block to the steps of a layer.
-Wiring = Callable[[Part, Part], tuple[Step, ...]]
+Wiring = Callable[[Part, Part], tuple[Sublayer, ...]]
 
 
 def in_turn(
@@ -114,29 +114,32 @@ def in_turn(
     ffn_norms: tuple[Role | None, Role | None] = (Role.FFN_NORM, None),
 ) -> Wiring:
     """Each adds to the stream. The norms are those before and after it."""
-    return lambda mixer, ffn: (Step((Normed((mixer,), *mixer_norms),)), Step((Normed((ffn,), *ffn_norms),)))
+    return lambda mixer, ffn: (
+        Sublayer((Normed((mixer,), *mixer_norms),)),
+        Sublayer((Normed((ffn,), *ffn_norms),)),
+    )
 
 
-def side_by_side(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+def side_by_side(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
     """Both read one norm of the stream. Each may be for other layers."""
-    return (Step((Normed((mixer, ffn), Role.ATTN_NORM),)),)
+    return (Sublayer((Normed((mixer, ffn), Role.ATTN_NORM),)),)
 
 
 def normed_apart(mixer_norm: Role, ffn_norm: Role) -> Wiring:
     """Side by side, each with a norm of its own."""
-    return lambda mixer, ffn: (Step((Normed((mixer,), mixer_norm), Normed((ffn,), ffn_norm))),)
+    return lambda mixer, ffn: (Sublayer((Normed((mixer,), mixer_norm), Normed((ffn,), ffn_norm))),)
 
 
-def norming_the_stream(mixer: Part, ffn: Part) -> tuple[Step, ...]:
-    return Step((mixer,), Role.ATTN_OUTPUT_NORM), Step((ffn,), Role.LAYER_NORM)
+def norming_the_stream(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
+    return Sublayer((mixer,), Role.ATTN_OUTPUT_NORM), Sublayer((ffn,), Role.LAYER_NORM)
 
 
 def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
     """For a family that comes wired in two ways."""
 
-    def wire(mixer: Part, ffn: Part) -> tuple[Step, ...]:
+    def wire(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
         first = (Either(test, Sum(step.parts)) for step in then(mixer, ffn))
         second = (Either(test, None, Sum(step.parts)) for step in otherwise(mixer, ffn))
-        return tuple(Step((part,)) for part in (*first, *second))
+        return tuple(Sublayer((part,)) for part in (*first, *second))
 
     return wire

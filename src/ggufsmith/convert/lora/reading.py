@@ -5,7 +5,7 @@ from pathlib import Path
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, read_json
-from ggufsmith.base.store import key_of
+from ggufsmith.base.records import key_of
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import CONFIG, Adapter
 from ggufsmith.convert.lora.mlx import read_mlx

@@ -16,7 +16,7 @@ namespace {
 #include "../encoders/feedback.h"
 #include "decode.h"
 #include "encode.h"
-#include "curves.h"
+#include "activations.h"
 #include "rowwise.h"
 #include "strips.h"
 #include "matmul_float.h"
@@ -39,7 +39,7 @@ namespace {
 extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
-    center, curve, scan, packed_bytes, pack, store_cells,
+    center, activate, scan, packed_bytes, pack, store_cells,
 };
 
 }  // namespace gs::GS_ISA

@@ -116,7 +116,7 @@ struct Backend {
     bool (*factor_block)(float* r, int64_t size, float* lower);
     void (*round_span)(Pool&, const Rounding&);
     void (*center)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
-    void (*curve)(Pool&, int curve, const float* x, int64_t rows, int64_t columns, float* out);
+    void (*activate)(Pool&, int activation, const float* x, int64_t rows, int64_t columns, float* out);
     void (*scan)(Pool&, const Scan&);
     // Rewrites matrices in the order that this build's matmul reads them, each in `packed_bytes`. `out` is aligned to 64.
     int64_t (*packed_bytes)(int type, int64_t rows, int64_t columns);

@@ -161,9 +161,9 @@ struct Core {
         kernels.center(pool, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
-    void curve(int curve, In<2> x, Out<2> out) {
+    void activate(int activation, In<2> x, Out<2> out) {
         require(out.size() == x.size(), "shapes disagree");
-        kernels.curve(pool, curve, x.data(), x.shape(0), x.shape(1), out.data());
+        kernels.activate(pool, activation, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
     void scan(In<4> q, In<4> k, In<4> v, In<3> steps, std::optional<In<3>> strengths, In<2> rates, Out<3> state, Out<4> out) {
@@ -265,7 +265,7 @@ NB_MODULE(_core, m) {
         .def("cache_blocks", &Core::cache_blocks, "type"_a, "x"_a, out, unlocked)
         .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
         .def("center", &Core::center, "x"_a, out, unlocked)
-        .def("curve", &Core::curve, "curve"_a, "x"_a, out, unlocked)
+        .def("activate", &Core::activate, "activation"_a, "x"_a, out, unlocked)
         .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "steps"_a, "strengths"_a.none(), "rates"_a, "state"_a.noconvert(), out, unlocked)
         .def("rope", &Core::rope, "x"_a, "turns"_a, out, unlocked)
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)

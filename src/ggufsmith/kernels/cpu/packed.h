@@ -4,19 +4,10 @@
 // The magnitudes of a grid's codes, which have either sign. A grid's codes, and those of a codebook of
 // sixteen levels, are packed as their place in a list.
 struct Magnitudes { int count; signed char value[8]; };
-constexpr Magnitudes IQ1_SIZES{3, {1, 7, 9}}, IQ2_SIZES{3, {8, 25, 43}}, IN_CODEBOOK{8, {}};
-
 template <class F> constexpr Magnitudes LISTED{};
-template <> constexpr Magnitudes LISTED<IQ1_S> = IQ1_SIZES;
-template <> constexpr Magnitudes LISTED<IQ1_M> = IQ1_SIZES;
-template <> constexpr Magnitudes LISTED<IQ2_XXS> = IQ2_SIZES;
-template <> constexpr Magnitudes LISTED<IQ2_XS> = IQ2_SIZES;
-template <> constexpr Magnitudes LISTED<IQ2_S> = IQ2_SIZES;
-template <> constexpr Magnitudes LISTED<IQ3_XXS>{8, {4, 12, 20, 28, 36, 44, 52, 62}};
-template <> constexpr Magnitudes LISTED<IQ3_S>{8, {1, 3, 5, 7, 9, 11, 13, 15}};
-template <> constexpr Magnitudes LISTED<IQ4_NL> = IN_CODEBOOK;
-template <> constexpr Magnitudes LISTED<IQ4_XS> = IN_CODEBOOK;
-template <> constexpr Magnitudes LISTED<MXFP4> = IN_CODEBOOK;
+#define GS_LIST(F, ...) template <> constexpr Magnitudes LISTED<F>{__VA_ARGS__};
+GS_LISTED(GS_LIST)
+#undef GS_LIST
 
 // `levels` are a panel's codes by their place. Without a list, they follow the first one.
 struct Coding {

@@ -37,9 +37,9 @@ void center(Pool& pool, const float* x, int64_t rows, int64_t columns, float* ou
     });
 }
 
-void curve(Pool& pool, int curve, const float* x, int64_t rows, int64_t columns, float* out) {
+void activate(Pool& pool, int activation, const float* x, int64_t rows, int64_t columns, float* out) {
     for_each_row(pool, rows, columns, [=](int64_t row) {
-        for (int64_t i = row * columns, end = i + columns; i < end; i += LANES) store(out + i, along(curve, load(x + i, end - i)), end - i);
+        for (int64_t i = row * columns, end = i + columns; i < end; i += LANES) store(out + i, activated(activation, load(x + i, end - i)), end - i);
     });
 }
 

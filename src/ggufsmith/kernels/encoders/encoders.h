@@ -1,4 +1,4 @@
-// Each format's encoder and the width of its search. More trials lower the error a little further,
+// The kinds of encoder, from which pack.h makes each format's. More trials lower the error a little further,
 // at a cost in time that is nearly proportional.
 
 // Far above any error, and safe to add to.
@@ -10,7 +10,6 @@ constexpr float INFINITE = 1e37f;
 #include "affine.h"
 #include "grid_search.h"
 #include "grid.h"
-#include "pack.h"
 
 template <class F> struct EncoderFor;
 
@@ -45,32 +44,7 @@ template <class F> struct EncoderFor;
 
 #define GS_BARE(...) __VA_ARGS__
 
-GS_SYMMETRIC(Q4_0, 32, (Integers<-8, 7>), (-6.8f, -10.8f, 12), (6.2f, 7.4f, 3), 0, 0)
-GS_SYMMETRIC(Q5_0, 32, (Integers<-16, 15>), (-12.4f, -17.9f, 12), (14.2f, 15.4f, 3), 0, 0)
-GS_SYMMETRIC(Q8_0, 32, (Integers<-127, 127, 0>), (0, 0, 0), (127, 125, 3), 0, 0)
-GS_SYMMETRIC(Q1_0, 128, (Signs), (0, 0, 0), (1, 1, 1), 0, 0)
-GS_SYMMETRIC(TQ1_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
-GS_SYMMETRIC(TQ2_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
-GS_SYMMETRIC(Q3_K, 16, (Integers<-4, 3>), (-3.0f, -6.6f, 12), (2.4f, 4.0f, 3), 32, 2)
-GS_SYMMETRIC(Q6_K, 16, (Integers<-32, 31>), (-25.5f, -33.1f, 12), (0, 0, 0), 128, 2)
-GS_SYMMETRIC(IQ4_NL, 32, (UnevenLevels), (-100, -145, 9), (100, 135, 6), 0, 0)
-GS_SYMMETRIC(IQ4_XS, 32, (UnevenLevels), (-105, -145, 6), (102, 126, 3), 32, 2)
-
-GS_AFFINE(Q4_1, (-0.8f, 0.9f, 4), 0, 0)
-GS_AFFINE(Q5_1, (-1.2f, 0.6f, 4), 0, 0)
-GS_AFFINE(Q2_K, (-0.2f, 1.0f, 3), 15, 2)
-GS_AFFINE(Q4_K, (-0.75f, 0.6f, 3), 63, 2)
-GS_AFFINE(Q5_K, (-0.8f, 0.6f, 3), 63, 2)
-
-GS_GRID(IQ2_XXS, (SignedRounder<8, 3, true>), 8, 26, 0.5f, 15, 3)
-GS_GRID(IQ2_XS, (SignedRounder<8, 3, true>), 8, 25.5f, 0.5f, 15, 3)
-GS_GRID(IQ2_S, (SignedRounder<8, 3, false>), 8, 25.5f, 0.5f, 15, 3)
-GS_GRID(IQ3_XXS, (SignedRounder<4, 8, true>), 4, 30, 0.9f, 15, 3)
-GS_GRID(IQ3_S, (SignedRounder<4, 8, false>), 1, 7, 0.9f, 15, 2)
-GS_GRID(IQ1_S, (ShiftedRounder<false>), 1, 1, 0.1f, 7, 2)
-GS_GRID(IQ1_M, (ShiftedRounder<true>), 1, 0.93f, 0.3f, 7, 1)
-
-template <> struct EncoderFor<MXFP4> { typedef Mxfp4Encoder Type; };
+#include "pack.h"
 
 template <class F>
 using EncoderOf = typename EncoderFor<F>::Type;

@@ -1,5 +1,5 @@
-// A fitted block as bytes: the inverse of each format's unpack. `out` holds one byte in each
-// element, of which only the low eight bits count.
+// Each format's encoder: its search (encoders.h), and `pack`, which is the inverse of its unpack. `out` holds one
+// byte in each element, of which only the low eight bits count.
 
 GS_FN void put16(vi* out, vi value) { out[0] = value, out[1] = value >> 8; }
 GS_FN void put_half(vi* out, vf value) { put16(out, half_bits(value)); }
@@ -34,25 +34,30 @@ struct Stored {
     }
 };
 
+GS_SYMMETRIC(Q4_0, 32, (Integers<-8, 7>), (-6.8f, -10.8f, 12), (6.2f, 7.4f, 3), 0, 0)
 template <class B> GS_FN void pack(Q4_0, const B& b, vi* out) {
     put_half(out, b.d);
     put_planes<4, 16>(out + 2, b.code, 32);
 }
 
+GS_SYMMETRIC(IQ4_NL, 32, (UnevenLevels), (-100, -145, 9), (100, 135, 6), 0, 0)
 template <class B> GS_FN void pack(IQ4_NL, const B& b, vi* out) { pack(Q4_0(), b, out); }
 
+GS_AFFINE(Q4_1, (-0.8f, 0.9f, 4), 0, 0)
 template <class B> GS_FN void pack(Q4_1, const B& b, vi* out) {
     put_half(out, b.d);
     put_half(out + 2, -b.dmin);
     put_planes<4, 16>(out + 4, b.code, 32);
 }
 
+GS_SYMMETRIC(Q5_0, 32, (Integers<-16, 15>), (-12.4f, -17.9f, 12), (14.2f, 15.4f, 3), 0, 0)
 template <class B> GS_FN void pack(Q5_0, const B& b, vi* out) {
     put_half(out, b.d);
     put_planes<1, 1>(out + 2, b.code, 32, 4);
     put_planes<4, 16>(out + 6, b.code, 32);
 }
 
+GS_AFFINE(Q5_1, (-1.2f, 0.6f, 4), 0, 0)
 template <class B> GS_FN void pack(Q5_1, const B& b, vi* out) {
     put_half(out, b.d);
     put_half(out + 2, -b.dmin);
@@ -60,16 +65,19 @@ template <class B> GS_FN void pack(Q5_1, const B& b, vi* out) {
     put_planes<4, 16>(out + 8, b.code, 32);
 }
 
+GS_SYMMETRIC(Q8_0, 32, (Integers<-127, 127, 0>), (0, 0, 0), (127, 125, 3), 0, 0)
 template <class B> GS_FN void pack(Q8_0, const B& b, vi* out) {
     put_half(out, b.d);
     put_planes<8, 32>(out + 2, b.code, 32);
 }
 
+GS_SYMMETRIC(Q1_0, 128, (Signs), (0, 0, 0), (1, 1, 1), 0, 0)
 template <class B> GS_FN void pack(Q1_0, const B& b, vi* out) {
     put_half(out, b.d);
     put_planes<1, 1>(out + 2, b.code, 128);
 }
 
+template <> struct EncoderFor<MXFP4> { typedef Mxfp4Encoder Type; };
 template <class B> GS_FN void pack(MXFP4, const B& b, vi* out) {
     out[0] = (as_int(b.d) >> 23) + 1;
     put_planes<4, 16>(out + 1, b.code, 32);
@@ -84,6 +92,7 @@ GS_FN void put_trits(vi* out, const vi* code, int run, int digits) {
     }
 }
 
+GS_SYMMETRIC(TQ1_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
 template <class B> GS_FN void pack(TQ1_0, const B& b, vi* out) {
     put_trits(out, b.code, 32, 5);
     put_trits(out + 32, b.code + 160, 16, 5);
@@ -91,11 +100,13 @@ template <class B> GS_FN void pack(TQ1_0, const B& b, vi* out) {
     put_half(out + 52, b.d);
 }
 
+GS_SYMMETRIC(TQ2_0, 256, (Integers<-1, 1>), (0, 0, 0), (1, 3.5f, 6), 0, 0)
 template <class B> GS_FN void pack(TQ2_0, const B& b, vi* out) {
     put_planes<2, 32>(out, b.code, 256);
     put_half(out + 64, b.d);
 }
 
+GS_AFFINE(Q2_K, (-0.2f, 1.0f, 3), 15, 2)
 template <class B> GS_FN void pack(Q2_K, const B& b, vi* out) {
     for (int s = 0; s < 16; s++) out[s] = to_int(b.scale[s]) | to_int(b.min[s]) << 4;
     put_planes<2, 32>(out + 16, b.code, 256);
@@ -103,6 +114,7 @@ template <class B> GS_FN void pack(Q2_K, const B& b, vi* out) {
     put_half(out + 82, b.dmin);
 }
 
+GS_SYMMETRIC(Q3_K, 16, (Integers<-4, 3>), (-3.0f, -6.6f, 12), (2.4f, 4.0f, 3), 32, 2)
 template <class B> GS_FN void pack(Q3_K, const B& b, vi* out) {
     Stored<16> scales(b.scale, 32);
     put_planes<1, 32>(out, b.code, 256, 2);
@@ -123,17 +135,20 @@ template <class B> GS_FN void pack_scales_and_mins(const B& b, vi* out) {
     }
 }
 
+GS_AFFINE(Q4_K, (-0.75f, 0.6f, 3), 63, 2)
 template <class B> GS_FN void pack(Q4_K, const B& b, vi* out) {
     pack_scales_and_mins(b, out);
     put_planes<4, 32>(out + 16, b.code, 256);
 }
 
+GS_AFFINE(Q5_K, (-0.8f, 0.6f, 3), 63, 2)
 template <class B> GS_FN void pack(Q5_K, const B& b, vi* out) {
     pack_scales_and_mins(b, out);
     put_planes<1, 32>(out + 16, b.code, 256, 4);
     put_planes<4, 32>(out + 48, b.code, 256);
 }
 
+GS_SYMMETRIC(Q6_K, 16, (Integers<-32, 31>), (-25.5f, -33.1f, 12), (0, 0, 0), 128, 2)
 template <class B> GS_FN void pack(Q6_K, const B& b, vi* out) {
     put_planes<4, 64>(out, b.code, 256);
     put_planes<2, 32>(out + 128, b.code, 256, 4);
@@ -141,6 +156,7 @@ template <class B> GS_FN void pack(Q6_K, const B& b, vi* out) {
     put_half(out + 208, b.d);
 }
 
+GS_SYMMETRIC(IQ4_XS, 32, (UnevenLevels), (-105, -145, 6), (102, 126, 3), 32, 2)
 template <class B> GS_FN void pack(IQ4_XS, const B& b, vi* out) {
     Stored<8> scales(b.scale, 32);
     put_half(out, b.d);
@@ -162,6 +178,7 @@ GS_FN void put_signs_and_scale(vi* out, const vi* negative, vf scale) {
     put16(out + 2, signs >> 16 | to_int(scale) >> 1 << 12);
 }
 
+GS_GRID(IQ2_XXS, (SignedRounder<8, 3, true>), 8, 26, 0.5f, 15, 3)
 template <class B> GS_FN void pack(IQ2_XXS, const B& b, vi* out) {
     put_half(out, b.d);
     for (int g = 0; g < 8; g++) {
@@ -170,12 +187,14 @@ template <class B> GS_FN void pack(IQ2_XXS, const B& b, vi* out) {
     }
 }
 
+GS_GRID(IQ2_XS, (SignedRounder<8, 3, true>), 8, 25.5f, 0.5f, 15, 3)
 template <class B> GS_FN void pack(IQ2_XS, const B& b, vi* out) {
     put_half(out, b.d);
     for (int k = 0; k < 32; k++) put16(out + 2 + 2 * k, b.code[8 * k] | fields<1>(b.negative + 8 * k, 7) << 9);
     put_planes<4, 1>(out + 66, Stored<16>(b.scale, 0, 1).value, 16);
 }
 
+GS_GRID(IQ2_S, (SignedRounder<8, 3, false>), 8, 25.5f, 0.5f, 15, 3)
 template <class B> GS_FN void pack(IQ2_S, const B& b, vi* out) {
     put_half(out, b.d);
     put_entries(out + 2, b.code, 256, 8);
@@ -184,12 +203,14 @@ template <class B> GS_FN void pack(IQ2_S, const B& b, vi* out) {
     put_planes<4, 1>(out + 74, Stored<16>(b.scale, 0, 1).value, 16);
 }
 
+GS_GRID(IQ3_XXS, (SignedRounder<4, 8, true>), 4, 30, 0.9f, 15, 3)
 template <class B> GS_FN void pack(IQ3_XXS, const B& b, vi* out) {
     put_half(out, b.d);
     put_entries(out + 2, b.code, 256, 4);
     for (int g = 0; g < 8; g++) put_signs_and_scale(out + 66 + 4 * g, b.negative + 32 * g, b.scale[g]);
 }
 
+GS_GRID(IQ3_S, (SignedRounder<4, 8, false>), 1, 7, 0.9f, 15, 2)
 template <class B> GS_FN void pack(IQ3_S, const B& b, vi* out) {
     put_half(out, b.d);
     put_entries(out + 2, b.code, 256, 4);
@@ -198,6 +219,7 @@ template <class B> GS_FN void pack(IQ3_S, const B& b, vi* out) {
     put_planes<4, 1>(out + 106, Stored<8>(b.scale, 0, 1).value, 8);
 }
 
+GS_GRID(IQ1_S, (ShiftedRounder<false>), 1, 1, 0.1f, 7, 2)
 template <class B> GS_FN void pack(IQ1_S, const B& b, vi* out) {
     put_half(out, b.d);
     put_entries(out + 2, b.code, 256, 8);
@@ -206,6 +228,7 @@ template <class B> GS_FN void pack(IQ1_S, const B& b, vi* out) {
               fields<3>(b.code + 32 * g, 4, 8, 8) | to_int(b.scale[g]) >> 1 << 12 | b.negative[32 * g] << 15);
 }
 
+GS_GRID(IQ1_M, (ShiftedRounder<true>), 1, 0.93f, 0.3f, 7, 1)
 template <class B> GS_FN void pack(IQ1_M, const B& b, vi* out) {
     Stored<16> scales(b.scale, 0, 1);
     vi high[32];

@@ -1,23 +1,26 @@
-"""Error feedback's algebra on a GPU. torch multiplies, and the CPU factors the small diagonal blocks."""
+"""GPTQ's algebra on a GPU. torch multiplies, and the CPU factors the small diagonal blocks."""
+
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.kernels.algebra import CpuAlgebra
+from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 
 _BAND = 2048  # rows of a product at a time
 
 
-class GpuAlgebra:
+class GpuAlgebra(Algebra):
     def __init__(self, ops: GpuOps, threads: int) -> None:
         self._ops, self._cpu = ops, CpuAlgebra(threads)
         self._encoder = GpuEncoder(ops) if ops.name == "cuda" else None
 
-    def place(self, x: Tensor) -> Tensor:
-        return self._ops.place(x)
+    def place(self, x: NDArray[Any]) -> Tensor:
+        return self._ops.place(super().place(x))
 
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
         for start in range(0, len(c) if a.numel() and c.numel() else 0, _BAND):
@@ -44,5 +47,5 @@ class GpuAlgebra:
             self._encoder.distrust(type)
         on_host = values.cpu()
         blocks = self._cpu.round_span(type, on_host, *tables)
-        values.copy_(self.place(on_host))
+        values.copy_(self._ops.place(on_host))
         return blocks

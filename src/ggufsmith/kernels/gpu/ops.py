@@ -13,8 +13,8 @@ from ggufsmith.kernels.gpu.attention import attention
 from ggufsmith.kernels.gpu.device import Argument, Device
 from ggufsmith.kernels.gpu.matmul import matmul
 from ggufsmith.kernels.ops import (
+    Activation,
     Cache,
-    Curve,
     Recurrence,
     Route,
     Scoring,
@@ -106,12 +106,12 @@ class GpuOps:
     def center(self, x: Tensor) -> Tensor:
         return self._by_rows("center", len(x), x.shape[1], [x])
 
-    def curve(self, curve: Curve, x: Tensor) -> Tensor:
-        return self._by_rows("curve", len(x), x.shape[1], [x], int(curve))
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
+        return self._by_rows("activate", len(x), x.shape[1], [x], int(activation))
 
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
         r = recurrence
-        (sequences, tokens, heads, head_size), (groups, size) = r.values.shape, r.keys.shape[2:]
+        (sequences, tokens, heads, head_dim), (groups, size) = r.values.shape, r.keys.shape[2:]
         _require(r.queries.shape == r.keys.shape == (sequences, tokens, groups, size) and heads % groups == 0)
         _require(all(x is None or x.shape == r.values.shape[:3] for x in (r.steps, r.strengths)))
         _require(r.rates.shape in ((heads, 1), (heads, size)) and state.shape == r.state_shape)
@@ -120,7 +120,7 @@ class GpuOps:
         self.device.launch(
             programs.SCAN,
             "scan",
-            (programs.pieces(heads * head_size, programs.SCAN.threads), sequences, 1),
+            (programs.pieces(heads * head_dim, programs.SCAN.threads), sequences, 1),
             *(x if x is None else x.contiguous() for x in given),
             *(
                 last,
@@ -128,7 +128,7 @@ class GpuOps:
                 tokens,
                 groups,
                 heads,
-                head_size,
+                head_dim,
                 size,
                 r.rates.shape[1],
                 int(r.strengths is not None),

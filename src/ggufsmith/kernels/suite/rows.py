@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ggufsmith.formats.blocks import F32
-from ggufsmith.kernels.ops import Curve, Recurrence, Route
+from ggufsmith.kernels.ops import Activation, Recurrence, Route
 from ggufsmith.kernels.suite.case import Case, Inputs, Run
 
 
@@ -28,13 +28,13 @@ def small_ops(rows: int, columns: int) -> list[Case]:
 
         return run
 
-    def along(curve: Curve, given: Inputs) -> Run:
-        return partial(given.ops.curve, curve, given.normal(rows, columns, spread=2))
+    def along(activation: Activation, given: Inputs) -> Run:
+        return partial(given.ops.activate, activation, given.normal(rows, columns, spread=2))
 
     preparations: dict[str, Callable[[Inputs], Run]] = {
         "rms_norm": lambda g: partial(g.ops.rms_norm, g.normal(rows, columns), g.normal(columns), 0.01),
         "center": lambda g: partial(g.ops.center, g.normal(rows, columns + 1)),
-        **{curve.name.lower(): partial(along, curve) for curve in Curve},
+        **{activation.name.lower(): partial(along, activation) for activation in Activation},
         "rope": lambda g: partial(g.ops.rope, g.normal(2, rows, 3, even), g.normal(rows, even // 2, 2)),
         "swiglu": lambda g: partial(
             g.ops.swiglu, g.normal(rows, columns, spread=40), g.normal(rows, columns)
@@ -50,14 +50,14 @@ def small_ops(rows: int, columns: int) -> list[Case]:
     return [Case(op, F32, f"{rows}x{columns}", prepare) for op, prepare in preparations.items()]
 
 
-def scan(tokens: int, groups: int, heads: int, head_size: int, size: int, *, kind: str) -> Case:
+def scan(tokens: int, groups: int, heads: int, head_dim: int, size: int, *, kind: str) -> Case:
     """Of the `kind` "mamba1", with a rate for each cell, "mamba2" or "delta". The last state counts too."""
 
     def prepare(g: Inputs) -> Run:
         recurrence = Recurrence(
             queries=g.normal(2, tokens, groups, size),
             keys=g.normal(2, tokens, groups, size, spread=size**-0.5),
-            values=g.normal(2, tokens, heads, head_size),
+            values=g.normal(2, tokens, heads, head_dim),
             steps=g.normal(2, tokens, heads).abs(),
             rates=-g.normal(heads, size if kind == "mamba1" else 1).square(),
             strengths=g.put(g.on_host(2, tokens, heads).sigmoid()) if kind == "delta" else None,
@@ -65,4 +65,4 @@ def scan(tokens: int, groups: int, heads: int, head_size: int, size: int, *, kin
         state = g.normal(*recurrence.state_shape)
         return lambda: torch.cat([x.flatten() for x in g.ops.scan(recurrence, state)])
 
-    return Case("scan", F32, f"{kind}-{tokens}x{heads}x{head_size}x{size}", prepare)
+    return Case("scan", F32, f"{kind}-{tokens}x{heads}x{head_dim}x{size}", prepare)

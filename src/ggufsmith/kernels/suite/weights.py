@@ -10,7 +10,7 @@ from torch import Tensor
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import F32, Q1_0, BlockType
 from ggufsmith.formats.source import Layout
-from ggufsmith.kernels.algebra import SPAN, CpuAlgebra
+from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
@@ -106,14 +106,18 @@ def feedback(type: BlockType, rows: int) -> Case:
     """A span rounded with error feedback, under made-up tables. A GPU must give the CPU's bytes."""
 
     def prepare(given: Inputs) -> Run:
-        column = torch.arange(SPAN, dtype=torch.int32).view(-1, 8).flip(0).flatten() % type.size
+        column = torch.arange(CpuAlgebra.SPAN, dtype=torch.int32).view(-1, 8).flip(0).flatten() % type.size
         values, tables = (
-            given.on_host(SPAN, rows),
-            (column, given.on_host(SPAN).exp(), given.on_host(SPAN, SPAN) / 50),
+            given.on_host(CpuAlgebra.SPAN, rows),
+            (
+                column,
+                given.on_host(CpuAlgebra.SPAN).exp(),
+                given.on_host(CpuAlgebra.SPAN, CpuAlgebra.SPAN) / 50,
+            ),
         )
         if isinstance(given.ops, GpuOps):
             encoder = GpuEncoder(given.ops)
             return lambda: encoder.encode_with_feedback(type, *map(given.put, (values, *tables)))
         return lambda: CpuAlgebra(1).round_span(type, values.clone(), *tables)
 
-    return Case("feedback", type, f"{rows}x{SPAN}", prepare, on_gpu=0)
+    return Case("feedback", type, f"{rows}x{CpuAlgebra.SPAN}", prepare, on_gpu=0)

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.runtime.generating.samplers import Sampler
 from ggufsmith.tokenizer.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime.generating.generation import Prediction
 
 
 @dataclass(frozen=True)
@@ -31,19 +36,23 @@ class Draft:
     """`show` gets the text in pieces, as soon as no stop text can take them back, and then None."""
 
     def __init__(
-        self, prompt: list[int], ending: Ending, spell: Detokenizer, show: Callable[[str | None], None]
+        self,
+        prompt: list[int],
+        sampler: Sampler,
+        ending: Ending,
+        spell: Detokenizer,
+        show: Callable[[str | None], None],
     ) -> None:
-        self.prompt, self.tokens, self._ending, self._spell, self._show = (
-            prompt,
-            [*prompt],
-            ending,
-            spell,
-            show,
-        )
+        self.tokens, self.prompt_tokens = [*prompt], len(prompt)
+        self._sampler, self._ending, self._spell, self._show = sampler, ending, spell, show
         self._probs: list[float] = []
         self._text, self._shown = "", 0
         self.ended_by = ""
         self.error: GgufsmithError | None = None
+
+    def advance(self, prediction: "Prediction", row: int) -> None:
+        token = self._sampler(prediction.logits[row], self.tokens)
+        self.add(token, float(prediction.probabilities[row, token]))
 
     def add(self, token: int, probability: float) -> None:
         if token in self._ending.stop_ids:
@@ -72,5 +81,5 @@ class Draft:
         self._show(None)
 
     def result(self) -> Continuation:
-        ids, error = tuple(self.tokens[len(self.prompt) :]), str(self.error) if self.error else None
-        return Continuation(ids, self._text, tuple(self._probs), len(self.prompt), self.ended_by, error)
+        ids, error = tuple(self.tokens[self.prompt_tokens :]), str(self.error) if self.error else None
+        return Continuation(ids, self._text, tuple(self._probs), self.prompt_tokens, self.ended_by, error)

@@ -2,18 +2,46 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import takewhile
 from operator import eq
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ggufsmith.base.errors import OptionError
+from ggufsmith.base.arrays import Floats
+from ggufsmith.base.errors import GgufsmithError, OptionError
+from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
-from ggufsmith.runtime.generating.continuation import Draft
-from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.runtime.generating.saved_state import Saved
+
+
+class Prediction:
+    """Of the next tokens, as [sequences, vocabulary]. Only what is asked for leaves the device."""
+
+    def __init__(self, ops: Ops, logits: Tensor) -> None:
+        self._ops, self._logits = ops, logits
+
+    @cached_property
+    def logits(self) -> Floats:
+        return self._logits.cpu().numpy()
+
+    @cached_property
+    def probabilities(self) -> Floats:
+        return self._ops.softmax(self._logits).cpu().numpy()
+
+
+class Growing(Protocol):
+    """A sequence that starts as its prompt, and takes a token at each `advance` until it has ended."""
+
+    tokens: list[int]
+    ended_by: str
+
+    def advance(self, prediction: Prediction, row: int) -> None: ...
+
+    def end(self, cause: GgufsmithError) -> None: ...
 
 
 class Generator:
@@ -63,38 +91,27 @@ class Generator:
         cache.shift(slot, -dropped, keep)
         self._known.pop(slot, None)
 
-    def run(
-        self, drafts: Sequence[Draft], sampling: Sampling, seed: int, suppressed: Sequence[int] = ()
-    ) -> None:
-        waiting, slots = deque(drafts), range(len(self._cache.positions))
-        running: dict[int, tuple[Draft, Sampler]] = {}
+    def run(self, sequences: Sequence[Growing]) -> None:
+        waiting, slots = deque(sequences), range(len(self._cache.positions))
+        running: dict[int, Growing] = {}
         while waiting or running:
             for slot in slots:
                 if waiting and slot not in running:
-                    draft = waiting.popleft()
-                    self._read(slot, draft.prompt[:-1])
-                    running[slot] = draft, Sampler(sampling, seed, draft.prompt, suppressed)
-            for slot, (draft, _) in list(running.items()):
+                    running[slot] = waiting.popleft()
+                    self._read(slot, running[slot].tokens[:-1])
+            for slot in list(running):
                 try:
                     self._make_room(slot)
                 except OptionError as error:
-                    draft.end(error)
-                    del running[slot]
+                    running.pop(slot).end(error)
             if running:
                 self._step(dict(sorted(running.items())))
-            running = {slot: pair for slot, pair in running.items() if not pair[0].ended_by}
+            running = {slot: sequence for slot, sequence in running.items() if not sequence.ended_by}
 
-    def _step(self, running: dict[int, tuple[Draft, Sampler]]) -> None:
-        model, tokens = (
-            self._decoder.model,
-            torch.tensor([draft.tokens[-1:] for draft, _ in running.values()]),
-        )
-        logits = self._decoder.step(self._cache, list(running), tokens)
+    def _step(self, running: dict[int, Growing]) -> None:
+        model, tokens = self._decoder.model, [sequence.tokens[-1:] for sequence in running.values()]
+        prediction = Prediction(model.ops, self._decoder.step(self._cache, [*running], torch.tensor(tokens)))
         if model.blueprint.is_recurrent:  # their states have moved past their prompts
             self._known.clear()
-        rows = zip(
-            running.values(), logits.cpu().numpy(), model.ops.softmax(logits).cpu().numpy(), strict=True
-        )
-        for (draft, sampler), scores, probabilities in rows:
-            token = sampler(scores, draft.tokens)
-            draft.add(token, float(probabilities[token]))
+        for row, sequence in enumerate(running.values()):
+            sequence.advance(prediction, row)

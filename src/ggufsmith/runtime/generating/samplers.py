@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.base.errors import OptionError
+from ggufsmith.base.options import option
 
 
 @dataclass(frozen=True)
@@ -17,18 +18,18 @@ class Sampling:
     """Applied in llama.cpp's order: penalties, top-k, typical, top-p, min-p, temperature. Mirostat takes the
     place of the four in the middle. A temperature of 0 takes the likeliest token."""
 
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    typical: float = 1
-    mirostat: int = 0
-    mirostat_entropy: float = 5
-    mirostat_rate: float = 0.1
-    repeat_penalty: float = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    repeat_window: int = 64
+    temperature: float = option(0, "Default: 0, or 1 with a sampler.", "T", flag="--temperature --temp")
+    top_k: int = option(0, "Keep the likeliest few tokens.")
+    top_p: float = option(1, "Keep the likeliest, up to this share.")
+    min_p: float = option(0, "Keep those this likely, relative to the first.")
+    typical: float = option(1, "Keep the most typical, up to this share.")
+    mirostat: int = option(0, "Its version, 1 or 2.")
+    mirostat_entropy: float = option(5, "Its target, in bits.")
+    mirostat_rate: float = option(0.1, "How fast it steers.")
+    repeat_penalty: float = option(1, "A factor for recent tokens.")
+    frequency_penalty: float = option(0, "An amount for each recent use.")
+    presence_penalty: float = option(0, "An amount for any recent use.")
+    repeat_window: int = option(64, "How many tokens are recent.")
 
     def __post_init__(self) -> None:
         share, finite = (0, 1), (-1e6, 1e6)
@@ -43,13 +44,19 @@ class Sampling:
         for name, value in vars(self).items():
             low, high = ranges.get(name, (0, 10**9))
             if not low <= value <= high:
-                option = f"--{name.replace('_', '-')}"
-                raise OptionError(f"{option} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
+                flag = f"--{name.replace('_', '-')}"
+                raise OptionError(f"{flag} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
 
 
 def softmax(logits: Doubles) -> Doubles:
     shares = np.exp(logits - logits.max())
     return np.asarray(shares / shares.sum())
+
+
+def draw(shares: Doubles | Floats, random: np.random.Generator) -> int:
+    """An index, with a chance in proportion to its share."""
+    cumulative = shares.cumsum(dtype=np.float64)
+    return int(cumulative.searchsorted(random.random() * cumulative[-1], "right"))
 
 
 def _reaching(shares: Doubles, total: float) -> int:
@@ -74,7 +81,7 @@ class Sampler:
             return int(scores.argmax())
         ids = self._mirostat(scores / s.temperature) if s.mirostat else self._likely(scores)
         shares = softmax(scores[ids] / s.temperature)
-        pick = min(int(shares.cumsum().searchsorted(self._random.random(), "right")), shares.nonzero()[0][-1])
+        pick = draw(shares, self._random)
         self._most_surprise -= s.mirostat_rate * (-math.log2(shares[pick] or 1e-300) - s.mirostat_entropy)
         return int(ids[pick])
 

@@ -17,7 +17,6 @@ from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import TYPES, BlockType
 from ggufsmith.kernels.codec import decode
-from ggufsmith.runtime.generating.fingerprint import fingerprint
 from ggufsmith.runtime.model import Model
 
 _FORMAT, _VERSION = "ggufsmith state", "1"
@@ -43,7 +42,7 @@ def conditions(model: Model, activations: str, context: int) -> dict[str, str]:
     """All that a cache's contents depend on, besides its tokens."""
     rope = model.blueprint.rope
     return {
-        _MODEL: fingerprint(model, _FORMAT),
+        _MODEL: model.key,
         "--cache-type": model.cache_type.name,
         "--activations": activations,
         "--context": str(rope and rope.table(context)),
@@ -74,7 +73,7 @@ def _is_alike(one: Tensor, other: Tensor, type: BlockType) -> bool:
 def read_state(
     path: Path, conditions: Mapping[str, str], replay: Callable[[list[int]], Mapping[str, Tensor]]
 ) -> list[Saved]:
-    """A model's fingerprint covers all of its metadata, which a newer converter may write differently. So
+    """A model's key covers its files and its metadata, which a newer converter may write differently. So
     where that alone differs, the prompts are read again by `replay`, and must give the caches that were
     saved."""
     with reading(path):

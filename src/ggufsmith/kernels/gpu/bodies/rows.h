@@ -21,8 +21,8 @@ KERNEL(center, IN(float) x, OUT(float) out, INT columns) {
 
 enum { SIGMOID, SILU, GELU, TANH, SOFTPLUS };
 
-// Each curve follows from one exponential. cpu/curves.h explains the series.
-KERNEL(curve, IN(float) x, OUT(float) out, INT columns, INT kind) {
+// Each activation follows from one exponential. cpu/activations.h explains the series.
+KERNEL(activate, IN(float) x, OUT(float) out, INT columns, INT kind) {
     EACH_COLUMN(i) {
         const float v = x[ROW + i];
         const float t = kind == GELU ? v * fused(v * v, 0.0713548163f, 1.59576912f) : kind == TANH ? 2 * v : v;

@@ -1,0 +1,95 @@
+"""An option is declared once, as a field of its group. The command line and the job file derive from that."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin, overload
+
+from ggufsmith.base.errors import OptionError, nearest
+from ggufsmith.base.inputs import StrPath, as_path
+
+Paths = StrPath | Sequence[StrPath]
+Count = int | str | None  # of chunks, or "all"
+# Where a job gives an option: for a model, for any of its files, as what a file is made to, or not at all.
+Scope = Literal["model", "file", "target", "run"]
+Group = TypeVar("Group")
+
+
+@dataclass(frozen=True)
+class Option:
+    """`annotation` is its field's type."""
+
+    name: str
+    annotation: Any
+    default: Any
+    help: str = ""
+    metavar: str | None = None
+    flag: str | None = None
+    choices: Sequence[str] = ()
+    scope: Scope = "model"
+
+    @property
+    def flags(self) -> list[str]:
+        return (self.flag or f"--{self.name.replace('_', '-')}").split()
+
+    @property
+    def _members(self) -> tuple[Any, ...]:
+        return (self.annotation,) if get_origin(self.annotation) is Sequence else get_args(self.annotation)
+
+    @property
+    def is_list(self) -> bool:
+        return any(get_origin(member) is Sequence for member in self._members)
+
+    @property
+    def is_path(self) -> bool:
+        return os.PathLike[str] in self._members
+
+    @property
+    def scalars(self) -> list[type]:
+        """The types that one value may have."""
+        return [type for type in (bool, int, float, str) if type in (self.annotation, *self._members)] or [
+            str
+        ]
+
+
+def option(
+    default: Any,
+    help: str,
+    metavar: str | None = None,
+    *,
+    flag: str | None = None,
+    choices: Sequence[str] = (),
+    scope: Scope = "model",
+) -> Any:
+    """A field of a group. `flag` has its spellings, unless its name gives the only one."""
+    facts = {"help": help, "metavar": metavar, "flag": flag, "choices": choices, "scope": scope}
+    return field(default=default, metadata=facts)
+
+
+def options_of(*groups: type) -> dict[str, Option]:
+    declared = (each for group in groups for each in fields(group) if each.metadata)
+    return {each.name: Option(each.name, each.type, each.default, **each.metadata) for each in declared}
+
+
+def take(group: type[Group], given: Mapping[str, Any]) -> Group:
+    """A group, from those of the given options that are its own."""
+    return group(**{name: given[name] for name in options_of(group) if name in given})
+
+
+@overload
+def one_or_many(given: Sequence[str]) -> Sequence[str]: ...
+@overload
+def one_or_many(given: Paths) -> Sequence[StrPath]: ...
+def one_or_many(given: Paths) -> Sequence[StrPath]:
+    return [given] if isinstance(given, str | os.PathLike) else given
+
+
+def as_paths(paths: Paths | None) -> list[Path]:
+    return [] if paths is None else [as_path(path) for path in one_or_many(paths)]
+
+
+def choose(option: str, value: str, *choices: str) -> str:
+    if value.lower() not in choices:
+        raise OptionError(f"{option} cannot be {value!r}", nearest(value, choices))
+    return value.lower()

@@ -1,0 +1,1 @@
+"""Results that are named by what they were made from, and kept between runs."""

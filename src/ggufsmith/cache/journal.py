@@ -1,0 +1,75 @@
+"""What a pass through a model has made so far, kept so that another run can go on from its last layer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ggufsmith.base.progress import log
+from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
+from ggufsmith.cache.store import own_files
+
+
+class Resumable(Protocol):
+    """Hidden states, batch by batch."""
+
+    def save(self) -> Iterable[Array]: ...
+
+    def restore(self, batches: Iterable[Array]) -> None: ...
+
+
+class Journal:
+    """Each of the `layers` has a file of results, and the head counts as one more. `done` of them are
+    finished. The states of the `sweeps` are kept beside the last."""
+
+    def __init__(self, folder: Path, layers: int, sweeps: Mapping[str, Resumable]) -> None:
+        self._folder, self._layers, self._sweeps = folder, layers, sweeps
+        self.broken = False
+        self.done = len([*takewhile(is_whole, map(self.results, count()))])
+        while sweeps and 0 < self.done <= layers and not is_whole(self._states(self.done)):
+            self.done -= 1
+
+    @property
+    def complete(self) -> bool:
+        return self.done > self._layers
+
+    def results(self, depth: int) -> Path:
+        return self._folder / f"{depth}.npz"
+
+    def _states(self, depth: int) -> Path:
+        return self._folder / f"before-{depth}.npz"
+
+    def resume(self) -> None:
+        """Puts the sweeps back where they were."""
+        if self.done:
+            log.info(f"resuming after layer {min(self.done, self._layers)} of {self._layers}")
+        if self._sweeps and self.done and not self.complete:
+            with np.load(self._states(self.done)) as saved:
+                for name, sweep in self._sweeps.items():
+                    sweep.restore(saved[key] for key in saved if key.startswith(f"{name} "))
+
+    @contextmanager
+    def layer(self) -> Iterator[AddArray]:
+        """Takes the next layer's results. From the first that the cache cannot hold, none is kept."""
+        if self.broken:
+            yield lambda name, array: None
+            return
+        with array_writer(self.results(self.done)) as add:
+            yield add
+        self.broken = not self.results(self.done).exists()
+        self.done += not self.broken
+        if self._sweeps and not (self.complete or self.broken):
+            with array_writer(self._states(self.done)) as add:
+                for name, sweep in self._sweeps.items():
+                    for index, x in enumerate(sweep.save()):
+                        add(f"{name} {index}", x)
+            self.broken = not self._states(self.done).exists()
+        if not self.broken:
+            self._states(self.done - 1).unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        for path in own_files(self._folder):
+            path.unlink()

@@ -1,0 +1,126 @@
+"""The cache: results that are named by what they were made from, and dropped when least recently used."""
+
+import fcntl
+import math
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.base.errors import OptionError, OutputError, writing
+from ggufsmith.base.locks import locked
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import parse_size
+
+KINDS = "text", "imatrix", "hessians", "costs", "reference", "resume"
+
+_DEFAULT_LIMIT = "50GB"
+_ENTRY = "[0-9a-f]" * 32
+# Whatever else lies in an entry is someone else's.
+_OWN_FILE = re.compile(r"\.?(text|costs|imatrix|states|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)")
+_RESUME_SECONDS = 7 * 86400  # for which a stopped run is kept, whatever the limit
+_LABEL = ".label"  # is also the entry's lock, and has the time of its last use
+
+
+def size_limit() -> int:
+    try:
+        return parse_size(os.environ.get("GGUFSMITH_CACHE_LIMIT") or _DEFAULT_LIMIT)
+    except OptionError as error:
+        raise OptionError(f"GGUFSMITH_CACHE_LIMIT: {error}", error.hint) from error
+
+
+@contextmanager
+def if_cacheable() -> Iterator[None]:
+    """A result that cannot be written to the cache is only computed again."""
+    try:
+        yield
+    except OutputError as error:
+        log.warning(f"{error}, so the run goes on without the cache; GGUFSMITH_CACHE names another place")
+
+
+@contextmanager
+def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Iterator[Path]:
+    """An entry's folder, which no pruning removes meanwhile. Unless `shared`, no other run has it. Without a
+    cache to write to, it is a folder that cannot exist."""
+    limit, folder = size_limit(), Path(os.devnull, kind)
+    with ExitStack() as stack:
+        with if_cacheable():
+            label = cache_folder(kind) / key / _LABEL
+            stack.enter_context(locked(label, f"the cached {kind} of {model}", shared=shared))
+            folder = label.parent
+            with writing(label):
+                label.write_bytes(os.fsencode(model))
+        yield folder
+        is_empty = not own_files(folder)  # once it is unlocked, it may be gone
+    if is_empty:
+        _remove(folder)
+    prune(limit, sparing_stopped_runs=True)
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Of an entry, but for its label."""
+    return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """`used` is in seconds since 1970."""
+
+    kind: str
+    model: str
+    size: int
+    used: float
+    path: Path
+
+
+def entries() -> list[CacheEntry]:
+    """The least recently used first."""
+    found = []
+    for kind in KINDS:
+        with suppress(OutputError):
+            for label in cache_folder(kind).glob(f"{_ENTRY}/{_LABEL}"):
+                with suppress(OSError):  # another run is changing it
+                    size = sum(file.stat().st_size for file in (label, *own_files(label.parent)))
+                    model = os.fsdecode(label.read_bytes())
+                    found.append(CacheEntry(kind, model, size, label.stat().st_mtime, label.parent))
+    return sorted(found, key=lambda entry: entry.used)
+
+
+def _remove(folder: Path) -> bool:
+    """Unless a run is using it."""
+    with suppress(OSError), (folder / _LABEL).open("r+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(lock.fileno()), (folder / _LABEL).stat()):
+            for file in (*own_files(folder), folder / _LABEL):
+                file.unlink()
+            with suppress(OSError):  # a run that wants it has begun it anew, or it holds someone's file
+                folder.rmdir()
+            return True
+    return False
+
+
+def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]:
+    """Gives the entries that it removed."""
+    since = time.time() - _RESUME_SECONDS if sparing_stopped_runs else math.inf
+    found, removed = [entry for entry in entries() if entry.kind != "resume" or entry.used < since], []
+    excess = sum(entry.size for entry in found) - limit
+    for entry in found:
+        if (excess > 0 or not limit) and _remove(entry.path):
+            excess -= entry.size
+            removed.append(entry)
+    return removed
+
+
+def free_bytes(folder: Path) -> int:
+    """On an entry's disk."""
+    return shutil.disk_usage(folder).free if folder.is_dir() else 0
+
+
+def has_room(folder: Path, size: int) -> bool:
+    """Whether an entry of that size would stay, and leave half of the disk's free space."""
+    return size <= 0.9 * size_limit() and size <= free_bytes(folder) / 2

@@ -1,0 +1,100 @@
+"""Passes the same text through the part of a model that is already rounded, to see how far it has drifted."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from functools import cache
+
+from torch import Tensor
+
+from ggufsmith.calibrate.capture import Capture, Captured, Inputs
+from ggufsmith.calibrate.hessian import Drifted, Group, Hessian, Hessians
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Tensor as Stored
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.ops import Route
+from ggufsmith.runtime.states import States
+
+
+class _Reached(Exception):
+    """The rest of the sublayer is not needed."""
+
+
+class DriftedHessians(Hessians):
+    """Those of the rounded model. Tokens keep the experts that they have in the original, so that the rows of
+    the two can be compared."""
+
+    def __init__(self, capture: Capture, algebra: Algebra) -> None:
+        super().__init__(capture, algebra)
+        self._drifted = self.sweeps["rounded"] = copy(capture)
+        self._drifted.states = capture.keep(capture.states)
+        self._rounded: dict[str, Stored] = {}  # of the current sublayer
+
+    def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Group]]:
+        return map(self._groups, self.capture.layers(title, first))
+
+    def _groups(self, layer: Iterator[Captured]) -> Iterator[Group]:
+        for captured in layer:
+            yield from (self._group(captured, inputs) for inputs in captured.inputs)
+            if captured.depth is not None:
+                self._drifted.states = self._run(captured, captured.depth, None, stop=False)[1]
+            self._rounded.clear()
+
+    def _group(self, captured: Captured, inputs: Inputs) -> Group:
+        compared = cache(lambda: self._compare(captured, inputs))
+
+        def hessian(matrix: int) -> Hessian:
+            return self.hessian(inputs, compared()[0], matrix)
+
+        def drift(matrix: int) -> Drifted:
+            met, lost, of_outputs = compared()
+            cross = met[0].new_zeros((met[0].shape[1], lost[0].shape[1]))
+            xs = self.weighted(inputs, met, matrix, inputs.by_token)
+            ys = self.weighted(inputs, lost, matrix, of_outputs or inputs.by_token)
+            for (x, _, _), (y, _, _) in zip(xs, ys, strict=True):
+                self.algebra.add_products(cross, x, y)
+            return Drifted(cross, of_outputs)
+
+        later = None if captured.depth is None else self._rounded  # nothing follows the head
+        return Group(inputs.names, inputs.matrices, inputs.of_experts, hessian, drift, later)
+
+    def _compare(self, captured: Captured, inputs: Inputs) -> tuple[States, States, bool]:
+        """What the matrices meet in the rounded model, what is lost, and whether that is of their outputs."""
+        original, depth = self.capture, captured.depth
+        if depth is None:
+            met = original.keep(self._drifted.normed())
+        elif (
+            inputs is captured.inputs[-1] and original.model.blueprint.blocks[depth][captured.sublayer].direct
+        ):
+            met, results = self._run(captured, depth, inputs.names[0], stop=False)
+            scale = original.model.stream.residual_scale
+            return (
+                met,
+                original.keep((a - b) / scale for a, b in zip(original.states, results, strict=True)),
+                True,
+            )
+        else:
+            met = self._run(captured, depth, inputs.names[0], stop=True)[0]
+        return met, original.keep(a - b for a, b in zip(inputs.batches, met, strict=True)), False
+
+    def _run(
+        self, captured: Captured, depth: int, watched: str | None, *, stop: bool
+    ) -> tuple[States, States]:
+        """The rounded sublayer: the inputs of the `watched` matrix and, unless it is to `stop` there, its
+        results."""
+        met, results, router = self.capture.keep([]), self.capture.keep([]), Role.ROUTER.tensor(depth)
+
+        def observe(name: str, x: Tensor, route: Route | None) -> Tensor | None:
+            if name == watched:
+                met.append(x)
+                if stop:
+                    raise _Reached
+            if name != router:
+                return None
+            return next(inputs for inputs in captured.inputs if router in inputs.names).batches[index]
+
+        sublayer = self.capture.model.layer(depth, observe, self._rounded).sublayers[captured.sublayer]
+        for index, batch in enumerate(self.capture.batches):
+            with suppress(_Reached):
+                results.append(sublayer(self._drifted.states[index], batch))
+        return met, results

@@ -1,0 +1,119 @@
+"""How much the model's predictions depend on each matrix's outputs, from one pass backward.
+
+The pass starts from noise whose covariance is the Fisher information of the predictions. So if a matmul's
+result moves by d, where its gradient is g, the KL divergence grows by about half the expected square of
+their dot product.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.gradients import GradientOps
+from ggufsmith.kernels.ops import Route
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.sweep import Sweep, even_batches
+
+_HEAD_ROWS = 4096
+
+# For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
+# the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
+Sensitivity = dict[str, Tensor]
+
+
+@contextmanager
+def _with_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class _Backward:
+    def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
+        self.ops, self.context = GradientOps(model.ops, algebra), context
+        self.sensitivity: Sensitivity = {}
+        self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup)
+
+    def add(self, name: str, rows: Tensor) -> None:
+        self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double()
+
+    def observe(self, name: str, x: Tensor, route: Route | None) -> None:
+        sizes = x.detach().square().sum(1)
+        sizes = sizes if not route or route.tokens is None else sizes[route.tokens]
+        self.ops.on_gradient = partial(self._tally, name, sizes, route)
+
+    def observe_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
+        def tally(gradient: Tensor) -> None:
+            squares = gradient.as_subclass(Tensor).square().sum(1).cpu()
+            self.add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
+
+        rows.requires_grad_().register_hook(tally)  # type: ignore[no-untyped-call]
+
+    def _tally(self, name: str, sizes: Tensor, route: Route | None, gradient: Tensor) -> None:
+        if route and route.owners is not None:
+            tokens, counts = route.owners, route.offsets.diff().tolist()
+        else:
+            tokens, counts = self.ops.place(torch.arange(len(sizes))), [len(sizes)]
+        squares = gradient.square().mul_((sizes * (tokens % self.context > 0))[:, None])
+        self.add(name, torch.stack([part.sum(0) for part in torch.split(squares, counts)]))
+
+    def through_head(self, x: Tensor, seed: int) -> Tensor:
+        """The gradient of the last states. For probabilities p and random signs z, that of the logits is
+        sqrt(p) z - p (sqrt(p) . z)."""
+        model, random = self.model, torch.Generator().manual_seed(seed)
+        x = x.clone().requires_grad_()
+        normed = model.final_norm(x)
+        h = normed.detach().requires_grad_()
+        signs = self.ops.place(
+            torch.randint(2, (len(x), _HEAD_ROWS + 1024), generator=random).float() * 2 - 1
+        )
+        if not model.head_name:  # an encoder's cost is 1 less the cosine of its states
+            turns = torch.randn(h.shape, generator=random)
+            return torch.autograd.grad(
+                normed, x, self.ops.place(turns) / h.detach().norm(dim=1, keepdim=True)
+            )[0]
+
+        def noise(start: int, logits: Tensor) -> Tensor:  # each slice takes another window of the signs
+            return signs[:, start // _HEAD_ROWS :][:, : logits.shape[1]]
+
+        top, total, along = (x.new_full((len(x), 1), value) for value in (-1e30, 0, 0))
+        with torch.no_grad():
+            for start, head in model.head_tiles(_HEAD_ROWS):
+                logits = head(h)
+                fade, top = ((top - (raised := top.maximum(logits.amax(1, keepdim=True)))) / 2).exp(), raised
+                roots = ((logits - top) / 2).clamp_(min=-15).exp_()
+                total = total * fade.square() + roots.square().sum(1, keepdim=True)
+                along = along * fade + (roots * noise(start, logits)).sum(1, keepdim=True)
+        rows, sizes = [], h.detach().square().sum(1, keepdim=True)
+        for start, head in model.head_tiles(_HEAD_ROWS):
+            logits = head(h)
+            roots = ((logits.detach() - top) / 2).clamp_(min=-15).exp_() / total.sqrt()
+            gradient = roots * (noise(start, logits) - roots * along / total.sqrt())
+            rows.append((gradient.square() * sizes).sum(0) / model.stream.logit_divisor**2)
+            logits.backward(gradient)  # type: ignore[no-untyped-call]
+        self.add(Role.OUTPUT.tensor(), torch.cat(rows))
+        return torch.autograd.grad(normed, x, h.grad)[0]
+
+
+def measure_sensitivity(model: Model, algebra: Algebra, chunks: Tensor, memory: int) -> Sensitivity:
+    """Keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
+    sweep, depths = Sweep(model, even_batches(chunks), memory, 8), range(model.settings.layers)
+    inputs, count = sweep.keep([]), len(sweep.batches)
+    for depth in sweep.depths("Keeping inputs", depths):
+        for x in sweep.states:
+            inputs.append(x)
+        sweep.forward(sweep.layer(depth), depth)
+    with _with_gradients():
+        back = _Backward(model, algebra, chunks.shape[1])
+        sweep.states = sweep.keep(back.through_head(x, seed) for seed, x in enumerate(sweep.states))
+        for depth in sweep.depths("Measuring sensitivity", depths[::-1]):
+            sweep.backward(
+                back.model.layer(depth, back.observe), (inputs[depth * count + i] for i in range(count))
+            )
+        for batch, gradient in zip(sweep.batches, sweep.states, strict=True):
+            back.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
+    return back.sensitivity

@@ -1,0 +1,71 @@
+"""The token ids that a run calibrates and validates on."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufsmith.arch.registry import is_encoder
+from ggufsmith.base.progress import log
+from ggufsmith.data.calibration import Calibration, read_calibration
+from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
+from ggufsmith.data.coverage import Coverage
+from ggufsmith.data.pairing import with_originals
+from ggufsmith.data.passages import Passage, second_halves, spread_passages
+from ggufsmith.data.sentences import encode_sentence, prompt_chunks, validation_sentences
+from ggufsmith.data.texts import Texts
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime.model import Model
+
+
+@dataclass
+class Datasets:
+    """Calibration reads `chunks`, which files call by `name`. Validation scores `passages` or, for an
+    encoder, embeds `sentences`, which the checkpoint's own tokenizer makes `original_sentences`."""
+
+    name: str = ""
+    chunks: Chunks = field(default_factory=list)
+    coverage: Coverage | None = None
+    passages: list[Passage] = field(default_factory=list)
+    sentences: list[Ids] = field(default_factory=list)
+    original_sentences: list[Ids] = field(default_factory=list)
+
+
+def load_datasets(
+    model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str], memory: int
+) -> Datasets:
+    """Given texts are read and checked first. Where there are none the model writes its own, which takes
+    minutes, and an encoder takes the built-in prompts."""
+    from ggufsmith.data.own_text import own_text
+
+    tokenizer, seed, embeds = encoder.tokenizer, texts.seed, is_encoder(model.source)
+    context = int(min(texts.context, model.longest))
+    longest, given, found = max(context, model.settings.context), Calibration(), Datasets(texts.public_name)
+    if texts.calibration and ("calibration" in purposes or texts.validation):  # validation avoids it
+        count = texts.count("calibration")
+        given = read_calibration(encoder, texts.calibration, context, count, seed, hold_out=texts.overlap)
+    if "calibration" in purposes:
+        found.chunks, found.coverage = given.chunks, given.coverage
+    paths, count = texts.validation, texts.count("validation")
+    if "validation" in purposes and embeds:
+        for sentence in validation_sentences(tokenizer, paths, context, count, seed, given):
+            found.sentences.append(encode_sentence(tokenizer, sentence, context, None))
+            found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))
+    elif "validation" in purposes and paths:
+        found.passages = spread_passages(encoder, paths, context, count, longest, seed, given)
+    unwritten = {purpose: texts.count(purpose) or 0 for purpose in purposes if not texts.paths(purpose)}
+    if unwritten and embeds:
+        log.warning(
+            f"an encoder writes no text, so the built-in model-written prompts serve for its "
+            f"{' and '.join(unwritten)}; texts like those that it will embed are better"
+        )
+        found.chunks += prompt_chunks(tokenizer, context, unwritten.get("calibration", 0), seed)
+    elif unwritten:
+        written = own_text(model, tokenizer, unwritten, context, seed, memory)
+        found.chunks += written.get("calibration", [])
+        found.passages += second_halves(np.array(written.get("validation", [])))
+    if found.passages and encoder.original:
+        found.passages = with_originals(found.passages, tokenizer, encoder.original, longest)
+    return found

@@ -1,0 +1,90 @@
+"""Which texts a run calibrates and validates on, and how much of each."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ggufsmith.base.digests import file_digest
+from ggufsmith.base.errors import OptionError, require_at_least
+from ggufsmith.base.options import Count
+from ggufsmith.data.files import text_files
+
+CONTEXT = 512
+CALIBRATION_CHUNKS = 32
+VALIDATION_CHUNKS = 8
+OWN_TEXT = "model-written text"
+_GIVEN_TEXT = "user-supplied text"
+_BYTES_IN_A_TOKEN = 4
+
+
+def chunk_count(chunks: Count) -> int | None:
+    """None for "all", and where none is given."""
+    if chunks is None or str(chunks).strip().lower() == "all":
+        return None
+    if not re.fullmatch(r"-?\d{1,18}", str(chunks).strip()):
+        raise OptionError(f"chunks cannot be {chunks!r}", "Give a number, or `all`.")
+    require_at_least(1, chunks=int(chunks))
+    return int(chunks)
+
+
+def dataset_names(paths: Sequence[Path]) -> tuple[str, ...]:
+    """What a result calls its texts."""
+    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (OWN_TEXT,)
+
+
+def public_name(names: Sequence[str]) -> str:
+    """What a file or a card calls them. Those get published, and a text's name may be private."""
+    return OWN_TEXT if set(names) == {OWN_TEXT} else _GIVEN_TEXT
+
+
+@dataclass(frozen=True)
+class Texts:
+    """A purpose is "calibration" or "validation". Without paths for it, the model writes its own text."""
+
+    calibration: Sequence[Path] = ()
+    validation: Sequence[Path] = ()
+    calibration_chunks: Count = None
+    validation_chunks: Count = None
+    context: int = CONTEXT
+    seed: int = 0
+    parse_special: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(0, seed=self.seed)
+        chunk_count(self.calibration_chunks)
+        chunk_count(self.validation_chunks)
+
+    @property
+    def public_name(self) -> str:
+        return public_name(dataset_names(self.calibration))
+
+    def paths(self, purpose: str) -> Sequence[Path]:
+        return self.calibration if purpose == "calibration" else self.validation
+
+    def count(self, purpose: str) -> int | None:
+        """None is all of a given text."""
+        given = self.calibration_chunks if purpose == "calibration" else self.validation_chunks
+        if given is not None and ((count := chunk_count(given)) or self.paths(purpose)):
+            return count
+        return CALIBRATION_CHUNKS if purpose == "calibration" else VALIDATION_CHUNKS
+
+    def _files(self, purpose: str) -> list[Path]:
+        return [file for path in self.paths(purpose) for file in text_files(path) if file.is_file()]
+
+    def tokens(self, purpose: str) -> int:
+        """For estimates."""
+        if count := self.count(purpose):
+            return count * self.context
+        return sum(file.stat().st_size for file in self._files(purpose)) // _BYTES_IN_A_TOKEN
+
+    @cached_property
+    def overlap(self) -> bool:
+        """Whether one file, under any name, serves both purposes."""
+        sides = self._files("calibration"), self._files("validation")
+        sizes = set.intersection(*({file.stat().st_size for file in files} for files in sides)) - {0}
+        one, other = (
+            {file_digest(file) for file in files if file.stat().st_size in sizes} for files in sides
+        )
+        return bool(one & other)

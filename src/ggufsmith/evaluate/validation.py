@@ -1,0 +1,40 @@
+"""Measures copies of a model against the original, which runs once for all of them."""
+
+from functools import cached_property
+
+from ggufsmith.base.arrays import Floats
+from ggufsmith.data.datasets import Datasets
+from ggufsmith.data.sentences import stated_pooling
+from ggufsmith.evaluate.embedding import embed, similarity
+from ggufsmith.evaluate.last_states import reference_states
+from ggufsmith.evaluate.perplexity import score
+from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.runtime.backend import Backend
+
+
+class Reference:
+    def __init__(self, backend: Backend, source: WeightSource, datasets: Datasets) -> None:
+        self._backend, self._model, self._datasets = backend, backend.model(source.as_original()), datasets
+
+    @cached_property
+    def _pooling(self) -> str:
+        return stated_pooling(self._model.source.metadata, encoder=True)
+
+    @cached_property
+    def _embeddings(self) -> Floats:
+        sentences = self._datasets.original_sentences
+        return embed(self._model, sentences, self._pooling, self._backend.memory, "Running reference")
+
+    def prepare(self) -> None:
+        """Leaves in the cache what `judge` needs of a model that predicts."""
+        if self._datasets.passages:
+            reference_states(self._model, self._datasets.passages, self._backend.memory)
+
+    def judge(self, source: WeightSource) -> tuple[Score | None, Similarity | None]:
+        """An encoder gets the second result, and others the first."""
+        backend, copy = self._backend, self._backend.model(source)
+        if passages := self._datasets.passages:
+            return score(copy, self._model, passages, backend.memory, backend.activations, cached=True), None
+        found = embed(copy, self._datasets.sentences, self._pooling, backend.memory, "Evaluating")
+        return None, similarity(found, self._embeddings, backend.activations, backend.ops.name)

@@ -1,0 +1,97 @@
+"""Writes a model as one file or as shards, perhaps with a Modelfile. Its rows come rounded."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gguf import GGML_QUANT_VERSION
+
+from ggufsmith.base.outputs import check_output, check_room
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import format_size
+from ggufsmith.export.ollama import modelfile_text, require_plain_name
+from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, shards_writer
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.shards import Splitting, as_one_file
+from ggufsmith.formats.source import WeightSource
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a file says of its calibration. Without a count of `entries`, that covered every quantized
+    tensor."""
+
+    origin: str
+    dataset: str
+    chunks: int = 0
+    entries: int = 0
+
+
+def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None = None) -> GgufLayout:
+    kept = as_one_file(source.metadata).items()
+    metadata = Metadata({key: value for key, value in kept if not key.startswith("quantize.imatrix.")})
+    metadata.put("general.quantization_version", GGML_QUANT_VERSION)
+    metadata.put("general.file_type", plan.file_type)
+    if provenance:
+        quantized = sum(choice.type.quantized for choice in plan.tensors.values())
+        metadata.put("quantize.imatrix.file", provenance.origin)
+        metadata.put("quantize.imatrix.dataset", provenance.dataset)
+        metadata.put("quantize.imatrix.entries_count", provenance.entries or quantized)
+        metadata.put("quantize.imatrix.chunks_count", provenance.chunks)
+    return GgufLayout(metadata, plan.tensors)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """`path` is the name of the model as one file. No output may be one of the `inputs`. Each `layout` is
+    that of the whole model."""
+
+    path: Path
+    inputs: Sequence[Path]
+    force: bool
+    splitting: Splitting = field(default_factory=Splitting)
+    modelfile: bool = False
+
+    def __post_init__(self) -> None:
+        if self.modelfile:
+            require_plain_name(self.path)
+
+    @property
+    def _beside(self) -> list[Path]:
+        name = f"{self.path.name.removesuffix('.gguf')}.Modelfile"
+        return [self.path.with_name(name)] if self.modelfile else []
+
+    def shards(self, layout: GgufLayout) -> dict[Path, GgufLayout]:
+        return self.splitting.cut(layout, self.path)
+
+    def files(self, layout: GgufLayout) -> tuple[Path, ...]:
+        return (*self.shards(layout), *self._beside)
+
+    def size(self, layout: GgufLayout) -> int:
+        """Of the model's files together, without the Modelfile."""
+        return sum(shard.size for shard in self.shards(layout).values())
+
+    def check_ahead(self, size: int) -> None:
+        """What can be refused while only a size is known. Shards are named by their number, which is not."""
+        check_room(self.path, size)
+        for path in self._beside + ([] if self.splitting else [self.path]):
+            check_output(path, self.inputs, force=self.force)
+
+    def check(self, layout: GgufLayout) -> None:
+        """Refuses, before any long work, files that cannot or must not be written."""
+        for path in self.files(layout):
+            check_output(path, self.inputs, force=self.force)
+        check_room(self.path, self.size(layout))
+
+    def write(self, layout: GgufLayout, tensors: Iterable[TensorRows]) -> None:
+        """`tensors` may come in any order."""
+        shards = self.shards(layout)
+        for shard in shards.values():
+            if self.splitting.bytes and shard.size > self.splitting.bytes:
+                content = next(iter(shard.tensors), "the metadata")
+                log.warning(f"{content} cannot be divided, so its shard has {format_size(shard.size)}")
+        texts = {path: modelfile_text(layout.metadata, list(shards)).encode() for path in self._beside}
+        with shards_writer(shards, texts, force=self.force) as write:
+            for rows in tensors:
+                write(*rows)

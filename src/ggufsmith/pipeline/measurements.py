@@ -1,0 +1,72 @@
+"""What stages need to know of the original model. Each result is cached, so a job measures it once for all of
+its files. Those that run the model import torch when they are called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from ggufsmith.data.datasets import Datasets
+from ggufsmith.data.texts import Texts
+from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.pipeline.workspace import Workspace
+from ggufsmith.quant.allocation import Costs
+from ggufsmith.runtime.needs import Estimator, Needs
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """It reads the text of that `purpose`, and its `estimate` is for a number of tokens."""
+
+    key: str
+    purpose: str
+    estimate: Callable[[Estimator, int], Needs]
+    measure: Callable[[Workspace, Datasets], object] | None = None
+
+    def needs(self, estimator: Estimator, texts: Texts) -> Needs:
+        return self.estimate(estimator, texts.tokens(self.purpose))
+
+    def run(self, space: Workspace, texts: Texts) -> None:
+        datasets = space.load(texts, [self.purpose])
+        if self.measure:
+            self.measure(space, datasets)
+
+
+def imatrix(space: Workspace, datasets: Datasets) -> Imatrix:
+    from ggufsmith.calibrate.imatrix import cached_imatrix
+
+    return cached_imatrix(space.model, space.backend, datasets.chunks, datasets.name)
+
+
+def costs(space: Workspace, datasets: Datasets, *, gptq: bool) -> Costs:
+    from ggufsmith.quant.costs import cached_costs
+
+    return cached_costs(space.model, space.backend, datasets.chunks, gptq=gptq)
+
+
+def _hessians(space: Workspace, datasets: Datasets) -> None:
+    from ggufsmith.calibrate.statistics import store_hessians
+
+    size = Estimator(space.source, 1, space.backend.memory).hessian_bytes
+    store_hessians(space.model, space.backend, datasets.chunks, size)
+
+
+OWN_TEXT = {
+    purpose: Measurement(f"text for {purpose}", purpose, Estimator.own_text)
+    for purpose in ("calibration", "validation")
+}
+IMATRIX = Measurement("imatrix", "calibration", Estimator.in_eight_bits, imatrix)
+HESSIANS = Measurement("hessians", "calibration", Estimator.hessians, _hessians)
+COSTS = {
+    gptq: Measurement(f"costs for {effort}", "calibration", Estimator.costs, partial(costs, gptq=gptq))
+    for gptq, effort in ((False, "fast"), (True, "balanced"))
+}
+REFERENCE = Measurement(
+    "reference",
+    "validation",
+    Estimator.reference,
+    lambda space, datasets: space.reference(datasets).prepare(),
+)
+
+MEASUREMENTS = {
+    each.key: each for each in (*OWN_TEXT.values(), IMATRIX, HESSIANS, *COSTS.values(), REFERENCE)
+}

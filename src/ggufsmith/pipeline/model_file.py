@@ -1,0 +1,64 @@
+"""What the commands that write a model report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.data.coverage import Coverage
+from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.export.writer import Destination
+from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.original import stated_differences
+from ggufsmith.formats.plan import Plan, bits_per_weight
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A GGUF that was written or, if not `written`, only planned. `path` is its first shard, and `files` are
+    all shards and any Modelfile. `size` is exact, in bytes, for the shards together.
+    `calibration` and `validation_text` name the texts used, and `validation` is against the original.
+    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
+    has a `similarity` in place of a `validation`. `coverage` is how much of a given text calibration used,
+    and `differences` are what the file computes unlike its checkpoint, apart from rounding."""
+
+    path: Path
+    preset: str
+    size: int
+    bpw: float
+    tensors: tuple[PlannedTensor, ...]
+    written: bool
+    calibration: str | None = None
+    validation: Score | None = None
+    validation_text: str | None = None
+    effort: str | None = None
+    passed: bool | None = None
+    similarity: Similarity | None = None
+    files: tuple[Path, ...] = ()
+    coverage: Coverage | None = None
+    differences: tuple[str, ...] = ()
+
+
+def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
+    tensors = tuple(
+        PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason)
+        for name, choice in plan.tensors.items()
+    )
+    files, size = destination.files(layout), destination.size(layout)
+    return ModelFile(
+        files[0],
+        plan.preset,
+        size,
+        bits_per_weight(plan.tensors),
+        tensors,
+        written,
+        files=files,
+        differences=stated_differences(layout.metadata),
+    )

@@ -1,0 +1,96 @@
+"""From options to stages: all that can be decided, or refused, before the model runs."""
+
+from pathlib import Path
+
+from ggufsmith.arch.registry import is_encoder
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.inputs import as_path
+from ggufsmith.base.options import as_paths
+from ggufsmith.base.outputs import check_output
+from ggufsmith.base.progress import log
+from ggufsmith.data.files import text_files
+from ggufsmith.data.texts import dataset_names
+from ggufsmith.export.writer import Destination, Provenance, file_layout
+from ggufsmith.formats.blocks import Q8_0
+from ggufsmith.formats.imatrix import COMPUTED
+from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.opening import output_path
+from ggufsmith.pipeline.options import QuantizeOptions
+from ggufsmith.pipeline.stages import (
+    LoadTexts,
+    MakePlan,
+    RoundLayers,
+    Stages,
+    Validate,
+    WriteGguf,
+    provenance_of,
+)
+from ggufsmith.quant.efforts import FAST
+from ggufsmith.quant.importance import match_imatrix
+from ggufsmith.quant.method import Reads
+
+
+def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
+    """It reads no weights."""
+    target, texts, effort, output = options.target, options.texts, options.effort, options.output
+    if options.validation.max_kld is not None and is_encoder(source):
+        raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
+    given, without_data = options.calibration.imatrix, options.calibration.without_data
+    imatrix = None if given is None else read_imatrix(as_path(given))
+    plan = target.plan(source, has_imatrix=not without_data)
+    calibrates = imatrix is None and not without_data
+    if calibrates and not target.is_budget and not _gains_from_calibration(plan):
+        log.info("types of 8 bits and more need no calibration")
+        calibrates, effort = False, FAST
+    importance = {} if calibrates else match_imatrix(plan, imatrix)
+
+    provenance, calibration, allocator = None, None, None
+    if calibrates:
+        provenance, calibration = (
+            Provenance(COMPUTED, texts.public_name),
+            ", ".join(dataset_names(texts.calibration)),
+        )
+    elif imatrix:
+        provenance, calibration = provenance_of(imatrix, source), Path(imatrix.label).name
+    layout = file_layout(source, plan, provenance)
+    if target.is_budget:
+        header = min(layout.offsets.values()) + output.splitting.overhead(len(plan.tensors))
+        allocator = target.allocator(source, plan, header)
+        plan = allocator.draft
+
+    destination = _destination(source, options, plan)
+    size = allocator.expected_size if allocator else destination.size(layout)
+    if allocator and not output.dry_run:
+        destination.check_ahead(size)
+    elif not output.dry_run:
+        destination.check(layout)
+    recipe = None if output.save_recipe is None else as_path(output.save_recipe)
+    wanted = {"calibration": calibrates or target.is_budget, "validation": options.validation.validate}
+    return Stages(
+        LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], not is_encoder(source), plan),
+        MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),
+        RoundLayers(effort, calibrates, imatrix, importance, plan),
+        WriteGguf(destination, size, provenance, recipe, effort.name, calibration),
+        Validate(options.validation),
+    )
+
+
+def _gains_from_calibration(plan: Plan) -> bool:
+    return any(choice.type.quantized and choice.type != Q8_0 for choice in plan.tensors.values())
+
+
+def _destination(source: WeightSource, options: QuantizeOptions, plan: Plan) -> Destination:
+    output, texts = options.output, options.texts
+    path = output_path(output.output, options.model, plan.preset)
+    given = *texts.calibration, *texts.validation, *as_paths(options.calibration.imatrix)
+    read = [file for path in given for file in text_files(path)]
+    read += [*source.files, *as_paths(options.target.recipe), *options.edits.files]
+    for recipe in as_paths(output.save_recipe):
+        if recipe.resolve() == path.resolve():
+            raise OptionError(
+                f"--save-recipe and the output are both {recipe}", "Give the recipe a name in .toml."
+            )
+        check_output(recipe, read, force=output.force)
+    return Destination(path, read, output.force, output.splitting, output.modelfile)

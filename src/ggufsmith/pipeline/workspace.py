@@ -1,0 +1,66 @@
+"""A model, and the backend that runs it."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ggufsmith.arch.registry import is_encoder
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.machine import Resources
+from ggufsmith.data.chunks import TextEncoder
+from ggufsmith.data.datasets import Datasets, load_datasets
+from ggufsmith.data.sentences import stated_pooling
+from ggufsmith.data.texts import Texts
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.codec import Encoder
+
+if TYPE_CHECKING:
+    from ggufsmith.evaluate.validation import Reference
+    from ggufsmith.runtime.backend import Backend
+    from ggufsmith.runtime.model import Model
+
+
+class Workspace(ExitStack):
+    """The backend opens at its first use: torch takes seconds to import, and not every run needs it."""
+
+    def __init__(self, source: WeightSource, resources: Resources) -> None:
+        super().__init__()
+        self.source, self._resources = source, resources
+
+    @cached_property
+    def backend(self) -> "Backend":
+        from ggufsmith.runtime.backend import open_backend
+
+        return self.enter_context(open_backend(self._resources))
+
+    @cached_property
+    def model(self) -> "Model":
+        return self.backend.model(self.source)
+
+    @property
+    def encoder(self) -> Encoder:
+        """A GPU's, if the model has run on one or one was named."""
+        if "backend" in vars(self) or self._resources.device not in ("auto", "cpu"):
+            return self.backend.encoder
+        return Encoder(self._resources.thread_count)
+
+    def reference(self, datasets: Datasets) -> "Reference":
+        from ggufsmith.evaluate.validation import Reference
+
+        return Reference(self.backend, self.source, datasets)
+
+    def load(self, texts: Texts, purposes: Collection[str], plan: Plan | None = None) -> Datasets:
+        """Before any long work, it refuses a model that cannot be run, or whose weights do not fit a
+        `plan`."""
+        memory = self.backend.memory
+        try:
+            model, encoder = self.model, TextEncoder.of(self.source, texts.parse_special)
+            if "validation" in purposes and is_encoder(self.source):
+                stated_pooling(self.source.metadata, encoder=True)
+        except UnsupportedError as error:
+            hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
+            raise UnsupportedError(str(error), hint) from error
+        model.planned = plan.tensors if plan else {}
+        return load_datasets(model, encoder, texts, purposes, memory)

@@ -1,0 +1,113 @@
+"""What --size, --bpw and --fit allow, and the types that make the most of it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ggufsmith.arch.blueprint import BATCH
+from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.blocks import F16
+from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
+from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.source import Layout, WeightSource
+from ggufsmith.quant.allocation import Candidate, Costs, allocate, candidates
+from ggufsmith.quant.planner import nearest_preset
+
+_FIT_CONTEXT = 4096
+_SPARE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Budget:
+    """At most `limit` bytes: of the file or, unless `whole_file`, of its tensor data. `text` is the
+    option."""
+
+    text: str
+    limit: int
+    whole_file: bool = True
+
+    def bytes_of(self, tensor: Layout) -> int:
+        return aligned(tensor.bytes, ALIGNMENT) if self.whole_file else tensor.bytes
+
+
+def bits_budget(source: WeightSource, bpw: float) -> Budget:
+    weights = sum(tensor.weights for tensor in source.tensors.values())
+    return Budget(f"--bpw {bpw:g}", math.floor(bpw * weights / 8), whole_file=False)
+
+
+def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Budget:
+    """Leaves room for an F16 KV cache, for one batch's activations and logits, and a twentieth besides."""
+    blueprint = family_of_gguf(source.metadata).check(source)
+    s = blueprint.settings
+    context = context or min(_FIT_CONTEXT, s.context)
+    if context > s.context:
+        log.warning(f"the model was trained on at most {s.context} tokens of context, not {context}")
+    cache = blueprint.cache_bytes(F16, aligned(context, 256), lean=True)
+    headroom = 4 * min(BATCH, context) * (s.vocabulary + blueprint.working_values) + round(
+        _SPARE_SHARE * memory
+    )
+    parts = f"{format_size(cache)} of KV cache for {context} tokens and {format_size(headroom)} of headroom"
+    return Budget(f"--fit {format_size(memory)}, less {parts},", max(0, memory - cache - headroom))
+
+
+class Allocator:
+    """Varies the `free` tensors of a plan, whose file has `header` bytes besides its tensors. It refuses a
+    budget that no file meets. Its `draft` is that plan, named for the preset that is nearest in size."""
+
+    def __init__(
+        self, source: WeightSource, plan: Plan, free: list[str], budget: Budget, header: int
+    ) -> None:
+        self._budget = budget
+        self._layouts = {
+            name: [Layout(source.tensors[name].shape, type) for type in candidates(source.tensors[name])]
+            for name in free
+        }
+        counted = header if budget.whole_file else 0
+        fixed = counted + sum(
+            budget.bytes_of(c) for name, c in plan.tensors.items() if name not in self._layouts
+        )
+        smallest, self._largest = (
+            fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
+            for pick in (min, max)
+        )
+        self._room = budget.limit - fixed
+        if smallest > budget.limit:
+            bits = math.ceil(800 * smallest / sum(choice.weights for choice in plan.tensors.values())) / 100
+            raise OptionError(
+                f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file "
+                + (
+                    f"has {smallest:,} ({format_size(smallest)})"
+                    if budget.whole_file
+                    else f"takes {bits} bits a weight"
+                ),
+                "Allow more. Overrides, and widths that 256 does not divide, raise that size.",
+            )
+        self.expected_size = min(budget.limit, self._largest) - counted + header
+        preset = nearest_preset(source, self.expected_size - header)
+        self.draft = replace(plan, preset=preset.name, file_type=preset.file_type)
+
+    def plan(self, costs: Costs) -> Plan:
+        budget = self._budget
+        options = {
+            name: [
+                Candidate(layout.type, budget.bytes_of(layout), costs[name].get(layout.type, 0))
+                for layout in layouts
+            ]
+            for name, layouts in self._layouts.items()
+        }
+        chosen = allocate(options, self._room, budget.limit // 100)
+        if (unused := self._room - sum(option.bytes for option in chosen.values())) > budget.limit // 100:
+            cause = (
+                "the model needs no more"
+                if self._largest <= budget.limit
+                else "no choice of types comes closer"
+            )
+            log.info(f"{format_size(unused)} of the budget is not used, since {cause}")
+        tensors = dict(self.draft.tensors)
+        for name, option in chosen.items():
+            tensors[name] = Choice(
+                tensors[name].shape, option.type, f"budget; adds about {option.cost:.1e} of KL divergence"
+            )
+        return replace(self.draft, tensors=tensors)

@@ -1,0 +1,155 @@
+"""What a file is made to: a preset, a recipe, or a budget."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ggufsmith.arch.registry import carried_tensors
+from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
+from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.options import one_or_many, option
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import format_size, parse_size
+from ggufsmith.formats.blocks import BlockType, block_type
+from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.prediction import prediction_tensors
+from ggufsmith.formats.recipe import Recipe, read_recipe
+from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.quant.budget import Allocator, Budget, bits_budget, fitting_budget
+from ggufsmith.quant.planner import Overrides, TypeOverride, make_plan, nearest_preset, not_overridden
+from ggufsmith.quant.policy import Preset
+from ggufsmith.quant.presets import PRESETS, find_preset
+
+DEFAULT_PRESET = "Q4_K_M"
+
+
+def refuse_requantizing(source: WeightSource, hint: str) -> None:
+    carried = carried_tensors(source)
+    for name, tensor in source.tensors.items():
+        if tensor.type.quantized and name not in carried:
+            raise OptionError(
+                f"{source.label} is already quantized ({name} is {tensor.type})",
+                f"Rounding twice loses much more, so start from the original model. {hint}",
+            )
+
+
+@dataclass
+class Target:
+    """At most one of the first five is given."""
+
+    preset: str | None = option(
+        None,
+        f"As in llama-quantize. Default: {DEFAULT_PRESET}.",
+        "PRESET",
+        flag="-t --type --preset",
+        scope="target",
+    )
+    size: int | str | None = option(
+        None, "Make the best file of at most this size, such as 4.5GB.", "SIZE", scope="target"
+    )
+    bpw: float | None = option(None, "The same, in bits per weight.", "BITS", scope="target")
+    fit: int | str | None = option(
+        None, "The same, for this much memory with the KV cache and headroom.", "SIZE", scope="target"
+    )
+    recipe: StrPath | None = option(
+        None, "Take the types from a recipe, or from another GGUF file.", "FILE", scope="target"
+    )
+    context: int | None = option(None, "The tokens of KV cache for --fit. Default: 4096.", "N", scope="file")
+    tensor_types: Sequence[str] = option(
+        (), "The first match wins.", "REGEX=TYPE", flag="--tensor-type", scope="file"
+    )
+    output_tensor_type: str | None = option(None, "The type of the output head.", "TYPE", scope="file")
+    token_embedding_type: str | None = option(None, "The type of the embeddings.", "TYPE", scope="file")
+    leave_output_tensor: bool = option(False, "Keep output.weight as it is.", scope="file")
+    pure: bool = option(False, "Give every matrix the preset's base type.", scope="file")
+    strict: bool = option(False, "Refuse a width that its type cannot hold.", scope="file")
+    allow_requantize: bool = option(False, "Accept an input that is already quantized.")
+
+    def __post_init__(self) -> None:
+        self._overrides = Overrides(
+            [TypeOverride.parse(rule) for rule in one_or_many(self.tensor_types)],
+            block_type(self.token_embedding_type) if self.token_embedding_type else None,
+            block_type(self.output_tensor_type) if self.output_tensor_type else None,
+            self.leave_output_tensor,
+            self.pure,
+        )
+        named = {
+            "--type": self.preset,
+            "--recipe": self.recipe,
+            "--size": self.size,
+            "--bpw": self.bpw,
+            "--fit": self.fit,
+        }
+        given = [flag for flag, value in named.items() if value is not None] or ["--type"]
+        if len(given) > 1:
+            raise OptionError(f"{' and '.join(given)} exclude each other", "Give one.")
+        if self.pure and given != ["--type"]:
+            raise OptionError(f"--pure takes a preset's base type, and {given[0]} has none", "Drop one.")
+        if self.context is not None and self.fit is None:
+            raise OptionError(
+                "--context says how much KV cache --fit leaves room for", "Give --fit too, or drop it."
+            )
+        if self.bpw is not None and not 0 < self.bpw < math.inf:
+            raise OptionError(f"--bpw is {self.bpw}, but must be a positive number", "Try 4.5.")
+        require_at_least(1, context=self.context)
+        self.is_budget = given[0] not in ("--type", "--recipe")
+        self._preset = find_preset(DEFAULT_PRESET if self.preset is None else self.preset)
+        self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
+        self._bytes = sum(parse_size(size) for size in (self.size, self.fit) if size is not None)
+
+    def _overrides_for(self, source: WeightSource) -> Overrides:
+        return replace(self._overrides, carried=() if self.allow_requantize else carried_tensors(source))
+
+    def plan(self, source: WeightSource, *, has_imatrix: bool) -> Plan:
+        """For a budget, only the overridden types are final."""
+        listed = _recipe_types(self._recipe, source) if self._recipe else None
+        if self.is_budget:
+            unseen = prediction_tensors(
+                source
+            )  # which cannot be measured, and take the default preset's types
+            listed = {name: tensor.type for name, tensor in source.tensors.items() if name not in unseen}
+        overrides = self._overrides_for(source)
+        plan = make_plan(
+            source, self._preset, overrides, has_imatrix=has_imatrix, strict=self.strict, listed=listed
+        )
+        if not self._recipe:
+            return plan
+        if isinstance(name := self._recipe.preset, str):
+            return _named(plan, find_preset(name))
+        numbered = next((preset for preset in PRESETS.values() if preset.file_type == name), None)
+        return _named(plan, numbered or nearest_preset(source, sum(x.bytes for x in plan.tensors.values())))
+
+    def allocator(self, source: WeightSource, plan: Plan, header: int) -> Allocator:
+        """For a budget, whose file has `header` bytes besides its tensors."""
+        if self.fit is not None:
+            budget = fitting_budget(source, self._bytes, self.context)
+            log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
+        else:
+            budget = bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)
+        return Allocator(source, plan, not_overridden(source, self._overrides_for(source)), budget, header)
+
+
+def _named(plan: Plan, preset: Preset) -> Plan:
+    return replace(plan, preset=preset.name, file_type=preset.file_type)
+
+
+def _recipe_types(recipe: Recipe, source: WeightSource) -> Mapping[str, BlockType]:
+    """One of the two models may have tied its embedding and head where the other has not."""
+    types, head, embedding = dict(recipe.types), Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+    wanted = [name for name, tensor in source.tensors.items() if is_quantizable(name, tensor.shape)]
+    if head not in wanted and head in types:
+        types[embedding] = types.pop(head)
+        log.info(f"the model's embedding is also its head, and takes the recipe's type for {head}")
+    if foreign := [name for name in types if name not in wanted]:
+        hint = nearest(foreign[0], wanted) if len(foreign) == 1 else "It was probably made for another model."
+        fault = "is never quantized" if foreign[0] in source.tensors else "the model lacks"
+        raise InputError(f"{recipe.path} lists {listing(foreign)}, which {fault}", hint[:200])
+    if head in wanted and head not in types and embedding in types:
+        types[head] = types[embedding]
+        log.info(f"the recipe has no {head}, which takes the type of the embedding")
+    if lacking := [name for name in wanted if name not in types]:
+        raise InputError(
+            f"{recipe.path} lacks {listing(lacking)}", "Add a type for each, or use this model's recipe."
+        )
+    return types

@@ -1,0 +1,62 @@
+"""Where models run and are rounded: a device, threads and memory. Importing this imports torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from ggufsmith.base.errors import OptionError, nearest
+from ggufsmith.base.machine import Resources
+from ggufsmith.formats.blocks import CACHE_TYPES
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
+from ggufsmith.kernels.backends import choose_gpu, explaining_memory, make_ops
+from ggufsmith.kernels.codec import Encoder
+from ggufsmith.kernels.gpu.algebra import GpuAlgebra
+from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
+from ggufsmith.kernels.gpu.ops import GpuOps
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.model import Model
+
+_CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
+_MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in its memory
+
+
+@dataclass(frozen=True)
+class Backend:
+    ops: Ops
+    encoder: Encoder
+    algebra: Algebra
+    memory: int
+    activations: str
+
+    def model(self, source: WeightSource, cache_type: str = "f16") -> Model:
+        if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
+            raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
+        return Model(source, self.ops, type)
+
+
+@contextmanager
+def quiet_torch() -> Iterator[None]:
+    """torch keeps to one thread meanwhile: its idle threads would spin on the core's processors."""
+    torch_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        torch.set_num_threads(torch_threads)
+
+
+@contextmanager
+def open_backend(resources: Resources) -> Iterator[Backend]:
+    with quiet_torch():
+        gpu = choose_gpu(resources.device)
+        with explaining_memory(gpu.name) if gpu else nullcontext():
+            threads = resources.thread_count
+            ops, encoder = make_ops(gpu, threads, resources.activations == "int8"), Encoder(threads)
+            if isinstance(ops, GpuOps) and ops.name == "cuda":
+                encoder = Encoder(min(threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, GPU_TILE)
+            algebra = GpuAlgebra(ops, threads) if isinstance(ops, GpuOps) else CpuAlgebra(threads)
+            yield Backend(ops, encoder, algebra, resources.memory_budget, resources.activations)

@@ -1,0 +1,49 @@
+"""A batch of tokens, and where each of its sequences stands."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Positions = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A sequence's slot in a cache, and the cell and position of its next token. `earlier` are the
+    positions of the cells before that, unless they count up to it one by one."""
+
+    slot: int
+    cell: int = 0
+    position: int = 0
+    earlier: Positions | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """`tokens` are [sequences, count], on the host. `context` is the length that the run was set up for."""
+
+    tokens: Tensor
+    cursors: tuple[Cursor, ...]
+    context: int
+
+    @classmethod
+    def whole(cls, tokens: Tensor) -> "TokenBatch":
+        return cls(tokens, tuple(map(Cursor, range(len(tokens)))), tokens.shape[1])
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Each sequence's first position, or just one if that is the same for all."""
+        starts = tuple(cursor.position for cursor in self.cursors)
+        return starts[:1] if len(set(starts)) == 1 else starts
+
+    @property
+    def positions(self) -> Positions:
+        """[sequences or 1, count]."""
+        return np.add.outer(self.starts, np.arange(self.tokens.shape[1]))
+
+    def split(self, x: Tensor, *sizes: int) -> Tensor:
+        """As [sequences, count, *sizes]."""
+        return x.reshape(*self.tokens.shape, *sizes)

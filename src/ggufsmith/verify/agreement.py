@@ -1,0 +1,99 @@
+"""Where a file's settings, tokenizer and list of tensors differ from those of its original."""
+
+import numpy as np
+from gguf import TokenType
+
+from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.base.errors import listing
+from ggufsmith.formats.metadata import Kind, Value
+from ggufsmith.formats.prediction import without_prediction
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.probe import TEXTS
+from ggufsmith.verify.soundness import Faults
+
+_HEAD, _EMBEDDING = Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+# Where the last two matter, the shapes of tensors differ too.
+_HARMLESS = ".context_length", ".vocab_size", ".feed_forward_length"
+
+
+def _fit(one: Tensor, other: Tensor) -> bool:
+    return (one.rows, one.columns) == (other.rows, other.columns)
+
+
+def _untied(source: WeightSource, other: WeightSource) -> dict[str, Tensor]:
+    """Where only the other has a head, the embedding stands for this one's."""
+    tied = _HEAD in other.tensors and _HEAD not in source.tensors and _EMBEDDING in source.tensors
+    return dict(source.tensors) | ({_HEAD: source.tensors[_EMBEDDING]} if tied else {})
+
+
+def pairs(source: WeightSource, reference: WeightSource | None) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """Each tensor, and its original if there is one of its shape."""
+    tensors = _untied(source, reference) if reference else source.tensors
+    originals = _untied(reference, source) if reference else {}
+    return {
+        name: (tensor, originals[name] if name in originals and _fit(tensor, originals[name]) else None)
+        for name, tensor in tensors.items()
+    }
+
+
+def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
+    ours, theirs = _untied(source, reference), _untied(without_prediction(reference), source)
+    for name in ours:
+        if name in theirs and not _fit(ours[name], theirs[name]):
+            yield "failed", f"{name} has the shape {list(ours[name].shape)}, not {list(theirs[name].shape)}"
+    if extra := [name for name in ours if name not in theirs and name not in reference.tensors]:
+        yield "warning", f"the reference has nothing to compare these with: {listing(extra)}"
+    fused = set(map(layer_of, extra)) - {None}  # converters differ in which matrices they join
+    if missing := [name for name in theirs if name not in ours and layer_of(name) not in fused]:
+        yield "failed", f"the file lacks these of the reference: {listing(missing)}"
+
+
+def _alike(one: Value, other: Value) -> bool:
+    if Kind.STRING in (one.kind, other.kind):
+        return bool(one.data == other.data)
+    sizes, tolerance = {np.size(one.data), np.size(other.data)} - {1}, 1e-6 * (one.kind == Kind.FLOAT32)
+    return len(sizes) < 2 and np.allclose(one.data, other.data, rtol=tolerance, atol=0)
+
+
+def settings(source: WeightSource, reference: WeightSource) -> Faults:
+    """Converters differ in which defaults they spell out, so an absent key counts by its effect."""
+    source, reference = without_prediction(source), without_prediction(reference)
+    prefix = f"{source.metadata.architecture}."
+    ours, theirs = (
+        {k: v for k, v in s.metadata.items() if k.startswith(prefix)} for s in (source, reference)
+    )
+    differing = [key for key in ours if key in theirs and not _alike(ours[key], theirs[key])]
+    for key in differing:
+        detail = f"{key} is {ours[key].data}, and {theirs[key].data} in the reference"
+        yield "warning" if key.endswith(_HARMLESS) else "failed", detail
+    if not differing and (unshared := sorted(ours.keys() ^ theirs.keys())):
+        one, other = (family_of_gguf(s.metadata).check(s) for s in (source, reference))
+        if (one.stream, one.blocks) != (other.stream, other.blocks):
+            yield "failed", f"the models differ by keys that only one has: {listing(unshared, 8)}"
+
+
+def token_ids(source: WeightSource, reference: WeightSource) -> Faults:
+    ours, theirs = Tokenizer(source.metadata), Tokenizer(reference.metadata)
+    own, original = ours.vocabulary, theirs.vocabulary
+    entries = list(zip(own.tokens, original.tokens, original.types, strict=False))
+    for id, (token, wanted, type) in enumerate(entries):
+        if token != wanted and type == TokenType.NORMAL:
+            yield "failed", f"token {id} is {token!r}, and {wanted!r} in the reference"
+            break
+    special = [token for _, token, type in entries if type in (TokenType.CONTROL, TokenType.USER_DEFINED)]
+    for text in (*TEXTS, *(f"a{token} b" for token in special[:256])):
+        found, expected = (t.encode(text, parse_control=True) for t in (ours, theirs))
+        if found != expected:
+            at = next(i for i in range(len(found) + 1) if found[i : i + 1] != expected[i : i + 1])
+            ids = f"{found[at : at + 3]} where the reference has {expected[at : at + 3]}"
+            yield "failed", f"in {text[:40]!r}, at token {at}, the file has {ids}"
+            break
+    if (ours.prefix, ours.suffix) != (theirs.prefix, theirs.suffix):
+        around = f"{ours.prefix} and {ours.suffix}, and the reference {theirs.prefix} and {theirs.suffix}"
+        yield "failed", f"before and after a text, the file puts {around}"
+    if lost := [original.tokens[id] for id in sorted(theirs.ending_ids - ours.ending_ids)]:
+        yield "warning", f"the file does not stop at {listing(lost)}, as the reference does"
+    if own.templates != original.templates:
+        yield "warning", "the chat template is not the reference's"

@@ -1,0 +1,65 @@
+"""Sensitivity asensitivityt transformers' gradients, and costs asensitivityt what a type really loses."""
+
+import pytest
+import torch
+from support.checkpoints import load
+
+import ggufsmith
+from ggufsmith.calibrate.sensitivity import measure_sensitivity
+from ggufsmith.data.calibration import read_calibration
+from ggufsmith.data.chunks import TextEncoder
+from ggufsmith.formats import blocks as t
+from ggufsmith.kernels.algebra import CpuAlgebra
+from ggufsmith.kernels.codec import Encoder
+from ggufsmith.kernels.native import CpuOps
+from ggufsmith.pipeline.opening import open_model
+from ggufsmith.quant.costs import cached_costs
+from ggufsmith.runtime.backend import Backend
+
+
+@pytest.fixture
+def backend():
+    return Backend(CpuOps(2, True), Encoder(2), CpuAlgebra(2), 1 << 30, "int8")
+
+
+def prepared(backend, path, text, context, count):
+    source = open_model(path)
+    return backend.model(source), read_calibration(TextEncoder.of(source), [text], context, count, 0).chunks
+
+
+@pytest.mark.parametrize("name", ["granite", "granitemoe"])
+def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
+    backend, checkpoint, text, name
+):
+    model, chunks = prepared(backend, checkpoint(name), text, 128, 8)
+    tokens, theirs, seen = torch.tensor(chunks), load(checkpoint(name)), {}
+    sensitivity = measure_sensitivity(model, backend.algebra, tokens, 1 << 30)
+    attention = theirs.model.layers[0].self_attn
+    modules = {"blk.0.attn_v.weight": attention.v_proj, "blk.0.attn_output.weight": attention.o_proj}
+    for key, module in modules.items():
+        module.register_forward_hook(lambda _, x, y, key=key: seen.update({key: (x[0], y)}))
+    torch.manual_seed(0)
+    predicted = torch.distributions.Categorical(logits=theirs(tokens).logits)
+    gradients = torch.autograd.grad(
+        predicted.log_prob(predicted.sample()).sum(), [y for _, y in seen.values()]
+    )
+    for (key, (x, _)), gradient in zip(seen.items(), gradients, strict=True):
+        expected = (gradient.square().sum(-1) * x.detach().square().sum(-1))[:, 1:].sum()
+        assert float(sensitivity[key].sum()) == pytest.approx(float(expected), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("llama", "blk.1.ffn_down.weight"), ("llama", "output.weight"), ("granite", "token_embd.weight")],
+)
+def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
+    backend, gguf_of, text, held_out, out, name, tensor
+):
+    model, chunks = prepared(backend, gguf_of(name), text, 512, 2)
+    costs = cached_costs(model, backend, chunks, gptq=False)
+    options = {"calibration": text, "text": held_out, "chunks": 2, "effort": "fast", "activations": "float"}
+    report = ggufsmith.quantize_model(
+        gguf_of(name), out, preset="F32", tensor_types=[f"^{tensor}=Q3_K"], **options
+    )
+    assert 0.6 < costs[tensor][t.Q3_K] / report.validation.kld < 1.6
+    assert costs[tensor][t.IQ2_S] > costs[tensor][t.Q3_K] > costs[tensor][t.Q4_K] > costs[tensor][t.Q8_0]

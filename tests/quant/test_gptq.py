@@ -1,0 +1,90 @@
+"""GPTQ on one matrix. The gguf package decodes the results."""
+
+import numpy as np
+import pytest
+import torch
+from support.codec import encode
+
+from ggufsmith.calibrate.hessian import Hessian
+from ggufsmith.formats import blocks as t
+from ggufsmith.kernels.algebra import CpuAlgebra
+from ggufsmith.kernels.suite.weights import oracle_decode
+from ggufsmith.quant.methods.gptq import Cholesky, nesting
+
+COLUMNS = 768
+every_type = pytest.mark.parametrize("type", [type for type in t.TYPES.values() if type.quantized], ids=str)
+
+
+@pytest.fixture
+def weights():
+    torch.manual_seed(0)
+    return torch.randn(37, COLUMNS)
+
+
+def hessian_of(x):
+    return Hessian(x.T @ x, x.double().square().sum(0).numpy(), len(x))
+
+
+def errors(weights, x, type, correction=None):
+    rows = Cholesky(CpuAlgebra(2), hessian_of(x), nesting(type)).round(weights, type, correction)
+    return torch.tensor(oracle_decode(rows, type)) - weights
+
+
+def plain_errors(weights, x, type):
+    importance = x.square().sum(0).numpy() if len(x) else None
+    return torch.tensor(oracle_decode(encode(weights, type, importance), type)) - weights
+
+
+def correlated(tokens, mixing):
+    return (torch.randn(tokens, len(mixing)) @ mixing + torch.randn(tokens, COLUMNS)) * torch.linspace(
+        1, 3, COLUMNS
+    )
+
+
+@every_type
+def test_outputs_on_other_tokens_are_much_closer_than_with_an_imatrix(weights, type):
+    mixing = torch.randn(40, COLUMNS)
+    x, unseen = correlated(4000, mixing), correlated(500, mixing)
+    ours, plain = ((unseen @ e(weights, x, type).T).square().sum() for e in (errors, plain_errors))
+    assert ours < 0.5 * plain
+
+
+def test_errors_are_passed_on_inside_a_block(weights):
+    x = correlated(4000, torch.randn(3, COLUMNS))[:, :32]
+    ours, plain = ((x @ e(weights[:, :32], x, t.Q4_0).T).square().sum() for e in (errors, plain_errors))
+    assert ours < 0.7 * plain
+
+
+@pytest.mark.parametrize("type", [t.Q4_0, t.Q3_K, t.IQ2_S], ids=str)
+@pytest.mark.parametrize("tokens", [0, 1, 4, 30, 200])
+def test_a_starved_hessian_falls_back_toward_the_imatrix(weights, type, tokens):
+    x = torch.randn(tokens, COLUMNS)  # any correlation that these show is false
+    ours = errors(weights, x, type).square().sum()
+    assert ours < 1.02 * plain_errors(weights, x, type).square().sum()
+
+
+@every_type
+def test_degenerate_weights_and_statistics_stay_finite_and_close(weights, type):
+    weights[0], weights[1], weights[2] = 0, 1e-30, weights[2] * 1e30
+    one = torch.randn(5000, 1).expand(-1, COLUMNS)
+    lopsided = torch.randn(900, COLUMNS) * torch.logspace(-15, 15, COLUMNS)
+    limit = 1.5 * plain_errors(weights[3:], one[:0], type).norm()
+    for x in (torch.zeros(9, COLUMNS), one, one * 1e-22, lopsided):
+        missed = errors(weights, x, type)
+        assert missed.isfinite().all()
+        assert missed[:2].abs().max() < 1e-6
+        assert missed[3:].norm() < (4 if x is lopsided else 1) * limit
+
+
+def test_a_matrix_that_is_not_positive_is_damped_until_it_is(weights):
+    hessian = Hessian(torch.full((COLUMNS, COLUMNS), -1.0) + 2 * torch.eye(COLUMNS), np.ones(COLUMNS), 1e9)
+    rows = Cholesky(CpuAlgebra(1), hessian, nesting(t.Q8_0)).round(weights, t.Q8_0)
+    assert (torch.tensor(oracle_decode(rows, t.Q8_0)) - weights).norm() < 0.01 * weights.norm()
+
+
+def test_a_correction_moves_the_aim_by_the_regularized_solution(weights):
+    x = correlated(4000, torch.randn(40, COLUMNS))
+    hessian, shift = hessian_of(x), torch.randn_like(weights)
+    believed = hessian.products.double() + torch.tensor(hessian.damping * hessian.unit).diag()
+    moved = errors(weights, x, t.Q8_0, (believed @ shift.double().T).float())
+    assert (moved - shift).norm() < 0.02 * shift.norm()
