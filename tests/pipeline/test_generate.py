@@ -8,7 +8,7 @@ from support.running import run
 from support.texts import HARD, PROSE
 from support.tokenizers import KINDS, save_tokenizer
 
-from ggufsmith import edit_model, GgufsmithError, InputError, OptionError, generate_text, measure_passkey
+from ggufsmith import GgufsmithError, InputError, OptionError, edit_model, generate_text, measure_passkey
 from ggufsmith.evaluate.passkey import REPLY, hiding
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.runtime.decoder import Decoder
@@ -119,9 +119,7 @@ def test_a_saved_state_spares_the_reading_and_changes_nothing(gguf_of, out, monk
 
 
 def test_a_saved_state_outlives_a_new_key_that_changes_no_result(gguf_of, tmp_path, out):
-    newer = edit_model(
-        gguf_of("llama"), tmp_path / "newer.gguf", metadata="llama.some_new_key=int:1"
-    ).path
+    newer = edit_model(gguf_of("llama"), tmp_path / "newer.gguf", metadata="llama.some_new_key=int:1").path
     expected = written(gguf_of("llama"), "The loop goes on", save_state=out)
     assert written(newer, "The loop goes on", load_state=out) == expected
 

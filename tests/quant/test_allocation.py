@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.source import Layout
-from ggufsmith.quant.allocation import Candidate, allocate, candidates
+from ggufsmith.quant.budget import Candidate, allocate, candidates
 
 CHOICES = st.lists(
     st.builds(Candidate, st.just(t.Q4_K), st.integers(1, 300), st.integers(0, 99)), min_size=1, max_size=4

@@ -79,14 +79,15 @@ def test_logits_do_not_depend_on_the_slot_or_the_other_sequences(
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma4", "deepseek3", "gpt2"])
-def test_removing_a_tail_and_copying_or_keeping_a_head_are_exact(quantized, name):
+def test_removing_a_tail_and_copying_a_head_are_exact(quantized, name):
     decoder, cache = running(quantized(name))
     decoder.read(cache, 0, IDS[:90])
     cache.copy(0, 2, 0, 60)
     cache.remove(0, 40)
     assert torch.equal(after(decoder, cache, 2, IDS[:3]), afresh(decoder, IDS[:60] + IDS[:3]))
     assert torch.equal(after(decoder, cache, 0, IDS[:3]), afresh(decoder, IDS[:40] + IDS[:3]))
-    cache.keep(2, 0, 10)
+    cache.remove(0)
+    cache.remove(2, 10)
     assert cache.view() == "slot 0: empty\nslot 1: empty\nslot 2: cells 0-9 at positions 0-9"
     assert torch.equal(after(decoder, cache, 2, IDS[:3]), afresh(decoder, IDS[:10] + IDS[:3]))
 

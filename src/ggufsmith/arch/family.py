@@ -83,10 +83,8 @@ class Family:
         present: Callable[[str, str], bool],
         exact: Mapping[str, Any],
     ) -> Blueprint:
-        s, steps = (
-            Settings(metadata, vocabulary, present, self.stream.norm_bias, exact),
-            self.wiring(self.mixer, self.ffn),
-        )
+        s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
+        steps = self.wiring(self.mixer, self.ffn)
         stream, blocks = self.stream.sized(s), []
         for layer in map(s.at, range(s.blocks)):
             sized = (step.sized(layer) for step in steps)

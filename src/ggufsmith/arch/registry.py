@@ -70,7 +70,7 @@ def family_of_gguf(metadata: Metadata) -> Family:
         if family.name == name and family.has_experts in (None, has_experts):
             return family
     raise UnsupportedError(
-        f"ggufsmith cannot run the architecture {name!r}" + " with experts" * has_experts,
+        f"ggufsmith cannot run the architecture {name!r}" + (" with experts" if has_experts else ""),
         f"It runs {', '.join(sorted({family.name for family in FAMILIES}))}.",
     )
 

@@ -59,7 +59,9 @@ class Source:
     outside: bool = False
 
     def first_name(self, request: Request) -> str:
-        suffix = "_bias" * (request.suffix == "bias") if self.bare else f".{request.suffix}"
+        suffix = f".{request.suffix}"
+        if self.bare:
+            suffix = "_bias" if request.suffix == "bias" else ""
         return ("" if self.outside else request.prefix) + self.module + suffix
 
     def build(self, request: Request) -> Tensor:

@@ -102,10 +102,8 @@ def refuse_stand_in(path: Path) -> None:
 def decoded(pieces: Iterable[bytes], path: Path) -> Iterator[str]:
     """A text file's content, with plain line ends. A byte-order mark selects the encoding, else it is
     UTF-8."""
-    decoder, line_ends = (
-        webencodings.IncrementalDecoder("utf-8", "strict"),
-        io.IncrementalNewlineDecoder(None, True),
-    )
+    decoder = webencodings.IncrementalDecoder("utf-8", "strict")
+    line_ends = io.IncrementalNewlineDecoder(None, True)
     end = 0
     for data in chain(filter(None, pieces), [b""]):
         end += len(data)

@@ -1,10 +1,12 @@
 """An option is declared once, as a field of its group. The command line and the job file derive from that."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import wraps
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin, overload
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin, overload
 
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.inputs import StrPath, as_path
@@ -14,6 +16,7 @@ Count = int | str | None  # of chunks, or "all"
 # Where a job gives an option: for a model, for any of its files, as what a file is made to, or not at all.
 Scope = Literal["model", "file", "target", "run"]
 Group = TypeVar("Group")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,8 @@ class Option:
     @property
     def scalars(self) -> list[type]:
         """The types that one value may have."""
-        return [type for type in (bool, int, float, str) if type in (self.annotation, *self._members)] or [
-            str
-        ]
+        allowed = self.annotation, *self._members
+        return [type for type in (bool, int, float, str) if type in allowed] or [str]
 
 
 def option(
@@ -67,14 +69,38 @@ def option(
     return field(default=default, metadata=facts)
 
 
-def options_of(*groups: type) -> dict[str, Option]:
+def options_of(*groups: type, only: Sequence[str] = ()) -> dict[str, Option]:
     declared = (each for group in groups for each in fields(group) if each.metadata)
-    return {each.name: Option(each.name, each.type, each.default, **each.metadata) for each in declared}
+    options = {each.name: Option(each.name, each.type, each.default, **each.metadata) for each in declared}
+    return {name: options[name] for name in only or options}
 
 
 def take(group: type[Group], given: Mapping[str, Any]) -> Group:
     """A group, from those of the given options that are its own."""
     return group(**{name: given[name] for name in options_of(group) if name in given})
+
+
+def taking(options: Mapping[str, Option]) -> Callable[[Function], Function]:
+    """For a function whose last parameter, `**given`, stands for these options. `help` then lists them, and
+    any other name is a TypeError."""
+
+    def decorate(function: Function) -> Function:
+        declared = signature(function)
+        keywords = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation)
+            for name, option in options.items()
+            if name not in declared.parameters
+        ]
+        whole = declared.replace(parameters=[*declared.parameters.values()][:-1] + keywords)
+
+        @wraps(function)
+        def checked(*args: Any, **given: Any) -> object:
+            return function(**whole.bind(*args, **given).arguments)
+
+        vars(checked)["__signature__"] = whole
+        return cast(Function, checked)
+
+    return decorate
 
 
 @overload

@@ -47,10 +47,8 @@ def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str
 
 def command(arguments: Options, source: str, filename: str, imatrix: str) -> str:
     """The `quantize` command for a file. `imatrix` is the name of the one that is published."""
-    words, stand_ins = (
-        ["ggufsmith", "quantize", source, "-o", filename],
-        _stand_ins(arguments, filename, imatrix),
-    )
+    words = ["ggufsmith", "quantize", source, "-o", filename]
+    stand_ins = _stand_ins(arguments, filename, imatrix)
     for key, option in (TARGETS | FILE | MODEL).items():
         flag, value = option.flags[-1], arguments.get(key)
         if option.scalars == [bool]:

@@ -21,8 +21,9 @@ class Runner:
         self._child: subprocess.Popen[str] | None = None
 
     def run(self, step: Step) -> Failure | None:
+        flags = ["--progress"] if progress_is_shown() else []
         child = self._child = self._child or subprocess.Popen(
-            [sys.executable, "-P", "-m", "ggufsmith.batch.child", *["--progress"] * progress_is_shown()],
+            [sys.executable, "-P", "-m", "ggufsmith.batch.child", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -135,11 +135,9 @@ class _Planner:
 
 def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) -> ModelPlan:
     inventory = Inventory(model, folder, machine, force=force)
-    planner, validates, imatrix = (
-        _Planner(inventory),
-        inventory.options.validation.validate,
-        inventory.imatrix,
-    )
+    planner = _Planner(inventory)
+    validates = inventory.options.validation.validate
+    imatrix = inventory.imatrix
     if imatrix and not (imatrix.reused or imatrix.failure):
         planner.imatrix(imatrix)
     for item in (item for item in inventory.items if not item.failure):

@@ -64,7 +64,9 @@ def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
 
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
     place, find = plan.place, plan.source.metadata.find
-    source = place.id if isinstance(place, HubModel) else plan.model.name + ".gguf" * place.is_file()
+    source = (
+        place.id if isinstance(place, HubModel) else plan.model.name + (".gguf" if place.is_file() else "")
+    )
     files = [_entry(plan, item, source) for item in ready]
     return {
         "version": 1,

@@ -60,8 +60,10 @@ class Journal:
         with array_writer(self.results(self.done)) as add:
             yield add
         self.broken = not self.results(self.done).exists()
-        self.done += not self.broken
-        if self._sweeps and not (self.complete or self.broken):
+        if self.broken:
+            return
+        self.done += 1
+        if self._sweeps and not self.complete:
             with array_writer(self._states(self.done)) as add:
                 for name, sweep in self._sweeps.items():
                     for index, x in enumerate(sweep.save()):

@@ -1,5 +1,6 @@
 """The commands that run a model to see how good it is."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
 from ggufsmith.cli.options import choice, command, flag, model, show
-from ggufsmith.cli.streaming import TextPrinter
+from ggufsmith.cli.printing import printable
 from ggufsmith.data.files import is_table
 from ggufsmith.data.sentences import POOLINGS
 from ggufsmith.pipeline.embed import embed_texts
@@ -17,6 +18,25 @@ from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.passkey import measure_passkey
 from ggufsmith.pipeline.perplexity import measure_perplexity
 from ggufsmith.runtime.generating.samplers import Sampling
+
+
+class TextPrinter:
+    """The sequences in their order: each waits until those before it have ended."""
+
+    def __init__(self, headed: bool) -> None:
+        self._headed, self._current, self._begun = headed, 0, False
+        self._waiting: dict[int, list[str | None]] = defaultdict(list)
+
+    def __call__(self, index: int, text: str | None) -> None:
+        self._waiting[index].append(text)
+        while pieces := self._waiting.pop(self._current, None):
+            heading = f"[{self._current + 1}]\n" if self._headed and not self._begun else ""
+            self._begun = pieces[-1] is not None
+            shown = "".join(c if c in "\n\t" else printable(c) for c in "".join(filter(None, pieces)))
+            click.echo(heading + shown, nl=not self._begun)
+            if not self._begun:
+                self._current += 1
+
 
 cache_type = choice("--cache-type", ["f16", "f32", "q8_0", "q4_0"], "The type of keys and values.")
 chat = flag("--chat", "Ask through the model's chat template.")

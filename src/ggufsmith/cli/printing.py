@@ -150,7 +150,7 @@ def retrieval_text(result: Retrieval) -> str:
         return "" if found is None else "yes" if found else "no"
 
     compared = result.reference_found is not None
-    rows = [["length", "depth", "key", "found", "reference" * compared, "reply"]] + [
+    rows = [["length", "depth", "key", "found", "reference" if compared else "", "reply"]] + [
         [str(t.length), f"{t.depth:g}", str(t.key), answer(t.found), answer(t.reference_found), t.reply[:40]]
         for t in result.trials
     ]

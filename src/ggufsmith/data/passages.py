@@ -1,20 +1,54 @@
 """Which tokens of a text are scored: the second half of each chunk, as in llama.cpp, or a chat's replies."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, groupby, islice, zip_longest
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice, takewhile, zip_longest
 from pathlib import Path
 
 import numpy as np
+from gguf import TokenType
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.data.calibration import TELLING_RUN, Calibration, all_seen, reply_key
 from ggufsmith.data.chunks import Ids, TextEncoder, cut, gathered, too_short, with_bos
 from ggufsmith.data.records import Record, Text, read_records
-from ggufsmith.data.replies import find_reply
 from ggufsmith.data.sampling import spread, thinned
-from ggufsmith.tokenizer.chat import Chat, render_chat
+from ggufsmith.tokenizer.chat import Chat, Message, render_chat
+
+
+def _alike(rows: list[list[int]]) -> int:
+    """How many tokens they all begin with."""
+    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))))
+
+
+def _find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> slice | None:
+    """A reply is the tokens that change when it is replaced, and the token that ends its turn.
+
+    Rendering a chat's beginning would not find it: many templates write the last turn differently.
+    """
+    tokenizer, calls = encoder.tokenizer, chat.messages[index].get("tool_calls")
+    # A template may refuse a tool's result that follows no call, so then a user speaks in its place.
+    after: list[Message] = [{"role": "user", "content": "?"}] if calls else [*chat.messages[index + 1 :]]
+    others = [
+        encoder.chat(
+            replace(chat, messages=[*chat.messages[:index], {"role": "assistant", "content": word}, *after])
+        )
+        for word in ("A", "z")
+    ]
+    if (start := _alike([ids, *others])) == len(ids) or others[0] == others[1]:  # the template leaves it out
+        return None
+    if calls:
+        stop = next((at + 1 for at in range(start, len(ids)) if ids[at] in tokenizer.ending_ids), len(ids))
+    else:
+        stop = len(ids) - _alike([each[start:][::-1] for each in (ids, *others)])
+        ends = [
+            token in tokenizer.stop_ids or tokenizer.vocabulary.types[token] == TokenType.CONTROL
+            for token in ids[stop : stop + 2]  # some templates put a space first
+        ]
+        stop += ends.index(True) + 1 if any(ends) else 0
+    return slice(max(start, 1), stop) if stop > max(start, 1) else None
+
 
 _LOOKED_AT = 64  # records, to tell whether a text that is read in order is rendered chats
 
@@ -60,7 +94,7 @@ class _Chooser:
         ids, replies = self.encoder.rendered(text), []
         self.chats, self.too_long = self.chats + 1, self.too_long + (len(ids) > self.longest)
         for index in chat.replies:
-            if not (reply := find_reply(self.encoder, chat, index, ids)):
+            if not (reply := _find_reply(self.encoder, chat, index, ids)):
                 continue
             if reply.start >= self.longest:
                 break

@@ -50,7 +50,7 @@ def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: i
         if index % step == first:
             kept[index] = block, size
         if len(kept) > most:
-            step, first = 2 * step, first + step * (coin.random() < 0.5)
+            step, first = 2 * step, first + step if coin.random() < 0.5 else first
             kept = {index: entry for index, entry in kept.items() if index % step == first}
     if step == 1:
         return Sample([[record for block, _ in kept.values() for record in block]])

@@ -37,7 +37,9 @@ def _sentences(records: Iterable[Record]) -> Iterator[str]:
     for is_text, run in groupby(records, lambda record: isinstance(record, Text)):
         found = [*run]
         if is_text:
-            texts = "".join("\n" * r.starts + r.text for r in found if isinstance(r, Text)).split("\n")
+            texts = "".join(
+                f"\n{r.text}" if r.starts else r.text for r in found if isinstance(r, Text)
+            ).split("\n")
         else:
             texts = [message["content"] for r in found if isinstance(r, Chat) for message in r.messages]
         yield from filter(str.strip, texts)

@@ -11,8 +11,7 @@ from torch import Tensor
 from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.last_states import original_states, reference_states, scored_batches, scored_states
-from ggufsmith.evaluate.score import Score
-from ggufsmith.evaluate.summary import summarize
+from ggufsmith.evaluate.score import Score, summarize
 from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.model import Model

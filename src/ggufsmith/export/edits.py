@@ -7,17 +7,60 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError, nearest
 from ggufsmith.base.inputs import StrPath, as_path, read_json, read_text, refuse_stand_in
-from ggufsmith.base.options import Paths, as_paths, one_or_many, option
+from ggufsmith.base.options import Paths, as_paths, one_or_many, option, options_of
 from ggufsmith.base.progress import log
-from ggufsmith.export.assignments import assignment
+from ggufsmith.formats.keys import required_kind, standard_kinds
 from ggufsmith.formats.lora_file import with_adapter
-from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.tokenizer.vocabulary import Vocabulary
 from ggufsmith.verify.soundness import Finding, examine, lacked_as_phi3
+
+_KINDS = {"int": Kind.UINT32, "float": Kind.FLOAT32, "str": Kind.STRING} | {
+    kind.name.lower(): kind for kind in DTYPES
+}
+_FORM = "Write it as KEY=TYPE:VALUE, where TYPE is int, float, bool or str."
+
+
+def _parsed(text: str, kind: Kind) -> bool | int | float | str:
+    if kind == Kind.STRING:
+        return text
+    if kind == Kind.BOOL:
+        return bool(("false", "true").index(text.strip().lower()))
+    dtype = DTYPES[kind]
+    with np.errstate(over="ignore"):
+        value: int | float = dtype.type(float(text) if dtype.kind == "f" else int(text)).item()
+    if not math.isfinite(value):
+        raise ValueError
+    return value
+
+
+def _assignment(metadata: Metadata, rule: str, option: str) -> tuple[str, Value]:
+    """KEY=VALUE or KEY=TYPE:VALUE. A key that the model has keeps its kind, unless llama.cpp needs another.
+    Only a key that is neither there nor standard needs a TYPE."""
+    key, equals, text = rule.partition("=")
+    key, (type, colon, rest) = key.strip(), text.partition(":")
+    if not (key and equals):
+        raise OptionError(f"cannot read {option} {rule}", _FORM)
+    stated, old = _KINDS.get(type.strip().lower()) if colon else None, metadata.get(key)
+    if old and isinstance(old.data, list):
+        raise OptionError(f"{option} cannot change {key}, which is an array", "Change single values.")
+    architecture = metadata.read("general.architecture", str, "unknown")
+    standard = standard_kinds(architecture)
+    kinds = required_kind(architecture, key), old.kind if old else None, standard.get(key), stated
+    if (kind := next((kind for kind in kinds if kind is not None), None)) is None:
+        close = nearest(key, [*metadata, *standard])[:200]
+        raise OptionError(f"the model has no key {key}", f"{close} To add it: {_FORM}")
+    try:
+        return key, Value(kind, _parsed(rest if stated is not None else text, kind))
+    except (ValueError, OverflowError):
+        raise OptionError(f"{option} {rule} is no {kind.name.lower()}, as {key} must be", _FORM) from None
+
 
 _NAME, _TEMPLATE = "general.name", "tokenizer.chat_template"
 
@@ -120,12 +163,11 @@ class Edits:
     remove: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for flag, value in (
-            ("--rope-freq-base", self.rope_freq_base),
-            ("--rope-freq-scale", self.rope_freq_scale),
-        ):
+        for name, value in (("base", self.rope_freq_base), ("scale", self.rope_freq_scale)):
             if value is not None and not 1e-30 < value < 1e30:
-                raise OptionError(f"{flag} is {value}, but must be a positive number", "Correct it.")
+                raise OptionError(
+                    f"--rope-freq-{name} is {value}, but must be a positive number", "Correct it."
+                )
         self.files = as_paths(self.chat_template)
         self._adapters = [_scaled(given) for given in one_or_many(self.lora)]
         self._texts = {_TEMPLATE: _read_template(self.files[0])} if self.files else {}
@@ -155,7 +197,7 @@ class Edits:
     def _overridden(self, old: Metadata) -> Metadata:
         new = Metadata(old)
         for rule in one_or_many(self.override_kv):
-            key, new[key] = assignment(new, rule, "--override-kv")
+            key, new[key] = _assignment(new, rule, "--override-kv")
             if key not in old:
                 log.warning(f"the model has no key {key}, so --override-kv adds it")
         prefix = f"{new.architecture}.rope."
@@ -174,7 +216,7 @@ class Edits:
                 raise OptionError(f"the model has no key {key} to remove", nearest(key, old)[:200])
             new.pop(key, None)
         for rule in one_or_many(self.metadata):
-            key, new[key] = assignment(new, rule, "--set")
+            key, new[key] = _assignment(new, rule, "--set")
             if key in self._texts:
                 raise OptionError(f"{key} is given twice: by --set, and by its own option", "Drop one.")
         for key, text in self._texts.items():
@@ -186,3 +228,6 @@ class Edits:
                 )
         _fit_name(old, new)
         return new
+
+
+FILE_EDITS = options_of(Edits, only=("name", "metadata", "chat_template"))

@@ -72,10 +72,8 @@ class GradientOps(ReferenceOps):
         report, self.on_gradient = self.on_gradient, None
         if route and route.tokens is not None:
             x, route = x[route.tokens], Route(route.offsets)
-        spans, height = (
-            list(pairwise(route.offsets.tolist() if route else [0, len(x)])),
-            weight.rows // weight.matrices,
-        )
+        spans = list(pairwise(route.offsets.tolist() if route else [0, len(x)]))
+        height = weight.rows // weight.matrices
 
         def backward(gradient: Tensor) -> Tensor:
             if report:

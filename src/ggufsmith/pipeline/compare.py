@@ -5,12 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.errors import OptionError, nearest, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths, one_or_many
+from ggufsmith.base.options import Count, Paths, as_paths, one_or_many, options_of, taking
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.data.files import text_files
@@ -70,6 +71,7 @@ def _plot_path(output: StrPath | None, reference: StrPath, force: bool) -> Path:
     return path
 
 
+@taking(options_of(Resources))
 def compare_models(
     models: Paths,
     reference: StrPath,
@@ -79,17 +81,14 @@ def compare_models(
     context: int = CONTEXT,
     chunks: Count = VALIDATION_CHUNKS,
     parse_special: bool | None = None,
-    activations: str = "int8",
     revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
     seed: int = 0,
     force: bool = False,
+    **resources: Any,
 ) -> Comparison:
     """Measures models against one `reference`, on `texts` or on its own, and plots their KL divergence
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
-    resources = Resources(threads, device, memory, activations)
+    machine = Resources(**resources)
     require_at_least(4, context=context)
     paths = as_paths(texts)
     wanted = Texts((), paths, None, chunks, context, seed, parse_special)
@@ -104,7 +103,7 @@ def compare_models(
     alike = Counter(as_path(model).name for model in given)
     names = [name if alike[name := as_path(model).name] == 1 else os.fspath(model) for model in given]
 
-    with Workspace(original, resources) as space:
+    with Workspace(original, machine) as space:
         judge, compared = space.reference(space.load(wanted, ["validation"])).judge, []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")

@@ -1,16 +1,16 @@
 """The `convert` command."""
 
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
-from ggufsmith.base.options import choose
+from ggufsmith.base.options import choose, options_of, take, taking
 from ggufsmith.base.outputs import claimed
-from ggufsmith.export.edits import Edits
+from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination, file_layout
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.plan import Choice, Plan
@@ -48,25 +48,18 @@ def _adapter_plan(source: WeightSource, type: str) -> Plan:
     return Plan(preset.name, preset.file_type, choices)
 
 
+@taking(options_of(ModelOptions) | FILE_EDITS)
 def convert_model(
     model: StrPath,
     output: StrPath | None = None,
     *,
     type: str = "auto",
-    base: StrPath | None = None,
     adapter_only: bool = False,
-    revision: str | None = None,
-    split_rule: str | None = None,
-    pad_embeddings: bool = False,
-    accept_differences: Sequence[str] = (),
-    mtp: bool = True,
-    name: str | None = None,
-    metadata: Sequence[str] = (),
-    chat_template: StrPath | None = None,
     split_max_size: int | str | None = None,
     modelfile: bool = False,
     threads: int | None = None,
     force: bool = False,
+    **given: Any,
 ) -> ModelFile:
     """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in.
 
@@ -75,15 +68,14 @@ def convert_model(
     """
     type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
     threads = thread_count(threads)
-    edits = Edits(name=name, metadata=metadata, chat_template=chat_template)
+    opening, edits = take(ModelOptions, given), take(Edits, given)
     splitting = Splitting.of(split_max_size)
     if adapter_only and (splitting or modelfile):
         raise OptionError("an adapter is one file, and no model", "Drop --split-max-size and --modelfile.")
     if adapter_only:
-        source = open_adapter_alone(model, revision, base)
+        source = open_adapter_alone(model, opening.revision, opening.base)
         plan = _adapter_plan(source, type)
     else:
-        opening = ModelOptions(revision, base, split_rule, pad_embeddings, accept_differences, mtp)
         source = opening.open(model, wide=type != "auto")
         plan = _model_plan(source, type)
     source = edits.apply(source)

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Paths, choose, one_or_many
+from ggufsmith.base.options import choose, one_or_many, take, taking
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids
 from ggufsmith.data.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
 from ggufsmith.evaluate.score import Similarity
-from ggufsmith.export.edits import Edits
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
 from ggufsmith.pipeline.perplexity import require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -53,6 +53,7 @@ def _check_lengths(texts: Sequence[Ids], most: int) -> None:
             )
 
 
+@taking(RUN_OPTIONS)
 def embed_texts(
     model: StrPath,
     texts: str | Sequence[str] = (),
@@ -62,26 +63,18 @@ def embed_texts(
     normalize: bool = True,
     context: int | None = None,
     reference: StrPath | None = None,
-    activations: str = "int8",
-    lora: Paths = (),
-    override_kv: Sequence[str] = (),
-    rope_freq_base: float | None = None,
-    rope_freq_scale: float | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
+    **given: Any,
 ) -> Embeddings:
     """Embeds `texts` and then each line of `file`, and measures the cosine to `reference`'s embeddings.
 
     `pooling` is "mean", "cls" or "last". By default it is the model's, or else "mean" for an encoder and
     "last" for a decoder. A text that is too long for the model is refused, unless `context` cuts it.
     """
-    resources = Resources(threads, device, memory, activations)
+    resources = take(Resources, given)
     require_at_least(3, context=context)
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
     texts = _gather(texts, file)
-    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = open_to_run(model, given)
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)

@@ -5,12 +5,14 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log, progress
-from ggufsmith.export.edits import Edits
+from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
@@ -99,24 +101,23 @@ def _edit_in_place(source: WeightSource) -> ModelFile:
     return replace(report, files=source.files, size=sum(path.stat().st_size for path in source.files))
 
 
+@taking(FILE_EDITS)
 def edit_model(
     model: StrPath,
     output: StrPath | None = None,
     *,
-    name: str | None = None,
-    metadata: Sequence[str] = (),
     remove: Sequence[str] = (),
-    chat_template: StrPath | None = None,
     in_place: bool = False,
     split_max_size: int | str | None = None,
     modelfile: bool = False,
     force: bool = False,
+    **given: Any,
 ) -> ModelFile:
     """Changes a GGUF's metadata, in a copy at `output` or `in_place`. `metadata` holds KEY=VALUE rules,
     which apply after the keys in `remove` are gone."""
     if in_place == (output is not None):
         raise OptionError("an edit goes either to a new file or in place", "Give one of -o and --in-place.")
-    edits = Edits(name=name, metadata=metadata, chat_template=chat_template, remove=remove)
+    edits = Edits(remove=remove, **given)
     splitting = Splitting.of(split_max_size)
     if in_place and (splitting or modelfile):
         raise OptionError("--split-max-size and --modelfile are for a new file", "Give -o, not --in-place.")

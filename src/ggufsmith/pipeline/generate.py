@@ -6,19 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Paths, as_paths, one_or_many
+from ggufsmith.base.options import Paths, as_paths, one_or_many, options_of, take, taking
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.files import is_table, read_pieces
 from ggufsmith.data.records import read_table
-from ggufsmith.export.edits import Edits
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.tokenizer.chat import Chat
@@ -85,6 +84,7 @@ def _refuse_unfit(drafts: Sequence[Draft], context: int) -> None:
         raise drafts[0].error
 
 
+@taking(options_of(Sampling) | RUN_OPTIONS)
 def generate_text(
     model: StrPath,
     prompts: str | Sequence[str] = (),
@@ -95,18 +95,6 @@ def generate_text(
     system: str | None = None,
     stops: str | Sequence[str] = (),
     ignore_eos: bool = False,
-    temperature: float | None = None,
-    top_k: int = 0,
-    top_p: float = 1,
-    min_p: float = 0,
-    typical: float = 1,
-    mirostat: int = 0,
-    mirostat_entropy: float = 5,
-    mirostat_rate: float = 0.1,
-    repeat_penalty: float = 1,
-    frequency_penalty: float = 0,
-    presence_penalty: float = 0,
-    repeat_window: int = 64,
     context: int | None = None,
     context_shift: bool = True,
     keep: int = 4,
@@ -114,18 +102,10 @@ def generate_text(
     load_state: StrPath | None = None,
     save_state: StrPath | None = None,
     show_cache: bool = False,
-    activations: str = "int8",
-    lora: Paths = (),
-    override_kv: Sequence[str] = (),
-    rope_freq_base: float | None = None,
-    rope_freq_scale: float | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
     seed: int = 0,
     force: bool = False,
     on_text: Callable[[int, str | None], None] = lambda index, text: None,
+    **given: Any,
 ) -> Generation:
     """Continues each of `prompts`, and then each of `files` or each record in them, by up to `tokens` tokens.
 
@@ -133,22 +113,17 @@ def generate_text(
     `on_text` gets a prompt's index with each new piece of its text, and with None at its end. A sequence that
     fails has an `error`, and the others go on.
     """
-    resources = Resources(threads, device, memory, activations)
+    resources = take(Resources, given)
     require_at_least(1, tokens=tokens, context=context)
     require_at_least(0, seed=seed, keep=keep)
-    if temperature is None:
-        temperature = float(bool(top_k or top_p < 1 or min_p or typical < 1 or mirostat))
-    sampling = Sampling(
-        temperature, top_k, top_p, min_p, typical, mirostat, mirostat_entropy, mirostat_rate,
-        repeat_penalty, frequency_penalty, presence_penalty, repeat_window,
-    )  # fmt: skip
+    sampling = take(Sampling, given)
     texts: list[str | Chat] = [
         *one_or_many(prompts),
         *(prompt for path in as_paths(files) for prompt in _read_prompts(path)),
     ]
     if not texts:
         raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
-    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = open_to_run(model, given)
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
     tokenizer = (encoder := TextEncoder.of(source)).tokenizer

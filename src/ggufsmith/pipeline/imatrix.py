@@ -1,21 +1,20 @@
 """The `imatrix` command."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths, one_or_many
+from ggufsmith.base.options import Count, Paths, as_paths, one_or_many, take, taking
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, Texts, chunk_count
-from ggufsmith.export.edits import Edits
 from ggufsmith.formats.imatrix import merge
 from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
 
@@ -35,6 +34,7 @@ class ImatrixFile:
     coverage: Coverage | None = None
 
 
+@taking(RUN_OPTIONS)
 def compute_imatrix(
     inputs: Paths,
     output: StrPath,
@@ -44,37 +44,28 @@ def compute_imatrix(
     parse_special: bool | None = None,
     context: int = CONTEXT,
     process_output: bool = False,
-    activations: str = "int8",
-    lora: Paths = (),
-    override_kv: Sequence[str] = (),
-    rope_freq_base: float | None = None,
-    rope_freq_scale: float | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
     seed: int = 0,
     force: bool = False,
+    **given: Any,
 ) -> ImatrixFile:
     """Writes the sum of `inputs`: imatrix files, and at most one model, which is measured on `texts`
     (all of them, unless `chunks` says) or on 32 chunks of its own. A .dat name selects the older form.
 
     With "int8" `activations`, a CPU multiplies large matrices in 8 bits, which is three times as fast.
     """
-    resources = Resources(threads, device, memory, activations)
+    resources = take(Resources, given)
     require_at_least(1, context=context)
     path, paths, coverage = as_path(output), as_paths(texts), None
     wanted = Texts(paths, (), chunk_count(chunks) or "all", None, context, seed, parse_special)
-    files = [as_path(given) for given in one_or_many(inputs) if is_imatrix(as_path(given))]
-    models = [given for given in one_or_many(inputs) if as_path(given) not in files]
+    files = [file for file in as_paths(inputs) if is_imatrix(file)]
+    models = [each for each in one_or_many(inputs) if as_path(each) not in files]
     if len(models) > 1 or (paths and not models) or not (models or files):
         raise OptionError(
             f"{len(models)} of the inputs are models, and {len(files)} are imatrix files",
             "Give one model to measure, imatrix files to merge, or both.",
         )
     parts = [read_imatrix(file) for file in files]
-    edits = Edits(lora, override_kv, rope_freq_base, rope_freq_scale)
-    source = edits.apply(open_model(models[0], revision)) if models else None
+    source = open_to_run(models[0], given) if models else None
     read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
     check_output(path, read, force=force)
 

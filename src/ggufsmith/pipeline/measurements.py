@@ -9,7 +9,7 @@ from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.pipeline.workspace import Workspace
-from ggufsmith.quant.allocation import Costs
+from ggufsmith.quant.budget import Costs
 from ggufsmith.runtime.needs import Estimator, Needs
 
 

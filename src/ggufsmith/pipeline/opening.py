@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.options import one_or_many, option
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import one_or_many, option, options_of, take
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.convert.lora.reading import read_adapter
 from ggufsmith.convert.weight_files import weight_paths
+from ggufsmith.export.edits import Edits
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix_file import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
@@ -111,6 +114,16 @@ class ModelOptions:
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
         return source if self.mtp else without_prediction(source)
+
+
+# What every command that runs a model takes.
+RUN_OPTIONS = options_of(Resources) | options_of(
+    Edits, ModelOptions, only=("lora", "override_kv", "rope_freq_base", "rope_freq_scale", "revision")
+)
+
+
+def open_to_run(model: StrPath, given: Mapping[str, Any]) -> WeightSource:
+    return take(Edits, given).apply(open_model(model, given.get("revision")))
 
 
 def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | None) -> WeightSource:

@@ -109,11 +109,9 @@ class QuantizeOptions:
     @property
     def effort(self) -> Effort:
         calibration, is_budget = self.calibration, self.target.is_budget
-        given, texts, without_data = (
-            calibration.imatrix is not None,
-            calibration.paths,
-            calibration.without_data,
-        )
+        given = calibration.imatrix is not None
+        texts = calibration.paths
+        without_data = calibration.without_data
         if (without_data and (given or len(texts) > 1)) or (given and texts and not is_budget):
             raise OptionError(
                 "--imatrix, --calibration FILE and `--calibration none` exclude each other", "Give one."

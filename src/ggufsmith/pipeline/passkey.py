@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Paths
+from ggufsmith.base.options import take, taking
 from ggufsmith.base.progress import progress
-from ggufsmith.export.edits import Edits
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 LENGTHS = 1024, 4096
@@ -44,6 +44,7 @@ def _gives(reply: str, key: int) -> bool:
     return re.findall(r"\d+", reply)[:1] == [str(key)]
 
 
+@taking(RUN_OPTIONS)
 def measure_passkey(
     model: StrPath,
     *,
@@ -54,19 +55,11 @@ def measure_passkey(
     group_size: int = 1,
     group_width: int = 512,
     cache_type: str = "f16",
-    activations: str = "int8",
-    lora: Paths = (),
-    override_kv: Sequence[str] = (),
-    rope_freq_base: float | None = None,
-    rope_freq_scale: float | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
     seed: int = 0,
+    **given: Any,
 ) -> Retrieval:
     """Hides a key at each of `depths`, from 0 to 1, in a text of each of `lengths`, and asks for it."""
-    resources = Resources(threads, device, memory, activations)
+    resources = take(Resources, given)
     require_at_least(1, group_size=group_size, group_width=group_width, length=min(lengths, default=1))
     require_at_least(0, seed=seed)
     if group_width % group_size:
@@ -75,7 +68,7 @@ def measure_passkey(
         )
     if wrong := [depth for depth in depths if not 0 <= depth <= 1]:
         raise OptionError(f"--depth is {wrong[0]}, but must be from 0 to 1", "For the middle, give 0.5.")
-    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = open_to_run(model, given)
     original = None if reference is None else open_model(reference)
 
     from ggufsmith.evaluate.passkey import Grouping, hiding, reply

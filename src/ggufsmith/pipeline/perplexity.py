@@ -1,16 +1,16 @@
 """The `perplexity` command."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths
+from ggufsmith.base.options import Count, as_paths, take, taking
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
@@ -19,10 +19,9 @@ from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import first_chunks, first_passages, second_halves
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
-from ggufsmith.export.edits import Edits
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
 
 
 def require_same_tokens(source: WeightSource, reference: WeightSource) -> None:
@@ -65,6 +64,7 @@ def _recorded_chunks(base: LogitsFile, encoder: TextEncoder, texts: list[Path], 
     return chunks
 
 
+@taking(RUN_OPTIONS)
 def measure_perplexity(
     model: StrPath,
     text: StrPath | None = None,
@@ -77,15 +77,7 @@ def measure_perplexity(
     kl_divergence: bool = False,
     force: bool = False,
     cache_type: str = "f16",
-    activations: str = "int8",
-    lora: Paths = (),
-    override_kv: Sequence[str] = (),
-    rope_freq_base: float | None = None,
-    rope_freq_scale: float | None = None,
-    revision: str | None = None,
-    threads: int | None = None,
-    device: str = "auto",
-    memory: int | str | None = None,
+    **given: Any,
 ) -> Score:
     """A model's perplexity on a text by llama.cpp's method, and its KL divergence from `reference`. Of a
     chat, only the assistant's replies are scored. Chunks have 512 tokens and chats are whole, unless
@@ -94,11 +86,11 @@ def measure_perplexity(
     `kl_divergence_base` is llama-perplexity's file of tokens and probabilities. It is written, or with
     `kl_divergence`, read in place of a text and a reference.
     """
-    resources = Resources(threads, device, memory, activations)
+    resources = take(Resources, given)
     require_at_least(4, context=context)
     count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
-    source = Edits(lora, override_kv, rope_freq_base, rope_freq_scale).apply(open_model(model, revision))
+    source = open_to_run(model, given)
     original = None if reference is None else open_model(reference)
     if original:
         require_same_tokens(source, original)

@@ -48,10 +48,8 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
 
     provenance, calibration, allocator = None, None, None
     if calibrates:
-        provenance, calibration = (
-            Provenance(COMPUTED, texts.public_name),
-            ", ".join(dataset_names(texts.calibration)),
-        )
+        provenance = Provenance(COMPUTED, texts.public_name)
+        calibration = ", ".join(dataset_names(texts.calibration))
     elif imatrix:
         provenance, calibration = provenance_of(imatrix, source), Path(imatrix.label).name
     layout = file_layout(source, plan, provenance)

@@ -1,10 +1,10 @@
 """The `quantize` command."""
 
 from dataclasses import replace
-from inspect import Parameter, signature
 from typing import Any
 
 from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
@@ -34,6 +34,7 @@ def rehearse(space: Workspace, stages: Stages) -> ModelFile:
     return replace(file, coverage=datasets.coverage)
 
 
+@taking(OPTIONS)
 def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
     """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
 
@@ -46,7 +47,7 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
     KEY=VALUE ones.
     """
-    options = QuantizeOptions(_SIGNATURE.bind(model, output, **given).arguments)
+    options = QuantizeOptions({"model": model, "output": output, **given})
     options.check()
     source, resources, dry_run = options.open_source(), options.resources, options.output.dry_run
     stages = prepare_stages(source, options)
@@ -54,14 +55,3 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
     with Workspace(source, resources) as space:
         return rehearse(space, stages) if dry_run else quantize(space, stages)
-
-
-# So that `help` lists every option, and an unknown one is a TypeError.
-_KEYWORDS = [
-    Parameter(name, Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation)
-    for name, option in OPTIONS.items()
-    if name != "output"
-]
-_DECLARED = signature(quantize_model)
-_SIGNATURE = _DECLARED.replace(parameters=[*_DECLARED.parameters.values()][:2] + _KEYWORDS)
-vars(quantize_model)["__signature__"] = _SIGNATURE

@@ -24,7 +24,7 @@ from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.codec import decode, transcode
-from ggufsmith.quant.allocation import Costs, candidates
+from ggufsmith.quant.budget import Costs, candidates
 from ggufsmith.quant.methods.gptq import Cholesky, nesting
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model

@@ -83,10 +83,8 @@ class Attention:
         if part.takes is not None:
             k, v = context.carried[:, part.takes :][:, : 2 * part.widths[1]].chunk(2, 1)
             return context.batch.split(k, *heads), context.batch.split(v, *heads)
-        k, v = (
-            self.rotate(context.batch.split(self.k_norm(projected[0]), *heads), context.batch),
-            projected[-1],
-        )
+        k = self.rotate(context.batch.split(self.k_norm(projected[0]), *heads), context.batch)
+        v = projected[-1]
         if self.value_gain is not None:
             v = self.ops.rms_norm(v.reshape(-1, part.head_dim), self.value_gain, self.epsilon)
         if part.gives:

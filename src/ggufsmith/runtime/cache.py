@@ -82,12 +82,6 @@ class KvCache:
         """A recurrent state goes only with the whole sequence."""
         self._retain(slot, (self.positions[slot] != FREE) & ~self._within(slot, start, stop))
 
-    def keep(self, slot: int, start: int = 0, stop: float = math.inf) -> None:
-        """Removes all else, the other sequences too."""
-        self._retain(slot, self._within(slot, start, stop))
-        for other in set(range(len(self.positions))) - {slot}:
-            self.remove(other)
-
     def copy(self, source: int, target: int, start: int = 0, stop: float = math.inf) -> None:
         """The target becomes that range of the source."""
         self._check_cut(source, kept := self._within(source, start, stop))

@@ -110,10 +110,8 @@ class LayerInput:
         self.projection = load.rows(
             load.source.tensors[Role.LAYER_PROJECTION.tensor()], first, first + part.width
         )
-        self.projection_norm, self.norm = (
-            Norm(load, Role.LAYER_PROJECTION_NORM),
-            Norm(load, Role.LAYER_INPUT_NORM),
-        )
+        self.projection_norm = Norm(load, Role.LAYER_PROJECTION_NORM)
+        self.norm = Norm(load, Role.LAYER_INPUT_NORM)
         self.gate, self.output = Linear(load, Role.LAYER_INPUT_GATE), Linear(load, Role.LAYER_INPUT_OUT)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

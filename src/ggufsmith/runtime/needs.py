@@ -85,10 +85,10 @@ class Estimator:
 
     @cached_property
     def _layer_bytes(self) -> int:
-        layers: dict[int | None, int] = {None: 0}
+        layers: dict[int | None, int] = {}
         for name, tensor in self.source.tensors.items():
             layers[layer_of(name)] = layers.get(layer_of(name), 0) + tensor.bytes
-        return max(size * (layer is not None) for layer, size in layers.items())
+        return max((size for layer, size in layers.items() if layer is not None), default=0)
 
     @cached_property
     def _widest(self) -> int:

@@ -35,7 +35,7 @@ def _read_byte_level(path: Path, context: Context) -> StoredTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        encode, space = library_encoder(tokenizer), " " * bool(context.options.get("add_prefix_space"))
+        encode, space = library_encoder(tokenizer), " " if context.options.get("add_prefix_space") else ""
         return lambda text: encode(space + text)
 
     return StoredTokenizer(BYTE_LEVEL, {index: token for token, index in ids.items()}, original, rule, merges)

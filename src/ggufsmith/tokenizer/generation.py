@@ -58,9 +58,9 @@ def with_generation_settings(
     banned = listed_ids(
         [*(generation.get("suppress_tokens") or ()), *(w[0] for w in words if len(w) == 1)], count
     )
-    unstated = [key for key in _UNSTATED if generation.get(key)] + ["bad_words_ids"] * any(
-        w[1:] for w in words
-    )
+    unstated = [key for key in _UNSTATED if generation.get(key)]
+    if any(len(word) > 1 for word in words):
+        unstated.append("bad_words_ids")
     texts = {key: f"llama.cpp does not apply the generation setting {key}." for key in unstated}
     placed = {ids.get(name) for name in ("eos", "eot", "eom")}
     if lost := [tokens[stop] for stop in stops if stop not in placed and tokens[stop] not in ALWAYS_CONTROL]:

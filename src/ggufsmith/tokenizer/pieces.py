@@ -91,7 +91,8 @@ def _sentencepiece(vocabulary: Vocabulary) -> Encode:
     order = np.unique(-np.array(vocabulary.scores, np.float32), return_inverse=True)[1]
     ranks = dict(zip(vocabulary.tokens, order.tolist(), strict=True))
     encode = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks), ids))
-    return lambda text: encode((" " * vocabulary.add_space_prefix + text).replace(" ", SPACE))
+    space = " " if vocabulary.add_space_prefix else ""
+    return lambda text: encode((space + text).replace(" ", SPACE))
 
 
 def _gemma4(vocabulary: Vocabulary) -> Encode:

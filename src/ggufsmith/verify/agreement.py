@@ -53,7 +53,7 @@ def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
 def _alike(one: Value, other: Value) -> bool:
     if Kind.STRING in (one.kind, other.kind):
         return bool(one.data == other.data)
-    sizes, tolerance = {np.size(one.data), np.size(other.data)} - {1}, 1e-6 * (one.kind == Kind.FLOAT32)
+    sizes, tolerance = {np.size(one.data), np.size(other.data)} - {1}, 1e-6 if one.kind == Kind.FLOAT32 else 0
     return len(sizes) < 2 and np.allclose(one.data, other.data, rtol=tolerance, atol=0)
 
 

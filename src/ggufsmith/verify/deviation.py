@@ -11,7 +11,7 @@ from ggufsmith.formats.source import Tensor
 from ggufsmith.kernels.codec import decode, transcode
 
 _SAMPLE = 1 << 13  # weights of a tile that are rounded to see what its type gives
-_SLACK = 3  # for weighted rounding and error feedback, which spend error where it does least harm
+_SLACK = 3  # for weighted rounding and GPTQ, which spend error where it does least harm
 _FLOOR = 2**-8  # for a pass through BF16 on the way
 
 

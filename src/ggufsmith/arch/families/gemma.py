@@ -121,7 +121,8 @@ def _fourth(config: Config) -> dict[str, Any]:
         "local_head_dim": config.head_dim,
         "num_key_value_heads": tuple(kv_heads if layer in full else config.kv_heads for layer in layers),
         "intermediate_size": tuple(
-            config.count("intermediate_size") * (1 + (layer >= len(layers) - doubled)) for layer in layers
+            config.count("intermediate_size") * (2 if layer >= len(layers) - doubled else 1)
+            for layer in layers
         ),
         "has_global_values": not config.flag("attention_k_eq_v"),
     }

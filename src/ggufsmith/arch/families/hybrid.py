@@ -132,8 +132,8 @@ def _nemotron_sizes(config: Config) -> dict[str, Any]:
         raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
     return {
         "num_hidden_layers": len(pattern),
-        "num_key_value_heads": tuple(config.kv_heads * (kind == "*") for kind in pattern),
-        "intermediate_size": tuple(width * (kind in "-E") for kind in pattern),
+        "num_key_value_heads": tuple(config.kv_heads if kind == "*" else 0 for kind in pattern),
+        "intermediate_size": tuple(width if kind in "-E" else 0 for kind in pattern),
     }
 
 

@@ -121,10 +121,8 @@ _NORMS = {
     Role.ATTN_K_NORM: "self_attn.k_norm",
 }
 _CONVOLUTION = convolution("linear_attn.conv1d")
-_STEP_BIAS, _RATES = (
-    Source("linear_attn.dt_bias", bare=True),
-    decay_rates(Source("linear_attn.A_log", bare=True)),
-)
+_STEP_BIAS = Source("linear_attn.dt_bias", bare=True)
+_RATES = decay_rates(Source("linear_attn.A_log", bare=True))
 
 QWEN3_NEXT = PLAIN.variant(
     "qwen3next",

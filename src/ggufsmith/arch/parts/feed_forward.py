@@ -56,7 +56,8 @@ class FeedForward(Part):
         if self.gate and not self.fused:
             yield Slot(self.gate, (*stack, self.width, columns), self.bias, shares=first)
             first = first or self.gate
-        yield Slot(self.up, (*stack, self.width * (1 + self.fused), columns), self.bias, shares=first)
+        rows = 2 * self.width if self.fused else self.width
+        yield Slot(self.up, (*stack, rows, columns), self.bias, shares=first)
         yield Slot(self.down, (*stack, columns, self.width), self.bias)
 
     def slots(self, s: Settings) -> Iterator[Slot]:

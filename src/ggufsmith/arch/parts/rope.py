@@ -155,10 +155,10 @@ class Rope:
         elif scaling == "proportional":  # stops all but the first waves
             turning = int(rope.real("partial_rotary_factor", 1.0) * self.size // 2)
             tables = [np.where(np.arange(self.size // 2) < turning, rope.real("factor", 1.0), 1e30)]
+        elif scaling == "longrope":
+            tables = [self._factors(rope, key) for key in ("long_factor", "short_factor")]
         else:
-            tables = [
-                self._factors(rope, key) for key in ("long_factor", "short_factor") * (scaling == "longrope")
-            ]
+            return {}
         return {
             role: np.asarray(table, np.float32)
             for role, table in zip(_TABLES.get(scaling, ()), tables, strict=True)

@@ -52,10 +52,8 @@ def attention(
 
     def prepare(given: Inputs) -> Run:
         keys, values = (_filled(given, type, heads[1], length, size) for size in sizes)
-        q, masks = (
-            given.normal(_SEQUENCES, tokens, heads[0], sizes[0]),
-            _SEQUENCES if "masks" in options else 1,
-        )
+        q = given.normal(_SEQUENCES, tokens, heads[0], sizes[0])
+        masks = _SEQUENCES if "masks" in options else 1
         scoring = Scoring(
             2 * sizes[0] ** -0.5,
             causal="bidirectional" not in options,

@@ -82,7 +82,8 @@ def matmul(
         return lambda: given.ops.matmul(weight, x, route)
 
     shape = f"{tokens}x{rows}x{columns},{'int8' if rounding else 'float'}"
-    shape += f",experts{len(counts)}x{sum(counts)}" * bool(counts) + f",spread{spread:g}" * (spread != 1)
+    shape += f",experts{len(counts)}x{sum(counts)}" if counts else ""
+    shape += f",spread{spread:g}" if spread != 1 else ""
     return Case("matmul", type, shape, prepare, _HALF_TILES, rounding)
 
 
@@ -99,7 +100,7 @@ def encode(type: BlockType, rows: int, columns: int, *, weighted: bool) -> Case:
         array = None if importance is None else importance.numpy()
         return lambda: torch.from_numpy(transcode(values.numpy().view(np.uint8), F32, type, array)[0])
 
-    return Case("encode", type, f"{rows}x{columns}" + ",imatrix" * weighted, prepare, on_gpu=0)
+    return Case("encode", type, f"{rows}x{columns}" + (",imatrix" if weighted else ""), prepare, on_gpu=0)
 
 
 def feedback(type: BlockType, rows: int) -> Case:
@@ -107,13 +108,11 @@ def feedback(type: BlockType, rows: int) -> Case:
 
     def prepare(given: Inputs) -> Run:
         column = torch.arange(CpuAlgebra.SPAN, dtype=torch.int32).view(-1, 8).flip(0).flatten() % type.size
-        values, tables = (
-            given.on_host(CpuAlgebra.SPAN, rows),
-            (
-                column,
-                given.on_host(CpuAlgebra.SPAN).exp(),
-                given.on_host(CpuAlgebra.SPAN, CpuAlgebra.SPAN) / 50,
-            ),
+        values = given.on_host(CpuAlgebra.SPAN, rows)
+        tables = (
+            column,
+            given.on_host(CpuAlgebra.SPAN).exp(),
+            given.on_host(CpuAlgebra.SPAN, CpuAlgebra.SPAN) / 50,
         )
         if isinstance(given.ops, GpuOps):
             encoder = GpuEncoder(given.ops)

@@ -18,7 +18,9 @@ class Sampling:
     """Applied in llama.cpp's order: penalties, top-k, typical, top-p, min-p, temperature. Mirostat takes the
     place of the four in the middle. A temperature of 0 takes the likeliest token."""
 
-    temperature: float = option(0, "Default: 0, or 1 with a sampler.", "T", flag="--temperature --temp")
+    temperature: float | None = option(
+        None, "Default: 0, or 1 with a sampler.", "T", flag="--temperature --temp"
+    )
     top_k: int = option(0, "Keep the likeliest few tokens.")
     top_p: float = option(1, "Keep the likeliest, up to this share.")
     min_p: float = option(0, "Keep those this likely, relative to the first.")
@@ -32,18 +34,12 @@ class Sampling:
     repeat_window: int = option(64, "How many tokens are recent.")
 
     def __post_init__(self) -> None:
-        share, finite = (0, 1), (-1e6, 1e6)
-        ranges: dict[str, tuple[float, float]] = {
-            "top_p": share,
-            "min_p": share,
-            "typical": share,
-            "mirostat": (0, 2),
-            "mirostat_rate": share,
-        }
-        ranges |= {"frequency_penalty": finite, "presence_penalty": finite, "repeat_penalty": (1e-6, 1e6)}
+        ranges: dict[str, tuple[float, float]] = {"mirostat": (0, 2), "repeat_penalty": (1e-6, 1e6)}
+        ranges |= dict.fromkeys(("top_p", "min_p", "typical", "mirostat_rate"), (0, 1))
+        ranges |= dict.fromkeys(("frequency_penalty", "presence_penalty"), (-1e6, 1e6))
         for name, value in vars(self).items():
             low, high = ranges.get(name, (0, 10**9))
-            if not low <= value <= high:
+            if value is not None and not low <= value <= high:
                 flag = f"--{name.replace('_', '-')}"
                 raise OptionError(f"{flag} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
 
@@ -72,15 +68,18 @@ class Sampler:
     ) -> None:
         self._suppressed = [*suppressed]
         self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *prompt])
+        s = sampling
+        samples = s.top_k or s.top_p < 1 or s.min_p or s.typical < 1 or s.mirostat
+        self._temperature = (1 if samples else 0) if s.temperature is None else s.temperature
         self._most_surprise = 2 * sampling.mirostat_entropy  # in bits
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
         s, scores = self._s, self._penalized(logits.astype(np.float64), history)
         scores[self._suppressed] = -np.inf
-        if s.temperature == 0:
+        if self._temperature == 0:
             return int(scores.argmax())
-        ids = self._mirostat(scores / s.temperature) if s.mirostat else self._likely(scores)
-        shares = softmax(scores[ids] / s.temperature)
+        ids = self._mirostat(scores / self._temperature) if s.mirostat else self._likely(scores)
+        shares = softmax(scores[ids] / self._temperature)
         pick = draw(shares, self._random)
         self._most_surprise -= s.mirostat_rate * (-math.log2(shares[pick] or 1e-300) - s.mirostat_entropy)
         return int(ids[pick])
