@@ -8,7 +8,7 @@ from .batch.results import Batch as Batch
 from .batch.results import BatchFile as BatchFile
 from .batch.run import run_batch as run_batch
 from .cache.store import CacheEntry as CacheEntry
-from .data.coverage import Coverage as Coverage
+from .data.texts import Coverage as Coverage
 from .evaluate.score import Score as Score
 from .evaluate.score import Similarity as Similarity
 from .kernels.checks import Check as Check

@@ -11,7 +11,7 @@ from support.jobs import contents, statuses, uploaded
 
 from ggufsmith import quantize_model, run_batch
 from ggufsmith.batch.local import Local
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -15,7 +15,7 @@ from ggufsmith import InputError, OptionError, compute_imatrix, quantize_model
 from ggufsmith.data.calibration import read_calibration
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.passages import spread_passages
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.pipeline.opening import open_model
 
 RUSSIAN = "Русская литература девятнадцатого века известна во всём мире. "

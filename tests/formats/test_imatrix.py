@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from ggufsmith import InputError
-from ggufsmith.formats.imatrix import Entry, Imatrix, merge
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import Entry, Imatrix, merge, read_imatrix, write_imatrix
 
 
 def imatrix(sums=((512, 1024), (0, 0), (30, 60)), counts=(512, 0, 10)):

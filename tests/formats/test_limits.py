@@ -9,7 +9,7 @@ from support.work import counting_calls
 from ggufsmith import InputError
 from ggufsmith.base.inputs import read_json
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.formats.metadata import Kind
 from ggufsmith.formats.recipe import read_recipe
 

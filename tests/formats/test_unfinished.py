@@ -8,8 +8,7 @@ import pytest
 from ggufsmith import InputError
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
-from ggufsmith.formats.imatrix import Entry, Imatrix
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import Entry, Imatrix, read_imatrix, write_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import constant_tensor
 

@@ -11,8 +11,7 @@ from ggufsmith import GgufsmithError
 from ggufsmith.formats.blocks import F16, Q8_0, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout
-from ggufsmith.formats.imatrix import Entry, Imatrix, merge
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import Entry, Imatrix, merge, read_imatrix, write_imatrix
 from ggufsmith.formats.metadata import DTYPES, Kind, Metadata, Value
 from ggufsmith.formats.recipe import read_recipe
 from ggufsmith.formats.source import Layout

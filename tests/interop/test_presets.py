@@ -7,8 +7,7 @@ import ggufsmith
 from ggufsmith import quantize_model
 from ggufsmith.formats.blocks import F16, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.imatrix import Entry, Imatrix
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import Entry, Imatrix, read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import decode
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import PRESETS

@@ -5,7 +5,7 @@ import pytest
 from support.texts import PROSE
 
 import ggufsmith
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 
 
 @pytest.mark.parametrize("name", ["llama3", "granite"])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from emulator.drivers import emulate
+from support import op_cases
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import backends
@@ -12,8 +13,8 @@ from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
 
 BRIEF = selections.brief()
-COVERING = BRIEF + selections.thorough()
-EVERY_CASE = COVERING + selections.matrix()
+COVERING = BRIEF + op_cases.thorough()
+EVERY_CASE = COVERING + op_cases.matrix()
 
 
 def on_old_cards(case):

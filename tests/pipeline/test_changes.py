@@ -9,7 +9,7 @@ from support.ggufs import rewrite
 import ggufsmith
 from ggufsmith.export.edits import Edits
 from ggufsmith.formats.blocks import F16
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.formats.source import constant_tensor
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.pipeline.opening import open_model

@@ -9,7 +9,7 @@ from support.ggufs import hollow, rewrite
 
 import ggufsmith
 from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, compute_imatrix, quantize_model
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import instruction_sets
 from ggufsmith.pipeline.opening import open_model
 

@@ -23,7 +23,7 @@ import ggufsmith
 from ggufsmith import GgufsmithError, InputError, OutputError, convert_model, quantize_model
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.tokenizer import merging
 

@@ -4,7 +4,7 @@ from itertools import product
 
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES
 from ggufsmith.kernels.gpu import programs
-from ggufsmith.kernels.suite.selections import HEAD_SIZES
+from support.op_cases import HEAD_SIZES
 
 
 def every_program(limits, encoders):

@@ -15,7 +15,7 @@ from ggufsmith.batch.steps import Step
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import public_name
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 from ggufsmith.pipeline import measurements
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages

@@ -148,11 +148,8 @@ class Inventory:
         if (path := self.folder / item.filename).exists():
             check_output(path, destination.inputs, force=True)
         if not self._force:
-            shards = (
-                self.folder.glob(f"{glob.escape(path.stem)}-?????-of-?????.gguf")
-                if destination.splitting
-                else ()
-            )
+            pattern = f"{glob.escape(path.stem)}-?????-of-?????.gguf"
+            shards = self.folder.glob(pattern) if destination.splitting else ()
             item.product.refuse_foreign([item.filename, *(shard.name for shard in shards)])
         self.stages[item] = stages
 

@@ -31,17 +31,16 @@ def _failing(failures: list[Failure]) -> Iterator[None]:
 
 
 def _place(plan: ModelPlan, item: Item, force: bool) -> None:
-    failures: list[Failure] = []
-    with _failing(failures):
-        product = item.product
+    product = item.product
+    try:
         if not (files := product.find(item.key)):
             raise GgufsmithError(
                 f"{item.label} is not where its step left it", "Do the workers share this disk?"
             )
-        item.files = product.place(
-            files, product.rejected if misses_gate(plan, item) else plan.folder, force=force
-        )
-    item.failure = next(iter(failures), None)
+        folder = product.rejected if misses_gate(plan, item) else plan.folder
+        item.files = product.place(files, folder, force=force)
+    except (GgufsmithError, OSError) as error:
+        item.failure = Failure(*explain(error))
 
 
 def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) -> Iterator[ModelPlan]:

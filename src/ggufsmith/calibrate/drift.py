@@ -60,19 +60,13 @@ class DriftedHessians(Hessians):
 
     def _compare(self, captured: Captured, inputs: Inputs) -> tuple[States, States, bool]:
         """What the matrices meet in the rounded model, what is lost, and whether that is of their outputs."""
-        original, depth = self.capture, captured.depth
+        original, depth, is_last = self.capture, captured.depth, inputs is captured.inputs[-1]
         if depth is None:
             met = original.keep(self._drifted.normed())
-        elif (
-            inputs is captured.inputs[-1] and original.model.blueprint.blocks[depth][captured.sublayer].direct
-        ):
+        elif is_last and original.model.blueprint.blocks[depth][captured.sublayer].direct:
             met, results = self._run(captured, depth, inputs.names[0], stop=False)
-            scale = original.model.stream.residual_scale
-            return (
-                met,
-                original.keep((a - b) / scale for a, b in zip(original.states, results, strict=True)),
-                True,
-            )
+            scale, pairs = original.model.stream.residual_scale, zip(original.states, results, strict=True)
+            return met, original.keep((a - b) / scale for a, b in pairs), True
         else:
             met = self._run(captured, depth, inputs.names[0], stop=True)[0]
         return met, original.keep(a - b for a, b in zip(inputs.batches, met, strict=True)), False

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.records import key_of
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder, gathered, too_short, with_bos
-from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.records import Record, Text, read_records
 from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.data.texts import Coverage
 from ggufsmith.tokenizer.chat import Chat
 
 TELLING_RUN = 64  # tokens: texts that share so many in a row are the same text

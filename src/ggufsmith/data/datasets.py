@@ -10,11 +10,10 @@ from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.progress import log
 from ggufsmith.data.calibration import Calibration, read_calibration
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
-from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
 from ggufsmith.data.sentences import encode_sentence, prompt_chunks, validation_sentences
-from ggufsmith.data.texts import Texts
+from ggufsmith.data.texts import Coverage, Texts
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model

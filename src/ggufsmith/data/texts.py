@@ -88,3 +88,16 @@ class Texts:
             {file_digest(file) for file in files if file.stat().st_size in sizes} for files in sides
         )
         return bool(one & other)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """That many `chunks` of those `available`. For a text too large to tokenize, the second is
+    `estimated`."""
+
+    chunks: int
+    available: int
+    estimated: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.chunks:,} of {'about ' if self.estimated else ''}{self.available:,} chunks"

@@ -24,9 +24,7 @@ class BlockType:
     group: int = 1  # weights that share a code, which is then an entry of a grid
     codebook: str = ""  # the type whose levels or grid the gguf package has for it
     substitute: str = "F16"  # of at least its quality, for a width that only 32 divides
-    budgets: tuple[
-        int, ...
-    ] = ()  # it is a candidate where the largest block that fits a width is one of these
+    budgets: tuple[int, ...] = ()  # it is a candidate where the largest block that fits is one of these
     needs_imatrix: bool = False
     clips: bool = True  # values past half precision's range
     ordinary: bool = True  # and not for models that were trained in it

@@ -21,8 +21,7 @@ from ggufsmith.evaluate.score import Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import model_name, open_model
-from ggufsmith.pipeline.perplexity import require_same_tokens
+from ggufsmith.pipeline.opening import model_name, open_model, require_same_tokens
 from ggufsmith.pipeline.workspace import Workspace
 
 

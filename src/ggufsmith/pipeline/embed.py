@@ -14,8 +14,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids
 from ggufsmith.data.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
 from ggufsmith.evaluate.score import Similarity
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
-from ggufsmith.pipeline.perplexity import require_same_tokens
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -75,9 +74,7 @@ def embed_texts(
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
     texts = _gather(texts, file)
     source = open_to_run(model, given)
-    original = None if reference is None else open_model(reference)
-    if original:
-        require_same_tokens(source, original)
+    original = None if reference is None else require_same_tokens(source, open_model(reference))
     looks_ahead = not source.metadata.read(f"{source.metadata.architecture}.attention.causal", bool, True)
     pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
     if pooling == "cls" and not looks_ahead:

@@ -16,7 +16,7 @@ from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
-from ggufsmith.formats.imatrix_file import holds_imatrix
+from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import TILE, WeightSource

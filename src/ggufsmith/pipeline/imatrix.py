@@ -9,11 +9,9 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import Count, Paths, as_paths, one_or_many, take, taking
 from ggufsmith.base.outputs import check_output, claimed
-from ggufsmith.data.coverage import Coverage
 from ggufsmith.data.files import text_files
-from ggufsmith.data.texts import CONTEXT, Texts, chunk_count
-from ggufsmith.formats.imatrix import merge
-from ggufsmith.formats.imatrix_file import is_imatrix, read_imatrix, write_imatrix
+from ggufsmith.data.texts import CONTEXT, Coverage, Texts, chunk_count
+from ggufsmith.formats.imatrix import is_imatrix, merge, read_imatrix, write_imatrix
 from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts

@@ -12,8 +12,7 @@ import numpy as np
 
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.formats.gguf_reader import is_gguf, read_gguf
-from ggufsmith.formats.imatrix import Entry
-from ggufsmith.formats.imatrix_file import holds_imatrix, is_imatrix, read_imatrix
+from ggufsmith.formats.imatrix import Entry, holds_imatrix, is_imatrix, read_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.roles import model_order

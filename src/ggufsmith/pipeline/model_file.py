@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.data.coverage import Coverage
+from ggufsmith.data.texts import Coverage
 from ggufsmith.evaluate.score import Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout

@@ -21,7 +21,7 @@ from ggufsmith.convert.lora.reading import read_adapter
 from ggufsmith.convert.weight_files import weight_paths
 from ggufsmith.export.edits import Edits
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
-from ggufsmith.formats.imatrix_file import holds_imatrix
+from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.migration import migrated_model
 from ggufsmith.formats.original import require_accepted
@@ -124,6 +124,20 @@ RUN_OPTIONS = options_of(Resources) | options_of(
 
 def open_to_run(model: StrPath, given: Mapping[str, Any]) -> WeightSource:
     return take(Edits, given).apply(open_model(model, given.get("revision")))
+
+
+def require_same_tokens(source: WeightSource, reference: WeightSource) -> WeightSource:
+    """Gives the reference."""
+    ours, theirs = (model.metadata.read("tokenizer.ggml.tokens", list) for model in (source, reference))
+    if ours == theirs:
+        return reference
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    differences = (f"token {i} is {b!r}, not {a!r}" for i, (a, b) in pairs if a != b)
+    raise InputError(
+        f"the reference {reference.label} has another vocabulary than {source.label}: "
+        + next(differences, f"{len(theirs)} tokens, not {len(ours)}"),
+        "The reference must be the model that this one was made from.",
+    )
 
 
 def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | None) -> WeightSource:

@@ -109,8 +109,7 @@ class QuantizeOptions:
     @property
     def effort(self) -> Effort:
         calibration, is_budget = self.calibration, self.target.is_budget
-        given = calibration.imatrix is not None
-        texts = calibration.paths
+        given, texts = calibration.imatrix is not None, calibration.paths
         without_data = calibration.without_data
         if (without_data and (given or len(texts) > 1)) or (given and texts and not is_budget):
             raise OptionError(

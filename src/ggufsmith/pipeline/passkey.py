@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -98,13 +99,10 @@ def measure_passkey(
                 ]
 
         ours = replies(tested, "Asking")
-        theirs = original and list(
-            map(_gives, replies(backend.model(original.as_original()), "Asking reference"), keys)
-        )
+        theirs = replies(backend.model(original.as_original()), "Asking reference") if original else []
+    found, expected = [*map(_gives, ours, keys)], [*map(_gives, theirs, keys)]
     trials = tuple(
-        PasskeyTrial(*plan[i], key, ours[i], _gives(ours[i], key), theirs[i] if theirs else None)
+        PasskeyTrial(*plan[i], key, ours[i], found[i], expected[i] if original else None)
         for i, key in enumerate(keys)
     )
-    return Retrieval(
-        trials, sum(t.found for t in trials) / len(trials), sum(theirs) / len(theirs) if theirs else None
-    )
+    return Retrieval(trials, fmean(found), fmean(expected) if original else None)

@@ -20,23 +20,7 @@ from ggufsmith.data.passages import first_chunks, first_passages, second_halves
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
-from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
-
-
-def require_same_tokens(source: WeightSource, reference: WeightSource) -> None:
-    ours, theirs = (model.metadata.read("tokenizer.ggml.tokens", list) for model in (source, reference))
-    if ours != theirs:
-        differences = (
-            f"token {i} is {b!r}, not {a!r}"
-            for i, (a, b) in enumerate(zip(ours, theirs, strict=False))
-            if a != b
-        )
-        raise InputError(
-            f"the reference {reference.label} has another vocabulary than {source.label}: "
-            + next(differences, f"{len(theirs)} tokens, not {len(ours)}"),
-            "The reference must be the model that this one was made from.",
-        )
+from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
 
 
 def _check_sources(text: StrPath | None, reference: StrPath | None, base: StrPath | None, read: bool) -> None:
@@ -91,9 +75,7 @@ def measure_perplexity(
     count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
     source = open_to_run(model, given)
-    original = None if reference is None else open_model(reference)
-    if original:
-        require_same_tokens(source, original)
+    original = None if reference is None else require_same_tokens(source, open_model(reference))
     # Chats get the tokens of the model that is the standard: the reference, or else this one.
     encoder = replace(TextEncoder.of(source, parse_special), original=(original or source).own_tokenizer)
     tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None

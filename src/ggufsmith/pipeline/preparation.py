@@ -12,8 +12,7 @@ from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
-from ggufsmith.formats.imatrix import COMPUTED
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import output_path

@@ -41,13 +41,9 @@ def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> d
     """The cheapest choice within `room` bytes that leaves at most `slack` unused or, if there is none, the
     cheapest of all. The smallest options must fit."""
     floors = {name: min(option.bytes for option in choices) for name, choices in options.items()}
-    spare = min(room, sum(max(o.bytes for o in choices) for choices in options.values())) - sum(
-        floors.values()
-    )
-    exact = (
-        math.gcd(*(option.bytes - floors[name] for name, choices in options.items() for option in choices))
-        or 1
-    )
+    largest = sum(max(option.bytes for option in choices) for choices in options.values())
+    spare = min(room, largest) - sum(floors.values())
+    exact = math.gcd(*(o.bytes - floors[name] for name, choices in options.items() for o in choices)) or 1
     unit = exact * max(1, math.ceil(spare / exact / _STEPS))
 
     # least[n] is the lowest cost of the tensors so far at n units above their floors, rounding each up.
@@ -123,9 +119,8 @@ def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Bu
     if context > s.context:
         log.warning(f"the model was trained on at most {s.context} tokens of context, not {context}")
     cache = blueprint.cache_bytes(F16, aligned(context, 256), lean=True)
-    headroom = 4 * min(BATCH, context) * (s.vocabulary + blueprint.working_values) + round(
-        _SPARE_SHARE * memory
-    )
+    working = 4 * min(BATCH, context) * (s.vocabulary + blueprint.working_values)
+    headroom = working + round(_SPARE_SHARE * memory)
     parts = f"{format_size(cache)} of KV cache for {context} tokens and {format_size(headroom)} of headroom"
     return Budget(f"--fit {format_size(memory)}, less {parts},", max(0, memory - cache - headroom))
 
@@ -153,13 +148,10 @@ class Allocator:
         self._room = budget.limit - fixed
         if smallest > budget.limit:
             bits = math.ceil(800 * smallest / sum(choice.weights for choice in plan.tensors.values())) / 100
+            least = f"has {smallest:,} ({format_size(smallest)})"
             raise OptionError(
                 f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file "
-                + (
-                    f"has {smallest:,} ({format_size(smallest)})"
-                    if budget.whole_file
-                    else f"takes {bits} bits a weight"
-                ),
+                + (least if budget.whole_file else f"takes {bits} bits a weight"),
                 "Allow more. Overrides, and widths that 256 does not divide, raise that size.",
             )
         self.expected_size = min(budget.limit, self._largest) - counted + header
@@ -177,11 +169,8 @@ class Allocator:
         }
         chosen = allocate(options, self._room, budget.limit // 100)
         if (unused := self._room - sum(option.bytes for option in chosen.values())) > budget.limit // 100:
-            cause = (
-                "the model needs no more"
-                if self._largest <= budget.limit
-                else "no choice of types comes closer"
-            )
+            is_whole = self._largest <= budget.limit
+            cause = "the model needs no more" if is_whole else "no choice of types comes closer"
             log.info(f"{format_size(unused)} of the budget is not used, since {cause}")
         tensors = dict(self.draft.tensors)
         for name, option in chosen.items():

@@ -64,9 +64,8 @@ class _Rounder:
     def _group(self, group: Group) -> Iterator[TensorRows]:
         choices, stored = self._plan.tensors, self._source.tensors
         names = [n for n in group.names if choices[n].type.quantized and choices[n].type != stored[n].type]
-        names.sort(
-            key=lambda name: (choices[name].type.size, choices[name].type.sub_block)
-        )  # so work is shared
+        # Types of one geometry come together, so that they share what a method derives for it.
+        names.sort(key=lambda name: (choices[name].type.size, choices[name].type.sub_block))
         kept: dict[str, list[Bytes]] = {name: [] for name in names}
         for matrix in range(group.matrices if names else 0):
             statistics = Statistics(

@@ -68,30 +68,18 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
 
     def category_of(name: str) -> Category:
         category = next(category for category in Category if any(part in name for part in category.value))
-        return (
-            Category.HEAD
-            if name == Role.OUTPUT.tensor() or (tied and category == Category.EMBEDDING)
-            else category
-        )
+        is_head = name == Role.OUTPUT.tensor() or (tied and category == Category.EMBEDDING)
+        return Category.HEAD if is_head else category
 
-    names = sorted(
-        (
-            name
-            for name, tensor in source.tensors.items()
-            if is_quantizable(name, tensor.shape) and tensor.type not in t.OPAQUE
-        ),
-        key=model_order,
-    )
+    matrices = (name for name, x in source.tensors.items() if is_quantizable(name, x.shape))
+    names = sorted((name for name in matrices if source.tensors[name].type not in t.OPAQUE), key=model_order)
     categories = {name: category_of(name) for name in names}
     totals, seen = Counter(categories.values()), Counter[Category]()
     facts = {}
     for name, category in categories.items():
-        # Not every layer has attention, so values are placed among themselves.
-        place, places = (
-            (seen[category], totals[category])
-            if category == Category.VALUES
-            else (layer_of(name) or 0, model.layers)
-        )
+        place, places = layer_of(name) or 0, model.layers
+        if category == Category.VALUES:  # not every layer has attention, so they are placed among themselves
+            place, places = seen[category], totals[category]
         facts[name] = Facts(model, source.tensors[name], category, place, places, seen[category])
         seen[category] += 1
     return facts

@@ -74,14 +74,9 @@ class Target:
             self.leave_output_tensor,
             self.pure,
         )
-        named = {
-            "--type": self.preset,
-            "--recipe": self.recipe,
-            "--size": self.size,
-            "--bpw": self.bpw,
-            "--fit": self.fit,
-        }
-        given = [flag for flag, value in named.items() if value is not None] or ["--type"]
+        values = self.preset, self.recipe, self.size, self.bpw, self.fit
+        flags = zip(("--type", "--recipe", "--size", "--bpw", "--fit"), values, strict=True)
+        given = [flag for flag, value in flags if value is not None] or ["--type"]
         if len(given) > 1:
             raise OptionError(f"{' and '.join(given)} exclude each other", "Give one.")
         if self.pure and given != ["--type"]:
@@ -105,9 +100,7 @@ class Target:
         """For a budget, only the overridden types are final."""
         listed = _recipe_types(self._recipe, source) if self._recipe else None
         if self.is_budget:
-            unseen = prediction_tensors(
-                source
-            )  # which cannot be measured, and take the default preset's types
+            unseen = prediction_tensors(source)  # which cannot be measured, so take the default's types
             listed = {name: tensor.type for name, tensor in source.tensors.items() if name not in unseen}
         overrides = self._overrides_for(source)
         plan = make_plan(

@@ -118,9 +118,7 @@ class Cholesky:
         """Weights [rows, columns] as rows of the type. With a `correction` [columns, rows], the aim is
         weights + correction' / H."""
         algebra, parts = self._algebra, []
-        errors = weights.T[
-            self._order
-        ].contiguous()  # [columns, rows]; each span turns from weights into errors
+        errors = weights.T[self._order].contiguous()  # [columns, rows]: weights, until their span is rounded
         owed = errors.new_zeros(errors.shape) if correction is None else self._solved(correction)
         for span in reversed(self._spans):
             here, original = owed[span.start : span.stop], errors[span.start : span.stop]
