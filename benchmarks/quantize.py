@@ -15,8 +15,7 @@ from harness import GGUFSMITH, heading, machine, row, timed, warm
 from ggufsmith.formats.blocks import TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout, gguf_writer
-from ggufsmith.formats.imatrix import Imatrix
-from ggufsmith.formats.imatrix_file import read_imatrix, write_imatrix
+from ggufsmith.formats.imatrix import Imatrix, read_imatrix, write_imatrix
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.kernels.codec import decode, instruction_set
 

@@ -188,7 +188,7 @@ def test_inspect_imports_no_family_and_no_other_command(gguf_of):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "inspect", gguf_of("llama")]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "ggufsmith.formats" in imported
-    assert not re.search(r"ggufsmith\.(arch|convert|kernels|measure|tokenizer)", imported)
+    assert not re.search(r"ggufsmith\.(arch|convert|kernels|runtime|tokenizer)", imported)
 
 
 def test_every_public_name_can_be_imported():

@@ -162,7 +162,7 @@ def test_two_runs_with_one_output_leave_one_whole_file(gguf_of, tmp_path, out):
     command = "quantize", model, "-o", out, "--force", "--calibration", "none", "--no-validate", "-t"
     with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(lambda preset: run(*command, preset), presets))
-    assert all(done.returncode == 0 or f"error: {out}" in done.stderr for done in runs)
+    assert all(done.returncode == 0 or f"error: another run is making {out}" in done.stderr for done in runs)
     assert [path.read_bytes() in whole for path in out.parent.iterdir()] == [True]
 
 

@@ -146,7 +146,7 @@ def test_a_fine_tensor_that_makes_up_for_coarse_ones_is_only_a_warning(gguf_of, 
 
 
 def test_a_list_left_longer_than_the_layers_is_named(llama, gguf_of, out):
-    llama.run("quantize", "--prune-layers", 1, gguf_of("nemotron_h"), out, "F16", 1)
+    llama.run("quantize", "--prune-layers", 3, gguf_of("nemotron_h"), out, "F16", 1)  # the last
     assert re.search(
         r"head_count_kv has 4 entries, for 3 layers", "".join(failures(ggufsmith.verify_model(out)))
     )
@@ -164,4 +164,4 @@ def test_a_table_of_integers_is_read_and_copied(tmp_path, out):
     ggufsmith.quantize_model(path, out, preset="Q8_0", validate=False)
     assert [tensor.type for tensor in ggufsmith.inspect_model(out).tensors] == ["I32", "Q8_0"]
     np.testing.assert_array_equal(gguf.GGUFReader(out).tensors[0].data, table)
-    assert all(tensor.ok for tensor in ggufsmith.verify_model(out, path).tensors)
+    assert all(tensor.ok for tensor in ggufsmith.verify_model(out, reference=path).tensors)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import click
+
 from ggufsmith.base.sizes import format_size
 from ggufsmith.cli.options import command, model, show
 from ggufsmith.cli.printing import Rows, table, tensor_cells, type_counts
 from ggufsmith.pipeline.inspect import ImatrixSummary, Inspection, inspect_model
-from ggufsmith.pipeline.opening import ModelOptions
 
 # A key that starts with a dot follows the architecture's name.
 _HEADLINES = {
@@ -86,8 +87,9 @@ def _inspection_text(found: Inspection) -> str:
     return "\n\n".join(filter(None, map(table, parts)))
 
 
-@command(inspect_model, ModelOptions)
+@command(inspect_model)
 @model
+@click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
 def inspect(as_json: bool, **options: Any) -> None:
     """Describe a model or an imatrix."""
     show(inspect_model(**options), as_json, _inspection_text)

@@ -14,7 +14,7 @@ from ggufsmith.formats.roles import Role
 @dataclass(frozen=True)
 class Slot:
     """A tensor and its GGUF shape. A "leftover" may be there and is never read. What a `remembered` matrix
-    makes goes into the KV cache. One that `shares` another's input is applied after that one."""
+    makes goes into the KV cache. One that `shares` another's input is applied right after that one."""
 
     role: Role
     shape: tuple[int, ...]
