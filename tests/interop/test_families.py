@@ -109,7 +109,7 @@ def test_a_family_passes_every_check(
     for effort in ("fast", "balanced", "best"):
         target = {"size": plain_size} if effort == "best" else {"preset": "Q5_K_M"}
         ggufsmith.quantize_model(folder, out, effort=effort, calibration=text, chunks=2, **target, **options)
-        assert 0 < loss() < 1.1 * plain_loss
+        assert 0 < loss() < plain_loss
         assert effort == "best" or types_of(out) == plain_types
 
 
@@ -150,9 +150,11 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_matrices_share_an_input_where_their_family_says_so(gguf_of, name):
+def test_matrices_that_meet_one_input_in_a_row_are_declared_to_share_it(gguf_of, name):
     model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
-    sweep(model, TOKENS[:1, :16], 1 << 30, "", lambda name, x, route: inputs.setdefault(name, (x, route)))
+    sweep(model, TOKENS[:1, :16], 1 << 30, "", lambda name, x, route: inputs.update({name: (x, route)}))
+    first = None
     for matrix, (x, route) in inputs.items():
-        first = next(other for other, (y, its) in inputs.items() if its is route and torch.equal(x, y))
+        if not (first and route is inputs[first][1] and torch.equal(x, inputs[first][0])):
+            first = matrix
         assert model.blueprint.input_of(matrix) == first

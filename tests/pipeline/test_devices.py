@@ -20,7 +20,7 @@ from ggufsmith.cli.commands import commands
 from ggufsmith.data.own_text import own_text
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
-from ggufsmith.formats.imatrix_file import read_imatrix
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.kernels import backends
 from ggufsmith.kernels.gpu.device import Program
 from ggufsmith.kernels.gpu.ops import GpuOps
@@ -183,7 +183,9 @@ def test_gptq_and_a_budget_work_on_the_device(
         ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
     )
     assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
-    assert ours.validation.kld == pytest.approx(expected.validation.kld, rel=0.3)
+    # Error feedback turns a last-bit difference into other codes, so the two files are independent draws.
+    # They measured 0 and 1.9 standard errors apart, for CUDA and Metal.
+    assert abs(ours.validation.kld - expected.validation.kld) < 3 * expected.validation.kld_error
     assert "differently" not in caplog.text
 
 

@@ -22,7 +22,8 @@ def weights():
 
 
 def hessian_of(x):
-    return Hessian(x.T @ x, x.double().square().sum(0).numpy(), len(x))
+    x = x.double()  # subnormal products would be a hundred times as slow on some processors
+    return Hessian((x.T @ x).float(), x.square().sum(0).numpy(), len(x))
 
 
 def errors(weights, x, type, correction=None):

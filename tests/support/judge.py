@@ -32,4 +32,5 @@ class Judge:
         """A close choice of expert can flip. In half precision that is likely, and moves all later tokens."""
         routed = any("_exps" in name for name in open_model(model).tensors)
         flags = ("-fa", "off", "-ctk", "f32", "-ctv", "f32") if routed else ()
-        assert np.quantile(self.errors(model, results_of, *flags), 0.9 if routed else 1) < 0.005
+        close = self.errors(model, results_of, *flags) < 0.005
+        assert (~close).sum() <= routed  # in single precision, one token of one family was seen to flip
