@@ -1,4 +1,4 @@
-"""Sensitivity asensitivityt transformers' gradients, and costs asensitivityt what a type really loses."""
+"""Sensitivity against transformers' gradients, and costs against what a type really loses."""
 
 import pytest
 import torch
