@@ -81,7 +81,7 @@ def gguf_of(checkpoint, tmp_path_factory):
     @functools.cache
     def convert(name):
         path = tmp_path_factory.mktemp("gguf") / f"{name}.gguf"
-        accepted = ["model_type"] if name in ("gptj", "persimmon") else []
+        accepted = checkpoints.accepted_for(name)
         return ggufsmith.convert_model(checkpoint(name), path, accept_differences=accepted).path
 
     return convert

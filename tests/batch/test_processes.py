@@ -131,6 +131,7 @@ def cluster(tmp_path):
         yield address, worker, scheduler
 
 
+@pytest.mark.full
 def test_a_cluster_makes_the_same_folder_though_a_worker_is_killed(cluster, job_in, undisturbed, tmp_path):
     address, worker, _ = cluster
     first = worker("--resources", "memory=8e9")

@@ -127,7 +127,11 @@ def test_files_made_with_feedback_mean_the_same_to_llama_cpp(llama, gguf_of, tex
     assert np.median(np.sqrt(((found - expected) ** 2).mean(-1))) < 0.08
 
 
-@pytest.mark.parametrize("type", [type for type in TYPES.values() if type.quantized], ids=str)
+@pytest.mark.parametrize(
+    "type",
+    [pytest.param(x, marks=[pytest.mark.full] * ("IQ1" in x.name)) for x in TYPES.values() if x.quantized],
+    ids=str,
+)
 def test_llama_cpp_decodes_our_blocks_as_we_do_and_rounds_no_better(
     llama, gguf_of, imatrix_of, tmp_path, type
 ):

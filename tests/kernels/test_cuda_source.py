@@ -14,16 +14,15 @@ from ggufsmith.kernels.gpu.cuda import limits_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC comes for Linux")
 CAPABILITIES = sorted(SHARED)
-FEW_ENCODERS = "Q4_K", "IQ4_XS", "IQ2_S"
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=lambda capability: f"sm_{capability}")
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
 def test_nvrtc_compiles_every_variant(capability, part):
-    """The covering part gives each variant to one architecture, in turn, but few of the encoders."""
+    """The covering part gives each variant to one architecture, in turn, but only one type's encoders."""
 
     def covering(index, program):
-        slow = program.body in ("encode", "feedback") and dict(program.constants)["TYPE"] not in FEW_ENCODERS
+        slow = program.body in ("encode", "feedback") and dict(program.constants)["TYPE"] != "IQ4_XS"
         return CAPABILITIES[index % len(CAPABILITIES)] == capability and not slow
 
     largest = every_program(limits_of(capability, SHARED[90], 1), encoders=True)

@@ -50,6 +50,11 @@ def _save(model_type, tokenizer, changes, folder):
     return folder
 
 
+def accepted_for(name):
+    """The differences without which a tiny model is refused."""
+    return ["model_type"] if name in ("gptj", "persimmon") else []
+
+
 def build(name, folder):
     """An older family's donor is kept in a folder of that name."""
     if name in MODELS:
