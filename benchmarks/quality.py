@@ -1,4 +1,4 @@
-"""`balanced` and `best` beside llama-quantize, by KL divergence. docs/quality.md has the method."""
+"""Our files beside llama-quantize, by KL divergence. docs/quality.md has the method."""
 
 import argparse
 import functools
@@ -8,6 +8,7 @@ import shlex
 import statistics
 from pathlib import Path
 
+from decoding import seconds_per_token
 from greedy import identical_tokens
 from harness import GGUFSMITH, heading, machine, row, timed, warm
 
@@ -17,6 +18,7 @@ MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
+MEASURED = ("1.7B", "Q3_K_M"), ("135M", "Q4_K_M"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
 BALANCED = ("1.7B", "Q3_K_M"), ("135M", "Q4_0"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
 BEST = ("135M", "IQ4_XS"), ("granite", "Q3_K_M")
 CURVE = "IQ2_M", "Q3_K_M", "Q4_K_M", "Q5_K_M"
@@ -30,6 +32,10 @@ class Bench:
         self.options, self.folder = options, options.work
         self.folder.mkdir(exist_ok=True)
         self.texts = [text.stem for text in options.texts]
+        self.environment = os.environ | {
+            "GGUFSMITH_CACHE": str(self.folder / "cache"),
+            "GGUFSMITH_DEVICE": "cpu",
+        }
 
     def kept(self, name, measure):
         path = self.folder / f"{name}.json"
@@ -50,8 +56,7 @@ class Bench:
 
     def ours(self, name, *arguments):
         options = [*arguments, "--threads", self.options.threads]
-        environment = os.environ | {"GGUFSMITH_CACHE": str(self.folder / "cache"), "GGUFSMITH_DEVICE": "cpu"}
-        return self.made(name, lambda path: [*GGUFSMITH, *options, "-o", path], environment)
+        return self.made(name, lambda path: [*GGUFSMITH, *options, "-o", path], self.environment)
 
     def full(self, model):
         path = self.ours(model, "convert", MODELS[model])["path"]
@@ -71,13 +76,14 @@ class Bench:
         )
 
     def quantized(self, model, preset, effort, own_text=False):
-        """`best` is given the size of the peer's file, and the others its preset."""
+        """`best` is given the size of the peer's file, and the others its preset. `measured` stands for
+        `balanced` with measured types."""
         peer = self.peer(model, preset)
         target = ("--size", peer["size"]) if effort == "best" else ("-t", preset)
+        how = ("--types", "measured") if effort == "measured" else ("--effort", effort)
         options = (
             *target,
-            "--effort",
-            effort,
+            *how,
             "--no-validate",
             *(() if own_text else self.calibration("--calibration")),
         )
@@ -138,15 +144,38 @@ def _ratio_table(bench, effort, runs):
 
 
 def speed(bench):
-    model, preset = BALANCED[0]
-    ours, peer = bench.quantized(model, preset, "balanced"), bench.peer(model, preset)
+    model, preset = MEASURED[0]
+    ours, peer = bench.quantized(model, preset, "measured"), bench.peer(model, preset)
     decoding = bench.kept(
         f"{model}-decoding", lambda: bench.judge("-m", bench.full(model), "-f", bench.options.calibration[0])
     )
     imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
-    heading("Time of balanced", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio")
+    heading(
+        "Time with measured types", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio"
+    )
     figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
     row(*(f"{x:.0f}" for x in figures), f"{ours['seconds'] / (imatrix + peer['seconds']):.2f}")
+
+
+def measured(bench):
+    _ratio_table(bench, "measured", MEASURED)
+
+
+def generating(bench):
+    """Speed depends only on the types, so the files are rounded without data."""
+    heading("Generating", "model", "tokens a second", "with Q4_K_M's types", "ratio")
+    for model in ("135M", "granite", "1.7B"):
+        full, recipe = bench.full(model), bench.folder / f"{model}-default.toml"
+        plan = *bench.calibration("--calibration"), "--dry-run", "--save-recipe", recipe, "--force"
+        timed(*GGUFSMITH, "quantize", full, *plan, env=bench.environment)
+        paths = [
+            bench.ours(f"{model}-{name}", "quantize", full, *types, "--calibration", "none", "--no-validate")[
+                "path"
+            ]
+            for name, types in (("default", ("--recipe", recipe)), ("preset", ("-t", "Q4_K_M")))
+        ]
+        ours, plain = seconds_per_token(paths, bench.options.threads)
+        row(model, f"{1 / ours:.1f}", f"{1 / plain:.1f}", f"{plain / ours:.2f}")
 
 
 def balanced(bench):
@@ -200,7 +229,7 @@ def curve(bench):
     figure.savefig(bench.folder / "quality.svg", metadata={"Date": None, "Creator": None})
 
 
-PARTS = {part.__name__: part for part in (speed, balanced, best, chat, own, curve)}
+PARTS = {part.__name__: part for part in (speed, measured, generating, balanced, best, chat, own, curve)}
 
 
 def main():

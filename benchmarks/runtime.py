@@ -38,7 +38,7 @@ def operations(model, tokens):
     """In matmuls. The head meets only the half of the tokens that is scored."""
     source = read_gguf(model)
     head = source.tensors["token_embd.weight"].weights
-    return 2 * tokens * (Estimator(source, 1, 0).active_weights - head / 2)
+    return 2 * tokens * (sum(Estimator(source, 1, 0).active.values()) - head / 2)
 
 
 def perplexity(options):

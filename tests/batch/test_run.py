@@ -75,13 +75,13 @@ def test_shared_work_is_done_once(gguf_of, tmp_path, monkeypatch):
 
     for counted in [(own_text, "_write"), (imatrix, "measure_imatrix"), (capture.Capture, "layers")]:
         count(*counted)
-    count(costs, "measure_sensitivity")
+    count(costs, "Trace")
     count(last_states, "scored_states")
     fast = [{"name": name, "preset": name, "effort": "fast"} for name in ("Q5_K_M", "IQ4_XS")]
     model = {"source": gguf_of("mixtral"), "presets": ["Q4_K_M", "Q3_K_M"], "bpws": [4, 5], "variants": fast}
     batch = run_batch(write_job(tmp_path, model, chunks=1))
     assert [*statuses(batch).values()] == ["ready"] * 6
-    once = {"measure_imatrix": 1, "layers": 1, "measure_sensitivity": 1, "scored_states": 1}
+    once = {"measure_imatrix": 1, "layers": 1, "Trace": 1, "scored_states": 1}
     assert calls == once | {"_write": 2}  # one text to calibrate, and one to validate
     assert {entry.kind for entry in manage_cache().entries} == {
         "text",

@@ -21,7 +21,7 @@ def types(file):
 
 def test_one_measurement_serves_budgets_that_are_all_met_within_a_percent(quantize, out, monkeypatch):
     planned = quantize(size="0.8MB", dry_run=True)
-    monkeypatch.setattr("ggufsmith.quant.costs.measure_sensitivity", None)
+    monkeypatch.setattr("ggufsmith.quant.costs.Trace", None)
     for size in range(400_000, 2_000_000, 177_777):
         assert 0.99 * size <= quantize(size=size, dry_run=True).size <= size
     for bpw in (2, 3.2, 6.5):
@@ -125,7 +125,7 @@ def test_a_saved_recipe_or_the_file_itself_replays_to_the_same_bytes(quantize, t
 def edited(quantize, tmp_path):
     """The plan of a Q4_K_M recipe after a replacement in its text."""
     path = tmp_path / "recipe.toml"
-    quantize(save_recipe=path, dry_run=True)
+    quantize(preset="Q4_K_M", save_recipe=path, dry_run=True)
     text = path.read_text()
 
     def plan(old, new, **saving):

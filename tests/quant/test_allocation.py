@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.source import Layout
-from ggufsmith.quant.budget import Candidate, allocate, candidates
+from ggufsmith.quant.allocation import Candidate, allocate, allocate_in_time
+from ggufsmith.quant.budget import candidates
 
 CHOICES = st.lists(
     st.builds(Candidate, st.just(t.Q4_K), st.integers(1, 300), st.integers(0, 99)), min_size=1, max_size=4
@@ -42,6 +43,16 @@ def test_a_large_model_uses_its_budget(bits):
     }
     room = int(bits * sum(layout.weights for layout in layouts) / 8)
     assert 0.995 * room < totals(allocate(options, room, room // 100).values())[0] <= room
+
+
+def test_a_limit_on_time_costs_the_tensors_that_lose_least():
+    options = {
+        name: [Candidate(t.Q4_K, 1, gain, 1), Candidate(t.Q8_0, 2, 0, 2)]
+        for name, gain in zip("abc", (1, 3, 9), strict=True)
+    }
+    for time, wide in ((6, "abc"), (5, "bc"), (4.5, "c"), (3, ""), (1, "")):
+        chosen = allocate_in_time(options, 6, time)
+        assert {name for name, option in chosen.items() if option.type == t.Q8_0} == set(wide)
 
 
 def test_candidates_hold_the_width_and_are_no_larger_than_the_source():

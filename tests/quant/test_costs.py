@@ -5,7 +5,7 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
-from ggufsmith.calibrate.sensitivity import measure_sensitivity
+from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.calibration import read_calibration
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.formats import blocks as t
@@ -33,7 +33,13 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
 ):
     model, chunks = prepared(backend, checkpoint(name), text, 128, 8)
     tokens, theirs, seen = torch.tensor(chunks), load(checkpoint(name)), {}
-    sensitivity = measure_sensitivity(model, backend.algebra, tokens, 1 << 30)
+    trace = Trace(model, backend.algebra, chunks, 1 << 30)
+    sensitivity = {
+        name: trace.sensitivity[name]
+        for inputs in trace.back()
+        for name in inputs.names[-1:]
+        if name != "token_embd.weight"
+    }
     attention = theirs.model.layers[0].self_attn
     modules = {"blk.0.attn_v.weight": attention.v_proj, "blk.0.attn_output.weight": attention.o_proj}
     for key, module in modules.items():
@@ -52,12 +58,13 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
     ("name", "tensor"),
     [("llama", "blk.1.ffn_down.weight"), ("llama", "output.weight"), ("granite", "token_embd.weight")],
 )
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
-    backend, gguf_of, text, held_out, out, name, tensor
+    backend, gguf_of, text, held_out, out, name, tensor, effort
 ):
     model, chunks = prepared(backend, gguf_of(name), text, 512, 2)
-    costs = cached_costs(model, backend, chunks, gptq=False)
-    options = {"calibration": text, "text": held_out, "chunks": 2, "effort": "fast", "activations": "float"}
+    costs = cached_costs(model, backend, chunks, gptq=effort != "fast")
+    options = {"calibration": text, "text": held_out, "chunks": 2, "effort": effort, "activations": "float"}
     report = ggufsmith.quantize_model(
         gguf_of(name), out, preset="F32", tensor_types=[f"^{tensor}=Q3_K"], **options
     )

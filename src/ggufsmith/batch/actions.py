@@ -79,7 +79,7 @@ def _write(work: _Work) -> None:
         file = quantize(work.space, work.stages(**place))
     elif work.options.texts.calibration and file.calibration:
         file = replace(file, coverage=work.load("calibration").coverage)
-    facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "effort")}
+    facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "types", "effort")}
     facts["calibration"] = file.calibration and public_name([file.calibration])
     work.finish([*file.files, recipe], facts | {"coverage": file.coverage and asdict(file.coverage)})
 

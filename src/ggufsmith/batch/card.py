@@ -11,6 +11,7 @@ from ggufsmith.base.options import one_or_many
 from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
 from ggufsmith.data.files import container_suffix
 from ggufsmith.evaluate.score import Score, Similarity, figure_cells
+from ggufsmith.formats.plan import MEASURED
 
 PLOT = "quality.png"
 
@@ -76,12 +77,13 @@ def _row(file: Report) -> dict[str, str]:
     score = Score(**file["validation"]) if "validation" in file else None
     similarity = Similarity(**file["similarity"]) if "similarity" in file else None
     cells = figure_cells(file["size"], file["bpw"], score, similarity)
-    return {"file": f"[{_plain(file['name'])}]({quote(first)})", "effort": file["effort"]} | cells
+    link = f"[{_plain(file['name'])}]({quote(first)})"
+    return {"file": link, "types": _plain(file["types"]), "effort": file["effort"]} | cells
 
 
 def _table(files: Sequence[Report]) -> str:
     rows = [_row(file) for file in files]
-    lines = [[*rows[0]], ["---"] * 2 + ["---:"] * (len(rows[0]) - 2), *(row.values() for row in rows)]
+    lines = [[*rows[0]], ["---"] * 3 + ["---:"] * (len(rows[0]) - 3), *(row.values() for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -93,6 +95,11 @@ def _paragraphs(report: Report) -> Iterator[str]:
     runtime = " for llama.cpp" if report["in_llama_cpp"] else ""
     yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
     yield _table(files)
+    if any(file["types"] == MEASURED for file in files):
+        yield (
+            "A file with measured types has each tensor's type chosen for this model. The preset in its name "
+            "tells only its size."
+        )
     if score := files[0].get("validation"):
         yield (
             f"The figures are against the original, whose perplexity is {score['reference_ppl']:.4f}, on "

@@ -16,6 +16,7 @@ from ggufsmith.batch.settings import JUDGING, Options, without
 from ggufsmith.batch.steps import Failure
 from ggufsmith.cache.keys import source_key
 from ggufsmith.convert.hub import HubModel
+from ggufsmith.formats.plan import MEASURED
 from ggufsmith.pipeline.opening import locate
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
@@ -110,9 +111,12 @@ class Inventory:
         """A given imatrix serves the effort `fast`, and the calibration text all else."""
         if "fit" not in arguments:
             arguments = without(arguments, "context")
+        is_budget = bool(arguments.keys() & {"size", "bpw", "fit"})
+        if is_budget or "recipe" in arguments or arguments.get("pure"):
+            arguments = without(arguments, "types")
         if arguments.get("effort", "fast") != "fast":
             arguments = without(arguments, "imatrix")
-        elif "imatrix" in arguments and arguments.keys() & {"preset", "recipe"}:
+        elif "imatrix" in arguments and not is_budget and arguments.get("types") != MEASURED:
             arguments = without(arguments, "calibration")
         item = Item(variant.label, Product(self.folder, f"files/{variant.label}"), arguments)
         try:
@@ -142,7 +146,7 @@ class Inventory:
         with without_notes():  # its step will give them
             stages = prepare_stages(self.source, options)
         planning, destination = stages.make_plan, stages.write_gguf.destination
-        suffix = f"-{planning.draft.preset}" if planning.allocator and not variant.named else ""
+        suffix = f"-{planning.draft.preset}" if options.target.is_budget and not variant.named else ""
         item.key = calibrated if "calibration" in stages.load_texts.purposes else plain
         item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", stages.write_gguf.size
         if (path := self.folder / item.filename).exists():

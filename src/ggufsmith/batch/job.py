@@ -13,6 +13,7 @@ from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS, Options, read_setting, read_tables
+from ggufsmith.formats.plan import MEASURED, PRESET
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS
 from ggufsmith.quant.efforts import EFFORTS
@@ -85,6 +86,8 @@ def _settings(table: Mapping[str, Any], known: Keys, where: str, folder: Path) -
         settings[key] = read_setting(option, value, label, folder) if option else read_tables(value, label)
     if "effort" in settings:
         settings["effort"] = choose("effort", settings["effort"], *EFFORTS)
+    if "types" in settings:
+        settings["types"] = choose("types", settings["types"], MEASURED, PRESET)
     return settings
 
 
@@ -120,7 +123,7 @@ def _variants(settings: Options, where: str, folder: Path) -> Iterator[Variant]:
             )
         yield Variant(name, shared | own | {targets[0]: _target(targets[0], own[targets[0]])[1]}, named=True)
     if not settings.keys() & {*LISTS, "variants"}:
-        yield Variant(DEFAULT_PRESET, shared | {"preset": DEFAULT_PRESET})
+        yield Variant(DEFAULT_PRESET, shared)
 
 
 def _repeated(names: list[str]) -> str | None:

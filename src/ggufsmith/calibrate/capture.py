@@ -79,7 +79,8 @@ class Capture(Sweep):
             self._found[name] = Inputs([name], self.keep([]), not route or route.tokens is not None)
         self._found[name].batches.append(x)
         if route and route.owners is not None:
-            self._found[name].routings.append(Routing(route.offsets.tolist(), route.owners, route.shares))
+            shares = None if route.shares is None else route.shares.detach()
+            self._found[name].routings.append(Routing(route.offsets.tolist(), route.owners, shares))
 
     def _layer(self, depth: int) -> Iterator[Captured]:
         sublayers = self.layer(depth, self._record).sublayers

@@ -24,6 +24,25 @@ _TIED_DAMPING = 1.0
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
 
 
+def damping_for(ordinary: Doubles, unit: float, diagonal: Doubles, tokens: float, *, tied: bool) -> Doubles:
+    """What to add to a Hessian's diagonal. Text unlike the calibration's has other correlations, and a few
+    tokens show false ones. The fewer tokens, the more is added, until in effect only an imatrix is left. With
+    none, all columns count alike."""
+    shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * len(ordinary) / max(tokens, 1)
+    floor = _DAMPING * max(1.0, shrinkage) + (_TIED_DAMPING if tied else 0)
+    return shrinkage * ordinary / unit + (floor + 1e-5 * diagonal)  # for float32's sake
+
+
+def effective_tokens(roots: list[Tensor]) -> float:
+    """How many equally weighted tokens are as reliable as those with these roots of their weights."""
+    each = np.concatenate([x.square().cpu().numpy() for x in roots]).astype(np.float64)
+    return float(each.sum() ** 2 / np.square(each).sum()) if each.any() else 0.0
+
+
+def overflow(name: str) -> InputError:
+    return InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")
+
+
 @dataclass(frozen=True)
 class Hessian:
     """`products` is the weighted sum of x' x over the tokens. `ordinary` is its diagonal without each
@@ -51,12 +70,7 @@ class Hessian:
 
     @property
     def damping(self) -> Doubles:
-        """What to add to the diagonal. Text unlike the calibration's has other correlations, and a few
-        tokens show false ones. The fewer tokens, the more is added, until in effect only an imatrix is
-        left. With none, all columns count alike."""
-        shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * len(self.ordinary) / max(self.tokens, 1)
-        floor = _DAMPING * max(1.0, shrinkage) + (_TIED_DAMPING if self.tied else 0)
-        return shrinkage * self.ordinary / self.unit + (floor + 1e-5 * self.diagonal)  # for float32's sake
+        return damping_for(self.ordinary, self.unit, self.diagonal, self.tokens, tied=self.tied)
 
 
 @dataclass(frozen=True)
@@ -135,12 +149,8 @@ class Hessians:
             self.algebra.add_products(products, x, x, upper=True)
             if len(others := later.nonzero()[:, 0]):
                 ops.add_squares(ordinary, x, Route(ops.place(torch.tensor([0, len(others)])), others))
-            weights.append(roots[others].square().cpu().numpy())
+            weights.append(roots[others])
         if not products.diagonal().isfinite().all():
-            raise InputError(
-                f"the inputs of {inputs.names[0]} overflow when squared", "Pass --calibration none."
-            )
-        each = np.concatenate(weights).astype(np.float64)
-        tokens = float(each.sum() ** 2 / np.square(each).sum()) if each.any() else 0.0
-        is_tied = inputs.names == [Role.EMBEDDING.tensor()]
+            raise overflow(inputs.names[0])
+        tokens, is_tied = effective_tokens(weights), inputs.names == [Role.EMBEDDING.tensor()]
         return Hessian(mirror(products), ordinary[0].cpu().numpy().astype(np.float64), tokens, is_tied)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.errors import InputError
 from ggufsmith.cache.arrays import array_writer, is_whole
+from ggufsmith.calibrate.hessian import overflow
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, Entry, Imatrix
@@ -72,7 +72,7 @@ def measure_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str
         seen = torch.as_tensor(counts[name]).cpu().float().view(-1).numpy()
         entries[name] = Entry(total.cpu().numpy().reshape(len(seen), -1), seen)  # heads make one long row
         if not np.isfinite(entries[name].sums).all():
-            raise InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")
+            raise overflow(name)
     return Imatrix(COMPUTED, entries, (dataset,), len(chunks), len(chunks[0]))
 
 

@@ -12,12 +12,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ggufsmith.calibrate.capture import Capture, Inputs
+from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.gradients import GradientOps
 from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import Sweep, even_batches
 
 _HEAD_ROWS = 4096
 
@@ -49,6 +50,8 @@ class _Backward:
     def observe_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
         def tally(gradient: Tensor) -> None:
             squares = gradient.as_subclass(Tensor).square().sum(1).cpu()
+            firsts = squares[:: self.context]  # one odd first token can outweigh all the rest
+            firsts.clamp_(max=firsts.median())
             self.add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
 
         rows.requires_grad_().register_hook(tally)  # type: ignore[no-untyped-call]
@@ -99,21 +102,38 @@ class _Backward:
         return torch.autograd.grad(normed, x, h.grad)[0]
 
 
-def measure_sensitivity(model: Model, algebra: Algebra, chunks: Tensor, memory: int) -> Sensitivity:
+class Trace(Capture):
     """Keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
-    sweep, depths = Sweep(model, even_batches(chunks), memory, 8), range(model.settings.layers)
-    inputs, count = sweep.keep([]), len(sweep.batches)
-    for depth in sweep.depths("Keeping inputs", depths):
-        for x in sweep.states:
-            inputs.append(x)
-        sweep.forward(sweep.layer(depth), depth)
-    with _with_gradients():
-        back = _Backward(model, algebra, chunks.shape[1])
-        sweep.states = sweep.keep(back.through_head(x, seed) for seed, x in enumerate(sweep.states))
-        for depth in sweep.depths("Measuring sensitivity", depths[::-1]):
-            sweep.backward(
-                back.model.layer(depth, back.observe), (inputs[depth * count + i] for i in range(count))
-            )
-        for batch, gradient in zip(sweep.batches, sweep.states, strict=True):
-            back.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
-    return back.sensitivity
+
+    def __init__(self, model: Model, algebra: Algebra, chunks: Chunks, memory: int) -> None:
+        super().__init__(model, chunks, memory)
+        with _with_gradients():
+            self._back = _Backward(model, algebra, len(chunks[0]))
+        self.sensitivity = self._back.sensitivity
+
+    def back(self) -> Iterator[Inputs]:
+        """What each matrix was applied to, as soon as its `sensitivity` is known. That of embeddings is known
+        at the end."""
+        back, depths = self._back, range(self.model.settings.layers)
+        inputs, count = self.keep([]), len(self.batches)
+        for depth in self.depths("Keeping inputs", depths):
+            for x in self.states:
+                inputs.append(x)
+            self.forward(self.layer(depth), depth)
+        head = [each for captured in self._head() for each in captured.inputs]
+        with _with_gradients():
+            self.states = self.keep(back.through_head(x, seed) for seed, x in enumerate(self.states))
+        yield from head
+        for depth in self.depths("Measuring sensitivity", depths[::-1]):
+            with _with_gradients():
+                layer = back.model.layer(depth, self._observe)
+                self.backward(layer, (inputs[depth * count + index] for index in range(count)))
+            yield from self._found.values()
+            self._found = {}
+        with _with_gradients():
+            for batch, gradient in zip(self.batches, self.states, strict=True):
+                back.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
+
+    def _observe(self, name: str, x: Tensor, route: Route | None) -> None:
+        self._record(name, x.detach(), route)
+        self._back.observe(name, x, route)

@@ -115,6 +115,8 @@ def model_file_text(file: ModelFile) -> str:
         ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
         ("bits per weight", f"{file.bpw:.2f}"),
     ]
+    if file.types:
+        rows.append(("types", file.types))
     if file.effort:
         rows.append(("effort", file.effort))
     if file.calibration:

@@ -12,7 +12,7 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.export.ollama import modelfile_text, require_plain_name
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, shards_writer
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.plan import TYPES_KEY, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
 
@@ -30,9 +30,11 @@ class Provenance:
 
 def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None = None) -> GgufLayout:
     kept = as_one_file(source.metadata).items()
-    metadata = Metadata({key: value for key, value in kept if not key.startswith("quantize.imatrix.")})
+    metadata = Metadata({k: value for k, value in kept if not k.startswith(("quantize.imatrix.", TYPES_KEY))})
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)
     metadata.put("general.file_type", plan.file_type)
+    if plan.types:
+        metadata.put(TYPES_KEY, plan.types)
     if provenance:
         quantized = sum(choice.type.quantized for choice in plan.tensors.values())
         metadata.put("quantize.imatrix.file", provenance.origin)

@@ -25,6 +25,7 @@ class BlockType:
     codebook: str = ""  # the type whose levels or grid the gguf package has for it
     substitute: str = "F16"  # of at least its quality, for a width that only 32 divides
     budgets: tuple[int, ...] = ()  # it is a candidate where the largest block that fits is one of these
+    decoding: float | None = None  # llama.cpp's time for a weight, beside Q4_K's; None if slow on any backend
     needs_imatrix: bool = False
     clips: bool = True  # values past half precision's range
     ordinary: bool = True  # and not for models that were trained in it
@@ -68,21 +69,21 @@ def _grid(name: str, **traits: Any) -> BlockType:
 
 
 F32 = _row("F32", scales=(), clips=False)
-F16 = _row("F16", scales=(), budgets=(256, 32, 1))
+F16 = _row("F16", scales=(), budgets=(256, 32, 1), decoding=2.63)
 BF16 = _row("BF16", scales=(), clips=False)
-Q8_0 = _row("Q8_0", budgets=(256, 32))
-Q5_1 = _row("Q5_1", scales=(0, 2), budgets=(32,))
-Q5_0 = _row("Q5_0", budgets=(32,))
-Q4_1 = _row("Q4_1", scales=(0, 2), budgets=(32,))
-Q4_0 = _row("Q4_0", budgets=(32,))
+Q8_0 = _row("Q8_0", budgets=(256, 32), decoding=1.56)
+Q5_1 = _row("Q5_1", scales=(0, 2), budgets=(32,), decoding=1.58)
+Q5_0 = _row("Q5_0", budgets=(32,), decoding=1.44)
+Q4_1 = _row("Q4_1", scales=(0, 2), budgets=(32,), decoding=1.25)
+Q4_0 = _row("Q4_0", budgets=(32,), decoding=0.94)
 Q1_0 = _row("Q1_0", ordinary=False)
-Q6_K = _row("Q6_K", scales=(208,), sub_block=16, substitute="Q8_0", budgets=(256,))
-Q5_K = _row("Q5_K", scales=(0, 2), substitute="Q5_1", budgets=(256,))
-Q4_K = _row("Q4_K", scales=(0, 2), substitute="Q5_0", budgets=(256,))
-Q3_K = _row("Q3_K", scales=(108,), sub_block=16, substitute="Q4_0", budgets=(256,))
-Q2_K = _row("Q2_K", scales=(80, 82), sub_block=16, substitute="Q4_0", budgets=(256,))
-IQ4_NL = _row("IQ4_NL", codebook="IQ4_NL", budgets=(32,))
-IQ4_XS = _row("IQ4_XS", codebook="IQ4_NL", substitute="IQ4_NL", budgets=(256,))
+Q6_K = _row("Q6_K", scales=(208,), sub_block=16, substitute="Q8_0", budgets=(256,), decoding=1.41)
+Q5_K = _row("Q5_K", scales=(0, 2), substitute="Q5_1", budgets=(256,), decoding=1.3)
+Q4_K = _row("Q4_K", scales=(0, 2), substitute="Q5_0", budgets=(256,), decoding=1)
+Q3_K = _row("Q3_K", scales=(108,), sub_block=16, substitute="Q4_0", budgets=(256,), decoding=1)
+Q2_K = _row("Q2_K", scales=(80, 82), sub_block=16, substitute="Q4_0", budgets=(256,), decoding=0.75)
+IQ4_NL = _row("IQ4_NL", codebook="IQ4_NL", budgets=(32,), decoding=0.93)
+IQ4_XS = _row("IQ4_XS", codebook="IQ4_NL", substitute="IQ4_NL", budgets=(256,), decoding=1.1)
 IQ3_S = _grid("IQ3_S", needs_imatrix=False)
 IQ3_XXS = _grid("IQ3_XXS")
 IQ2_S = _grid("IQ2_S", sub_block=16)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from ggufsmith.formats.source import Layout
 
+MEASURED, PRESET, RECIPE = ORIGINS = "measured", "preset", "recipe"
+TYPES_KEY = "ggufsmith.types"
+
 
 @dataclass(frozen=True)
 class Choice(Layout):
@@ -15,11 +18,13 @@ class Choice(Layout):
 
 @dataclass(frozen=True)
 class Plan:
-    """Tensors in file order. `preset` and `file_type` are what other programs call the file."""
+    """Tensors in file order. `preset` and `file_type` are what other programs call the file. `types` says
+    how a quantized file's were chosen: one of `ORIGINS`."""
 
     preset: str
     file_type: int
     tensors: Mapping[str, Choice]
+    types: str | None = None
 
 
 def bits_per_weight(tensors: Mapping[str, Layout]) -> float:

@@ -12,20 +12,22 @@ from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.gguf_reader import is_gguf, read_gguf
-from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.plan import ORIGINS, RECIPE, TYPES_KEY, Plan
 from ggufsmith.formats.roles import is_quantizable
 
 _VERSION = 1
-_KEYS = "version", "preset", "tensors"
+_KEYS = "version", "preset", "types", "tensors"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`preset` is what to call the file: a name, a GGUF's file type, or None."""
+    """`preset` is what to call the file: a name, a GGUF's file type, or None. `origin` is how its types were
+    chosen, which a file made from it states too."""
 
     path: Path
     types: Mapping[str, BlockType]
     preset: str | int | None
+    origin: str
 
 
 def write_recipe(plan: Plan, path: Path, *, force: bool) -> None:
@@ -33,6 +35,7 @@ def write_recipe(plan: Plan, path: Path, *, force: bool) -> None:
         "# A ggufsmith recipe. Change any type, and pass this file to `quantize --recipe`.",
         f"version = {_VERSION}",
         f'preset = "{plan.preset}"  # names the file, and chooses no type',
+        f'types = "{plan.types}"  # how those below were chosen; remove it if you change them',
         "",
         "[tensors]",
     ]
@@ -50,7 +53,8 @@ def read_recipe(path: Path) -> Recipe:
     types = {
         name: tensor.type for name, tensor in other.tensors.items() if is_quantizable(name, tensor.shape)
     }
-    return Recipe(path, types, other.metadata.find("general.file_type", int))
+    origin = other.metadata.find(TYPES_KEY, str) or RECIPE
+    return Recipe(path, types, other.metadata.find("general.file_type", int), origin)
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -72,6 +76,8 @@ def _from_toml(path: Path) -> Recipe:
         )
     if not isinstance(content.get("tensors"), dict):
         raise InputError(f"{path} has no table of tensors", example)
+    if (origin := str(content.get("types", RECIPE)).strip().lower()) not in ORIGINS:
+        raise InputError(f"{path} says that its types are {origin!r:.60}", nearest(origin, ORIGINS))
     types: dict[str, BlockType] = {}
     for name, value in _flatten(content["tensors"]):
         if name in types:
@@ -80,4 +86,4 @@ def _from_toml(path: Path) -> Recipe:
             types[name] = block_type(str(value))
         except OptionError as error:
             raise InputError(f"{path}, {name}: {error}", error.hint) from error
-    return Recipe(path, types, str(content.get("preset", "")).strip() or None)
+    return Recipe(path, types, str(content.get("preset", "")).strip() or None, origin)

@@ -27,7 +27,8 @@ class ModelFile:
     `calibration` and `validation_text` name the texts used, and `validation` is against the original.
     `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
     has a `similarity` in place of a `validation`. `coverage` is how much of a given text calibration used,
-    and `differences` are what the file computes unlike its checkpoint, apart from rounding."""
+    and `differences` are what the file computes unlike its checkpoint, apart from rounding. `types` is how
+    a quantized file's were chosen: "measured", "preset" or "recipe"."""
 
     path: Path
     preset: str
@@ -44,6 +45,7 @@ class ModelFile:
     files: tuple[Path, ...] = ()
     coverage: Coverage | None = None
     differences: tuple[str, ...] = ()
+    types: str | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
@@ -61,4 +63,5 @@ def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, writte
         written,
         files=files,
         differences=stated_differences(layout.metadata),
+        types=plan.types,
     )

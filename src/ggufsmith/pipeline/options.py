@@ -107,17 +107,24 @@ class QuantizeOptions:
         )
 
     @property
+    def measures_types(self) -> bool:
+        """The default does, unless the model is not to be run on a text."""
+        runs = self.calibration.imatrix is None and not self.calibration.without_data
+        return self.target.must_measure or (self.target.is_default and runs)
+
+    @property
     def effort(self) -> Effort:
-        calibration, is_budget = self.calibration, self.target.is_budget
+        calibration, measures = self.calibration, self.target.must_measure
         given, texts = calibration.imatrix is not None, calibration.paths
         without_data = calibration.without_data
-        if (without_data and (given or len(texts) > 1)) or (given and texts and not is_budget):
+        if (without_data and (given or len(texts) > 1)) or (given and texts and not measures):
             raise OptionError(
                 "--imatrix, --calibration FILE and `--calibration none` exclude each other", "Give one."
             )
-        if without_data and is_budget:
+        if without_data and measures:
             raise OptionError(
-                "a budget is spent by what the model does on a text", "Drop `--calibration none`."
+                "a budget, or a preset's size with measured types, is spent by what the model does on a text",
+                "Drop `--calibration none`.",
             )
         if not calibration.effort:
             return FAST if given or without_data else BALANCED

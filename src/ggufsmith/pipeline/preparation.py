@@ -1,5 +1,6 @@
 """From options to stages: all that can be decided, or refused, before the model runs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ggufsmith.arch.registry import is_encoder
@@ -13,7 +14,7 @@ from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
-from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.plan import MEASURED, Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import output_path
 from ggufsmith.pipeline.options import QuantizeOptions
@@ -40,7 +41,10 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     imatrix = None if given is None else read_imatrix(as_path(given))
     plan = target.plan(source, has_imatrix=not without_data)
     calibrates = imatrix is None and not without_data
-    if calibrates and not target.is_budget and not _gains_from_calibration(plan):
+    measures = options.measures_types and (target.is_budget or bool(target.free_tensors(source)))
+    if target.is_default and not calibrates:
+        log.info(f"types cannot be measured without a calibration text, so they are those of {plan.preset}")
+    if calibrates and not measures and not _gains_from_calibration(plan):
         log.info("types of 8 bits and more need no calibration")
         calibrates, effort = False, FAST
     importance = {} if calibrates else match_imatrix(plan, imatrix)
@@ -52,9 +56,10 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     elif imatrix:
         provenance, calibration = provenance_of(imatrix, source), Path(imatrix.label).name
     layout = file_layout(source, plan, provenance)
-    if target.is_budget:
-        header = min(layout.offsets.values()) + output.splitting.overhead(len(plan.tensors))
-        allocator = target.allocator(source, plan, header)
+    if measures:
+        header = min(file_layout(source, replace(plan, types=MEASURED), provenance).offsets.values())
+        shards = output.splitting.overhead(len(plan.tensors))
+        allocator = target.allocator(source, plan, header + shards, layout.size + shards)
         plan = allocator.draft
 
     destination = _destination(source, options, plan)
@@ -64,7 +69,7 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     elif not output.dry_run:
         destination.check(layout)
     recipe = None if output.save_recipe is None else as_path(output.save_recipe)
-    wanted = {"calibration": calibrates or target.is_budget, "validation": options.validation.validate}
+    wanted = {"calibration": calibrates or measures, "validation": options.validation.validate}
     return Stages(
         LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], not is_encoder(source), plan),
         MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),

@@ -26,7 +26,7 @@ def quantize(space: Workspace, stages: Stages) -> ModelFile:
 
 
 def rehearse(space: Workspace, stages: Stages) -> ModelFile:
-    """A dry run. The model runs only if a budget's types depend on it."""
+    """A dry run. The model runs only if its types are to be measured."""
     datasets = Datasets()
     if stages.make_plan.allocator:
         datasets = replace(stages.load_texts, purposes=["calibration"]).run(space)
@@ -38,9 +38,10 @@ def rehearse(space: Workspace, stages: Stages) -> ModelFile:
 def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
     """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
 
-    Its types come from one of `preset` (by default Q4_K_M), `recipe`, and the budgets `size`, `bpw` and
-    `fit`. `effort` is "balanced", or "fast" where there is an `imatrix` or no calibration. A file that misses
-    `max_kld` is kept, and the result's `passed` is False.
+    Its types come from one of `preset`, `recipe`, and the budgets `size`, `bpw` and `fit`. With `types` of
+    "measured", a preset gives only its size and name, and so does Q4_K_M by default. `effort` is "balanced",
+    or "fast" where there is an `imatrix` or no calibration. A file that misses `max_kld` is kept, and the
+    result's `passed` is False.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
     the model writes its own. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
@@ -54,4 +55,9 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     needs = stages.needs(Estimator(source, resources.thread_count, resources.memory_budget))
     log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
     with Workspace(source, resources) as space:
-        return rehearse(space, stages) if dry_run else quantize(space, stages)
+        if not dry_run:
+            return quantize(space, stages)
+        if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
+            log.info("a real run measures its types, within the size of these; `--types measured` shows them")
+            stages = stages._replace(make_plan=replace(stages.make_plan, allocator=None))
+        return rehearse(space, stages)

@@ -68,7 +68,7 @@ class MakePlan(Stage):
 
     @property
     def uses(self) -> list[Measurement]:
-        return [HESSIANS, COSTS[self.gptq]] if self.allocator else []
+        return [COSTS[self.gptq]] if self.allocator else []
 
     def run(self, space: Workspace, datasets: Datasets) -> Plan:
         if not self.allocator:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.options import one_or_many, option
+from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
 from ggufsmith.formats.blocks import BlockType, block_type
-from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.plan import MEASURED, PRESET, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable
@@ -40,7 +40,7 @@ class Target:
 
     preset: str | None = option(
         None,
-        f"As in llama-quantize. Default: {DEFAULT_PRESET}.",
+        f"As in llama-quantize. Default: the size of {DEFAULT_PRESET}, with measured types.",
         "PRESET",
         flag="-t --type --preset",
         scope="target",
@@ -54,6 +54,12 @@ class Target:
     )
     recipe: StrPath | None = option(
         None, "Take the types from a recipe, or from another GGUF file.", "FILE", scope="target"
+    )
+    types: str | None = option(
+        None,
+        "Choose each tensor's type by measurement within the preset's size, or take the preset's own.",
+        choices=[MEASURED, PRESET],
+        scope="file",
     )
     context: int | None = option(None, "The tokens of KV cache for --fit. Default: 4096.", "N", scope="file")
     tensor_types: Sequence[str] = option(
@@ -90,6 +96,13 @@ class Target:
         require_at_least(1, context=self.context)
         self.is_budget = given[0] not in ("--type", "--recipe")
         self._preset = find_preset(DEFAULT_PRESET if self.preset is None else self.preset)
+        self.types = self.types and choose("types", self.types, MEASURED, PRESET)
+        if self.types == MEASURED and self.pure:
+            raise OptionError("--types measured and --pure exclude each other", "Give one.")
+        if self.types and (self.recipe is not None or (self.is_budget and self.types == PRESET)):
+            raise OptionError(f"--types {self.types} is for a preset, and {given[0]} has none", "Drop one.")
+        self.is_default = all(value is None for value in values) and not (self.types or self.pure)
+        self.must_measure = self.is_budget or (self.types == MEASURED and self._preset.base.bits < 8)
         self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
         self._bytes = sum(parse_size(size) for size in (self.size, self.fit) if size is not None)
 
@@ -106,6 +119,7 @@ class Target:
         plan = make_plan(
             source, self._preset, overrides, has_imatrix=has_imatrix, strict=self.strict, listed=listed
         )
+        plan = replace(plan, types=self._recipe.origin if self._recipe else PRESET)
         if not self._recipe:
             return plan
         if isinstance(name := self._recipe.preset, str):
@@ -113,14 +127,20 @@ class Target:
         numbered = next((preset for preset in PRESETS.values() if preset.file_type == name), None)
         return _named(plan, numbered or nearest_preset(source, sum(x.bytes for x in plan.tensors.values())))
 
-    def allocator(self, source: WeightSource, plan: Plan, header: int) -> Allocator:
-        """For a budget, whose file has `header` bytes besides its tensors."""
-        if self.fit is not None:
+    def free_tensors(self, source: WeightSource) -> list[str]:
+        return not_overridden(source, self._overrides_for(source))
+
+    def allocator(self, source: WeightSource, plan: Plan, header: int, size: int) -> Allocator:
+        """For measured types, in a file that has `header` bytes besides its tensors. `size` is that of the
+        file with the plan's own types."""
+        if not self.is_budget:
+            budget = Budget(f"the size of {self._preset.name}", size, preset=self._preset)
+        elif self.fit is not None:
             budget = fitting_budget(source, self._bytes, self.context)
             log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
         else:
             budget = bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)
-        return Allocator(source, plan, not_overridden(source, self._overrides_for(source)), budget, header)
+        return Allocator(source, plan, self.free_tensors(source), budget, header)
 
 
 def _named(plan: Plan, preset: Preset) -> Plan:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.plan import Plan
@@ -51,7 +51,7 @@ class Estimator:
     def matrices(self) -> dict[str, Layout]:
         """Those that tokens are multiplied by."""
         tables = {Role.LAYER_EMBEDDING.tensor()}
-        if Role.OUTPUT.tensor() in self.source.tensors:
+        if Role.OUTPUT.tensor() in self.source.tensors or is_encoder(self.source):
             tables.add(Role.EMBEDDING.tensor())
         tensors = self.source.tensors.items()
         return {name: x for name, x in tensors if is_quantizable(name, x.shape) and name not in tables}
@@ -75,9 +75,9 @@ class Estimator:
         return min(1, used / tensor.matrices)
 
     @cached_property
-    def active_weights(self) -> float:
-        """Those that one token is multiplied by."""
-        return sum(x.weights * self._share(x) for x in self.matrices.values())
+    def active(self) -> dict[str, float]:
+        """How many of each matrix's weights one token is multiplied by."""
+        return {name: x.weights * self._share(x) for name, x in self.matrices.items()}
 
     @cached_property
     def _bytes(self) -> int:
@@ -96,7 +96,7 @@ class Estimator:
 
     def _pass(self, tokens: int, rate: float, memory: int = 0) -> Needs:
         """Over a text, a layer at a time."""
-        seconds = 2 + self._bytes / _READ_BYTES + tokens * self.active_weights / rate / self.threads
+        seconds = 2 + self._bytes / _READ_BYTES + tokens * sum(self.active.values()) / rate / self.threads
         return Needs(0, _TORCH_BYTES + 2 * self._layer_bytes + (1 << 15) * self._widest + memory, seconds)
 
     def own_text(self, tokens: int) -> Needs:
@@ -116,8 +116,8 @@ class Estimator:
         return self._pass(tokens, _FLOAT_PRODUCTS, kept) + summing
 
     def costs(self, tokens: int) -> Needs:
-        """Without the Hessians. Gradients take about four passes over up to 4,096 tokens."""
-        return self._pass(4 * min(tokens, 4096), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
+        """Gradients take about four passes over up to 2,048 tokens."""
+        return self._pass(4 * min(tokens // 2, 2048), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
 
     def encoding(self, plan: Plan) -> Needs:
         seconds = sum(x.weights / x.type.encoded_per_second for x in plan.tensors.values())
