@@ -112,6 +112,9 @@ def test_a_family_passes_every_check(
         # Random weights leave an imatrix little to tell. Over all families, `fast` measured 0.76 to 1.06.
         assert 0 < loss() < plain_loss * (1.1 if effort == "fast" else 1)
         assert effort == "best" or types_of(out) == plain_types
+    bare = ggufsmith.quantize_model(folder, out, calibration=text, chunks=2, **options)
+    assert bare.types == "measured"
+    assert 0 < loss() < 2.5 * plain_loss  # one bit fewer than Q5_K_M's doubles the error
 
 
 def test_every_family_has_a_model():

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC comes for
 CAPABILITIES = sorted(SHARED)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES, ids=lambda capability: f"sm_{capability}")
+@pytest.mark.parametrize(
+    "capability",
+    [pytest.param(x, marks=[pytest.mark.full] * (x in (75, 90)), id=f"sm_{x}") for x in CAPABILITIES],
+)
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
 def test_nvrtc_compiles_every_variant(capability, part):
     """The covering part gives each variant to one architecture, in turn, but only one type's encoders."""

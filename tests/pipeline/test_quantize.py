@@ -34,7 +34,7 @@ def test_validation_is_the_perplexity_command_on_the_written_file(checkpoint, te
 @pytest.mark.parametrize("source", ["computed", "given", "none"])
 def test_a_dry_run_gives_the_exact_size_and_writes_nothing(checkpoint, imatrix_of, text, out, source):
     options = {
-        "computed": {"calibration": text},
+        "computed": {"calibration": text, "preset": "Q4_K_M"},
         "given": {"imatrix": imatrix_of("odd")},
         "none": {"calibration": "none"},
     }[source]

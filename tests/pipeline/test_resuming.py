@@ -37,7 +37,7 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
 
     caplog.set_level(logging.INFO)
     whole, total = make("whole.gguf"), rounds["count"]
-    assert manage_cache().entries == ()
+    assert [entry.kind for entry in manage_cache().entries] == ["costs"]
     rounds["stop"] = total - 2  # in the second of two layers
     with pytest.raises(KeyboardInterrupt):
         make("resumed.gguf")
@@ -45,7 +45,7 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
     assert make("resumed.gguf") == whole
     assert rounds["count"] == total // 2 + 1
     assert "resuming after layer 1 of 2" in caplog.text
-    assert manage_cache().entries == ()
+    assert [entry.kind for entry in manage_cache().entries] == ["costs"]
 
 
 def test_a_stopped_run_larger_than_the_caches_limit_resumes(gguf_of, out, rounds, caplog, monkeypatch):

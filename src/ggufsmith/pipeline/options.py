@@ -13,6 +13,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_additions
 from ggufsmith.data.texts import Texts, chunk_count
 from ggufsmith.export.edits import Edits
+from ggufsmith.formats.plan import MEASURED
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import ModelOptions
@@ -114,7 +115,8 @@ class QuantizeOptions:
 
     @property
     def effort(self) -> Effort:
-        calibration, measures = self.calibration, self.target.must_measure
+        calibration, target = self.calibration, self.target
+        measures = target.is_budget or target.types == MEASURED
         given, texts = calibration.imatrix is not None, calibration.paths
         without_data = calibration.without_data
         if (without_data and (given or len(texts) > 1)) or (given and texts and not measures):
