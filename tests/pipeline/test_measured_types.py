@@ -74,6 +74,14 @@ def test_any_preset_gives_its_size_and_name(quantize, preset):
     assert any(TYPES[type].group > 1 for type in types(measured).values()) == (preset != "IQ4_XS")
 
 
+def test_a_file_leaves_room_for_another_programs_shorter_metadata(quantize, monkeypatch):
+    tight = quantize(preset="Q3_K_M", types="measured", dry_run=True).size
+    spare = quantize(preset="Q3_K_M", dry_run=True).size - tight + 32
+    monkeypatch.setattr("ggufsmith.quant.target.OTHER_METADATA", spare)
+    monkeypatch.setattr("ggufsmith.quant.target._SPARED_FROM", 0)
+    assert quantize(preset="Q3_K_M", types="measured", dry_run=True).size < tight
+
+
 def test_overrides_win_and_raise_the_size_as_they_do_for_the_preset(quantize):
     options = {"tensor_types": ["attn_q=F16"], "dry_run": True}
     plain, measured = (quantize(types=x, **options) for x in ("preset", "measured"))

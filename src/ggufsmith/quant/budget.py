@@ -21,6 +21,7 @@ from ggufsmith.runtime.needs import Estimator
 # The KL divergence that each tensor would add in each type.
 Costs = Mapping[str, Mapping[BlockType, float]]
 
+OTHER_METADATA = 1024  # bytes by which another program's file of a preset may be smaller than ours
 _FIT_CONTEXT = 4096
 _SPARE_SHARE = 0.05
 _FAST_FROM = 4  # bits of a preset's base type. Below that, the slow grids are far closer than any other type.
@@ -92,7 +93,9 @@ class Allocator:
             fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
             for pick in (min, max)
         )
-        if budget.preset and budget.limit < smallest <= budget.limit + ALIGNMENT:  # only its header is longer
+        if (
+            budget.preset and budget.limit < smallest <= budget.limit + 2 * OTHER_METADATA
+        ):  # no type is to blame
             self._budget = budget = replace(budget, limit=smallest)
         self._room = budget.limit - fixed
         if smallest > budget.limit:

@@ -16,12 +16,13 @@ from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.quant.budget import Allocator, Budget, bits_budget, fitting_budget
+from ggufsmith.quant.budget import OTHER_METADATA, Allocator, Budget, bits_budget, fitting_budget
 from ggufsmith.quant.planner import Overrides, TypeOverride, make_plan, nearest_preset, not_overridden
 from ggufsmith.quant.policy import Preset
 from ggufsmith.quant.presets import PRESETS, find_preset
 
 DEFAULT_PRESET = "Q4_K_M"
+_SPARED_FROM = 10_000_000  # bytes of a file that does not miss OTHER_METADATA
 
 
 def refuse_requantizing(source: WeightSource, hint: str) -> None:
@@ -134,7 +135,8 @@ class Target:
         """For measured types, in a file that has `header` bytes besides its tensors. `size` is that of the
         file with the plan's own types."""
         if not self.is_budget:
-            budget = Budget(f"the size of {self._preset.name}", size, preset=self._preset)
+            spare = OTHER_METADATA if size >= _SPARED_FROM else 0
+            budget = Budget(f"the size of {self._preset.name}", size - spare, preset=self._preset)
         elif self.fit is not None:
             budget = fitting_budget(source, self._bytes, self.context)
             log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
