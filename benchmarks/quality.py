@@ -145,16 +145,16 @@ def _ratio_table(bench, effort, runs):
 
 def speed(bench):
     model, preset = MEASURED[0]
-    ours, peer = bench.quantized(model, preset, "measured"), bench.peer(model, preset)
+    peer = bench.peer(model, preset)
     decoding = bench.kept(
         f"{model}-decoding", lambda: bench.judge("-m", bench.full(model), "-f", bench.options.calibration[0])
     )
     imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
-    heading(
-        "Time with measured types", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio"
-    )
-    figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
-    row(*(f"{x:.0f}" for x in figures), f"{ours['seconds'] / (imatrix + peer['seconds']):.2f}")
+    heading("Time", "types", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio")
+    for types, how in (("preset", "balanced"), ("measured", "measured")):
+        ours = bench.quantized(model, preset, how)
+        figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
+        row(types, *(f"{x:.0f}" for x in figures), f"{ours['seconds'] / (imatrix + peer['seconds']):.2f}")
 
 
 def measured(bench):
@@ -168,10 +168,9 @@ def generating(bench):
         full, recipe = bench.full(model), bench.folder / f"{model}-default.toml"
         plan = *bench.calibration("--calibration"), "--dry-run", "--save-recipe", recipe, "--force"
         timed(*GGUFSMITH, "quantize", full, *plan, env=bench.environment)
+        plainly = "--calibration", "none", "--no-validate"
         paths = [
-            bench.ours(f"{model}-{name}", "quantize", full, *types, "--calibration", "none", "--no-validate")[
-                "path"
-            ]
+            bench.ours(f"{model}-{name}", "quantize", full, *types, *plainly)["path"]
             for name, types in (("default", ("--recipe", recipe)), ("preset", ("-t", "Q4_K_M")))
         ]
         ours, plain = seconds_per_token(paths, bench.options.threads)
