@@ -5,7 +5,7 @@ import logging
 
 import pytest
 from gguf import GGUFReader
-from support.checkpoints import edit_weights
+from support.checkpoints import make_matter
 from support.jobs import write_job
 
 from ggufsmith import InputError, OptionError, convert_model, quantize_model, run_batch
@@ -27,11 +27,8 @@ def stated(path):
 
 
 def test_the_default_is_closer_than_q4_k_m_in_its_size_and_under_its_name(editable, text, held_out, tmp_path):
-    def make_one_matrix_matter(tensors):
-        tensors["model.layers.0.mlp.up_proj.weight"].mul_(8)
-
     folder = editable()
-    edit_weights(folder, make_one_matrix_matter)
+    make_matter(folder, "model.layers.0.mlp.up_proj.weight")
     options = {"calibration": text, "text": held_out, "chunks": 2}
     preset = quantize_model(folder, tmp_path / "preset.gguf", preset="Q4_K_M", **options)
     ours = quantize_model(folder, tmp_path, **options)

@@ -5,7 +5,7 @@ import logging
 import re
 
 import pytest
-from support.checkpoints import edit_weights
+from support.checkpoints import make_matter
 
 from ggufsmith import GgufsmithError, InputError, OptionError, OutputError, inspect_model, quantize_model
 
@@ -31,11 +31,8 @@ def test_one_measurement_serves_budgets_that_are_all_met_within_a_percent(quanti
 
 
 def test_a_budget_beats_the_preset_of_its_size_and_takes_its_name(editable, text, tmp_path):
-    def make_one_matrix_matter(tensors):
-        tensors["model.layers.1.mlp.down_proj.weight"].mul_(8)
-
     folder = editable()
-    edit_weights(folder, make_one_matrix_matter)
+    make_matter(folder, "model.layers.1.mlp.down_proj.weight")
     options = {"calibration": text, "text": text, "chunks": 2}
     preset = quantize_model(folder, tmp_path / "preset.gguf", preset="Q3_K_L", **options)
     ours = quantize_model(folder, tmp_path, size=preset.size, **options)

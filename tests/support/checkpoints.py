@@ -50,6 +50,11 @@ def _save(model_type, tokenizer, changes, folder):
     return folder
 
 
+def make_matter(folder, name):
+    """Enlarges one matrix, so that the model depends on it more than a preset expects."""
+    edit_weights(folder, lambda tensors: tensors[name].mul_(8))
+
+
 def accepted_for(name):
     """The differences without which a tiny model is refused."""
     return ["model_type"] if name in ("gptj", "persimmon") else []

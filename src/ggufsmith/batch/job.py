@@ -13,10 +13,8 @@ from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.batch.settings import FILE, LISTS, MODEL, TARGETS, Options, read_setting, read_tables
-from ggufsmith.formats.plan import MEASURED, PRESET
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS
-from ggufsmith.quant.efforts import EFFORTS
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.target import DEFAULT_PRESET
 
@@ -84,10 +82,9 @@ def _settings(table: Mapping[str, Any], known: Keys, where: str, folder: Path) -
             raise InputError(f"{where} gives {key} twice", "Keep one.")
         option, label = known[key], f"{given} in {where}"
         settings[key] = read_setting(option, value, label, folder) if option else read_tables(value, label)
-    if "effort" in settings:
-        settings["effort"] = choose("effort", settings["effort"], *EFFORTS)
-    if "types" in settings:
-        settings["types"] = choose("types", settings["types"], MEASURED, PRESET)
+    for key, option in FILE.items():
+        if option.choices and key in settings:
+            settings[key] = choose(key, settings[key], *option.choices)
     return settings
 
 

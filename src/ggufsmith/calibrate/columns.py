@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.capture import Inputs
-from ggufsmith.calibrate.hessian import Hessians, damping_for, effective_tokens, mirror, overflow
+from ggufsmith.calibrate.hessian import Hessians, damping_for, effective_tokens, mirror, overflow, unit_for
 from ggufsmith.kernels.algebra import Algebra
 
 
@@ -31,7 +31,7 @@ def column_costs(hessians: Hessians, inputs: Inputs, matrix: int, share: float, 
     ordinary, whole = sums.cpu().numpy().astype(np.float64)
     if not np.isfinite(whole).all():
         raise overflow(inputs.names[0])
-    unit = max(float(ordinary.mean()), 1e-12 * float(whole.max()), 1e-30)
+    unit = unit_for(ordinary, whole)
     diagonal = (ordinary if gptq else whole) / unit
     damping = damping_for(ordinary, unit, diagonal, effective_tokens(weights) / share, tied=False)
     costs = diagonal + damping

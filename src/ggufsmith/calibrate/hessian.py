@@ -24,6 +24,10 @@ _TIED_DAMPING = 1.0
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
 
 
+def unit_for(ordinary: Doubles, diagonal: Doubles) -> float:
+    return max(float(ordinary.mean()), 1e-12 * float(diagonal.max()), 1e-30)
+
+
 def damping_for(ordinary: Doubles, unit: float, diagonal: Doubles, tokens: float, *, tied: bool) -> Doubles:
     """What to add to a Hessian's diagonal. Text unlike the calibration's has other correlations, and a few
     tokens show false ones. The fewer tokens, the more is added, until in effect only an imatrix is left. With
@@ -58,7 +62,7 @@ class Hessian:
     @cached_property
     def unit(self) -> float:
         """An ordinary column's sum of squares. What follows is in this unit."""
-        return max(float(self.ordinary.mean()), 1e-12 * float(self._diagonal.max()), 1e-30)
+        return unit_for(self.ordinary, self._diagonal)
 
     @cached_property
     def _diagonal(self) -> Doubles:

@@ -93,9 +93,8 @@ class Allocator:
             fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
             for pick in (min, max)
         )
-        if (
-            budget.preset and budget.limit < smallest <= budget.limit + 2 * OTHER_METADATA
-        ):  # no type is to blame
+        # A preset's size is not refused for want of room for metadata.
+        if budget.preset and budget.limit < smallest <= budget.limit + 2 * OTHER_METADATA:
             self._budget = budget = replace(budget, limit=smallest)
         self._room = budget.limit - fixed
         if smallest > budget.limit:
