@@ -96,6 +96,11 @@ int main() {
     Floats square(37 * 37), lower(37 * 37);
     k.add_products(pool, {weights.data(), weights.data(), square.data(), 300, 37, 37, 37, 1, 37, 37, 1.0f, false}), report("products", 0, square);
     k.factor_block(square.data(), 37, lower.data()), report("factor", 0, lower);
+    Floats moments(37 * 37), upper;
+    k.add_moments(pool, weights.data(), 300, 37, moments.data());
+    for (int i = 0; i < 37 * 37; i++)
+        if (i / 37 <= i % 37) upper.push_back(moments[i]);
+    report("moments", 0, upper);
 
     const int64_t width = 3 * 38, picks[] = {4, 1, 0, 7};
     Floats out(tokens * width);

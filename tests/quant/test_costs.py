@@ -33,7 +33,7 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
 ):
     model, chunks = prepared(backend, checkpoint(name), text, 128, 8)
     tokens, theirs, seen = torch.tensor(chunks), load(checkpoint(name)), {}
-    trace = Trace(model, backend.algebra, chunks, 1 << 30)
+    trace = Trace(model, backend, chunks)
     sensitivity = {
         name: trace.sensitivity[name]
         for inputs in trace.back()

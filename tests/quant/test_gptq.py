@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from support.codec import encode
+from support.hessians import hessian_of
 
-from ggufsmith.calibrate.hessian import Hessian
+from ggufsmith.calibrate.hessian import Columns, Hessian
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.suite.weights import oracle_decode
-from ggufsmith.quant.methods.gptq import Cholesky, nesting
+from ggufsmith.quant.cholesky import Cholesky, nesting
 
 COLUMNS = 768
 every_type = pytest.mark.parametrize("type", [type for type in t.TYPES.values() if type.quantized], ids=str)
@@ -21,14 +22,13 @@ def weights():
     return torch.randn(37, COLUMNS)
 
 
-def hessian_of(x):
-    x = x.double()  # subnormal products would be a hundred times as slow on some processors
-    return Hessian((x.T @ x).float(), x.square().sum(0).numpy(), len(x))
+def decoded(blocks, type):
+    return torch.tensor(oracle_decode(blocks.reshape(blocks.shape[1], -1), type))
 
 
 def errors(weights, x, type, correction=None):
-    rows = Cholesky(CpuAlgebra(2), hessian_of(x), nesting(type)).round(weights, type, correction)
-    return torch.tensor(oracle_decode(rows, type)) - weights
+    factor = Cholesky(CpuAlgebra(2), hessian_of(x[None]), nesting(type))
+    return decoded(factor.round(weights[None], type, correction), type) - weights
 
 
 def plain_errors(weights, x, type):
@@ -78,14 +78,23 @@ def test_degenerate_weights_and_statistics_stay_finite_and_close(weights, type):
 
 
 def test_a_matrix_that_is_not_positive_is_damped_until_it_is(weights):
-    hessian = Hessian(torch.full((COLUMNS, COLUMNS), -1.0) + 2 * torch.eye(COLUMNS), np.ones(COLUMNS), 1e9)
-    rows = Cholesky(CpuAlgebra(1), hessian, nesting(t.Q8_0)).round(weights, t.Q8_0)
-    assert (torch.tensor(oracle_decode(rows, t.Q8_0)) - weights).norm() < 0.01 * weights.norm()
+    ones = np.ones((1, COLUMNS))
+    hessian = Hessian(2 * torch.eye(COLUMNS)[None] - 1, Columns(ones, ones, np.array([1e9])))
+    blocks = Cholesky(CpuAlgebra(1), hessian, nesting(t.Q8_0)).round(weights[None], t.Q8_0)
+    assert (decoded(blocks, t.Q8_0) - weights).norm() < 0.01 * weights.norm()
 
 
 def test_a_correction_moves_the_aim_by_the_regularized_solution(weights):
     x = correlated(4000, torch.randn(40, COLUMNS))
-    hessian, shift = hessian_of(x), torch.randn_like(weights)
-    believed = hessian.products.double() + torch.tensor(hessian.damping * hessian.unit).diag()
+    hessian, shift = hessian_of(x[None]), torch.randn_like(weights)
+    believed = hessian.products + torch.tensor(hessian.columns.damping * hessian.columns.unit).diag_embed()
     moved = errors(weights, x, t.Q8_0, (believed @ shift.double().T).float())
     assert (moved - shift).norm() < 0.02 * shift.norm()
+
+
+@pytest.mark.parametrize("type", [t.IQ2_XS, t.IQ2_S, t.IQ3_XXS], ids=str)
+def test_a_grid_shrinks_weights_less_than_it_does_without_feedback(weights, type):
+    ours, plain = (
+        (e(weights, torch.zeros(0, COLUMNS), type) * weights).sum() for e in (errors, plain_errors)
+    )
+    assert 0.3 < ours / plain < 0.7

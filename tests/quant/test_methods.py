@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 from support.codec import encode
+from support.hessians import hessian_of
 
 import ggufsmith
-from ggufsmith.calibrate.hessian import Hessian
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.codec import Encoder
@@ -38,11 +38,10 @@ def test_a_stack_is_rounded_as_each_of_its_matrices_is(effort):
     backend = Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), 1 << 30, "int8")
     stored = torch.randn(2, 5, 256).numpy().view(np.uint8)
     inputs = torch.randn(2, 900, 20) @ torch.randn(2, 20, 256)
-    hessians = [Hessian(x.T @ x, x.double().square().sum(0).numpy(), len(x)) for x in inputs]
 
     def rounded(part):
-        importance = np.float32([hessian.diagonal for hessian in hessians[part]])
-        statistics = Statistics(backend, hessians[part], [])
+        statistics = Statistics(backend, hessian_of(inputs[part]))
+        importance = np.float32(statistics.hessian.columns.diagonal)
         tile = Tile("w", t.Q4_K, slice(0, 5), stored[part], t.F32, backend.encoder, importance, statistics)
         return effort.round(tile).blocks
 

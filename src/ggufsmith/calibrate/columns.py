@@ -12,41 +12,35 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.capture import Inputs
-from ggufsmith.calibrate.hessian import Hessians, damping_for, effective_tokens, mirror, overflow, unit_for
+from ggufsmith.calibrate.hessian import Columns, Hessians, diagonals, overflow
 from ggufsmith.kernels.algebra import Algebra
 
 
 def column_costs(hessians: Hessians, inputs: Inputs, matrix: int, share: float, *, gptq: bool) -> Doubles:
     """For inputs whose mean squared length is 1. They are of that `share` of the calibration text."""
-    algebra, like, weights = hessians.algebra, inputs.batches[0], []
-    spans = [slice(start, start + algebra.SPAN) for start in range(0, like.shape[1], algebra.SPAN)]
-    blocks = [like.new_zeros((like[:, span].shape[1],) * 2) for span in spans] if gptq else []
-    sums = like.new_zeros((2, like.shape[1]))
-    for x, roots, later in hessians.weighted(inputs, inputs.batches, matrix, inputs.by_token):
-        others = x[later]  # GPTQ cancels the error along the first tokens' one large direction
-        sums += torch.stack([others.square().sum(0), x.square().sum(0)])
-        weights.append(roots[later])
-        for block, span in zip(blocks if len(others) else (), spans, strict=False):
-            algebra.add_products(block, others[:, span], others[:, span], upper=True)
-    ordinary, whole = sums.cpu().numpy().astype(np.float64)
-    if not np.isfinite(whole).all():
+    algebra, visits = hessians.algebra, hessians.visits(inputs, slice(matrix, matrix + 1))
+    others, firsts = (each.gather(algebra, inputs.batches, by_token=inputs.by_token) for each in visits)
+    ordinary, rest = (x.square().sum(0, keepdim=True).cpu().double().numpy() for x in (others, firsts))
+    if not np.isfinite(whole := ordinary + rest).all():
         raise overflow(inputs.names[0])
-    unit = unit_for(ordinary, whole)
-    diagonal = (ordinary if gptq else whole) / unit
-    damping = damping_for(ordinary, unit, diagonal, effective_tokens(weights) / share, tied=False)
-    costs = diagonal + damping
-    for block, span in zip(blocks, spans, strict=False):
-        costs[span] = _pivots(algebra, mirror(block) / unit, damping[span], costs[span])
-    relative: Doubles = costs / (ordinary / unit + damping).sum()
+    # GPTQ cancels the error along the first tokens' one large direction.
+    columns = Columns(ordinary if gptq else whole, ordinary, visits[0].effective_tokens / share)
+    costs, damping = (columns.diagonal + columns.damping)[0], columns.damping[0]
+    if gptq:
+        costs = _pivots(algebra, others * float(columns.unit[0, 0] ** -0.5), damping, costs)
+    relative: Doubles = costs / (ordinary / columns.unit + damping).sum()
     return relative
 
 
-def _pivots(algebra: Algebra, block: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
-    """Squared. The most important column is rounded first, and all others make up for it."""
-    order = np.argsort(diagonal, kind="stable")
-    block.diagonal().add_(algebra.place(damping.astype(np.float32)))
-    placed = algebra.place(order)
-    if (factors := algebra.factor_block(block[placed].index_select(1, placed))) is None:
-        return diagonal
-    pivots: Doubles = factors[0].diagonal().double().square().numpy()[np.argsort(order)]
-    return pivots
+def _pivots(algebra: Algebra, x: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
+    """Squared. In each block the most important column is rounded first, and all others make up for it."""
+    (tokens, width), span = x.shape, algebra.SPAN
+    order, padding = np.lexsort([diagonal, np.arange(width) // span]), -width % span
+    x = torch.nn.functional.pad(x.index_select(1, algebra.place(order)), (0, padding))
+    by_block = x.view(tokens, x.shape[1] // span, span).transpose(0, 1)
+    blocks = algebra.product(by_block, by_block)
+    added = np.pad(damping[order], (0, padding), constant_values=1).astype(np.float32)
+    blocks.diagonal(dim1=1, dim2=2).add_(algebra.place(added.reshape(-1, span)))
+    r, _, sound = algebra.factor_blocks(blocks)
+    pivots: Doubles = np.square(diagonals(r)).ravel()[np.argsort(order)]
+    return pivots if sound.all() else diagonal

@@ -11,7 +11,6 @@ from ggufsmith.calibrate.capture import Capture, Captured, Inputs
 from ggufsmith.calibrate.hessian import Drifted, Group, Hessian, Hessians
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor as Stored
-from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.states import States
 
@@ -24,8 +23,8 @@ class DriftedHessians(Hessians):
     """Those of the rounded model. Tokens keep the experts that they have in the original, so that the rows of
     the two can be compared."""
 
-    def __init__(self, capture: Capture, algebra: Algebra) -> None:
-        super().__init__(capture, algebra)
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
         self._drifted = self.sweeps["rounded"] = copy(capture)
         self._drifted.states = capture.keep(capture.states)
         self._rounded: dict[str, Stored] = {}  # of the current sublayer
@@ -43,20 +42,20 @@ class DriftedHessians(Hessians):
     def _group(self, captured: Captured, inputs: Inputs) -> Group:
         compared = cache(lambda: self._compare(captured, inputs))
 
-        def hessian(matrix: int) -> Hessian:
-            return self.hessian(inputs, compared()[0], matrix)
+        def hessian(matrices: slice) -> Hessian:
+            return self.hessian(inputs, compared()[0], matrices)
 
-        def drift(matrix: int) -> Drifted:
-            met, lost, of_outputs = compared()
-            cross = met[0].new_zeros((met[0].shape[1], lost[0].shape[1]))
-            xs = self.weighted(inputs, met, matrix, inputs.by_token)
-            ys = self.weighted(inputs, lost, matrix, of_outputs or inputs.by_token)
-            for (x, _, _), (y, _, _) in zip(xs, ys, strict=True):
-                self.algebra.add_products(cross, x, y)
+        def drift(matrices: slice) -> Drifted:
+            (met, lost, of_outputs), (others, firsts) = compared(), self.visits(inputs, matrices)
+            cross = met[0].new_zeros((others.matrices, met[0].shape[1], lost[0].shape[1]))
+            for piece in (*self.pieces(inputs, others), firsts):
+                x = piece.gather(self.algebra, met, by_token=inputs.by_token)
+                y = piece.gather(self.algebra, lost, by_token=of_outputs or inputs.by_token)
+                self.algebra.add_grouped(cross, x, y, piece.offsets)
             return Drifted(cross, of_outputs)
 
         later = None if captured.depth is None else self._rounded  # nothing follows the head
-        return Group(inputs.names, inputs.matrices, inputs.of_experts, hessian, drift, later)
+        return Group(inputs.names, inputs.matrices, inputs.of_experts, inputs.scores, hessian, drift, later)
 
     def _compare(self, captured: Captured, inputs: Inputs) -> tuple[States, States, bool]:
         """What the matrices meet in the rounded model, what is lost, and whether that is of their outputs."""

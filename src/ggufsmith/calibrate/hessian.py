@@ -1,85 +1,83 @@
 """The Hessian of a matrix's loss: the second moments of its inputs, and how far to trust them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles
 from ggufsmith.base.errors import InputError
 from ggufsmith.calibrate.capture import Capture, Inputs
+from ggufsmith.calibrate.visits import Visits
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.algebra import Algebra
-from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.states import States
 
 _SHRINKAGE = 0.1
 _SHRINKAGE_PER_COLUMN = 2  # for each token seen
-_DAMPING = 0.1
+_DAMPING = 0.1  # of the mean column
+_BULK_DAMPING = 0.7  # of the median column, which a few huge ones do not raise
 _TIED_DAMPING = 1.0
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
-
-
-def unit_for(ordinary: Doubles, diagonal: Doubles) -> float:
-    return max(float(ordinary.mean()), 1e-12 * float(diagonal.max()), 1e-30)
-
-
-def damping_for(ordinary: Doubles, unit: float, diagonal: Doubles, tokens: float, *, tied: bool) -> Doubles:
-    """What to add to a Hessian's diagonal. Text unlike the calibration's has other correlations, and a few
-    tokens show false ones. The fewer tokens, the more is added, until in effect only an imatrix is left. With
-    none, all columns count alike."""
-    shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * len(ordinary) / max(tokens, 1)
-    floor = _DAMPING * max(1.0, shrinkage) + (_TIED_DAMPING if tied else 0)
-    return shrinkage * ordinary / unit + (floor + 1e-5 * diagonal)  # for float32's sake
-
-
-def effective_tokens(roots: list[Tensor]) -> float:
-    """How many equally weighted tokens are as reliable as those with these roots of their weights."""
-    each = np.concatenate([x.square().cpu().numpy() for x in roots]).astype(np.float64)
-    return float(each.sum() ** 2 / np.square(each).sum()) if each.any() else 0.0
 
 
 def overflow(name: str) -> InputError:
     return InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")
 
 
-@dataclass(frozen=True)
-class Hessian:
-    """`products` is the weighted sum of x' x over the tokens. `ordinary` is its diagonal without each
-    chunk's first token, whose activations can be thousands of times the others'. `tokens` is how many
-    equally weighted tokens would be as reliable. A `tied` head's rows are read as embeddings too, where all
-    columns count alike."""
+def diagonals(products: Tensor) -> Doubles:
+    return products.diagonal(dim1=1, dim2=2).cpu().numpy().astype(np.float64)
 
-    products: Tensor
+
+@dataclass(frozen=True)
+class Columns:
+    """The diagonals of a stack's Hessians, [matrices, columns]. `ordinary` leaves out each chunk's first
+    token, whose activations can be thousands of times the others'. `tokens` is how many equally weighted
+    tokens would be as reliable. A `tied` head's rows are read as embeddings too, where all columns count
+    alike."""
+
+    whole: Doubles
     ordinary: Doubles
-    tokens: float
+    tokens: Doubles  # [matrices]
     tied: bool = False
 
     @cached_property
-    def unit(self) -> float:
-        """An ordinary column's sum of squares. What follows is in this unit."""
-        return unit_for(self.ordinary, self._diagonal)
-
-    @cached_property
-    def _diagonal(self) -> Doubles:
-        return self.products.diagonal().cpu().numpy().astype(np.float64)
+    def unit(self) -> Doubles:
+        """An ordinary column's sum of squares, [matrices, 1]. What follows is in this unit."""
+        least = np.maximum(1e-12 * self.whole.max(1, keepdims=True), 1e-30)
+        unit: Doubles = np.maximum(self.ordinary.mean(1, keepdims=True), least)
+        return unit
 
     @property
     def diagonal(self) -> Doubles:
-        return self._diagonal / self.unit
+        return self.whole / self.unit
 
     @property
     def damping(self) -> Doubles:
-        return damping_for(self.ordinary, self.unit, self.diagonal, self.tokens, tied=self.tied)
+        """What to add to the diagonal. Text unlike the calibration's has other correlations, and a few
+        tokens show false ones. The fewer tokens, the more is added, until in effect only an imatrix is left.
+        With none, all columns count alike."""
+        ordinary = self.ordinary / self.unit
+        shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * ordinary.shape[1] / self.tokens.clip(1)[:, None]
+        floor = _DAMPING * shrinkage.clip(1) + _BULK_DAMPING * np.median(ordinary, 1, keepdims=True)
+        damping: Doubles = shrinkage * ordinary + floor + _TIED_DAMPING * self.tied
+        return damping + 1e-5 * self.diagonal  # for float32's sake
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """`products` is the weighted sum of x' x over the tokens, for each matrix of a stack."""
+
+    products: Tensor
+    columns: Columns
 
 
 @dataclass(frozen=True)
 class Drifted:
-    """For a matrix in a model whose earlier ones are rounded: `cross` is the sum of x' y, for its inputs x
+    """For a stack in a model whose earlier matrices are rounded: `cross` is the sum of x' y, for its inputs x
     there. y is what those lack of the original's or, with `of_outputs`, what it would have to add to its
     outputs to bring the stream back to the original's."""
 
@@ -89,72 +87,70 @@ class Drifted:
 
 @dataclass(frozen=True)
 class Group:
-    """Tensors that share their input, and the statistics of each of the `matrices` in their stacks. They are
-    computed when they are asked for. Where there is `drift`, each rounded tensor must be put in `rounded`."""
+    """Tensors that share their input, and the statistics of any slice of the `matrices` in their stacks. They
+    are computed when they are asked for. Where there is `drift`, each rounded tensor must be put in
+    `rounded`."""
 
     names: list[str]
     matrices: int
     of_experts: bool
-    hessian: Callable[[int], Hessian]
-    drift: Callable[[int], Drifted] | None = None
+    scores: Mapping[str, Tensor]
+    hessian: Callable[[slice], Hessian]
+    drift: Callable[[slice], Drifted] | None = None
     rounded: dict[str, Stored] | None = None
+
+    def stacks(self, size: int) -> list[slice]:
+        return [slice(start, min(start + size, self.matrices)) for start in range(0, self.matrices, size)]
 
 
 def mirror(products: Tensor) -> Tensor:
-    """Fills the lower triangle from the upper, in place."""
-    for start in range(0, len(products), Algebra.SPAN):
-        stop = start + Algebra.SPAN
-        square = products[start:stop, start:stop].triu()
-        products[start:stop, start:stop] = square + square.triu(1).T
-        products[stop:, start:stop] = products[start:stop, stop:].T.contiguous()
+    """Fills the lower triangles from the upper, in place."""
+    for start in range(0, products.shape[1], Algebra.SPAN):
+        here, later = slice(start, start + Algebra.SPAN), slice(start + Algebra.SPAN, None)
+        square = products[:, here, here].triu()
+        products[:, here, here] = square + square.triu(1).mT
+        products[:, later, here] = products[:, here, later].mT.contiguous()
     return products
 
 
 class Hessians:
     """Those of the original model, measured as a text passes through it."""
 
-    def __init__(self, capture: Capture, algebra: Algebra) -> None:
-        self.capture, self.algebra, self.sweeps = capture, algebra, {"original": capture}
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.algebra, self.sweeps = capture, capture.algebra, {"original": capture}
 
     def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Group]]:
         for layer in self.capture.layers(title, first):
             yield (
-                Group(each.names, each.matrices, each.of_experts, partial(self.hessian, each, each.batches))
+                Group(x.names, x.matrices, x.of_experts, x.scores, partial(self.hessian, x, x.batches))
                 for captured in layer
-                for each in captured.inputs
+                for x in captured.inputs
             )
 
-    def weighted(
-        self, inputs: Inputs, batches: States, matrix: int, by_token: bool
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each batch: the rows that one matrix of the stack meets, times the roots of their weights;
-        those roots; and which rows start no chunk. For an expert, a token counts by its share."""
-        slots = self.capture.model.blueprint.slots
-        sink = _SINK_WEIGHT if any(slots[name][0].remembered for name in inputs.names) else 1
-        for index, x in enumerate(batches):
-            if inputs.routings:
-                routing = inputs.routings[index]
-                own = slice(*routing.offsets[matrix : matrix + 2])
-                tokens = routing.tokens[own]
-                x = x.index_select(0, tokens) if by_token else x[own]
-                roots = x.new_ones(len(x)) if routing.shares is None else routing.shares[own]
-            else:
-                tokens, roots = self.algebra.place(np.arange(len(x))), x.new_ones(len(x))
-            later = tokens % len(self.capture.chunks[0]) > 0
-            roots = torch.where(later, roots, roots * sink**0.5)
-            yield x * roots[:, None], roots, later
+    def visits(self, inputs: Inputs, matrices: slice) -> tuple[Visits, Visits]:
+        """Those of ordinary tokens, and those of first tokens."""
+        visits, slots = inputs.visits.to(matrices), self.capture.model.blueprint.slots
+        firsts = visits.where(visits.table["first"])
+        if any(slots[name][0].remembered for name in inputs.names):
+            firsts.table["root"] *= _SINK_WEIGHT**0.5
+        return visits.where(~visits.table["first"]), firsts
 
-    def hessian(self, inputs: Inputs, batches: States, matrix: int) -> Hessian:
+    @staticmethod
+    def pieces(inputs: Inputs, visits: Visits) -> list[Visits]:
+        """An expert has too few tokens in one batch for a fast product."""
+        return visits.by_batch() if inputs.matrices == 1 else [visits]
+
+    def hessian(self, inputs: Inputs, batches: States, matrices: slice) -> Hessian:
         """`batches` are the inputs' own, or their counterparts in a rounded model."""
-        ops, like, weights = self.capture.model.ops, batches[0], []
-        columns = like.shape[1]
-        products, ordinary = like.new_zeros((columns, columns)), like.new_zeros((1, columns))
-        for x, roots, later in self.weighted(inputs, batches, matrix, inputs.by_token):
-            self.algebra.add_products(products, x, x, upper=True)
-            if len(others := later.nonzero()[:, 0]):
-                ops.add_squares(ordinary, x, Route(ops.place(torch.tensor([0, len(others)])), others))
-            weights.append(roots[others])
-        if not products.diagonal().isfinite().all():
+        algebra, like, (others, firsts) = self.algebra, batches[0], self.visits(inputs, matrices)
+        products = like.new_zeros((others.matrices, like.shape[1], like.shape[1]))
+        for piece in self.pieces(inputs, others):
+            algebra.add_moments(
+                products, piece.gather(algebra, batches, by_token=inputs.by_token), piece.offsets
+            )
+        ordinary, x = diagonals(products), firsts.gather(algebra, batches, by_token=inputs.by_token)
+        algebra.add_grouped(products, x, x, firsts.offsets, upper=True)
+        if not np.isfinite(whole := diagonals(products)).all():
             raise overflow(inputs.names[0])
-        tokens, is_tied = effective_tokens(weights), inputs.names == [Role.EMBEDDING.tensor()]
-        return Hessian(mirror(products), ordinary[0].cpu().numpy().astype(np.float64), tokens, is_tied)
+        is_tied = inputs.names == [Role.EMBEDDING.tensor()]
+        return Hessian(mirror(products), Columns(whole, ordinary, others.effective_tokens, is_tied))

@@ -1,57 +1,29 @@
 """Measures how large the inputs to each weight matrix are, column by column."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.base.arrays import Bytes
 from ggufsmith.cache.arrays import array_writer, is_whole
+from ggufsmith.calibrate.coarse import coarse_tensors
 from ggufsmith.calibrate.hessian import overflow
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, Entry, Imatrix
-from ggufsmith.formats.roles import Role, is_quantizable, layer_of
-from ggufsmith.formats.source import Layout, WeightSource
-from ggufsmith.formats.source import Tensor as Stored
-from ggufsmith.kernels.codec import transcode
+from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import sweep
 
-_LARGE = 1 << 19  # weights. Smaller tensors take too little time to be worth an error.
-
-
-def _in_eight_bits(tensor: Stored, threads: int) -> Stored:
-    def read(start: int, stop: int) -> Bytes:
-        def rounded(rows: tuple[int, int]) -> Bytes:
-            return transcode(tensor.read(start + rows[0], start + rows[1]), tensor.type, Q8_0)[0]
-
-        with ThreadPoolExecutor(threads) as pool:
-            return np.concatenate([*pool.map(rounded, Layout((stop - start, tensor.columns), Q8_0).tiles())])
-
-    return Stored(tensor.shape, Q8_0, read)
-
-
-def _coarsened(source: WeightSource, threads: int) -> WeightSource:
-    """With its large matrices in 8 bits, which a CPU multiplies three times as fast as floats."""
-    rounded = {
-        name: _in_eight_bits(tensor, threads)
-        for name, tensor in source.tensors.items()
-        if layer_of(name) is not None and is_quantizable(name, tensor.shape)
-        if tensor.weights >= _LARGE and not tensor.type.quantized and tensor.columns % Q8_0.size == 0
-    }
-    return replace(source, tensors={**source.tensors, **rounded})
-
 
 def measure_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str, *, head: bool) -> Imatrix:
     """Covers every matmul in the layers, routers too, and with `head` the output head."""
     model.check_weights()
-    if backend.ops.name == "cpu" and backend.activations == "int8":
-        model = backend.model(_coarsened(model.source, backend.encoder.threads))
+    if coarse := coarse_tensors(model.source, backend, Q8_0):
+        model = backend.model(replace(model.source, tensors={**model.source.tensors, **coarse}))
     sums: dict[str, Tensor] = {}
     counts: dict[str, Tensor | int] = {}
 

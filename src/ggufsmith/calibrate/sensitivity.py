@@ -18,6 +18,7 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.gradients import GradientOps
 from ggufsmith.kernels.ops import Route
+from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
 _HEAD_ROWS = 4096
@@ -35,7 +36,7 @@ def _with_gradients() -> Iterator[None]:
 
 class _Backward:
     def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
-        self.ops, self.context = GradientOps(model.ops, algebra), context
+        self.ops, self.algebra, self.context = GradientOps(model.ops, algebra), algebra, context
         self.sensitivity: Sensitivity = {}
         self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup)
 
@@ -58,11 +59,14 @@ class _Backward:
 
     def _tally(self, name: str, sizes: Tensor, route: Route | None, gradient: Tensor) -> None:
         if route and route.owners is not None:
-            tokens, counts = route.owners, route.offsets.diff().tolist()
+            tokens, offsets = route.owners, route.offsets.tolist()
         else:
-            tokens, counts = self.ops.place(torch.arange(len(sizes))), [len(sizes)]
-        squares = gradient.square().mul_((sizes * (tokens % self.context > 0))[:, None])
-        self.add(name, torch.stack([part.sum(0) for part in torch.split(squares, counts)]))
+            tokens, offsets = self.ops.place(torch.arange(len(sizes))), [0, len(sizes)]
+        sums = gradient.new_zeros((len(offsets) - 1, 1, gradient.shape[1]))
+        self.algebra.add_grouped(
+            sums, (sizes * (tokens % self.context > 0))[:, None], gradient.square(), offsets
+        )
+        self.add(name, sums)
 
     def through_head(self, x: Tensor, seed: int) -> Tensor:
         """The gradient of the last states. For probabilities p and random signs z, that of the logits is
@@ -105,10 +109,10 @@ class _Backward:
 class Trace(Capture):
     """Keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
 
-    def __init__(self, model: Model, algebra: Algebra, chunks: Chunks, memory: int) -> None:
-        super().__init__(model, chunks, memory)
+    def __init__(self, model: Model, backend: Backend, chunks: Chunks) -> None:
+        super().__init__(model, backend, chunks)
         with _with_gradients():
-            self._back = _Backward(model, algebra, len(chunks[0]))
+            self._back = _Backward(model, backend.algebra, len(chunks[0]))
         self.sensitivity = self._back.sensitivity
 
     def back(self) -> Iterator[Inputs]:
@@ -126,7 +130,9 @@ class Trace(Capture):
         yield from head
         for depth in self.depths("Measuring sensitivity", depths[::-1]):
             with _with_gradients():
-                layer = back.model.layer(depth, self._observe)
+                layer = back.model.layer(
+                    depth, self._observe, self.coarse, score_observer=self._record_scores
+                )
                 self.backward(layer, (inputs[depth * count + index] for index in range(count)))
             yield from self._found.values()
             self._found = {}

@@ -15,7 +15,7 @@ from ggufsmith.cache.journal import Journal, Resumable
 from ggufsmith.cache.store import has_room
 from ggufsmith.calibrate.capture import Capture
 from ggufsmith.calibrate.drift import DriftedHessians
-from ggufsmith.calibrate.hessian import Group, Hessian, Hessians, mirror
+from ggufsmith.calibrate.hessian import Columns, Group, Hessian, Hessians, diagonals, mirror
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import is_quantizable
 from ggufsmith.kernels.algebra import Algebra
@@ -23,28 +23,33 @@ from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
 
-def _save(add: AddArray, key: str, hessian: Hessian) -> None:
-    """Little more than the upper triangle."""
-    for start in range(0, len(hessian.products), Algebra.SPAN):
-        add(f"{key} {start}", hessian.products[start : start + Algebra.SPAN, start:].cpu().numpy())
-    add(key, np.append(hessian.ordinary, [hessian.tokens, hessian.tied]))
+def _save(add: AddArray, group: int, matrices: slice, hessian: Hessian) -> None:
+    """Little more than the upper triangles."""
+    keys, columns = [f"{group} {matrix}" for matrix in range(matrices.start, matrices.stop)], hessian.columns
+    for start in range(0, hessian.products.shape[1], Algebra.SPAN):
+        bands = hessian.products[:, start : start + Algebra.SPAN, start:].cpu().numpy()
+        for key, band in zip(keys, bands, strict=True):
+            add(f"{key} {start}", band)
+    for key, ordinary, tokens in zip(keys, columns.ordinary, columns.tokens, strict=True):
+        add(key, np.append(ordinary, [tokens, columns.tied]))
 
 
-def _load(saved: Mapping[str, Array], algebra: Algebra, group: int, matrix: int) -> Hessian:
-    figures = saved[key := f"{group} {matrix}"]
-    products = torch.empty(columns := len(figures) - 2, columns)
-    for start in range(0, columns, Algebra.SPAN):
-        products[start : start + Algebra.SPAN, start:] = torch.from_numpy(saved[f"{key} {start}"])
-    return Hessian(
-        mirror(algebra.place(products.numpy())), figures[:-2], float(figures[-2]), bool(figures[-1])
-    )
+def _load(saved: Mapping[str, Array], algebra: Algebra, group: int, matrices: slice) -> Hessian:
+    keys = [f"{group} {matrix}" for matrix in range(matrices.start, matrices.stop)]
+    figures = np.stack([saved[key] for key in keys])
+    products = torch.empty(len(keys), width := figures.shape[1] - 2, width)
+    for key, matrix in zip(keys, products, strict=True):
+        for start in range(0, width, Algebra.SPAN):
+            matrix[start : start + Algebra.SPAN, start:] = torch.from_numpy(saved[f"{key} {start}"])
+    columns = Columns(diagonals(products), figures[:, :-2], figures[:, -2], bool(figures[0, -1]))
+    return Hessian(mirror(algebra.place(products.numpy())), columns)
 
 
 def store_hessians(model: Model, backend: Backend, chunks: Chunks, size: int) -> None:
     """Unless the cache has no room for that many bytes."""
-    tensors = model.source.tensors
-    with model.cache_entry("hessians", chunks) as folder:
-        hessians = Hessians(Capture(model, chunks, backend.memory), backend.algebra)
+    tensors, tokens = model.source.tensors, len(chunks) * len(chunks[0])
+    with model.cache_entry("hessians", chunks, backend.activations) as folder:
+        hessians = Hessians(Capture(model, backend, chunks))
         journal = Journal(folder, model.settings.layers, hessians.sweeps)
         if journal.complete:
             return
@@ -60,8 +65,10 @@ def store_hessians(model: Model, backend: Backend, chunks: Chunks, size: int) ->
                 listed: list[tuple[list[str], int, bool]] = []
                 for group in groups:
                     if any(is_quantizable(name, tensors[name].shape) for name in group.names):
-                        for matrix in range(group.matrices):
-                            _save(add, f"{len(listed)} {matrix}", group.hessian(matrix))
+                        for matrices in group.stacks(backend.stack_size([tensors[group.names[0]]], tokens)):
+                            _save(add, len(listed), matrices, group.hessian(matrices))
+                        for name, blocks in group.scores.items():
+                            add(name, blocks.cpu().numpy())
                         listed.append((group.names, group.matrices, group.of_experts))
                 add("groups", np.array(json.dumps(listed)))
             if journal.broken:
@@ -78,13 +85,15 @@ class StoredHessians:
         with progress(title, self._journal.done - first) as advance:
             for depth in range(first, self._journal.done):
                 with np.load(self._journal.results(depth)) as saved:
-                    yield (
-                        Group(names, matrices, of_experts, partial(_load, saved, self._algebra, index))
-                        for index, (names, matrices, of_experts) in enumerate(
-                            json.loads(str(saved["groups"]))
-                        )
-                    )
+                    groups = enumerate(json.loads(str(saved["groups"])))
+                    yield (self._group(saved, index, *listed) for index, listed in groups)
                 advance(1)
+
+    def _group(
+        self, saved: Mapping[str, Array], index: int, names: list[str], matrices: int, of_experts: bool
+    ) -> Group:
+        scores = {name: self._algebra.place(saved[name]) for name in names if name in saved}
+        return Group(names, matrices, of_experts, scores, partial(_load, saved, self._algebra, index))
 
 
 @contextmanager
@@ -93,10 +102,10 @@ def open_hessians(
 ) -> Iterator[Hessians | StoredHessians]:
     """Those of a `drifted` model depend on how it is rounded, and are never stored."""
     if drifted:
-        yield DriftedHessians(Capture(model, chunks, backend.memory), backend.algebra)
+        yield DriftedHessians(Capture(model, backend, chunks, exact=True))
         return
-    with model.cache_entry("hessians", chunks, shared=True) as folder:
+    with model.cache_entry("hessians", chunks, backend.activations, shared=True) as folder:
         if (journal := Journal(folder, model.settings.layers, {})).complete:
             yield StoredHessians(journal, backend.algebra)
             return
-    yield Hessians(Capture(model, chunks, backend.memory), backend.algebra)
+    yield Hessians(Capture(model, backend, chunks))

@@ -1,7 +1,7 @@
 """The operations with gradients for their activations. Weights stay in their stored types."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.ops import Cache, Ops, Route, Scoring, Weight
 from ggufsmith.kernels.reference import ReferenceOps
 
-_ROWS_AT_ONCE = 2048
+_WEIGHTS_AT_ONCE = 1 << 22
 
 
 class _Matmul(torch.autograd.Function):
@@ -72,21 +72,24 @@ class GradientOps(ReferenceOps):
         report, self.on_gradient = self.on_gradient, None
         if route and route.tokens is not None:
             x, route = x[route.tokens], Route(route.offsets)
-        spans = list(pairwise(route.offsets.tolist() if route else [0, len(x)]))
-        height = weight.rows // weight.matrices
+        offsets, height = route.offsets.tolist() if route else [0, len(x)], weight.rows // weight.matrices
+        rows_at_once = max(1, _WEIGHTS_AT_ONCE // weight.columns)
+        stack = max(1, rows_at_once // height)
 
         def backward(gradient: Tensor) -> Tensor:
             if report:
                 report(gradient)
             result = gradient.new_zeros((len(gradient), weight.columns))
-            for matrix, (start, stop) in enumerate(spans):
-                for top in range(0, height if stop > start else 0, _ROWS_AT_ONCE):
-                    picks = torch.arange(top, min(top + _ROWS_AT_ONCE, height)) + matrix * height
-                    values = self.dequantize(weight, self.place(picks))
-                    self._algebra.add_products(
-                        result[start:stop], gradient[start:stop, top : top + len(picks)].T, values
-                    )
+            for first, top in product(range(0, weight.matrices, stack), range(0, height, rows_at_once)):
+                own, bottom = offsets[first : first + stack + 1], min(top + rows_at_once, height)
+                picks = torch.arange(first, first + len(own) - 1)[:, None] * height + torch.arange(
+                    top, bottom
+                )
+                values = self.dequantize(weight, self.place(picks.flatten())).view(*picks.shape, -1)
+                result[own[0] : own[-1]] += self._algebra.grouped_product(
+                    gradient[own[0] : own[-1], top:bottom], values, [offset - own[0] for offset in own]
+                )
             return result
 
-        product: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
-        return product
+        y: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
+        return y

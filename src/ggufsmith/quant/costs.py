@@ -3,7 +3,8 @@
 A row's sensitivity is what the divergence would gain if all of its output were lost
 (calibrate/sensitivity.py). Rows are sampled in proportion to that, and rounded to nearest. Their errors,
 weighted by what each column costs (calibrate/columns.py), predict the share of their outputs that is lost.
-That share, times the sensitivity of all rows, gives the cost.
+That share, times the sensitivity of all rows, gives the cost. Of that of queries and keys, two-sided
+feedback leaves a part (quant/heads.py).
 """
 
 from collections import defaultdict
@@ -21,8 +22,10 @@ from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
+from ggufsmith.quant.heads import HeadFactor
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
@@ -35,7 +38,7 @@ _EMBEDDING = Role.EMBEDDING.tensor()
 
 def cached_costs(model: Model, backend: Backend, chunks: Chunks, *, gptq: bool) -> Costs:
     """As `gptq` rounds, or else to nearest."""
-    with model.cache_entry("costs", chunks, gptq) as folder:
+    with model.cache_entry("costs", chunks, gptq, backend.activations) as folder:
         if not (plain := read_record(folder / "costs.json").get("costs")):
             costs = _Survey(model, backend, chunks, gptq).run()
             plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
@@ -54,8 +57,8 @@ class _Survey:
     def __init__(self, model: Model, backend: Backend, chunks: Chunks, gptq: bool) -> None:
         traced = [chunk[:_TRACED_TOKENS] for chunk in chunks[:_TRACED_CHUNKS]]
         self._model, self._tensors, self._gptq = model, model.source.tensors, gptq
-        self._trace = Trace(model, backend.algebra, traced, backend.memory)
-        self._hessians = Hessians(self._trace, backend.algebra)
+        self._trace = Trace(model, backend, traced)
+        self._hessians = Hessians(self._trace)
         self._tokens = sum(map(len, traced))
         self._share = self._tokens / sum(map(len, chunks))
         self._costs: dict[str, dict[BlockType, float]] = defaultdict(lambda: defaultdict(float))
@@ -80,6 +83,8 @@ class _Survey:
         sensitivities = {
             name: self._sensitivities(name, roles[name]).reshape(inputs.matrices, -1) for name in names
         }
+        for name in inputs.scores.keys() & names if self._gptq else ():
+            sensitivities[name] *= HeadFactor(self._trace.algebra, inputs.scores[name]).share_left
         chosen = _sample(np.sum([each.sum(1) for each in sensitivities.values()], 0), _EXPERTS)
         for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
             columns = column_costs(self._hessians, inputs, int(matrix), self._share, gptq=self._gptq)
@@ -88,7 +93,8 @@ class _Survey:
                 self._try_rows(name, rows, each.sum() * times / _EXPERTS, columns)
 
     def _sensitivities(self, name: str, role: str) -> Doubles:
-        tiles = self._tensors[name].tiles()
+        tensor = self._tensors[name]
+        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles()
         lengths = [self._model.weights(name, *rows).square().sum(1).cpu().numpy() for rows in tiles]
         per_length = self._trace.sensitivity[role].numpy() / (2 * self._tokens)
         sensitivities: Doubles = np.nan_to_num(np.concatenate(lengths) * per_length, nan=1e30, posinf=1e30)

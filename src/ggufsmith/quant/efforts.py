@@ -6,6 +6,7 @@ from ggufsmith.formats.blocks import refuse_clipping
 from ggufsmith.quant.method import Method, Reads, Rounded, Tile
 from ggufsmith.quant.methods.gptq import GPTQ
 from ggufsmith.quant.methods.rtn import RTN
+from ggufsmith.quant.methods.two_sided import TWO_SIDED
 from ggufsmith.quant.methods.upstream import UPSTREAM
 
 
@@ -32,7 +33,7 @@ class Effort:
 
 
 FAST = Effort("fast", (RTN,))
-BALANCED = Effort("balanced", (GPTQ,))
-BEST = Effort("best", (UPSTREAM, GPTQ))
+BALANCED = Effort("balanced", (TWO_SIDED, GPTQ))
+BEST = Effort("best", (UPSTREAM, TWO_SIDED, GPTQ))
 
 EFFORTS = {effort.name: effort for effort in (FAST, BALANCED, BEST)}

@@ -25,13 +25,15 @@ from ggufsmith.runtime.model import Model
 _TILE = 1 << 24  # weights
 
 
-def _in_memory(layout: Layout, rows: Bytes) -> Tensor:
+def _in_memory(layout: Layout, by_start: dict[int, Bytes]) -> Tensor:
+    rows = np.concatenate([by_start[start] for start in sorted(by_start)])
     return Tensor(layout.shape, layout.type, lambda start, stop: rows[start:stop])
 
 
 class _Rounder:
-    def __init__(self, model: Model, backend: Backend, plan: Plan, effort: Effort) -> None:
+    def __init__(self, model: Model, backend: Backend, plan: Plan, effort: Effort, tokens: int) -> None:
         self._source, self._backend, self._plan, self._effort = model.source, backend, plan, effort
+        self._tokens = tokens
         self._experts_seen: list[bool] = []
 
     def all_rows(
@@ -66,30 +68,37 @@ class _Rounder:
         names = [n for n in group.names if choices[n].type.quantized and choices[n].type != stored[n].type]
         # Types of one geometry come together, so that they share what a method derives for it.
         names.sort(key=lambda name: (choices[name].type.size, choices[name].type.sub_block))
-        kept: dict[str, list[Bytes]] = {name: [] for name in names}
-        for matrix in range(group.matrices if names else 0):
+        kept: dict[str, dict[int, Bytes]] = {name: {} for name in names}
+        layouts = [stored[name] for name in names]
+        for matrices in group.stacks(self._backend.stack_size(layouts, self._tokens)) if names else ():
             statistics = Statistics(
-                self._backend, [group.hessian(matrix)], [group.drift(matrix)] if group.drift else []
+                self._backend,
+                group.hessian(matrices),
+                group.drift(matrices) if group.drift else None,
+                group.scores,
             )
             if group.of_experts:
-                self._experts_seen += [statistics.hessians[0].tokens > 0] * len(names)
-            for rows in (rows for name in names for rows in self._matrix(name, matrix, statistics)):
+                self._experts_seen += (statistics.hessian.columns.tokens > 0).tolist() * len(names)
+            for rows in (rows for name in names for rows in self._stack(name, matrices, statistics)):
                 if group.rounded is not None:
-                    kept[rows.name].append(rows.data)
+                    kept[rows.name][rows.start] = rows.data
                 yield rows
         if group.rounded is not None:
-            group.rounded.update(
-                {name: _in_memory(choices[name], np.concatenate(kept[name])) for name in names}
-            )
+            group.rounded.update({name: _in_memory(choices[name], kept[name]) for name in names})
 
-    def _matrix(self, name: str, matrix: int, statistics: Statistics) -> Iterator[TensorRows]:
+    def _stack(self, name: str, matrices: slice, statistics: Statistics) -> Iterator[TensorRows]:
         tensor, type = self._source.tensors[name], self._plan.tensors[name].type
-        top = matrix * (height := tensor.rows // tensor.matrices)
-        importance = np.array([hessian.diagonal for hessian in statistics.hessians], np.float32)
-        for start, stop in Layout((height, tensor.columns), type).tiles(_TILE):
-            stored, encoder = tensor.read(top + start, top + stop)[None], self._backend.encoder
-            tile = Tile(name, type, slice(start, stop), stored, tensor.type, encoder, importance, statistics)
-            yield TensorRows(name, top + start, self._effort.round(tile).rows)
+        height, encoder = tensor.rows // tensor.matrices, self._backend.encoder
+        tops = range(matrices.start * height, matrices.stop * height, height)
+        importance = statistics.hessian.columns.diagonal.astype(np.float32)
+        together = statistics.scores[name].shape[1] if name in statistics.scores else 32
+        step = max(1, _TILE // tensor.columns // together) * together
+        for start in range(0, height, step):
+            rows = slice(start, min(start + step, height))
+            stored = np.stack([tensor.read(top + start, top + rows.stop) for top in tops])
+            tile = Tile(name, type, rows, stored, tensor.type, encoder, importance, statistics)
+            for top, data in zip(tops, np.split(self._effort.round(tile).rows, len(tops)), strict=True):
+                yield TensorRows(name, top + start, data)
 
 
 @contextmanager
@@ -101,14 +110,14 @@ def round_layers(
     types = {name: choice.type.name for name, choice in plan.tensors.items()}
     with (
         open_hessians(model, backend, chunks, drifted=effort.reads == Reads.DRIFT) as hessians,
-        model.cache_entry("resume", chunks, types, effort.name) as folder,
+        model.cache_entry("resume", chunks, types, effort.name, backend.activations) as folder,
     ):
         journal = Journal(folder, model.settings.layers, hessians.sweeps)
         size = sum(choice.bytes for choice in plan.tensors.values())
-        size += 16 * len(chunks) * len(chunks[0]) * model.settings.hidden
+        size += 16 * (tokens := len(chunks) * len(chunks[0])) * model.settings.hidden
         if not journal.done and 2 * size >= free_bytes(folder):
             log.warning("the cache has no room to keep this run for resuming")
             journal.broken = True
-        with closing(_Rounder(model, backend, plan, effort).all_rows(hessians, journal)) as rows:
+        with closing(_Rounder(model, backend, plan, effort, tokens).all_rows(hessians, journal)) as rows:
             yield rows
         journal.discard()

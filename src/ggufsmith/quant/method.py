@@ -3,7 +3,7 @@ run can ask each for its needs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -36,12 +36,13 @@ class Reads(IntEnum):
 
 @dataclass(frozen=True)
 class Statistics:
-    """For each matrix of a stack. They serve all tiles that share its input, as does what a method derives
-    from them and keeps in the `memo`."""
+    """Of a stack of matrices. They serve all tiles that share its input, as does what a method derives from
+    them and keeps in the `memo`. `scores` are those of calibrate/scores.py, and a tile holds whole heads."""
 
     backend: Backend
-    hessians: list[Hessian]
-    drifts: list[Drifted]
+    hessian: Hessian
+    drift: Drifted | None = None
+    scores: Mapping[str, Tensor] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -78,7 +79,7 @@ class Tile:
     encoder: Encoder
     importance: Floats | None = None  # [experts, columns]
     statistics: Statistics | None = None
-    correction: list[Tensor] | None = None  # [columns, rows] each: the aim is weights + correction' / Hessian
+    correction: Tensor | None = None  # [experts, columns, rows]: the aim is weights + correction' / Hessian
     rounded: Rounded | None = None
 
     @property
@@ -88,17 +89,17 @@ class Tile:
 
     @cached_property
     def weights(self) -> Tensor:
-        """[experts, rows, columns], as floats on the device."""
-        ops, (experts, rows, width) = self.measured.backend.ops, self.stored.shape
-        layout = Layout(
-            (experts * rows, width // self.stored_type.bytes * self.stored_type.size), self.stored_type
-        )
-        return ops.dequantize(ops.load(layout, self.stored.reshape(-1, width))).view(experts, rows, -1)
+        return self.decoded(self.stored, self.stored_type)
 
-    def finish(self, matrices: list[Bytes], peak: float) -> None:
+    def decoded(self, stack: Bytes, type: BlockType) -> Tensor:
+        """[experts, rows, columns], as floats on the device."""
+        ops, rows = self.measured.backend.ops, stack.reshape(stack.shape[0] * stack.shape[1], -1)
+        layout = Layout((len(rows), rows.shape[1] // type.bytes * type.size), type)
+        return ops.dequantize(ops.load(layout, rows)).view(*stack.shape[:2], -1)
+
+    def finish(self, stack: Bytes, peak: float) -> None:
         """Takes each matrix's rounded rows."""
-        stacked = matrices[0] if len(matrices) == 1 else np.concatenate(matrices)
-        self.rounded = Rounded(self.type, stacked.reshape(*self.stored.shape[:2], -1, self.type.bytes), peak)
+        self.rounded = Rounded(self.type, stack.reshape(*self.stored.shape[:2], -1, self.type.bytes), peak)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Attention:
         slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
         sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
         scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
-        self.attend = _Attending(load, part.cells, scoring)
+        self.attend, self.observer = _Attending(load, part.cells, scoring), load.score_observer
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part, batch = self.part, context.batch
@@ -73,7 +73,10 @@ class Attention:
             passed = (batch.positions // part.rope.original_context).tolist()
             factors = torch.tensor([[1 + part.temperature * math.log1p(n) for n in row] for row in passed])
             q = q * self.ops.place(factors)[..., None, None]
-        mixed = self.attend(q, *self._keys_and_values(rest, context), context).reshape(len(x), -1)
+        k, v = self._keys_and_values(rest, context)
+        if self.observer:
+            self.observer(self, q, k, batch)
+        mixed = self.attend(q, k, v, context).reshape(len(x), -1)
         if part.gated:
             mixed = mixed * self.ops.activate(Activation.SIGMOID, gates.reshape(len(x), -1))
         return self.output(mixed)

@@ -1,6 +1,6 @@
 """Where models run and are rounded: a device, threads and memory. Importing this imports torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ import torch
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.machine import Resources
 from ggufsmith.formats.blocks import CACHE_TYPES
-from ggufsmith.formats.source import WeightSource
+from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
 from ggufsmith.kernels.backends import choose_gpu, explaining_memory, make_ops
 from ggufsmith.kernels.codec import Encoder
@@ -35,6 +35,15 @@ class Backend:
         if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
         return Model(source, self.ops, type)
+
+    def stack_size(self, tensors: Sequence[Layout], tokens: int) -> int:
+        """How many experts of tensors that share their input are measured and rounded at once. A CPU gains
+        nothing by more than one. A GPU takes as many as a quarter of its memory holds, if each met every
+        token."""
+        if (free := self.ops.free_memory()) is None:
+            return 1
+        columns, rows = tensors[0].columns, max(tensor.rows // tensor.matrices for tensor in tensors)
+        return max(1, min(free, self.memory) // 4 // (4 * columns * (3 * columns + 2 * tokens + 5 * rows)))
 
 
 @contextmanager

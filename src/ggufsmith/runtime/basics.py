@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ Observer = Callable[[str, Tensor, Route | None], Tensor | None]
 
 # Is shown the rows that are looked up in a table: its name, the tokens, and their rows.
 LookupObserver = Callable[[str, Tensor, Tensor], None]
+
+# Is shown a layer's Attention, with its turned queries and keys.
+ScoreObserver = Callable[[Any, Tensor, Tensor, TokenBatch], None]
 
 
 @dataclass
@@ -74,6 +78,7 @@ class Loader:
     observer: Observer | None = None
     lookup_observer: LookupObserver | None = None
     resident: bool = False  # its matrices will meet enough batches to be worth packing
+    score_observer: ScoreObserver | None = None
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)

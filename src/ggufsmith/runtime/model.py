@@ -28,6 +28,7 @@ from ggufsmith.runtime.basics import (
     Loader,
     LookupObserver,
     Observer,
+    ScoreObserver,
     optional_norm,
     times,
 )
@@ -109,11 +110,17 @@ class Model:
         instead: Mapping[str, Stored] | None = None,
         *,
         resident: bool = False,
+        score_observer: ScoreObserver | None = None,
     ) -> Layer:
         """Some tensors may be given `instead` of the source's."""
         source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
         load = replace(
-            self._load, source=source, settings=self.settings.at(index), observer=observer, resident=resident
+            self._load,
+            source=source,
+            settings=self.settings.at(index),
+            observer=observer,
+            resident=resident,
+            score_observer=score_observer,
         )
         return Layer(self.blueprint.blocks[index], load)
 

@@ -59,8 +59,12 @@ class Sweep:
         with progress(title, len(depths)) as self._advance:
             yield from depths
 
+    @property
+    def packs(self) -> bool:
+        return len(self.batches) >= _PACKED_FROM
+
     def layer(self, depth: int, observer: Observer | None = None) -> Layer:
-        return self.model.layer(depth, observer, resident=len(self.batches) >= _PACKED_FROM)
+        return self.model.layer(depth, observer, resident=self.packs)
 
     def forward(self, block: Callable[[Tensor, TokenBatch], Tensor], depth: int, share: float = 1) -> None:
         """Moves the states through a layer, or through that `share` of one."""

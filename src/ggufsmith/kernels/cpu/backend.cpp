@@ -25,6 +25,7 @@ namespace {
 #include "matmul_int8.h"
 #include "matmul.h"
 #include "algebra.h"
+#include "moments.h"
 #include "feedback.h"
 #include "cache.h"
 #include "attention_tiles.h"
@@ -39,7 +40,7 @@ namespace {
 extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
-    center, activate, scan, packed_bytes, pack, store_cells,
+    center, activate, scan, packed_bytes, pack, store_cells, add_moments,
 };
 
 }  // namespace gs::GS_ISA

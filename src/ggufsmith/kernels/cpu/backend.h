@@ -123,6 +123,8 @@ struct Backend {
     void (*pack)(Pool&, const Matrix& first, int64_t matrices, unsigned char* out);
     // Rounds x [sequences, tokens, kv_heads, size] into the cells of that attention's queries.
     void (*store_cells)(Pool&, const Attention&, const float* x, int64_t size, unsigned char* cache);
+    // Adds roughly x' x to the upper triangle of c [columns, columns], and to some of the rest.
+    void (*add_moments)(Pool&, const float* x, int64_t tokens, int64_t columns, float* c);
 };
 
 }  // namespace gs

@@ -212,6 +212,11 @@ struct Core {
                                     a.stride(0), a.stride(1), b.stride(0), c.stride(0), factor, upper});
     }
 
+    void add_moments(In<2> x, Out<2> c) {
+        require(has_shape(c, {x.shape(1), x.shape(1)}), "shapes disagree");
+        kernels.add_moments(pool, x.data(), x.shape(0), x.shape(1), c.data());
+    }
+
     bool factor_block(Out<2> r, Out<2> lower) {
         require(r.shape(0) == r.shape(1) && lower.size() == r.size(), "shapes disagree");
         return kernels.factor_block(r.data(), r.shape(0), lower.data());
@@ -273,6 +278,7 @@ NB_MODULE(_core, m) {
         .def("mix", &Core::mix, "x"_a, "picks"_a, "shares"_a, out, unlocked)
         .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked)
         .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, unlocked)
+        .def("add_moments", &Core::add_moments, "x"_a, out, unlocked)
         .def("factor_block", &Core::factor_block, "r"_a.noconvert(), out, unlocked)
         .def("round_span", &Core::round_span, "type"_a, "values"_a.noconvert(), "column"_a, "importance"_a, "push"_a, out, unlocked);
 }

@@ -75,7 +75,7 @@ template <class F, class Spec>
 struct GridEncoder {
     typedef Block<F::size, F::sub> State;
     typedef typename Spec::Rounder Rounder;
-    enum : int { group = Rounder::group, N = F::sub };
+    enum : int { group = Rounder::group, N = F::sub, thorough_trials = Spec::sub_trials + 4 };
     Rounder rounder;
 
     GS_FN explicit GridEncoder(const Tables& tables) : rounder{decltype(rounder.search)(tables)} {}
@@ -114,11 +114,11 @@ struct GridEncoder {
         b.d = storable(unit * float(Spec::divisor));
     }
 
-    GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
+    GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b, int trials = Spec::sub_trials) const {
         vf unit = b.d * (1.0f / Spec::divisor), least = splat(INFINITE);
-        vf first = round_within((ratio(b.ideal[s], unit) - float(Spec::sub_trials)) * 0.5f, 0, Spec::top + 1 - Spec::sub_trials);
+        vf first = round_within((ratio(b.ideal[s], unit) - float(trials)) * 0.5f, 0, Spec::top + 1 - trials);
         b.scale[s] = splat(1), b.min[s] = splat(0.125f);
-        for (int t = 0; t < Spec::sub_trials * Rounder::shifts; t++) {
+        for (int t = 0; t < trials * Rounder::shifts; t++) {
             vf scale = (first + float(t / Rounder::shifts)) * 2.0f + 1.0f, error = {};
             vf shift = splat(t % Rounder::shifts ? -0.125f : 0.125f);
             for (int i = 0; i < N; i += group)

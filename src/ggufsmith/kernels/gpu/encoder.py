@@ -38,10 +38,10 @@ class GpuEncoder:
         return self._ops.book(type), self._searches[type]
 
     def encode_with_feedback(self, type: BlockType, values: Tensor, *tables: Tensor) -> Tensor:
-        """As Algebra.round_span, with the result on the device."""
-        (places, rows), program = values.shape, programs.encode(type, feedback=True)
-        out = values.new_empty((rows, type.row_bytes(places)), dtype=torch.uint8)
-        grid = programs.pieces(rows, program.threads), 1, 1
+        """As Algebra.round_span."""
+        (matrices, places, rows), program = values.shape, programs.encode(type, feedback=True)
+        out = values.new_empty((matrices, rows, type.row_bytes(places)), dtype=torch.uint8)
+        grid = programs.pieces(rows, program.threads), matrices, 1
         self._ops.device.launch(
             program, "feedback", grid, values, *self._tables(type), *tables, out, places, rows
         )

@@ -104,19 +104,16 @@ def encode(type: BlockType, rows: int, columns: int, *, weighted: bool) -> Case:
 
 
 def feedback(type: BlockType, rows: int) -> Case:
-    """A span rounded with error feedback, under made-up tables. A GPU must give the CPU's bytes."""
+    """A span of two matrices, rounded under made-up tables of feedback. A GPU must give the CPU's bytes."""
 
     def prepare(given: Inputs) -> Run:
-        column = torch.arange(CpuAlgebra.SPAN, dtype=torch.int32).view(-1, 8).flip(0).flatten() % type.size
-        values = given.on_host(CpuAlgebra.SPAN, rows)
-        tables = (
-            column,
-            given.on_host(CpuAlgebra.SPAN).exp(),
-            given.on_host(CpuAlgebra.SPAN, CpuAlgebra.SPAN) / 50,
-        )
+        span = CpuAlgebra.SPAN
+        groups = torch.arange(span, dtype=torch.int32).view(-1, 8) % type.size
+        values, column = given.on_host(2, span, rows), torch.stack([groups.flip(0), groups]).flatten(1)
+        tables = column, given.on_host(2, span).exp(), given.on_host(2, span, span) / 50
         if isinstance(given.ops, GpuOps):
             encoder = GpuEncoder(given.ops)
             return lambda: encoder.encode_with_feedback(type, *map(given.put, (values, *tables)))
         return lambda: CpuAlgebra(1).round_span(type, values.clone(), *tables)
 
-    return Case("feedback", type, f"{rows}x{CpuAlgebra.SPAN}", prepare, on_gpu=0)
+    return Case("feedback", type, f"2x{rows}x{CpuAlgebra.SPAN}", prepare, on_gpu=0)

@@ -14,7 +14,7 @@ def round_to_nearest(tile: Tile) -> None:
         tile.encoder.transcode(rows, tile.stored_type, tile.type, columns)
         for rows, columns in zip(tile.stored, importance, strict=True)
     ]
-    tile.finish([rows for rows, _ in results], float(np.max([peak for _, peak in results])))
+    tile.finish(np.stack([rows for rows, _ in results]), float(np.max([peak for _, peak in results])))
 
 
 def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:

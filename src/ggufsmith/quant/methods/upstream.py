@@ -15,12 +15,12 @@ _SHARE = 0.5  # of the error. All of it would fit the calibration text too close
 
 
 def correct_upstream(tile: Tile) -> None:
-    algebra = tile.measured.backend.algebra
-    tile.correction = [
-        (drift.cross[:, tile.rows] if drift.of_outputs else algebra.product(drift.cross.T, weights.T))
-        * _SHARE
-        for weights, drift in zip(tile.weights, tile.measured.drifts, strict=True)
-    ]
+    algebra, drift = tile.measured.backend.algebra, tile.measured.drift
+    assert drift, "the effort reads it"
+    whole = (
+        drift.cross[:, :, tile.rows] if drift.of_outputs else algebra.product(drift.cross.mT, tile.weights.mT)
+    )
+    tile.correction = whole * _SHARE
 
 
 def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:

@@ -1,4 +1,5 @@
-// Each thread rounds a span of one row with error feedback. values is [places, rows].
+// Each thread rounds a span of one row with error feedback. values is [matrices, places, rows], and each matrix has
+// tables of its own.
 #include "lane.h"
 #include "../../encoders/feedback.h"
 
@@ -6,6 +7,9 @@ KERNEL(feedback, OUT(float) values, IN(signed char) book, IN(short) search, IN(i
        OUT(unsigned char) out, INT places, INT rows) {
     const int row = BLOCK_X * THREADS + THREAD, blocks = places / TYPE::size;
     if (row >= rows) return;
+    const Offset matrix = BLOCK_Y;
+    values += matrix * places * rows, out += matrix * rows * blocks * TYPE::bytes;
+    column += matrix * places, importance += matrix * places, push += matrix * places * places;
     const EncoderOf<TYPE> encoder(Tables{book, search});
     vf t[256];
     vi bytes[TYPE::bytes];
