@@ -14,14 +14,15 @@ from harness import GGUFSMITH, heading, machine, row, timed, warm
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "135M-base": "HuggingFaceTB/SmolLM2-135M",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
-MEASURED = ("1.7B", "Q3_K_M"), ("135M", "Q4_K_M"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
-BALANCED = ("1.7B", "Q3_K_M"), ("135M", "Q4_0"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
-BEST = ("135M", "IQ4_XS"), ("granite", "Q3_K_M")
-CURVE = "IQ2_M", "Q3_K_M", "Q4_K_M", "Q5_K_M"
+RUNS = ("1.7B", "Q3_K_M"), ("135M", "Q4_K_M"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
+WAYS = {
+    "preset": ("--types", "preset"),
+    "measured": ("--types", "measured"),
+    "best": ("--types", "measured", "--effort", "best"),
+}
 CALIBRATION_CHUNKS = 32
 
 
@@ -75,21 +76,10 @@ class Bench:
             lambda path: [program, "--imatrix", imatrix, full, path, preset, threads],
         )
 
-    def quantized(self, model, preset, effort, own_text=False):
-        """`best` is given the size of the peer's file, and the others its preset. `measured` stands for
-        `balanced` with measured types."""
-        peer = self.peer(model, preset)
-        target = ("--size", peer["size"]) if effort == "best" else ("-t", preset)
-        how = ("--types", "measured") if effort == "measured" else ("--effort", effort)
-        options = (
-            *target,
-            *how,
-            "--no-validate",
-            *(() if own_text else self.calibration("--calibration")),
-        )
-        ours = self.ours(
-            f"{model}-{preset}-{effort}{'-own' * own_text}", "quantize", self.full(model), *options
-        )
+    def quantized(self, model, preset, way, own_text=False):
+        peer, text = self.peer(model, preset), () if own_text else self.calibration("--calibration")
+        options = "-t", preset, *WAYS[way], "--no-validate", *text
+        ours = self.ours(f"{model}-{preset}-{way}{'-own' * own_text}", "quantize", self.full(model), *options)
         assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
         return ours
 
@@ -132,33 +122,29 @@ class Bench:
         return [a / b for a, b in zip(ours, peer, strict=True)]
 
 
-def _ratio_table(bench, effort, runs):
-    heading(effort, "model", "preset", "bytes / peer's", *bench.texts, "geometric mean")
+def _ratio_table(bench, way):
+    heading(" ".join(WAYS[way]), "model", "preset", "bytes / peer's", *bench.texts, "geometric mean")
     every = []
-    for model, preset in runs:
-        ratios = bench.ratios(model, preset, effort)
-        size = bench.quantized(model, preset, effort)["size"] / bench.peer(model, preset)["size"]
+    for model, preset in RUNS:
+        ratios = bench.ratios(model, preset, way)
+        size = bench.quantized(model, preset, way)["size"] / bench.peer(model, preset)["size"]
         row(model, preset, f"{size:.4f}", *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
         every += ratios
     print(f"\nGeometric mean {statistics.geometric_mean(every):.3f}, highest {max(every):.3f}")
 
 
 def speed(bench):
-    model, preset = MEASURED[0]
+    model, preset = RUNS[0]
     peer = bench.peer(model, preset)
     decoding = bench.kept(
         f"{model}-decoding", lambda: bench.judge("-m", bench.full(model), "-f", bench.options.calibration[0])
     )
     imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
     heading("Time", "types", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio")
-    for types, how in (("preset", "balanced"), ("measured", "measured")):
-        ours = bench.quantized(model, preset, how)
+    for types in ("preset", "measured"):
+        ours = bench.quantized(model, preset, types)
         figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
         row(types, *(f"{x:.0f}" for x in figures), f"{ours['seconds'] / (imatrix + peer['seconds']):.2f}")
-
-
-def measured(bench):
-    _ratio_table(bench, "measured", MEASURED)
 
 
 def generating(bench):
@@ -177,58 +163,37 @@ def generating(bench):
         row(model, f"{1 / ours:.1f}", f"{1 / plain:.1f}", f"{plain / ours:.2f}")
 
 
-def balanced(bench):
-    _ratio_table(bench, "balanced", BALANCED)
-
-
-def best(bench):
-    _ratio_table(bench, "best", BEST)
-
-
 def chat(bench):
-    heading("Greedy replies", "model", "preset", "effort", "identical", "peer's", "changed", "peer's")
-    for model, preset, effort in ((*BALANCED[1], "balanced"), (*BEST[1], "best")):
-        files = bench.quantized(model, preset, effort), bench.peer(model, preset)
-        pairs = zip(*(bench.identical(model, file) for file in files), strict=True)
-        row(model, preset, effort, *(f"{x:.1f}" for pair in pairs for x in pair))
+    heading("Greedy replies", "model", "identical", "peer's", "changed", "peer's")
+    files = bench.quantized(*RUNS[1], "measured"), bench.peer(*RUNS[1])
+    pairs = zip(*(bench.identical(RUNS[1][0], file) for file in files), strict=True)
+    row(RUNS[1][0], *(f"{x:.1f}" for pair in pairs for x in pair))
 
 
 def own(bench):
-    heading("Calibration text", "model", "text", *bench.texts)
-    for model in ("135M", "135M-base"):
-        for own_text in (False, True):
-            ratios = bench.ratios(model, "Q4_0", "balanced", own_text)
-            row(model, "its own" if own_text else "given", *(f"{x:.2f}" for x in ratios))
+    heading("The model's own text", "model", *bench.texts)
+    row(RUNS[1][0], *(f"{x:.2f}" for x in bench.ratios(*RUNS[1], "measured", True)))
 
 
-def _curve_files(bench):
-    yield from (("llama-quantize", preset, bench.peer("granite", preset)) for preset in CURVE)
-    yield from (("balanced", preset, bench.quantized("granite", preset, "balanced")) for preset in CURVE)
-    yield "best, to a size", BEST[1][1], bench.quantized(*BEST[1], "best")
-
-
-def curve(bench):
+def plot(bench):
     from matplotlib import pyplot
 
-    heading("granite", "made by", "preset", "MB", *bench.texts)
-    lines = {}
-    for maker, preset, file in _curve_files(bench):
-        klds = bench.klds("granite", file)
-        row(maker, preset, f"{file['size'] / 1e6:.0f}", *(f"{x:.4f}" for x in klds))
-        lines.setdefault(maker, []).append((file["size"] / 1e6, statistics.geometric_mean(klds)))
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(6.4, 4), layout="constrained")
-    for maker, points in lines.items():
-        axes.semilogy(*zip(*points, strict=True), "o-" if len(points) > 1 else "D", label=maker)
-    axes.set(
-        xlabel="file size, MB", ylabel="KL divergence, geometric mean of the texts", title=MODELS["granite"]
-    )
-    axes.grid(which="both", alpha=0.3)
-    axes.legend()
+    figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
+    lines = {"llama-quantize, with an imatrix": [1] * len(RUNS)}
+    for way, label in (("preset", "ggufsmith, the same types"), ("measured", "ggufsmith, measured types")):
+        lines[label] = [statistics.geometric_mean(bench.ratios(*run, way)) for run in RUNS]
+    for place, (label, ratios) in enumerate(lines.items()):
+        bars = axes.bar([4 * run + place for run in range(len(RUNS))], ratios, 0.9, label=label)
+        axes.bar_label(bars, fmt="%.2f")
+    axes.set_xticks(range(1, 4 * len(RUNS), 4), [f"{model}\nsize of {preset}" for model, preset in RUNS])
+    axes.set(ylabel="KL divergence, as a ratio", ylim=(0, 1.45), title="Closer at the same size")
+    axes.legend(ncols=2, loc="upper left", frameon=False)
     figure.savefig(bench.folder / "quality.svg", metadata={"Date": None, "Creator": None})
 
 
-PARTS = {part.__name__: part for part in (speed, measured, generating, balanced, best, chat, own, curve)}
+PARTS = {way: functools.partial(_ratio_table, way=way) for way in WAYS}
+PARTS = {"speed": speed} | PARTS | {part.__name__: part for part in (generating, chat, own, plot)}
 
 
 def main():

@@ -19,7 +19,7 @@ from ggufsmith.runtime.states import States
 _SHRINKAGE = 0.1
 _SHRINKAGE_PER_COLUMN = 2  # for each token seen
 _DAMPING = 0.1  # of the mean column
-_BULK_DAMPING = 0.7  # of the median column, which a few huge ones do not raise
+_BULK_DAMPING = 0.4  # of the median column, which a few huge ones do not raise
 _TIED_DAMPING = 1.0
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
 
@@ -103,13 +103,13 @@ class Group:
         return [slice(start, min(start + size, self.matrices)) for start in range(0, self.matrices, size)]
 
 
-def mirror(products: Tensor) -> Tensor:
+def mirror(algebra: Algebra, products: Tensor) -> Tensor:
     """Fills the lower triangles from the upper, in place."""
     for start in range(0, products.shape[1], Algebra.SPAN):
         here, later = slice(start, start + Algebra.SPAN), slice(start + Algebra.SPAN, None)
         square = products[:, here, here].triu()
         products[:, here, here] = square + square.triu(1).mT
-        products[:, later, here] = products[:, here, later].mT.contiguous()
+        products[:, later, here] = algebra.transposed(products[:, here, later])
     return products
 
 
@@ -142,8 +142,8 @@ class Hessians:
 
     def hessian(self, inputs: Inputs, batches: States, matrices: slice) -> Hessian:
         """`batches` are the inputs' own, or their counterparts in a rounded model."""
-        algebra, like, (others, firsts) = self.algebra, batches[0], self.visits(inputs, matrices)
-        products = like.new_zeros((others.matrices, like.shape[1], like.shape[1]))
+        algebra, width, (others, firsts) = self.algebra, batches[0].shape[1], self.visits(inputs, matrices)
+        products = algebra.zeros(others.matrices, width, width)
         for piece in self.pieces(inputs, others):
             algebra.add_moments(
                 products, piece.gather(algebra, batches, by_token=inputs.by_token), piece.offsets
@@ -153,4 +153,4 @@ class Hessians:
         if not np.isfinite(whole := diagonals(products)).all():
             raise overflow(inputs.names[0])
         is_tied = inputs.names == [Role.EMBEDDING.tensor()]
-        return Hessian(mirror(products), Columns(whole, ordinary, others.effective_tokens, is_tied))
+        return Hessian(mirror(algebra, products), Columns(whole, ordinary, others.effective_tokens, is_tied))

@@ -42,7 +42,7 @@ def _load(saved: Mapping[str, Array], algebra: Algebra, group: int, matrices: sl
         for start in range(0, width, Algebra.SPAN):
             matrix[start : start + Algebra.SPAN, start:] = torch.from_numpy(saved[f"{key} {start}"])
     columns = Columns(diagonals(products), figures[:, :-2], figures[:, -2], bool(figures[0, -1]))
-    return Hessian(mirror(algebra.place(products.numpy())), columns)
+    return Hessian(mirror(algebra, algebra.place(products.numpy())), columns)
 
 
 def store_hessians(model: Model, backend: Backend, chunks: Chunks, size: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch import Tensor
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import instruction_set, writable
+
+_ROWS_IN_CACHE = 16
 
 # Rows offsets[m] to offsets[m + 1] belong to matrix m of a stack.
 Offsets = Sequence[int]
@@ -24,9 +27,16 @@ class Algebra(ABC):
     def place(self, x: NDArray[Any]) -> Tensor:
         return torch.from_numpy(x)
 
+    @abstractmethod
+    def zeros(self, *shape: int) -> Tensor: ...
+
+    def transposed(self, x: Tensor) -> Tensor:
+        """A contiguous copy."""
+        return x.mT.clone(memory_format=torch.contiguous_format)
+
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """a' b"""
-        c = b.new_zeros((len(a), a.shape[2], b.shape[2]))
+        c = self.zeros(len(a), a.shape[2], b.shape[2])
         self.add_products(c, a, b)
         return c
 
@@ -61,6 +71,15 @@ class CpuAlgebra(Algebra):
     def __init__(self, threads: int) -> None:
         self._core = _core.Core(instruction_set(), threads)
 
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.from_numpy(np.zeros(shape, np.float32))  # numpy asks for huge pages, and torch does not
+
+    def transposed(self, x: Tensor) -> Tensor:
+        out = self.zeros(*x.mT.shape)
+        for start in range(0, x.shape[1], _ROWS_IN_CACHE):
+            out[:, :, start : start + _ROWS_IN_CACHE] = x[:, start : start + _ROWS_IN_CACHE].mT
+        return out
+
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
         b = b if b.stride(2) == 1 else b.contiguous()
         for out, left, right in zip(c.numpy(), a.numpy(), b.numpy(), strict=True):
@@ -75,7 +94,7 @@ class CpuAlgebra(Algebra):
             self._core.add_moments(x[start:stop].contiguous().numpy(), out)
 
     def grouped_product(self, x: Tensor, matrices: Tensor, offsets: Offsets) -> Tensor:
-        out = x.new_zeros((len(x), matrices.shape[2]))
+        out = self.zeros(len(x), matrices.shape[2])
         for matrix, (start, stop) in zip(matrices.numpy(), pairwise(offsets), strict=True):
             self._core.add_products(x.numpy()[start:stop].T, matrix, 1, False, out.numpy()[start:stop])
         return out

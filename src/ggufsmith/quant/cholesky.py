@@ -64,7 +64,7 @@ class Cholesky:
         """Leaves the blocks of R that lie above its diagonal ones, and a span for each of those."""
         algebra, order, width = self._algebra, self._order, products.shape[1]
         bounds = [(start, min(start + algebra.SPAN, width)) for start in range(0, width, algebra.SPAN)]
-        r = self._r = products.new_zeros(products.shape)  # [matrices, columns, columns]
+        r = self._r = algebra.zeros(*products.shape)  # [matrices, columns, columns]
         for start, stop in bounds:
             picks = order[:, None, start:].expand(-1, stop - start, -1)
             r[:, start:stop, start:] = (
@@ -103,8 +103,8 @@ class Cholesky:
         [matrices, columns, rows], the aim is weights + correction' / H."""
         algebra, parts = self._algebra, list[Tensor]()
         # [matrices, columns, rows]: the weights, until their span is rounded
-        errors = weights.gather(2, self._order[:, None].expand_as(weights)).mT.contiguous()
-        owed = errors.new_zeros(errors.shape) if correction is None else self._solved(correction)
+        errors = algebra.transposed(weights)[self._each, self._order]
+        owed = algebra.zeros(*errors.shape) if correction is None else self._solved(correction)
         within_blocks = (self._order % type.size).int()
         for span in reversed(self._spans):
             places, later = slice(span.start, span.stop), slice(span.stop, None)

@@ -91,6 +91,11 @@ class Tile:
     def weights(self) -> Tensor:
         return self.decoded(self.stored, self.stored_type)
 
+    @property
+    def peak(self) -> float:
+        low, high = self.weights.aminmax()
+        return float(high.maximum(-low))
+
     def decoded(self, stack: Bytes, type: BlockType) -> Tensor:
         """[experts, rows, columns], as floats on the device."""
         ops, rows = self.measured.backend.ops, stack.reshape(stack.shape[0] * stack.shape[1], -1)

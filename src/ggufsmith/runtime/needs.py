@@ -14,6 +14,7 @@ from ggufsmith.formats.source import Layout, WeightSource
 # What one core with AVX2 or AVX-512 does in a second.
 _FLOAT_PRODUCTS = 3.5e10
 _INT8_PRODUCTS = 8e10
+_COARSE_PRODUCTS = 6e10  # with rounding the weights first
 _SAMPLING_PRODUCTS = 2e10
 _READ_BYTES = 1e9  # by all cores together
 
@@ -112,12 +113,12 @@ class Estimator:
     def hessians(self, tokens: int) -> Needs:
         products = sum(x.matrices * self._share(x) * x.columns**2 for x in self.inputs)
         kept = min(self.memory // 4, 6 * tokens * self._widest) + 8 * self._widest**2
-        summing = Needs(seconds=tokens * products / 2 / _FLOAT_PRODUCTS / self.threads)
-        return self._pass(tokens, _FLOAT_PRODUCTS, kept) + summing
+        summing = Needs(seconds=tokens * products / 2 / _INT8_PRODUCTS / self.threads)
+        return self._pass(tokens, _COARSE_PRODUCTS, kept) + summing
 
     def costs(self, tokens: int) -> Needs:
-        """Gradients take about four passes over up to 2,048 tokens."""
-        return self._pass(4 * min(tokens // 2, 2048), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
+        """Gradients take about three passes in floats over up to 2,048 tokens."""
+        return self._pass(3 * min(tokens // 2, 2048), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
 
     def encoding(self, plan: Plan) -> Needs:
         seconds = sum(x.weights / x.type.encoded_per_second for x in plan.tensors.values())

@@ -21,9 +21,13 @@ class GpuAlgebra(Algebra):
     def __init__(self, ops: GpuOps, threads: int) -> None:
         self._ops, self._cpu = ops, CpuAlgebra(threads)
         self._encoder = GpuEncoder(ops) if ops.name == "cuda" else None
+        self._like = ops.place(torch.zeros(1))
 
     def place(self, x: NDArray[Any]) -> Tensor:
         return self._ops.place(super().place(x))
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self._like.new_zeros(shape)
 
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
         for start in range(0, c.shape[1] if a.numel() and c.numel() else 0, _BAND):

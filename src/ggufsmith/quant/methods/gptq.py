@@ -31,7 +31,7 @@ def input_factor(tile: Tile) -> Cholesky:
 def gptq(tile: Tile) -> None:
     if tile.rounded is None:
         blocks = input_factor(tile).round(tile.weights, tile.type, tile.correction)
-        tile.finish(blocks, float(tile.weights.abs().max()))
+        tile.finish(blocks, tile.peak)
 
 
 def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:

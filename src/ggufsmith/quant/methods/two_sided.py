@@ -30,7 +30,7 @@ def round_two_sided(tile: Tile) -> None:
             correction = (corrections[:, step] + factor.push(step, corrections)).reshape(1, -1, columns).mT
         result[:, rows[:, step].ravel()] = rounded = input_factor(tile).round(aims, tile.type, correction)
         errors[:, step] -= tile.decoded(rounded, tile.type).view(len(rows), -1, columns)
-    tile.finish(result, float(tile.weights.abs().max()))
+    tile.finish(result, tile.peak)
 
 
 TWO_SIDED = Method(round_two_sided, Reads.HESSIANS, lambda *_: Needs())

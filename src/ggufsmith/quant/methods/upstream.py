@@ -24,9 +24,8 @@ def correct_upstream(tile: Tile) -> None:
 
 
 def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:
-    """The text passes through the rounded model about three times."""
-    measuring = estimator.hessians(tokens)
-    return Needs(0, 2 * measuring.memory, 4 * measuring.seconds)
+    """The text passes through the original in floats, and through the rounded model about three times."""
+    return Needs(0, 2 * estimator.hessians(tokens).memory, 3 * estimator.reference(tokens).seconds)
 
 
 UPSTREAM = Method(correct_upstream, Reads.DRIFT, _needs)
