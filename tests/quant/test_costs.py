@@ -5,7 +5,7 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
-from ggufsmith.calibrate.sensitivity import Trace
+from ggufsmith.calibrate.sensitivity import Trace, tamed
 from ggufsmith.data.calibration import read_calibration
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.formats import blocks as t
@@ -70,3 +70,11 @@ def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
     )
     assert 0.6 < costs[tensor][t.Q3_K] / report.validation.kld < 1.6
     assert costs[tensor][t.IQ2_S] > costs[tensor][t.Q3_K] > costs[tensor][t.Q4_K] > costs[tensor][t.Q8_0]
+
+
+def test_one_wild_token_does_not_decide_a_sensitivity():
+    tokens = torch.randn(1024, generator=torch.Generator().manual_seed(0)).square()
+    assert (tamed(tokens) == 1).all()
+    usual, tokens[5] = tokens.sum(), 1e6
+    assert usual < (tokens * tamed(tokens)).sum() < 1.2 * usual
+    assert (tamed(torch.eye(1024)[0]) == 1).all()

@@ -22,6 +22,7 @@ from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
 _HEAD_ROWS = 4096
+_MOST = 20  # that one token counts, in times the 99th percentile of its batch
 
 # For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
 # the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
@@ -32,6 +33,13 @@ Sensitivity = dict[str, Tensor]
 def _with_gradients() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def tamed(sensitivities: Tensor) -> Tensor:
+    """A factor for each token. One on the verge of becoming an attention sink can outweigh all others a
+    hundred times, but only to first order: what it can really lose is bounded."""
+    most = _MOST * sensitivities.sort()[0][int(0.99 * (len(sensitivities) - 1))]
+    return torch.where((sensitivities > most) & (most > 0), most / sensitivities, 1)
 
 
 class _Backward:
@@ -62,10 +70,10 @@ class _Backward:
             tokens, offsets = route.owners, route.offsets.tolist()
         else:
             tokens, offsets = self.ops.place(torch.arange(len(sizes))), [0, len(sizes)]
-        sums = gradient.new_zeros((len(offsets) - 1, 1, gradient.shape[1]))
-        self.algebra.add_grouped(
-            sums, (sizes * (tokens % self.context > 0))[:, None], gradient.square(), offsets
-        )
+        squares, sizes = gradient.square(), sizes * (tokens % self.context > 0)
+        weights = sizes * tamed(squares.sum(1) * sizes)
+        sums = self.algebra.zeros(len(offsets) - 1, 1, gradient.shape[1])
+        self.algebra.add_grouped(sums, weights[:, None], squares, offsets)
         self.add(name, sums)
 
     def through_head(self, x: Tensor, seed: int) -> Tensor:
