@@ -16,7 +16,7 @@ from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
 
 # The most shared memory that a block can have, by compute capability.
-SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 90: 227 << 10}
+SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 MEMORY = 1 << 30
 _ONE_AT_A_TIME = threading.Lock()
 

@@ -13,7 +13,7 @@ from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.cuda import limits_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC comes for Linux")
-CAPABILITIES = sorted(SHARED)
+CAPABILITIES = [70, 75, 80, 90]
 
 
 @pytest.mark.parametrize(

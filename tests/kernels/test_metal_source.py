@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import pytest
-from clang.cindex import CursorKind, Diagnostic, Index, TypeKind
 from support.gpu_programs import every_program, label
 
 from ggufsmith.formats.blocks import F16, Q4_K
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.metal import limits_of
+
+cindex = pytest.importorskip("clang.cindex", reason="needs the libclang package")
+CursorKind, Diagnostic, Index, TypeKind = cindex.CursorKind, cindex.Diagnostic, cindex.Index, cindex.TypeKind
 
 LIMITS = limits_of(8)
 PROGRAMS = every_program(LIMITS, encoders=False)

@@ -1,9 +1,16 @@
 """The op suite on every backend: each instruction set, each emulated GPU, and any real one."""
 
+import functools
+import os
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from string import digits
+
 import pytest
 import torch
 from emulator.drivers import emulate
 from support import op_cases
+from support.hardware import Isolated
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import backends
@@ -11,6 +18,7 @@ from ggufsmith.kernels.codec import instruction_sets
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
+from ggufsmith.kernels.suite.weights import matmul
 
 BRIEF = selections.brief()
 COVERING = BRIEF + op_cases.thorough()
@@ -23,7 +31,7 @@ def on_old_cards(case):
 
 
 def cases(backend, covering=COVERING):
-    device = {"metal": "mps", "cuda75": "cuda", "cuda70": "cuda"}.get(backend, backend)
+    device = {"metal": "mps"}.get(backend, backend.rstrip(digits))
     return [
         pytest.param(
             backend, case, id=f"{backend}-{case}", marks=() if case in covering else pytest.mark.full
@@ -61,10 +69,56 @@ def test_emulated(monkeypatch, backend, case):
     assert_close(case, GpuOps(backends.narrowed(emulate(monkeypatch, backend)), case.rounding))
 
 
+@pytest.mark.emulated
+def test_a_consumer_card_gets_tiles_that_fit_its_shared_memory(monkeypatch):
+    case = matmul(t.Q4_K, 260, 131, 256, rounding=True)
+    assert_close(case, GpuOps(backends.narrowed(emulate(monkeypatch, "cuda89")), case.rounding))
+
+
+@pytest.mark.emulated
+def test_a_cuda_device_turns_tf32_off(monkeypatch):
+    torch.set_float32_matmul_precision("high")
+    emulate(monkeypatch, "cuda")
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@functools.cache
+def real_gpu():
+    return backends.GPUS[backends.visible_gpu()]()
+
+
+def check_on_hardware(index, narrow):
+    case = EVERY_CASE[index]
+    assert_close(case, GpuOps(backends.narrowed(real_gpu()) if narrow else real_gpu(), case.rounding))
+
+
+@pytest.fixture(scope="module")
+def isolated():
+    with closing(Isolated()) as run:
+        yield run
+
+
+def test_a_failure_spoils_no_later_case(isolated):
+    first = isolated(os.getpid)
+    assert isolated(os.getpid) == first != os.getpid()
+    with pytest.raises(BrokenProcessPool):
+        isolated(os._exit, 1)
+    assert isolated(os.getpid) != first
+
+
+REAL = backends.visible_gpu()
+
+
 @pytest.mark.hardware
-@pytest.mark.skipif(not backends.visible_gpu(), reason="needs a GPU")
-@pytest.mark.parametrize("narrow", [False, True])
-def test_hardware(narrow):
-    gpu = backends.GPUS[backends.visible_gpu()]()
-    checks = backends.run_checks(backends.narrowed(gpu) if narrow else gpu, 1, EVERY_CASE)
-    assert [check for check in checks if not check.ok] == []
+@pytest.mark.parametrize(
+    ("index", "narrow"),
+    [
+        pytest.param(index, narrow, id=f"{case}{'-narrow' * narrow}")
+        for index, case in enumerate(EVERY_CASE)
+        for narrow in (False, True)
+        if REAL and selections.applies(case, REAL)
+    ]
+    or [pytest.param(0, False, marks=pytest.mark.skip("needs a GPU"))],
+)
+def test_hardware(isolated, index, narrow):
+    isolated(check_on_hardware, index, narrow)

@@ -60,6 +60,7 @@ class CudaDevice:
         self.description = f"{card.name}, torch {torch.__version__}, CuPy {self._cupy.__version__}"
         shared = self._cupy.cuda.Device(self._index).attributes["MaxSharedMemoryPerBlockOptin"]
         self.limits = limits_of(10 * card.major + card.minor, shared, card.multi_processor_count)
+        torch.set_float32_matmul_precision("highest")  # NVIDIA's containers choose TF32, which has 11 bits
         self._kernels: dict[tuple[Program, str], Any] = {}
 
     def place(self, x: Tensor) -> Tensor:
@@ -84,4 +85,6 @@ class CudaDevice:
                 function = self._cupy.RawKernel(program.source("cuda"), kernel, options=OPTIONS)
                 function.max_dynamic_shared_size_bytes = program.shared
                 self._kernels[program, kernel] = function
+                # At a first launch the driver may need gigabytes for stacks, which torch's cache would hold.
+                torch.cuda.empty_cache()
             function(grid, (program.threads, 1, 1), tuple(map(_scalar, arguments)), shared_mem=program.shared)

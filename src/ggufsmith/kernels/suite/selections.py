@@ -2,6 +2,7 @@
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES, BlockType
+from ggufsmith.kernels.suite.algebra import factor, products
 from ggufsmith.kernels.suite.attention import attend, attention, store
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import scan, small_ops
@@ -42,6 +43,8 @@ def brief() -> list[Case]:
         encode(t.Q4_K, 7, 512, weighted=True),
         encode(t.IQ2_S, 7, 512, weighted=True),
         feedback(t.Q4_K, 5),
+        products(3, 256, 128),
+        factor(3, 256),
     ]
 
 
