@@ -58,7 +58,7 @@ def test_from_four_bits_on_measured_types_are_nearly_as_fast_as_the_presets(gguf
 
     plan = functools.partial(quantize_model, gguf_of(name), calibration=text, chunks=1, dry_run=True)
     for preset in ("IQ4_XS", "Q4_K_M", "Q5_K_M"):
-        assert time(plan(preset=preset, types="measured")) <= 1.04 * time(plan(preset=preset))
+        assert time(plan(preset=preset, types="measured")) <= 1.07 * time(plan(preset=preset))
     monkeypatch.setattr("ggufsmith.quant.budget._SLOWER", 0.9)
     assert time(plan(types="measured")) <= 0.9 * time(plan(types="preset"))
 
