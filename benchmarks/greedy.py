@@ -12,7 +12,7 @@ from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.generating.continuation import Draft, Ending
 from ggufsmith.runtime.generating.generation import Generator
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
-from ggufsmith.runtime.sweep import sweep
+from ggufsmith.runtime.sweep import Sweep, even_batches
 from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -73,9 +73,9 @@ def identical_tokens(path, original, threads):
     with _backend(threads) as backend:
         model = backend.model(open_model(path))
         head = model.head()
-        chosen = torch.cat([head(x).argmax(1) for x in sweep(model, tokens, backend.memory, "")]).view_as(
-            tokens
-        )
+        chosen = torch.cat(
+            [head(x).argmax(1) for x in Sweep(model, even_batches(tokens), backend.memory).finish("")]
+        ).view_as(tokens)
     same = chosen[:, :-1] == tokens[:, 1:]
     replies = torch.stack(
         [row[length - 1 :][:REPLY] for row, length in zip(same, lengths, strict=True)]

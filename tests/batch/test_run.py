@@ -17,7 +17,6 @@ from ggufsmith import compare_models, manage_cache, quantize_model, run_batch
 from ggufsmith.batch import inventory
 from ggufsmith.calibrate import capture, imatrix
 from ggufsmith.cli.commands import commands
-from ggufsmith.data import own_text
 from ggufsmith.evaluate import last_states
 from ggufsmith.pipeline.opening import ModelOptions
 from ggufsmith.quant import costs
@@ -73,23 +72,16 @@ def test_shared_work_is_done_once(gguf_of, tmp_path, monkeypatch):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
 
-    for counted in [(own_text, "_write"), (imatrix, "measure_imatrix"), (capture.Capture, "layers")]:
+    for counted in [(imatrix, "measure_imatrix"), (capture.Capture, "layers")]:
         count(*counted)
     count(costs, "Trace")
-    count(last_states, "scored_states")
+    count(last_states.OriginalStates, "compute")
     fast = [{"name": name, "preset": name, "effort": "fast"} for name in ("Q5_K_M", "IQ4_XS")]
     model = {"source": gguf_of("mixtral"), "presets": ["Q4_K_M", "Q3_K_M"], "bpws": [4, 5], "variants": fast}
     batch = run_batch(write_job(tmp_path, model, chunks=1))
     assert [*statuses(batch).values()] == ["ready"] * 6
-    once = {"measure_imatrix": 1, "layers": 1, "Trace": 1, "scored_states": 1}
-    assert calls == once | {"_write": 2}  # one text to calibrate, and one to validate
-    assert {entry.kind for entry in manage_cache().entries} == {
-        "text",
-        "imatrix",
-        "hessians",
-        "costs",
-        "reference",
-    }
+    assert calls == {"measure_imatrix": 1, "layers": 1, "Trace": 1, "compute": 1}
+    assert {entry.kind for entry in manage_cache().entries} == {"imatrix", "hessians", "costs", "reference"}
 
     manage_cache("clear")
     alone = quantize_model(

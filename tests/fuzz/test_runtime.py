@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support.running import sweep
 
 from ggufsmith import GgufsmithError, InputError
 from ggufsmith.formats.blocks import F16, TYPES
@@ -15,7 +16,6 @@ from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.source import Layout, Tensor
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 OTHERS = "llama3", "mistral3", "gemma4-moe", "nemotron_h", "deepseek2", "qwen35", "gpt-oss", "phi3", "mamba"
@@ -24,7 +24,7 @@ FAMILIES = ["mixtral", *(pytest.param(name, marks=pytest.mark.full) for name in 
 
 def logits(source):
     model = Model(source, CpuOps(1, round_activations=True), F16)
-    return model.head()(sweep(model, torch.tensor([[5, 6, 7]]), 1 << 30, "test")[0])
+    return model.head()(sweep(model, torch.tensor([[5, 6, 7]]))[0])
 
 
 def changed(source, key, value):

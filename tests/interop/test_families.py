@@ -11,7 +11,7 @@ import transformers
 from support.checkpoints import accepted_for, their_logits
 from support.models import MODELS
 from support.older import OLDER
-from support.running import our_logits
+from support.running import our_logits, sweep
 
 import ggufsmith
 from ggufsmith.arch.config import Config
@@ -21,7 +21,6 @@ from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.reference import ReferenceOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep
 
 TOKENS = torch.randint(800, (2, 150), generator=torch.Generator().manual_seed(0))
 NAMES = [*MODELS, *OLDER]
@@ -156,7 +155,7 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
 @pytest.mark.parametrize("name", NAMES)
 def test_matrices_that_meet_one_input_in_a_row_are_declared_to_share_it(gguf_of, name):
     model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
-    sweep(model, TOKENS[:1, :16], 1 << 30, "", lambda name, x, route: inputs.update({name: (x, route)}))
+    sweep(model, TOKENS[:1, :16], observer=lambda name, x, route: inputs.update({name: (x, route)}))
     first = None
     for matrix, (x, route) in inputs.items():
         if not (first and route is inputs[first][1] and torch.equal(x, inputs[first][0])):

@@ -237,14 +237,13 @@ def test_converting_many_experts_holds_a_few_and_not_a_layer(checkpoint, tmp_pat
         tracemalloc.stop()
 
 
-def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text, out, caplog):
+def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text, out):
     (folder := editable("bert")).joinpath("1_Pooling").mkdir()
     flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "include_prompt": True}
     (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
     with pytest.raises(ggufsmith.OptionError, match="an encoder makes none"):
         ggufsmith.quantize_model(folder, out, max_kld=1)
     file = ggufsmith.quantize_model(folder, out, chunks=1)
-    assert "built-in model-written prompts serve for its calibration and validation" in caplog.text
     assert file.validation is None
     assert 0.9 < file.similarity.worst < file.similarity.mean < 1
     assert ggufsmith.embed_texts(out, "a text").pooling == "cls"

@@ -67,7 +67,7 @@ def test_a_key_says_which_file_of_a_folder_was_read(editable):
 def test_only_what_we_made_is_removed(gguf_of, result):
     result(gguf_of("llama"))
     cache, entry = Path(os.environ["GGUFSMITH_CACHE"]), manage_cache().entries[0].path
-    mine = [entry / "notes.txt", cache / "text" / ("a" * 32) / "book.txt", cache / "digests/list.json"]
+    mine = [entry / "notes.txt", cache / "costs" / ("a" * 32) / "book.txt", cache / "digests/list.json"]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("{}")

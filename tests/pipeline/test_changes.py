@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.checkpoints import edit_json
 from support.ggufs import rewrite
+from support.running import sweep
 
 import ggufsmith
 from ggufsmith.export.edits import Edits
@@ -14,7 +15,6 @@ from ggufsmith.formats.source import constant_tensor
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep
 
 
 def adapter_for(model, path, pattern=("blk.", "token_embd", "output.w")):
@@ -50,7 +50,7 @@ def test_an_adapter_runs_as_in_llama_cpp(judge, gguf_of, out, monkeypatch, name)
     )
 
     def logits(tokens):
-        return torch.cat([model.head()(x) for x in sweep(model, tokens, 1 << 30, "")]).view(*tokens.shape, -1)
+        return torch.cat([model.head()(x) for x in sweep(model, tokens)]).view(*tokens.shape, -1)
 
     assert np.median(judge.errors(gguf_of(name), logits)) > 0.1
     monkeypatch.setattr(

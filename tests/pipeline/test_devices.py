@@ -12,12 +12,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 from emulator.drivers import emulate
-from support.running import run
+from support.running import run, sweep
 from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.cli.commands import commands
-from ggufsmith.data.own_text import own_text
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.imatrix import read_imatrix
@@ -29,8 +28,6 @@ from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep
-from ggufsmith.tokenizer.encoder import Tokenizer
 
 REAL = backends.visible_gpu()
 GPUS = [
@@ -104,8 +101,7 @@ def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name):
     source = open_model(gguf_of(name))
     tokens = torch.randint(800, (1, 48), generator=torch.Generator().manual_seed(0))
     ours, expected = (
-        sweep(Model(source, ops), tokens, 1 << 30, "")[0].cpu()
-        for ops in (GpuOps(gpu, False), CpuOps(1, False))
+        sweep(Model(source, ops), tokens)[0].cpu() for ops in (GpuOps(gpu, False), CpuOps(1, False))
     )
     errors, routed = (ours - expected).norm(dim=1) / expected.norm(dim=1), "_exps" in "".join(source.tensors)
     assert errors.quantile(0.9 if routed else 1) < 0.005
@@ -140,22 +136,19 @@ def test_the_imatrix_matches_the_cpus(gpu, gguf_of, tmp_path):
         assert np.linalg.norm(ours[name].sums - entry.sums) < 2e-3 * np.linalg.norm(entry.sums)
 
 
-def test_a_model_too_large_for_the_device_streams_through_it_to_write(gpu, gguf_of, monkeypatch, tmp_path):
-    source, loads = open_model(gguf_of("odd")), []
-    layer = Model.layer
+def test_a_model_too_large_for_the_device_streams_through_it_to_generate(gpu, gguf_of, monkeypatch):
+    loads, layer = [], Model.layer
     monkeypatch.setattr(Model, "layer", lambda self, i, **how: loads.append(i) or layer(self, i, **how))
 
-    def write(ops, cache):
-        monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / cache))
+    def write():
         loads.clear()
-        return own_text(Model(source, ops), Tokenizer(source.metadata), {"validation": 2}, 5, 0, 1 << 30)
+        return ggufsmith.generate_text(gguf_of("odd"), "a", tokens=3, ignore_eos=True, device=gpu.name)
 
-    write(CpuOps(1, True), "shared")
-    whole = write(GpuOps(gpu, True), "shared")
-    assert loads == [0, 1]  # so the CPU's text was not taken for the GPU's
+    whole = write()
+    assert loads == [0, 1]
     monkeypatch.setattr(type(gpu), "free_memory", lambda self: 200_000)
-    assert write(GpuOps(gpu, True), "other") == whole
-    assert loads == [0, 1] * 4
+    assert write() == whole
+    assert loads[-6:] == [0, 1] * 3
 
 
 def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monkeypatch, caplog):

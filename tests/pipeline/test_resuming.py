@@ -7,22 +7,23 @@ import pytest
 
 from ggufsmith import OptionError, manage_cache, quantize_model
 from ggufsmith.base.records import key_of
+from ggufsmith.cache import snapshot
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.quant.methods.gptq import Cholesky
+from ggufsmith.quant.efforts import Effort
 
 
 @pytest.fixture
 def rounds(monkeypatch):
     """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
-    state, original = {"count": 0, "stop": None}, Cholesky.round
+    state, original = {"count": 0, "stop": None}, Effort.round
 
-    def counted(*arguments):
-        state["count"] += 1
+    def counted(effort, tile):
+        state["count"] += tile.statistics is not None
         if state["count"] == state["stop"]:
             raise KeyboardInterrupt
-        return original(*arguments)
+        return original(effort, tile)
 
-    monkeypatch.setattr(Cholesky, "round", counted)
+    monkeypatch.setattr(Effort, "round", counted)
     return state
 
 
@@ -82,7 +83,7 @@ def test_a_killed_runs_partial_file_is_removed_by_the_next(gguf_of, out):
 
 def fill(name, size):
     with cache_entry("imatrix", key_of(name), name) as folder:
-        (folder / "text.json").write_bytes(bytes(size - len(name)))
+        (folder / "costs.json").write_bytes(bytes(size - len(name)))
     os.utime(folder / ".label", (ord(name), ord(name)))
 
 
@@ -106,8 +107,8 @@ def test_the_cache_drops_what_was_least_recently_used(monkeypatch):
 def test_clearing_spares_what_is_in_use_and_what_is_not_ours():
     fill("a", 10)
     (foreign := Path(os.environ["GGUFSMITH_CACHE"], "imatrix/notes.txt")).write_text("mine")
-    with cache_entry("text", key_of("b"), "b", shared=True) as folder:
-        (folder / "text.json").write_text("b")
+    with cache_entry("costs", key_of("b"), "b", shared=True) as folder:
+        (folder / "costs.json").write_text("b")
         manage_cache("clear")
         assert kept() == "b"
     assert foreign.exists()
@@ -118,10 +119,10 @@ def test_runs_take_turns_at_an_entry_while_it_is_being_pruned():
 
     def work():
         for _ in range(50):
-            with cache_entry("text", key_of("a"), "a") as folder:
+            with cache_entry("costs", key_of("a"), "a") as folder:
                 inside.append(1)
-                (folder / "text.json").write_text("a")
-                overlaps.append(len(inside) > 1 or (folder / "text.json").read_text() != "a")
+                (folder / "costs.json").write_text("a")
+                overlaps.append(len(inside) > 1 or (folder / "costs.json").read_text() != "a")
                 inside.pop()
             manage_cache("clear")
 
@@ -137,3 +138,49 @@ def test_a_cache_that_cannot_be_written_stops_no_run(gguf_of, text, out, monkeyp
     monkeypatch.setenv("GGUFSMITH_CACHE", str(text / "cache"))
     assert quantize_model(gguf_of("llama"), out, calibration=text, text=text, chunks=1).validation.kld > 0
     assert "GGUFSMITH_CACHE names another place" in caplog.text
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Takes a snapshot after every step. Counts the steps, and stops the run after the one in `stop`."""
+    state, offer = {"count": 0, "stop": None}, snapshot.Snapshot.offer
+
+    def counted(*arguments):
+        offer(*arguments)
+        state["count"] += 1
+        if state["count"] == state["stop"]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(snapshot, "_SECONDS_APART", 0)
+    monkeypatch.setattr(snapshot, "_TIMES_ITS_COST", 0)
+    monkeypatch.setattr(snapshot.Snapshot, "offer", counted)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [
+        ("llama3", {}, 5),
+        ("granitemoe", {"effort": "fast", "preset": "Q4_K_M", "validate": False}, 2),
+        ("llama", {"calibration": "none"}, 2),
+    ],
+    ids=["sensitivity", "imatrix", "reference"],
+)
+def test_a_measurement_goes_on_from_any_step(gguf_of, out, passes, name, options, steps):
+    def make():
+        passes["count"] = 0
+        return quantize_model(
+            gguf_of(name), out, chunks=1, force=True, **options
+        ).validation, out.read_bytes()
+
+    whole = make()
+    assert passes["count"] == steps
+    for stop in range(1, steps + 1):
+        manage_cache("clear")
+        passes["stop"] = stop
+        with pytest.raises(KeyboardInterrupt):
+            make()
+        passes["stop"] = None
+        assert make() == whole
+        assert passes["count"] == steps - stop
+        assert not [*Path(os.environ["GGUFSMITH_CACHE"]).rglob("snapshot.*")]

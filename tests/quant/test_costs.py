@@ -5,6 +5,7 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
+from ggufsmith.cache.snapshot import Snapshot
 from ggufsmith.calibrate.sensitivity import Trace, tamed
 from ggufsmith.data.calibration import read_calibration
 from ggufsmith.data.chunks import TextEncoder
@@ -29,14 +30,14 @@ def prepared(backend, path, text, context, count):
 
 @pytest.mark.parametrize("name", ["granite", "granitemoe"])
 def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
-    backend, checkpoint, text, name
+    backend, checkpoint, text, name, tmp_path
 ):
     model, chunks = prepared(backend, checkpoint(name), text, 128, 8)
     tokens, theirs, seen = torch.tensor(chunks), load(checkpoint(name)), {}
     trace = Trace(model, backend, chunks)
     sensitivity = {
         name: trace.sensitivity[name]
-        for inputs in trace.back()
+        for inputs in trace.back(Snapshot(tmp_path, {}))
         for name in inputs.names[-1:]
         if name != "token_embd.weight"
     }

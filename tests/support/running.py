@@ -9,7 +9,12 @@ from ggufsmith.formats.blocks import F32
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep
+from ggufsmith.runtime.sweep import Sweep, even_batches
+
+
+def sweep(model, tokens, memory=1 << 30, observer=None):
+    return Sweep(model, even_batches(tokens), memory).finish("test", observer)
+
 
 COMMAND = [sys.executable, "-m", "ggufsmith"]
 
@@ -19,7 +24,7 @@ def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original
     model = Model(
         source.as_original() if as_original else source, ops or CpuOps(2, round_activations=False), cache
     )
-    states, head = sweep(model, tokens, memory, "test"), model.head() if model.head_name else lambda x: x
+    states, head = sweep(model, tokens, memory), model.head() if model.head_name else lambda x: x
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.arch.registry import is_encoder
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.settings import Options, without
@@ -13,7 +12,7 @@ from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.data.texts import dataset_names, public_name
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, OWN_TEXT, Measurement
+from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, Measurement
 from ggufsmith.pipeline.stages import Stages, Validate
 from ggufsmith.runtime.needs import Estimator, Needs
 
@@ -97,22 +96,16 @@ class _Planner:
             needs += Needs(disk=self._estimator.hessian_bytes)
         return self._add(measurement.key, after, needs, action="measure")
 
-    def _text(self, purpose: str) -> str | None:
-        """The step after which the model can run on a text for that purpose."""
-        if self._texts.paths(purpose) or is_encoder(self._source):
-            return self._download()
-        return self._measure(OWN_TEXT[purpose], [self._download()])
-
     def imatrix(self, item: Item) -> str:
         if "imatrix" in item.arguments:
             return self._add("imatrix", [], Needs(), arguments=item.arguments, item=item, runs_model=False)
         needs = IMATRIX.needs(self._estimator, self._texts)
-        return self._add("imatrix", [self._text("calibration")], needs, arguments=item.arguments, item=item)
+        return self._add("imatrix", [self._download()], needs, arguments=item.arguments, item=item)
 
     def write(self, item: Item, stages: Stages) -> str:
         estimator, texts, imatrix = self._estimator, self._texts, self._inventory.imatrix
         runs_model = "calibration" in stages.load_texts.purposes
-        after = [self._text("calibration") if runs_model else self._download()]
+        after: list[str | None] = [self._download()]
         needs = stages.round_layers.needs(estimator, texts) + stages.write_gguf.needs(estimator, texts)
         for used in _used(stages):
             if used is IMATRIX and imatrix and not imatrix.failure:
@@ -128,7 +121,7 @@ class _Planner:
 
     def score(self, item: Item) -> str:
         stage = Validate(self._inventory.options.validation)
-        after = [item.last, *(self._measure(used, [self._text("validation")]) for used in stage.uses)]
+        after = [item.last, *(self._measure(used, [self._download()]) for used in stage.uses)]
         needs = stage.needs(self._estimator, self._texts)
         return self._add(f"score {item.label}", after, needs, item=item, key=self._inventory.validation_key)
 

@@ -1,24 +1,14 @@
 """What a pass through a model has made so far, kept so that another run can go on from its last layer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Protocol
-
-import numpy as np
 
 from ggufsmith.base.progress import log
-from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
+from ggufsmith.cache.arrays import AddArray, array_writer, is_whole
+from ggufsmith.cache.snapshot import Resumable, restore_parts, save_parts
 from ggufsmith.cache.store import own_files
-
-
-class Resumable(Protocol):
-    """Hidden states, batch by batch."""
-
-    def save(self) -> Iterable[Array]: ...
-
-    def restore(self, batches: Iterable[Array]) -> None: ...
 
 
 class Journal:
@@ -47,9 +37,7 @@ class Journal:
         if self.done:
             log.info(f"resuming after layer {min(self.done, self._layers)} of {self._layers}")
         if self._sweeps and self.done and not self.complete:
-            with np.load(self._states(self.done)) as saved:
-                for name, sweep in self._sweeps.items():
-                    sweep.restore(saved[key] for key in saved if key.startswith(f"{name} "))
+            restore_parts(self._states(self.done), self._sweeps)
 
     @contextmanager
     def layer(self) -> Iterator[AddArray]:
@@ -65,9 +53,7 @@ class Journal:
         self.done += 1
         if self._sweeps and not self.complete:
             with array_writer(self._states(self.done)) as add:
-                for name, sweep in self._sweeps.items():
-                    for index, x in enumerate(sweep.save()):
-                        add(f"{name} {index}", x)
+                save_parts(add, self._sweeps)
             self.broken = not self._states(self.done).exists()
         if not self.broken:
             self._states(self.done - 1).unlink(missing_ok=True)

@@ -57,18 +57,18 @@ class Captured:
 
 class Capture(Sweep):
     """While a sublayer is the current one, `states` are its results. Unless it is `exact`, the text passes
-    through `coarse` matrices. They have the most bits that AVX2 multiplies at its full speed."""
+    through coarse matrices. They have the most bits that AVX2 multiplies at its full speed."""
 
     def __init__(self, model: Model, backend: Backend, chunks: Chunks, *, exact: bool = False) -> None:
-        model.check_weights()
-        super().__init__(model, even_batches(torch.tensor(chunks)), backend.memory, _MEMORY_PARTS)
+        batches = even_batches(torch.tensor(chunks))
+        coarse = None if exact else coarse_tensors(model.source, backend, Q5_K, Q5_0)
+        super().__init__(model, batches, backend.memory, _MEMORY_PARTS, instead=coarse, checks=True)
         self.chunks, self.algebra = chunks, backend.algebra
-        self.coarse = {} if exact else coarse_tensors(model.source, backend, Q5_K, Q5_0)
         self._found: dict[str, Inputs] = {}
 
     def layer(self, depth: int, observer: Observer | None = None) -> Layer:
         scores = self._record_scores if observer else None
-        return self.model.layer(depth, observer, self.coarse, resident=self.packs, score_observer=scores)
+        return self.model.layer(depth, observer, self.instead, resident=self.packs, score_observer=scores)
 
     def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Captured]]:
         """The sublayers of each layer from the `first` on, and then the head. One's inputs are dropped when
@@ -76,6 +76,7 @@ class Capture(Sweep):
         count = self.model.settings.layers
         for depth in self.depths(title, range(first, count + 1)):
             yield self._layer(depth) if depth < count else self._head()
+        self.model.reader.hold()
 
     def _record(self, name: str, x: Tensor, route: Route | None) -> None:
         if (leader := self.model.blueprint.input_of(name)) != name:

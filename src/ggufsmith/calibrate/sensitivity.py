@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ggufsmith.cache.snapshot import Resumable, Snapshot, Table
 from ggufsmith.calibrate.capture import Capture, Inputs
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import Role
@@ -26,7 +27,7 @@ _MOST = 20  # that one token counts, in times the 99th percentile of its batch
 
 # For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
 # the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
-Sensitivity = dict[str, Tensor]
+Sensitivity = Table
 
 
 @contextmanager
@@ -45,11 +46,11 @@ def tamed(sensitivities: Tensor) -> Tensor:
 class _Backward:
     def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
         self.ops, self.algebra, self.context = GradientOps(model.ops, algebra), algebra, context
-        self.sensitivity: Sensitivity = {}
-        self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup)
+        self.sensitivity = Sensitivity()
+        self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup, memory=model.memory)
 
     def add(self, name: str, rows: Tensor) -> None:
-        self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double()
+        self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double().numpy()
 
     def observe(self, name: str, x: Tensor, route: Route | None) -> None:
         sizes = x.detach().square().sum(1)
@@ -121,32 +122,42 @@ class Trace(Capture):
         super().__init__(model, backend, chunks)
         with _with_gradients():
             self._back = _Backward(model, backend.algebra, len(chunks[0]))
-        self.sensitivity = self._back.sensitivity
+        self.sensitivity, self._inputs = self._back.sensitivity, self.keep([])
 
-    def back(self) -> Iterator[Inputs]:
+    @property
+    def parts(self) -> dict[str, Resumable]:
+        """For a snapshot."""
+        return {"states": self, "inputs": self._inputs, "sensitivity": self.sensitivity}
+
+    def back(self, snapshot: Snapshot) -> Iterator[Inputs]:
         """What each matrix was applied to, as soon as its `sensitivity` is known. That of embeddings is known
-        at the end."""
-        back, depths = self._back, range(self.model.settings.layers)
-        inputs, count = self.keep([]), len(self.batches)
-        for depth in self.depths("Keeping inputs", depths):
-            for x in self.states:
-                inputs.append(x)
-            self.forward(self.layer(depth), depth)
-        head = [each for captured in self._head() for each in captured.inputs]
-        with _with_gradients():
-            self.states = self.keep(back.through_head(x, seed) for seed, x in enumerate(self.states))
-        yield from head
-        for depth in self.depths("Measuring sensitivity", depths[::-1]):
-            with _with_gradients():
-                layer = back.model.layer(
-                    depth, self._observe, self.coarse, score_observer=self._record_scores
-                )
-                self.backward(layer, (inputs[depth * count + index] for index in range(count)))
+        at the end. The steps are the layers, the head, and the layers again."""
+        back, layers, count = self._back, self.model.settings.layers, len(self.batches)
+        done = snapshot.resume(2 * layers + 1)
+        for depth in self.depths("Keeping inputs", range(done, layers + 1)):
+            if depth < layers:
+                for x in self.states:
+                    self._inputs.append(x)
+                self.forward(self.layer(depth), depth)
+            else:
+                head = [each for captured in self._head() for each in captured.inputs]
+                with _with_gradients():
+                    self.states = self.keep(back.through_head(x, seed) for seed, x in enumerate(self.states))
+                yield from head
+            snapshot.offer(depth + 1)
+        for depth in self.depths("Measuring sensitivity", range(min(layers - 1, 2 * layers - done), -1, -1)):
+            self._through_layer(depth, (self._inputs[depth * count + index] for index in range(count)))
             yield from self._found.values()
             self._found = {}
+            snapshot.offer(2 * layers + 1 - depth)
         with _with_gradients():
             for batch, gradient in zip(self.batches, self.states, strict=True):
                 back.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
+
+    def _through_layer(self, depth: int, inputs: Iterator[Tensor]) -> None:
+        with _with_gradients():
+            model, scores = self._back.model, self._record_scores
+            self.backward(model.layer(depth, self._observe, self.instead, score_observer=scores), inputs)
 
     def _observe(self, name: str, x: Tensor, route: Route | None) -> None:
         self._record(name, x.detach(), route)

@@ -11,7 +11,8 @@ import torch
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.sizes import format_size
 from ggufsmith.cache.arrays import AddArray, Array
-from ggufsmith.cache.journal import Journal, Resumable
+from ggufsmith.cache.journal import Journal
+from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.cache.store import has_room
 from ggufsmith.calibrate.capture import Capture
 from ggufsmith.calibrate.drift import DriftedHessians

@@ -87,9 +87,7 @@ def _comparison_text(comparison: Comparison) -> str:
 @command(compare_models, *GROUPS)
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @click.option("--reference", required=True, metavar="MODEL", help="The original. It runs once.")
-@click.option(
-    "-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the reference's own text."
-)
+@click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the built-in text.")
 @click.option(
     "-o", "--output", metavar="PLOT", help="A .png, .svg or .pdf. Default: <Model>-comparison.png here."
 )

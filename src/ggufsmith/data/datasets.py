@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ggufsmith.arch.registry import is_encoder
-from ggufsmith.base.progress import log
+from ggufsmith.data.built_in import built_in_chunks
 from ggufsmith.data.calibration import Calibration, read_calibration
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
-from ggufsmith.data.sentences import encode_sentence, prompt_chunks, validation_sentences
+from ggufsmith.data.sentences import encode_sentence, validation_sentences
 from ggufsmith.data.texts import Coverage, Texts
 
 if TYPE_CHECKING:
@@ -32,13 +32,8 @@ class Datasets:
     original_sentences: list[Ids] = field(default_factory=list)
 
 
-def load_datasets(
-    model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str], memory: int
-) -> Datasets:
-    """Given texts are read and checked first. Where there are none the model writes its own, which takes
-    minutes, and an encoder takes the built-in prompts."""
-    from ggufsmith.data.own_text import own_text
-
+def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str]) -> Datasets:
+    """Given texts are read and checked first. Where there are none, the built-in ones serve."""
     tokenizer, seed, embeds = encoder.tokenizer, texts.seed, is_encoder(model.source)
     context = int(min(texts.context, model.longest))
     longest, given, found = max(context, model.settings.context), Calibration(), Datasets(texts.public_name)
@@ -54,17 +49,13 @@ def load_datasets(
             found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))
     elif "validation" in purposes and paths:
         found.passages = spread_passages(encoder, paths, context, count, longest, seed, given)
-    unwritten = {purpose: texts.count(purpose) or 0 for purpose in purposes if not texts.paths(purpose)}
-    if unwritten and embeds:
-        log.warning(
-            f"an encoder writes no text, so the built-in model-written prompts serve for its "
-            f"{' and '.join(unwritten)}; texts like those that it will embed are better"
+    elif "validation" in purposes:
+        chunks = built_in_chunks(tokenizer, "validation", count or 0, context, seed)
+        found.passages = second_halves(np.array(chunks))
+    if "calibration" in purposes and not texts.calibration:
+        found.chunks = built_in_chunks(
+            tokenizer, "calibration", texts.count("calibration") or 0, context, seed
         )
-        found.chunks += prompt_chunks(tokenizer, context, unwritten.get("calibration", 0), seed)
-    elif unwritten:
-        written = own_text(model, tokenizer, unwritten, context, seed, memory)
-        found.chunks += written.get("calibration", [])
-        found.passages += second_halves(np.array(written.get("validation", [])))
     if found.passages and encoder.original:
         found.passages = with_originals(found.passages, tokenizer, encoder.original, longest)
     return found

@@ -18,8 +18,7 @@ _SHORTEST_MATCH = 2  # tokens: a single one may match by chance
 
 
 def _read_again(tokenizer: Tokenizer, original: Encode, tokens: list[int]) -> tuple[list[int], list[int]]:
-    """A chunk's text, by each tokenizer. What both cut alike keeps its tokens, which a model may have written
-    in its own way."""
+    """A chunk's text, by each tokenizer. What both cut alike keeps its tokens."""
     vocabulary, ours, theirs = tokenizer.vocabulary, list[int](), list[int]()
     for is_control, group in groupby(tokens, lambda token: vocabulary.types[token] == TokenType.CONTROL):
         pair = (run := [*group]), run

@@ -8,10 +8,10 @@ import numpy as np
 from gguf import PoolingType
 
 from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.data.built_in import built_in_lines
 from ggufsmith.data.calibration import Calibration, all_seen
-from ggufsmith.data.chunks import Chunks, Ids
+from ggufsmith.data.chunks import Ids
 from ggufsmith.data.files import is_table, text_files
-from ggufsmith.data.prompts import CALIBRATION, VALIDATION
 from ggufsmith.data.records import Record, Text, read_records, read_table
 from ggufsmith.data.sampling import spread, thinned
 from ggufsmith.formats.metadata import Metadata
@@ -82,8 +82,8 @@ def validation_sentences(
     seed: int,
     calibration: Calibration,
 ) -> list[str]:
-    """From all over the texts, until they fill `count` chunks. Without paths, the built-in prompts."""
-    found = [] if paths else [prompt.text for prompt in VALIDATION]
+    """From all over the texts, until they fill `count` chunks. Without paths, the built-in one."""
+    found = [] if paths else built_in_lines("validation")
     for path in paths:
         if not (
             own := [s for run in thinned(_records(path), count, context, seed).runs for s in _sentences(run)]
@@ -91,7 +91,7 @@ def validation_sentences(
             raise _no_text(path)
         found += own
     texts, total = [], 0
-    for index in spread(len(found), seed) if paths else range(len(found)):
+    for index in spread(len(found), seed):
         ids = encode_sentence(tokenizer, found[index], context)
         if not calibration.saw(ids[len(tokenizer.prefix) : len(ids) - len(tokenizer.suffix)]):
             texts.append(found[index])
@@ -100,11 +100,3 @@ def validation_sentences(
     if not texts:
         raise all_seen(paths)
     return texts
-
-
-def prompt_chunks(tokenizer: Tokenizer, context: int, count: int, seed: int) -> Chunks:
-    """Each is the built-in calibration prompts in another order."""
-    prompts = [encode_sentence(tokenizer, prompt.text) for prompt in CALIBRATION]
-    random = np.random.default_rng(seed)
-    orders = (random.permutation(len(prompts)) for _ in range(count))
-    return [np.resize(np.concatenate([prompts[i] for i in order]), context).tolist() for order in orders]

@@ -14,7 +14,7 @@ from ggufsmith.data.files import text_files
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
 VALIDATION_CHUNKS = 8
-OWN_TEXT = "model-written text"
+BUILT_IN = "model-written text"
 _GIVEN_TEXT = "user-supplied text"
 _BYTES_IN_A_TOKEN = 4
 
@@ -31,17 +31,17 @@ def chunk_count(chunks: Count) -> int | None:
 
 def dataset_names(paths: Sequence[Path]) -> tuple[str, ...]:
     """What a result calls its texts."""
-    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (OWN_TEXT,)
+    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (BUILT_IN,)
 
 
 def public_name(names: Sequence[str]) -> str:
     """What a file or a card calls them. Those get published, and a text's name may be private."""
-    return OWN_TEXT if set(names) == {OWN_TEXT} else _GIVEN_TEXT
+    return BUILT_IN if set(names) == {BUILT_IN} else _GIVEN_TEXT
 
 
 @dataclass(frozen=True)
 class Texts:
-    """A purpose is "calibration" or "validation". Without paths for it, the model writes its own text."""
+    """A purpose is "calibration" or "validation". Without paths for it, the built-in text serves."""
 
     calibration: Sequence[Path] = ()
     validation: Sequence[Path] = ()

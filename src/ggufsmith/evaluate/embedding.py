@@ -8,7 +8,7 @@ from ggufsmith.base.arrays import Floats
 from ggufsmith.data.chunks import Ids
 from ggufsmith.evaluate.score import Similarity
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import sweep, uneven_batches
+from ggufsmith.runtime.sweep import Sweep, uneven_batches
 
 _POOLED = {"mean": slice(None), "cls": slice(1), "last": slice(-1, None)}
 
@@ -17,7 +17,7 @@ def embed(model: Model, texts: Sequence[Ids], pooling: str, memory: int, title: 
     """[texts, hidden], not normalized."""
     batches, members = uneven_batches(texts)
     pooled = np.empty((len(texts), model.settings.hidden), np.float32)
-    for batch, indices, x in zip(batches, members, sweep(model, batches, memory, title), strict=True):
+    for batch, indices, x in zip(batches, members, Sweep(model, batches, memory).finish(title), strict=True):
         pooled[indices] = batch.split(x, -1)[:, _POOLED[pooling]].cpu().numpy().mean(1, dtype=float)
     return pooled
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
-from ggufsmith.evaluate.last_states import original_states, reference_states, scored_batches, scored_states
+from ggufsmith.evaluate.last_states import OriginalStates, scored_batches, scored_states
 from ggufsmith.evaluate.score import Score, summarize
 from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.states import States
 
 _HEAD_ROWS = 2048
 _GPU_HEAD_ROWS = 16384
@@ -113,17 +114,18 @@ def score(
     activations: str,
     save: AppendLogits | None = None,
     *,
-    cached: bool = False,
+    exact_states: States | None = None,
 ) -> Score:
-    """`save` is given the model's logits, a few positions at a time. With `cached`, the reference is run
-    once for all models."""
+    """`save` is given the model's logits, a few positions at a time. A reference model is run, unless
+    its `exact_states` are given."""
     live = reference if isinstance(reference, Model) else None
     for runner in filter(None, (model, live)):
         runner.require_predictions()
     batches, scored = scored_batches(passages)
     counts = [int(mask.sum()) for mask in scored]
-    states = scored_states(model, batches, scored, memory, "Evaluating")
-    exact_states = live and (reference_states if cached else original_states)(live, passages, memory)
+    states = scored_states(model, batches, scored, memory)
+    if live and exact_states is None:
+        exact_states = OriginalStates(live, passages, memory).compute()
 
     ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
     if save or isinstance(reference, LogitsFile):

@@ -6,11 +6,12 @@ from ggufsmith.base.arrays import Floats
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.evaluate.embedding import embed, similarity
-from ggufsmith.evaluate.last_states import reference_states
+from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.evaluate.perplexity import score
 from ggufsmith.evaluate.score import Score, Similarity
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.backend import Backend
+from ggufsmith.runtime.model import Model
 
 
 class Reference:
@@ -26,15 +27,25 @@ class Reference:
         sentences = self._datasets.original_sentences
         return embed(self._model, sentences, self._pooling, self._backend.memory, "Running reference")
 
+    @cached_property
+    def _states(self) -> OriginalStates:
+        return OriginalStates(self._model, self._datasets.passages, self._backend.memory)
+
+    def follow(self, leader: Model) -> None:
+        """It runs along with that model's next pass, if there is one."""
+        if self._datasets.passages:
+            self._states.follow(leader)
+
     def prepare(self) -> None:
         """Leaves in the cache what `judge` needs of a model that predicts."""
         if self._datasets.passages:
-            reference_states(self._model, self._datasets.passages, self._backend.memory)
+            _ = self._states.cached
 
     def judge(self, source: WeightSource) -> tuple[Score | None, Similarity | None]:
         """An encoder gets the second result, and others the first."""
         backend, copy = self._backend, self._backend.model(source)
         if passages := self._datasets.passages:
-            return score(copy, self._model, passages, backend.memory, backend.activations, cached=True), None
+            settings = backend.memory, backend.activations
+            return score(copy, self._model, passages, *settings, exact_states=self._states.cached), None
         found = embed(copy, self._datasets.sentences, self._pooling, backend.memory, "Evaluating")
         return None, similarity(found, self._embeddings, backend.activations, backend.ops.name)

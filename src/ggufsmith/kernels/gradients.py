@@ -12,9 +12,10 @@ from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.ops import Cache, Ops, Route, Scoring, Weight
+from ggufsmith.kernels.paging import pages
 from ggufsmith.kernels.reference import ReferenceOps
 
-_WEIGHTS_AT_ONCE = 1 << 22
+_WEIGHTS_AT_ONCE = 1 << 22  # or what fills an eighth of a GPU
 
 
 class _Matmul(torch.autograd.Function):
@@ -72,24 +73,28 @@ class GradientOps(ReferenceOps):
         report, self.on_gradient = self.on_gradient, None
         if route and route.tokens is not None:
             x, route = x[route.tokens], Route(route.offsets)
-        offsets, height = route.offsets.tolist() if route else [0, len(x)], weight.rows // weight.matrices
-        rows_at_once = max(1, _WEIGHTS_AT_ONCE // weight.columns)
-        stack = max(1, rows_at_once // height)
+        offsets = route.offsets.tolist() if route else [0, len(x)]
 
         def backward(gradient: Tensor) -> Tensor:
             if report:
                 report(gradient)
             result = gradient.new_zeros((len(gradient), weight.columns))
-            for first, top in product(range(0, weight.matrices, stack), range(0, height, rows_at_once)):
-                own, bottom = offsets[first : first + stack + 1], min(top + rows_at_once, height)
-                picks = torch.arange(first, first + len(own) - 1)[:, None] * height + torch.arange(
-                    top, bottom
-                )
-                values = self.dequantize(weight, self.place(picks.flatten())).view(*picks.shape, -1)
-                result[own[0] : own[-1]] += self._algebra.grouped_product(
-                    gradient[own[0] : own[-1], top:bottom], values, [offset - own[0] for offset in own]
-                )
+            for first, page in pages(weight):
+                self._add_back(result, gradient, page, offsets[first : first + page.matrices + 1])
             return result
 
         y: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
         return y
+
+    def _add_back(self, result: Tensor, gradient: Tensor, weight: Weight, offsets: list[int]) -> None:
+        """result += gradient times the weight, which is decoded a part at a time."""
+        at_once = max(_WEIGHTS_AT_ONCE, (self._ops.free_memory() or 0) // 32)
+        height, rows_at_once = weight.rows // weight.matrices, max(1, at_once // weight.columns)
+        stack = max(1, rows_at_once // height)
+        for first, top in product(range(0, weight.matrices, stack), range(0, height, rows_at_once)):
+            own, bottom = offsets[first : first + stack + 1], min(top + rows_at_once, height)
+            picks = torch.arange(first, first + len(own) - 1)[:, None] * height + torch.arange(top, bottom)
+            values = self.dequantize(weight, self.place(picks.flatten())).view(*picks.shape, -1)
+            result[own[0] : own[-1]] += self._algebra.grouped_product(
+                gradient[own[0] : own[-1], top:bottom], values, [offset - own[0] for offset in own]
+            )

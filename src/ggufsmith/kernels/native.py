@@ -16,6 +16,7 @@ from ggufsmith.kernels import _core
 from ggufsmith.kernels.buffers import Buffers
 from ggufsmith.kernels.codec import decode, instruction_set, readable
 from ggufsmith.kernels.ops import Activation, Cache, Places, Recurrence, Route, Scoring, Weight
+from ggufsmith.kernels.paging import Paged, paged_matmul
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -78,6 +79,8 @@ class CpuOps:
         return torch.from_numpy(decode(_array(rows if picks is None else rows[picks]), weight.type))
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
+        if isinstance(weight, Paged):
+            return paged_matmul(self, weight, x, route)
         assert isinstance(weight, _Weight)
         inputs = _array(x)
         offsets, tokens = (None, None) if route is None else (_array(route.offsets), _optional(route.tokens))

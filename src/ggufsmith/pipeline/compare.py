@@ -85,7 +85,7 @@ def compare_models(
     force: bool = False,
     **resources: Any,
 ) -> Comparison:
-    """Measures models against one `reference`, on `texts` or on its own, and plots their KL divergence
+    """Measures models against one `reference`, on `texts` or the built-in text, and plots their KL divergence
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
     machine = Resources(**resources)
     require_at_least(4, context=context)

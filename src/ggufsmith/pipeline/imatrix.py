@@ -47,7 +47,8 @@ def compute_imatrix(
     **given: Any,
 ) -> ImatrixFile:
     """Writes the sum of `inputs`: imatrix files, and at most one model, which is measured on `texts`
-    (all of them, unless `chunks` says) or on 32 chunks of its own. A .dat name selects the older form.
+    (all of them, unless `chunks` says) or on 32 chunks of the built-in text. A .dat name selects the older
+    form.
 
     With "int8" `activations`, a CPU multiplies large matrices in 8 bits, which is three times as fast.
     """

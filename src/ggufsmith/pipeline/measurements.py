@@ -20,15 +20,13 @@ class Measurement:
     key: str
     purpose: str
     estimate: Callable[[Estimator, int], Needs]
-    measure: Callable[[Workspace, Datasets], object] | None = None
+    measure: Callable[[Workspace, Datasets], object]
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         return self.estimate(estimator, texts.tokens(self.purpose))
 
     def run(self, space: Workspace, texts: Texts) -> None:
-        datasets = space.load(texts, [self.purpose])
-        if self.measure:
-            self.measure(space, datasets)
+        self.measure(space, space.load(texts, [self.purpose]))
 
 
 def imatrix(space: Workspace, datasets: Datasets) -> Imatrix:
@@ -50,10 +48,6 @@ def _hessians(space: Workspace, datasets: Datasets) -> None:
     store_hessians(space.model, space.backend, datasets.chunks, size)
 
 
-OWN_TEXT = {
-    purpose: Measurement(f"text for {purpose}", purpose, Estimator.own_text)
-    for purpose in ("calibration", "validation")
-}
 IMATRIX = Measurement("imatrix", "calibration", Estimator.in_eight_bits, imatrix)
 HESSIANS = Measurement("hessians", "calibration", Estimator.hessians, _hessians)
 COSTS = {
@@ -67,6 +61,4 @@ REFERENCE = Measurement(
     lambda space, datasets: space.reference(datasets).prepare(),
 )
 
-MEASUREMENTS = {
-    each.key: each for each in (*OWN_TEXT.values(), IMATRIX, HESSIANS, *COSTS.values(), REFERENCE)
-}
+MEASUREMENTS = {each.key: each for each in (IMATRIX, HESSIANS, *COSTS.values(), REFERENCE)}

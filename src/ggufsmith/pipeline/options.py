@@ -36,7 +36,7 @@ class CalibrationOptions:
     parse_special: bool | None = option(
         None, "Read control tokens in a text as such. Default: where it holds rendered chats."
     )
-    seed: int = option(0, "For the text that the model writes.")
+    seed: int = option(0, "Chooses the chunks of a text.")
 
     def __post_init__(self) -> None:
         self.paths = as_paths(self.calibration)

@@ -71,7 +71,7 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     recipe = None if output.save_recipe is None else as_path(output.save_recipe)
     wanted = {"calibration": calibrates or measures, "validation": options.validation.validate}
     return Stages(
-        LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], not is_encoder(source), plan),
+        LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], plan),
         MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),
         RoundLayers(effort, calibrates, imatrix, importance, plan),
         WriteGguf(destination, size, provenance, recipe, effort.name, calibration),

@@ -19,10 +19,11 @@ from ggufsmith.runtime.needs import Estimator
 def quantize(space: Workspace, stages: Stages) -> ModelFile:
     with claimed(stages.write_gguf.destination.path):
         datasets = stages.load_texts.run(space)
+        reference = stages.validate.start(space, datasets)
         plan = stages.make_plan.run(space, datasets)
         with stages.round_layers.run(space, plan, datasets) as tensors:
             file = stages.write_gguf.run(space, plan, tensors)
-        return stages.validate.run(space, file, datasets)
+        return stages.validate.run(reference, file, datasets)
 
 
 def rehearse(space: Workspace, stages: Stages) -> ModelFile:
@@ -44,7 +45,7 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     result's `passed` is False.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
-    the model writes its own. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
+    a built-in text serves. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
     validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
     KEY=VALUE ones.
     """

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ggufsmith.base.options import as_paths
 from ggufsmith.base.progress import log
@@ -18,7 +18,7 @@ from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline import measurements
-from ggufsmith.pipeline.measurements import COSTS, HESSIANS, IMATRIX, OWN_TEXT, REFERENCE, Measurement
+from ggufsmith.pipeline.measurements import COSTS, HESSIANS, IMATRIX, REFERENCE, Measurement
 from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.options import ValidationOptions
 from ggufsmith.pipeline.workspace import Workspace
@@ -28,6 +28,9 @@ from ggufsmith.quant.importance import Importance, for_both_layouts, match_imatr
 from ggufsmith.quant.method import Reads
 from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.needs import Estimator, Needs
+
+if TYPE_CHECKING:
+    from ggufsmith.evaluate.validation import Reference
 
 
 class Stage:
@@ -43,16 +46,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class LoadTexts(Stage):
-    """The model writes those of the `purposes` that have no text, if it `can_write`."""
-
     texts: Texts
     purposes: list[str]
-    can_write: bool
     draft: Plan
-
-    @property
-    def uses(self) -> list[Measurement]:
-        return [OWN_TEXT[each] for each in self.purposes if self.can_write and not self.texts.paths(each)]
 
     def run(self, space: Workspace) -> Datasets:
         return space.load(self.texts, self.purposes, self.draft) if self.purposes else Datasets()
@@ -172,12 +168,19 @@ class Validate(Stage):
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         return estimator.in_eight_bits(texts.tokens("validation")) if self.options.validate else Needs()
 
-    def run(self, space: Workspace, file: ModelFile, datasets: Datasets) -> ModelFile:
-        file = replace(file, coverage=datasets.coverage)
+    def start(self, space: Workspace, datasets: Datasets) -> "Reference | None":
+        """The original runs while calibration has each layer in memory."""
         if not self.options.validate:
+            return None
+        (reference := space.reference(datasets)).follow(space.model)
+        return reference
+
+    def run(self, reference: "Reference | None", file: ModelFile, datasets: Datasets) -> ModelFile:
+        file = replace(file, coverage=datasets.coverage)
+        if not reference:
             return file
         log.info(f"{file.path} is complete; validating it")
-        score, similarity = space.reference(datasets).judge(read_gguf(file.path))
+        score, similarity = reference.judge(read_gguf(file.path))
         if score and (most := self.options.max_kld) is not None:
             file = replace(file, passed=score.kld is not None and score.kld <= most)
         [text] = dataset_names(as_paths(self.options.text))

@@ -49,12 +49,12 @@ class Workspace(ExitStack):
     def reference(self, datasets: Datasets) -> "Reference":
         from ggufsmith.evaluate.validation import Reference
 
-        return Reference(self.backend, self.source, datasets)
+        return Reference(self.backend, self.model.source, datasets)
 
     def load(self, texts: Texts, purposes: Collection[str], plan: Plan | None = None) -> Datasets:
         """Before any long work, it refuses a model that cannot be run, or whose weights do not fit a
         `plan`."""
-        memory = self.backend.memory
+        _ = self.backend  # a device that is missing has a hint of its own
         try:
             model, encoder = self.model, TextEncoder.of(self.source, texts.parse_special)
             if "validation" in purposes and is_encoder(self.source):
@@ -63,4 +63,4 @@ class Workspace(ExitStack):
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
         model.planned = plan.tensors if plan else {}
-        return load_datasets(model, encoder, texts, purposes, memory)
+        return load_datasets(model, encoder, texts, purposes)

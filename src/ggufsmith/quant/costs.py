@@ -7,22 +7,23 @@ That share, times the sensitivity of all rows, gives the cost. Of that of querie
 feedback leaves a part (quant/heads.py).
 """
 
-from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.base.records import read_record, write_record
+from ggufsmith.cache.snapshot import Snapshot, Table
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.calibrate.capture import Inputs
 from ggufsmith.calibrate.columns import column_costs
 from ggufsmith.calibrate.hessian import Hessians
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
-from ggufsmith.formats.blocks import F32, TYPES, BlockType
+from ggufsmith.formats.blocks import F32, TYPES
 from ggufsmith.formats.roles import Role, is_quantizable
-from ggufsmith.formats.source import Layout
+from ggufsmith.formats.source import TILE, Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
 from ggufsmith.quant.heads import HeadFactor
@@ -40,7 +41,7 @@ def cached_costs(model: Model, backend: Backend, chunks: Chunks, *, gptq: bool) 
     """As `gptq` rounds, or else to nearest."""
     with model.cache_entry("costs", chunks, gptq, backend.activations) as folder:
         if not (plain := read_record(folder / "costs.json").get("costs")):
-            costs = _Survey(model, backend, chunks, gptq).run()
+            costs = _Survey(model, backend, chunks, gptq).run(folder)
             plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
             with if_cacheable():
                 write_record(folder / "costs.json", costs=plain)
@@ -61,15 +62,21 @@ class _Survey:
         self._hessians = Hessians(self._trace)
         self._tokens = sum(map(len, traced))
         self._share = self._tokens / sum(map(len, chunks))
-        self._costs: dict[str, dict[BlockType, float]] = defaultdict(lambda: defaultdict(float))
+        self._costs = Table()  # for each of a tensor's candidates but the last
+        self._table_lengths = Table()  # of the rows of a tied embedding, which has two roles
 
-    def run(self) -> Costs:
-        for inputs in self._trace.back():
+    def run(self, folder: Path) -> Costs:
+        snapshot = Snapshot(folder, {"costs": self._costs, **self._trace.parts})
+        for inputs in self._trace.back(snapshot):
             if names := [name for name in inputs.names if is_quantizable(name, self._tensors[name].shape)]:
                 self._try_matrices(inputs, names)
         for name in self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
             self._try_table(name)
-        return self._costs
+        snapshot.discard()
+        return {
+            name: dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
+            for name, row in self._costs.items()
+        }
 
     def _try_table(self, name: str) -> None:
         """A row is its own output. Tokens that were not seen stand in for those that will be."""
@@ -92,12 +99,20 @@ class _Survey:
                 rows = matrix * each.shape[1] + _sample(each[matrix], _ROWS)
                 self._try_rows(name, rows, each.sum() * times / _EXPERTS, columns)
 
+    def _lengths(self, name: str) -> Floats:
+        """Of the rows, squared."""
+        tensor, on_gpu = self._tensors[name], self._model.ops.free_memory()
+        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles(max(TILE, (on_gpu or 0) // 64))
+        return np.concatenate(
+            [self._model.weights(name, *rows).square_().sum(1).cpu().numpy() for rows in tiles]
+        )
+
     def _sensitivities(self, name: str, role: str) -> Doubles:
-        tensor = self._tensors[name]
-        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles()
-        lengths = [self._model.weights(name, *rows).square().sum(1).cpu().numpy() for rows in tiles]
-        per_length = self._trace.sensitivity[role].numpy() / (2 * self._tokens)
-        sensitivities: Doubles = np.nan_to_num(np.concatenate(lengths) * per_length, nan=1e30, posinf=1e30)
+        lengths = self._table_lengths.pop(name) if name in self._table_lengths else self._lengths(name)
+        if name != role:
+            self._table_lengths[name] = lengths
+        per_length = self._trace.sensitivity[role] / (2 * self._tokens)
+        sensitivities: Doubles = np.nan_to_num(lengths * per_length, nan=1e30, posinf=1e30)
         return sensitivities
 
     def _try_rows(self, name: str, rows: NDArray[np.int64], sensitivity: float, columns: Doubles) -> None:
@@ -106,7 +121,9 @@ class _Survey:
         weights: Floats = decode(np.concatenate([tensor.read(r, r + 1) for r in rows.tolist()]), tensor.type)
         lengths = np.square(weights, dtype=np.float64).sum(1) + 1e-300
         importance = (columns / columns.mean()).astype(np.float32)
-        for type in candidates(tensor)[:-1]:
+        types = candidates(tensor)[:-1]
+        costs = self._costs.setdefault(name, np.zeros(len(types)))
+        for index, type in enumerate(types):
             errors = weights - decode(transcode(weights.view(np.uint8), F32, type, importance)[0], type)
             lost = (np.square(errors, dtype=np.float64) * columns).sum(1) / lengths
-            self._costs[name][type] += float(sensitivity * np.nan_to_num(lost, nan=1, posinf=1).mean())
+            costs[index] += sensitivity * np.nan_to_num(lost, nan=1, posinf=1).mean()

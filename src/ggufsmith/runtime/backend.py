@@ -34,7 +34,7 @@ class Backend:
     def model(self, source: WeightSource, cache_type: str = "f16") -> Model:
         if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
-        return Model(source, self.ops, type)
+        return Model(source, self.ops, type, memory=self.memory)
 
     def stack_size(self, tensors: Sequence[Layout], tokens: int) -> int:
         """How many experts of tensors that share their input are measured and rounded at once. A CPU gains

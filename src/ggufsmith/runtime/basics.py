@@ -1,7 +1,8 @@
 """What every part of a layer is made of. Activations are [tokens, width], sequence after sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.ops import Cache, Ops, Route, Weight
+from ggufsmith.kernels.paging import Paged
 from ggufsmith.runtime.batch import Positions, TokenBatch
+from ggufsmith.runtime.scratch import Scratch
 
 # Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
 # return another input to take its place.
@@ -79,6 +82,7 @@ class Loader:
     lookup_observer: LookupObserver | None = None
     resident: bool = False  # its matrices will meet enough batches to be worth packing
     score_observer: ScoreObserver | None = None
+    page: int | None = None  # bytes: a larger stack of experts waits on disk
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)
@@ -112,7 +116,22 @@ class Loader:
         return keys, values
 
     def whole(self, tensor: Stored) -> Weight:
+        if self.page is not None and tensor.matrices > 1 and tensor.bytes > self.page:
+            return self._paged(tensor, max(1, self.page * tensor.matrices // tensor.bytes))
         return self.ops.load(tensor, tensor.read_all(), self.resident)
+
+    def _paged(self, tensor: Stored, matrices: int) -> Weight:
+        """It is copied to scratch, since the source may have to decode or merge what it reads."""
+        height, scratch = tensor.rows // tensor.matrices, Scratch()
+        bounds = pairwise([*range(0, tensor.rows, matrices * height), tensor.rows])
+        spilled = [scratch.spill(torch.from_numpy(tensor.read(*rows))) for rows in bounds]
+
+        def load() -> Iterator[Weight]:
+            for page in spilled:
+                layout = Layout((page.shape[0] // height, height, tensor.columns), tensor.type)
+                yield self.ops.load(layout, page.read().numpy())
+
+        return Paged(tensor.shape, tensor.type, torch.empty(0), load)
 
     def _picked(self, table: Stored, ids: Tensor) -> Tensor:
         """Reads only the rows that it needs."""

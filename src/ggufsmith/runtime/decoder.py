@@ -41,14 +41,14 @@ class Decoder:
         model.require_predictions()
         self.model, self._head = model, model.head(resident=True)
         self._layers = [
-            model.layer(index, resident=True) for index in range(model.settings.layers)[:resident]
+            model.layer(index, resident=True, whole=True) for index in range(model.settings.layers)[:resident]
         ]
 
     def _states(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:
         model, batch = self.model, cache.admit(slots, tokens)
         x = model.embed(batch)
         for depth, layer_cache in enumerate(cache.layers):
-            layer = self._layers[depth] if depth < len(self._layers) else model.layer(depth)
+            layer = self._layers[depth] if depth < len(self._layers) else model.layer(depth, whole=True)
             x = layer(x, batch, layer_cache)
         cache.confirm(batch)
         return batch.split(x, -1)[:, -1]

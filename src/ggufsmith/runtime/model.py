@@ -1,4 +1,4 @@
-"""A model over a weight source. It holds no weights: callers load the layers that they need."""
+"""A model over a weight source. Callers load the layers that they need."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError
-from ggufsmith.base.progress import log, progress
+from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
@@ -35,23 +35,36 @@ from ggufsmith.runtime.basics import (
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import Layer
 from ggufsmith.runtime.positions import Rotation
+from ggufsmith.runtime.reader import LayerReader
 
 Head = Callable[[Tensor], Tensor]
 
+_PAGES_IN_MEMORY = 8
+
 
 class Model:
+    """With a limit on its `memory`, it reads ahead in a pass, and pages experts that do not fit. Its
+    `followers` are told of each layer that a pass has reached."""
+
     def __init__(
         self,
         source: WeightSource,
         ops: Ops,
         cache_type: BlockType = F16,
         lookup_observer: LookupObserver | None = None,
+        memory: int | None = None,
     ) -> None:
-        self.source, self.ops, self.cache_type = source, ops, cache_type
+        self.ops, self.cache_type, self.memory = ops, cache_type, memory
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
-        self._load = Loader(source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
-        self._checked = False
+        head = next((x for x in (Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()) if x in source.tensors), None)
+        self.head_name = None if self.stream.head == "none" else head  # an encoder has none
+        self.reader = LayerReader(source, self.settings.layers, self.head_name, memory or 0)
+        self.source = self.reader.source
+        self.followers: list[Callable[[int], None]] = []
+        self._page = memory and min(memory, ops.free_memory() or memory) // _PAGES_IN_MEMORY
+        self._load = Loader(self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
+        self._checked: set[str] = set()
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
@@ -64,12 +77,6 @@ class Model:
 
     def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
         return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)
-
-    @property
-    def head_name(self) -> str | None:
-        """An encoder has none."""
-        role = Role.OUTPUT if self._load.has(Role.OUTPUT) else Role.EMBEDDING
-        return None if self.stream.head == "none" else role.tensor()
 
     @property
     def longest(self) -> float:
@@ -110,9 +117,10 @@ class Model:
         instead: Mapping[str, Stored] | None = None,
         *,
         resident: bool = False,
+        whole: bool = False,
         score_observer: ScoreObserver | None = None,
     ) -> Layer:
-        """Some tensors may be given `instead` of the source's."""
+        """Some tensors may be given `instead` of the source's. One that is `whole` pages no experts."""
         source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
         load = replace(
             self._load,
@@ -121,6 +129,7 @@ class Model:
             observer=observer,
             resident=resident,
             score_observer=score_observer,
+            page=None if whole else self._page,
         )
         return Layer(self.blueprint.blocks[index], load)
 
@@ -167,20 +176,17 @@ class Model:
         for start in range(0, self.settings.vocabulary, rows):
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
-    def check_weights(self) -> None:
-        """Names a tensor with a value that is not finite, even one that no token would reach. It reads
-        them once, however often it is called."""
-        if self._checked:
-            return
-        with progress("Checking weights", sum(x.weights for x in self.source.tensors.values())) as advance:
-            for name, tensor in self.source.tensors.items():
-                for start, stop in tensor.tiles():
-                    if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
-                        raise not_finite(self.source, name)
-                    if (type := self.planned.get(name, tensor).type) != tensor.type:
-                        refuse_clipping(name, type, peak)
-                    advance((stop - start) * tensor.columns)
-        self._checked = True
+    def check_weights(self, depth: int | None = None) -> None:
+        """Of one layer, or of all. It names a tensor with a value that is not finite, even one that no token
+        would reach. It reads each once, however often it is called."""
+        for name in self.source.tensors if depth is None else self.reader.names[depth]:
+            tensor = self.source.tensors[name]
+            for start, stop in () if name in self._checked else tensor.tiles():
+                if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
+                    raise not_finite(self.source, name)
+                if (type := self.planned.get(name, tensor).type) != tensor.type:
+                    refuse_clipping(name, type, peak)
+            self._checked.add(name)
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
         """Passes finite values on, and otherwise finds the cause."""

@@ -15,7 +15,6 @@ from ggufsmith.formats.source import Layout, WeightSource
 _FLOAT_PRODUCTS = 3.5e10
 _INT8_PRODUCTS = 8e10
 _COARSE_PRODUCTS = 6e10  # with rounding the weights first
-_SAMPLING_PRODUCTS = 2e10
 _READ_BYTES = 1e9  # by all cores together
 
 _TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
@@ -99,9 +98,6 @@ class Estimator:
         """Over a text, a layer at a time."""
         seconds = 2 + self._bytes / _READ_BYTES + tokens * sum(self.active.values()) / rate / self.threads
         return Needs(0, _TORCH_BYTES + 2 * self._layer_bytes + (1 << 15) * self._widest + memory, seconds)
-
-    def own_text(self, tokens: int) -> Needs:
-        return self._pass(tokens, _SAMPLING_PRODUCTS, min(self.memory * 3 // 4, self._bytes * 3 // 2))
 
     def reference(self, tokens: int) -> Needs:
         return self._pass(tokens, _FLOAT_PRODUCTS)

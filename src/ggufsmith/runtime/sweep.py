@@ -1,7 +1,8 @@
 """Runs chunks of text through a model with the layers outside and the batches inside, so that one
-layer's weights are in memory at a time and each is read once."""
+layer's weights are in memory at a time and each is read once. Every chunk starts with an empty cache."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import Advance, progress
+from ggufsmith.cache.snapshot import Snapshot
+from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.runtime.basics import Observer
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import Layer
@@ -41,11 +44,23 @@ def uneven_batches(texts: Sequence[NDArray[np.int64]]) -> tuple[list[TokenBatch]
 
 class Sweep:
     """The one layer loop. `states` are those of each batch, [tokens, width], as far as it has come. Any set
-    of states that it keeps takes one of so many `parts` of `memory`, and the rest goes to disk."""
+    of states that it keeps takes one of so many `parts` of `memory`, and the rest goes to disk. Tensors may
+    be given `instead` of the model's. Where it `checks`, the weights are checked as they are read."""
 
-    def __init__(self, model: Model, batches: list[TokenBatch], memory: int, parts: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        batches: list[TokenBatch],
+        memory: int,
+        parts: int = _MEMORY_PARTS,
+        *,
+        instead: Mapping[str, Stored] | None = None,
+        checks: bool = False,
+    ) -> None:
         self.model, self.batches, self._memory, self._parts = model, batches, memory, parts
+        self.instead, self._checks = instead, checks
         self.states = self.keep(map(model.embed, batches))
+        self.done = 0  # layers, of those that `step` and `finish` take it through
         self._advance: Advance = lambda amount: None
 
     def keep(self, values: Iterable[Tensor]) -> States:
@@ -55,16 +70,24 @@ class Sweep:
         return states
 
     def depths(self, title: str, depths: Sequence[int]) -> Iterator[int]:
-        """Gives each in turn, and shows the progress through them."""
-        with progress(title, len(depths)) as self._advance:
-            yield from depths
+        """Gives each in turn once it is read, and shows the progress through them. The head is the one after
+        the last layer."""
+        model = self.model
+        with progress(title, len(depths)) if depths else nullcontext(self._advance) as self._advance:
+            for at, depth in enumerate(depths):
+                model.reader.hold(*depths[at : at + 2])
+                if self._checks:
+                    model.check_weights(depth if depth < model.settings.layers else None)
+                for follow in model.followers:
+                    follow(depth)
+                yield depth
 
     @property
     def packs(self) -> bool:
         return len(self.batches) >= _PACKED_FROM
 
     def layer(self, depth: int, observer: Observer | None = None) -> Layer:
-        return self.model.layer(depth, observer, resident=self.packs)
+        return self.model.layer(depth, observer, self.instead, resident=self.packs)
 
     def forward(self, block: Callable[[Tensor, TokenBatch], Tensor], depth: int, share: float = 1) -> None:
         """Moves the states through a layer, or through that `share` of one."""
@@ -85,20 +108,29 @@ class Sweep:
         """What the head meets."""
         return (self.model.require_finite(self.model.final_norm(x)) for x in self.states)
 
+    def step(self, observer: Observer | None = None) -> None:
+        self.forward(self.layer(self.done, observer), self.done)
+        self.done += 1
+
+    def finish(
+        self, title: str, observer: Observer | None = None, snapshot: Snapshot | None = None
+    ) -> States:
+        """The normed last states of each batch, as [tokens, hidden]."""
+        layers = self.model.settings.layers
+        if snapshot and self.done < snapshot.done:
+            self.done = snapshot.resume(layers)
+        for _ in self.depths(title, range(self.done, layers)):
+            self.step(observer)
+            if snapshot:
+                snapshot.offer(self.done)
+        self.model.reader.hold()
+        for index, x in enumerate(self.normed()):
+            self.states[index] = x
+        return self.states
+
     def save(self) -> Iterator[Floats]:
-        return (x.cpu().numpy() for x in self.states)
+        return self.states.save()
 
     def restore(self, batches: Iterable[Floats]) -> None:
-        self.states = self.keep(self.model.ops.place(torch.from_numpy(x)) for x in batches)
-
-
-def sweep(
-    model: Model, chunks: Tensor | list[TokenBatch], memory: int, title: str, observer: Observer | None = None
-) -> States:
-    """The normed last states of each batch, as [tokens, hidden]. Every chunk starts with an empty cache."""
-    run = Sweep(model, even_batches(chunks) if isinstance(chunks, Tensor) else chunks, memory, _MEMORY_PARTS)
-    for depth in run.depths(title, range(model.settings.layers)):
-        run.forward(run.layer(depth, observer), depth)
-    for index, x in enumerate(run.normed()):
-        run.states[index] = x
-    return run.states
+        self.states = self.keep([])
+        self.states.restore(batches)

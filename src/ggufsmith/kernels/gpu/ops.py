@@ -22,6 +22,7 @@ from ggufsmith.kernels.ops import (
     activation_run,
     attend_in_turn,
 )
+from ggufsmith.kernels.paging import Paged, paged_matmul
 
 
 def _require(holds: bool) -> None:
@@ -70,6 +71,8 @@ class GpuOps:
         return out[:, : weight.columns].contiguous()
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
+        if isinstance(weight, Paged):
+            return paged_matmul(self, weight, x, route)
         _require(x.shape[1] == weight.columns and weight.matrices == (len(route.offsets) - 1 if route else 1))
         run = activation_run(weight.type) if self.round_activations else 0
         return matmul(self.device, weight, self.book(weight.type), x.contiguous(), route, run)
