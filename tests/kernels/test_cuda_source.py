@@ -1,5 +1,6 @@
 """NVRTC turns every CUDA variant into machine code, without a warning."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from support.gpu_programs import every_program, label
 from support.nvrtc import compile_cuda
 
 from ggufsmith.base.machine import thread_count
+from ggufsmith.formats.blocks import TYPES
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.cuda import limits_of
 
@@ -47,3 +49,18 @@ def test_nvrtc_refuses_an_instruction_that_the_card_lacks():
     source = programs.stage(0).source("cuda").replace("__CUDA_ARCH__ >= 800", "1")
     assert compile_cuda(source, 80)[0]
     assert not compile_cuda(source, 75)[0]
+
+
+@pytest.mark.parametrize(
+    "type",
+    [
+        pytest.param(type, id=name, marks=[pytest.mark.full] * (name not in ("Q4_K", "IQ2_S")))
+        for name, type in TYPES.items()
+        if type.quantized
+    ],
+)
+def test_the_feedback_kernel_keeps_no_block_on_its_stack(type):
+    """The driver sets a stack aside for every thread that a card can hold."""
+    log = compile_cuda(programs.feedback(type).source("cuda"), 89, "--ptxas-options=-v")[1]
+    assert sum(map(int, stacks := re.findall(r"(\d+) bytes stack frame", log))) <= 512
+    assert stacks

@@ -1,6 +1,5 @@
 """The op suite on every backend: each instruction set, each emulated GPU, and any real one."""
 
-import functools
 import os
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
@@ -9,8 +8,8 @@ from string import digits
 import pytest
 import torch
 from emulator.drivers import emulate
-from support import op_cases
-from support.hardware import Isolated
+from support.hardware import Isolated, check_on_hardware
+from support.op_cases import BRIEF, COVERING, EVERY_CASE, assert_close
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import backends
@@ -19,10 +18,6 @@ from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import matmul
-
-BRIEF = selections.brief()
-COVERING = BRIEF + op_cases.thorough()
-EVERY_CASE = COVERING + op_cases.matrix()
 
 
 def on_old_cards(case):
@@ -39,12 +34,6 @@ def cases(backend, covering=COVERING):
         for case in EVERY_CASE
         if selections.applies(case, device) and (backend[-1].isalpha() or on_old_cards(case))
     ]
-
-
-def assert_close(case, ops):
-    result = case.result(ops)
-    assert case.error(result) <= case.allowed(ops)
-    return result
 
 
 @pytest.mark.parametrize(("backend", "case"), cases("cpu"))
@@ -82,16 +71,6 @@ def test_a_cuda_device_turns_tf32_off(monkeypatch):
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-@functools.cache
-def real_gpu():
-    return backends.GPUS[backends.visible_gpu()]()
-
-
-def check_on_hardware(index, narrow):
-    case = EVERY_CASE[index]
-    assert_close(case, GpuOps(backends.narrowed(real_gpu()) if narrow else real_gpu(), case.rounding))
-
-
 @pytest.fixture(scope="module")
 def isolated():
     with closing(Isolated()) as run:
@@ -104,6 +83,10 @@ def test_a_failure_spoils_no_later_case(isolated):
     with pytest.raises(BrokenProcessPool):
         isolated(os._exit, 1)
     assert isolated(os.getpid) != first
+
+
+def test_the_isolated_process_runs_a_case(isolated):
+    assert isolated(check_on_hardware, None, 0, False) is None
 
 
 REAL = backends.visible_gpu()
@@ -121,4 +104,4 @@ REAL = backends.visible_gpu()
     or [pytest.param(0, False, marks=pytest.mark.skip("needs a GPU"))],
 )
 def test_hardware(isolated, index, narrow):
-    isolated(check_on_hardware, index, narrow)
+    isolated(check_on_hardware, REAL, index, narrow)

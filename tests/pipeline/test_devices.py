@@ -234,7 +234,7 @@ def test_without_cupy_auto_takes_the_cpu_and_cuda_says_what_to_install(
     assert "using the CPU: CUDA needs CuPy" in caplog.text
     with pytest.raises(ggufsmith.UnsupportedError) as raised:
         ggufsmith.measure_perplexity(gguf_of("odd"), text, device="cuda")
-    assert "pip install 'cupy-cuda13x>=14'" in raised.value.hint
+    assert "pip install 'cupy-cuda13x[ctk]>=14'" in raised.value.hint
 
 
 @pytest.mark.emulated

@@ -18,7 +18,7 @@ def every_program(limits, encoders):
     for type in TYPES.values():
         found += [programs.dequantize(type)] + [
             programs.encode(type),
-            programs.encode(type, feedback=True),
+            programs.feedback(type),
         ] * (encoders and type.quantized)
         found += [
             programs.matvec(type, *choice) for choice in product((1, 4), sorted({False, type.quantized}))

@@ -3,6 +3,21 @@ that follows it in the same one."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+from ggufsmith.kernels import backends
+from support.op_cases import EVERY_CASE, assert_close
+
+
+@cache
+def _gpu(name):
+    return backends.GPUS[name]()
+
+
+def check_on_hardware(name, index, narrow):
+    """Without the name of a GPU, on the CPU."""
+    case, gpu = EVERY_CASE[index], name and _gpu(name)
+    assert_close(case, backends.make_ops(backends.narrowed(gpu) if narrow else gpu, 1, case.rounding))
 
 
 class Isolated:

@@ -2,6 +2,7 @@
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES
+from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.attention import OPTIONS, attend, attention, store
 from ggufsmith.kernels.suite.rows import scan, small_ops
 from ggufsmith.kernels.suite.selections import odd_width
@@ -76,3 +77,14 @@ def matrix():
             for options in ((), OPTIONS)
         ),
     ]
+
+
+BRIEF = selections.brief()
+COVERING = BRIEF + thorough()
+EVERY_CASE = COVERING + matrix()
+
+
+def assert_close(case, ops):
+    result = case.result(ops)
+    assert case.error(result) <= case.allowed(ops)
+    return result

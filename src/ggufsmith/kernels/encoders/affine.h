@@ -78,19 +78,19 @@ struct AffineEncoder {
         return line;
     }
 
-    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
-        vf curvature[State::subs], weight[State::subs];
-        for (int s = 0; s < State::subs; s++) {
-            Line line = fit_line(x + s * N, w + s * N);
-            b.ideal[s] = line.scale, b.ideal_min[s] = line.min, b.mean_level[s] = line.mean_level;
-            curvature[s] = line.curvature, weight[s] = line.weight;
-        }
+    GS_FN void fit_ideal(const vf* x, const vf* w, int s, State& b) const {
+        const Line line = fit_line(x, w);
+        b.ideal[s] = line.scale, b.ideal_min[s] = line.min, b.mean_level[s] = line.mean_level;
+        b.curvature[s] = line.curvature, b.weight[s] = line.weight;
+    }
+
+    GS_FN void fit_scale(State& b) const {
         if constexpr (State::subs == 1) {
             b.d = storable(b.ideal[0]);
             b.dmin = half_value(half_bits(b.ideal_min[0] + (b.d - b.ideal[0]) * b.mean_level[0]));
         } else {
-            b.d = storable(fit_block_scale<State::subs>(b.ideal, curvature, Integers<0, Spec::top>(), Spec::top));
-            b.dmin = storable(fit_block_scale<State::subs>(b.ideal_min, weight, Integers<0, Spec::top>(), Spec::top));
+            b.d = storable(fit_block_scale<State::subs>(b.ideal, b.curvature, Integers<0, Spec::top>(), Spec::top));
+            b.dmin = storable(fit_block_scale<State::subs>(b.ideal_min, b.weight, Integers<0, Spec::top>(), Spec::top));
         }
     }
 

@@ -2,8 +2,9 @@
 // mix, so the bytes do not depend on the vector width. The files of this folder include nothing:
 // a backend supplies `vf`, `vi`, LANES and their operations, as cpu/simd.h does.
 //
-// An encoder is four steps over the values x and error weights w of one block:
-//   fit_scale   the block's scale, and an ideal real scale for each sub-block
+// An encoder is five steps over the values x and error weights w of one block:
+//   fit_ideal   one sub-block's ideal real scale
+//   fit_scale   the block's scale, given all of those
 //   fit_sub     one sub-block's stored scale, given the block's
 //   assign      the codes of one group of columns, given both; also returns the rounded values
 //   pack        the block's bytes (pack.h)
@@ -14,6 +15,7 @@ struct Block {
     enum : int { size = Size, sub = Sub, subs = Size / Sub };
     vf d, dmin;
     vf ideal[subs], ideal_min[subs];  // what step 1 would choose for d * scale and dmin * min
+    vf curvature[subs], weight[subs];  // how fast the error grows as each of those moves off
     vf mean_level[subs];              // how far a sub-block's minimum moves with its scale
     vf scale[subs], min[subs];        // whole numbers
     vi code[Size];                    // as stored; a grid keeps an entry at its first column

@@ -8,7 +8,9 @@ constexpr float INFINITE = 1e37f;
 #include "levels.h"
 #include "symmetric.h"
 #include "affine.h"
+#ifndef GS_OWN_GRID_SEARCH
 #include "grid_search.h"
+#endif
 #include "grid.h"
 
 template <class F> struct EncoderFor;
@@ -63,7 +65,13 @@ GS_FN void weigh_for(const vf* x, const float* importance, vf* w) {
     weigh<F::size, !signs_only>(x, importance, w);
 }
 
-// The four steps in plain order: one block of values in, its bytes out.
+template <class Encoder, class State>
+GS_FN void fit_block(const Encoder& encoder, const vf* x, const vf* w, State& b) {
+    for (int s = 0; s < State::subs; s++) encoder.fit_ideal(x + s * State::sub, w + s * State::sub, s, b);
+    encoder.fit_scale(b);
+}
+
+// The steps in plain order: one block of values in, its bytes out.
 template <class F>
 GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importance, vi* bytes) {
     typedef typename EncoderOf<F>::State State;
@@ -72,7 +80,7 @@ GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importa
     vf w[F::size], rounded[group];
     for (int i = 0; i < F::size; i++) x[i] = clamp(x[i], -1e12f, 1e12f);  // keeps sums of squares finite
     weigh_for<F>(x, importance, w);
-    encoder.fit_scale(x, w, b);
+    fit_block(encoder, x, w, b);
     for (int s = 0; s < State::subs; s++) {
         const int first = s * State::sub;
         encoder.fit_sub(x + first, w + first, s, b);

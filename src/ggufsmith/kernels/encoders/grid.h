@@ -99,22 +99,23 @@ struct GridEncoder {
     }
 
     // A grid's entries are of much the same length, so the search starts from the values' size.
-    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
-        vf curvature[State::subs];
-        for (int s = 0; s < State::subs; s++, x += N, w += N) {
-            vf power = {}, weight = {};
-            for (int i = 0; i < N; i++) power = fma(w[i] * x[i], x[i], power), weight += w[i];
-            vf size = vsqrt(ratio(power, weight));
-            size += (magnitude(extreme<N>(x)) * 0.45f - size) * Spec::peak_share;
-            const ScaleFit fit = refit(x, w, size * (1 / Spec::typical_level));
-            b.ideal[s] = fit.scale;
-            curvature[s] = fit.curvature;
-        }
-        vf unit = fit_block_scale<State::subs>(b.ideal, curvature, OddIntegers<Spec::top>(), 2 * Spec::top + 1);
+    template <class B>
+    GS_FN void fit_ideal(const vf* x, const vf* w, int s, B& b) const {
+        vf power = {}, weight = {};
+        for (int i = 0; i < N; i++) power = fma(w[i] * x[i], x[i], power), weight += w[i];
+        vf size = vsqrt(ratio(power, weight));
+        size += (magnitude(extreme<N>(x)) * 0.45f - size) * Spec::peak_share;
+        const ScaleFit fit = refit(x, w, size * (1 / Spec::typical_level));
+        b.ideal[s] = fit.scale, b.curvature[s] = fit.curvature;
+    }
+
+    GS_FN void fit_scale(State& b) const {
+        vf unit = fit_block_scale<State::subs>(b.ideal, b.curvature, OddIntegers<Spec::top>(), 2 * Spec::top + 1);
         b.d = storable(unit * float(Spec::divisor));
     }
 
-    GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b, int trials = Spec::sub_trials) const {
+    template <class B>
+    GS_FN void fit_sub(const vf* x, const vf* w, int s, B& b, int trials = Spec::sub_trials) const {
         vf unit = b.d * (1.0f / Spec::divisor), least = splat(INFINITE);
         vf first = round_within((ratio(b.ideal[s], unit) - float(trials)) * 0.5f, 0, Spec::top + 1 - trials);
         b.scale[s] = splat(1), b.min[s] = splat(0.125f);
@@ -129,7 +130,8 @@ struct GridEncoder {
         }
     }
 
-    GS_FN void assign(const vf* x, const vf* w, int column, State& b, vf* rounded) const {
+    template <class B>
+    GS_FN void assign(const vf* x, const vf* w, int column, B& b, vf* rounded) const {
         vf scale = b.d * (1.0f / Spec::divisor) * b.scale[column / N];
         rounder.template round<true>(x, w, scale, b.min[column / N], b.code + column, b.negative + column, rounded);
         for (int i = 0; i < group; i++) rounded[i] *= scale;

@@ -68,20 +68,19 @@ struct SymmetricEncoder {
 
     GS_FN explicit SymmetricEncoder(const Tables& tables) : levels(tables.codebook) {}
 
-    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
-        vf curvature[State::subs];
-        for (int s = 0; s < State::subs; s++, x += Sub, w += Sub) {
-            // Levels reach further below zero than above, so the scale's sign is searched too.
-            vf peak = extreme<Sub>(x);
-            if (Spec::down().count == 0) peak = magnitude(peak);
-            ScaleFit fit;
-            search_scale<Sub>(x, w, levels, peak, Spec::down(), fit);
-            search_scale<Sub>(x, w, levels, peak, Spec::up(), fit);
-            b.ideal[s] = fit.scale;
-            curvature[s] = fit.curvature;
-        }
+    // Levels reach further below zero than above, so the scale's sign is searched too.
+    GS_FN void fit_ideal(const vf* x, const vf* w, int s, State& b) const {
+        vf peak = extreme<Sub>(x);
+        if (Spec::down().count == 0) peak = magnitude(peak);
+        ScaleFit fit;
+        search_scale<Sub>(x, w, levels, peak, Spec::down(), fit);
+        search_scale<Sub>(x, w, levels, peak, Spec::up(), fit);
+        b.ideal[s] = fit.scale, b.curvature[s] = fit.curvature;
+    }
+
+    GS_FN void fit_scale(State& b) const {
         if constexpr (State::subs == 1) b.d = storable(b.ideal[0]);
-        else b.d = storable(fit_block_scale<State::subs>(b.ideal, curvature, Integers<-Spec::top, Spec::top - 1>(), -Spec::top));
+        else b.d = storable(fit_block_scale<State::subs>(b.ideal, b.curvature, Integers<-Spec::top, Spec::top - 1>(), -Spec::top));
     }
 
     GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
@@ -110,16 +109,18 @@ struct Mxfp4Encoder {
 
     GS_FN explicit Mxfp4Encoder(const Tables&) {}
 
-    GS_FN void fit_scale(const vf* x, const vf* w, State& b) const {
+    GS_FN void fit_ideal(const vf* x, const vf* w, int, State& b) const {
         vf power = vmax(as_float(as_int(extreme<32>(x)) & 0x7f800000), splat(0x1p-78f));
         vf least = splat(INFINITE);
-        b.d = power;
+        b.ideal[0] = power;
         for (float share = 0.25f; share > 0.05f; share *= 0.5f) {
             vf error = error_at<32>(x, w, Fp4Levels(), power * share);
-            b.d = error < least ? power * share : b.d;
+            b.ideal[0] = error < least ? power * share : b.ideal[0];
             least = vmin(error, least);
         }
     }
+
+    GS_FN void fit_scale(State& b) const { b.d = b.ideal[0]; }
 
     GS_FN void fit_sub(const vf*, const vf*, int, State&) const {}
 

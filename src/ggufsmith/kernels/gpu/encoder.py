@@ -39,9 +39,9 @@ class GpuEncoder:
 
     def encode_with_feedback(self, type: BlockType, values: Tensor, *tables: Tensor) -> Tensor:
         """As Algebra.round_span."""
-        (matrices, places, rows), program = values.shape, programs.encode(type, feedback=True)
+        (matrices, places, rows), program = values.shape, programs.feedback(type)
         out = values.new_empty((matrices, rows, type.row_bytes(places)), dtype=torch.uint8)
-        grid = programs.pieces(rows, program.threads), matrices, 1
+        grid = rows, matrices, 1
         self._ops.device.launch(
             program, "feedback", grid, values, *self._tables(type), *tables, out, places, rows
         )

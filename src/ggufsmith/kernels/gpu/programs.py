@@ -3,6 +3,7 @@
 from functools import cache
 
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.codebooks import codebook
 from ggufsmith.kernels.gpu.device import Limits, Program
 
 # Rows of weights and tokens in a block of the tiled matmul, smallest first.
@@ -44,8 +45,13 @@ def store(type: BlockType) -> Program:
 
 
 @cache
-def encode(type: BlockType, feedback: bool = False) -> Program:
-    return _reading(type, "feedback", 32) if feedback else _reading(type, "encode", 64)
+def encode(type: BlockType) -> Program:
+    return _reading(type, "encode", 64)
+
+
+@cache
+def feedback(type: BlockType) -> Program:
+    return _reading(type, "feedback", 32, 1280 + 21 * type.size, ENTRIES=len(codebook(type)))
 
 
 @cache

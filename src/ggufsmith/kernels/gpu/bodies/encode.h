@@ -1,5 +1,6 @@
 // Each thread rounds one block.
 #include "lane.h"
+#include "../../encoders/encoders.h"
 
 KERNEL(encode, IN(float) values, IN(signed char) book, IN(short) search, IN(float) importance, OUT(unsigned char) out,
        INT blocks, INT columns, INT weighted) {

@@ -1,4 +1,4 @@
-// The CPU's encoders, with one lane for each thread. They are C++17 with plain pointers,
+// What the CPU's encoders need, with one lane for each thread. They are C++17 with plain pointers,
 // so only CUDA compiles them.
 #include "stored.h"
 
@@ -28,5 +28,3 @@ GS_FN int lane_of(vi x, int) { return x; }
 GS_FN void set_lane(vi& x, int, int value) { x = value; }
 GS_FN ByteTable byte_table(Codebook values, int bias) { return {values, bias}; }
 GS_FN vi look_up(ByteTable table, vi index) { return table.values[index & 15] + table.bias; }
-
-#include "../../encoders/encoders.h"
