@@ -34,6 +34,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not item.get_closest_marker(left_out)]
 
 
+@pytest.fixture
+def saving_always(monkeypatch):
+    """States are kept for resuming after every layer, and not only now and then."""
+    monkeypatch.setattr("ggufsmith.cache.snapshot._SECONDS_APART", 0)
+    monkeypatch.setattr("ggufsmith.cache.snapshot._TIMES_ITS_COST", 0)
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))

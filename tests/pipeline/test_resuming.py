@@ -13,7 +13,7 @@ from ggufsmith.quant.efforts import Effort
 
 
 @pytest.fixture
-def rounds(monkeypatch):
+def rounds(monkeypatch, saving_always):
     """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
     state, original = {"count": 0, "stop": None}, Effort.round
 
@@ -47,6 +47,20 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
     assert rounds["count"] == total // 2 + 1
     assert "resuming after layer 1 of 2" in caplog.text
     assert [entry.kind for entry in manage_cache().entries] == ["costs"]
+
+
+def test_layers_after_the_last_saved_states_are_made_again(gguf_of, tmp_path, rounds, caplog, monkeypatch):
+    def make(name):
+        return quantize_model(gguf_of("llama"), tmp_path / name, preset="Q4_0", chunks=1, validate=False).path
+
+    caplog.set_level(logging.INFO)
+    whole, rounds["stop"] = make("whole.gguf"), 2 * rounds["count"]  # at the head
+    due = iter([True])
+    monkeypatch.setattr(snapshot.Pace, "is_due", property(lambda self: next(due, False)))
+    with pytest.raises(KeyboardInterrupt):
+        make("resumed.gguf")
+    assert make("resumed.gguf").read_bytes() == whole.read_bytes()
+    assert "resuming after layer 1 of 2" in caplog.text
 
 
 def test_a_stopped_run_larger_than_the_caches_limit_resumes(gguf_of, out, rounds, caplog, monkeypatch):
@@ -141,8 +155,8 @@ def test_a_cache_that_cannot_be_written_stops_no_run(gguf_of, text, out, monkeyp
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Takes a snapshot after every step. Counts the steps, and stops the run after the one in `stop`."""
+def passes(monkeypatch, saving_always):
+    """Counts the steps, and stops the run after the one in `stop`."""
     state, offer = {"count": 0, "stop": None}, snapshot.Snapshot.offer
 
     def counted(*arguments):
@@ -151,8 +165,6 @@ def passes(monkeypatch):
         if state["count"] == state["stop"]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(snapshot, "_SECONDS_APART", 0)
-    monkeypatch.setattr(snapshot, "_TIMES_ITS_COST", 0)
     monkeypatch.setattr(snapshot.Snapshot, "offer", counted)
     return state
 

@@ -7,20 +7,21 @@ from pathlib import Path
 
 from ggufsmith.base.progress import log
 from ggufsmith.cache.arrays import AddArray, array_writer, is_whole
-from ggufsmith.cache.snapshot import Resumable, restore_parts, save_parts
+from ggufsmith.cache.snapshot import Pace, Resumable, restore_parts, save_parts
 from ggufsmith.cache.store import own_files
 
 
 class Journal:
     """Each of the `layers` has a file of results, and the head counts as one more. `done` of them are
-    finished. The states of the `sweeps` are kept beside the last."""
+    finished. The states of the `sweeps` are kept now and then, and a run goes on from the last of those."""
 
     def __init__(self, folder: Path, layers: int, sweeps: Mapping[str, Resumable]) -> None:
         self._folder, self._layers, self._sweeps = folder, layers, sweeps
-        self.broken = False
+        self.broken, self._pace = False, Pace()
         self.done = len([*takewhile(is_whole, map(self.results, count()))])
         while sweeps and 0 < self.done <= layers and not is_whole(self._states(self.done)):
             self.done -= 1
+        self._saved = self.done
 
     @property
     def complete(self) -> bool:
@@ -52,11 +53,14 @@ class Journal:
             return
         self.done += 1
         if self._sweeps and not self.complete:
-            with array_writer(self._states(self.done)) as add:
+            if not self._pace.is_due:
+                return
+            with self._pace.saving(self._states(self.done)) as add:
                 save_parts(add, self._sweeps)
             self.broken = not self._states(self.done).exists()
         if not self.broken:
-            self._states(self.done - 1).unlink(missing_ok=True)
+            self._states(self._saved).unlink(missing_ok=True)
+            self._saved = self.done
 
     def discard(self) -> None:
         for path in own_files(self._folder):

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -45,12 +46,30 @@ def restore_parts(path: Path, parts: Mapping[str, Resumable]) -> None:
             part.restore(saved[key] for key in saved if key.startswith(f"{name} "))
 
 
+class Pace:
+    """Says when it is worth saving states again."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _SECONDS_APART
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @contextmanager
+    def saving(self, path: Path) -> Iterator[AddArray]:
+        start = time.monotonic()
+        with array_writer(path) as add:
+            yield add
+        self._due = (now := time.monotonic()) + max(_SECONDS_APART, _TIMES_ITS_COST * (now - start))
+
+
 class Snapshot:
     """Of the `parts`, in a cache entry. An earlier run's was taken after `done` steps."""
 
     def __init__(self, folder: Path, parts: Mapping[str, Resumable]) -> None:
         self._path, self._parts, self.done = folder / "snapshot.npz", parts, 0
-        self._due = time.monotonic() + _SECONDS_APART
+        self._pace = Pace()
         if is_whole(self._path):
             with np.load(self._path) as saved:
                 self.done = int(saved["done"])
@@ -64,12 +83,10 @@ class Snapshot:
 
     def offer(self, done: int) -> None:
         """Takes a new one, if the last is old enough."""
-        if (start := time.monotonic()) < self._due:
-            return
-        with array_writer(self._path) as add:
-            add("done", np.array(done))
-            save_parts(add, self._parts)
-        self._due = (now := time.monotonic()) + max(_SECONDS_APART, _TIMES_ITS_COST * (now - start))
+        if self._pace.is_due:
+            with self._pace.saving(self._path) as add:
+                add("done", np.array(done))
+                save_parts(add, self._parts)
 
     def discard(self) -> None:
         if self._path.exists():

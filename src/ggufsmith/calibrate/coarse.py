@@ -11,7 +11,7 @@ from ggufsmith.formats.source import Layout, Tensor, WeightSource
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.runtime.backend import Backend
 
-_LARGE = 1 << 19  # weights. Smaller tensors take too little time to be worth an error.
+_LARGE = 1 << 18  # weights. Smaller tensors take too little time to be worth an error.
 
 
 def _rounded(tensor: Tensor, type: BlockType, threads: int) -> Tensor:

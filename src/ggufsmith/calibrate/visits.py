@@ -91,4 +91,5 @@ class Visits:
         x = parts[0] if len(parts) == 1 else torch.cat(parts)
         if self.matrices > 1:
             x = x.index_select(0, algebra.place(np.argsort(batches, kind="stable").argsort()))
-        return x.mul_(algebra.place(self.table["root"].copy())[:, None])
+        roots = self.table["root"].copy()
+        return x if (roots == 1).all() else x.mul_(algebra.place(roots)[:, None])

@@ -7,8 +7,8 @@ import numpy as np
 
 from ggufsmith.base.arrays import Floats
 
-_LARGE = 1 << 20  # values
-_SIZES = 4
+_LARGE = 1 << 17  # values
+_SIZES = 6
 
 
 class Buffers:

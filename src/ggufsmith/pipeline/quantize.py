@@ -13,7 +13,6 @@ from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
-from ggufsmith.runtime.needs import Estimator
 
 
 def quantize(space: Workspace, stages: Stages) -> ModelFile:
@@ -53,9 +52,9 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     options.check()
     source, resources, dry_run = options.open_source(), options.resources, options.output.dry_run
     stages = prepare_stages(source, options)
-    needs = stages.needs(Estimator(source, resources.thread_count, resources.memory_budget))
-    log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
     with Workspace(source, resources) as space:
+        needs = stages.needs(space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run))
+        log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
         if not dry_run:
             return quantize(space, stages)
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:

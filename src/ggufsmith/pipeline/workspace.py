@@ -15,6 +15,7 @@ from ggufsmith.data.texts import Texts
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
+from ggufsmith.runtime.needs import Estimator
 
 if TYPE_CHECKING:
     from ggufsmith.evaluate.validation import Reference
@@ -45,6 +46,14 @@ class Workspace(ExitStack):
         if "backend" in vars(self) or self._resources.device not in ("auto", "cpu"):
             return self.backend.encoder
         return Encoder(self._resources.thread_count)
+
+    def estimator(self, *, opened: bool) -> Estimator:
+        """Until the backend is `opened`, only a GPU that was named counts."""
+        resources = self._resources
+        device = self.backend.ops.name if opened else resources.device
+        return Estimator(
+            self.source, resources.thread_count, resources.memory_budget, device in ("cuda", "mps")
+        )
 
     def reference(self, datasets: Datasets) -> "Reference":
         from ggufsmith.evaluate.validation import Reference

@@ -34,12 +34,11 @@ from ggufsmith.runtime.basics import (
 )
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import Layer
+from ggufsmith.runtime.needs import PAGES_IN_MEMORY
 from ggufsmith.runtime.positions import Rotation
 from ggufsmith.runtime.reader import LayerReader
 
 Head = Callable[[Tensor], Tensor]
-
-_PAGES_IN_MEMORY = 8
 
 
 class Model:
@@ -62,7 +61,7 @@ class Model:
         self.reader = LayerReader(source, self.settings.layers, self.head_name, memory or 0)
         self.source = self.reader.source
         self.followers: list[Callable[[int], None]] = []
-        self._page = memory and min(memory, ops.free_memory() or memory) // _PAGES_IN_MEMORY
+        self._page = memory and min(memory, ops.free_memory() or memory) // PAGES_IN_MEMORY
         self._load = Loader(self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
         self._checked: set[str] = set()
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import UnsupportedError
@@ -11,33 +12,54 @@ from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of
 from ggufsmith.formats.source import Layout, WeightSource
 
-# What one core with AVX2 or AVX-512 does in a second.
-_FLOAT_PRODUCTS = 3.5e10
-_INT8_PRODUCTS = 8e10
-_COARSE_PRODUCTS = 6e10  # with rounding the weights first
-_READ_BYTES = 1e9  # by all cores together
+
+class Rates(NamedTuple):
+    """Products a second, of each kind. `encoding` is in times one core's speed, and `layer` is the seconds
+    that a pass spends on each layer besides."""
+
+    floats: float
+    int8: float
+    coarse: float  # with rounding the weights first
+    algebra: float
+    moments: float
+    encoding: float
+    layer: float = 0
+
+
+_CORE = Rates(3.5e10, 8e10, 6e10, 3.5e10, 8e10, 1)  # with AVX2 or AVX-512
+# From the data sheet of a 24 GB consumer card, at about a third of its peak. None has been timed.
+_GPU = Rates(3e13, 3e13, 3e13, 1.3e13, 1.3e13, 30, 0.3)
+_READ_BYTES = 1e9  # a second, by all cores together
 
 _TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
 _TORCH_BYTES = 400_000_000
+_DRIVER_BYTES = 1_500_000_000  # on the host, and again on the card
 _WRITING_BYTES = 100_000_000
+
+READER_PARTS = 6  # of memory: the layers that are read ahead get one
+PAGES_IN_MEMORY = 8  # a stack of experts that is larger than one is paged
 
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes of disk and of memory, and seconds on a CPU. In a sum, the parts run one after another."""
+    """Bytes of disk, of memory and of a GPU's memory, and seconds. In a sum, the parts run one after
+    another."""
 
     disk: int = 0
     memory: int = 0
     seconds: float = 0
+    gpu_memory: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
-        return Needs(self.disk + other.disk, max(self.memory, other.memory), self.seconds + other.seconds)
+        memory, gpu_memory = max(self.memory, other.memory), max(self.gpu_memory, other.gpu_memory)
+        return Needs(self.disk + other.disk, memory, self.seconds + other.seconds, gpu_memory)
 
     def __str__(self) -> str:
         length, unit = next(pair for pair in _TIMES if self.seconds >= 2 * pair[0] or pair[0] == 1)
+        place = f"a GPU with {format_size(self.gpu_memory)} or more" if self.gpu_memory else "this CPU"
         return (
             f"about {format_size(self.disk)} of disk and {format_size(self.memory)} of memory, "
-            f"and roughly {max(2, float(f'{self.seconds / length:.2g}')):.0f} {unit} on this CPU"
+            f"and roughly {max(2, float(f'{self.seconds / length:.2g}')):.0f} {unit} on {place}"
         )
 
 
@@ -46,6 +68,11 @@ class Estimator:
     source: WeightSource
     threads: int
     memory: int
+    on_gpu: bool = False
+
+    @cached_property
+    def _rates(self) -> Rates:
+        return _GPU if self.on_gpu else Rates(*(self.threads * rate for rate in _CORE))
 
     @cached_property
     def matrices(self) -> dict[str, Layout]:
@@ -84,44 +111,62 @@ class Estimator:
         return sum(tensor.bytes for tensor in self.source.tensors.values())
 
     @cached_property
-    def _layer_bytes(self) -> int:
+    def _layers(self) -> list[int]:
+        """The bytes that each takes once it is loaded."""
         layers: dict[int | None, int] = {}
-        for name, tensor in self.source.tensors.items():
-            layers[layer_of(name)] = layers.get(layer_of(name), 0) + tensor.bytes
-        return max((size for layer, size in layers.items() if layer is not None), default=0)
+        for name, x in self.source.tensors.items():
+            size = min(x.bytes, self.memory // PAGES_IN_MEMORY) if x.matrices > 1 else x.bytes
+            layers[layer_of(name)] = layers.get(layer_of(name), 0) + size
+        return [size for layer, size in layers.items() if layer is not None] or [0]
 
     @cached_property
     def _widest(self) -> int:
         return max((x.columns for x in self.matrices.values()), default=0)
 
-    def _pass(self, tokens: int, rate: float, memory: int = 0) -> Needs:
+    def _work(self, seconds: float, working: int = 0, kept: int = 0) -> Needs:
+        """Beside a layer and a batch, it needs some `working` memory where it runs, and states are `kept` on
+        the host."""
+        layer = max(self._layers)
+        working += layer + (1 << 15) * self._widest
+        host = _TORCH_BYTES + min(2 * layer, self.memory // READER_PARTS) + kept
+        if self.on_gpu:
+            return Needs(0, host + _DRIVER_BYTES, seconds, working + _DRIVER_BYTES)
+        return Needs(0, host + working, seconds)
+
+    def _pass(self, tokens: int, rate: float, working: int = 0, kept: int = 0) -> Needs:
         """Over a text, a layer at a time."""
-        seconds = 2 + self._bytes / _READ_BYTES + tokens * sum(self.active.values()) / rate / self.threads
-        return Needs(0, _TORCH_BYTES + 2 * self._layer_bytes + (1 << 15) * self._widest + memory, seconds)
+        seconds = 2 + self._bytes / _READ_BYTES + self._rates.layer * len(self._layers)
+        return self._work(seconds + tokens * sum(self.active.values()) / rate, working, kept)
 
     def reference(self, tokens: int) -> Needs:
-        return self._pass(tokens, _FLOAT_PRODUCTS)
+        return self._pass(tokens, self._rates.floats)
 
     def in_eight_bits(self, tokens: int) -> Needs:
         """For an imatrix, or to score a file."""
-        return self._pass(tokens, _INT8_PRODUCTS)
+        return self._pass(tokens, self._rates.int8)
 
     def hessians(self, tokens: int) -> Needs:
+        """The head's needs only its inputs."""
         products = sum(x.matrices * self._share(x) * x.columns**2 for x in self.inputs)
-        kept = min(self.memory // 4, 6 * tokens * self._widest) + 8 * self._widest**2
-        summing = Needs(seconds=tokens * products / 2 / _INT8_PRODUCTS / self.threads)
-        return self._pass(tokens, _COARSE_PRODUCTS, kept) + summing
+        head = sum(size for name, size in self.active.items() if layer_of(name) is None)
+        summing = Needs(seconds=tokens * (products / 2 / self._rates.moments - head / self._rates.coarse))
+        kept = min(self.memory // 4, 6 * tokens * self._widest)
+        return self._pass(tokens, self._rates.coarse, 8 * self._widest**2, kept) + summing
 
     def costs(self, tokens: int) -> Needs:
-        """Gradients take about three passes in floats over up to 2,048 tokens."""
-        return self._pass(3 * min(tokens // 2, 2048), _FLOAT_PRODUCTS, 6 * self._layer_bytes)
+        """Up to 2,048 tokens go forward twice, and back once."""
+        traced = min(tokens // 2, 2048)
+        kept = min(self.memory // 8, 4 * traced * self._widest * len(self._layers))
+        return self._pass(2 * traced, self._rates.coarse) + self._pass(
+            traced, self._rates.algebra, (1 << 16) * self._widest, kept
+        )
 
     def encoding(self, plan: Plan) -> Needs:
         seconds = sum(x.weights / x.type.encoded_per_second for x in plan.tensors.values())
-        return Needs(0, _WRITING_BYTES, self._bytes / _READ_BYTES + seconds / self.threads)
+        return Needs(0, _WRITING_BYTES, self._bytes / _READ_BYTES + seconds / self._rates.encoding)
 
     def algebra(self, products: float) -> Needs:
         """That many products of floats, beside a Hessian and its factor."""
-        return self._pass(0, 1, 8 * self._widest**2) + Needs(
-            seconds=products / _FLOAT_PRODUCTS / self.threads
+        return self._work(
+            products / self._rates.algebra + self._rates.layer * len(self._layers), 8 * self._widest**2
         )

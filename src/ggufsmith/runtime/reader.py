@@ -8,8 +8,7 @@ from functools import partial
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import Tensor, WeightSource
-
-_MEMORY_PARTS = 6  # the layers that are held get one
+from ggufsmith.runtime.needs import READER_PARTS
 
 
 class LayerReader:
@@ -18,7 +17,7 @@ class LayerReader:
     for."""
 
     def __init__(self, stored: WeightSource, layers: int, head: str | None, memory: int) -> None:
-        self._stored, self._room = stored.tensors, memory // _MEMORY_PARTS
+        self._stored, self._room = stored.tensors, memory // READER_PARTS
         self.names: dict[int | None, list[str]] = defaultdict(list)
         # The tensors refer to this and not to the reader, so that a layer goes as soon as they do.
         self._held: dict[int | None, Future[dict[str, Bytes]]] = {}

@@ -48,7 +48,8 @@ class CudaDevice:
             raise UnsupportedError(
                 f"torch {torch.__version__} {cause}",
                 "Use --device cpu. Or, with an NVIDIA driver in place, install a CUDA build of torch and "
-                "CuPy: pip install --force-reinstall torch 'cupy-cuda13x[ctk]>=14' (cupy-cuda12x for CUDA 12).",
+                "CuPy: pip install --force-reinstall torch 'cupy-cuda13x[ctk]>=14' "
+                "(cupy-cuda12x for CUDA 12).",
             )
         self._cupy, self._index = _import_cupy(), torch.cuda.current_device()
         card = torch.cuda.get_device_properties(self._index)
