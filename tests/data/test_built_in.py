@@ -37,7 +37,7 @@ def test_validation_shares_no_run_of_tokens_with_calibration(gguf_of):
 
 @pytest.mark.parametrize(("purpose", "chunks"), [("calibration", 32), ("validation", 8)])
 def test_the_default_counts_are_filled_at_over_four_characters_a_token(purpose, chunks):
-    assert sum(len(_plain(each)) for each in _passages(purpose)) > 4.25 * 512 * chunks
+    assert sum(len(_plain(each)) for each in _passages(purpose)) > 4.5 * 512 * chunks
 
 
 def test_packing_loses_less_than_a_chunk():

@@ -47,7 +47,7 @@ class DriftedHessians(Hessians):
 
         def drift(matrices: slice) -> Drifted:
             (met, lost, of_outputs), (others, firsts) = compared(), self.visits(inputs, matrices)
-            cross = self.algebra.zeros(others.matrices, met[0].shape[1], lost[0].shape[1])
+            cross = self.algebra.zeros(others.matrices, met.width, lost.width)
             for piece in (*self.pieces(inputs, others), firsts):
                 x = piece.gather(self.algebra, met, by_token=inputs.by_token)
                 y = piece.gather(self.algebra, lost, by_token=of_outputs or inputs.by_token)

@@ -142,7 +142,7 @@ class Hessians:
 
     def hessian(self, inputs: Inputs, batches: States, matrices: slice) -> Hessian:
         """`batches` are the inputs' own, or their counterparts in a rounded model."""
-        algebra, width, (others, firsts) = self.algebra, batches[0].shape[1], self.visits(inputs, matrices)
+        algebra, width, (others, firsts) = self.algebra, batches.width, self.visits(inputs, matrices)
         products = algebra.zeros(others.matrices, width, width)
         for piece in self.pieces(inputs, others):
             algebra.add_moments(

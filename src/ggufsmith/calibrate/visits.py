@@ -84,10 +84,7 @@ class Visits:
     def gather(self, algebra: Algebra, states: States, *, by_token: bool) -> Tensor:
         """Their rows of the states, times their roots. A row there is a token or else a visit."""
         batches, rows = self.table["batch"], self.table["token" if by_token else "row"]
-        parts = [
-            states[batch].index_select(0, algebra.place(rows[batches == batch]))
-            for batch in np.unique(batches).tolist() or [0]
-        ]
+        parts = [states.rows(batch, rows[batches == batch]) for batch in np.unique(batches).tolist() or [0]]
         x = parts[0] if len(parts) == 1 else torch.cat(parts)
         if self.matrices > 1:
             x = x.index_select(0, algebra.place(np.argsort(batches, kind="stable").argsort()))

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -32,8 +33,8 @@ def visible_gpu() -> str | None:
     return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 
 
-def make_ops(gpu: Device | None, threads: int, rounding: bool) -> Ops:
-    return CpuOps(threads, rounding) if gpu is None else GpuOps(gpu, rounding)
+def make_ops(gpu: Device | None, threads: int, rounding: bool, memory: float = math.inf) -> Ops:
+    return CpuOps(threads, rounding, memory) if gpu is None else GpuOps(gpu, rounding)
 
 
 def narrowed(gpu: Device) -> Device:

@@ -2,34 +2,37 @@
 
 import math
 import weakref
+from collections import deque
 
 import numpy as np
 
 from ggufsmith.base.arrays import Floats
 
 _LARGE = 1 << 17  # values
-_SIZES = 6
+_SPARES = 12
 
 
 class Buffers:
     """Large ones are used again once they are dropped. The system would clear every page of a new one, which
-    takes a tenth of the time of a model with experts. Only the latest few sizes are kept."""
+    takes a tenth of the time of a model with experts. Only the latest few are kept, within `room` bytes."""
 
-    def __init__(self) -> None:
-        self._dropped: dict[int, list[Floats]] = {}
+    def __init__(self, room: float) -> None:
+        self._room, self._spares = room, deque[Floats](maxlen=_SPARES)
 
     def empty(self, *shape: int) -> Floats:
         """Keep the array itself, or a tensor made from it: a numpy view of it does not keep it."""
         if (size := math.prod(shape)) < _LARGE:
             return np.empty(shape, np.float32)
-        spares = self._dropped[size] = self._dropped.pop(size, [])
-        if len(self._dropped) > _SIZES:
-            self._dropped.pop(next(iter(self._dropped))).clear()
-        memory = spares.pop() if spares else np.empty(size, np.float32)
-        weakref.finalize(array := memory.reshape(shape), _keep, spares, memory)
+        memory, room = None, self._room
+        for spare in [self._spares.pop() for _ in range(len(self._spares))]:
+            if memory is None and len(spare) == size:
+                memory = spare
+            elif (room := room - spare.nbytes) >= 0:
+                self._spares.appendleft(spare)
+        memory = np.empty(size, np.float32) if memory is None else memory
+        weakref.finalize(array := memory.reshape(shape), self._keep, memory)
         return array
 
-
-def _keep(spares: list[Floats], memory: Floats) -> None:
-    if len(spares) < 3:  # gate, up and their product
-        spares.append(memory)
+    def _keep(self, memory: Floats) -> None:
+        if memory.nbytes <= self._room:
+            self._spares.append(memory)

@@ -71,9 +71,8 @@ class GradientOps(ReferenceOps):
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
         report, self.on_gradient = self.on_gradient, None
-        if route and route.tokens is not None:
-            x, route = x[route.tokens], Route(route.offsets)
-        offsets = route.offsets.tolist() if route else [0, len(x)]
+        offsets, tokens = (route.offsets.tolist(), route.tokens) if route else ([0, len(x)], None)
+        inputs = len(x)
 
         def backward(gradient: Tensor) -> Tensor:
             if report:
@@ -81,7 +80,11 @@ class GradientOps(ReferenceOps):
             result = gradient.new_zeros((len(gradient), weight.columns))
             for first, page in pages(weight):
                 self._add_back(result, gradient, page, offsets[first : first + page.matrices + 1])
-            return result
+            if tokens is None:
+                return result
+            # Each token has equally many rows. A GPU's scattered sums would come in any order.
+            mixed = tokens.argsort(stable=True).view(inputs, -1)
+            return self._ops.mix(result, mixed, result.new_ones(mixed.shape))
 
         y: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
         return y

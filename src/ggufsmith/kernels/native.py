@@ -1,5 +1,6 @@
 """The operations on the compiled CPU core."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -48,10 +49,10 @@ class CpuOps:
 
     name = "cpu"
 
-    def __init__(self, threads: int, round_activations: bool) -> None:
+    def __init__(self, threads: int, round_activations: bool, memory: float = math.inf) -> None:
         self._core = _core.Core(instruction_set(), threads)
         self.round_activations = round_activations
-        self._empty = Buffers().empty
+        self._empty = Buffers(memory / 32).empty
 
     def place(self, x: Tensor) -> Tensor:
         return x

@@ -22,7 +22,8 @@ from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
-_TILE = 1 << 24  # weights
+_TILE = 1 << 24  # weights, at most
+_MEMORY_FOR_A_WEIGHT = 200  # so that a tile and its copies take about a tenth
 
 
 def _in_memory(layout: Layout, by_start: dict[int, Bytes]) -> Tensor:
@@ -92,7 +93,8 @@ class _Rounder:
         tops = range(matrices.start * height, matrices.stop * height, height)
         importance = statistics.hessian.columns.diagonal.astype(np.float32)
         together = statistics.scores[name].shape[1] if name in statistics.scores else 32
-        step = max(1, _TILE // tensor.columns // together) * together
+        size = min(_TILE, self._backend.memory // _MEMORY_FOR_A_WEIGHT)
+        step = max(1, size // tensor.columns // together) * together
         for start in range(0, height, step):
             rows = slice(start, min(start + step, height))
             stored = np.stack([tensor.read(top + start, top + rows.stop) for top in tops])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ggufsmith.base.errors import OptionError, nearest
-from ggufsmith.base.machine import Resources
+from ggufsmith.base.machine import Resources, return_freed_memory
 from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
@@ -21,6 +21,7 @@ from ggufsmith.runtime.model import Model
 
 _CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
 _MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in its memory
+_TIGHT_MEMORY = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ def quiet_torch() -> Iterator[None]:
 
 @contextmanager
 def open_backend(resources: Resources) -> Iterator[Backend]:
+    if resources.memory_budget < _TIGHT_MEMORY:
+        return_freed_memory()
     with quiet_torch():
         gpu = choose_gpu(resources.device)
         with explaining_memory(gpu.name) if gpu else nullcontext():
             threads = resources.thread_count
-            ops, encoder = make_ops(gpu, threads, resources.activations == "int8"), Encoder(threads)
+            ops = make_ops(gpu, threads, resources.activations == "int8", resources.memory_budget)
+            encoder = Encoder(threads)
             if isinstance(ops, GpuOps) and ops.name == "cuda":
                 encoder = Encoder(min(threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, GPU_TILE)
             algebra = GpuAlgebra(ops, threads) if isinstance(ops, GpuOps) else CpuAlgebra(threads)

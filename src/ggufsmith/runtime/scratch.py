@@ -36,6 +36,12 @@ class Spilled:
     shape: torch.Size
     dtype: torch.dtype
 
+    def rows(self, start: int, stop: int) -> "Spilled":
+        row = self.shape[1:].numel() * self.dtype.itemsize
+        return replace(
+            self, offset=self.offset + start * row, shape=torch.Size([stop - start, *self.shape[1:]])
+        )
+
     def read(self) -> Tensor:
         x = torch.empty(self.shape, dtype=self.dtype)
         with open(self.file.descriptor, "rb", closefd=False) as file:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.arrays import Floats
@@ -27,6 +29,10 @@ class States:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
+    @property
+    def width(self) -> int:
+        return self._batches[0].shape[1]
+
     def append(self, x: Tensor) -> None:
         self._device_room -= x.nbytes
         if self._device_room >= 0:
@@ -46,6 +52,16 @@ class States:
     def __getitem__(self, index: int) -> Tensor:
         place = self._batches[index]
         return self._ops.place(place if isinstance(place, Tensor) else place.read())
+
+    def rows(self, index: int, rows: NDArray[np.int64]) -> Tensor:
+        """Of one batch. Little more than those is read from disk, or sent to a GPU."""
+        place, picks = self._batches[index], torch.from_numpy(rows)
+        if isinstance(place, Spilled):
+            first, last = (int(rows.min()), int(rows.max())) if len(rows) else (0, 0)
+            place, picks = place.rows(first, last + 1).read(), picks - first
+        if index < self._on_device:
+            return place.index_select(0, self._ops.place(picks))
+        return self._ops.place(place.index_select(0, picks))
 
     def save(self) -> Iterator[Floats]:
         return (x.cpu().numpy() for x in self)
