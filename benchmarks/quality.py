@@ -76,10 +76,10 @@ class Bench:
             lambda path: [program, "--imatrix", imatrix, full, path, preset, threads],
         )
 
-    def quantized(self, model, preset, way, own_text=False):
-        peer, text = self.peer(model, preset), () if own_text else self.calibration("--calibration")
+    def quantized(self, model, preset, way, built_in=False):
+        peer, text = self.peer(model, preset), () if built_in else self.calibration("--calibration")
         options = "-t", preset, *WAYS[way], "--no-validate", *text
-        ours = self.ours(f"{model}-{preset}-{way}{'-own' * own_text}", "quantize", self.full(model), *options)
+        ours = self.ours(f"{model}-{preset}-{way}{'-built-in' * built_in}", "quantize", self.full(model), *options)
         assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
         return ours
 
@@ -170,9 +170,11 @@ def chat(bench):
     row(RUNS[1][0], *(f"{x:.1f}" for pair in pairs for x in pair))
 
 
-def own(bench):
-    heading("The model's own text", "model", *bench.texts)
-    row(RUNS[1][0], *(f"{x:.2f}" for x in bench.ratios(*RUNS[1], "measured", True)))
+def built_in(bench):
+    heading("The built-in text", "model", *bench.texts, "geometric mean")
+    for run in RUNS[1:3]:
+        ratios = bench.ratios(*run, "measured", True)
+        row(run[0], *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
 
 
 def plot(bench):
@@ -193,7 +195,7 @@ def plot(bench):
 
 
 PARTS = {way: functools.partial(_ratio_table, way=way) for way in WAYS}
-PARTS = {"speed": speed} | PARTS | {part.__name__: part for part in (generating, chat, own, plot)}
+PARTS = {"speed": speed} | PARTS | {part.__name__: part for part in (generating, chat, built_in, plot)}
 
 
 def main():
