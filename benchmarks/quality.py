@@ -79,7 +79,9 @@ class Bench:
     def quantized(self, model, preset, way, built_in=False):
         peer, text = self.peer(model, preset), () if built_in else self.calibration("--calibration")
         options = "-t", preset, *WAYS[way], "--no-validate", *text
-        ours = self.ours(f"{model}-{preset}-{way}{'-built-in' * built_in}", "quantize", self.full(model), *options)
+        ours = self.ours(
+            f"{model}-{preset}-{way}{'-built-in' * built_in}", "quantize", self.full(model), *options
+        )
         assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
         return ours
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 from support.ggufs import hollow, rewrite
 from support.running import COMMAND, run
+from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.cli.commands import commands
@@ -122,14 +123,15 @@ def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, ou
 
 @pytest.mark.parametrize(
     ("stage", "number"),
-    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Sampling", signal.SIGINT)],
+    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Calibrating", signal.SIGINT)],
 )
 def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, out, stage, number):
     if stage == "Writing":
         model = hollow(tmp_path / "m.gguf", hidden=2048, ffn=8192)
         arguments = [model, "-t", "IQ3_S", "--calibration", "none", "--no-validate"]
     else:
-        arguments = [gguf_of("mixtral"), "--chunks", "2000"]
+        (text := tmp_path / "text").write_text(PROSE * 10, encoding="utf-8")
+        arguments = [gguf_of("mixtral"), "-t", "Q4_K_M", "--calibration", text, "--chunks", "1000"]
     command = [*COMMAND, "quantize", *arguments, "-o", out]
     listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job inherits it ignored)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:

@@ -123,7 +123,7 @@ def test_the_imatrix_matches_the_cpus(gpu, gguf_of, tmp_path):
     (text := tmp_path / "text").write_text(
         PROSE[:400], encoding="utf-8"
     )  # one chunk, with no close choice of expert
-    options = {"texts": text, "process_output": True, **SHORT}
+    options = {"texts": text, "process_output": True, "activations": "float", **SHORT}
     ours, expected = (
         read_imatrix(
             ggufsmith.compute_imatrix(gguf_of("granitemoe"), tmp_path / d, device=d, **options).path

@@ -200,7 +200,7 @@ def test_eight_bits_move_an_imatrix_far_less_than_more_text_does(gguf_of, text, 
         compute_imatrix(gguf_of("llama"), out, texts=text, chunks=chunks, activations=activations, force=True)
         return np.concatenate([entry.means()[0] for entry in read_imatrix(out).entries.values()])
 
-    monkeypatch.setattr("ggufsmith.calibrate.imatrix._LARGE", 1)
+    monkeypatch.setattr("ggufsmith.calibrate.coarse._LARGE", 1)
     exact = means(2, "float")
     by_rounding, by_text = (
         np.abs(other / exact - 1).mean() for other in (means(2, "int8"), means(4, "float"))
