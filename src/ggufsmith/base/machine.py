@@ -1,8 +1,6 @@
 """What a run may use of this machine: threads, memory and the cache folder."""
 
-import ctypes
 import os
-import platform
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,6 @@ from ggufsmith.base.sizes import parse_size
 
 DEVICES = "auto", "cpu", "cuda", "mps"
 _ACTIVATIONS = "int8", "float"
-_M_MMAP_THRESHOLD = -3
 
 
 def thread_count(threads: int | None) -> int:
@@ -42,13 +39,6 @@ class Resources:
         self.thread_count = thread_count(self.threads)
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.memory_budget = installed * 3 // 4 if self.memory is None else parse_size(self.memory)
-
-
-def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB, which is faster, but leaves some hundred MB in gaps. From now
-    on it returns those over 1 MB to the system."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def cache_folder(name: str) -> Path:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from ggufsmith.base.allocator import keeping_freed_memory
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
@@ -56,6 +57,8 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
         needs = stages.needs(space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run))
         log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
         if not dry_run:
+            if "calibration" in stages.load_texts.purposes:
+                space.enter_context(keeping_freed_memory(resources.memory_budget, needs.memory))
             return quantize(space, stages)
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
             log.info("a real run measures its types, within the size of these; `--types measured` shows them")

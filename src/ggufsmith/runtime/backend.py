@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ggufsmith.base.allocator import return_freed_memory
 from ggufsmith.base.errors import OptionError, nearest
-from ggufsmith.base.machine import Resources, return_freed_memory
+from ggufsmith.base.machine import Resources
 from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.kernels.algebra import Algebra, CpuAlgebra
@@ -21,7 +22,6 @@ from ggufsmith.runtime.model import Model
 
 _CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
 _MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in its memory
-_TIGHT_MEMORY = 2_000_000_000
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,7 @@ def quiet_torch() -> Iterator[None]:
 
 @contextmanager
 def open_backend(resources: Resources) -> Iterator[Backend]:
-    if resources.memory_budget < _TIGHT_MEMORY:
-        return_freed_memory()
+    return_freed_memory(resources.memory_budget)
     with quiet_torch():
         gpu = choose_gpu(resources.device)
         with explaining_memory(gpu.name) if gpu else nullcontext():
