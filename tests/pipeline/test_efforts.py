@@ -9,13 +9,17 @@ from ggufsmith import OptionError, quantize_model
 
 
 @pytest.mark.parametrize("name", ["llama3", "granitemoe"])
-def test_each_effort_comes_closer_than_the_one_before(gguf_of, text, held_out, out, name):
+def test_each_effort_comes_closer_but_experts_stop_at_balanced(gguf_of, text, held_out, out, name):
     options = {"preset": "Q3_K_S", "calibration": text, "text": held_out, "chunks": 4, "force": True}
     fast, balanced, best = (
         quantize_model(gguf_of(name), out, effort=effort, **options) for effort in ("fast", None, "best")
     )
     assert (fast.size, balanced.effort) == (best.size, "balanced")
-    assert best.validation.kld < balanced.validation.kld < 0.9 * fast.validation.kld
+    assert balanced.validation.kld < 0.9 * fast.validation.kld
+    if name == "granitemoe":
+        assert (best.effort, best.validation) == ("balanced", balanced.validation)
+    else:
+        assert best.validation.kld < balanced.validation.kld
 
 
 def test_the_default_is_fast_without_a_text_to_measure(gguf_of, imatrix_of):
@@ -25,11 +29,11 @@ def test_the_default_is_fast_without_a_text_to_measure(gguf_of, imatrix_of):
             quantize_model(gguf_of("odd"), effort="balanced", **options)
 
 
-@pytest.mark.parametrize("effort", ["balanced", "best"])
-def test_spilling_to_disk_changes_no_byte(gguf_of, text, tmp_path, effort):
+@pytest.mark.parametrize(("name", "effort"), [("mixtral", "balanced"), ("llama3", "best")])
+def test_spilling_to_disk_changes_no_byte(gguf_of, text, tmp_path, name, effort):
     options = {"calibration": text, "chunks": 3, "validate": False, "effort": effort}
     files = [
-        quantize_model(gguf_of("mixtral"), tmp_path / str(m), memory=m, **options).path for m in (1, "1GB")
+        quantize_model(gguf_of(name), tmp_path / str(m), memory=m, **options).path for m in (1, "1GB")
     ]
     assert files[0].read_bytes() == files[1].read_bytes()
 

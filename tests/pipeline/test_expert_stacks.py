@@ -48,9 +48,8 @@ def quantize(monkeypatch, tmp_path, text, held_out):
     return run
 
 
-@pytest.mark.parametrize("effort", ["balanced", pytest.param("best", marks=pytest.mark.full)])
-def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize, effort):
-    few, many = (quantize(n, f"{n}", effort=effort, validate=False, text=None)[1] for n in (8, 128))
+def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize):
+    few, many = (quantize(n, f"{n}", validate=False, text=None)[1] for n in (8, 128))
     for kind in ("launch", "upload", "matmul", "linalg_cholesky_ex", "cpu"):
         assert few[kind] == many[kind] > 0, kind
     assert [few[name] for name in BLOCKING] == [many[name] for name in BLOCKING]
@@ -58,8 +57,8 @@ def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize, eff
 
 @pytest.mark.full
 def test_stacks_of_any_size_come_as_close_as_the_cpu(quantize, monkeypatch):
-    expected = quantize(8, "cpu", device="cpu", effort="best")[0].validation
+    expected = quantize(8, "cpu", device="cpu")[0].validation
     for size in (3, 8):
         monkeypatch.setattr(Backend, "stack_size", lambda *_, size=size: size)
-        ours = quantize(8, f"{size}", effort="best")[0].validation
+        ours = quantize(8, f"{size}")[0].validation
         assert abs(ours.kld - expected.kld) < 3 * expected.kld_error

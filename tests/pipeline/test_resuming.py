@@ -28,7 +28,7 @@ def rounds(monkeypatch, saving_always):
 
 
 @pytest.mark.parametrize(
-    ("name", "effort"), [("llama", "balanced"), ("llama", "best"), ("granitemoe", "best")]
+    ("name", "effort"), [("llama", "balanced"), ("llama", "best"), ("granitemoe", "balanced")]
 )
 def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, rounds, caplog, name, effort):
     def make(output):

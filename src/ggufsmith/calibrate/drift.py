@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ggufsmith.calibrate.capture import Capture, Captured, Inputs
 from ggufsmith.calibrate.hessian import Drifted, Group, Hessian, Hessians
-from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.states import States
@@ -20,8 +19,7 @@ class _Reached(Exception):
 
 
 class DriftedHessians(Hessians):
-    """Those of the rounded model. Tokens keep the experts that they have in the original, so that the rows of
-    the two can be compared."""
+    """Those of the rounded model. It has no experts, so its rows can be compared with the original's."""
 
     def __init__(self, capture: Capture) -> None:
         super().__init__(capture)
@@ -75,16 +73,13 @@ class DriftedHessians(Hessians):
     ) -> tuple[States, States]:
         """The rounded sublayer: the inputs of the `watched` matrix and, unless it is to `stop` there, its
         results."""
-        met, results, router = self.capture.keep([]), self.capture.keep([]), Role.ROUTER.tensor(depth)
+        met, results = self.capture.keep([]), self.capture.keep([])
 
-        def observe(name: str, x: Tensor, route: Route | None) -> Tensor | None:
+        def observe(name: str, x: Tensor, route: Route | None) -> None:
             if name == watched:
                 met.append(x)
                 if stop:
                     raise _Reached
-            if name != router:
-                return None
-            return next(inputs for inputs in captured.inputs if router in inputs.names).batches[index]
 
         sublayer = self.capture.model.layer(depth, observe, self._rounded).sublayers[captured.sublayer]
         for index, batch in enumerate(self.capture.batches):

@@ -15,6 +15,7 @@ from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
 from ggufsmith.formats.plan import MEASURED, Plan
+from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import output_path
 from ggufsmith.pipeline.options import QuantizeOptions
@@ -27,7 +28,7 @@ from ggufsmith.pipeline.stages import (
     WriteGguf,
     provenance_of,
 )
-from ggufsmith.quant.efforts import FAST
+from ggufsmith.quant.efforts import BALANCED, BEST, FAST
 from ggufsmith.quant.importance import match_imatrix
 from ggufsmith.quant.method import Reads
 
@@ -47,6 +48,9 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     if calibrates and not measures and not _gains_from_calibration(plan):
         log.info("types of 8 bits and more need no calibration")
         calibrates, effort = False, FAST
+    if effort == BEST and _has_experts(source):
+        log.info("a model with experts comes closest at --effort balanced, so that is used")
+        effort = BALANCED
     importance = {} if calibrates else match_imatrix(plan, imatrix)
 
     provenance, calibration, allocator = None, None, None
@@ -77,6 +81,10 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
         WriteGguf(destination, size, provenance, recipe, effort.name, calibration),
         Validate(options.validation),
     )
+
+
+def _has_experts(source: WeightSource) -> bool:
+    return any(name == Role.ROUTER.tensor(layer_of(name)) for name in source.tensors)
 
 
 def _gains_from_calibration(plan: Plan) -> bool:

@@ -23,9 +23,8 @@ from ggufsmith.kernels.paging import Paged
 from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.scratch import Scratch
 
-# Is shown every matmul's input: the weight's name, the input, and its route among the experts. It may
-# return another input to take its place.
-Observer = Callable[[str, Tensor, Route | None], Tensor | None]
+# Is shown every matmul's input: the weight's name, the input, and its route among the experts.
+Observer = Callable[[str, Tensor, Route | None], None]
 
 # Is shown the rows that are looked up in a table: its name, the tokens, and their rows.
 LookupObserver = Callable[[str, Tensor, Tensor], None]
@@ -163,8 +162,8 @@ class Linear:
         self.additions = [(load.whole(low.a), outputs(low.b), low.scale) for low in additions]
 
     def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
-        if self.observer and (other := self.observer(self.name, x, route)) is not None:
-            x = other
+        if self.observer:
+            self.observer(self.name, x, route)
         y = self.ops.matmul(self.weight, x, route)
         for a, b, scale in self.additions:
             y = y + self.ops.matmul(b, self.ops.matmul(a, x, route), route and Route(route.offsets)) * scale
