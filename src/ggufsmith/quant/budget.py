@@ -25,7 +25,7 @@ OTHER_METADATA = 1024  # bytes by which another program's file of a preset may b
 _FIT_CONTEXT = 4096
 _SPARE_SHARE = 0.05
 _FAST_FROM = 4  # bits of a preset's base type. Below that, the slow grids are far closer than any other type.
-_SLOWER = 1.12  # than the preset, in generating. Whole files measure slower than their types add up to.
+_SLOWER = 1.07  # than the preset, in generating. Whole files measure slower than their types add up to.
 
 
 def candidates(tensor: Layout) -> tuple[BlockType, ...]:
