@@ -145,6 +145,7 @@ def atomic_outputs(sizes: Mapping[Path, int], *, force: bool = True) -> Iterator
         for path, temporary in temporaries.items():
             stack.callback(_discard, temporary)
             with writing(path):
+                _remove_abandoned(path)
                 file = stack.enter_context(_create(temporary, path))
                 with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
                     fcntl.flock(file, fcntl.LOCK_EX)
