@@ -46,7 +46,7 @@ def convert(as_json: bool, **options: Any) -> None:
 @click.argument("inputs", nargs=-1, required=True, metavar="MODEL...")
 @click.option("-o", "--output", required=True, metavar="OUT", help="A name in .dat selects the older form.")
 @click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the built-in text.")
-@click.option("--chunks", metavar="N", help="Default: the whole text, or 32 of the model's own.")
+@click.option("--chunks", metavar="N", help="Default: the whole text, or 32 of the built-in one.")
 @flag("--process-output", "Cover the output head too.")
 @click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
 def imatrix(as_json: bool, **options: Any) -> None:

@@ -31,7 +31,7 @@ class CalibrationOptions:
         scope="file",
     )
     imatrix: StrPath | None = option(None, "Use this imatrix, and do not calibrate.", "FILE")
-    calibration: Paths | None = option(None, "A text, or `none`. Default: the model's own.", "FILE")
+    calibration: Paths | None = option(None, "A text, or `none`. Default: the built-in one.", "FILE")
     chunks: Count = option(None, "Of 512 tokens, or `all`. Default: 32 to calibrate, 8 to validate.", "N")
     parse_special: bool | None = option(
         None, "Read control tokens in a text as such. Default: where it holds rendered chats."
@@ -46,7 +46,7 @@ class CalibrationOptions:
 @dataclass
 class ValidationOptions:
     validate: bool = option(True, "Measure the file against the original.")
-    text: StrPath | None = option(None, "The text to validate on. Default: the model's own.", "FILE")
+    text: StrPath | None = option(None, "The text to validate on. Default: the built-in one.", "FILE")
     validation_chunks: Count = option(None, "In place of --chunks, for validation.", "N")
     max_kld: float | None = option(None, "Exit with 3 if the KL divergence is higher.", "X", scope="file")
 
