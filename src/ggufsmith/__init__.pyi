@@ -9,6 +9,7 @@ from .batch.results import BatchFile as BatchFile
 from .batch.run import run_batch as run_batch
 from .cache.store import CacheEntry as CacheEntry
 from .data.texts import Coverage as Coverage
+from .evaluate.score import Ordering as Ordering
 from .evaluate.score import Score as Score
 from .evaluate.score import Similarity as Similarity
 from .kernels.checks import Check as Check
@@ -43,6 +44,9 @@ from .pipeline.passkey import Retrieval as Retrieval
 from .pipeline.passkey import measure_passkey as measure_passkey
 from .pipeline.perplexity import measure_perplexity as measure_perplexity
 from .pipeline.quantize import quantize_model as quantize_model
+from .pipeline.rerank import RankedPassage as RankedPassage
+from .pipeline.rerank import Ranking as Ranking
+from .pipeline.rerank import rerank_passages as rerank_passages
 from .pipeline.tokenize import tokenize_file as tokenize_file
 from .pipeline.verify import TensorDeviation as TensorDeviation
 from .pipeline.verify import Verification as Verification

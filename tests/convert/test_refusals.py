@@ -2,9 +2,8 @@ import os
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
-from support.checkpoints import add_token, edit_json, edit_weights, random_model
+from support.checkpoints import add_token, edit_json, edit_weights
 from support.running import our_logits
 from support.tokenizers import VOCABULARY
 
@@ -132,11 +131,3 @@ def test_a_trainers_folder_names_its_checkpoints(editable, tmp_path, out):
     with pytest.raises(GgufsmithError, match=r"checkpoints: checkpoint-1000.*checkpoint-500") as refusal:
         convert_model(run, out)
     assert str(run / "checkpoint-1000") in refusal.value.hint
-
-
-@pytest.mark.parametrize("name", ["bert", "qwen3"])
-def test_a_reranker_is_refused_as_what_it_is(editable, out, name):
-    settings = transformers.AutoConfig.from_pretrained(folder := editable(name), num_labels=1)
-    random_model(settings, transformers.AutoModelForSequenceClassification).save_pretrained(folder)
-    with pytest.raises(UnsupportedError, match="classifier or reranker"):
-        convert_model(folder, out)

@@ -87,7 +87,7 @@ def test_a_long_text_is_refused_or_cut(gguf_of):
 
 def test_refusals(gguf_of, tmp_path):
     (empty := tmp_path / "empty.txt").write_text("\n \n")
-    ranker = rewrite(gguf_of("bert"), tmp_path / "r.gguf", lambda keys, _: keys.put("bert.pooling_type", 4))
+    odd = rewrite(gguf_of("bert"), tmp_path / "r.gguf", lambda keys, _: keys.put("bert.pooling_type", 5))
     for model, options, error, message in (
         (gguf_of("bert"), {}, OptionError, "no text"),
         (gguf_of("bert"), {"file": empty}, InputError, "no text"),
@@ -95,7 +95,7 @@ def test_refusals(gguf_of, tmp_path):
         (gguf_of("bert"), {"texts": "a", "pooling": "max"}, OptionError, "pooling cannot be"),
         (gguf_of("bert"), {"texts": "a", "reference": gguf_of("llama")}, InputError, "another vocabulary"),
         (gguf_of("llama"), {"texts": ""}, InputError, "text 1 has no tokens"),
-        (ranker, {"texts": "a"}, UnsupportedError, "pooling_type is 4"),
+        (odd, {"texts": "a"}, UnsupportedError, "pooling_type is 5"),
     ):
         with pytest.raises(error, match=message):
             embed_texts(model, **options)

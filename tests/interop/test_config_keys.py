@@ -73,7 +73,7 @@ def assert_every_key_is_accounted_for(name, folder, out, logits_of):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("gptj", "persimmon")])
 def test_each_key_in_llama_cpp(newest, editable, out, name):
-    logits_of = newest.states if MODELS[name][0] in ENCODERS else newest.logits
+    logits_of = newest.states if name in ENCODERS else newest.logits
     assert_every_key_is_accounted_for(name, editable(name), out, logits_of)
 
 

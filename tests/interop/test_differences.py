@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from support.checkpoints import edit_json, load, their_logits
+from support.checkpoints import ENCODERS, edit_json, load, their_logits
 from support.ggufs import rewrite
 from support.models import DAMPED, MODELS, YARN
 from support.newest import Refused
@@ -150,7 +150,7 @@ _KEYS = {
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in (*MODELS, *OLDER) if name not in ("gptj", "persimmon")])
 def test_a_key_of_a_gguf_that_changes_the_graph_is_obeyed_or_refused(newest, gguf_of, out, name):
-    faults, compared, theirs = [], 0, newest.states if "bert" in name else newest.logits
+    faults, compared, theirs = [], 0, newest.states if name in ENCODERS else newest.logits
     for key, value in _KEYS.items():
         rewrite(gguf_of(name), out, lambda keys, _, k=key, v=value: keys.put(f"{keys.architecture}.{k}", v))
         try:

@@ -11,17 +11,19 @@ from support.models import BASE, MODELS
 from support.older import OLDER
 from support.tokenizers import VOCABULARY, save_tokenizer
 
-ENCODERS = "bert", "nomic_bert"
+ENCODERS = "bert", "nomic-bert", "roberta", "xlm-roberta", "modern-bert", "gemma-embedding"
 
 
-def _kind(model_type):
-    return transformers.AutoModel if model_type in ENCODERS else transformers.AutoModelForCausalLM
+def _kind(config):
+    looks_ahead = config.model_type == "gemma3_text" and config.use_bidirectional_attention is True
+    embeds = looks_ahead or "bert" in config.model_type
+    return transformers.AutoModel if embeds else transformers.AutoModelForCausalLM
 
 
 def random_model(config, kind=None):
     """Norms, biases and the routers' corrections get noise too, so that a misplaced one shows."""
     torch.manual_seed(0)
-    model = (kind or _kind(config.model_type)).from_config(config)
+    model = (kind or _kind(config)).from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1 or name.endswith("_bias"):
@@ -73,8 +75,9 @@ def build(name, folder):
 
 
 def load(folder):
-    model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    return _kind(model_type).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return _kind(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 def their_logits(folder, tokens):

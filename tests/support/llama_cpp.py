@@ -2,8 +2,12 @@
 
 import json
 import re
+import socket
 import subprocess
 import tempfile
+import time
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +47,25 @@ class LlamaCpp:
             tokens = np.fromfile(next(Path(folder).glob("*-tokens.bin")), "<i4")
             states = np.fromfile(next(Path(folder).glob("*-embeddings.bin")), "<f4")
         return tokens.astype(np.int64)[None], states.reshape(len(tokens), -1)
+
+    def rerank(self, model, query, passages):
+        """By its server, which joins the two texts itself. That listens on a socket in a folder of its
+        own."""
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            address = Path(folder, "server.sock")
+            options = "-m", model, "--rerank", "--host", address, "-t", "1", "--no-warmup", "--log-disable"
+            server = stack.enter_context(subprocess.Popen([self.folder / "llama-server", *options]))
+            stack.callback(server.kill)
+            while server.poll() is None:
+                with closing(HTTPConnection("localhost")) as connection, suppress(OSError):
+                    connection.sock = socket.socket(socket.AF_UNIX)
+                    connection.sock.connect(str(address))
+                    connection.request("POST", "/rerank", json.dumps({"query": query, "documents": passages}))
+                    if (response := connection.getresponse()).status != 503:  # it is still loading
+                        results = sorted(json.load(response)["results"], key=lambda each: each["index"])
+                        return [each["relevance_score"] for each in results]
+                time.sleep(0.1)
+        raise AssertionError("llama-server ended")
 
     def log_probs(self, model, text, context=128, chunks=2, flags=()):
         """Tokens [chunks, context] and log-probabilities [chunks, scored, vocabulary]."""

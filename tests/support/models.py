@@ -176,4 +176,16 @@ MODELS = {
     "persimmon": ("persimmon", "unigram", MHA),
     "bert": ("bert", "wordpiece", MHA),
     "nomic-bert": ("nomic_bert", "wordpiece", MHA | {"pad_token_id": 0}),
+    "roberta": ("roberta", "roberta", MHA | {"pad_token_id": 900, "max_position_embeddings": 1925}),
+    "xlm-roberta": (
+        "xlm-roberta",
+        "xlm-roberta",
+        MHA | {"pad_token_id": 900, "max_position_embeddings": 1925, "type_vocab_size": 1},
+    ),
+    "modern-bert": (
+        "modernbert",
+        "roberta",
+        MHA | {"num_hidden_layers": 4, "local_attention": 32, "pad_token_id": 0},
+    ),
+    "gemma-embedding": ("gemma3_text", "gemma", HEAD | SLIDING | {"use_bidirectional_attention": True}),
 }

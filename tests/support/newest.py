@@ -113,6 +113,11 @@ def embedding(model, tokens):
     return np.ctypeslib.as_array(lib.llama_get_embeddings_seq(context, 0), shape).copy()
 
 
+def score(model, tokens):
+    """A reranker's, for a pair."""
+    return float(lib.llama_get_embeddings_seq(_run(model, tokens, None, embeddings=True)[1], 0)[0])
+
+
 def planned_types(model, file_type, importance=None):
     """`importance` has a float32 array for each tensor that an imatrix covers."""
     options = lib.llama_model_quantize_default_params()

@@ -159,6 +159,21 @@ def _save_unigram(folder):
     save_sentencepiece(folder, "tokenizer.model", model_type="unigram", vocab_size=800, **options)
 
 
+def _save_roberta(folder):
+    tokenizer = Tokenizer.from_str(_trained_merges())
+    tokenizer.pre_tokenizer, tokenizer.decoder = _GPT2, decoders.ByteLevel()
+    tokenizer.post_processor = processors.RobertaProcessing(("<|end|>", 1), ("<|begin|>", 0))
+    ends = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "sep_token": "<|end|>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **ends).save_pretrained(folder)
+
+
+def _save_xlm_roberta(folder):
+    _save_unigram(folder)
+    (folder / "tokenizer.model").rename(folder / "sentencepiece.bpe.model")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
 def _save_gemma(folder, markers, added):
     """Runs of spaces and of line breaks are pieces of their own, and with `added` are added tokens too."""
     runs = (*(character * count for character in "▁\n" for count in range(2, 7)), "\n")
@@ -217,6 +232,8 @@ _OTHERS = {
     "gemma4": lambda folder: _save_gemma(
         folder, ("<|turn>", "<turn|>", "<|channel>", "<channel|>"), added=False
     ),
+    "roberta": _save_roberta,
+    "xlm-roberta": _save_xlm_roberta,
     "wordpiece": _save_wordpiece,
     "tiktoken": _save_tiktoken,
 }

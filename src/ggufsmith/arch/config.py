@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.formats.metadata import Plain
 
 MOST_LAYERS = 4096
 MOST_SIZE = 1 << 21  # of a width, or a number of heads, experts or tokens
 _MOST_REAL = 3.4e38
 
 # What a config becomes: metadata, without the architecture's prefix.
-Keys = Mapping[str, bool | int | float | str | list[int] | list[bool]]
+Keys = Mapping[str, Plain]
 
 
 @dataclass(frozen=True)

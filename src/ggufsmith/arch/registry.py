@@ -6,6 +6,7 @@ import re
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families import encoders, gemma, gpt, hybrid, llama, older, qwen, routed
 from ggufsmith.arch.family import Family
+from ggufsmith.arch.parts.pooling import RANK
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
@@ -76,13 +77,17 @@ def family_of_gguf(metadata: Metadata) -> Family:
 
 
 def is_encoder(source: WeightSource) -> bool:
-    """Whether it is for embedding texts: a decoder that pools, or that looks ahead, is too."""
+    """Whether it is for embedding or scoring texts: a decoder that pools, or that looks ahead, is too."""
     metadata, name = source.metadata, source.metadata.architecture
     if metadata.find(f"{name}.pooling_type", int) or not metadata.read(
         f"{name}.attention.causal", bool, True
     ):
         return True
     return any(family.name == name and family.stream.head == "none" for family in FAMILIES)
+
+
+def is_reranker(source: WeightSource) -> bool:
+    return source.metadata.find(f"{source.metadata.architecture}.pooling_type", int) == RANK
 
 
 def carried_tensors(source: WeightSource) -> set[str]:

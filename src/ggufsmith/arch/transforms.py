@@ -188,3 +188,24 @@ class Where(_Wrapping):
 
     def build(self, request: Request) -> Tensor:
         return (self.then(self.rule) if request.config.flag(self.flag) else self.rule).build(request)
+
+
+@dataclass(frozen=True)
+class OverZeros(_Wrapping):
+    """One row, and rows of zeros below it."""
+
+    def build(self, request: Request) -> Tensor:
+        first = self.rule.build(request.shaped(1, request.shape[1]))
+        zeros = replace(first, read=lambda start, stop: np.zeros((1, first.row_bytes), np.uint8))
+        return views.join_rows([first, *[zeros] * (request.shape[0] - 1)], request.shape)
+
+
+@dataclass(frozen=True)
+class EitherWay(_Wrapping):
+    """Transposed where only that fits its shape, as transformers loads it."""
+
+    def build(self, request: Request) -> Tensor:
+        try:
+            return self.rule.build(request)
+        except InputError:
+            return Transposed(self.rule).build(request)

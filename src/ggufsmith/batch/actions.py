@@ -93,10 +93,9 @@ def _score(work: _Work) -> None:
     for path in shards:  # a run may have been killed between moving two
         if path.parent != shards[0].parent:
             move(path, shards[0].with_name(path.name))
-    score, similarity = work.space.reference(work.load("validation")).judge(read_gguf(shards[0]))
+    verdict = work.space.reference(work.load("validation")).judge(read_gguf(shards[0]))
     require_unchanged(work.step.inputs, work.space.source)
-    figures = {"validation": score, "similarity": similarity}
-    product.judge(key, {name: asdict(found) for name, found in figures.items() if found})
+    product.judge(key, verdict.figures)
 
 
 _ACTIONS = {"download": _download, "measure": _measure, "imatrix": _imatrix, "write": _write, "score": _score}

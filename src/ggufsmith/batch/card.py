@@ -10,7 +10,7 @@ from urllib.parse import quote
 from ggufsmith.base.options import one_or_many
 from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
 from ggufsmith.data.files import container_suffix
-from ggufsmith.evaluate.score import Score, Similarity, figure_cells
+from ggufsmith.evaluate.score import Verdict, figure_cells
 from ggufsmith.formats.plan import MEASURED
 
 PLOT = "quality.png"
@@ -67,16 +67,14 @@ def _front_matter(report: Report) -> str:
     fields: dict[str, object] = {key: _one_line(value) for key, value in report["license"].items()}
     if report["commit"]:
         fields |= {"base_model": report["source"], "base_model_relation": "quantized"}
-    fields["pipeline_tag"] = "feature-extraction" if report["encoder"] else "text-generation"
+    fields["pipeline_tag"] = report["task"]
     fields["tags"] = ["gguf", "ggufsmith", "imatrix"] if report["imatrix"] else ["gguf", "ggufsmith"]
     return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
 
 
 def _row(file: Report) -> dict[str, str]:
     first = next(iter(file["sha256"]))
-    score = Score(**file["validation"]) if "validation" in file else None
-    similarity = Similarity(**file["similarity"]) if "similarity" in file else None
-    cells = figure_cells(file["size"], file["bpw"], score, similarity)
+    cells = figure_cells(file["size"], file["bpw"], Verdict.of(file))
     link = f"[{_plain(file['name'])}]({quote(first)})"
     return {"file": link, "types": _plain(file["types"]), "effort": file["effort"]} | cells
 

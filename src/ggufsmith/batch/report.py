@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.arch.registry import FAMILIES, is_encoder
+from ggufsmith.arch.registry import FAMILIES, is_encoder, is_reranker
 from ggufsmith.base.progress import log
 from ggufsmith.batch.card import Report, command
 from ggufsmith.batch.inventory import Item
@@ -62,6 +62,13 @@ def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
     }
 
 
+def _task(plan: ModelPlan) -> str:
+    """By the Hub's name for it."""
+    if is_encoder(plan.source):
+        return "text-ranking" if is_reranker(plan.source) else "feature-extraction"
+    return "text-generation"
+
+
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
     place, find = plan.place, plan.source.metadata.find
     source = (
@@ -76,6 +83,7 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "source": source,
         "commit": place.revision if isinstance(place, HubModel) else None,
         "encoder": is_encoder(plan.source),
+        "task": _task(plan),
         "in_llama_cpp": all(f.in_llama_cpp for f in FAMILIES if f.name == plan.source.metadata.architecture),
         "differences": [*stated_differences(plan.source.metadata)],
         "license": {

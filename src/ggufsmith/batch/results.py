@@ -8,7 +8,7 @@ from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
-from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.evaluate.score import Ordering, Score, Similarity, Verdict
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class BatchFile:
     similarity: Similarity | None = None
     error: str | None = None
     hint: str | None = None
+    ordering: Ordering | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,6 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
     if not (item.reused or item.files):
         return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
     receipt = product.receipt()
-    figures = product.verdict(plan.validation_key)
-    score = Score(**figures["validation"]) if "validation" in figures else None
     missed = misses_gate(plan, item)
     return BatchFile(
         name,
@@ -65,8 +64,7 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
         receipt["facts"]["size"],
         receipt["facts"]["bpw"],
-        score,
-        Similarity(**figures["similarity"]) if "similarity" in figures else None,
+        **Verdict.of(product.verdict(plan.validation_key))._asdict(),
     )
 
 

@@ -107,7 +107,7 @@ class Capture(Sweep):
             captured.inputs.clear()
 
     def _head(self) -> Iterator[Captured]:
-        if name := self.model.head_name:
+        if name := self.model.used_head:
             inputs = Inputs([name], self.keep([]))
             for x in self.normed():
                 self._add(inputs, x, None)

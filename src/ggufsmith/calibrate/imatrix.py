@@ -67,7 +67,7 @@ def measure_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str
         states = run.finish("Calibrating", squares.observe, snapshot)
         snapshot.discard()
     model.check_weights()
-    for x in states if head and model.head_name else ():
+    for x in states if head and model.used_head else ():
         squares.observe(Role.OUTPUT.tensor(), x, None)
     return Imatrix(COMPUTED, dict(squares.entries()), (dataset,), len(chunks), len(chunks[0]))
 

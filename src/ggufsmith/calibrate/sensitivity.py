@@ -87,7 +87,7 @@ class _Backward:
         signs = self.ops.place(
             torch.randint(2, (len(x), _HEAD_ROWS + 1024), generator=random).float() * 2 - 1
         )
-        if not model.head_name:  # an encoder's cost is 1 less the cosine of its states
+        if not model.used_head:  # an encoder's cost is 1 less the cosine of its states
             turns = torch.randn(h.shape, generator=random)
             return torch.autograd.grad(
                 normed, x, self.ops.place(turns) / h.detach().norm(dim=1, keepdim=True)

@@ -14,7 +14,7 @@ from ggufsmith.cli.making import MissedGate
 from ggufsmith.cli.options import command, flag, show
 from ggufsmith.cli.printing import printable, table
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
-from ggufsmith.evaluate.score import figure_cells
+from ggufsmith.evaluate.score import Verdict, figure_cells
 from ggufsmith.pipeline.cache import ACTIONS, CacheContents, manage_cache
 from ggufsmith.pipeline.compare import Comparison, compare_models
 from ggufsmith.pipeline.options import GROUPS
@@ -29,7 +29,11 @@ def _named_table(rows: list[dict[str, str]]) -> str:
 def _batch_row(file: BatchFile) -> dict[str, str]:
     row = {"model": file.model, "file": file.path.name if file.path else file.name}
     row["status"] = f"{file.status} (made before)" if file.reused else file.status
-    return row | (figure_cells(file.size, file.bpw, file.validation, file.similarity) if file.size else {})
+    return row | (
+        figure_cells(file.size, file.bpw, Verdict(file.validation, file.similarity, file.ordering))
+        if file.size
+        else {}
+    )
 
 
 def _batch_text(batch: Batch) -> Iterator[str]:
@@ -72,7 +76,8 @@ def batch(as_json: bool, **options: Any) -> None:
 
 def _comparison_text(comparison: Comparison) -> str:
     rows = [
-        {"file": m.name} | figure_cells(m.size, m.bpw, m.validation, m.similarity) for m in comparison.models
+        {"file": m.name} | figure_cells(m.size, m.bpw, Verdict(m.validation, m.similarity, m.ordering))
+        for m in comparison.models
     ]
     notes = [("measured on", comparison.text)]
     if score := comparison.models[0].validation:

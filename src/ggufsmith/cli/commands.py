@@ -47,6 +47,7 @@ def doctor(as_json: bool, **options: Any) -> None:
         batching.compare,
         judging.perplexity,
         judging.embed,
+        judging.rerank,
         judging.generate,
         judging.passkey,
         inspecting.inspect,

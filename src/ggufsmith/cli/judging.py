@@ -17,6 +17,7 @@ from ggufsmith.pipeline.generate import generate_text
 from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.passkey import measure_passkey
 from ggufsmith.pipeline.perplexity import measure_perplexity
+from ggufsmith.pipeline.rerank import rerank_passages
 from ggufsmith.runtime.generating.samplers import Sampling
 
 
@@ -71,6 +72,20 @@ def perplexity(as_json: bool, **options: Any) -> None:
 def embed(as_json: bool, **options: Any) -> None:
     """Print an embedding of each text."""
     show(embed_texts(**options), as_json, printing.embeddings_text)
+
+
+@command(rerank_passages, *GROUPS)
+@model
+@click.option("-q", "--query", required=True, metavar="TEXT", help="What the passages should answer.")
+@click.option("-p", "--passage", "passages", multiple=True, metavar="TEXT", help="May be repeated.")
+@click.option("-f", "--file", metavar="FILE", help="A passage on each line, or records.")
+@click.option(
+    "--context", type=int, metavar="N", help="Cut each passage, so that its pair has this many tokens."
+)
+@click.option("--reference", metavar="MODEL", help="Also measure how well this model's order is kept.")
+def rerank(as_json: bool, **options: Any) -> None:
+    """Score passages for a query, and print the best first."""
+    show(rerank_passages(**options), as_json, printing.ranking_text)
 
 
 @command(generate_text, Sampling, *GROUPS)

@@ -14,7 +14,7 @@ import numpy as np
 from ggufsmith.base.sizes import format_size
 
 if TYPE_CHECKING:  # so that a command imports only what it runs
-    from ggufsmith.evaluate.score import Score, Similarity
+    from ggufsmith.evaluate.score import Ordering, Score, Similarity
     from ggufsmith.kernels.checks import Check
     from ggufsmith.pipeline.doctor import Diagnosis
     from ggufsmith.pipeline.embed import Embeddings
@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # so that a command imports only what it runs
     from ggufsmith.pipeline.inspect import StoredTensor
     from ggufsmith.pipeline.model_file import ModelFile, PlannedTensor
     from ggufsmith.pipeline.passkey import Retrieval
+    from ggufsmith.pipeline.rerank import Ranking
 
 Rows = Iterator[tuple[str, str]]
 
@@ -97,8 +98,24 @@ def score_text(score: Score) -> str:
 
 def _similarity_rows(found: Similarity, text: str | None = None) -> Rows:
     yield "cosine similarity", f"{found.mean:.6f} (worst {found.worst:.6f}, text {found.worst_index + 1})"
+    if found.neighbours is not None:
+        yield "same neighbours", f"{found.neighbours:.1f} of the 10 nearest"
     texts = f"{found.texts:,} texts{f' of {text}' if text else ''}"
     yield "measured on", f"{texts}, {found.activations} activations, {found.device}"
+
+
+def _ordering_rows(found: Ordering, text: str | None = None) -> Rows:
+    yield "same order", f"{found.same_order:.1%} of pairs of passages"
+    yield "same top passage", f"{found.same_top:.1%}"
+    yield "score error", f"{found.score_error:.6f}"
+    queries = f"{found.queries:,} x {found.passages:,} passages{f' of {text}' if text else ''}"
+    yield "measured on", f"{queries}, {found.activations} activations, {found.device}"
+
+
+def ranking_text(result: Ranking) -> str:
+    rows = [(f"{each.score:10.6f}", str(each.index + 1), each.text[:80]) for each in result.passages]
+    ranked = table([(f"{'score':>10}", "passage", "text"), *rows])
+    return f"{ranked}\n\n{table(_ordering_rows(result.ordering))}" if result.ordering else ranked
 
 
 def embeddings_text(result: Embeddings) -> str:
@@ -127,6 +144,8 @@ def model_file_text(file: ModelFile) -> str:
         rows += _score_rows(file.validation, file.validation_text)
     if file.similarity:
         rows += _similarity_rows(file.similarity, file.validation_text)
+    if file.ordering:
+        rows += _ordering_rows(file.ordering, file.validation_text)
     rows += [("difference", text) for text in file.differences]
     if file.written:
         return table(rows)

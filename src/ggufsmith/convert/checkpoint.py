@@ -9,6 +9,7 @@ from gguf import size_label
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
+from ggufsmith.arch.parts.pooling import RANK
 from ggufsmith.arch.registry import family_of_config, text_config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
@@ -22,6 +23,7 @@ from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, resized
 from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, text_weights
 from ggufsmith.convert.packed.methods import packing_of, unpack
 from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
+from ggufsmith.convert.reranker import answer_ids, for_pairs
 from ggufsmith.convert.stored import Stored, widened
 from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
 from ggufsmith.formats.metadata import Metadata
@@ -82,7 +84,7 @@ def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) ->
     path, writes = folders[-1] / "config.json", False
     config = text_config(whole := Config(str(path), read_json(path) if path.exists() else {}))
     with suppress(UnsupportedError):
-        writes = _writes(family_of_config(config), read_purpose(folders, config, whole))
+        writes = _writes(family := family_of_config(config), read_purpose(folders, family, config, whole))
     return _tokenizer(folders[-1], tuned, config, 0, None, writes=writes)[0]
 
 
@@ -101,11 +103,11 @@ def _read_config(folder: Path, label: str) -> tuple[Family, Config, Config]:
     return family, family.read_config(text), config
 
 
-def _metadata(family: Family, config: Config, pooling: int = 0) -> Metadata:
+def _metadata(family: Family, config: Config) -> Metadata:
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "model")
-    keys = family.keys(config.plus({"pooling_type": pooling}))
+    keys = family.keys(config)
     for key, value in {**keys, "vocab_size": config.count("vocab_size")}.items():
         metadata.put(f"{family.name}.{key}", value)
     return metadata
@@ -118,6 +120,17 @@ def _files(*places: Path | HubModel) -> tuple[Path, ...]:
 
 def _weights(model: Path | HubModel) -> WeightFiles:
     return read_weights(model) if isinstance(model, Path) else hub_weights(model)
+
+
+def _dense_weights(purpose: Purpose, places: Sequence[Path | HubModel]) -> WeightFiles:
+    """Those of its dense modules, as dense.0.weight and so on."""
+    for place in places if purpose.dense else ():
+        fetch(place, [f"{folder.name}/model.safetensors" for folder in purpose.dense])
+    modules = {f"dense.{index}": read_weights(folder) for index, folder in enumerate(purpose.dense)}
+    return WeightFiles(
+        {name.replace("linear", key): x for key, each in modules.items() for name, x in each.tensors.items()},
+        lambda: {key: key_of(each.contents()) for key, each in modules.items()},
+    )
 
 
 @contextmanager
@@ -185,26 +198,31 @@ def open_checkpoint(
     place = tuned.place if tuned else model
     family, config, whole = _read_config(fetch(model), label_of(model))
     packing, folders, label = packing_of(whole), _folders(model, tuned), label_of(place)
-    purpose = read_purpose(folders, config, whole)
+    hub_ids = [each.id for each in (place, model) if isinstance(each, HubModel)]
+    purpose = read_purpose(folders, family, config, whole, hub_ids)
+    config, ranker = config.plus(purpose.settings), family.stream.ranker if purpose.pooling == RANK else None
     require_accepted(label, (each for each in purpose.differences if not each.followed), repairs.accepted)
     config = resized(config, family, tuned.adapter) if tuned else config
-    metadata, rows = _metadata(family, config, purpose.pooling), config.count("vocab_size")
+    metadata, rows = _metadata(family, config), config.count("vocab_size")
     vocabulary, original = _tokenizer(
         folders[-1], tuned, config, rows, repairs.split_rule, writes=_writes(family, purpose)
     )
-    original = replace(
-        original, differences=[*family.differences(config), *purpose.differences, *original.differences]
-    )
+    differences = [*family.differences(config), *purpose.differences, *original.differences]
+    if ranker:
+        vocabulary, of_pairs = for_pairs(ranker, vocabulary, config)
+        config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, label)})
+        differences += of_pairs
+    original = replace(original, differences=differences)
     if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
         vocabulary = vocabulary.first(rows)
     metadata.put(f"{family.name}.vocab_size", tokens := len(vocabulary.tokens))
 
-    weights = _weights(model)
-    stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide)
+    weights, dense = _weights(model), _dense_weights(purpose, (place, model))
+    stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide) | dense.tensors
     if tuned:
         stored = {name: widened(tensor) for name, tensor in stored.items()} if wide else stored
         stored, updates = merge_by_name(tuned.adapter, family, config, stored)
-    if purpose.headless:
+    if purpose.headless or purpose.pooling:
         config = _without_head(label, family, config, purpose, stored)
     mapper = Mapper(family, config, stored)
     if extra := mapper.prediction_layers():
@@ -216,6 +234,8 @@ def open_checkpoint(
     if tuned and updates:
         merge_by_rule(tuned.adapter, updates, mapper, blueprint, tensors)
 
+    if ranker:  # it has taken the rows that it needs
+        tensors.pop(Role.OUTPUT.tensor(), None)
     if tokens > rows:
         if not repairs.pad_embeddings:
             raise InputError(
@@ -239,6 +259,7 @@ def open_checkpoint(
         return {
             "config": key_of(whole.values),
             **weights.contents(),
+            **dense.contents(),
             **(tuned.adapter.contents() if tuned else {}),
         }
 

@@ -23,7 +23,9 @@ from ggufsmith.formats.roles import Role, is_quantizable, model_order
 from ggufsmith.formats.source import Tensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
-_ROOT = re.compile(r"((model|language_model|text_model|transformer|gpt_neox|backbone|bert|nomic_bert)\.)*")
+_ROOT = re.compile(
+    r"((model|language_model|text_model|transformer|gpt_neox|backbone|bert|nomic_bert|roberta)\.)*"
+)
 _OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}

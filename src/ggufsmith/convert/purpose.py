@@ -1,31 +1,41 @@
-"""What a checkpoint is for, by its class and by sentence-transformers' files: writing text, or embedding
-it."""
+"""What a checkpoint is for, by its class and by sentence-transformers' files: writing text, embedding
+it, or scoring it."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.family import Family
+from ggufsmith.arch.parts.pooling import POOLING_TYPES, RANK
 from ggufsmith.arch.registry import is_known_class
-from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, parse_json, read_json, read_text
+from ggufsmith.convert.reranker import is_reranker
 from ggufsmith.formats.original import Difference
 
 _MODULES, _PROMPTS, _INPUTS = "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"
-PURPOSE_FILES = _MODULES, _PROMPTS, _INPUTS, "*_Pooling/config.json"
-_POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
-_SCORING = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
+PURPOSE_FILES = _MODULES, _PROMPTS, _INPUTS, "*_Pooling/config.json", "*_Dense/config.json"
+_POOLING_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 
 
 @dataclass(frozen=True)
 class Purpose:
-    """`pooling` is llama.cpp's number, or 0 for a state for each token. A `headless` class predicts none."""
+    """`pooling` is llama.cpp's number, or 0 for a state for each token. A `headless` class predicts none.
+    `dense` are the folders of the dense modules that the file takes in, which map to `dense_width` and
+    back."""
 
     pooling: int
     headless: bool
     differences: list[Difference]
+    dense: Sequence[Path] = ()
+    dense_width: int = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a family's parts read them from a config."""
+        return {"pooling_type": self.pooling, "ranks": self.pooling == RANK, "dense_width": self.dense_width}
 
 
 def _optional(path: Path) -> Config:
@@ -51,13 +61,30 @@ def _pooling_type(pooling: Config) -> int:
     pooling = pooling.plus(
         {"pooling_mode": pooling.values.get("pooling_mode") or " and ".join(sorted(flags))}
     )
-    return _POOLING_TYPES[pooling.one_of("pooling_mode", *_POOLING_TYPES)]
+    return POOLING_TYPES[_POOLING_MODES[pooling.one_of("pooling_mode", *_POOLING_MODES)]]
 
 
-def _around_the_model(folder: Path, pooling: Config, config: Config) -> Iterator[Difference]:
+def _dense_modules(folder: Path, family: Family) -> tuple[list[Path], int]:
+    """Their folders and the width between them, if llama.cpp can run them."""
+    places = [folder / place for kind, place in _modules(folder) if kind == "Dense"]
+    kinds = [kind for kind, _ in _modules(folder)]
+    if not family.stream.dense_modules or len(places) != 2 or kinds[1:4] != ["Pooling", "Dense", "Dense"]:
+        return [], 0
+    first, second = (Config(str(path), read_json(path)) for path in (p / "config.json" for p in places))
+    for module in (first, second):
+        is_linear = str(module.values.get("activation_function")).endswith("Identity")
+        if not is_linear or module.values.get("bias", True) or module.flag("use_residual"):
+            return [], 0
+    keeps_width = first.count("in_features") == second.count("out_features")
+    return (places, first.count("out_features")) if keeps_width else ([], 0)
+
+
+def _around_the_model(
+    folder: Path, pooling: Config, config: Config, taken: Container[str]
+) -> Iterator[Difference]:
     """What sentence-transformers does to a text before the model, and to its embedding after."""
     for kind, _ in _modules(folder):
-        if kind not in ("Transformer", "Pooling", "Normalize"):
+        if kind not in ("Transformer", "Pooling", "Normalize") and kind not in taken:
             yield Difference(_MODULES, f"llama.cpp does not run its {kind} module.", followed=False)
     prompts, inputs = _optional(folder / _PROMPTS), _optional(folder / _INPUTS)
     if prompts.section("prompts").get(str(prompts.values.get("default_prompt_name"))):
@@ -76,15 +103,15 @@ def _around_the_model(folder: Path, pooling: Config, config: Config) -> Iterator
         yield Difference("max_seq_length", text, tolerated=True)
 
 
-def read_purpose(folders: list[Path], config: Config, whole: Config) -> Purpose:
+def read_purpose(
+    folders: list[Path], family: Family, config: Config, whole: Config, hub_ids: Sequence[str] = ()
+) -> Purpose:
     """An adapter's folder comes before its base's. `config` is the text model's part of the `whole`."""
     classes = whole.values.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    if _SCORING.search(name):
-        raise UnsupportedError(
-            f"{whole.label} describes a classifier or reranker, {name}, whose head is not converted",
-            "Models that write or embed text are.",
-        )
+    folder = next(filter(_modules, folders), folders[-1])
+    if is_reranker(family.stream.ranker, whole, name, folders, hub_ids):
+        return Purpose(RANK, True, [*_around_the_model(folder, Config("", {}), config, ["LogitScore"])])
     headless, differences = name.endswith("Model") and not name.endswith("LMHeadModel"), []
     if whole.has("vision_config") or whole.has("audio_config"):
         text = "Only the text model is converted, so the file takes no images or sound."
@@ -100,8 +127,8 @@ def read_purpose(folders: list[Path], config: Config, whole: Config) -> Purpose:
             f"plain {config.values.get('model_type')}."
         )
         differences.append(Difference("architectures", text, followed=False))
-    folder = next(filter(_modules, folders), folders[-1])
     paths = [folder / place / "config.json" for kind, place in _modules(folder) if kind == "Pooling"]
     pooling = Config(str(paths[0]), read_json(paths[0])) if paths else Config("", {})
-    differences += _around_the_model(folder, pooling, config)
-    return Purpose(_pooling_type(pooling) if paths else 0, headless, differences)
+    dense, width = _dense_modules(folder, family)
+    differences += _around_the_model(folder, pooling, config, ["Dense"] if dense else [])
+    return Purpose(_pooling_type(pooling) if paths else 0, headless, differences, dense, width)

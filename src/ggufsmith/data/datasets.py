@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ggufsmith.arch.registry import is_encoder
+from ggufsmith.arch.registry import is_encoder, is_reranker
 from ggufsmith.data.built_in import built_in_chunks
 from ggufsmith.data.calibration import Calibration, read_calibration
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
-from ggufsmith.data.sentences import encode_sentence, validation_sentences
+from ggufsmith.data.sentences import encode_sentence, validation_sentences, with_queries
 from ggufsmith.data.texts import Coverage, Texts
+from ggufsmith.tokenizer.pairs import encode_pair
 
 if TYPE_CHECKING:
     from ggufsmith.runtime.model import Model
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 @dataclass
 class Datasets:
     """Calibration reads `chunks`, which files call by `name`. Validation scores `passages` or, for an
-    encoder, embeds `sentences`, which the checkpoint's own tokenizer makes `original_sentences`."""
+    encoder, embeds `sentences`, which the checkpoint's own tokenizer makes `original_sentences`. A
+    reranker's sentences are pairs: equally many passages for each of so many `queries`."""
 
     name: str = ""
     chunks: Chunks = field(default_factory=list)
@@ -30,6 +32,7 @@ class Datasets:
     passages: list[Passage] = field(default_factory=list)
     sentences: list[Ids] = field(default_factory=list)
     original_sentences: list[Ids] = field(default_factory=list)
+    queries: int = 0
 
 
 def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str]) -> Datasets:
@@ -43,7 +46,14 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
     if "calibration" in purposes:
         found.chunks, found.coverage = given.chunks, given.coverage
     paths, count = texts.validation, texts.count("validation")
-    if "validation" in purposes and embeds:
+    if "validation" in purposes and is_reranker(model.source):
+        queries = with_queries(validation_sentences(tokenizer, paths, context, count, seed, given), count)
+        found.queries, pairs = len(queries), [pair for each in queries for pair in each]
+        found.sentences, found.original_sentences = (
+            [np.array(encode_pair(tokenizer, *pair, context, own)) for pair in pairs]
+            for own in (None, encoder.original)
+        )
+    elif "validation" in purposes and embeds:
         for sentence in validation_sentences(tokenizer, paths, context, count, seed, given):
             found.sentences.append(encode_sentence(tokenizer, sentence, context, None))
             found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))

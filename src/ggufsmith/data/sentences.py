@@ -5,9 +5,11 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from gguf import PoolingType
 
-from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.arch.parts.pooling import POOLING_TYPES
+from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
+from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.options import one_or_many
 from ggufsmith.data.built_in import built_in_lines
 from ggufsmith.data.calibration import Calibration, all_seen
 from ggufsmith.data.chunks import Ids
@@ -19,14 +21,15 @@ from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.merging import Encode
 
-POOLINGS = "mean", "cls", "last"
+POOLINGS = tuple(POOLING_TYPES)
+_PASSAGES = 8  # for each query
+_QUERY_CHARACTERS = 60
 
 
 def stated_pooling(metadata: Metadata, *, encoder: bool) -> str:
     """Without one in the file: the mean, or a decoder's last token, which alone has seen the whole text."""
     key = f"{metadata.architecture}.pooling_type"
-    names = {PoolingType[name.upper()].value: name for name in POOLINGS}
-    names[PoolingType.NONE] = "mean" if encoder else "last"
+    names = {number: name for name, number in POOLING_TYPES.items()} | {0: "mean" if encoder else "last"}
     if (stated := metadata.read(key, int, 0)) not in names:
         raise UnsupportedError(f"{key} is {stated}, which gives no embedding", "Choose one with --pooling.")
     return names[stated]
@@ -55,14 +58,33 @@ def _records(path: Path) -> Iterator[Record]:
 
 
 def _no_text(path: Path) -> InputError:
-    return InputError(f"{path} has no text to embed", "Put one on each line.")
+    return InputError(f"{path} has no text", "Put one on each line.")
 
 
-def read_sentences(path: Path) -> list[str]:
-    """Each line that is not blank, or each text and each message of a table."""
-    if not (texts := [*_sentences(_records(path))]):
-        raise _no_text(path)
+def gather_texts(given: str | Sequence[str], file: StrPath | None, what: str) -> list[str]:
+    """Then each line of the file that is not blank or, of a table, each text and each message."""
+    texts = list(one_or_many(given))
+    for number, text in enumerate(texts, 1):
+        if text.encode(errors="replace").decode() != text:
+            raise InputError(f"text {number} is not UTF-8", "Give it in UTF-8, or in a file with -f.")
+    if file is not None:
+        if not (read := [*_sentences(_records(as_path(file)))]):
+            raise _no_text(as_path(file))
+        texts += read
+    if not texts:
+        raise OptionError(f"there is no {what}", "Give texts with -p, or a file of them with -f.")
     return texts
+
+
+def check_lengths(texts: Sequence[Ids], most: int) -> None:
+    for number, ids in enumerate(texts, 1):
+        if not len(ids):
+            raise InputError(f"text {number} has no tokens", "Leave it out.")
+        if len(ids) > most:
+            raise InputError(
+                f"text {number} has {len(ids)} tokens, but the model takes {most}",
+                f"Split it, or cut it with --context {most}.",
+            )
 
 
 def encode_sentence(
@@ -100,3 +122,15 @@ def validation_sentences(
     if not texts:
         raise all_seen(paths)
     return texts
+
+
+def with_queries(sentences: Sequence[str], count: int | None) -> list[list[tuple[str, str]]]:
+    """For a reranker, up to two queries for each of `count` chunks. A query is a sentence's first words, and
+    it is paired with that sentence and with those that follow it."""
+    ring, size = [*sentences, *sentences], min(_PASSAGES, len(sentences))
+    starts = range(0, len(sentences), max(1, len(sentences) // (2 * count)) if count else 1)
+    queries = (ring[start][:_QUERY_CHARACTERS].rsplit(maxsplit=1) or [""] for start in starts)
+    return [
+        [(query[0], passage) for passage in ring[start : start + size]]
+        for start, query in zip(starts[: count and 2 * count], queries, strict=False)
+    ]

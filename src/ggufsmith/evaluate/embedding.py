@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.data.chunks import Ids
 from ggufsmith.evaluate.score import Similarity
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.pooling import POOLED
 from ggufsmith.runtime.sweep import Sweep, uneven_batches
 
-_POOLED = {"mean": slice(None), "cls": slice(1), "last": slice(-1, None)}
+_NEIGHBOURS = 10
+_MOST_QUERIES = 1024  # texts whose neighbours are looked for, among all
 
 
 def embed(model: Model, texts: Sequence[Ids], pooling: str, memory: int, title: str) -> Floats:
-    """[texts, hidden], not normalized."""
+    """[texts, hidden], not normalized. A reranker gives [texts, labels]."""
     batches, members = uneven_batches(texts)
     pooled = np.empty((len(texts), model.settings.hidden), np.float32)
     for batch, indices, x in zip(batches, members, Sweep(model, batches, memory).finish(title), strict=True):
-        pooled[indices] = batch.split(x, -1)[:, _POOLED[pooling]].cpu().numpy().mean(1, dtype=float)
-    return pooled
+        pooled[indices] = batch.split(x, -1)[:, POOLED[pooling]].cpu().numpy().mean(1, dtype=float)
+    return model.after_pooling(model.ops.place(torch.from_numpy(pooled))).cpu().numpy()
 
 
 def normalized(x: Floats) -> Floats:
@@ -29,7 +32,23 @@ def normalized(x: Floats) -> Floats:
     return units
 
 
+def _neighbours(units: Floats, text: int) -> set[int]:
+    cosines = units @ units[text]
+    cosines[text] = -np.inf
+    return {*np.argsort(-cosines, kind="stable")[:_NEIGHBOURS].tolist()}
+
+
+def _neighbours_kept(found: Floats, exact: Floats) -> float | None:
+    """None where there are too few texts for any to change."""
+    if len(found) <= _NEIGHBOURS + 1:
+        return None
+    texts = range(0, len(found), -(-len(found) // _MOST_QUERIES))
+    return sum(len(_neighbours(found, text) & _neighbours(exact, text)) for text in texts) / len(texts)
+
+
 def similarity(found: Floats, exact: Floats, activations: str, device: str) -> Similarity:
-    cosines = np.einsum("ij,ij->i", normalized(found), normalized(exact), dtype=float).clip(-1, 1)
-    worst = int(cosines.argmin())
-    return Similarity(float(cosines.mean()), float(cosines[worst]), worst, len(cosines), activations, device)
+    found, exact = normalized(found), normalized(exact)
+    cosines = np.einsum("ij,ij->i", found, exact, dtype=float).clip(-1, 1)
+    worst, kept = int(cosines.argmin()), _neighbours_kept(found, exact)
+    mean = float(cosines.mean())
+    return Similarity(mean, float(cosines[worst]), worst, len(cosines), activations, device, kept)

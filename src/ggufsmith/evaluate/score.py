@@ -1,7 +1,9 @@
 """The results of an evaluation, with the statistics that llama-perplexity prints. They need no torch."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +49,8 @@ class Score:
 @dataclass(frozen=True)
 class Similarity:
     """The cosine between a model's embedding of a text and the reference's, over that many `texts`.
-    `worst_index` counts them from 0."""
+    `worst_index` counts them from 0. `neighbours` is how many of a text's ten nearest stay the same, on
+    average. It needs at least twelve texts."""
 
     mean: float
     worst: float
@@ -55,12 +58,46 @@ class Similarity:
     texts: int
     activations: str
     device: str
+    neighbours: float | None = None
 
 
-def figure_cells(
-    size: int, bpw: float | None, score: Score | None, similarity: Similarity | None
-) -> dict[str, str]:
+@dataclass(frozen=True)
+class Ordering:
+    """A reranker against its reference, on `queries` with that many `passages` each. `same_order` is the
+    share of pairs of passages that both order alike, and `same_top` that of queries with the same best one.
+    `score_error` is the root mean square of the scores' differences."""
+
+    same_order: float
+    same_top: float
+    score_error: float
+    queries: int
+    passages: int
+    activations: str
+    device: str
+
+
+class Verdict(NamedTuple):
+    """A model that writes gets the first, an embedder the second, and a reranker the third."""
+
+    validation: Score | None = None
+    similarity: Similarity | None = None
+    ordering: Ordering | None = None
+
+    @classmethod
+    def of(cls, figures: Mapping[str, Any]) -> "Verdict":
+        """From its `figures`, among other keys."""
+        kinds = zip(cls._fields, (Score, Similarity, Ordering), strict=True)
+        return cls(**{name: kind(**figures[name]) for name, kind in kinds if name in figures})
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """In JSON's types."""
+        return {name: asdict(found) for name, found in self._asdict().items() if found}
+
+
+def figure_cells(size: int, bpw: float | None, verdict: Verdict) -> dict[str, str]:
     """One file's row in a table of many, by heading."""
+    score, similarity, ordering = verdict
     cells = {"size": format_size(size)} | ({"bits per weight": f"{bpw:.2f}"} if bpw else {})
     if score:
         cells["KL divergence"] = f"{score.kld:.6f} ± {score.kld_error:.6f}"
@@ -68,6 +105,13 @@ def figure_cells(
         cells["perplexity"] = f"{score.ppl:.4f}"
     if similarity:
         cells["cosine similarity"] = f"{similarity.mean:.6f}"
+    if similarity and similarity.neighbours is not None:
+        cells["same neighbours"] = f"{similarity.neighbours:.1f} of 10"
+    if ordering:
+        cells["same order"], cells["same top passage"] = (
+            f"{ordering.same_order:.1%}",
+            f"{ordering.same_top:.1%}",
+        )
     return cells
 
 

@@ -8,7 +8,8 @@ from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.evaluate.embedding import embed, similarity
 from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.evaluate.perplexity import score
-from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.evaluate.ranking import ordering, rank
+from ggufsmith.evaluate.score import Verdict
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
@@ -28,6 +29,11 @@ class Reference:
         return embed(self._model, sentences, self._pooling, self._backend.memory, "Running reference")
 
     @cached_property
+    def _scores(self) -> Floats:
+        pairs = self._datasets.original_sentences
+        return rank(self._model, pairs, self._backend.memory, "Running reference")
+
+    @cached_property
     def _states(self) -> OriginalStates:
         return OriginalStates(self._model, self._datasets.passages, self._backend.memory)
 
@@ -41,11 +47,14 @@ class Reference:
         if self._datasets.passages:
             _ = self._states.cached
 
-    def judge(self, source: WeightSource) -> tuple[Score | None, Similarity | None]:
-        """An encoder gets the second result, and others the first."""
-        backend, copy = self._backend, self._backend.model(source)
-        if passages := self._datasets.passages:
+    def judge(self, source: WeightSource) -> Verdict:
+        backend, copy, datasets = self._backend, self._backend.model(source), self._datasets
+        if passages := datasets.passages:
             settings = backend.memory, backend.activations
-            return score(copy, self._model, passages, *settings, exact_states=self._states.cached), None
-        found = embed(copy, self._datasets.sentences, self._pooling, backend.memory, "Evaluating")
-        return None, similarity(found, self._embeddings, backend.activations, backend.ops.name)
+            return Verdict(score(copy, self._model, passages, *settings, exact_states=self._states.cached))
+        if datasets.queries:
+            scores = rank(copy, datasets.sentences, backend.memory, "Evaluating"), self._scores
+            found, exact = (each.reshape(datasets.queries, -1) for each in scores)
+            return Verdict(ordering=ordering(found, exact, backend.activations, backend.ops.name))
+        found = embed(copy, datasets.sentences, self._pooling, backend.memory, "Evaluating")
+        return Verdict(similarity=similarity(found, self._embeddings, backend.activations, backend.ops.name))

@@ -10,9 +10,10 @@ from gguf import GGUFValueType as Kind
 
 from ggufsmith.base.errors import InputError
 
-__all__ = ["DTYPES", "Kind", "Metadata", "Value"]
+__all__ = ["DTYPES", "Kind", "Metadata", "Plain", "Value"]
 
 T = TypeVar("T")
+Plain = bool | int | float | str | list[int] | list[bool] | list[float] | list[str]
 
 DTYPES: dict[Kind, np.dtype[Any]] = {
     kind: np.dtype(kind.name.lower()).newbyteorder("<")
@@ -48,10 +49,11 @@ class Value:
 
 
 class Metadata(dict[str, Value]):
-    def put(self, key: str, data: bool | int | float | str | list[int] | list[bool]) -> None:
+    def put(self, key: str, data: Plain) -> None:
         """Stores a value as the kind that llama.cpp expects of counts, reals, flags and texts."""
         if isinstance(data, list):
-            self[key] = Value(Kind.BOOL if type(data[0]) is bool else Kind.INT32, data)
+            kind = Kind.INT32 if type(data[0]) is int else _USUAL_KINDS[type(data[0])]
+            self[key] = Value(kind, np.array(data, np.float32).tolist() if kind == Kind.FLOAT32 else data)
         else:
             rounded = float(np.float32(data)) if type(data) is float else data
             self[key] = Value(_USUAL_KINDS[type(data)], rounded)

@@ -18,6 +18,11 @@ class Role(StrEnum):
     LAYER_EMBEDDING = "per_layer_token_embd"
     LAYER_PROJECTION = "per_layer_model_proj"
     LAYER_PROJECTION_NORM = "per_layer_proj_norm"
+    POOLED_UP = "dense_2"
+    POOLED_DOWN = "dense_3"
+    RANK_DENSE = "cls"
+    RANK_NORM = "cls.norm"
+    RANK_OUTPUT = "cls.output"
     # All from here on are in a layer.
     ATTN_NORM = "attn_norm"
     ATTN_NORM_2 = "attn_norm_2"
@@ -99,6 +104,10 @@ class Role(StrEnum):
 
 
 _OUTSIDE = frozenset(takewhile(lambda role: role != Role.ATTN_NORM, Role))
+# The matrices that meet a text's pooled state. No calibration reaches them.
+AFTER_POOLING = frozenset(
+    role.tensor() for role in (Role.POOLED_UP, Role.POOLED_DOWN, Role.RANK_DENSE, Role.RANK_OUTPUT)
+)
 
 
 def layer_of(name: str) -> int | None:

@@ -17,7 +17,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Texts, dataset_names
 from ggufsmith.evaluate.plot import FORMATS, Point, plot
-from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.evaluate.score import Ordering, Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
@@ -27,14 +27,15 @@ from ggufsmith.pipeline.workspace import Workspace
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """`size` is of its GGUF files or, for a checkpoint, of its tensors. An encoder has a `similarity` in
-    place of a `validation`."""
+    """`size` is of its GGUF files or, for a checkpoint, of its tensors. In place of a `validation`, an
+    embedder has a `similarity` and a reranker an `ordering`."""
 
     name: str
     size: int
     bpw: float
     validation: Score | None = None
     similarity: Similarity | None = None
+    ordering: Ordering | None = None
 
 
 @dataclass(frozen=True)

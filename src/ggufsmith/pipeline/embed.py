@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ggufsmith.arch.registry import is_encoder
+from ggufsmith.arch.registry import is_encoder, is_reranker
 from ggufsmith.base.arrays import Floats
-from ggufsmith.base.errors import InputError, OptionError, require_at_least
-from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.errors import InputError, UnsupportedError, require_at_least
+from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import choose, one_or_many, take, taking
+from ggufsmith.base.options import choose, take, taking
 from ggufsmith.base.progress import log
-from ggufsmith.data.chunks import Ids
-from ggufsmith.data.sentences import POOLINGS, encode_sentence, read_sentences, stated_pooling
+from ggufsmith.data.sentences import (
+    POOLINGS,
+    check_lengths,
+    encode_sentence,
+    gather_texts,
+    stated_pooling,
+)
 from ggufsmith.evaluate.score import Similarity
 from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -28,28 +33,6 @@ class Embeddings:
     activations: str
     device: str
     similarity: Similarity | None = None
-
-
-def _gather(given: str | Sequence[str], file: StrPath | None) -> list[str]:
-    texts = list(one_or_many(given))
-    for number, text in enumerate(texts, 1):
-        if text.encode(errors="replace").decode() != text:
-            raise InputError(f"text {number} is not UTF-8", "Give it in UTF-8, or in a file with -f.")
-    texts += [] if file is None else read_sentences(as_path(file))
-    if not texts:
-        raise OptionError("there is no text to embed", "Give texts with -p, or a file of them with -f.")
-    return texts
-
-
-def _check_lengths(texts: Sequence[Ids], most: int) -> None:
-    for number, ids in enumerate(texts, 1):
-        if not len(ids):
-            raise InputError(f"text {number} has no tokens", "Leave it out.")
-        if len(ids) > most:
-            raise InputError(
-                f"text {number} has {len(ids)} tokens, but the model takes {most}",
-                f"Split it, or cut it with --context {most}.",
-            )
 
 
 @taking(RUN_OPTIONS)
@@ -72,8 +55,10 @@ def embed_texts(
     resources = take(Resources, given)
     require_at_least(3, context=context)
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
-    texts = _gather(texts, file)
+    texts = gather_texts(texts, file, "text to embed")
     source = open_to_run(model, given)
+    if is_reranker(source):
+        raise UnsupportedError(f"{source.label} is a reranker, and gives no embedding", "Use `rerank`.")
     original = None if reference is None else require_same_tokens(source, open_model(reference))
     looks_ahead = not source.metadata.read(f"{source.metadata.architecture}.attention.causal", bool, True)
     pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
@@ -97,8 +82,8 @@ def embed_texts(
                 f"and those of {source.label} have {tested.settings.hidden}",
                 "The reference must be the model that this one was made from.",
             )
-        _check_lengths(ids, tested.settings.context)
-        _check_lengths(original_ids, exact.settings.context)
+        check_lengths(ids, tested.settings.context)
+        check_lengths(original_ids, exact.settings.context)
         found, alike = embed(tested, ids, pooling, backend.memory, "Embedding"), None
         if original:
             expected = embed(exact, original_ids, pooling, backend.memory, "Running reference")

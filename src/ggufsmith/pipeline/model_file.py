@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.data.texts import Coverage
-from ggufsmith.evaluate.score import Score, Similarity
+from ggufsmith.evaluate.score import Ordering, Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.original import stated_differences
@@ -23,12 +23,12 @@ class PlannedTensor:
 @dataclass(frozen=True)
 class ModelFile:
     """A GGUF that was written or, if not `written`, only planned. `path` is its first shard, and `files` are
-    all shards and any Modelfile. `size` is exact, in bytes, for the shards together.
-    `calibration` and `validation_text` name the texts used, and `validation` is against the original.
-    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. An encoder
-    has a `similarity` in place of a `validation`. `coverage` is how much of a given text calibration used,
-    and `differences` are what the file computes unlike its checkpoint, apart from rounding. `types` is how
-    a quantized file's were chosen: "measured", "preset" or "recipe"."""
+    all shards and any Modelfile. `size` is exact, in bytes, for the shards together. `calibration` and
+    `validation_text` name the texts used, and `validation` is against the original. `passed` is whether it
+    met a `max_kld`, and `effort` is how a quantized file is rounded. In place of a `validation`, an embedder
+    has a `similarity` and a reranker an `ordering`. `coverage` is how much of a given text calibration used,
+    and `differences` are what the file computes unlike its checkpoint, apart from rounding. `types` is how a
+    quantized file's were chosen: "measured", "preset" or "recipe"."""
 
     path: Path
     preset: str
@@ -46,6 +46,7 @@ class ModelFile:
     coverage: Coverage | None = None
     differences: tuple[str, ...] = ()
     types: str | None = None
+    ordering: Ordering | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

@@ -180,11 +180,11 @@ class Validate(Stage):
         if not reference:
             return file
         log.info(f"{file.path} is complete; validating it")
-        score, similarity = reference.judge(read_gguf(file.path))
-        if score and (most := self.options.max_kld) is not None:
+        verdict = reference.judge(read_gguf(file.path))
+        if (score := verdict.validation) and (most := self.options.max_kld) is not None:
             file = replace(file, passed=score.kld is not None and score.kld <= most)
         [text] = dataset_names(as_paths(self.options.text))
-        return replace(file, validation=score, similarity=similarity, validation_text=text)
+        return replace(file, **verdict._asdict(), validation_text=text)
 
 
 class Stages(NamedTuple):

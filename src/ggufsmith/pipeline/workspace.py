@@ -66,7 +66,7 @@ class Workspace(ExitStack):
         _ = self.backend  # a device that is missing has a hint of its own
         try:
             model, encoder = self.model, TextEncoder.of(self.source, texts.parse_special)
-            if "validation" in purposes and is_encoder(self.source):
+            if "validation" in purposes and is_encoder(self.source) and not model.stream.ranker:
                 stated_pooling(self.source.metadata, encoder=True)
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."

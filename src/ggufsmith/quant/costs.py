@@ -22,7 +22,7 @@ from ggufsmith.calibrate.hessian import Hessians
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES
-from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable
 from ggufsmith.formats.source import TILE, Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
@@ -34,6 +34,7 @@ _TRACED_CHUNKS = 8
 _TRACED_TOKENS = 256  # of each
 _ROWS = 32  # sampled from a matrix
 _EXPERTS = 4  # sampled from a stack
+_POOLED_GAIN = 16  # other errors are measured in each token's state, and pooling averages them away
 _EMBEDDING = Role.EMBEDDING.tensor()
 
 
@@ -72,6 +73,8 @@ class _Survey:
                 self._try_matrices(inputs, names)
         for name in self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
             self._try_table(name)
+        for name in self._tensors.keys() & AFTER_POOLING:
+            self._try_after_pooling(name)
         snapshot.discard()
         return {
             name: dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
@@ -84,6 +87,12 @@ class _Survey:
         self._try_rows(
             name, _sample(sensitivities, 4 * _ROWS), sensitivities.sum(), np.full(width, 1 / width)
         )
+
+    def _try_after_pooling(self, name: str) -> None:
+        """Its error is the result's, and 1 less the cosine is half the square of that."""
+        if is_quantizable(name, (tensor := self._tensors[name]).shape):
+            columns = np.full(tensor.columns, 1 / tensor.columns)
+            self._try_rows(name, _sample(self._lengths(name).astype(float), _ROWS), _POOLED_GAIN / 2, columns)
 
     def _try_matrices(self, inputs: Inputs, names: list[str]) -> None:
         roles = {name: Role.OUTPUT.tensor() if name == _EMBEDDING else name for name in names}

@@ -12,7 +12,7 @@ from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.prediction import prediction_tensors
-from ggufsmith.formats.roles import Role, is_quantizable, layer_of, model_order
+from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, layer_of, model_order
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.policy import Category, Facts, ModelFacts, Preset
 from ggufsmith.quant.presets import PRESETS
@@ -162,7 +162,7 @@ def make_plan(
             "A tied embedding is also the head. Give it a type with --token-embedding-type.",
         )
 
-    choices, misfits, unseen = {}, [], prediction_tensors(source)
+    choices, misfits, unseen = {}, [], prediction_tensors(source) | AFTER_POOLING
     for name in sorted(source.tensors, key=model_order):
         tensor = source.tensors[name]
         if (facts := all_facts.get(name)) is None:
@@ -173,7 +173,7 @@ def make_plan(
             (listed[name], "recipe") if listed and name in listed else by_preset
         )
         if name in unseen and _is_delicate(type, preset):
-            type, reason = t.Q4_K, f"multi-token prediction, which gets no imatrix for {type}"
+            type, reason = t.Q4_K, f"calibration does not reach it, and {type} needs an imatrix"
         if tensor.columns % type.size:
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"

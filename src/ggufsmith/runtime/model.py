@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
@@ -35,6 +35,7 @@ from ggufsmith.runtime.basics import (
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import Layer
 from ggufsmith.runtime.needs import PAGES_IN_MEMORY
+from ggufsmith.runtime.pooling import after_pooling
 from ggufsmith.runtime.positions import Rotation
 from ggufsmith.runtime.reader import LayerReader
 
@@ -58,7 +59,10 @@ class Model:
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
         head = next((x for x in (Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()) if x in source.tensors), None)
         self.head_name = None if self.stream.head == "none" else head  # an encoder has none
-        self.reader = LayerReader(source, self.settings.layers, self.head_name, memory or 0)
+        # A decoder that pools uses its tied embedding only to look tokens up.
+        is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
+        self.used_head = None if is_idle else self.head_name
+        self.reader = LayerReader(source, self.settings.layers, self.used_head, memory or 0)
         self.source = self.reader.source
         self.followers: list[Callable[[int], None]] = []
         self._page = memory and min(memory, ops.free_memory() or memory) // PAGES_IN_MEMORY
@@ -100,10 +104,20 @@ class Model:
         self.require_length(max(batch.starts) + tokens.shape[1])
         x = times(look_up(Role.EMBEDDING, tokens), self.stream.embedding_scale)
         if self.stream.token_types:
-            x = x + look_up(Role.TOKEN_TYPES, torch.zeros_like(tokens))
+            x = x + look_up(Role.TOKEN_TYPES, self._token_types(tokens))
         if self.stream.positions:
             x = x + look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
         return self._first_norm(x)
+
+    def _token_types(self, tokens: Tensor) -> Tensor:
+        """llama.cpp has only the first. In a reranker's original, the passage has the second."""
+        ends: Tensor = tokens == self.settings.exact.get("query_end", -1)
+        return (ends.cumsum(1) > ends).long()
+
+    def after_pooling(self, x: Tensor) -> Tensor:
+        for step in after_pooling(self._load):
+            x = step(x)
+        return self.require_finite(x)
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """Those rows of a tensor, as floats on the device."""

@@ -95,6 +95,7 @@ class Vocabulary:
     lowercase: bool = True
     strip_accents: bool = True
     suppressed: Sequence[int] = ()
+    add_sep: bool | None = None  # between a reranker's two texts
 
     def special_id(self, name: str) -> int:
         if self.special_ids.get(name, len(self.tokens)) >= len(self.tokens):
@@ -141,6 +142,8 @@ class Vocabulary:
             metadata.put(f"{_KEY}{name}_token_id", token)
         metadata.put(_KEY + "add_bos_token", bool(self.add_bos))
         metadata.put(_KEY + "add_eos_token", self.add_eos)
+        if self.add_sep is not None:
+            metadata.put(_KEY + "add_sep_token", self.add_sep)
         metadata.put(_KEY + "add_space_prefix", self.add_space_prefix)
         for name, template in self.templates.items():
             metadata.put(_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}", template)
@@ -178,6 +181,7 @@ class Vocabulary:
             special_ids=ids,
             add_bos=metadata.find(_KEY + "add_bos_token", bool),
             add_eos=metadata.read(_KEY + "add_eos_token", bool, model == UNIGRAM),
+            add_sep=metadata.find(_KEY + "add_sep_token", bool),
             add_space_prefix=metadata.read(_KEY + "add_space_prefix", bool, model == SENTENCEPIECE),
             templates={name: text for name, text in templates.items() if text},
             strips_after_special=names_phi3(metadata.read("general.name", str, "")),

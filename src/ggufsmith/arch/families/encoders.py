@@ -1,14 +1,23 @@
-"""Models that embed a text, and predict no token."""
+"""Models that embed or score a text, and predict no token."""
 
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.gpt import GPT_SPELLINGS
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import sources
-from ggufsmith.arch.parts.attention import Attention
+from ggufsmith.arch.parts.attention import Attention, SymmetricWindow
+from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import GELU_MLP, FeedForward
-from ggufsmith.arch.parts.stream import LAYER_NORMED
-from ggufsmith.arch.parts.wiring import norming_the_stream
+from ggufsmith.arch.parts.pooling import Ranker
+from ggufsmith.arch.parts.rope import Rope
+from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
+from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Test, norming_the_stream
+from ggufsmith.arch.transforms import Rows, Source
+from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
 _STREAM = replace(
@@ -22,7 +31,7 @@ BERT = Family(
     defaults={"max_position_embeddings": 512, "rms_norm_eps": 1e-12, "hidden_act": "gelu"},
     spellings={"rms_norm_eps": "layer_norm_eps"},
     fixed={"is_decoder": False, "add_cross_attention": False, "position_embedding_type": "absolute"},
-    stream=replace(_STREAM, positions=True),
+    stream=replace(_STREAM, positions=True, ranker=Ranker(typed=True)),
     wiring=norming_the_stream,
     mixer=Attention(None, bias=True, output_bias=True, causal=False),
     ffn=GELU_MLP,
@@ -33,6 +42,7 @@ BERT = Family(
         **sources("attention.self.", ATTN_Q="query", ATTN_K="key", ATTN_V="value"),
         **sources("attention.output.", ATTN_OUTPUT="dense", ATTN_OUTPUT_NORM="LayerNorm"),
         **sources(FFN_UP="intermediate.dense", FFN_DOWN="output.dense", LAYER_NORM="output.LayerNorm"),
+        **sources(RANK_DENSE="pooler.dense", RANK_OUTPUT="classifier"),
     },
     dropped=r"pooler\.|cls\.|embeddings\.position_ids",
 )
@@ -53,4 +63,69 @@ NOMIC_BERT = BERT.variant(
     | sources("mlp.", FFN_UP="fc11", FFN_GATE="fc12", FFN_DOWN="fc2"),
 )
 
-FAMILIES = BERT, NOMIC_BERT
+
+def _unused_positions(config: Config) -> int:
+    """RoBERTa counts them from after its padding token's id."""
+    return config.count_or_zero("pad_token_id") + 1
+
+
+def _used_positions(config: Config, rows: int) -> tuple[int, Order]:
+    return rows + (unused := _unused_positions(config)), unused + np.arange(rows)
+
+
+def _shortened(config: Config) -> dict[str, Any]:
+    return {"max_position_embeddings": config.count("max_position_embeddings") - _unused_positions(config)}
+
+
+ROBERTA = BERT.variant(
+    "bert",
+    "roberta",
+    "RobertaModel",
+    defaults={"pad_token_id": 1, "type_vocab_size": 2},
+    derive=_shortened,
+    stream=replace(BERT.stream, ranker=Ranker(separated=True)),
+    tensors={
+        Role.POSITIONS: Rows(Source("embeddings.position_embeddings"), _used_positions),
+        **sources("classifier.", RANK_DENSE="dense", RANK_OUTPUT="out_proj"),
+    },
+    dropped=r"pooler\.|lm_head\.|embeddings\.position_ids",
+)
+
+XLM_ROBERTA = ROBERTA.variant("bert", "xlm-roberta", "XLMRobertaModel")
+
+
+def _unnormed_at_first(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
+    """The first layer's attention reads the embeddings, which have a norm of their own."""
+    attention = Either(Test(lambda s: s.layer == 0), mixer, Normed((mixer,), Role.ATTN_NORM))
+    return Sublayer((attention,)), Sublayer((Normed((ffn,), Role.FFN_NORM),))
+
+
+MODERN_BERT = Family(
+    "modern-bert",
+    "modernbert",
+    "ModernBertModel",
+    defaults={"max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "hidden_act": "gelu"}
+    | {"sliding_window": 128, "rope_theta": 160000.0},
+    spellings={"rms_norm_eps": "norm_eps", "hidden_act": "hidden_activation"}
+    | {"sliding_window": "local_attention", "sliding_window_pattern": "global_attn_every_n_layers"}
+    | {"rope_theta": "global_rope_theta", "rope_local_base_freq": "local_rope_theta"},
+    fixed=dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias"), False),
+    stream=Stream(
+        centered=True,
+        embedding_norm=Role.EMBEDDING_NORM,
+        head="none",
+        ranker=Ranker("mean", dense_bias=False, activation="gelu", norm="ranks", stated=True),
+    ),
+    wiring=_unnormed_at_first,
+    mixer=Attention(
+        Rope(scalings=()), fused=True, causal=False, window=SymmetricWindow(3, "none", full_first=True)
+    ),
+    ffn=FeedForward("gelu", fused=True),
+    tensors=sources("embeddings.", EMBEDDING="tok_embeddings", EMBEDDING_NORM="norm")
+    | sources(ATTN_NORM="attn_norm", FFN_NORM="mlp_norm", OUTPUT_NORM="final_norm")
+    | sources(ATTN_QKV="attn.Wqkv", ATTN_OUTPUT="attn.Wo", FFN_UP="mlp.Wi", FFN_DOWN="mlp.Wo")
+    | sources(RANK_DENSE="head.dense", RANK_NORM="head.norm", RANK_OUTPUT="classifier"),
+    dropped=r"head\.|decoder\.",
+)
+
+FAMILIES = BERT, ROBERTA, XLM_ROBERTA, NOMIC_BERT, MODERN_BERT

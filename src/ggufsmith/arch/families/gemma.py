@@ -7,9 +7,10 @@ from typing import Any
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import experts, plus_one, sources
-from ggufsmith.arch.parts.attention import Attention, SharingAttention, Window
+from ggufsmith.arch.parts.attention import Attention, SharingAttention, SymmetricWindow, Window
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, LayerInput
+from ggufsmith.arch.parts.pooling import DenseModules
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, having, in_turn
@@ -71,6 +72,12 @@ GEMMA2 = GEMMA.variant(
     tensors=_PLUS_ONE | {Role.ATTN_Q: Scaled(Source("self_attn.q_proj"), _query_factor(46))},
 )
 
+
+def _embeds(config: Config) -> bool:
+    classes = str(config.values.get("architectures"))
+    return config.values.get("use_bidirectional_attention") is True and "Gemma3For" not in classes
+
+
 GEMMA3 = GEMMA2.variant(
     "gemma3",
     "gemma3_text",
@@ -80,6 +87,7 @@ GEMMA3 = GEMMA2.variant(
     | {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
     | {"num_hidden_layers": 26, "num_attention_heads": 8},
     derive=PLAIN.derive,
+    suits=lambda config: not _embeds(config),
     spare_tokens=("<image_soft_token>",),
     stream=Stream(root_scaled=True, softcap=0.0),
     mixer=Attention(
@@ -88,6 +96,21 @@ GEMMA3 = GEMMA2.variant(
     tensors={
         Role.ATTN_Q: Source("self_attn.q_proj"),
         Role.ATTN_Q_NORM: Scaled(plus_one("self_attn.q_norm"), _query_factor(62)),
+    },
+)
+
+
+EMBEDDING_GEMMA = GEMMA3.variant(
+    "gemma-embedding",
+    "gemma3_text",
+    "Gemma3TextModel",
+    fixed={"use_bidirectional_attention": True},
+    suits=_embeds,
+    stream=Stream(root_scaled=True, head="none", dense_modules=DenseModules()),
+    mixer=Attention(any_head_dim=True, qk_norm=True, causal=False, window=SymmetricWindow(6, rope="none")),
+    tensors={
+        Role.ATTN_Q_NORM: Scaled(plus_one("self_attn.q_norm"), _query_factor(0)),
+        **sources(POOLED_UP="dense.0", POOLED_DOWN="dense.1"),
     },
 )
 
@@ -180,4 +203,4 @@ GEMMA4_UNIFIED = GEMMA4.variant(
     "gemma4", "gemma4_unified_text", "Gemma4UnifiedForCausalLM", defaults={"hidden_size_per_layer_input": 0}
 )
 
-FAMILIES = GEMMA, GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED
+FAMILIES = GEMMA, GEMMA2, GEMMA3, EMBEDDING_GEMMA, GEMMA4, GEMMA4_UNIFIED

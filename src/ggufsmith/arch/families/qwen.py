@@ -7,11 +7,12 @@ from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import convolution, decay_rates, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention, all_slide, by_layer_types
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
+from ggufsmith.arch.parts.pooling import Ranker
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn
-from ggufsmith.arch.transforms import Columns, Pick, Reshaped, Rows, Source
+from ggufsmith.arch.transforms import Columns, FirstOf, OverZeros, Pick, Reshaped, Rows, Source
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -49,6 +50,11 @@ QWEN2_MOE = QWEN2.variant(
     tensors=_SHARED,
 )
 
+
+def _answers(config: Config, rows: int) -> tuple[int, Order]:
+    return config.count("vocab_size"), np.array(config.numbers("answer_ids"))
+
+
 QWEN3 = QWEN2.variant(
     "qwen3",
     "qwen3",
@@ -56,6 +62,12 @@ QWEN3 = QWEN2.variant(
     defaults={"head_dim": 128},
     fixed={"attention_bias": False},
     mixer=Attention(any_head_dim=True, qk_norm=True, ignored_window=_LATER_LAYERS),
+    stream=Stream(ranker=Ranker("last", dense=False, answers=("yes", "no"))),
+    tensors={
+        Role.RANK_OUTPUT: FirstOf(
+            OverZeros(Source("score")), Rows(FirstOf(Source("lm_head"), Source("embed_tokens")), _answers)
+        )
+    },
 )
 
 QWEN3_MOE = QWEN3.variant(
@@ -66,6 +78,7 @@ QWEN3_MOE = QWEN3.variant(
     spellings=_COUNT,
     fixed=_ALL_LAYERS,
     mixer=Attention(any_head_dim=True, qk_norm=True, ignored_window=all_slide),
+    stream=PLAIN.stream,
     ffn=Experts(fixed_norm=True),
 )
 

@@ -101,6 +101,33 @@ class Window:
 
 
 @dataclass(frozen=True)
+class SymmetricWindow(Window):
+    """Half of it lies on each side of a token. If `full_first`, a period starts with its full attention."""
+
+    full_first: bool = False
+
+    def keys(self, config: Config) -> Keys:
+        config.count("sliding_window")
+        if not (self.full_first and config.has("layer_types")):
+            return super().keys(config)
+        types = config.layer_types("sliding_attention", "full_attention")
+        if types[0] != "full_attention":
+            raise config.unsupported("layer_types", "llama.cpp needs full attention in the first layer.")
+        return super().keys(config.plus({"layer_types": [*types[1:], _next_type(types)]}))
+
+    def reach(self, s: Settings) -> int:
+        period = s.count(_PATTERN, self.period)
+        size = _window(s, least=0) if (s.layer + (not self.full_first)) % period else 0
+        return size and size // 2 + 1
+
+
+def _next_type(types: list[str]) -> str:
+    """Of a layer that would follow these, whose first has full attention."""
+    period = [*types, types[0]].index(types[0], 1)
+    return types[len(types) % period]
+
+
+@dataclass(frozen=True)
 class Attention(Part):
     """Queries and keys may be normed: each "head" with one gain, "each" with its own, or "all" as one row.
     `softcap` is what a file without that key means, and None ignores the key."""
@@ -189,7 +216,8 @@ class Attention(Part):
             raise s.unsupported("attention.value_length")
         rope, reach = self.rope and self.rope.sized(s, head_dim), self.window.reach(s) if self.window else 0
         stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
-        if not (causal := s.flag("attention.causal", self.causal)) and reach:
+        causal = s.flag("attention.causal", self.causal)
+        if reach and causal == isinstance(self.window, SymmetricWindow):
             raise s.unsupported("attention.causal")
         if self.refused_window:
             s.refuse(_WINDOW, unless=0)

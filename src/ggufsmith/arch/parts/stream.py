@@ -6,6 +6,7 @@ from typing import Literal
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Part, Slot, norm_slot
+from ggufsmith.arch.parts.pooling import DenseModules, Ranker
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
 
@@ -34,6 +35,8 @@ class Stream(Part):
     head_bias: bool = False
     softcap: float | None = None
     both_epsilons: bool = False  # llama.cpp reads the layer norm's key too
+    ranker: Ranker | None = None  # where a model of the family may be a reranker
+    dense_modules: DenseModules | None = None
 
     epsilon: float = 0
     embedding_scale: float = 1
@@ -61,7 +64,11 @@ class Stream(Part):
             keys["attention.causal"] = False
         if self.head == "none" or config.values.get("pooling_type"):
             keys["pooling_type"] = config.count_or_zero("pooling_type")
-        return keys
+        return {**keys, **{key: x for part in self._after_pooling for key, x in part.keys(config).items()}}
+
+    @property
+    def _after_pooling(self) -> list[Part]:
+        return [part for part in (self.ranker, self.dense_modules) if part]
 
     def sized(self, s: Settings) -> "Stream":
         def multiplier(key: str) -> float:
@@ -74,6 +81,8 @@ class Stream(Part):
         s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,
+            ranker=self.ranker and self.ranker.sized(s),
+            dense_modules=self.dense_modules and self.dense_modules.sized(s),
             epsilon=s.real(self._epsilon_key),
             embedding_scale=s.hidden**0.5 if self.root_scaled else multiplier("embedding_scale"),
             residual_scale=multiplier("residual_scale"),
@@ -91,6 +100,7 @@ class Stream(Part):
         if self.head in ("either", "own"):
             shape = s.vocabulary, s.hidden
             yield Slot(Role.OUTPUT, shape, self.head_bias, "always" if self.head == "own" else "optional")
+        yield from (slot for part in self._after_pooling for slot in part.slots(s))
 
 
 LAYER_NORMED = Stream(centered=True, norm_bias=True)

@@ -26,7 +26,7 @@ def _check(config: Config) -> None:
     if config.values.get("peft_type") != "LORA":
         raise config.unsupported("peft_type", f"Only LORA is read. {_MERGE_IT}")
     if config.values.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
-        raise config.unsupported("task_type", "The head of a classifier or reranker is not converted.")
+        raise config.unsupported("task_type", _MERGE_IT)
     for key, value in config.values.items():
         if value and _VARIANTS.fullmatch(key) and key not in _UNDERSTOOD | _OF_THE_START:
             raise config.unsupported(key, _MERGE_IT)

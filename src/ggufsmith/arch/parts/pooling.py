@@ -1,0 +1,91 @@
+"""What a model does with a text's pooled state: it maps it to an embedding, or to a score."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Part, Slot
+from ggufsmith.arch.settings import Settings, Wanted
+from ggufsmith.formats.roles import Role
+
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}  # llama.cpp's numbers
+RANK = 4
+
+_LABELS, _POOLING, _ACTIVATION = (
+    f"classifier.{key}" for key in ("output_labels", "pooling_type", "activation")
+)
+
+
+@dataclass(frozen=True)
+class DenseModules(Part):
+    """sentence-transformers' two linear maps, to a `width` and back."""
+
+    width: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        if not (width := config.count_or_zero("dense_width")):
+            return {}
+        outer = dict.fromkeys(("dense_2_feat_in", "dense_3_feat_out"), config.count("hidden_size"))
+        return outer | dict.fromkeys(("dense_2_feat_out", "dense_3_feat_in"), width)
+
+    def sized(self, s: Settings) -> Self | None:
+        width = s.count_or_zero("dense_2_feat_out")
+        return replace(self, width=width) if width else None
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.POOLED_UP, (self.width, s.hidden))
+        yield Slot(Role.POOLED_DOWN, (s.hidden, self.width))
+
+
+@dataclass(frozen=True)
+class Ranker(Part):
+    """Scores a query and a passage that are read as one text. The pooled state may pass a `dense` matrix with
+    its activation, and a norm. With `answers`, the score is the probability of the first of them. If
+    `stated`, the file says how it pools. A `separated` pair has two tokens between its texts, and in a
+    `typed` one the second text has a token type of its own."""
+
+    pooling: str = "cls"
+    dense: Wanted = "ranks"
+    dense_bias: Wanted = "ranks"
+    activation: Literal["tanh", "gelu"] = "tanh"
+    norm: Wanted = False
+    answers: tuple[str, ...] = ()
+    stated: bool = False
+    separated: bool = False
+    typed: bool = False
+
+    labels: int = 1
+
+    def keys(self, config: Config) -> Keys:
+        if not config.flag("ranks"):
+            return {}
+        if not self.stated:
+            return {_LABELS: [*self.answers]} if self.answers else {}
+        config.one_of("classifier_bias", False)
+        return {
+            _POOLING: POOLING_TYPES[config.one_of("classifier_pooling", "cls", "mean")],
+            _ACTIVATION: config.one_of("classifier_activation", self.activation),
+        }
+
+    def sized(self, s: Settings) -> Self | None:
+        if s.count_or_zero("pooling_type") != RANK:
+            return None
+        s.refuse(_ACTIVATION, unless=self.activation)
+        names = {number: name for name, number in POOLING_TYPES.items()}
+        if (pooling := s.count(_POOLING, POOLING_TYPES[self.pooling])) not in names:
+            raise s.unsupported(_POOLING)
+        return replace(
+            self,
+            pooling=names[pooling],
+            dense=s.has(Role.RANK_DENSE, self.dense),
+            norm=s.has(Role.RANK_NORM, self.norm),
+            labels=len(s.metadata.read(s.name(_LABELS), list, [])) or 1,
+        )
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        if self.dense:
+            yield Slot(Role.RANK_DENSE, (s.hidden, s.hidden), self.dense_bias)
+        if self.norm:
+            yield Slot(Role.RANK_NORM, (s.hidden,))
+        yield Slot(Role.RANK_OUTPUT, (self.labels, s.hidden), not self.answers and "ranks")
