@@ -10,6 +10,7 @@ from hypothesis import settings
 from support import checkpoints
 from support.judge import Judge
 from support.llama_cpp import LlamaCpp
+from support.multimodal import build_seeing
 from support.newest import Newest
 from support.texts import PROSE
 
@@ -92,6 +93,18 @@ def gguf_of(checkpoint, tmp_path_factory):
         return ggufsmith.convert_model(checkpoint(name), path, accept_differences=accepted).path
 
     return convert
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny model that sees, by its name in support/multimodal.py. Not to be changed."""
+
+    @functools.cache
+    def build(name):
+        (folder := tmp_path_factory.mktemp("seeing") / name).mkdir()
+        return build_seeing(name, folder)
+
+    return build
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ from .pipeline.inspect import StoredTensor as StoredTensor
 from .pipeline.inspect import inspect_model as inspect_model
 from .pipeline.model_file import ModelFile as ModelFile
 from .pipeline.model_file import PlannedTensor as PlannedTensor
+from .pipeline.model_file import ProjectorFile as ProjectorFile
 from .pipeline.passkey import PasskeyTrial as PasskeyTrial
 from .pipeline.passkey import Retrieval as Retrieval
 from .pipeline.passkey import measure_passkey as measure_passkey

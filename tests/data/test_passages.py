@@ -45,7 +45,7 @@ def test_a_template_that_writes_the_last_turn_differently(gguf_of, tmp_path):
     )
     tokenizer = Tokenizer(metadata)
     (passage,) = first_passages(
-        TextEncoder(tokenizer), json_lines(tmp_path / "c.jsonl", CHATS[:1]), 512, None, 512
+        TextEncoder(tokenizer, None), json_lines(tmp_path / "c.jsonl", CHATS[:1]), 512, None, 512
     )
     assert [passage.tokens[run].tolist() for run in passage.scored] == [
         tokenizer.encode(f"{message['content']}<|end|>", parse_control=True) for message in CHATS[0][1::2]
@@ -53,7 +53,7 @@ def test_a_template_that_writes_the_last_turn_differently(gguf_of, tmp_path):
 
 
 def encoder_of(path):
-    return TextEncoder(Tokenizer(open_tokenizer(path)))
+    return TextEncoder(Tokenizer(open_tokenizer(path)), None)
 
 
 def test_chats_are_cut_counted_and_mixed_with_text(gguf_of, tmp_path, caplog):

@@ -38,8 +38,7 @@ VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "n
         ("idefics3", "llama", VISION),
     ],
 )
-def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, caplog, wrapper, name, vision):
-    caplog.set_level(logging.INFO)
+def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, wrapper, name, vision):
     model_type, tokenizer, changes = MODELS[name]
     text = {"model_type": model_type, **settings_of(changes), "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
@@ -49,7 +48,8 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, caplog, wrapper,
     tokens = TOKENS.clamp(min=20)  # past the id that stands for an image
     with torch.no_grad():
         torch.testing.assert_close(our_logits(tmp_path, tokens), model(tokens).logits, atol=1e-4, rtol=0)
-    assert "only the text model is converted; left out: " in caplog.text
+    file = ggufsmith.convert_model(tmp_path, tmp_path / "text.gguf", mmproj=False)
+    assert any("vision projector is left out" in text for text in file.differences)
 
 
 def add_prediction_layer(name):

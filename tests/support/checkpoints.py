@@ -1,6 +1,7 @@
 """Tiny random models, saved by transformers, and ways to damage them."""
 
 import copy
+import functools
 import json
 
 import torch
@@ -14,7 +15,34 @@ from support.tokenizers import VOCABULARY, save_tokenizer
 ENCODERS = "bert", "nomic-bert", "roberta", "xlm-roberta", "modern-bert", "gemma-embedding"
 
 
+@functools.cache
+def _with_a_head(text_model):
+    """transformers has Qwen3-VL's text model only without one."""
+
+    class Qwen3VLForCausalLM(text_model.__base__):
+        config_class = text_model.config_class
+        _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = text_model(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+        @classmethod
+        def from_config(cls, config):
+            return cls(config)
+
+        def forward(self, tokens, **options):
+            return (self.lm_head(self.model(tokens, **options)[0]),)
+
+    return Qwen3VLForCausalLM
+
+
 def _kind(config):
+    if config.model_type in ("qwen3_vl_text", "qwen3_vl_moe_text"):
+        name = type(config).__name__.replace("Config", "Model")
+        return _with_a_head(getattr(transformers, name))
     looks_ahead = config.model_type == "gemma3_text" and config.use_bidirectional_attention is True
     embeds = looks_ahead or "bert" in config.model_type
     return transformers.AutoModel if embeds else transformers.AutoModelForCausalLM

@@ -49,6 +49,7 @@ LATENT = {
 }
 SLIDING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 = SLIDING | {"head_dim": 32, "global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5, "mrope_section": [16, 16, 16]}}
 CONVOLVED = {"layer_types": ["conv", "full_attention"]}
 NEMOTRON = {
     **{"num_hidden_layers": None, "head_dim": 96, "chunk_size": 32},
@@ -100,6 +101,8 @@ MODELS = {
     "qwen2moe": ("qwen2_moe", "qwen2", SHARED | TIED),
     "qwen3": ("qwen3", "qwen2", HEAD | {"rope_parameters": YARN}),
     "qwen3moe": ("qwen3_moe", "qwen2", HEAD | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3vl": ("qwen3_vl_text", "qwen2", HEAD | SECTIONS),
+    "qwen3vlmoe": ("qwen3_vl_moe_text", "qwen2", HEAD | EXPERTS | SECTIONS),
     "qwen3next": ("qwen3_next", "qwen2", DELTA | SHARED),
     "qwen35": ("qwen3_5_text", "qwen35", DELTA | TIED),
     "qwen35moe": ("qwen3_5_moe_text", "qwen35", DELTA | SHARED | {"intermediate_size": None}),

@@ -70,15 +70,20 @@ def special_ids(model):
     }
 
 
-def _run(model, tokens, lora, **settings):
-    loaded, options = _load(model), lib.llama_context_default_params()
-    options.n_ctx = options.n_batch = options.n_ubatch = len(tokens)
+def _context(loaded, length, **settings):
+    options = lib.llama_context_default_params()
+    options.n_ctx = options.n_batch = options.n_ubatch = length
     options.n_threads = options.n_threads_batch = 1
     options.flash_attn_type = options.type_k = options.type_v = 0  # off, and float32
     for name, value in settings.items():
         setattr(options, name, value)
     context = lib.llama_init_from_model(loaded, options)
     assert context
+    return context
+
+
+def _run(model, tokens, lora, **settings):
+    context = _context(loaded := _load(model), len(tokens), **settings)
     if lora:
         adapter = lib.llama_adapter_lora_init(loaded, os.fsencode(lora))
         assert adapter
@@ -118,6 +123,46 @@ def score(model, tokens):
     return float(lib.llama_get_embeddings_seq(_run(model, tokens, None, embeddings=True)[1], 0)[0])
 
 
+def _chunks(model, projector, media, text):
+    """`media` is a picture's [height, width, 3] bytes, or a sound's float32 samples."""
+    loaded, options = _load(model), mtmd.mtmd_context_params_default()
+    options.use_gpu, options.warmup, options.flash_attn_type, options.n_threads = False, False, 0, 1
+    context = mtmd.mtmd_init_from_file(os.fsencode(projector), loaded, options)
+    assert context
+    if media.ndim == 1:
+        bitmap = mtmd.mtmd_bitmap_init_from_audio(len(media), np.ctypeslib.as_ctypes(media))
+    else:
+        bitmap = mtmd.mtmd_bitmap_init(*media.shape[1::-1], np.ctypeslib.as_ctypes(media.ravel()))
+    data, chunks = text.encode().replace(b"{}", mtmd.mtmd_default_marker()), mtmd.mtmd_input_chunks_init()
+    given, bitmaps = (
+        mtmd.mtmd_input_text(data, len(data), False, True),
+        (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap),
+    )
+    assert mtmd.mtmd_tokenize(context, chunks, ctypes.byref(given), bitmaps, 1) == 0
+    return loaded, context, chunks
+
+
+def projected(model, projector, media):
+    """[tokens, width]."""
+    loaded, context, chunks = _chunks(model, projector, media, "{}")
+    found, width = [], lib.llama_model_n_embd_inp(loaded)
+    for chunk in (mtmd.mtmd_input_chunks_get(chunks, i) for i in range(mtmd.mtmd_input_chunks_size(chunks))):
+        if mtmd.mtmd_input_chunk_get_type(chunk):
+            assert mtmd.mtmd_encode_chunk(context, chunk) == 0
+            shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), width
+            found.append(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), shape).copy())
+    return np.concatenate(found)
+
+
+def last_logits(model, projector, media, text):
+    """After a text that has {} for the picture."""
+    loaded, seeing, chunks = _chunks(model, projector, media, text)
+    context, end = _context(loaded, 512), lib.llama_pos()
+    assert mtmd.mtmd_helper_eval_chunks(seeing, context, chunks, 0, 0, 512, True, ctypes.byref(end)) == 0
+    size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
+    return np.ctypeslib.as_array(lib.llama_get_logits_ith(context, -1), (size,)).copy()
+
+
 def planned_types(model, file_type, importance=None):
     """`importance` has a float32 array for each tensor that an imatrix covers."""
     options = lib.llama_model_quantize_default_params()
@@ -152,6 +197,7 @@ def _answer(name, arguments, options):
 if __name__ == "__main__":
     os.environ["GGML_NO_BACKTRACE"] = "1"
     import llama_cpp as lib
+    from llama_cpp import mtmd_cpp as mtmd
 
     lib.llama_log_set(lib.llama_log_callback(0), None)  # its own, to standard error
     while sys.stdin.buffer.peek(1):

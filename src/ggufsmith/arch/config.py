@@ -89,7 +89,7 @@ class Config:
             raise self.invalid(key, "an object")
         return value
 
-    def numbers(self, key: str, default: list[int] | None = None) -> list[Any]:
+    def numbers(self, key: str, default: list[Any] | None = None) -> list[Any]:
         value = self._get(key, default)
         if not isinstance(value, list) or not all(type(x) in (int, float) and 0 <= x < 2**31 for x in value):
             raise self.invalid(key, "a list of numbers")

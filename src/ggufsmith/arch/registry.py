@@ -22,15 +22,22 @@ def text_config(config: Config) -> Config:
     """Of a multimodal model, that of its text model."""
     if not (text := config.section("text_config")):
         return config
-    outer = config.values
+    outer, branches = (
+        config.values,
+        config.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24]),
+    )
     return Config(
         config.label,
         {
             **{key: value for key, value in outer.items() if key.endswith("_token_id")},
-            "model_type": {"mistral3": "mistral", "lfm2_vl": "lfm2"}.get(
-                str(outer.get("model_type")), f"{outer.get('model_type')}_text"
-            ),
+            "model_type": {
+                "mistral3": "mistral",
+                "lfm2_vl": "lfm2",
+                "idefics3": "llama",
+                "smolvlm": "llama",
+            }.get(str(outer.get("model_type")), f"{outer.get('model_type')}_text"),
             **text,
+            "deepstack_layers": len(branches) if isinstance(branches, list) else 0,
             "architectures": outer.get("architectures"),
             "tie_word_embeddings": text.get("tie_word_embeddings") or outer.get("tie_word_embeddings", True),
         },

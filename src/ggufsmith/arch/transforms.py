@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from ggufsmith.arch.views import Order
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
 from ggufsmith.formats.blocks import F32, BlockType
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import Tensor, constant_tensor
 
 Shape = tuple[int, ...]
 
@@ -209,3 +210,24 @@ class EitherWay(_Wrapping):
             return self.rule.build(request)
         except InputError:
             return Transposed(self.rule).build(request)
+
+
+@dataclass(frozen=True)
+class Rearranged(_Wrapping):
+    """A function of a whole weight, in float32, whose shape in the checkpoint `stored` gives. The result is
+    kept, so it should be small."""
+
+    stored: Callable[..., Shape]
+    function: Callable[[Floats], Floats]
+
+    def build(self, request: Request) -> Tensor:
+        if request.suffix == "bias":
+            return self.rule.build(request)
+        tensor = self.rule.build(request.shaped(*self.stored(*request.shape)))
+
+        @cache
+        def whole() -> Tensor:
+            values = request.decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
+            return constant_tensor(self.function(values).reshape(request.shape))
+
+        return Tensor(request.shape, F32, lambda start, stop: whole().read(start, stop))

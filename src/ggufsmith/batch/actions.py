@@ -14,11 +14,13 @@ from ggufsmith.batch.products import Product
 from ggufsmith.batch.steps import Step
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import public_name
+from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 from ggufsmith.pipeline import measurements
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.quantize import quantize, rehearse
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
@@ -35,8 +37,14 @@ class _Work:
     def load(self, purpose: str) -> Datasets:
         return self.space.load(self.options.texts, [purpose])
 
+    @property
+    def projector(self) -> Projector | None:
+        return Projector.of(self.space.source, self.options.opening.mmproj_type, self.product.folder.name)
+
     def stages(self, **changed: Any) -> Stages:
-        return prepare_stages(self.space.source, QuantizeOptions(self.step.arguments | changed))
+        return prepare_stages(
+            self.space.source, QuantizeOptions(self.step.arguments | changed), self.projector
+        )
 
     def finish(self, files: list[Path], facts: Mapping[str, Any]) -> None:
         try:
@@ -64,6 +72,17 @@ def _imatrix(work: _Work) -> None:
         imatrix = measurements.imatrix(work.space, work.load("calibration"))
     write_imatrix(for_both_layouts(imatrix, source.metadata.architecture), path)
     work.finish([path], {})
+
+
+def _mmproj(work: _Work) -> None:
+    projector, space = work.projector, work.space
+    assert projector
+    path = work.product.begin(work.step.key) / projector.name
+    projector.write(Destination(path.with_name("model"), (), force=True), space.threads)
+    file = projector.describe(
+        path, projector.error(space, path) if work.options.validation.validate else None
+    )
+    work.finish([path], {key: value for key, value in asdict(file).items() if key != "path"})
 
 
 def _write(work: _Work) -> None:
@@ -98,7 +117,14 @@ def _score(work: _Work) -> None:
     product.judge(key, verdict.figures)
 
 
-_ACTIONS = {"download": _download, "measure": _measure, "imatrix": _imatrix, "write": _write, "score": _score}
+_ACTIONS = {
+    "download": _download,
+    "measure": _measure,
+    "imatrix": _imatrix,
+    "mmproj": _mmproj,
+    "write": _write,
+    "score": _score,
+}
 
 
 def perform(step: Step) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ggufsmith.base.options import one_or_many
+from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
 from ggufsmith.data.files import container_suffix
 from ggufsmith.evaluate.score import Verdict, figure_cells
@@ -85,6 +86,14 @@ def _table(files: Sequence[Report]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _about_the_projector(projector: Report) -> Iterator[str]:
+    link = f"[{_plain(projector['name'])}]({quote(projector['name'])})"
+    yield f"For pictures, each file needs the projector {link} ({format_size(projector['size'])}):"
+    yield "give it to llama.cpp with `--mmproj`."
+    if (error := projector["error"]) is not None:
+        yield f"Its embeddings of generated pictures are within {error:.3%} of the original's."
+
+
 def _paragraphs(report: Report) -> Iterator[str]:
     files, source = report["files"], _plain(report["source"])
     yield _front_matter(report)
@@ -107,7 +116,9 @@ def _paragraphs(report: Report) -> Iterator[str]:
         yield f"![KL divergence against size]({PLOT})"
     if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):
         yield f"Calibrated on {_plain('; '.join(texts))}."
-    if differences := report["differences"]:
+    if projector := report["projector"]:
+        yield " ".join(_about_the_projector(projector))
+    if differences := [*report["differences"], *(projector["differences"] if projector else ())]:
         yield "Apart from rounding, these files differ from the original:"
         yield "\n".join(f"- {_plain(text)}" for text in differences)
     if names := report["license_files"]:

@@ -10,6 +10,7 @@ from ggufsmith.base.records import key_of
 from ggufsmith.batch.settings import Options
 from ggufsmith.cache.keys import source_key
 from ggufsmith.data.files import container_suffix, text_files
+from ggufsmith.data.records import picture_files
 from ggufsmith.formats.source import WeightSource
 
 MODEL = "model"
@@ -23,9 +24,11 @@ def input_paths(arguments: Options) -> list[Path]:
     return [path for path in paths if str(path).lower() != "none"]
 
 
-def path_key(path: Path) -> str:
-    """A folder's files count in their order, and a file's suffix says how it is read."""
-    return key_of([(container_suffix(file), file_digest(file)) for file in text_files(path)])
+def path_key(path: Path, source: WeightSource) -> str:
+    """A folder's files count in their order, and a file's suffix says how it is read. So do the pictures that
+    they refer to, if the model may see them."""
+    pictures = picture_files(path) if source.projector else []
+    return key_of([(container_suffix(file), file_digest(file)) for file in (*text_files(path), *pictures)])
 
 
 def model_key(source: WeightSource) -> str:
@@ -34,7 +37,7 @@ def model_key(source: WeightSource) -> str:
 
 def require_unchanged(inputs: Mapping[str, str], source: WeightSource) -> None:
     for name, key in inputs.items():
-        if key != (model_key(source) if name == MODEL else path_key(Path(name))):
+        if key != (model_key(source) if name == MODEL else path_key(Path(name), source)):
             raise InputError(
                 f"{source.label if name == MODEL else name} changed while the job was running",
                 "Run the job again, which makes its files from what is there now.",

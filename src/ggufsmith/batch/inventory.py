@@ -2,7 +2,7 @@
 
 import glob
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from ggufsmith.base.errors import GgufsmithError, OutputError
@@ -20,13 +20,14 @@ from ggufsmith.formats.plan import MEASURED
 from ggufsmith.pipeline.opening import locate
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
 
 
 @dataclass(eq=False)
 class Item:
-    """One variant, or the imatrix, whose receipt has or will have that `key`. Unless it is `reused`,
-    `filename` and `size` are what is planned. `last` is the step that finishes it."""
+    """One variant, the imatrix or the projector, whose receipt has or will have that `key`. Unless it is
+    `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it."""
 
     label: str
     product: Product
@@ -62,11 +63,13 @@ class Inventory:
         self.options = QuantizeOptions(self.shared)
         self.source = self.options.open_source()
         self._refuse_mixing()
-        self._path_key = cache(path_key)
+        self._path_key = cache(partial(path_key, source=self.source))
+        self.mmproj = Projector.of(self.source, self.options.opening.mmproj_type, model.name)
         self.validation_key = self._key_for("validation") if self.options.validation.validate else ""
         self.stages: dict[Item, Stages] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
         self.imatrix = self._imatrix(options)
+        self.projector = self._projector(self.mmproj) if self.mmproj else None
 
     def _refuse_mixing(self) -> None:
         folder = self.folder.resolve()
@@ -134,6 +137,8 @@ class Inventory:
             key: self._path_key(Path(item.arguments[key]))
             for key in {"recipe", "imatrix"} & {*item.arguments}
         }
+        if self.mmproj and own.keys() & {"fit", "modelfile"}:
+            own["projector"] = self.mmproj.name, self.mmproj.layout.size
         plain = key_of(
             self._model_key,
             without(own, "effort", *JUDGING),
@@ -144,7 +149,7 @@ class Inventory:
         if item.recognise(plain, calibrated):
             return
         with without_notes():  # its step will give them
-            stages = prepare_stages(self.source, options)
+            stages = prepare_stages(self.source, options, self.mmproj)
         planning, destination = stages.make_plan, stages.write_gguf.destination
         suffix = f"-{planning.draft.preset}" if options.target.is_budget and not variant.named else ""
         item.key = calibrated if "calibration" in stages.load_texts.purposes else plain
@@ -156,6 +161,18 @@ class Inventory:
             shards = self.folder.glob(pattern) if destination.splitting else ()
             item.product.refuse_foreign([item.filename, *(shard.name for shard in shards)])
         self.stages[item] = stages
+
+    def _projector(self, projector: Projector) -> Item:
+        name, size = projector.name, projector.layout.size
+        item = Item("mmproj", Product(self.folder, "mmproj"), self.shared, filename=name, size=size)
+        key = key_of(model_key(projector.source), name, bool(self.validation_key))
+        try:
+            if not (item.recognise(key) or self._force):
+                item.product.refuse_foreign([name])
+        except GgufsmithError as error:
+            item.failure = Failure(str(error), error.hint)
+        item.key = key
+        return item
 
     def _imatrix(self, options: Options) -> Item | None:
         given = Path(options["imatrix"]) if "imatrix" in options else None

@@ -28,6 +28,7 @@ class ModelPlan:
     source: WeightSource
     items: list[Item]
     imatrix: Item | None
+    projector: Item | None
     validation_key: str
     validation_text: str | None
     steps: list[Step]
@@ -102,6 +103,9 @@ class _Planner:
         needs = IMATRIX.needs(self._estimator, self._texts)
         return self._add("imatrix", [self._download()], needs, arguments=item.arguments, item=item)
 
+    def projector(self, item: Item) -> str:
+        return self._add("mmproj", [self._download()], Needs(disk=item.size), item=item)
+
     def write(self, item: Item, stages: Stages) -> str:
         estimator, texts, imatrix = self._estimator, self._texts, self._inventory.imatrix
         runs_model = "calibration" in stages.load_texts.purposes
@@ -133,6 +137,8 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
     imatrix = inventory.imatrix
     if imatrix and not (imatrix.reused or imatrix.failure):
         planner.imatrix(imatrix)
+    if (projector := inventory.projector) and not (projector.reused or projector.failure):
+        planner.projector(projector)
     for item in (item for item in inventory.items if not item.failure):
         if not item.reused:
             planner.write(item, inventory.stages[item])
@@ -148,6 +154,7 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
         WeightSource(inventory.source.label, Metadata(general), {}, inventory.source.files, dict),
         inventory.items,
         imatrix,
+        projector,
         inventory.validation_key,
         public_name(dataset_names(inventory.options.texts.validation)) if validates else None,
         [*planner.steps.values()],

@@ -67,7 +67,7 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
         papers.put(PLOT, [*map(asdict, points)], partial(plot, plan.model.name, points, "png"))
     else:
         papers.withdraw(PLOT)
-    made = [path.name for item in (*ready, plan.imatrix) if item for path in item.files]
+    made = [path.name for item in (*ready, plan.imatrix, plan.projector) if item for path in item.files]
     sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(papers.names + made))
     papers.put(_SUMS, sums, partial(os.fsencode, sums))
     papers.put(_CARD, card := model_card(report), card.encode)

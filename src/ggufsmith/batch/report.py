@@ -62,11 +62,16 @@ def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
     }
 
 
+def _projector(item: Item) -> dict[str, Any]:
+    receipt = item.product.receipt()
+    return {"name": item.files[0].name, **receipt["facts"], "sha256": receipt["files"]}
+
+
 def _task(plan: ModelPlan) -> str:
     """By the Hub's name for it."""
     if is_encoder(plan.source):
         return "text-ranking" if is_reranker(plan.source) else "feature-extraction"
-    return "text-generation"
+    return "image-text-to-text" if plan.projector else "text-generation"
 
 
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
@@ -91,8 +96,9 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         },
         "license_files": [*licenses],
         "imatrix": plan.imatrix.files[0].name if plan.imatrix and plan.imatrix.files else None,
+        "projector": _projector(plan.projector) if plan.projector and plan.projector.files else None,
         "validation_text": plan.validation_text,
         "files": sorted(files, key=lambda file: -file["size"]),
         "rejected": [item.label for item in plan.items if item.files and item not in ready],
-        "failed": [item.label for item in plan.items if item.failure],
+        "failed": [item.label for item in (*plan.items, plan.projector) if item and item.failure],
     }

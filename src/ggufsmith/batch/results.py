@@ -15,7 +15,7 @@ from ggufsmith.evaluate.score import Ordering, Score, Similarity, Verdict
 class BatchFile:
     """`status` is "ready", "rejected" (it missed `max_kld`), "failed" or, in a dry run, "planned". It is
     `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
-    bound. The names "imatrix" and "card" appear only for failures."""
+    bound. A projector is named "mmproj". The names "imatrix" and "card" appear only for failures."""
 
     model: str
     name: str
@@ -63,7 +63,7 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         item.reused,
         (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
         receipt["facts"]["size"],
-        receipt["facts"]["bpw"],
+        receipt["facts"].get("bpw"),
         **Verdict.of(product.verdict(plan.validation_key))._asdict(),
     )
 
@@ -80,6 +80,8 @@ def model_results(model: JobModel, plan: ModelPlan | None, failures: list[Failur
         yield from (_failed(model, variant.label, failures[0]) for variant in model.variants)
         return
     yield from (_result(plan, item) for item in plan.items)
+    if plan.projector:
+        yield _result(plan, plan.projector)
     if plan.imatrix and plan.imatrix.failure:
         yield _failed(model, "imatrix", plan.imatrix.failure)
     yield from (_failed(model, "card", failure) for failure in failures)

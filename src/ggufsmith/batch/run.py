@@ -46,7 +46,10 @@ def _place(plan: ModelPlan, item: Item, force: bool) -> None:
 def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) -> Iterator[ModelPlan]:
     """Puts each file in its place as soon as it is judged."""
     items = [
-        (plan, item) for plan in plans for item in (plan.imatrix, *plan.items) if item and not item.failure
+        (plan, item)
+        for plan in plans
+        for item in (plan.imatrix, plan.projector, *plan.items)
+        if item and not item.failure
     ]
     for plan, item in items:
         if not item.last:

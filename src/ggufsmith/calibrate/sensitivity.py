@@ -47,7 +47,13 @@ class _Backward:
     def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
         self.ops, self.algebra, self.context = GradientOps(model.ops, algebra), algebra, context
         self.sensitivity = Sensitivity()
-        self.model = Model(model.source, self.ops, lookup_observer=self.observe_lookup, memory=model.memory)
+        self.model = Model(
+            model.source,
+            self.ops,
+            lookup_observer=self.observe_lookup,
+            memory=model.memory,
+            gallery=model.gallery,
+        )
 
     def add(self, name: str, rows: Tensor) -> None:
         self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double().numpy()

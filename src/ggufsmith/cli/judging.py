@@ -8,7 +8,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
-from ggufsmith.cli.options import choice, command, flag, model, show
+from ggufsmith.cli.options import choice, command, flag, mmproj, model, show
 from ggufsmith.cli.printing import printable
 from ggufsmith.data.files import is_table
 from ggufsmith.data.sentences import POOLINGS
@@ -52,6 +52,7 @@ chat = flag("--chat", "Ask through the model's chat template.")
 @click.option("--kl-divergence-base", metavar="FILE", help="Write llama-perplexity's file of probabilities.")
 @flag("--kl-divergence", "Read that file instead, in place of a text and a reference.")
 @cache_type
+@mmproj
 def perplexity(as_json: bool, **options: Any) -> None:
     """Measure perplexity as llama.cpp does."""
     show(measure_perplexity(**options), as_json, printing.score_text)
@@ -94,6 +95,10 @@ def rerank(as_json: bool, **options: Any) -> None:
 @click.option(
     "-f", "--file", "files", multiple=True, metavar="FILE", help="A text that is one prompt, or chats."
 )
+@click.option(
+    "--image", "images", multiple=True, metavar="FILE", help="A picture to ask about. Implies --chat."
+)
+@mmproj
 @click.option("-n", "--tokens", type=int, default=128, help="The most to write for each prompt.")
 @chat
 @click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")

@@ -6,7 +6,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
-from ggufsmith.cli.options import choice, command, flag, model, show
+from ggufsmith.cli.options import choice, command, flag, mmproj, model, show
 from ggufsmith.data.texts import CONTEXT
 from ggufsmith.pipeline.convert import convert_model
 from ggufsmith.pipeline.imatrix import compute_imatrix
@@ -49,6 +49,7 @@ def convert(as_json: bool, **options: Any) -> None:
 @click.option("--chunks", metavar="N", help="Default: the whole text, or 32 of the built-in one.")
 @flag("--process-output", "Cover the output head too.")
 @click.option("--context", type=int, default=CONTEXT, help="Tokens in a chunk.")
+@mmproj
 def imatrix(as_json: bool, **options: Any) -> None:
     """Measure a model's importance matrix, merge imatrix files, or both."""
     show(compute_imatrix(**options), as_json, printing.imatrix_text)

@@ -146,7 +146,15 @@ def model_file_text(file: ModelFile) -> str:
         rows += _similarity_rows(file.similarity, file.validation_text)
     if file.ordering:
         rows += _ordering_rows(file.ordering, file.validation_text)
-    rows += [("difference", text) for text in file.differences]
+    if projector := file.projector:
+        rows.append(
+            ("projector", f"{' and '.join(projector.kinds)}, {projector.type}, {format_size(projector.size)}")
+        )
+    if projector and projector.error is not None:
+        rows.append(("projector error", f"{projector.error:.6f} on generated pictures"))
+    rows += [
+        ("difference", text) for text in (*file.differences, *(projector.differences if projector else ()))
+    ]
     if file.written:
         return table(rows)
     plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]

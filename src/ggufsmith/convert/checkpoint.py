@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from gguf import size_label
@@ -10,8 +11,9 @@ from gguf import size_label
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import RANK
+from ggufsmith.arch.projectors.registry import lost_senses, towers_of_config
 from ggufsmith.arch.registry import family_of_config, text_config
-from ggufsmith.base.errors import InputError, UnsupportedError, listing
+from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
@@ -19,9 +21,10 @@ from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import Adapter
 from ggufsmith.convert.lora.export import adapter_tensors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD
-from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, resized
+from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, merge_towers, resized
 from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, text_weights
 from ggufsmith.convert.packed.methods import packing_of, unpack
+from ggufsmith.convert.projector import PROCESSOR_FILES, open_projector, picture_attention, read_processor
 from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
 from ggufsmith.convert.reranker import answer_ids, for_pairs
 from ggufsmith.convert.stored import Stored, widened
@@ -42,6 +45,7 @@ class Repairs:
     split_rule: str | None = None
     pad_embeddings: bool = False
     accepted: Sequence[str] = ()
+    without_projector: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Tuned:
     adapter: Adapter
 
 
-_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, CARD)
+_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, *PROCESSOR_FILES, CARD)
 _MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
@@ -208,6 +212,8 @@ def open_checkpoint(
         folders[-1], tuned, config, rows, repairs.split_rule, writes=_writes(family, purpose)
     )
     differences = [*family.differences(config), *purpose.differences, *original.differences]
+    towers = [] if repairs.without_projector else towers_of_config(whole)
+    differences += [*lost_senses(whole, towers), *picture_attention(towers, config)]
     if ranker:
         vocabulary, of_pairs = for_pairs(ranker, vocabulary, config)
         config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, label)})
@@ -263,6 +269,23 @@ def open_checkpoint(
             **(tuned.adapter.contents() if tuned else {}),
         }
 
-    return WeightSource(
-        label, metadata, tensors, _files(*dict.fromkeys((place, model))), contents, original=original
-    )
+    @cache
+    def projector() -> WeightSource:
+        try:
+            processor, of_text = read_processor(folders, label), text_weights(weights.tensors)
+            others = {name: tensor for name, tensor in weights.tensors.items() if name not in of_text}
+            short = {
+                short_name(name): x
+                for name, x in (stored | unpack(label, others, packing, wide=wide)).items()
+            }
+            if tuned and tuned.adapter.towers:
+                short = merge_towers(tuned.adapter.towers, short)
+            return open_projector(source, towers, whole, config, processor, short)
+        except GgufsmithError as error:
+            raise type(error)(
+                str(error), f"{error.hint} Or leave the projector out, with --no-mmproj."
+            ) from error
+
+    files = _files(*dict.fromkeys((place, model)))
+    source = WeightSource(label, metadata, tensors, files, contents, original=original)
+    return replace(source, projector=projector) if towers else source

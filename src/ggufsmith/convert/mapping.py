@@ -11,6 +11,7 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.base import Slot
+from ggufsmith.arch.projectors.registry import TOWERS
 from ggufsmith.arch.transforms import Request, Rule, Shape, Source
 from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.arrays import Bytes
@@ -27,6 +28,7 @@ _ROOT = re.compile(
     r"((model|language_model|text_model|transformer|gpt_neox|backbone|bert|nomic_bert|roberta)\.)*"
 )
 _OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
+_OF_TOWERS = re.compile(rf"(model\.)?({'|'.join(sorted({m for tower in TOWERS for m in tower.modules}))})\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
 _MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
@@ -34,19 +36,16 @@ _MISMATCH = "The config and the weights disagree. Check that both are of one mod
 
 def short_name(name: str) -> str:
     """As a family's rules spell it: without the model's own prefix."""
-    module, dot, suffix = _ROOT.sub("", name, count=1).rpartition(".")
+    name = _ROOT.sub("", name, count=1).replace("vision_tower.vision_model.", "vision_tower.")
+    module, dot, suffix = name.rpartition(".")
     return module + dot + _OLD_SUFFIXES.get(suffix, suffix)
 
 
 def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Of a multimodal checkpoint, those of its text model."""
-    if not any("language_model." in name or "text_model." in name for name in stored):
-        return dict(stored)
-    if others := {
-        name.removeprefix("model.").partition(".")[0] for name in stored if not _OF_TEXT.match(name)
-    }:
-        log.info(f"only the text model is converted; left out: {listing(sorted(others), 8)}")
-    return {name: tensor for name, tensor in stored.items() if _OF_TEXT.match(name)}
+    """Of a multimodal checkpoint or its adapter, those of its text model."""
+    if any("language_model." in name or "text_model." in name for name in stored):
+        return {name: tensor for name, tensor in stored.items() if _OF_TEXT.match(name)}
+    return {name: tensor for name, tensor in stored.items() if not _OF_TOWERS.match(name)}
 
 
 def end_names(family: Family, config: Config, names: Container[str]) -> tuple[str, str]:

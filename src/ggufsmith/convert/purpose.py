@@ -113,14 +113,11 @@ def read_purpose(
     if is_reranker(family.stream.ranker, whole, name, folders, hub_ids):
         return Purpose(RANK, True, [*_around_the_model(folder, Config("", {}), config, ["LogitScore"])])
     headless, differences = name.endswith("Model") and not name.endswith("LMHeadModel"), []
-    if whole.has("vision_config") or whole.has("audio_config"):
-        text = "Only the text model is converted, so the file takes no images or sound."
-        differences.append(Difference("vision_config", text, tolerated=True))
-    elif (
+    if (
         name
         and (headless or whole.has("auto_map"))
         and not is_known_class(name)
-        and not whole.has("text_config")
+        and not any(map(whole.has, ("text_config", "vision_config", "audio_config")))
     ):
         text = (
             f"Its class {name} has code of its own, and the file is a "

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.records import key_of
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder, gathered, too_short, with_bos
@@ -25,7 +26,8 @@ _HELD_OUT = 5  # one part in so many, of data that serves for validation too
 
 def reply_key(chat: Chat, index: int) -> str:
     """A reply is known by its chat up to there."""
-    return key_of([(m["role"], m["content"], str(m.get("tool_calls"))) for m in chat.messages[: index + 1]])
+    turns = [(m["role"], m["content"], str(m.get("tool_calls"))) for m in chat.messages[: index + 1]]
+    return key_of(turns, [*map(file_digest, chat.pictures)])
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,13 @@ class Calibration:
 
     @cached_property
     def _bytes(self) -> bytes:
-        return np.array(self.chunks, np.intc).tobytes()
+        return np.array(self.chunks, np.int64).tobytes()
 
     def saw(self, ids: Ids) -> bool:
         """Whether it holds these tokens or, of more than a telling run, any such run."""
         last = max(0, len(ids) - TELLING_RUN)
         runs = (ids[start : start + TELLING_RUN] for start in (*range(0, last, TELLING_RUN // 2), last))
-        return any(run.astype(np.intc).tobytes() in self._bytes for run in runs)
+        return any(run.astype(np.int64).tobytes() in self._bytes for run in runs)
 
 
 def all_seen(paths: Sequence[Path]) -> InputError:
@@ -58,7 +60,7 @@ def all_seen(paths: Sequence[Path]) -> InputError:
 class _Tokens:
     """Tokens that follow each other. Where they are `chats`, `ends` says where each stops."""
 
-    ids: NDArray[np.intc]
+    ids: NDArray[np.integer]
     chats: Sequence[Chat] = ()
     ends: Sequence[int] = ()
 
@@ -78,7 +80,7 @@ def _streams(encoder: TextEncoder, runs: list[list[Record]]) -> Iterator[_Tokens
     for run in runs:
         yield _Tokens(gathered(encoder.texts(run, parse)))
         chats = [record for record in run if isinstance(record, Chat)]
-        encoded = [np.array(encoder.chat(chat), np.intc) for chat in chats]
+        encoded = [np.array(encoder.chat(chat), np.int64) for chat in chats]
         yield _pooled([_Tokens(ids, [chat], [len(ids)]) for chat, ids in zip(chats, encoded, strict=True)])
 
 

@@ -24,6 +24,7 @@ from ggufsmith.base.inputs import (
 
 PIECE = 1 << 14  # bytes
 _HIDDEN = "desktop.ini", "thumbs.db"  # by Windows, which does not mark them with a dot
+_PICTURES = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"
 
 # Each value of a file, and where it stands, as in "line 3".
 Rows = Iterator[tuple[str, object]]
@@ -44,10 +45,11 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 
 
 def text_files(path: Path) -> list[Path]:
-    """A file, or the visible files under a folder."""
+    """A file, or the visible files under a folder, but for pictures."""
     if not path.is_dir():
         return [path]
     found = (file for file in path.rglob("*") if file.is_file() and file.name.lower() not in _HIDDEN)
+    found = (file for file in found if file.suffix.lower() not in _PICTURES)
     return sorted(
         file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
     )

@@ -40,7 +40,8 @@ def _matches(ours: list[int], theirs: list[int], scored: Iterable[int]) -> Itera
 
 
 def _paired(passage: Passage, tokenizer: Tokenizer, original: Encode, longest: int) -> Passage | None:
-    tokens = passage.tokens.tolist()
+    if min(tokens := passage.tokens.tolist()) < 0:  # it has a picture
+        return passage
     if passage.text is None:
         ours, theirs = _read_again(tokenizer, original, tokens)
     else:

@@ -14,7 +14,7 @@ from ggufsmith.data.calibration import TELLING_RUN, Calibration, all_seen, reply
 from ggufsmith.data.chunks import Ids, TextEncoder, cut, gathered, too_short, with_bos
 from ggufsmith.data.records import Record, Text, read_records
 from ggufsmith.data.sampling import spread, thinned
-from ggufsmith.tokenizer.chat import Chat, Message, render_chat
+from ggufsmith.tokenizer.chat import PICTURES, Chat, Message, render_chat
 
 
 def _alike(rows: list[list[int]]) -> int:
@@ -43,7 +43,8 @@ def _find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) ->
     else:
         stop = len(ids) - _alike([each[start:][::-1] for each in (ids, *others)])
         ends = [
-            token in tokenizer.stop_ids or tokenizer.vocabulary.types[token] == TokenType.CONTROL
+            token in tokenizer.stop_ids
+            or (token >= 0 and tokenizer.vocabulary.types[token] == TokenType.CONTROL)
             for token in ids[stop : stop + 2]  # some templates put a space first
         ]
         stop += ends.index(True) + 1 if any(ends) else 0
@@ -90,11 +91,15 @@ class _Chooser:
         return None if is_seen else passage
 
     def _of_chat(self, chat: Chat) -> Passage | None:
-        text = render_chat(self.encoder.tokenizer.vocabulary, chat, prompt_reply=False)
-        ids, replies = self.encoder.rendered(text), []
+        text = (
+            None
+            if chat.pictures
+            else render_chat(self.encoder.tokenizer.vocabulary, chat, prompt_reply=False)
+        )
+        ids, replies = self.encoder.chat(chat) if text is None else self.encoder.rendered(text), []
         self.chats, self.too_long = self.chats + 1, self.too_long + (len(ids) > self.longest)
         for index in chat.replies:
-            if not (reply := _find_reply(self.encoder, chat, index, ids)):
+            if PICTURES in chat.messages[index] or not (reply := _find_reply(self.encoder, chat, index, ids)):
                 continue
             if reply.start >= self.longest:
                 break

@@ -31,7 +31,7 @@ def read_table(path: Path) -> Iterator[str | Chat]:
     for place, value in rows:
         if place == "record 1" and is_message(value) and container_suffix(path).startswith(".json"):
             value = [value, *(message for _, message in rows)]
-        if record := as_record(value, f"{path}, {place}"):
+        if record := as_record(value, f"{path}, {place}", path.parent):
             yield record
 
 
@@ -67,3 +67,9 @@ def _file_records(path: Path) -> Iterator[Record]:
 def read_records(path: Path) -> Iterator[Record]:
     """Of a file, or of a folder's files in order of name."""
     return chain.from_iterable(map(_file_records, text_files(path)))
+
+
+def picture_files(path: Path) -> list[Path]:
+    """Those that the chats of a file or a folder refer to."""
+    records = chain.from_iterable(map(read_table, filter(is_table, text_files(path))))
+    return [file for record in records if isinstance(record, Chat) for file in record.pictures]

@@ -9,6 +9,7 @@ from ggufsmith.data.records import Record, Text
 
 _BLOCK = 32  # characters for each token of a chunk, so that a block holds a few chunks
 _FEWEST_BLOCKS = 64
+_PICTURE = 2048  # characters that one counts for
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,9 @@ class Sample:
 
 
 def _size(record: Record) -> int:
-    return (
-        len(record.text) if isinstance(record, Text) else sum(len(m["content"]) + 1 for m in record.messages)
-    )
+    if isinstance(record, Text):
+        return len(record.text)
+    return sum(len(message["content"]) + 1 for message in record.messages) + _PICTURE * len(record.pictures)
 
 
 def _blocks(records: Iterable[Record], least: int) -> Iterator[tuple[list[Record], int]]:

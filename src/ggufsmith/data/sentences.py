@@ -17,7 +17,7 @@ from ggufsmith.data.files import is_table, text_files
 from ggufsmith.data.records import Record, Text, read_records, read_table
 from ggufsmith.data.sampling import spread, thinned
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.tokenizer.chat import Chat
+from ggufsmith.tokenizer.chat import MARK, Chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.merging import Encode
 
@@ -44,7 +44,12 @@ def _sentences(records: Iterable[Record]) -> Iterator[str]:
                 f"\n{r.text}" if r.starts else r.text for r in found if isinstance(r, Text)
             ).split("\n")
         else:
-            texts = [message["content"] for r in found if isinstance(r, Chat) for message in r.messages]
+            texts = [
+                message["content"].replace(MARK, "")
+                for r in found
+                if isinstance(r, Chat)
+                for message in r.messages
+            ]
         yield from filter(str.strip, texts)
 
 

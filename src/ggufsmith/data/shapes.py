@@ -5,11 +5,14 @@ import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import plain_lines
-from ggufsmith.tokenizer.chat import Chat, Message
+from ggufsmith.data import attachments
+from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat, Message
 
 # In each, the first that a record has counts.
 _CHATS = "messages", "conversations", "conversation", "chat"
@@ -18,6 +21,7 @@ _REPLIES = "output", "completion", "response", "answer", "chosen"
 _TEXTS = "text", "content", "sentence"
 _VARIABLES = "tools", "documents", "chat_template_kwargs"
 COLUMNS = {*_CHATS, *_PROMPTS, *_REPLIES, *_TEXTS, *_VARIABLES, "system", "history", "context", "role"}
+COLUMNS |= {*attachments.LISTS}
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
@@ -50,7 +54,9 @@ def _text_of(content: Any) -> str:
         case {"text": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise InputError(f"has content of the type {kind!r:.40}", "Only text can be run. Leave it out.")
+            raise InputError(
+                f"has content of the type {kind!r:.40}", "Only text and pictures can be run. Leave it out."
+            )
     raise InputError(f"has the content {content!r:.40}, which is not text", "Put it in quotes.")
 
 
@@ -81,6 +87,9 @@ def _message(given: Any) -> Message:
         raise InputError(
             f"has a message of the {_ROLES[stated]} without content", "Fill it in, or leave it out."
         )
+    if contents and (pictures := attachments.named_in(contents[0])):
+        parts, fields[PICTURES] = contents[0] if isinstance(contents[0], list) else contents[:1], pictures
+        contents = [[MARK if attachments.is_picture(x) else _text_of(x).replace(MARK, "") for x in parts]]
     content = _text_of(contents[:1])
     if stated == "function_call":
         content, fields["tool_calls"] = "", _calls(content)
@@ -157,9 +166,17 @@ def _record(value: object, place: str) -> str | Chat:
     )
 
 
-def as_record(value: object, place: str) -> str | Chat:
-    """`place` names the file and the line."""
+def as_record(value: object, place: str, folder: Path) -> str | Chat:
+    """`place` names the file and the line, and paths of pictures start at `folder`."""
     try:
-        return _record(value, place)
+        if isinstance(record := _record(value, place), str):
+            return record
+        fields = value.items() if isinstance(value, dict) else ()
+        listed: Any = next(
+            (x for key, x in fields if str(key).strip().lower() in attachments.LISTS and x), []
+        )
+        listed = found if isinstance(found := _unpacked(listed), list) else listed
+        chat = replace(record, messages=attachments.with_pictures(record.messages, listed, folder))
+        return replace(chat, plain="") if chat.pictures else chat
     except InputError as error:
         raise InputError(f"{place}, {error}", error.hint) from None

@@ -74,6 +74,7 @@ class OriginalStates:
 
         with self._entry() as folder:
             if not is_whole(folder / _FILE):
+                _ = self._run  # which embeds its pictures, before that pass shows its progress
                 leader.followers.append(step)
 
     @cached_property

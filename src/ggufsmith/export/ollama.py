@@ -105,9 +105,9 @@ def _chat_lines(metadata: Metadata) -> Iterator[str]:
             yield f'PARAMETER stop "{tokens[token]}"'
 
 
-def modelfile_text(metadata: Metadata, files: Sequence[Path]) -> str:
+def modelfile_text(metadata: Metadata, files: Sequence[Path], projector: str | None = None) -> str:
     """For a model in those files, which lie beside it."""
-    lines = [f'FROM "./{file.name}"' for file in files]
+    lines = [f'FROM "./{name}"' for name in (*(file.name for file in files), projector) if name]
     if files[1:]:
         log.warning("Ollama 0.24 cannot run a model in shards; `ggufsmith merge --modelfile` joins them")
     if metadata.find("tokenizer.chat_template", str):

@@ -54,10 +54,11 @@ class Destination:
     force: bool
     splitting: Splitting = field(default_factory=Splitting)
     modelfile: bool = False
+    projector: str | None = None  # the name of a file beside it, for the Modelfile
 
     def __post_init__(self) -> None:
-        if self.modelfile:
-            require_plain_name(self.path)
+        for name in filter(None, (self.path.name, self.projector)) if self.modelfile else ():
+            require_plain_name(Path(name))
 
     @property
     def _beside(self) -> list[Path]:
@@ -93,7 +94,10 @@ class Destination:
             if self.splitting.bytes and shard.size > self.splitting.bytes:
                 content = next(iter(shard.tensors), "the metadata")
                 log.warning(f"{content} cannot be divided, so its shard has {format_size(shard.size)}")
-        texts = {path: modelfile_text(layout.metadata, list(shards)).encode() for path in self._beside}
+        texts = {
+            path: modelfile_text(layout.metadata, list(shards), self.projector).encode()
+            for path in self._beside
+        }
         with shards_writer(shards, texts, force=self.force) as write:
             for rows in tensors:
                 write(*rows)

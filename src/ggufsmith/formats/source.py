@@ -99,7 +99,8 @@ class WeightSource:
     """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads.
     `contents` gives a digest of each input that its tensors come from, by its role and name. `additions` are
     applied as it runs, beside the weights of their names, and those `merged` are in the weights. Only a
-    checkpoint has an `original`, whose settings are in `exact` where it is to run as that does."""
+    checkpoint has an `original`, whose settings are in `exact` where it is to run as that does. A model that
+    takes pictures can open its `projector`."""
 
     label: str
     metadata: Metadata
@@ -110,6 +111,7 @@ class WeightSource:
     merged: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
     original: Original | None = None
     exact: Mapping[str, Any] = field(default_factory=dict)
+    projector: "Callable[[], WeightSource] | None" = None
 
     @property
     def own_tokenizer(self) -> Callable[[str], list[int]] | None:

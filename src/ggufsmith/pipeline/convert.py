@@ -18,7 +18,8 @@ from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.model_file import ModelFile, describe
-from ggufsmith.pipeline.opening import ModelOptions, open_adapter_alone, output_path
+from ggufsmith.pipeline.opening import ModelOptions, model_name, open_adapter_alone, output_path
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.rounding import round_tensors
@@ -73,7 +74,7 @@ def convert_model(
     if adapter_only and (splitting or modelfile):
         raise OptionError("an adapter is one file, and no model", "Drop --split-max-size and --modelfile.")
     if adapter_only:
-        source = open_adapter_alone(model, opening.revision, opening.base)
+        source = open_adapter_alone(model, opening)
         plan = _adapter_plan(source, type)
     else:
         source = opening.open(model, wide=type != "auto")
@@ -81,8 +82,18 @@ def convert_model(
     source = edits.apply(source)
     layout = file_layout(source, plan)
     path = output_path(output, model, f"LoRA-{plan.preset}" if adapter_only else plan.preset)
-    destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
+    projector = Projector.of(source, opening.mmproj_type, model_name(model))
+    inputs = [*source.files, *edits.files]
+    destination = Destination(
+        path, inputs, force, splitting, modelfile, projector.name if projector else None
+    )
     destination.check(layout)
-    with claimed(path), closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
-        destination.write(layout, tensors)
-    return describe(destination, plan, layout, written=True)
+    with claimed(path):
+        if projector:
+            projector.check(destination, threads)
+        with closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
+            destination.write(layout, tensors)
+        if projector:
+            projector.write(destination, threads)
+    file = describe(destination, plan, layout, written=True)
+    return projector.added_to(file) if projector else file

@@ -20,7 +20,7 @@ from ggufsmith.data.records import read_table
 from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
-from ggufsmith.tokenizer.chat import Chat
+from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -51,12 +51,21 @@ def _read_prompts(path: Path) -> Iterator[str | Chat]:
         yield record
 
 
-def _encode(encoder: TextEncoder, prompt: str | Chat, chat: bool, system: str | None) -> list[int]:
+def _encode(
+    encoder: TextEncoder, prompt: str | Chat, chat: bool, system: str | None, images: list[Path]
+) -> list[int]:
     if re.search("[\ud800-\udfff]", (prompt if isinstance(prompt, str) else "") + (system or "")):
         raise OptionError("a prompt is not valid UTF-8", "Check the terminal's encoding, or use -f.")
-    if isinstance(prompt, str) and not chat and system is None:
+    if isinstance(prompt, str) and not (chat or images) and system is None:
         return encoder.tokenizer.with_prefix(encoder.tokenizer.encode(prompt, parse_control=True))
     asked = Chat.asking(prompt) if isinstance(prompt, str) else prompt
+    if images:
+        *earlier, last = asked.messages
+        content = MARK * len(images) + (
+            last["content"] if PICTURES in last else last["content"].replace(MARK, "")
+        )
+        last = last | {"content": content, PICTURES: [*images, *last.get(PICTURES, ())]}
+        asked = replace(asked, messages=[*earlier, last])
     if system is not None and asked.messages[0]["role"] != "system":
         asked = replace(asked, messages=[{"role": "system", "content": system}, *asked.messages])
     return encoder.chat(asked, prompt_reply=True)
@@ -90,6 +99,7 @@ def generate_text(
     prompts: str | Sequence[str] = (),
     *,
     files: Paths | None = None,
+    images: Paths | None = None,
     tokens: int = 128,
     chat: bool = False,
     system: str | None = None,
@@ -103,12 +113,14 @@ def generate_text(
     save_state: StrPath | None = None,
     show_cache: bool = False,
     seed: int = 0,
+    mmproj: StrPath | None = None,
     force: bool = False,
     on_text: Callable[[int, str | None], None] = lambda index, text: None,
     **given: Any,
 ) -> Generation:
     """Continues each of `prompts`, and then each of `files` or each record in them, by up to `tokens` tokens.
 
+    `images` lead each prompt's last message, and a GGUF sees them with `mmproj` or the projector beside it.
     It takes the likeliest token unless a `temperature`, or a sampler that then implies one of 1, is given.
     `on_text` gets a prompt's index with each new piece of its text, and with None at its end. A sequence that
     fails has an `error`, and the others go on.
@@ -123,13 +135,15 @@ def generate_text(
     ]
     if not texts:
         raise OptionError("there is no prompt", "Give one with -p, or a file with -f.")
-    source = open_to_run(model, given)
+    source = open_to_run(model, given, mmproj)
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
     tokenizer = (encoder := TextEncoder.of(source)).tokenizer
     ending = _ending(tokenizer, tokens, one_or_many(stops), ignore_eos)
     drafts = []
-    for index, ids in enumerate(_encode(encoder, text, chat, system) for text in texts):
+    for index, ids in enumerate(_encode(encoder, text, chat, system, as_paths(images)) for text in texts):
+        if save_state is not None and min(ids, default=0) < 0:
+            raise OptionError("a state file holds no prompt with a picture", "Drop --save-state.")
         sampler = Sampler(sampling, seed, ids, tokenizer.vocabulary.suppressed)
         drafts.append(Draft(ids, sampler, ending, Detokenizer(tokenizer.vocabulary), partial(on_text, index)))
 
@@ -139,7 +153,7 @@ def generate_text(
     from ggufsmith.runtime.generating.generation import Generator
     from ggufsmith.runtime.generating.saved_state import Saved, conditions, read_state, write_state
 
-    with open_backend(resources) as backend:
+    with open_backend(resources, encoder.pictures) as backend:
         runner = backend.model(source, cache_type)
         context = context or min(GENERATION_CONTEXT, runner.settings.context)
         runner.require_length(context)

@@ -43,6 +43,7 @@ def compute_imatrix(
     context: int = CONTEXT,
     process_output: bool = False,
     seed: int = 0,
+    mmproj: StrPath | None = None,
     force: bool = False,
     **given: Any,
 ) -> ImatrixFile:
@@ -64,7 +65,7 @@ def compute_imatrix(
             "Give one model to measure, imatrix files to merge, or both.",
         )
     parts = [read_imatrix(file) for file in files]
-    source = open_to_run(models[0], given) if models else None
+    source = open_to_run(models[0], given, mmproj) if models else None
     read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
     check_output(path, read, force=force)
 

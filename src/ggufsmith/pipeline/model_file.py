@@ -21,14 +21,27 @@ class PlannedTensor:
 
 
 @dataclass(frozen=True)
+class ProjectorFile:
+    """`kinds` are llama.cpp's names for its towers. `error` is the relative root mean square by which its
+    embeddings of the built-in pictures differ from the original's."""
+
+    path: Path
+    kinds: tuple[str, ...]
+    type: str
+    size: int
+    differences: tuple[str, ...] = ()
+    error: float | None = None
+
+
+@dataclass(frozen=True)
 class ModelFile:
     """A GGUF that was written or, if not `written`, only planned. `path` is its first shard, and `files` are
-    all shards and any Modelfile. `size` is exact, in bytes, for the shards together. `calibration` and
-    `validation_text` name the texts used, and `validation` is against the original. `passed` is whether it
-    met a `max_kld`, and `effort` is how a quantized file is rounded. In place of a `validation`, an embedder
-    has a `similarity` and a reranker an `ordering`. `coverage` is how much of a given text calibration used,
-    and `differences` are what the file computes unlike its checkpoint, apart from rounding. `types` is how a
-    quantized file's were chosen: "measured", "preset" or "recipe"."""
+    all shards and any Modelfile and `projector`. `size` is exact, in bytes, for the shards together.
+    `calibration` and `validation_text` name the texts used, and `validation` is against the original.
+    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. In place of a
+    `validation`, an embedder has a `similarity` and a reranker an `ordering`. `coverage` is how much of a
+    given text calibration used, and `differences` are what the file computes unlike its checkpoint, apart
+    from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe"."""
 
     path: Path
     preset: str
@@ -47,6 +60,7 @@ class ModelFile:
     differences: tuple[str, ...] = ()
     types: str | None = None
     ordering: Ordering | None = None
+    projector: ProjectorFile | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

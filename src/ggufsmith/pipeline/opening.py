@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import one_or_many, option, options_of, take
+from ggufsmith.base.options import choose, one_or_many, option, options_of, take
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
 from ggufsmith.convert.hub import HubModel, fetch, label_of
@@ -31,6 +32,7 @@ from ggufsmith.quant.presets import PRESETS
 from ggufsmith.tokenizer.vocabulary import refuse_duplicates
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
+_PROJECTOR_TYPES = "f16", "bf16", "f32", "q8_0"
 _GIVE_BASE = "Give the folder or Hub id of its base to `convert` or `quantize`, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(PRESETS)}|fp16|fp32)$", re.IGNORECASE)
 
@@ -106,10 +108,17 @@ class ModelOptions:
         (), "Write the file, though it cannot express this setting.", "NAME", flag="--accept-difference"
     )
     mtp: bool = option(True, "Keep the layers for multi-token prediction.")
+    mmproj: bool = option(True, "Write a multimodal model's projector beside it.")
+    mmproj_type: str = option("f16", "The type of the projector.", choices=_PROJECTOR_TYPES)
+
+    def __post_init__(self) -> None:
+        self.mmproj_type = choose("mmproj_type", self.mmproj_type, *_PROJECTOR_TYPES)
 
     def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
         """Refuses a checkpoint whose file would compute something else."""
-        repairs = Repairs(self.split_rule, self.pad_embeddings, one_or_many(self.accept_differences))
+        repairs = Repairs(
+            self.split_rule, self.pad_embeddings, one_or_many(self.accept_differences), not self.mmproj
+        )
         source = open_model(model, self.revision, repairs, base=self.base, wide=wide)
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
@@ -122,8 +131,12 @@ RUN_OPTIONS = options_of(Resources) | options_of(
 )
 
 
-def open_to_run(model: StrPath, given: Mapping[str, Any]) -> WeightSource:
-    return take(Edits, given).apply(open_model(model, given.get("revision")))
+def open_to_run(model: StrPath, given: Mapping[str, Any], projector: StrPath | None = None) -> WeightSource:
+    source = take(Edits, given).apply(open_model(model, given.get("revision")))
+    if projector is None:
+        return source
+    opened = read_gguf(as_path(projector))
+    return replace(source, projector=lambda: opened, files=(*source.files, *opened.files))
 
 
 def require_same_tokens(source: WeightSource, reference: WeightSource) -> WeightSource:
@@ -140,11 +153,21 @@ def require_same_tokens(source: WeightSource, reference: WeightSource) -> Weight
     )
 
 
-def open_adapter_alone(model: StrPath, revision: str | None, base: StrPath | None) -> WeightSource:
-    place, tuned = _with_base(locate(model, revision), base)
+def open_adapter_alone(model: StrPath, options: ModelOptions) -> WeightSource:
+    place, tuned = _with_base(locate(model, options.revision), options.base)
     if tuned is None:
         raise OptionError(f"{label_of(place)} is not a PEFT or MLX adapter", "Drop --adapter-only.")
+    if tuned.adapter.towers and options.mmproj:
+        raise UnsupportedError(
+            f"{tuned.adapter.label} changes the projector too, and llama.cpp applies no adapter to that",
+            "Drop --adapter-only to merge it, or pass --no-mmproj for an adapter that serves only text.",
+        )
     return open_adapter(place, tuned)
+
+
+def _projector_beside(model: Path) -> Callable[[], WeightSource] | None:
+    paths = (model.with_name(f"mmproj-{model_name(model)}-{type.upper()}.gguf") for type in _PROJECTOR_TYPES)
+    return next((partial(read_gguf, path) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
 
 
 def _open_gguf(place: Path) -> WeightSource:
@@ -161,7 +184,7 @@ def _open_gguf(place: Path) -> WeightSource:
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
     with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)
-    return source
+    return replace(source, projector=_projector_beside(place))
 
 
 def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:

@@ -1,7 +1,6 @@
 """The `perplexity` command."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,12 @@ from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
 from ggufsmith.data.files import text_files
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import first_chunks, first_passages, second_halves
+from ggufsmith.data.pictures import Pictures
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
 from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
+from ggufsmith.tokenizer.encoder import Tokenizer
 
 
 def _check_sources(text: StrPath | None, reference: StrPath | None, base: StrPath | None, read: bool) -> None:
@@ -59,6 +60,7 @@ def measure_perplexity(
     reference: StrPath | None = None,
     kl_divergence_base: StrPath | None = None,
     kl_divergence: bool = False,
+    mmproj: StrPath | None = None,
     force: bool = False,
     cache_type: str = "f16",
     **given: Any,
@@ -74,10 +76,12 @@ def measure_perplexity(
     require_at_least(4, context=context)
     count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
-    source = open_to_run(model, given)
+    source = open_to_run(model, given, mmproj)
     original = None if reference is None else require_same_tokens(source, open_model(reference))
     # Chats get the tokens of the model that is the standard: the reference, or else this one.
-    encoder = replace(TextEncoder.of(source, parse_special), original=(original or source).own_tokenizer)
+    standard = original or source
+    pictures = Pictures(standard if standard.original and mmproj is None else source)
+    encoder = TextEncoder(Tokenizer(source.metadata), pictures, standard.own_tokenizer, parse_special)
     tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None
     longest = context or source.metadata.read(f"{source.metadata.architecture}.context_length", int)
     context = context or CONTEXT
@@ -102,7 +106,7 @@ def measure_perplexity(
 
     with (
         claimed(path) if writer else nullcontext(),
-        open_backend(resources) as backend,
+        open_backend(resources, pictures) as backend,
         writer or nullcontext() as save,
     ):
         tested = backend.model(source.as_original(), cache_type)

@@ -19,6 +19,7 @@ from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import output_path
 from ggufsmith.pipeline.options import QuantizeOptions
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import (
     LoadTexts,
     MakePlan,
@@ -33,7 +34,9 @@ from ggufsmith.quant.importance import match_imatrix
 from ggufsmith.quant.method import Reads
 
 
-def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
+def prepare_stages(
+    source: WeightSource, options: QuantizeOptions, projector: Projector | None = None
+) -> Stages:
     """It reads no weights."""
     target, texts, effort, output = options.target, options.texts, options.effort, options.output
     if options.validation.max_kld is not None and is_encoder(source):
@@ -63,10 +66,12 @@ def prepare_stages(source: WeightSource, options: QuantizeOptions) -> Stages:
     if measures:
         header = min(file_layout(source, replace(plan, types=MEASURED), provenance).offsets.values())
         shards = output.splitting.overhead(len(plan.tensors))
-        allocator = target.allocator(source, plan, header + shards, layout.size + shards)
+        allocator = target.allocator(
+            source, plan, header + shards, layout.size + shards, projector.layout.size if projector else 0
+        )
         plan = allocator.draft
 
-    destination = _destination(source, options, plan)
+    destination = _destination(source, options, plan, projector.name if projector else None)
     size = allocator.expected_size if allocator else destination.size(layout)
     if allocator and not output.dry_run:
         destination.check_ahead(size)
@@ -91,7 +96,9 @@ def _gains_from_calibration(plan: Plan) -> bool:
     return any(choice.type.quantized and choice.type != Q8_0 for choice in plan.tensors.values())
 
 
-def _destination(source: WeightSource, options: QuantizeOptions, plan: Plan) -> Destination:
+def _destination(
+    source: WeightSource, options: QuantizeOptions, plan: Plan, projector: str | None
+) -> Destination:
     output, texts = options.output, options.texts
     path = output_path(output.output, options.model, plan.preset)
     given = *texts.calibration, *texts.validation, *as_paths(options.calibration.imatrix)
@@ -103,4 +110,4 @@ def _destination(source: WeightSource, options: QuantizeOptions, plan: Plan) -> 
                 f"--save-recipe and the output are both {recipe}", "Give the recipe a name in .toml."
             )
         check_output(recipe, read, force=output.force)
-    return Destination(path, read, output.force, output.splitting, output.modelfile)
+    return Destination(path, read, output.force, output.splitting, output.modelfile, projector)

@@ -10,19 +10,26 @@ from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.pipeline.model_file import ModelFile
+from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 
 
-def quantize(space: Workspace, stages: Stages) -> ModelFile:
-    with claimed(stages.write_gguf.destination.path):
+def quantize(space: Workspace, stages: Stages, projector: Projector | None = None) -> ModelFile:
+    with claimed((destination := stages.write_gguf.destination).path):
         datasets = stages.load_texts.run(space)
+        if projector:
+            projector.check(destination, space.threads)
         reference = stages.validate.start(space, datasets)
         plan = stages.make_plan.run(space, datasets)
         with stages.round_layers.run(space, plan, datasets) as tensors:
             file = stages.write_gguf.run(space, plan, tensors)
+        if projector:
+            projector.write(destination, space.threads)
+            file = projector.added_to(file, space if reference else None)
         return stages.validate.run(reference, file, datasets)
 
 
@@ -52,15 +59,17 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     options = QuantizeOptions({"model": model, "output": output, **given})
     options.check()
     source, resources, dry_run = options.open_source(), options.resources, options.output.dry_run
-    stages = prepare_stages(source, options)
+    projector = Projector.of(source, options.opening.mmproj_type, model_name(model))
+    stages = prepare_stages(source, options, projector)
     with Workspace(source, resources) as space:
         needs = stages.needs(space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run))
         log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
         if not dry_run:
             if "calibration" in stages.load_texts.purposes:
                 space.enter_context(keeping_freed_memory(resources.memory_budget, needs.memory))
-            return quantize(space, stages)
+            return quantize(space, stages, projector)
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
             log.info("a real run measures its types, within the size of these; `--types measured` shows them")
             stages = stages._replace(make_plan=replace(stages.make_plan, allocator=None))
-        return rehearse(space, stages)
+        file = rehearse(space, stages)
+        return projector.added_to(file) if projector else file

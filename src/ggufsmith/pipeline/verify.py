@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ggufsmith.arch.projectors.registry import is_projector
 from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
@@ -117,6 +118,8 @@ def verify_model(
     if source.metadata.find("general.type", str) == "adapter":
         raise InputError(f"{source.label} holds an adapter, and is not a model", "Give a model's file.")
     original = None if reference is None else open_model(reference, revision, wide=True)
+    if original and original.original and original.projector and is_projector(source):
+        original = original.projector()
     if original and (theirs := original.metadata.architecture) != source.metadata.architecture:
         raise OptionError(
             f"{source.label} has the architecture {source.metadata.architecture}, and the reference {theirs}",
@@ -126,7 +129,9 @@ def verify_model(
     checks += run_check("weights", _weights(measured))
     if original:
         checks += run_check("settings", agreement.settings(source, original))
-        checks += run_check("token ids", agreement.token_ids(source, original))
+        checks += (
+            [] if is_projector(source) else run_check("token ids", agreement.token_ids(source, original))
+        )
         checks += run_check("tensor list", agreement.tensor_list(source, original))
         checks += run_check("tensor errors", _tensor_errors(measured))
     ok = all(check.status != "failed" for check in checks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.machine import Resources
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets, load_datasets
+from ggufsmith.data.pictures import Pictures
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats.plan import Plan
@@ -29,12 +31,13 @@ class Workspace(ExitStack):
     def __init__(self, source: WeightSource, resources: Resources) -> None:
         super().__init__()
         self.source, self._resources = source, resources
+        self.threads, self._pictures = resources.thread_count, Pictures(source)
 
     @cached_property
     def backend(self) -> "Backend":
         from ggufsmith.runtime.backend import open_backend
 
-        return self.enter_context(open_backend(self._resources))
+        return self.enter_context(open_backend(self._resources, self._pictures))
 
     @cached_property
     def model(self) -> "Model":
@@ -45,7 +48,7 @@ class Workspace(ExitStack):
         """A GPU's, if the model has run on one or one was named."""
         if "backend" in vars(self) or self._resources.device not in ("auto", "cpu"):
             return self.backend.encoder
-        return Encoder(self._resources.thread_count)
+        return Encoder(self.threads)
 
     def estimator(self, *, opened: bool) -> Estimator:
         """Until the backend is `opened`, only a GPU that was named counts."""
@@ -72,4 +75,4 @@ class Workspace(ExitStack):
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
         model.planned = plan.tensors if plan else {}
-        return load_datasets(model, encoder, texts, purposes)
+        return load_datasets(model, replace(encoder, pictures=self._pictures), texts, purposes)

@@ -62,8 +62,9 @@ def bits_budget(source: WeightSource, bpw: float) -> Budget:
     return Budget(f"--bpw {bpw:g}", math.floor(bpw * weights / 8), whole_file=False)
 
 
-def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Budget:
-    """Leaves room for an F16 KV cache, for one batch's activations and logits, and a twentieth besides."""
+def fitting_budget(source: WeightSource, memory: int, context: int | None, projector: int = 0) -> Budget:
+    """Leaves room for the bytes of a `projector`, for an F16 KV cache, for one batch's activations and
+    logits, and a twentieth besides."""
     blueprint = family_of_gguf(source.metadata).check(source)
     s = blueprint.settings
     context = context or min(_FIT_CONTEXT, s.context)
@@ -73,7 +74,10 @@ def fitting_budget(source: WeightSource, memory: int, context: int | None) -> Bu
     working = 4 * min(BATCH, context) * (s.vocabulary + blueprint.working_values)
     headroom = working + round(_SPARE_SHARE * memory)
     parts = f"{format_size(cache)} of KV cache for {context} tokens and {format_size(headroom)} of headroom"
-    return Budget(f"--fit {format_size(memory)}, less {parts},", max(0, memory - cache - headroom))
+    parts = f"{format_size(projector)} of projector, {parts}" if projector else parts
+    return Budget(
+        f"--fit {format_size(memory)}, less {parts},", max(0, memory - projector - cache - headroom)
+    )
 
 
 class Allocator:

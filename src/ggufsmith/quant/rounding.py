@@ -23,6 +23,7 @@ def round_tensors(
     encoder: Encoder,
     done: Container[str] = (),
     effort: Effort = FAST,
+    title: str = "Writing",
 ) -> Generator[TensorRows, None, None]:
     """All that are not `done`. Only a few tiles are in memory at a time."""
 
@@ -46,7 +47,7 @@ def round_tensors(
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in done}
     pool, pending = ThreadPoolExecutor(encoder.threads), deque[Future[TensorRows]]()
     try:
-        with progress("Writing", sum(tensor.weights for tensor in tensors.values())) as advance:
+        with progress(title, sum(tensor.weights for tensor in tensors.values())) as advance:
             for name, tensor in tensors.items():
                 for start, stop in tensor.tiles(encoder.tile):
                     pending.append(pool.submit(round_tile, name, start, stop))

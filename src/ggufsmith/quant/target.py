@@ -131,14 +131,16 @@ class Target:
     def free_tensors(self, source: WeightSource) -> list[str]:
         return not_overridden(source, self._overrides_for(source))
 
-    def allocator(self, source: WeightSource, plan: Plan, header: int, size: int) -> Allocator:
+    def allocator(
+        self, source: WeightSource, plan: Plan, header: int, size: int, projector: int = 0
+    ) -> Allocator:
         """For measured types, in a file that has `header` bytes besides its tensors. `size` is that of the
-        file with the plan's own types."""
+        file with the plan's own types, and `projector` that of a file that is loaded with it."""
         if not self.is_budget:
             spare = OTHER_METADATA if size >= _SPARED_FROM else 0
             budget = Budget(f"the size of {self._preset.name}", size - spare, preset=self._preset)
         elif self.fit is not None:
-            budget = fitting_budget(source, self._bytes, self.context)
+            budget = fitting_budget(source, self._bytes, self.context, projector)
             log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
         else:
             budget = bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)

@@ -10,32 +10,46 @@ from torch import Tensor
 from ggufsmith.arch.parts import attention as parts
 from ggufsmith.arch.parts import latent
 from ggufsmith.arch.parts.base import Cells
+from ggufsmith.formats.picture_ids import view_of
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Activation, Route, Scoring, attend_in_turn
 from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, optional_norm
-from ggufsmith.runtime.batch import Cursor
+from ggufsmith.runtime.batch import Cursor, Positions
 from ggufsmith.runtime.positions import Rotation, alibi_slopes
 
 
 class _Attending:
     """Stores the keys and values of a batch, and attends to them and to those before."""
 
-    def __init__(self, load: Loader, cells: Cells, scoring: Scoring) -> None:
+    def __init__(self, load: Loader, cells: Cells, scoring: Scoring, whole_pictures: bool = False) -> None:
         self.load, self.ops, self.cells, self.scoring = load, load.ops, cells, scoring
+        self.whole_pictures = whole_pictures
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext) -> Tensor:
         cursors, kept = context.batch.cursors, context.cache and context.cache.keys_and_values
         keys, values = kept or self.load.keys_and_values(self.cells, *q.shape[:2])
-        if not self.scoring.window or all(cursor.earlier is None for cursor in cursors):
+        looks_ahead = self.whole_pictures and context.batch.has_pictures
+        if not looks_ahead and (not self.scoring.window or all(cursor.earlier is None for cursor in cursors)):
             places = [(cursor.slot, cursor.cell) for cursor in cursors]
             return self.ops.attend(q, k, v, keys, values, places, self.scoring)
         results = []
         for i, cursor in enumerate(cursors):
-            new, scoring = (q[i, None], k[i, None], v[i, None]), self._windowed(cursor, q.shape[1])
+            new, ids = (q[i, None], k[i, None], v[i, None]), context.batch.tokens[i].numpy()
+            scoring = self._in_pictures(cursor, ids) if looks_ahead else self._windowed(cursor, len(ids))
             results.append(
                 attend_in_turn(self.ops, *new, keys, values, [(cursor.slot, cursor.cell)], scoring)
             )
         return torch.cat(results)
+
+    def _in_pictures(self, cursor: Cursor, ids: Positions) -> Scoring:
+        """A token also sees the later ones of its own view."""
+        views, new = view_of(ids), cursor.position + np.arange(len(ids))
+        runs = np.cumsum((np.diff(views, prepend=-1) != 0) | (views < 0))
+        earlier = np.arange(-cursor.cell, 0) + cursor.position if cursor.earlier is None else cursor.earlier
+        hidden = new[:, None] - np.concatenate([earlier, new]) >= (self.scoring.window or math.inf)
+        hidden[:, cursor.cell :] |= runs[:, None] < runs
+        mask = torch.from_numpy(np.where(hidden, -np.inf, 0).astype(np.float32))
+        return replace(self.scoring, causal=False, window=0, mask=self.ops.place(mask[None]))
 
     def _windowed(self, cursor: Cursor, count: int) -> Scoring:
         """A window is of positions, which cells do not always count."""
@@ -60,7 +74,10 @@ class Attention:
         slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
         sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
         scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
-        self.attend, self.observer = _Attending(load, part.cells, scoring), load.score_observer
+        self.attend, self.observer = (
+            _Attending(load, part.cells, scoring, part.whole_pictures),
+            load.score_observer,
+        )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part, batch = self.part, context.batch

@@ -18,6 +18,7 @@ from ggufsmith.kernels.gpu.algebra import GpuAlgebra
 from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.gallery import Gallery, Views
 from ggufsmith.runtime.model import Model
 
 _CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
@@ -31,11 +32,12 @@ class Backend:
     algebra: Algebra
     memory: int
     activations: str
+    gallery: Gallery | None = None
 
     def model(self, source: WeightSource, cache_type: str = "f16") -> Model:
         if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
-        return Model(source, self.ops, type, memory=self.memory)
+        return Model(source, self.ops, type, memory=self.memory, gallery=self.gallery)
 
     def stack_size(self, tensors: Sequence[Layout], tokens: int) -> int:
         """How many experts of tensors that share their input are measured and rounded at once. A CPU gains
@@ -60,7 +62,8 @@ def quiet_torch() -> Iterator[None]:
 
 
 @contextmanager
-def open_backend(resources: Resources) -> Iterator[Backend]:
+def open_backend(resources: Resources, views: Views | None = None) -> Iterator[Backend]:
+    """Its models can read the pictures that those `views` are of."""
     return_freed_memory(resources.memory_budget)
     with quiet_torch():
         gpu = choose_gpu(resources.device)
@@ -71,4 +74,11 @@ def open_backend(resources: Resources) -> Iterator[Backend]:
             if isinstance(ops, GpuOps) and ops.name == "cuda":
                 encoder = Encoder(min(threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, GPU_TILE)
             algebra = GpuAlgebra(ops, threads) if isinstance(ops, GpuOps) else CpuAlgebra(threads)
-            yield Backend(ops, encoder, algebra, resources.memory_budget, resources.activations)
+            yield Backend(
+                ops,
+                encoder,
+                algebra,
+                resources.memory_budget,
+                resources.activations,
+                Gallery(views, ops) if views else None,
+            )

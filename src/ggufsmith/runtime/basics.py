@@ -21,6 +21,7 @@ from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.ops import Cache, Ops, Route, Weight
 from ggufsmith.kernels.paging import Paged
 from ggufsmith.runtime.batch import Positions, TokenBatch
+from ggufsmith.runtime.gallery import Gallery
 from ggufsmith.runtime.scratch import Scratch
 
 # Is shown every matmul's input: the weight's name, the input, and its route among the experts.
@@ -82,6 +83,7 @@ class Loader:
     resident: bool = False  # its matrices will meet enough batches to be worth packing
     score_observer: ScoreObserver | None = None
     page: int | None = None  # bytes: a larger stack of experts waits on disk
+    gallery: Gallery | None = None
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)
@@ -139,7 +141,23 @@ class Loader:
         weight = self.ops.load(Layout((len(stored), table.columns), table.type), stored)
         return self.ops.dequantize(weight, self.ops.place(torch.from_numpy(index)))
 
+    def pictures(self, batch: TokenBatch, branch: int = 0) -> Tensor:
+        assert self.gallery
+        return self.gallery.rows(batch.tokens, self.settings.hidden, branch)
+
+    def embeddings(self, batch: TokenBatch) -> Tensor:
+        """Before the model scales them. A picture's are as large as a root-scaled token's already."""
+        rows = self.look_up(Role.EMBEDDING, batch.tokens)
+        if not batch.has_pictures:
+            return rows
+        pictures = times(
+            self.pictures(batch), 1 / self.stream.embedding_scale if self.stream.root_scaled else 1
+        )
+        return rows * self.ops.place((batch.tokens >= 0).float().view(-1, 1)) + pictures
+
     def look_up(self, role: Role, ids: Tensor) -> Tensor:
+        """A picture's tokens take the first row."""
+        ids = ids.clamp(min=0)
         rows = self._picked(self.source.tensors[role.tensor()], ids)
         for low in self.source.additions.get(role.tensor(), ()):
             rows = rows + self.ops.matmul(self.whole(low.b), self._picked(low.a, ids)) * low.scale

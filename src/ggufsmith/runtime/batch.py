@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from ggufsmith.formats.picture_ids import place_of, view_of
 
 Positions = NDArray[np.int64]
 
@@ -43,6 +46,23 @@ class TokenBatch:
     def positions(self) -> Positions:
         """[sequences or 1, count]."""
         return np.add.outer(self.starts, np.arange(self.tokens.shape[1]))
+
+    @cached_property
+    def has_pictures(self) -> bool:
+        return bool((self.tokens < 0).any())
+
+    @cached_property
+    def grid_positions(self) -> Positions:
+        """[sequences, count, 3], for models that place a picture's tokens in time, row and column. What
+        follows a picture goes on from the largest of those."""
+        positions = []
+        for cursor, ids in zip(self.cursors, self.tokens.tolist(), strict=True):
+            start = cursor.position
+            for view, run in groupby(ids, view_of):
+                offsets = [(at,) * 3 if view < 0 else (0, *place_of(id)) for at, id in enumerate(run)]
+                positions.append(start + np.array(offsets))
+                start = positions[-1].max() + 1
+        return np.concatenate(positions).reshape(*self.tokens.shape, 3)
 
     def split(self, x: Tensor, *sizes: int) -> Tensor:
         """As [sequences, count, *sizes]."""

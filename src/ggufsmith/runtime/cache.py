@@ -157,10 +157,12 @@ class KvCache:
         return Cursor(slot, len(earlier), self.next_position(slot), None if even else earlier.copy())
 
     def confirm(self, batch: TokenBatch) -> None:
-        count = batch.tokens.shape[1]
-        for cursor in batch.cursors:
+        count, rope = batch.tokens.shape[1], self.model.blueprint.rope
+        on_grid = rope and rope.sections and batch.has_pictures
+        for index, cursor in enumerate(batch.cursors):
+            positions = batch.grid_positions[index].max(1) if on_grid else cursor.position + np.arange(count)
             for table in (self.positions, self._turned):
-                table[cursor.slot, cursor.cell : cursor.cell + count] = cursor.position + np.arange(count)
+                table[cursor.slot, cursor.cell : cursor.cell + count] = positions
 
     def _named(self) -> Iterator[tuple[str, Cache]]:
         for depth, layer in enumerate(self.layers):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ggufsmith.formats.picture_ids import view_of
 from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.model import Model
 
@@ -60,6 +61,11 @@ class Decoder:
         )
 
     def read(self, cache: KvCache, slot: int, ids: Sequence[int]) -> None:
-        """Adds any number of tokens to one sequence."""
-        for start in range(0, len(ids), PROMPT_BATCH):
-            self._states(cache, [slot], torch.tensor([ids[start : start + PROMPT_BATCH]]))
+        """Adds any number of tokens to one sequence. No batch ends inside a view of a picture."""
+        start = 0
+        while start < len(ids):
+            stop = start + PROMPT_BATCH
+            while stop < len(ids) and view_of(ids[stop]) == view_of(ids[stop - 1]) >= 0:
+                stop += 1
+            self._states(cache, [slot], torch.tensor([ids[start:stop]]))
+            start = stop

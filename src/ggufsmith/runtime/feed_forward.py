@@ -117,9 +117,7 @@ class LayerInput:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         load, tokens = self.load, context.batch.tokens
         # The embedding's scale and the projection's cancel.
-        projected = self.projection_norm(
-            load.ops.matmul(self.projection, load.look_up(Role.EMBEDDING, tokens))
-        )
+        projected = self.projection_norm(load.ops.matmul(self.projection, load.embeddings(context.batch)))
         own = load.look_up(Role.LAYER_EMBEDDING, tokens)[:, self.columns] * projected.shape[1] ** 0.5
         return self.norm(
             self.output(

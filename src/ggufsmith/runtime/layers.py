@@ -35,9 +35,18 @@ class Normed(Sum):
         return self.after(super().__call__(self.before(x), context))
 
 
+def _deepstack(part: wiring.Deepstack, load: Loader) -> Block:
+    def gained(x: Tensor, context: ForwardContext) -> Tensor:
+        batch = context.batch
+        return load.pictures(batch, 1 + load.settings.layer) if batch.has_pictures else x.new_zeros(1)
+
+    return gained
+
+
 _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
     wiring.Sum: Sum,
     wiring.Normed: Normed,
+    wiring.Deepstack: _deepstack,
     attention_parts.Attention: attention.Attention,
     latent_parts.LatentAttention: attention.LatentAttention,
     recurrent_parts.ShortConvolution: recurrent.ShortConvolution,

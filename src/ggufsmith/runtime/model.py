@@ -33,6 +33,7 @@ from ggufsmith.runtime.basics import (
     times,
 )
 from ggufsmith.runtime.batch import TokenBatch
+from ggufsmith.runtime.gallery import Gallery
 from ggufsmith.runtime.layers import Layer
 from ggufsmith.runtime.needs import PAGES_IN_MEMORY
 from ggufsmith.runtime.pooling import after_pooling
@@ -53,8 +54,9 @@ class Model:
         cache_type: BlockType = F16,
         lookup_observer: LookupObserver | None = None,
         memory: int | None = None,
+        gallery: Gallery | None = None,
     ) -> None:
-        self.ops, self.cache_type, self.memory = ops, cache_type, memory
+        self.ops, self.cache_type, self.memory, self.gallery = ops, cache_type, memory, gallery
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
         head = next((x for x in (Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()) if x in source.tensors), None)
@@ -66,7 +68,9 @@ class Model:
         self.source = self.reader.source
         self.followers: list[Callable[[int], None]] = []
         self._page = memory and min(memory, ops.free_memory() or memory) // PAGES_IN_MEMORY
-        self._load = Loader(self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer)
+        self._load = Loader(
+            self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer, gallery=gallery
+        )
         self._checked: set[str] = set()
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
@@ -102,7 +106,7 @@ class Model:
     def embed(self, batch: TokenBatch) -> Tensor:
         tokens, look_up = batch.tokens, self._load.look_up
         self.require_length(max(batch.starts) + tokens.shape[1])
-        x = times(look_up(Role.EMBEDDING, tokens), self.stream.embedding_scale)
+        x = times(self._load.embeddings(batch), self.stream.embedding_scale)
         if self.stream.token_types:
             x = x + look_up(Role.TOKEN_TYPES, self._token_types(tokens))
         if self.stream.positions:

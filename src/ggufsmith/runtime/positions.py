@@ -14,14 +14,14 @@ from ggufsmith.runtime.batch import Positions, TokenBatch
 
 
 def _turns(rope: Rope, divisors: bytes, positions: Positions, magnitude: float) -> Floats:
-    frequencies = rope.frequencies() / (np.frombuffer(divisors, np.float32) if divisors else 1)
-    angles = positions.reshape(-1, 1) * frequencies
+    """`positions` are [tokens, 1 or pairs]."""
+    angles = positions * (rope.frequencies() / (np.frombuffer(divisors, np.float32) if divisors else 1))
     return np.asarray(np.stack([np.cos(angles), np.sin(angles)], -1) * magnitude, np.float32)
 
 
 @lru_cache(maxsize=4)  # every layer asks for the same few
 def _turns_from(rope: Rope, divisors: bytes, starts: tuple[int, ...], count: int) -> Floats:
-    return _turns(rope, divisors, np.array(starts)[:, None] + np.arange(count), rope.magnitude)
+    return _turns(rope, divisors, np.add.outer(starts, np.arange(count)).reshape(-1, 1), rope.magnitude)
 
 
 class Rotation:
@@ -35,13 +35,18 @@ class Rotation:
         return self.tables[role] if self.tables and (role := self.rope.table(context)) else b""
 
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        if self.rope.sections and batch.has_pictures:
+            positions = batch.grid_positions.reshape(-1, 3)[:, self.rope.axes()]
+            return self._turned(
+                x, _turns(self.rope, self._divisors(batch.context), positions, self.rope.magnitude)
+            )
         return self._turned(
             x, _turns_from(self.rope, self._divisors(batch.context), batch.starts, x.shape[1])
         )
 
     def move(self, keys: Tensor, distances: Positions, context: int) -> Tensor:
         """Keys that are turned already."""
-        return self._turned(keys, _turns(self.rope, self._divisors(context), distances, 1))
+        return self._turned(keys, _turns(self.rope, self._divisors(context), distances.reshape(-1, 1), 1))
 
     def _turned(self, x: Tensor, table: Floats) -> Tensor:
         size, turns = self.rope.size, self.ops.place(torch.from_numpy(table))

@@ -59,6 +59,8 @@ class Sweep:
     ) -> None:
         self.model, self.batches, self._memory, self._parts = model, batches, memory, parts
         self.instead, self._checks = instead, checks
+        if model.gallery and any(batch.has_pictures for batch in batches):
+            model.gallery.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
         self.states = self.keep(map(model.embed, batches))
         self.done = 0  # layers, of those that `step` and `finish` take it through
         self._advance: Advance = lambda amount: None

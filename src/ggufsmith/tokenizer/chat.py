@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
@@ -16,6 +17,8 @@ from ggufsmith.tokenizer.renderer import render_template
 from ggufsmith.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 Message = dict[str, Any]
+# A message with pictures has their paths under PICTURES, and a MARK in its content for each.
+PICTURES, MARK = "picture files", "\ufffc"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Chat:
     @classmethod
     def asking(cls, text: str) -> "Chat":
         return cls([{"role": "user", "content": text}])
+
+    @property
+    def pictures(self) -> list[Path]:
+        return [path for message in self.messages for path in message.get(PICTURES, ())]
 
     @property
     def replies(self) -> list[int]:
@@ -50,7 +57,31 @@ def _with_parsed_arguments(value: Any) -> Any:
     return value
 
 
+def _in_parts(message: Message) -> Message:
+    first, *others = message["content"].split(MARK) if PICTURES in message else [message["content"]]
+    parts = [{"type": "text", "text": first}]
+    for text in others:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    content = [part for part in parts if part.get("text") != ""] or parts
+    return {key: value for key, value in message.items() if key != PICTURES} | {"content": content}
+
+
 def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> str:
+    """Some templates for pictures print a content only if it is a list of parts."""
+    if not chat.pictures:
+        text = _render(vocabulary, chat, prompt_reply)
+        if any(message["content"].strip() in text for message in chat.messages):
+            return text
+        with suppress(InputError):
+            parted = _render(
+                vocabulary, replace(chat, messages=[*map(_in_parts, chat.messages)]), prompt_reply
+            )
+            return parted if any(message["content"].strip() in parted for message in chat.messages) else text
+        return text
+    return _render(vocabulary, replace(chat, messages=[*map(_in_parts, chat.messages)]), prompt_reply)
+
+
+def _render(vocabulary: Vocabulary, chat: Chat, prompt_reply: bool) -> str:
     templates, ids = vocabulary.templates, vocabulary.special_ids
     name = "tool_use" if chat.variables.get("tools") and "tool_use" in templates else "default"
     if name not in templates:
@@ -69,7 +100,7 @@ def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> st
         return render_template(templates[name], variables)
     except InputError as error:
         if (parsed := _with_parsed_arguments(variables["messages"])) != variables["messages"]:
-            return render_chat(vocabulary, replace(chat, messages=parsed), prompt_reply=prompt_reply)
+            return _render(vocabulary, replace(chat, messages=parsed), prompt_reply)
         if chat.place:
             raise InputError(f"{chat.place}: {error}", "Correct that chat, or leave it out.") from error
         raise

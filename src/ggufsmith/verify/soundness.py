@@ -8,6 +8,7 @@ from typing import Literal
 
 from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TokenType
 
+from ggufsmith.arch.projectors.registry import is_projector, vision_tower
 from ggufsmith.arch.registry import FAMILIES, family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.keys import BY_LAYER, required_kind
@@ -171,5 +172,16 @@ _CHECKS: dict[str, Callable[[WeightSource], Faults]] = {
 }
 
 
+def _towers(source: WeightSource) -> Faults:
+    if (
+        not {"clip.use_gelu", "clip.use_silu"} & source.metadata.keys()
+        and "v.blk.0.ln1.weight" in source.tensors
+    ):
+        yield "warning", "it names no activation, so llama.cpp takes quick GELU"
+    vision_tower(source).check(source)
+
+
 def examine(source: WeightSource) -> list[Finding]:
+    if is_projector(source):
+        return run_check("tensors", _towers(source))
     return [finding for name, check in _CHECKS.items() for finding in run_check(name, check(source))]

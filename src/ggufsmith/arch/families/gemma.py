@@ -91,7 +91,11 @@ GEMMA3 = GEMMA2.variant(
     spare_tokens=("<image_soft_token>",),
     stream=Stream(root_scaled=True, softcap=0.0),
     mixer=Attention(
-        any_head_dim=True, qk_norm=True, window=Window(6, rope="none", optional=True), widely_scaled_at=62
+        any_head_dim=True,
+        qk_norm=True,
+        window=Window(6, rope="none", optional=True),
+        widely_scaled_at=62,
+        whole_pictures=True,
     ),
     tensors={
         Role.ATTN_Q: Source("self_attn.q_proj"),

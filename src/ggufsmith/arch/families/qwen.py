@@ -4,15 +4,25 @@ import numpy as np
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
-from ggufsmith.arch.layouts import convolution, decay_rates, plus_one, shared_expert, sources
+from ggufsmith.arch.layouts import convolution, decay_rates, piece, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention, all_slide, by_layer_types
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
 from ggufsmith.arch.parts.pooling import Ranker
 from ggufsmith.arch.parts.recurrent import DeltaNet
-from ggufsmith.arch.parts.rope import Rope, rope_parameters
+from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn
-from ggufsmith.arch.transforms import Columns, FirstOf, OverZeros, Pick, Reshaped, Rows, Source
+from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn, with_deepstack
+from ggufsmith.arch.transforms import (
+    Columns,
+    EitherWay,
+    FirstOf,
+    OverZeros,
+    Pick,
+    Reshaped,
+    Rows,
+    Source,
+    Stack,
+)
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -83,7 +93,41 @@ QWEN3_MOE = QWEN3.variant(
 )
 
 
-def _hybrid(recurrent: DeltaNet) -> Either:
+_SEEING = Attention(Rope(sections=(24, 20, 20)), any_head_dim=True, qk_norm=True)
+_SEEING_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+
+QWEN3_VL = QWEN3.variant(
+    "qwen3vl",
+    "qwen3_vl_text",
+    "Qwen3VLForConditionalGeneration",
+    defaults=_SEEING_DEFAULTS,
+    stream=PLAIN.stream,
+    wiring=with_deepstack,
+    mixer=_SEEING,
+)
+
+_FUSED_EXPERTS = EitherWay(Source("mlp.experts.gate_up_proj", bare=True))
+
+QWEN3_VL_MOE = QWEN3_MOE.variant(
+    "qwen3vlmoe",
+    "qwen3_vl_moe_text",
+    "Qwen3VLMoeForConditionalGeneration",
+    defaults=_SEEING_DEFAULTS
+    | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "tie_word_embeddings": True},
+    wiring=with_deepstack,
+    mixer=_SEEING,
+    ffn=Experts(),
+    tensors={
+        Role.EXPERT_GATE: FirstOf(Stack("mlp.experts.{}.gate_proj"), Rows(_FUSED_EXPERTS, piece(0, 2))),
+        Role.EXPERT_UP: FirstOf(Stack("mlp.experts.{}.up_proj"), Rows(_FUSED_EXPERTS, piece(1, 2))),
+        Role.EXPERT_DOWN: FirstOf(
+            Stack("mlp.experts.{}.down_proj"), EitherWay(Source("mlp.experts.down_proj", bare=True))
+        ),
+    },
+)
+
+
+def _hybrid(recurrent: DeltaNet, rope: Rope) -> Either:
     def keys(config: Config) -> Keys:
         interval = config.period("linear_attention", config.count("full_attention_interval", 4))
         config.require_layers(interval > 1, "recurrent")
@@ -93,7 +137,7 @@ def _hybrid(recurrent: DeltaNet) -> Either:
     test = Test(
         lambda s: s.layer < s.layers and (s.layer + 1) % s.count("full_attention_interval", 4) > 0, keys
     )
-    return Either(test, recurrent, Attention(Rope(partial=True), any_head_dim=True, qk_norm=True, gated=True))
+    return Either(test, recurrent, Attention(rope, any_head_dim=True, qk_norm=True, gated=True))
 
 
 def _heads(config: Config) -> tuple[int, int, int]:
@@ -151,7 +195,7 @@ QWEN3_NEXT = PLAIN.variant(
     spellings=_COUNT,
     fixed={"attention_bias": False, **_ALL_LAYERS},
     wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
-    mixer=_hybrid(DeltaNet()),
+    mixer=_hybrid(DeltaNet(), Rope(partial=True)),
     ffn=Sum((Experts(fixed_norm=True), SharedExpert(switched=True))),
     tensors={
         **{role: plus_one(module) for role, module in _NORMS.items()},
@@ -166,20 +210,13 @@ QWEN3_NEXT = PLAIN.variant(
 )
 
 
-def _sections(config: Config) -> Keys:
-    """They divide the rotation among an image's axes. In text, all three have the same position."""
-    sections = rope_parameters(config).numbers("mrope_section", [11, 11, 10])
-    return {"rope.dimension_sections": [*map(int, sections), 0, 0, 0, 0][:4]}
-
-
 QWEN35_MOE = QWEN3_NEXT.variant(
     "qwen35moe",
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
     defaults={"num_experts_per_tok": 8},
-    mixer=_hybrid(DeltaNet(tiled=True)),
+    mixer=_hybrid(DeltaNet(tiled=True), Rope(partial=True, sections=(11, 11, 10))),
     ffn=Sum((Experts(), SharedExpert(switched=True))),
-    more_keys=_sections,
     tensors={
         Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),
         Role.SSM_CONV: Rows(_CONVOLUTION, _tiled(after_keys=True)),
@@ -201,4 +238,4 @@ QWEN35 = QWEN35_MOE.variant(
     "qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", defaults={"num_key_value_heads": 4}, ffn=PLAIN.ffn
 )
 
-FAMILIES = QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE
+FAMILIES = QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_VL, QWEN3_VL_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE

@@ -12,7 +12,7 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-
+CAUSAL_WIDTHS = 1536, 2560  # of the Gemma 4 models that llama.cpp takes to read a picture token by token
 
 # From a config to whether each layer has its sliding window.
 Sliding = Callable[[Config], list[bool]]
@@ -142,6 +142,7 @@ class Attention(Part):
     gated: bool = False  # each head's queries are followed by the gates of its results
     sinks: bool = False
     causal: bool = True
+    whole_pictures: bool = False  # a picture's tokens all see each other
     window: Window | None = None
     ignored_window: Sliding | None = None  # the config may have one, which llama.cpp does not apply
     refused_window: bool = False  # a file may have one, which ggufsmith does not apply
@@ -342,14 +343,15 @@ class SharingAttention(Attention):
         }
 
     def _alone(self, s: Settings) -> Attention:
-        part = replace(super().sized(s), scale=1, value_norm=True)
+        whole_pictures, in_full_layers = s.exact.get("whole_pictures", (s.hidden not in CAUSAL_WIDTHS, False))
+        part = replace(super().sized(s), scale=1, value_norm=True, whole_pictures=in_full_layers)
         if not s.count(_PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         head_dim = s.count("attention.key_length_swa")
         s.refuse("rope.scaling.attn_factor", unless=1)
         s.refuse("attention.causal", unless=True)
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), head_dim)
-        return replace(part, head_dim=head_dim, rope=rope, reach=_window(s))
+        return replace(part, head_dim=head_dim, rope=rope, reach=_window(s), whole_pictures=whole_pictures)
 
     def sized(self, s: Settings) -> Attention:
         part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")

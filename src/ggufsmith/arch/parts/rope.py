@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.base.arrays import Floats
+from ggufsmith.formats.metadata import Plain
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
@@ -19,6 +20,7 @@ _ORIGINAL = "original_max_position_embeddings"
 Ramp = tuple[float, float, bool]
 _USUAL_RAMP: Ramp = 32.0, 1.0, True
 _BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
+_SECTIONS = "rope.dimension_sections"
 _TABLES = {
     "llama3": (Role.ROPE_DIVISORS,),
     "proportional": (Role.ROPE_DIVISORS,),
@@ -51,12 +53,15 @@ def rope_parameters(config: Config) -> Config:
 @dataclass(frozen=True)
 class Rope:
     """`scalings` are those that llama.cpp applies for the family. It reads YaRN's mscale_all_dim, times
-    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`."""
+    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`. With `sections`, a
+    picture's tokens have three positions, and the pairs take turns among time, row and column: that many
+    each."""
 
     halves: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
     partial: bool = False
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
+    sections: tuple[int, ...] = ()
 
     stated_ramp: bool = False
     size: int = 0
@@ -104,10 +109,12 @@ class Rope:
             head_dim = int(head_dim * rope.real("partial_rotary_factor", 1.0) + 1e-6)
         elif scaling != "proportional":
             rope.one_of("partial_rotary_factor", 1)
-        keys: dict[str, int | float | str] = {
+        keys: dict[str, Plain] = {
             "rope.dimension_count": head_dim,
             "rope.freq_base": rope.real("rope_theta", 10000.0),
         }
+        if self.sections:
+            keys[_SECTIONS] = [*map(int, rope.numbers("mrope_section", [*self.sections])), 0, 0, 0, 0][:4]
         original = rope.count(_ORIGINAL)
         reach = config.count("max_position_embeddings") / original
         if scaling == "linear":
@@ -192,6 +199,7 @@ class Rope:
             self,
             ramp=s.exact.get("ramp", (fast, slow, True)),
             context_unit=s.exact.get("context_unit", self.context_unit),
+            sections=self.sections and tuple(s.at(axis).count(_SECTIONS, least=0) for axis in range(3)),
             size=size,
             base=s.real("rope.freq_base", 10000.0),
             stretch=stretch,
@@ -211,6 +219,11 @@ class Rope:
         long = -(-context // self.context_unit) * self.context_unit > self.original_context
         roles = Role.ROPE_DIVISORS, Role.ROPE_LONG if long else Role.ROPE_SHORT
         return next((role for role in roles if role in self.tables), None)
+
+    def axes(self) -> NDArray[np.int64]:
+        """For each pair, which of a token's three positions turns it."""
+        pairs = np.arange(self.size // 2)
+        return np.where(pairs // 3 < np.array(self.sections)[pairs % 3], pairs % 3, 0)
 
     def frequencies(self) -> NDArray[np.float64]:
         """Radians per position for each pair, before any table divides them."""

@@ -143,3 +143,18 @@ def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
         return tuple(Sublayer((part,)) for part in (*first, *second))
 
     return wire
+
+
+@dataclass(frozen=True)
+class Deepstack(Part):
+    """After each of the first layers, a picture's tokens gain what a branch of its tower made."""
+
+    def keys(self, config: Config) -> Keys:
+        return {"n_deepstack_layers": config.count_or_zero("deepstack_layers")}
+
+    def sized(self, s: Settings) -> Self | None:
+        return self if s.layer < s.count_or_zero("n_deepstack_layers") else None
+
+
+def with_deepstack(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
+    return *in_turn()(mixer, ffn), Sublayer((Deepstack(),))

@@ -52,7 +52,8 @@ class Update:
 class Adapter:
     """`saved` tensors replace the base's. So do `trained` ones, but apart from any that is tied to them.
     `shifts` are added to biases, and `rows` replace those of some tokens.
-    If `tied`, a tied head follows all changes of its embedding."""
+    If `tied`, a tied head follows all changes of its embedding. What it changes outside a multimodal model's
+    text model is in `towers`."""
 
     label: str
     base: str | None
@@ -64,6 +65,7 @@ class Adapter:
     shifts: dict[str, Callable[[], Floats]] = field(default_factory=dict)
     rows: dict[str, tuple[list[int], Stored]] = field(default_factory=dict)
     contents: Contents = dict
+    towers: "Adapter | None" = None
 
     @property
     def names(self) -> set[str]:

@@ -177,3 +177,17 @@ def merge_additions(source: WeightSource) -> WeightSource:
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
     return replace(source, tensors=tensors, additions={}, merged=source.additions)
+
+
+def merge_towers(adapter: Adapter, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """`stored` is by short names."""
+    if unmet := dict.fromkeys(adapter.names - stored.keys()):
+        raise adapter.unmet(unmet)
+    merged = dict(stored)
+    for name, new in (adapter.saved | adapter.trained).items():
+        merged[name] = _replaced(name, merged[name], new)
+    for name, shift in adapter.shifts.items():
+        merged[name] = _shifted(name, merged[name], shift())
+    for name, update in adapter.updates.items():
+        merged[name] = _updated(merged[name], update, inputs_first=False)
+    return merged

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggufsmith.arch.config import Config
-from ggufsmith.base.errors import InputError
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors, Update, part
 from ggufsmith.convert.mapping import short_name, text_weights
 from ggufsmith.convert.stored import Array, Stored
@@ -30,7 +30,10 @@ def read_mlx(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
     is_dora = config.one_of("fine_tune_type", "lora", "dora") == "dora" or config.flag("use_dora")
     scale = np.float32(Config(config.label, config.section("lora_parameters")).real("scale"))
     adapter = Adapter(label, str(config.values.get("model") or "") or None, tied=True)
-    tensors = text_weights(stored)
+    if others := sorted(stored.keys() - (tensors := text_weights(stored)).keys()):
+        raise UnsupportedError(
+            f"{label} changes more than the text model: {listing(others)}", "Fuse it with MLX first."
+        )
     for module in [name.removesuffix(".lora_a") for name in tensors if name.endswith(".lora_a")]:
         stacked = ".switch_mlp." in module and not is_dora
         a, b = (part(label, tensors, f"{module}.lora_{side}", 2 + stacked) for side in "ab")

@@ -110,12 +110,17 @@ def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, Stored], nam
 
 def read_peft(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
     _check(config)
+    tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
+    of_text = text_weights(tensors)
+    others = {name: tensor for name, tensor in tensors.items() if name not in of_text}
+    return replace(_read(label, config, of_text), towers=_read(label, config, others) if others else None)
+
+
+def _read(label: str, config: Config, tensors: dict[str, Stored]) -> Adapter:
     base, revision = (config.values.get(key) for key in ("base_model_name_or_path", "revision"))
     adapter = Adapter(
         label, base and str(base), revision and str(revision), config.flag("ensure_weight_tying")
     )
-    tensors = text_weights({name.removeprefix("base_model.model."): x for name, x in stored.items()})
-
     wrappers = defaultdict(list)  # several parameters of a module are wrapped in turn, the first innermost
     for name in sorted(tensors, key=len, reverse=True):
         if found := re.fullmatch(r"(.*)\.lora_(A\.weight|embedding_A)", name):

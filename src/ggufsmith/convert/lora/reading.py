@@ -30,7 +30,7 @@ def read_adapter(model: Path | HubModel) -> Adapter | None:
     file = read_weight_file(weights)
     adapter = (read_mlx if is_mlx else read_peft)(label, config, file.tensors)
     adapter.contents = lambda: {"adapter config": key_of(config.values), "adapter": key_of(file.contents())}
-    if not (adapter.updates or adapter.rows):
+    if not (adapter.updates or adapter.rows or adapter.towers):
         raise InputError(
             f"{weights} holds no LoRA tensors", "Save the adapter again, with its shards gathered."
         )

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
-from operator import eq
 from typing import Protocol
 
 import torch
@@ -55,7 +54,10 @@ class Generator:
         self._known: dict[int, list[int]] = {}  # the tokens that a slot starts with
 
     def _shared(self, tokens: Sequence[int], ids: list[int]) -> int:
-        count = sum(1 for _ in takewhile(bool, map(eq, tokens, ids)))
+        """Up to the first picture, from where positions may no longer count the tokens."""
+        count = sum(
+            1 for _ in takewhile(lambda pair: pair[0] == pair[1] >= 0, zip(tokens, ids, strict=False))
+        )
         return count if count == len(tokens) or not self._decoder.model.blueprint.is_recurrent else 0
 
     def state_after(self, ids: list[int]) -> dict[str, Tensor]:

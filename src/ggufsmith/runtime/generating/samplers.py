@@ -67,7 +67,7 @@ class Sampler:
         self, sampling: Sampling, seed: int, prompt: Sequence[int], suppressed: Sequence[int] = ()
     ) -> None:
         self._suppressed = [*suppressed]
-        self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *prompt])
+        self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *map(abs, prompt)])
         s = sampling
         samples = s.top_k or s.top_p < 1 or s.min_p or s.typical < 1 or s.mirostat
         self._temperature = (1 if samples else 0) if s.temperature is None else s.temperature
@@ -86,7 +86,8 @@ class Sampler:
 
     def _penalized(self, scores: Doubles, history: Sequence[int]) -> Doubles:
         s = self._s
-        for token, count in Counter(history[max(0, len(history) - s.repeat_window) :]).items():
+        recent = history[max(0, len(history) - s.repeat_window) :]
+        for token, count in Counter(token for token in recent if token >= 0).items():  # and not of pictures
             scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
             scores[token] -= count * s.frequency_penalty + s.presence_penalty
         return scores

@@ -1,0 +1,56 @@
+"""Finds the towers of a config or of a projector's file."""
+
+from collections.abc import Iterator
+
+from ggufsmith.arch.config import Config
+from ggufsmith.arch.projectors import audio, vision
+from ggufsmith.arch.projectors.tower import Tower
+from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import Difference
+from ggufsmith.formats.source import WeightSource
+
+TOWERS = (*vision.TOWERS, *audio.TOWERS)
+_SENSES = {"vision": "images", "audio": "sound"}
+
+
+def towers_of_config(whole: Config) -> list[Tower]:
+    model_type = whole.values.get("model_type")
+    return [t for t in TOWERS if model_type in t.model_types and whole.has(f"{t.modality}_config")]
+
+
+def lost_senses(whole: Config, converted: list[Tower]) -> Iterator[Difference]:
+    """For each tower of the model that is not among those."""
+    known = {tower.modality for tower in towers_of_config(whole)}
+    for modality, sense in _SENSES.items():
+        if whole.has(key := f"{modality}_config") and all(tower.modality != modality for tower in converted):
+            kind = whole.values.get("model_type")
+            cause = "is left out" if modality in known else f"is of a kind that ggufsmith lacks, {kind}'s"
+            text = f"The {modality} projector {cause}, so the file takes no {sense}."
+            yield Difference(key, text, tolerated=True)
+
+
+def is_projector(source: WeightSource) -> bool:
+    return source.metadata.find("general.architecture", str) == "clip"
+
+
+def kinds_of(metadata: Metadata) -> dict[str, str]:
+    """Of a projector's towers, by modality."""
+    return {
+        modality: metadata.find("clip.projector_type", str)
+        or metadata.read(f"clip.{modality}.projector_type", str)
+        for modality in _SENSES
+        if metadata.find(f"clip.has_{modality}_encoder", bool)
+    }
+
+
+def vision_tower(projector: WeightSource) -> Tower:
+    if not (kind := kinds_of(projector.metadata).get("vision")):
+        raise InputError(f"{projector.label} is no projector for images", "Give the model's mmproj file.")
+    for tower in vision.TOWERS:
+        if tower.kind == kind:
+            return tower
+    raise UnsupportedError(
+        f"ggufsmith cannot run a projector of the kind {kind!r}",
+        f"It runs {', '.join(dict.fromkeys(tower.kind for tower in vision.TOWERS))}.",
+    )

@@ -1,0 +1,284 @@
+"""The steps that a projector's tower is made of. Each takes a grid of vectors, and gives one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ggufsmith.arch.config import MOST_LAYERS, Config, Keys
+from ggufsmith.arch.settings import Settings, Wanted, invalid
+
+BOUNDS = "input_min", "input_max", "output_min", "output_max"
+_TANH_GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
+
+
+@dataclass(frozen=True)
+class TowerSettings(Settings):
+    """Keys are without the tower's prefix, unless they start with a dot."""
+
+    modality: str = "vision"
+    merge_key: str = ""
+
+    def name(self, key: str) -> str:
+        return f"clip{key}" if key.startswith(".") else f"clip.{self.modality}.{key}"
+
+    def holds(self, name: str, wanted: Wanted) -> bool:
+        return wanted if isinstance(wanted, bool) else self.present(name, wanted)
+
+    @property
+    def depth(self) -> int:
+        if (blocks := self.count_or_zero("block_count")) > MOST_LAYERS:
+            raise invalid(f"its tower has {blocks} layers")
+        return blocks
+
+    @property
+    def patch(self) -> int:
+        return self.count("patch_size")
+
+    @property
+    def side(self) -> int:
+        """In patches, of the square that the tower was trained on."""
+        return self.count("image_size") // self.patch
+
+    @property
+    def merge(self) -> int:
+        """How many patches along each axis become one token."""
+        return self.count(self.merge_key)
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def text_width(self) -> int:
+        return self.count("projection_dim")
+
+
+@dataclass(frozen=True)
+class TowerSlot:
+    """A tensor without its suffix, unless it is `bare`. A `clamped` matrix has bounds for its inputs and
+    outputs. Only one that is `multiplied` may have another type than float32, and it has no blocks if it is
+    `turned` first."""
+
+    name: str
+    shape: tuple[int, ...]
+    bias: Wanted = False
+    clamped: Wanted = False
+    multiplied: bool = False
+    turned: bool = False
+    bare: bool = False
+
+    @property
+    def weight(self) -> str:
+        return self.name if self.bare else f"{self.name}.weight"
+
+    def tensors(self, s: TowerSettings) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield self.weight, self.shape
+        if s.holds(bias := f"{self.name}.bias", self.bias):
+            yield bias, self.shape[:1]
+        names = (f"{self.name}.{bound}" for bound in BOUNDS)
+        yield from ((name, (1,)) for name in names if s.holds(name, self.clamped))
+
+
+@dataclass(frozen=True)
+class Step:
+    def keys(self, config: Config) -> Keys:
+        return {}
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        """For vectors of that width."""
+        return iter(())
+
+    def width(self, s: TowerSettings, width: int) -> int:
+        """Of the vectors that it gives."""
+        return width
+
+
+def slots_of(steps: Sequence[Step], s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+    for step in steps:
+        yield from step.slots(s, width)
+        width = step.width(s, width)
+
+
+@dataclass(frozen=True)
+class Patches(Step):
+    """From pixels, by a kernel for each of a still picture's `frames`. If `signed`, they run from -1 to 1."""
+
+    bias: bool = False
+    frames: int = 1
+    signed: bool = False
+
+    @property
+    def kernels(self) -> list[str]:
+        return ["v.patch_embd.weight", *(f"v.patch_embd.weight.{frame}" for frame in range(1, self.frames))]
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        shape = s.hidden, 3, s.patch, s.patch
+        yield TowerSlot("v.patch_embd", shape, self.bias)
+        yield from (TowerSlot(name, shape, bare=True) for name in self.kernels[1:])
+
+    def width(self, s: TowerSettings, width: int) -> int:
+        return s.hidden
+
+
+@dataclass(frozen=True)
+class Positions(Step):
+    """Adds a learned vector for each place, from a square that is stretched to the grid, or one for each of
+    its two `axes`."""
+
+    axes: bool = False
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        places = (2, s.count_or_zero("position_count")) if self.axes else (s.side**2,)
+        yield TowerSlot("v.position_embd", (*places, width))
+
+    def keys(self, config: Config) -> Keys:
+        return {"position_count": config.count("position_embedding_size")} if self.axes else {}
+
+
+@dataclass(frozen=True)
+class Norm(Step):
+    """Without a name it has no gain. A `centered` one has a bias too."""
+
+    name: str = ""
+    centered: bool = False
+    epsilon: float = 0
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        if self.name:
+            yield TowerSlot(self.name, (width,), self.centered)
+
+
+@dataclass(frozen=True)
+class Merge(Step):
+    """Joins each square of neighbours into one vector, with the values of each together or, `by_channel`,
+    those of each channel. Of `pixels`, a square spans as many patches."""
+
+    by_channel: bool = False
+    pixels: bool = False
+
+    def side(self, s: TowerSettings) -> int:
+        return s.merge * (s.patch if self.pixels else 1)
+
+    def width(self, s: TowerSettings, width: int) -> int:
+        return width * self.side(s) ** 2
+
+
+@dataclass(frozen=True)
+class Pool(Step):
+    """The mean of each square of neighbours, times the root of its width if `root_scaled`."""
+
+    root_scaled: bool = False
+
+
+@dataclass(frozen=True)
+class Dense(Step):
+    """To the text model's width, the tower's, or the same. A `turned` matrix has its inputs first."""
+
+    name: str
+    to: Literal["text", "tower", "same"] = "text"
+    bias: Wanted = False
+    turned: bool = False
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        shape = (width, self.width(s, width)) if self.turned else (self.width(s, width), width)
+        yield TowerSlot(self.name, shape, self.bias, multiplied=True, turned=self.turned)
+
+    def width(self, s: TowerSettings, width: int) -> int:
+        return {"text": s.text_width, "tower": s.hidden, "same": width}[self.to]
+
+
+@dataclass(frozen=True)
+class Gelu(Step):
+    """llama.cpp has its tanh form, and an original the exact one."""
+
+
+@dataclass(frozen=True)
+class Standardize(Step):
+    """Subtracts a bias and multiplies by a scale, if the tower has those."""
+
+    names = "v.std_bias", "v.std_scale"
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        if s.holds(self.names[0], "standardize"):
+            yield from (TowerSlot(name, (width,), bare=True) for name in self.names)
+
+
+@dataclass(frozen=True)
+class RowBreaks(Step):
+    """Puts a token's embedding between the rows."""
+
+    name = "v.token_embd.img_break"
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        yield TowerSlot(self.name, (width,), bare=True)
+
+
+@dataclass(frozen=True)
+class GridRope:
+    """Half of a head's pairs turn by a patch's row, and the others by its column, which is first if
+    `columns_first`. A value's partner is its "neighbour", or lies a "half" or a "quarter" of the head on. If
+    `staggered`, the second axis has the frequencies between those of the first."""
+
+    partner: Literal["neighbour", "half", "quarter"]
+    base: float = 10000
+    columns_first: bool = False
+    staggered: bool = False
+
+
+@dataclass(frozen=True)
+class Blocks(Step):
+    """Transformer layers in which all patches see each other. `classic` ones have layer norms, biases and no
+    gate. A `sandwich` norms queries, keys, values and each sublayer's result, and does not scale its scores.
+    After some layers the states also go through a `branch`, whose results follow the tower's own. Its names
+    have `{}` for the layer."""
+
+    classic: bool = False
+    fused: bool = False
+    sandwich: bool = False
+    rope: GridRope | None = None
+    branch: tuple[Step, ...] = ()
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("num_key_value_heads", config.heads)
+        if config.heads * config.head_dim != config.count("hidden_size"):
+            raise config.unsupported("head_dim", "llama.cpp needs a tower's heads to fill hidden_size.")
+        if self.rope:
+            rope = Config(config.label, {**config.values, **config.section("rope_parameters")})
+            rope.one_of("rope_theta", self.rope.base)
+        activation = config.one_of("hidden_act", *_TANH_GELU, "gelu", "silu")
+        keys: Keys = {
+            "block_count": config.layers,
+            "feed_forward_length": config.count("intermediate_size"),
+            "attention.head_count": config.heads,
+            ".use_silu" if activation == "silu" else ".use_gelu": True,
+        }
+        if not self.branch:
+            return keys
+        layers = config.numbers("deepstack_visual_indexes")
+        if layers != sorted({*layers} & {*range(config.layers)}):
+            raise config.invalid("deepstack_visual_indexes", "a rising list of the tower's layers")
+        return {**keys, "is_deepstack_layers": [layer in layers for layer in range(config.layers)]}
+
+    def branching(self, s: TowerSettings) -> list[int]:
+        marks = s.metadata.read(s.name("is_deepstack_layers"), list, []) if self.branch else []
+        return [layer for layer, mark in enumerate(marks) if mark]
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        if width % s.heads or (self.rope and width // s.heads % 4):
+            raise invalid(f"a tower of the width {width} cannot have {s.heads} heads")
+        inner = s.count("feed_forward_length")
+        attention = {"attn_qkv": 3 * width} if self.fused else {f"attn_{side}": width for side in "qkv"}
+        matrices = {name: (rows, width) for name, rows in (attention | {"attn_out": width}).items()}
+        matrices |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
+        matrices |= {} if self.classic else {"ffn_gate": (inner, width)}
+        norms = {"ln1": width, "ln2": width}
+        if self.sandwich:
+            norms |= {"attn_post_norm": width, "ffn_post_norm": width}
+            norms |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), width // s.heads)
+        for layer in range(s.depth):
+            for name, shape in matrices.items():
+                yield TowerSlot(f"v.blk.{layer}.{name}", shape, self.classic, "use_clipped_linears", True)
+            for name, size in norms.items():
+                yield TowerSlot(f"v.blk.{layer}.{name}", (size,), self.classic)
+        for layer in self.branching(s):
+            yield from (replace(x, name=x.name.format(layer)) for x in slots_of(self.branch, s, width))

@@ -1,0 +1,70 @@
+"""The pictures that a record's messages refer to. They are files beside the data."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from ggufsmith.base.errors import InputError
+from ggufsmith.tokenizer.chat import MARK, PICTURES, Message
+
+LISTS = "images", "image"  # the fields of a record that list its pictures
+_KINDS = "image", "image_url", "input_image"
+_TAG = re.compile(r"<image>\n?")
+
+
+def is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _KINDS
+
+
+def _named(value: Any) -> Any:
+    """What a part of a content names, however deep. None if it only marks a place."""
+    if isinstance(value, dict):
+        return next(
+            (_named(value[key]) for key in ("image", "image_url", "url", "path", "bytes") if value.get(key)),
+            None,
+        )
+    return value
+
+
+def _path(name: Any, folder: Path) -> Path:
+    if not isinstance(name, str) or re.match(r"(?i)https?:|data:", name) or "\0" in name:
+        raise InputError(
+            f"has a picture that is not a file: {name!r:.60}", "Save it beside the data, and give its path."
+        )
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    path: Path = folder / name
+    return path if os.path.exists(path) else Path(folder, name.strip().replace("\\", "/"))  # noqa: PTH110
+
+
+def named_in(content: Any) -> list[Any]:
+    """For each picture among a content's parts."""
+    return [
+        _named(part) for part in (content if isinstance(content, list) else [content]) if is_picture(part)
+    ]
+
+
+def with_pictures(messages: Sequence[Message], listed: Any, folder: Path) -> list[Message]:
+    """The `listed` pictures go to the parts that name none or else to `<image>` tags, as LLaVA's data has
+    them. Without either, they lead the user's first message."""
+    names = [*map(_named, listed if isinstance(listed, list) else [listed])]
+    messages = [*map(dict, messages)]
+    if names and not any(PICTURES in message for message in messages):
+        asking = next((message for message in messages if message["role"] == "user"), messages[0])
+        if not any(_TAG.search(message["content"]) for message in messages):
+            asking["content"] = "<image>" * len(names) + asking["content"]
+        for message in messages:
+            message["content"], count = _TAG.subn(MARK, message["content"].replace(MARK, ""))
+            message.update({PICTURES: [None] * count} if count else {})
+    places = sum(name is None for message in messages for name in message.get(PICTURES, ()))
+    if places and places != len(names):
+        raise InputError(
+            f"has places for {places} pictures, and lists {len(names)}",
+            'List a path for each under "images".',
+        )
+    for message in (message for message in messages if PICTURES in message):
+        message[PICTURES] = [_path(name or names.pop(0), folder) for name in message[PICTURES]]
+    return messages

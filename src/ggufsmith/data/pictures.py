@@ -1,0 +1,121 @@
+"""From the pictures of a chat to ids among its tokens, and from those back to pixels."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufsmith.arch.projectors.registry import vision_tower
+from ggufsmith.arch.projectors.sizing import View
+from ggufsmith.arch.projectors.steps import TowerSettings
+from ggufsmith.arch.projectors.tower import Tower
+from ggufsmith.base.arrays import Floats
+from ggufsmith.base.digests import file_digest
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.records import key_of
+from ggufsmith.cache.keys import source_key
+from ggufsmith.data.picture_files import read_picture
+from ggufsmith.formats.picture_ids import VIEWS, picture_id
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.tokenizer.chat import Chat
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Piece = str | list[int]
+
+
+def pixels_of(picture: "Image", view: View, tower: Tower) -> Floats:
+    """[height, width, 3], from 0 to 1."""
+    from PIL.Image import Resampling
+
+    for size in view.sizes:
+        picture = picture.resize(size, Resampling[tower.sizing.filter])
+    return np.asarray(picture.crop(view.box), np.float32) / np.float32(255)
+
+
+class Pictures:
+    """Those that a model has been shown. Its projector is opened when the first comes."""
+
+    def __init__(self, model: WeightSource) -> None:
+        self._model, self._read = model, lru_cache(1)(read_picture)
+        self._views: dict[int, tuple[Path, View]] = {}
+        self._pieces: dict[Path, list[Piece]] = {}
+
+    @cached_property
+    def projector(self) -> WeightSource:
+        if not self._model.projector:
+            raise InputError(
+                f"there is a picture, and {self._model.label} has no projector to see it with",
+                "A GGUF needs its mmproj-<Model>-<TYPE>.gguf beside it, or --mmproj. "
+                "If the model takes no pictures, leave them out.",
+            )
+        return self._model.projector()
+
+    @cached_property
+    def _tower(self) -> Tower:
+        return vision_tower(self.projector)
+
+    @cached_property
+    def _settings(self) -> TowerSettings:
+        s, metadata = self._tower.check(self.projector), self._model.metadata
+        width, branches = (
+            metadata.read(f"{metadata.architecture}.{key}", int, 0)
+            for key in ("embedding_length", "n_deepstack_layers")
+        )
+        if (s.text_width, self._tower.branches(s)) != (width, branches):
+            raise InputError(
+                f"{self.projector.label} does not fit {self._model.label}", "Give that model's own."
+            )
+        return s
+
+    @cached_property
+    def _key(self) -> str:
+        return source_key(self.projector)
+
+    def require_projector(self) -> None:
+        """One that fits the model."""
+        _ = self._settings
+
+    def pixels(self, view: int) -> Floats:
+        path, cut = self._views[view]
+        return pixels_of(self._read(path), cut, self._tower)
+
+    def columns(self, view: int) -> int:
+        return 1 + max(column for _, column in self._tower.grid(self._settings, *self._views[view][1].size))
+
+    def _of(self, path: Path) -> list[Piece]:
+        if path not in self._pieces:
+            tower, pieces = self._tower, list[Piece]()
+            for index, view in enumerate(tower.sizing.views(self._settings, self._read(path).size)):
+                number = int(key_of(self._key, file_digest(path), index), 16) % VIEWS
+                self._views[number], grid = (path, view), tower.grid(self._settings, *view.size)
+                pieces += [view.label, [picture_id(number, *place) for place in grid]]
+            self._pieces[path] = [tower.framing.opening, *pieces, tower.framing.closing]
+        return self._pieces[path]
+
+    def encode(self, chat: Chat, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """`text` is the chat as its template prints it."""
+        try:
+            first, *others = text.split(placeholder := self._tower.framing.placeholder)
+            if len(others) != len(chat.pictures):
+                raise InputError(
+                    f"the chat has {len(chat.pictures)} pictures, "
+                    f"and its template prints {len(others)} {placeholder}",
+                    f"Take {placeholder} out of the chat's text, or give a template that prints pictures.",
+                )
+            pieces = [
+                piece
+                for path, after in zip(chat.pictures, others, strict=True)
+                for piece in (*self._of(path), after)
+            ]
+        except InputError as error:
+            raise InputError(f"{chat.place}: {error}" if chat.place else str(error), error.hint) from error
+        ids, waiting = list[int](), first
+        for piece in pieces:
+            ids, waiting = (
+                (ids, waiting + piece) if isinstance(piece, str) else (ids + encode(waiting) + piece, "")
+            )
+        return ids + encode(waiting)

@@ -1,0 +1,200 @@
+"""Tiny random models that see, with their processors' settings, and what transformers makes of a picture."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+
+from support.checkpoints import random_model, settings_of
+from support.models import MODELS
+from support.tokenizers import save_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Seeing:
+    """The first of its `tokens` stands for a picture's. `sizes` are of a square and an oblong picture that
+    llama.cpp scales as transformers does. `text` are changes to the model of that name."""
+
+    model_type: str
+    name: str
+    vision: dict
+    processor: str
+    preparation: dict
+    tokens: tuple
+    placeholder: str
+    sizes: tuple
+    outer: dict = field(default_factory=dict)
+    text: dict = field(default_factory=dict)
+
+
+_TOWER = {"hidden_size": 96, "intermediate_size": 160, "patch_size": 4, "initializer_range": 0.1}
+_LAYERS = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 4}
+_NORMAL = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
+_ROWS = [f"<row_{y}_col_{x}>" for y in (1, 2) for x in (1, 2)]
+_QWEN = _TOWER | {"depth": 2, "num_heads": 4, "num_position_embeddings": 36, "out_hidden_size": 256}
+_QWENS = (
+    "Qwen2VL",
+    _NORMAL | {"patch_size": 4, "size": {"shortest_edge": 1024, "longest_edge": 16384}},
+    ("<|image_pad|>", "<|vision_start|>", "<|vision_end|>"),
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    ((48, 48), (80, 32)),
+)
+_GEMMAS = (
+    ("<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>"),
+    "<|image|>",
+    ((192, 192), (240, 168)),
+)
+_GEMMA4 = _LAYERS | {"num_key_value_heads": 4, "head_dim": 24, "position_embedding_size": 100}
+_WHOLE = {"use_bidirectional_attention": "vision"}
+AUDIO = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96}
+AUDIO |= {"subsampling_conv_channels": [128, 8], "initializer_range": 0.1}
+
+SEEING = {
+    "idefics3": Seeing(
+        "idefics3",
+        "llama",
+        _LAYERS | {"image_size": 32},
+        "Idefics3",
+        _NORMAL | {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
+        ("<image>", "<fake_token_around_image>", "<global-img>", *_ROWS),
+        "<image>",
+        ((64, 64), (64, 32)),
+    ),
+    "qwen3vl": Seeing(
+        "qwen3_vl",
+        "qwen3vl",
+        _QWEN | {"deepstack_visual_indexes": [0, 1]},
+        *_QWENS,
+        text={"num_hidden_layers": 3},
+    ),
+    "qwen3vlmoe": Seeing("qwen3_vl_moe", "qwen3vlmoe", _QWEN | {"deepstack_visual_indexes": [1]}, *_QWENS),
+    "qwen35": Seeing(
+        "qwen3_5",
+        "qwen35",
+        _QWEN,
+        *_QWENS,
+        text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [3, 3, 2]}},
+    ),
+    "gemma3": Seeing(
+        "gemma3",
+        "gemma3",
+        _LAYERS | {"image_size": 32},
+        "Gemma3",
+        _NORMAL | {"size": {"height": 32, "width": 32}},
+        ("<image_soft_token>", "<start_of_image>", "<end_of_image>"),
+        "<start_of_image>",
+        ((32, 32), (32, 16)),
+        {"mm_tokens_per_image": 16},
+    ),
+    "gemma4": Seeing(
+        "gemma4",
+        "gemma4",
+        _GEMMA4 | {"use_clipped_linears": True, "standardize": True},
+        "Gemma4",
+        {"patch_size": 4},
+        *_GEMMAS,
+        {"audio_config": AUDIO},
+        _WHOLE,
+    ),
+    "gemma4-unified": Seeing(
+        "gemma4_unified",
+        "gemma4-unified",
+        {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 40},
+        "Gemma4",  # with patches as large as a token's, since its own processor needs torchvision
+        {"patch_size": 12, "pooling_kernel_size": 1},
+        *_GEMMAS,
+        {"audio_config": {}},
+        _WHOLE | {"sliding_window": 512},
+    ),
+    "pixtral": Seeing(
+        "mistral3",
+        "mistral",
+        _LAYERS | {"image_size": 96, "hidden_act": "silu"},
+        "Pixtral",
+        _NORMAL | {"patch_size": 8, "size": {"longest_edge": 96}},
+        ("[IMG]", "[IMG_BREAK]", "[IMG_END]"),
+        "[IMG]",
+        ((48, 48), (80, 32)),
+        {"multimodal_projector_bias": True},
+        {"rms_norm_eps": 1e-5},
+    ),
+}
+
+
+def processor_of(name):
+    return getattr(transformers, f"{SEEING[name].processor}ImageProcessorPil")(**SEEING[name].preparation)
+
+
+def _make_telling(model):
+    """Bounds that clamp, and tables that differ by position."""
+    for key, tensor in model.state_dict().items():
+        if key.endswith(("_min", "_max")):
+            tensor.fill_(-2.5 if key.endswith("_min") else 2)
+        elif key.endswith(("position_embedding_table", "pos_embedding")):
+            tensor.normal_(0, 0.5)
+        elif key.endswith(("std_bias", "std_scale")):
+            tensor.normal_(1, 0.2)
+
+
+def build_seeing(name, folder):
+    form = SEEING[name]
+    model_type, kind, changes = MODELS[form.name]
+    save_tokenizer(folder, kind)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([*form.tokens], special_tokens=True)
+    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", form.placeholder)
+    tokenizer.save_pretrained(folder)
+    text = {"model_type": model_type, **settings_of(changes), "pad_token_id": 0, "vocab_size": len(tokenizer)}
+    text |= {"vocab_size_per_layer_input": len(tokenizer)} if name == "gemma4" else {}
+    parts = {"text_config": text | form.text, "vision_config": form.vision, **form.outer}
+    config = transformers.AutoConfig.for_model(form.model_type, **copy.deepcopy(parts))
+    config.image_token_id = tokenizer.convert_tokens_to_ids(form.tokens[0])
+    model = random_model(config, transformers.AutoModelForImageTextToText)
+    _make_telling(model)
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(form.preparation))
+    return folder
+
+
+def load_seeing(folder):
+    kind = transformers.AutoModelForImageTextToText
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def _inputs(name, picture):
+    inputs = dict(processor_of(name)(images=[picture], return_tensors="pt"))
+    return {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
+
+
+@torch.no_grad()
+def their_embeddings(name, model, picture):
+    """[tokens, width], as llama.cpp gives them: with deepstack's features, and Pixtral's breaks."""
+    found = model.model.get_image_features(**_inputs(name, picture), return_dict=True)
+    rows = torch.cat([x.reshape(-1, 256) for x in found.pooler_output])
+    branches = getattr(found, "deepstack_features", None) or []
+    if name == "pixtral":
+        grid, ending = rows.view(picture.height // 8, -1, 256), model.config.image_token_id + 1
+        breaks = model.get_input_embeddings().weight[ending].expand(len(grid), 1, -1)
+        rows = torch.cat([grid, breaks], 1).flatten(0, 1)[:-1]
+    return torch.cat([rows, *(torch.cat([*x]).view(len(rows), -1) for x in branches)], 1).numpy()
+
+
+@torch.no_grad()
+def their_logits_with(name, model, ids, picture):
+    """For our ids, among which the picture's are negative."""
+    tokens, inputs, image = torch.tensor([ids]), _inputs(name, picture), model.config.image_token_id
+    places = (tokens < 0).nonzero()[:, 1]
+    tokens[0, places] = image
+    if name == "pixtral":
+        tokens[0, places[picture.width // 8 :: picture.width // 8 + 1]] = image + 1
+    if "gemma" in name or "qwen" in name:
+        inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == image).long()
+    return model(input_ids=tokens, use_cache=False, **inputs).logits[0]
