@@ -22,6 +22,7 @@ from ggufsmith.tokenizer.pairs import encode_pair
 
 QUERY = "what do names refer to"
 PASSAGES = ["names refer to objects", "the value of the first object is returned", "a b"]
+TYPES = ["type_vocab_size"]
 Classifier = transformers.AutoModelForSequenceClassification
 # name: the tiny model, and its settings as a reranker.
 FORMS = {
@@ -78,14 +79,14 @@ def our_scores(model, **options):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_scores_are_transformers(reranker, out, form):
-    convert_model(reranker(form), out)
+    convert_model(reranker(form), out, accept_differences=TYPES)
     np.testing.assert_allclose(our_scores(out), their_scores(reranker(form), pairs_of(out)), atol=3e-3)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("form", FORMS)
 def test_llama_cpps_scores_are_transformers(newest, llama, reranker, out, form):
-    pairs = pairs_of(convert_model(reranker(form), out).path)
+    pairs = pairs_of(convert_model(reranker(form), out, accept_differences=TYPES).path)
     expected = their_scores(reranker(form), pairs)
     np.testing.assert_allclose([newest.score(out, ids) for ids in pairs], expected, atol=3e-3)
     if form != "modern-bert-cls":  # build 9222 always takes the mean
@@ -96,7 +97,7 @@ def test_llama_cpps_scores_are_transformers(newest, llama, reranker, out, form):
 def test_a_checkpoint_reads_a_pair_as_its_tokenizer_gives_it(reranker, out, form):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder := reranker(form))
     given = [tokenizer(QUERY, passage, return_tensors="pt") for passage in PASSAGES]
-    file = convert_model(folder, out)
+    file = convert_model(folder, out, accept_differences=TYPES)
     assert pairs_of(out) == [each["input_ids"][0].tolist() for each in given]
     with torch.no_grad():
         expected = [Classifier.from_pretrained(folder)(**each).logits.item() for each in given]
@@ -157,6 +158,8 @@ def test_a_long_pair_is_refused_or_cut(reranker, form):
 
 
 def test_refusals(reranker, gguf_of, tmp_path, out):
+    with pytest.raises(UnsupportedError, match="token type of its query"):
+        convert_model(reranker("bert"), out)
     with pytest.raises(OptionError, match="not a reranker"):
         rerank_passages(gguf_of("bert"), QUERY, PASSAGES)
     with pytest.raises(OptionError, match="no passage"):

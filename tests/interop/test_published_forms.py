@@ -49,7 +49,22 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, wrapper, name, v
     with torch.no_grad():
         torch.testing.assert_close(our_logits(tmp_path, tokens), model(tokens).logits, atol=1e-4, rtol=0)
     file = ggufsmith.convert_model(tmp_path, tmp_path / "text.gguf", mmproj=False)
-    assert any("vision projector is left out" in text for text in file.differences)
+    assert any("so the file takes no images" in text for text in file.differences)
+
+
+@pytest.mark.full
+def test_qwen3_vls_experts_may_be_stored_with_their_inputs_first(editable, checkpoint):
+    def turn(tensors):
+        for name in [
+            name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]:
+            tensors[name] = tensors[name].mT.contiguous()
+            turned.append(name)
+
+    turned = []
+    edit_weights(folder := editable("qwen3vlmoe"), turn)
+    assert len(turned) == 4
+    assert torch.equal(our_logits(folder, TOKENS), our_logits(checkpoint("qwen3vlmoe"), TOKENS))
 
 
 def add_prediction_layer(name):

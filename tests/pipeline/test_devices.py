@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 import logging
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,11 +13,13 @@ import pytest
 import torch
 from click.testing import CliRunner
 from emulator.drivers import emulate
+from support.checkpoints import edit_json
 from support.running import run, sweep
 from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.cli.commands import commands
+from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.imatrix import read_imatrix
@@ -119,6 +122,19 @@ def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of
     assert written(gpu.name, load_state=out) == ours
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma3", "gemma4", "gemma4-unified", "pixtral"])
+def test_an_answer_about_a_picture_matches_the_cpus(gpu, seeing, tmp_path, name):
+    folder = shutil.copytree(seeing(name), tmp_path / name)
+    edit_json(folder / "preprocessor_config.json", {"max_soft_tokens": 12})
+    drawing((40, 32), 0).save(tmp_path / "p.png")
+    ours, expected = (
+        ggufsmith.generate_text(folder, "Why?", images=tmp_path / "p.png", tokens=2, device=d).sequences[0]
+        for d in (gpu.name, "cpu")
+    )
+    assert (ours.ids, ours.probs) == (expected.ids, pytest.approx(expected.probs, rel=0.02))
+
+
 def test_the_imatrix_matches_the_cpus(gpu, gguf_of, tmp_path):
     (text := tmp_path / "text").write_text(
         PROSE[:400], encoding="utf-8"
@@ -176,9 +192,15 @@ def test_gptq_and_a_budget_work_on_the_device(
         ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
     )
     assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
-    # Error feedback turns a last-bit difference into other codes, so the two files are independent draws.
-    # They measured 0 and 1.9 standard errors apart, for CUDA and Metal.
-    assert abs(ours.validation.kld - expected.validation.kld) < 3 * expected.validation.kld_error
+    # Error feedback turns a last-bit difference into other codes, so the two files are independent draws. One
+    # chunk is too few to compare them by, so the CPU scores both on many.
+    scoring = {"context": 64, "chunks": 40, "reference": gguf_of(name)}
+    found, wanted = (
+        ggufsmith.measure_perplexity(file.path, held_out, **scoring) for file in (ours, expected)
+    )
+    assert found.kld == pytest.approx(wanted.kld, rel=0.05)
+    assert ours.validation.device == gpu.name
+    assert "differently" not in caplog.text
     assert "differently" not in caplog.text
 
 

@@ -67,5 +67,5 @@ def for_pairs(ranker: Ranker, vocabulary: Vocabulary, config: Config) -> tuple[V
     vocabulary = replace(vocabulary, special_ids=ids, add_eos=True, add_sep=ranker.separated)
     if not ranker.typed or config.count("type_vocab_size", 2) == 1:
         return vocabulary, []
-    text = "llama.cpp gives a passage the token type of its query, and the model was trained with another."
-    return vocabulary, [Difference("type_vocab_size", text, tolerated=True, settings={"query_end": end})]
+    text = "llama.cpp gives a passage the token type of its query, which changes the scores and their order."
+    return vocabulary, [Difference("type_vocab_size", text, settings={"query_end": end})]

@@ -31,6 +31,25 @@ class _Matmul(torch.autograd.Function):
         return context.back(gradients[0].contiguous()), None, None
 
 
+class _Mix(torch.autograd.Function):
+    """Each row of x is picked once. It goes by one pick of every token at a time, and so copies no whole
+    x."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, picks: Tensor, shares: Tensor, ops: Ops) -> Tensor:
+        context.save_for_backward(x, picks, shares)
+        return ops.mix(x.detach(), picks, shares.detach())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        (x, picks, shares), [gradient] = context.saved_tensors, gradients
+        of_x, of_shares = torch.empty_like(x), []
+        for rows, share in zip(picks.unbind(1), shares.unbind(1), strict=True):
+            of_x.index_copy_(0, rows, gradient * share[:, None])
+            of_shares.append((x.index_select(0, rows) * gradient).sum(1))
+        return of_x, None, torch.stack(of_shares, 1), None
+
+
 class GradientOps(ReferenceOps):
     """Matmuls go to a backend, and the rest to torch on that backend's device. `on_gradient` is called
     with the gradient of the next matmul's result, once that is known."""
@@ -88,6 +107,10 @@ class GradientOps(ReferenceOps):
 
         y: Tensor = _Matmul.apply(x, lambda x: self._ops.matmul(weight, x, route), backward)  # type: ignore[no-untyped-call]
         return y
+
+    def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
+        mixed: Tensor = _Mix.apply(x, picks, shares, self._ops)  # type: ignore[no-untyped-call]
+        return mixed
 
     def _add_back(self, result: Tensor, gradient: Tensor, weight: Weight, offsets: list[int]) -> None:
         """result += gradient times the weight, which is decoded a part at a time."""

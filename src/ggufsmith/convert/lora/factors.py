@@ -50,6 +50,8 @@ class Tracer:
                 return self._take(rule.first_name(request), request.shape)
             case t.FirstOf():
                 return self.factors(rule.present(request), request)
+            case t.EitherWay():
+                return self.factors(rule.rule, request)
             case t.Where():
                 return self.factors(rule.then(rule.rule) if config.flag(rule.flag) else rule.rule, request)
             case t.Transposed(t.Source()):  # trainers go by inputs and outputs, however a matrix is stored
