@@ -11,6 +11,7 @@ from ggufsmith.base.sizes import parse_size
 
 DEVICES = "auto", "cpu", "cuda", "mps"
 _ACTIVATIONS = "int8", "float"
+TORCH_BYTES = 400_000_000  # that Python and the libraries take, before any work
 
 
 def thread_count(threads: int | None) -> int:
@@ -39,6 +40,7 @@ class Resources:
         self.thread_count = thread_count(self.threads)
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.memory_budget = installed * 3 // 4 if self.memory is None else parse_size(self.memory)
+        self.working_memory = max(self.memory_budget - TORCH_BYTES, (self.memory_budget + 1) // 2)
 
 
 def cache_folder(name: str) -> Path:

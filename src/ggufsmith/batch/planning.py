@@ -46,7 +46,7 @@ class _Planner:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._source, self._texts = inventory, inventory.source, inventory.options.texts
         self._resources = resources = inventory.options.resources
-        self._estimator = Estimator(self._source, resources.thread_count, resources.memory_budget)
+        self._estimator = Estimator(self._source, resources.thread_count, resources.working_memory)
         # Hessians are large, so they are stored only if several files read them.
         self._stores_hessians = sum(HESSIANS in _used(stages) for stages in inventory.stages.values()) > 1
         self.steps: dict[str, Step] = {}

@@ -17,7 +17,7 @@ from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.progress import log
-from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.stored import MISMATCH, Stored
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
@@ -31,7 +31,6 @@ _OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
 _OF_TOWERS = re.compile(rf"(model\.)?({'|'.join(sorted({m for tower in TOWERS for m in tower.modules}))})\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
-_MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
 
 
 def short_name(name: str) -> str:
@@ -95,14 +94,9 @@ class Mapper:
             )
             root = next((name.removesuffix(short_name(name)) for name in alike), "")
             raise InputError(
-                f"{self._folder} lacks the tensor {root}{short}, which its config calls for", _MISMATCH
+                f"{self._folder} lacks the tensor {root}{short}, which its config calls for", MISMATCH
             )
-        tensor = self._stored[name].tensor(name)
-        if tensor.shape != shape:
-            raise InputError(
-                f"{name} has the shape {list(tensor.shape)}, but {self._config.label} implies {list(shape)}",
-                _MISMATCH,
-            )
+        tensor = self._stored[name].shaped(name, shape, self._config.label)
         self._unused.discard(name)
         return tensor
 

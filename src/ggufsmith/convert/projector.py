@@ -14,7 +14,7 @@ from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.arch.transforms import Mapped, Request, Shape, Source
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import read_json
-from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.stored import MISMATCH, Stored
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Difference, Original
 from ggufsmith.formats.source import Tensor, WeightSource
@@ -24,7 +24,6 @@ PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 
 _LAYER = re.compile(r"(?:(?<=\.blk\.)|(?<=\.deepstack\.))\d+")
 _ROW_BREAK = "[IMG_BREAK]"
-_MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
 
 
 def read_processor(folders: Sequence[Path], label: str) -> Config:
@@ -50,13 +49,9 @@ class _Mapper:
 
     def _take(self, name: str, shape: Shape) -> Tensor:
         if name not in self._stored:
-            raise InputError(f"{self._label} lacks the tensor {name}, which its config calls for", _MISMATCH)
-        tensor = replace(self._stored[name], shape=self._stored[name].shape or (1,)).tensor(name)
-        if tensor.shape != shape:
-            raise InputError(
-                f"{name} has the shape {list(tensor.shape)}, but {self._config.label} implies {list(shape)}",
-                _MISMATCH,
-            )
+            raise InputError(f"{self._label} lacks the tensor {name}, which its config calls for", MISMATCH)
+        stored = replace(self._stored[name], shape=self._stored[name].shape or (1,))
+        tensor = stored.shaped(name, shape, self._config.label)
         self._unused.discard(name)
         return tensor
 
@@ -81,7 +76,7 @@ class _Mapper:
         }
         if self._unused:
             unused = listing(sorted(self._unused))
-            raise InputError(f"{self._label} has tensors that its config does not use: {unused}", _MISMATCH)
+            raise InputError(f"{self._label} has tensors that its config does not use: {unused}", MISMATCH)
         return tensors
 
 

@@ -110,7 +110,8 @@ def read_purpose(
     classes = whole.values.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     folder = next(filter(_modules, folders), folders[-1])
-    if is_reranker(family.stream.ranker, whole, name, folders, hub_ids):
+    paths = [folder / place / "config.json" for kind, place in _modules(folder) if kind == "Pooling"]
+    if is_reranker(None if paths else family.stream.ranker, whole, name, folders, hub_ids):
         return Purpose(RANK, True, [*_around_the_model(folder, Config("", {}), config, ["LogitScore"])])
     headless, differences = name.endswith("Model") and not name.endswith("LMHeadModel"), []
     if (
@@ -124,7 +125,6 @@ def read_purpose(
             f"plain {config.values.get('model_type')}."
         )
         differences.append(Difference("architectures", text, followed=False))
-    paths = [folder / place / "config.json" for kind, place in _modules(folder) if kind == "Pooling"]
     pooling = Config(str(paths[0]), read_json(paths[0])) if paths else Config("", {})
     dense, width = _dense_modules(folder, family)
     differences += _around_the_model(folder, pooling, config, ["Dense"] if dense else [])

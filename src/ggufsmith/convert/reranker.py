@@ -14,7 +14,7 @@ from ggufsmith.tokenizer.pairs import RERANK_TEMPLATE
 from ggufsmith.tokenizer.vocabulary import WORDPIECE, Vocabulary
 
 _SCORING = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
-_QWENS_NAME = re.compile(rb"(?im)^(#+|base_model:\s*-?) *(Qwen/)?Qwen3-Reranker")
+_QWENS_NAME = re.compile(rb"(?im)^(#|base_model:\s*-?) *(Qwen/)?Qwen3-Reranker")
 # The prompt that Qwen3-Reranker was trained on, with the default instruction of its model card.
 _QWENS_PROMPT = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "

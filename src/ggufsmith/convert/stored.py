@@ -20,6 +20,7 @@ from ggufsmith.kernels.codec import decode, transcode
 Array = NDArray[Any]
 
 FLOATS = "F32", "F16", "BF16"
+MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
 _CODES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F8_E4M3": "u1"}
 
 
@@ -39,6 +40,14 @@ class Stored:
                 f"{name} is stored as {self.dtype}", "Start from weights in float32, float16 or bfloat16."
             )
         return self.open(Layout(self.shape, TYPES[self.dtype]))
+
+    def shaped(self, name: str, shape: tuple[int, ...], config: str) -> Tensor:
+        """As the config of that name implies."""
+        if (tensor := self.tensor(name)).shape != shape:
+            raise InputError(
+                f"{name} has the shape {list(self.shape)}, but {config} implies {list(shape)}", MISMATCH
+            )
+        return tensor
 
     def raw(self) -> Tensor:
         type = TYPES.get(self.dtype) or BlockType(self.dtype, -1, 1, np.dtype(_CODES[self.dtype]).itemsize)

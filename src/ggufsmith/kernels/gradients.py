@@ -116,7 +116,9 @@ class GradientOps(ReferenceOps):
         """result += gradient times the weight, which is decoded a part at a time."""
         at_once = max(_WEIGHTS_AT_ONCE, (self._ops.free_memory() or 0) // 32)
         height, rows_at_once = weight.rows // weight.matrices, max(1, at_once // weight.columns)
-        stack = max(1, rows_at_once // height)
+        stack = (
+            max(1, rows_at_once // height) if self._ops.free_memory() else 1
+        )  # a CPU gains nothing by more
         for first, top in product(range(0, weight.matrices, stack), range(0, height, rows_at_once)):
             own, bottom = offsets[first : first + stack + 1], min(top + rows_at_once, height)
             picks = torch.arange(first, first + len(own) - 1)[:, None] * height + torch.arange(top, bottom)

@@ -55,7 +55,7 @@ class Workspace(ExitStack):
         resources = self._resources
         device = self.backend.ops.name if opened else resources.device
         return Estimator(
-            self.source, resources.thread_count, resources.memory_budget, device in ("cuda", "mps")
+            self.source, resources.thread_count, resources.working_memory, device in ("cuda", "mps")
         )
 
     def reference(self, datasets: Datasets) -> "Reference":

@@ -69,7 +69,7 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[B
         gpu = choose_gpu(resources.device)
         with explaining_memory(gpu.name) if gpu else nullcontext():
             threads = resources.thread_count
-            ops = make_ops(gpu, threads, resources.activations == "int8", resources.memory_budget)
+            ops = make_ops(gpu, threads, resources.activations == "int8", resources.working_memory)
             encoder = Encoder(threads)
             if isinstance(ops, GpuOps) and ops.name == "cuda":
                 encoder = Encoder(min(threads, _MOST_GPU_FEEDERS), GpuEncoder(ops).transcode, GPU_TILE)
@@ -78,7 +78,7 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[B
                 ops,
                 encoder,
                 algebra,
-                resources.memory_budget,
+                resources.working_memory,
                 resources.activations,
                 Gallery(views, ops) if views else None,
             )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.machine import TORCH_BYTES
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of
@@ -32,7 +33,6 @@ _GPU = Rates(3e13, 3e13, 3e13, 1.3e13, 1.3e13, 30, 0.3)
 _READ_BYTES = 1e9  # a second, by all cores together
 
 _TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
-_TORCH_BYTES = 400_000_000
 _DRIVER_BYTES = 1_500_000_000  # on the host, and again on the card
 _WRITING_BYTES = 100_000_000
 
@@ -128,7 +128,7 @@ class Estimator:
         the host."""
         layer = max(self._layers)
         working += layer + (1 << 15) * self._widest
-        host = _TORCH_BYTES + min(2 * layer, self.memory // READER_PARTS) + kept
+        host = TORCH_BYTES + min(2 * layer, self.memory // READER_PARTS) + kept
         if self.on_gpu:
             return Needs(0, host + _DRIVER_BYTES, seconds, working + _DRIVER_BYTES)
         return Needs(0, host + working, seconds)
