@@ -27,8 +27,21 @@ def rewrite(source, path, change):
     return path
 
 
-def hollow(path, arch="llama", layers=32, hidden=256, ffn=512, heads=8, kv_heads=8, experts=0, tied=False):
-    """A model of any shape, whose weights are all zero and take no room on disk."""
+def hollow(
+    path,
+    arch="llama",
+    layers=32,
+    hidden=256,
+    ffn=512,
+    heads=8,
+    kv_heads=8,
+    experts=0,
+    tied=False,
+    more=None,
+    stated=None,
+):
+    """A model of any shape, whose weights are all zero and take no room on disk. It may have `more` tensors,
+    and further keys `stated`."""
     metadata = Metadata()
     metadata.put("general.architecture", arch)
     metadata.put("tokenizer.ggml.model", "none")
@@ -41,7 +54,7 @@ def hollow(path, arch="llama", layers=32, hidden=256, ffn=512, heads=8, kv_heads
     keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "vocab_size": 64}
     keys |= {"attention.layer_norm_rms_epsilon": 1e-5, "attention.layer_norm_epsilon": 1e-5}
     keys |= {"expert_count": experts, "expert_used_count": 2} if experts else {}
-    for key, value in keys.items():
+    for key, value in (keys | (stated or {})).items():
         metadata.put(f"{arch}.{key}", value)
 
     kv = hidden // heads * kv_heads
@@ -58,6 +71,7 @@ def hollow(path, arch="llama", layers=32, hidden=256, ffn=512, heads=8, kv_heads
         {} if tied else {"output": (64, hidden)}
     )
     shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
+    shapes |= more or {}
 
     layout = GgufLayout(
         metadata,

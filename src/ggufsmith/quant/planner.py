@@ -14,6 +14,7 @@ from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, layer_of, model_order
 from ggufsmith.formats.source import Layout, WeightSource
+from ggufsmith.quant.exceptions import is_left_alone, least_type
 from ggufsmith.quant.policy import Category, Facts, ModelFacts, Preset
 from ggufsmith.quant.presets import PRESETS
 
@@ -71,7 +72,11 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
         is_head = name == Role.OUTPUT.tensor() or (tied and category == Category.EMBEDDING)
         return Category.HEAD if is_head else category
 
-    matrices = (name for name, x in source.tensors.items() if is_quantizable(name, x.shape))
+    matrices = (
+        name
+        for name, x in source.tensors.items()
+        if is_quantizable(name, x.shape) and not is_left_alone(model.architecture, name)
+    )
     names = sorted((name for name in matrices if source.tensors[name].type not in t.OPAQUE), key=model_order)
     categories = {name: category_of(name) for name in names}
     totals, seen = Counter(categories.values()), Counter[Category]()
@@ -98,6 +103,11 @@ def _overridden(name: str, facts: Facts, overrides: Overrides) -> tuple[BlockTyp
     if name in overrides.carried:
         return facts.layout.type, "carried over as published"
     return None
+
+
+def _by_rules(preset: Preset, name: str, facts: Facts) -> tuple[BlockType, str]:
+    least = least_type(facts.model.architecture, name) if preset.base.quantized else None
+    return (least, "kept precise in this architecture") if least else preset.choose(facts)
 
 
 def _is_delicate(type: BlockType, preset: Preset) -> bool:
@@ -168,7 +178,7 @@ def make_plan(
         if (facts := all_facts.get(name)) is None:
             choices[name] = Choice(tensor.shape, tensor.type, "never quantized")
             continue
-        by_preset = (preset.base, "--pure") if overrides.pure else preset.choose(facts)
+        by_preset = (preset.base, "--pure") if overrides.pure else _by_rules(preset, name, facts)
         type, reason = _overridden(name, facts, overrides) or (
             (listed[name], "recipe") if listed and name in listed else by_preset
         )
