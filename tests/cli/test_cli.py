@@ -24,6 +24,7 @@ FUNCTIONS = {
     "imatrix": ggufsmith.compute_imatrix,
     "perplexity": ggufsmith.measure_perplexity,
     "embed": ggufsmith.embed_texts,
+    "rerank": ggufsmith.rerank_passages,
     "generate": ggufsmith.generate_text,
     "passkey": ggufsmith.measure_passkey,
     "tokenize": ggufsmith.tokenize_file,

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from support.adapters import STACKED, TOKENS, logits, train, wearing
 from support.checkpoints import edit_json, edit_weights, load, random_model
 from support.ggufs import rewrite
 from support.hub import serve
+from support.models import FURTHER
+from support.newest import Refused
 from support.running import our_logits, run
 
-from ggufsmith import GgufsmithError, convert_model, quantize_model, tokenize_file
+from ggufsmith import GgufsmithError, UnsupportedError, convert_model, quantize_model, tokenize_file
 from ggufsmith.formats.source import constant_tensor
 from ggufsmith.pipeline.opening import open_model
 
@@ -295,6 +298,32 @@ def test_a_nemotron_adapter_fits_a_base_in_llama_cpps_layout(newest, checkpoint,
     expected = logits(train(checkpoint("nemotron_h"), folder, target_modules=["q_proj", "k_proj"]))[0]
     found = newest.logits(base, TOKENS[0].tolist(), convert_model(folder, out, adapter_only=True).path)
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in FURTHER if name != "muse-glimmer"])
+def test_llama_cpp_applies_each_update_or_it_is_refused(newest, checkpoint, gguf_of, tmp_path, out, name):
+    modules = {
+        key.rpartition(".")[2]
+        for key, module in load(checkpoint(name)).named_modules()
+        if type(module) is torch.nn.Linear and key != "lm_head"
+    }
+    faults = []
+    refused_by_peft = {"granitehybrid": {"out_proj"}, "ernie": {"gate_proj", "up_proj"}}.get(
+        name.split("-")[0], set()
+    )
+    for module in sorted(modules - refused_by_peft):
+        expected = logits(train(checkpoint(name), folder := tmp_path / module, target_modules=[module]))[0]
+        with suppress(UnsupportedError):
+            file = convert_model(folder, out, adapter_only=True, force=True).path
+            try:
+                assert (
+                    np.abs(newest.logits(gguf_of(name), TOKENS[0].tolist(), file) - expected.numpy()).max()
+                    < 0.005
+                )
+            except (AssertionError, Refused):
+                faults.append(module)
+    assert not faults
 
 
 @pytest.mark.full

@@ -49,6 +49,36 @@ def compressed(format, **scheme):
     return "llama", config | {"config_groups": {"group_0": {"weights": scheme}}}, pack
 
 
+def powers_of_two(weight, dtype):
+    codes, exponents = (
+        fp8(weight, (128, 128))[0]["weight"],
+        torch.randint(112, 118, [n // 128 for n in weight.shape]),
+    )
+    decoded = Fp8Dequantize(None)._dequantize_one(codes, exponents.byte(), torch.float32)
+    return {"weight": codes, "weight_scale_inv": exponents.byte().view(dtype)}, decoded
+
+
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+
+
+def nvfp4(weight, modelopt=False):
+    """ModelOpt has the same codes under other names, and the inverse of the overall scale."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme, (rows, columns) = QuantizationScheme(targets=["Linear"], weights=NVFP4), weight.shape
+    scales = torch.randint(4, 16, (rows, columns // 16)).float()
+    state = {"weight": weight, "weight_scale": scales, "weight_global_scale": torch.tensor([256.0])}
+    compressor = BaseCompressor.get_value_from_registry("nvfp4-pack-quantized")
+    packed = compressor.compress(state, scheme)
+    decoded = compressor.decompress(packed, scheme)["weight"]
+    packed["weight_scale"] = packed["weight_scale"].to(torch.float8_e4m3fn)
+    if not modelopt:
+        return packed | {"input_global_scale": torch.ones(1)}, decoded
+    parts = {"weight": packed["weight_packed"], "weight_scale": packed["weight_scale"]}
+    return parts | {"weight_scale_2": torch.tensor(1 / 256), "input_scale": torch.ones(())}, decoded
+
+
 def bnb4(weight, **options):
     functional = pytest.importorskip("bitsandbytes.functional")
     packed, state = functional.quantize_4bit(weight, **options)
@@ -100,6 +130,7 @@ def awq(weight):
 
 
 GPTQ, BNB = {"quant_method": "gptq", "group_size": 32}, {"quant_method": "bitsandbytes"}
+MODELOPT = {"quant_method": "modelopt"}
 GROUPS = {"strategy": "group", "group_size": 32}
 CASES = {
     "fp8 blocks": ("llama", FP8, partial(fp8, block=(128, 128))),
@@ -109,6 +140,11 @@ CASES = {
     "fp8 rows": ("odd", {"quant_method": "fbgemm_fp8"}, partial(fp8, block=(1, 0), key="weight_scale")),
     "fp8 experts": ("qwen3moe", FP8, partial(fp8, block=(128, 128))),
     "fp8 stacked": ("gpt-oss", FP8, partial(fp8, block=(128, 128))),
+    "fp8 e8m0": ("llama", FP8 | {"scale_fmt": "ue8m0"}, partial(powers_of_two, dtype=torch.float8_e8m0fnu)),
+    "fp8 exponents": ("llama", FP8, partial(powers_of_two, dtype=torch.uint8)),
+    "modelopt fp8": ("odd", MODELOPT | {"quant_algo": "FP8"}, partial(fp8, key="weight_scale", flat=True)),
+    "nvfp4 modelopt": ("qwen3moe", MODELOPT | {"quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
+    "nvfp4": (*compressed("nvfp4-pack-quantized", **NVFP4)[:2], nvfp4),
     "float8 rows": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "float8 blocks": compressed(
         "float-quantized", num_bits=8, type="float", strategy="block", block_structure=[64, 128]
@@ -172,8 +208,18 @@ def test_a_packed_checkpoint_gives_the_weights_that_it_stands_for(folders, case,
         np.testing.assert_allclose(
             found.view("f4"), theirs[name].read_all().view("f4"), rtol=3e-7, err_msg=name
         )
-    narrow = case.startswith(("pack 4", "gptq 4", "gptq 2", "gptq v2", "awq", "nf4", "fp4"))
+    narrow = case.startswith(("pack 4", "gptq 4", "gptq 2", "gptq v2", "awq", "nf4", "fp4", "nvfp4"))
     assert ("that loss stays in the result" in caplog.text) == narrow
+
+
+@pytest.mark.full
+def test_modelopt_may_describe_its_work_in_a_file_of_its_own(folders):
+    packed, plain = folders("nvfp4 modelopt")
+    edit_json(packed / "config.json", lambda config: config.pop("quantization_config"))
+    (packed / "hf_quant_config.json").write_text(
+        '{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}'
+    )
+    assert torch.equal(our_logits(packed, TOKENS), our_logits(plain, TOKENS))
 
 
 def test_an_adapter_is_merged_into_a_packed_base(folders, out, tmp_path):

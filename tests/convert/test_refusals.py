@@ -79,9 +79,9 @@ def index(shard):
         (config(quantization_config={"quant_method": "awq", "version": "gemv"}), "version = 'gemv'"),
         (
             config(
-                quantization_config={"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+                quantization_config={"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
             ),
-            "nvfp4",
+            "mxfp4",
         ),
         (
             lambda folder: edit_weights(folder, lambda x: x.update({UP: x[UP].to(torch.int8)})),

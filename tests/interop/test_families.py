@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import accepted_for, their_logits
-from support.models import MODELS
+from support.judge import NewestJudge
+from support.models import FURTHER, MODELS
 from support.older import OLDER
 from support.running import our_logits, sweep
 
@@ -62,6 +63,12 @@ def assert_has_the_donors_tensors(converted, donor):
         np.testing.assert_array_equal(tensor.read_all(), theirs[name].read_all(), name)
 
 
+def each_of(names):
+    return pytest.mark.parametrize(
+        "name", [pytest.param(x, marks=[pytest.mark.full] * (x in FURTHER)) for x in names]
+    )
+
+
 def types_of(path):
     return {name: tensor.type for name, tensor in open_model(path).tensors.items()}
 
@@ -71,15 +78,16 @@ def cases():
         yield pytest.param(
             name, True, marks=[pytest.mark.full] * (name not in COVERING), id=f"{name}-quantized"
         )
-        if name not in COVERING:
+        if name not in COVERING | FURTHER.keys():
             yield pytest.param(name, False, marks=pytest.mark.subset, id=name)
 
 
 @pytest.mark.parametrize(("name", "quantized"), list(cases()))
 def test_a_family_passes_every_check(
-    llama, judge, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
+    request, judge, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
 ):
     family, folder, converted = family_of(name), checkpoint(name), gguf_of(name)
+    judge = NewestJudge(request.getfixturevalue("newest"), judge.text) if family.since else judge
     donor = folder / "donor" if name in OLDER else folder
     if name in MODELS or OLDER[name].computes_alike:
         assert_matches_transformers(folder, donor, converted, monkeypatch)
@@ -88,7 +96,7 @@ def test_a_family_passes_every_check(
     else:
         assert_has_the_donors_tensors(converted, donor)
     if family.in_llama_cpp:
-        llama.run("quantize", converted, out, "F16", 1)
+        judge.quantize(converted, out, "F16")
         judge.agrees(out, lambda tokens: our_logits(out, tokens, cache=F16))
     if not quantized:
         return
@@ -101,7 +109,7 @@ def test_a_family_passes_every_check(
 
     options = {"validate": False, "force": True, "accept_differences": accepted_for(name)}
     if family.in_llama_cpp:
-        llama.run("quantize", converted, out, "Q5_K_M", 1)
+        judge.quantize(converted, out, "Q5_K_M")
     else:
         ggufsmith.quantize_model(folder, out, preset="Q5_K_M", calibration="none", **options)
     plain_loss, plain_size, plain_types = loss(), out.stat().st_size, types_of(out)
@@ -122,22 +130,20 @@ def test_every_family_has_a_model():
     }
 
 
-def docs_row(family):
-    """Which checks the test above applies."""
-    alike = any(OLDER[name].computes_alike for name in OLDER if family_of(name) is family)
-    by_transformers = "yes" if family.in_transformers else "by a donor" if alike else "–"
-    by_llama_cpp = (by_transformers, "yes") if family.in_llama_cpp else ("–", "–")
-    cells = f"`{family.name}`", f"`{family.model_type}`", by_transformers, *by_llama_cpp
-    return f"| {' | '.join(cells)} |\n"
+def docs_row(architecture):
+    families = [family for family in FAMILIES if family.name == architecture]
+    types = ", ".join(dict.fromkeys(f"`{family.model_type}`" for family in families))
+    needs = families[0].since if families[0].in_llama_cpp else "No longer loads it"
+    return f"| `{architecture}` | {types} | {needs} |\n".replace("|  |", "| |")
 
 
 def test_the_docs_list_the_registry():
-    table = "".join(map(docs_row, FAMILIES))
+    table = "".join(map(docs_row, dict.fromkeys(family.name for family in FAMILIES)))
     docs = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
     assert f"|---|\n{table}\n" in docs, f"docs/models.md should have this table:\n{table}"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@each_of(MODELS)
 def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, name):
     folder = editable(name)
     config = json.loads((folder / "config.json").read_text())
@@ -152,7 +158,7 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
     }
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_of(NAMES)
 def test_matrices_that_meet_one_input_in_a_row_are_declared_to_share_it(gguf_of, name):
     model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
     sweep(model, TOKENS[:1, :16], observer=lambda name, x, route: inputs.update({name: (x, route)}))

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.checkpoints import add_token, edit_json, edit_weights, random_model, settings_of
+from support.checkpoints import add_token, edit_json, edit_weights, random_model, settings_of, their_logits
 from support.ggufs import rewrite
-from support.models import MODELS, SLIDING, YARN
+from support.models import DAMPED, MODELS, SLIDING, YARN
 from support.running import our_logits
 from support.tokenizers import save_tokenizer
 
@@ -36,6 +36,7 @@ VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "n
         ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2}),
         ("lfm2_vl", "lfm2", VISION),
         ("idefics3", "llama", VISION),
+        pytest.param("muse_glimmer", "muse-glimmer", VISION, marks=pytest.mark.full),
     ],
 )
 def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, wrapper, name, vision):
@@ -270,3 +271,46 @@ def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text,
 def test_a_context_past_the_learned_positions_is_refused(gguf_of, text):
     with pytest.raises(ggufsmith.OptionError, match="has learned 1024 positions, and not 2048"):
         ggufsmith.measure_perplexity(gguf_of("gpt2"), text, context=2048)
+
+
+@pytest.mark.full
+def test_llama_4_past_the_end_of_its_first_chunk(newest, editable, out):
+    edit_json((folder := editable("llama4")) / "config.json", {"max_position_embeddings": 16384})
+    tokens = torch.randint(800, (1, 8240), generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        expected = model(tokens, use_cache=False).logits[0, 8180:]
+    file = ggufsmith.convert_model(folder, out).path
+    for found in (our_logits(file, tokens)[0], torch.from_numpy(newest.logits(file, tokens[0].tolist()))):
+        assert (found[8180:] - expected).square().mean(-1).sqrt().max() < 0.005
+
+
+@pytest.mark.full
+def test_hy_v3_keeps_its_prediction_layer(newest, editable, gguf_of, out):
+    def rename(tensors):
+        tensors["model.layers.2.final_layernorm.weight"] = tensors.pop(
+            "model.layers.2.shared_head.norm.weight"
+        )
+
+    edit_weights(folder := editable("hy_v3"), add_prediction_layer("hy_v3"))
+    edit_weights(folder, rename)
+    assert (
+        "blk.2.nextn.shared_head_norm.weight" in open_model(ggufsmith.convert_model(folder, out).path).tensors
+    )
+    ids = TOKENS[0].tolist()
+    np.testing.assert_array_equal(newest.logits(out, ids), newest.logits(gguf_of("hy_v3"), ids))
+
+
+@pytest.mark.full
+def test_kimi_k2_is_deepseek_v3_with_a_ramp_of_its_own(newest, editable, out):
+    ramp = DAMPED | {"beta_fast": 1.0, "beta_slow": 1.0}
+    edit_json((folder := editable("deepseek3")) / "config.json", {"rope_parameters": ramp})
+    expected = their_logits(folder, TOKENS)
+    edit_json(folder / "config.json", {"model_type": "kimi_k2"})
+    with pytest.raises(ggufsmith.UnsupportedError, match="beta_fast"):
+        ggufsmith.convert_model(folder, out)
+    torch.testing.assert_close(our_logits(folder, TOKENS, as_original=True), expected, atol=1e-4, rtol=0)
+    file = ggufsmith.convert_model(folder, out, accept_differences=["beta_fast"]).path
+    np.testing.assert_allclose(
+        newest.logits(file, TOKENS[0].tolist()), our_logits(file, TOKENS)[0], atol=0.005
+    )

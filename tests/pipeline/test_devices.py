@@ -97,7 +97,10 @@ def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset
 @pytest.mark.full
 @pytest.mark.parametrize(
     "name",
-    "gemma4 gemma4-moe deepseek3 gpt-oss mamba nemotron-latent lfm2 bloom gpt2 mistral3".split(),  # noqa: SIM905
+    [
+        *("gemma4", "gemma4-moe", "deepseek3", "gpt-oss", "mamba", "nemotron-latent"),
+        *("lfm2", "bloom", "gpt2", "mistral3", "laguna", "llama4"),
+    ],
 )
 def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name):
     """Half precision can flip a close choice of expert, at a few tokens."""

@@ -21,7 +21,7 @@ from ggufsmith.runtime.model import Model
 IDS = torch.randint(800, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 OPS = CpuOps(1, round_activations=True)
 KINDS = "llama3", "granitemoe", "mistral3", "phi3", "qwen35moe", "gemma4", "deepseek3", "lfm2", "mamba"
-KINDS += "nemotron_h", "gpt2", "bloom"
+KINDS += "nemotron_h", "gpt2", "bloom", "lfm3"
 
 
 @pytest.fixture(scope="module")

@@ -17,9 +17,9 @@ ENCODERS = "bert", "nomic-bert", "roberta", "xlm-roberta", "modern-bert", "gemma
 
 @functools.cache
 def _with_a_head(text_model):
-    """transformers has Qwen3-VL's text model only without one."""
+    """transformers has some text models only without one."""
 
-    class Qwen3VLForCausalLM(text_model.__base__):
+    class ForCausalLM(text_model.__base__):
         config_class = text_model.config_class
         _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
 
@@ -34,13 +34,18 @@ def _with_a_head(text_model):
             return cls(config)
 
         def forward(self, tokens, **options):
-            return (self.lm_head(self.model(tokens, **options)[0]),)
+            logits = self.lm_head(self.model(tokens, **options)[0])
+            if self.config.model_type == "muse_glimmer_text":  # as its multimodal class does
+                cap = self.config.final_logit_softcapping
+                logits = (logits * self.config.output_multiplier / cap).tanh() * cap
+            return (logits,)
 
-    return Qwen3VLForCausalLM
+    ForCausalLM.__name__ = text_model.__name__.replace("Model", "ForCausalLM").replace("Text", "")
+    return ForCausalLM
 
 
 def _kind(config):
-    if config.model_type in ("qwen3_vl_text", "qwen3_vl_moe_text"):
+    if config.model_type in ("qwen3_vl_text", "qwen3_vl_moe_text", "muse_glimmer_text"):
         name = type(config).__name__.replace("Config", "Model")
         return _with_a_head(getattr(transformers, name))
     looks_ahead = config.model_type == "gemma3_text" and config.use_bidirectional_attention is True

@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
+import ggufsmith
 from ggufsmith.arch.registry import is_encoder
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.quant.presets import PRESETS
 from ggufsmith.tokenizer.encoder import Tokenizer
 from support.texts import PROSE
 
@@ -14,6 +16,9 @@ class Judge:
 
     def __init__(self, llama, text):
         self.llama, self.text = llama, text
+
+    def quantize(self, model, out, preset):
+        self.llama.run("quantize", model, out, preset, 1)
 
     def errors(self, model, results_of, *flags):
         source = open_model(model)
@@ -34,3 +39,21 @@ class Judge:
         flags = ("-fa", "off", "-ctk", "f32", "-ctv", "f32") if routed else ()
         close = self.errors(model, results_of, *flags) < 0.005
         assert (~close).sum() <= routed  # in single precision, one token of one family was seen to flip
+
+
+class NewestJudge(Judge):
+    """For the families that build 9222 lacks. Its cache is of float32."""
+
+    def quantize(self, model, out, preset):
+        self.llama.quantize(model, out, PRESETS[preset].file_type)
+
+    def errors(self, model, results_of, *flags):
+        tokens = torch.tensor([ggufsmith.tokenize_file(model, self.text)[:128]])
+        expected = torch.from_numpy(self.llama.logits(model, tokens[0].tolist()))
+        return (
+            (results_of(tokens)[0].log_softmax(-1) - expected.log_softmax(-1))
+            .square()
+            .mean(-1)
+            .sqrt()
+            .numpy()
+        )

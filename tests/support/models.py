@@ -192,3 +192,78 @@ MODELS = {
     ),
     "gemma-embedding": ("gemma3_text", "gemma", HEAD | SLIDING | {"use_bidirectional_attention": True}),
 }
+
+GRANITE_HYBRID = {
+    **MULTIPLIERS,
+    **{"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 256},
+    **{"mamba_n_heads": 8, "mamba_d_state": 32, "mamba_n_groups": 2, "mamba_chunk_size": 32},
+}
+LAGUNA_ROPE = {
+    "full_attention": YARN | {"partial_rotary_factor": 0.5, "attention_factor": 1.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e4, "partial_rotary_factor": 1.0},
+}
+LLAMA4 = HEAD | {"intermediate_size": 256, "intermediate_size_mlp": 512, "num_local_experts": 4}
+# Only `make test-all` has these.
+FURTHER = {
+    "seed_oss": ("seed_oss", "seed-coder", HEAD),
+    "glm4": ("glm4", "dbrx", HEAD),
+    "cohere2": ("cohere2", "smollm", SLIDING | {"logit_scale": 0.7}),
+    "olmoe": ("olmoe", "gpt-2", MHA | {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256}),
+    "minimax-m2": (
+        "minimax_m2",
+        "gpt-4o",
+        HEAD | {"rotary_dim": 48, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256},
+    ),
+    "ernie-moe": (
+        "ernie4_5_moe",
+        "tokenizer.json",
+        {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
+    ),
+    "hy_v3": ("hy_v3", "deepseek-v3", HEAD | EXPERTS),
+    "llama4": (
+        "llama4_text",
+        "gpt-4o",
+        LLAMA4 | {"num_hidden_layers": 4, "interleave_moe_layer_step": 2, "rope_parameters": LLAMA3_ROPE},
+    ),
+    "granitehybrid": (
+        "granitemoehybrid",
+        "dbrx",
+        GRANITE_HYBRID | {"num_local_experts": 4, "intermediate_size": 64},
+    ),
+    "granitehybrid-dense": (
+        "granitemoehybrid",
+        "dbrx",
+        GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "muse-glimmer": (
+        "muse_glimmer_text",
+        "gpt-4o",
+        HEAD
+        | {
+            "sliding_window": 32,
+            "qk_scale_factor": 1.3,
+            "output_multiplier": 0.8,
+            "final_logit_softcapping": 5.0,
+        },
+    ),
+    "laguna": (
+        "laguna",
+        "qwen2",
+        HEAD
+        | SHARED
+        | {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}
+        | {
+            "num_attention_heads_per_layer": [4, 6],
+            "rope_parameters": LAGUNA_ROPE,
+            "moe_routed_scaling_factor": 2.5,
+        },
+    ),
+    "laguna-full": ("laguna", "qwen2", HEAD | SHARED | {"gating": "per-element"}),
+    "lfm3": (
+        "lfm3",
+        "llama-bpe",
+        HEAD
+        | {"num_hidden_layers": 3, "sliding_window": 32, "layer_types": ["conv", *SLIDING["layer_types"]]},
+    ),
+}
+MODELS |= FURTHER

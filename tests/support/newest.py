@@ -163,6 +163,13 @@ def last_logits(model, projector, media, text):
     return np.ctypeslib.as_array(lib.llama_get_logits_ith(context, -1), (size,)).copy()
 
 
+def quantize(model, out, file_type):
+    options = lib.llama_model_quantize_default_params()
+    options.ftype, options.nthread = file_type, 1
+    assert lib.llama_model_quantize(model, os.fsencode(out), ctypes.byref(options)) == 0
+    return out
+
+
 def planned_types(model, file_type, importance=None):
     """`importance` has a float32 array for each tensor that an imatrix covers."""
     options = lib.llama_model_quantize_default_params()

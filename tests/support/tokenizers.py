@@ -41,6 +41,7 @@ _STEPS = {
     "llama-bpe": [LLAMA3, _BYTES],
     "dbrx": [LLAMA3, _BYTES],
     "qwen2": [QWEN2, _BYTES],
+    "seed-coder": [QWEN2.replace(r"]+[\r\n]*", r"\r\n]+"), _BYTES],
     "qwen35": [QWEN35, _BYTES],
     "tekken": [TEKKEN, _BYTES],
     "gpt-4o": [O200K, _BYTES],

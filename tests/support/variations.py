@@ -33,12 +33,14 @@ _VALUES = {
     "use_bidirectional_attention": [True, "all", "vision", None],
     "topk_method": ["group_limited_greedy"],
     "mlp_only_layers": [[0]],
+    "position_embedding_type": ["rope", "nope"],
     "attn_type": ["multiquery_attention"],
     "norm_type": ["layernorm", "rmsnorm"],
 }
 # For keys that are null or absent.
 _IN_PLACE_OF_NULL = {
     **{"rope_theta": 500.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 48},
+    **{"clip_qkv": 0.5, "num_nextn_predict_layers": 1, "num_mtp_layers": 1},
     **{
         "attn_logit_softcapping": 1.0,
         "final_logit_softcapping": 1.0,

@@ -22,7 +22,7 @@ TEXT = "".join([*HARD, PROSE[:3000], noise(6000), "."])
 
 # Build 9222 lacks these, or gives other ids than the newest.
 NEWER = {
-    *("mellum2", "domyn-edge", "glm4", "glm5", "inkling2", "granite-embed-multi-97m", "wordpiece"),
+    *("mellum2", "laguna", "domyn-edge", "glm4", "glm5", "inkling2", "granite-embed-multi-97m", "wordpiece"),
     *(name for rule in ("tekken", "gpt-4o", "deepseek-v3") for name in split_rule(rule).names),
     *("<|eot|>", "[e~[", "<|ifm|im_end|>"),
 }
@@ -71,7 +71,7 @@ def test_every_split_rule_and_its_defaults_match_llama_cpp(assert_same_ids, rule
     assert_same_ids(metadata, TEXT)
 
 
-@pytest.mark.parametrize("rule", ["kimi-k2", "superbpe"])
+@pytest.mark.parametrize("rule", ["afmoe", "superbpe"])
 def test_a_rule_that_we_lack_is_refused_by_name(rule):
     metadata = of_pairs("a b", "gpt-2").to_metadata()
     metadata.put("tokenizer.ggml.pre", rule)

@@ -17,6 +17,7 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
+OCTOBER_2026, NOVEMBER_2026 = "1 October 2026 (0c1e570)", "23 November 2026 (f5e6915)"
 _MERGED = "defaults", "spellings", "fixed", "tensors"
 
 
@@ -48,6 +49,7 @@ class Family:
     has_experts: bool | None = None  # where that tells families of one architecture apart
     in_transformers: bool = True
     in_llama_cpp: bool = True
+    since: str = ""  # the oldest llama.cpp that is known to load it, where build 9222 does not
 
     def variant(self, name: str, model_type: str, hf_class: str, **changes: Any) -> "Family":
         """A family that differs as stated. Its mappings are added to this one's."""
@@ -80,7 +82,7 @@ class Family:
         self,
         metadata: Metadata,
         vocabulary: int,
-        present: Callable[[str, str], bool],
+        present: Callable[[str, str, int], bool],
         exact: Mapping[str, Any],
     ) -> Blueprint:
         s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
@@ -95,8 +97,10 @@ class Family:
         metadata = source.metadata
         tokens = len(metadata.read("tokenizer.ggml.tokens", list, []))
         vocabulary = tokens or metadata.read(f"{metadata.architecture}.vocab_size", int)
-        blueprint = self.blueprint(
-            metadata, vocabulary, lambda name, flag: name in source.tensors, source.exact
-        )
+
+        def present(name: str, flag: str, rows: int) -> bool:
+            return name in source.tensors and rows in (0, source.tensors[name].rows)
+
+        blueprint = self.blueprint(metadata, vocabulary, present, source.exact)
         blueprint.check(source)
         return blueprint

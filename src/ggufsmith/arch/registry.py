@@ -4,7 +4,7 @@ import difflib
 import re
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.families import encoders, gemma, gpt, hybrid, llama, older, qwen, routed
+from ggufsmith.arch.families import encoders, gated, gemma, gpt, hybrid, llama, mixtures, older, qwen, routed
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import RANK
 from ggufsmith.base.errors import UnsupportedError
@@ -13,7 +13,7 @@ from ggufsmith.formats.source import WeightSource
 
 FAMILIES: tuple[Family, ...] = tuple(
     family
-    for group in (llama, qwen, gemma, routed, hybrid, gpt, encoders, older)
+    for group in (llama, qwen, gemma, routed, mixtures, hybrid, gated, gpt, encoders, older)
     for family in group.FAMILIES
 )
 
@@ -56,6 +56,7 @@ def is_known_class(name: str) -> bool:
 def family_of_config(config: Config) -> Family:
     """Chosen by model_type, as transformers does, and by class where a config has none."""
     model_type, classes = config.values.get("model_type"), config.values.get("architectures")
+    model_type = "deepseek_v3" if model_type == "kimi_k2" else model_type  # which it is, under another name
     hf_class = str(classes[0]) if isinstance(classes, list) and classes else "no class"
     for family in FAMILIES:
         named = family.model_type == model_type if model_type else family.hf_class == hf_class

@@ -24,12 +24,12 @@ def invalid(what: str) -> InputError:
 @dataclass(frozen=True)
 class Settings:
     """Keys are without the architecture's prefix, and an array gives its entry for `layer`. `present` says
-    whether a tensor is there, given its name and its config flag. `exact` holds a checkpoint's settings that
-    no GGUF can state, where it runs as a reference."""
+    whether a tensor is there, given its name, its config flag, and its rows or 0. `exact` holds a
+    checkpoint's settings that no GGUF can state, where it runs as a reference."""
 
     metadata: Metadata
     vocabulary: int
-    present: Callable[[str, str], bool]
+    present: Callable[[str, str, int], bool]
     norm_bias: Wanted
     exact: Mapping[str, Any]
     layer: int = 0
@@ -37,9 +37,9 @@ class Settings:
     def at(self, layer: int) -> "Settings":
         return replace(self, layer=layer)
 
-    def has(self, role: Role, wanted: Wanted = "") -> bool:
+    def has(self, role: Role, wanted: Wanted = "", rows: int = 0) -> bool:
         """Without a flag, only a GGUF can have it: it belongs to a layout that other converters write."""
-        return wanted if isinstance(wanted, bool) else self.present(role.tensor(self.layer), wanted)
+        return wanted if isinstance(wanted, bool) else self.present(role.tensor(self.layer), wanted, rows)
 
     def name(self, key: str) -> str:
         return f"{self.metadata.architecture}.{key}"

@@ -84,6 +84,19 @@ class Stack(Source):
         return views.join_rows(parts, request.shape)
 
 
+@dataclass(frozen=True)
+class Filled:
+    """One value throughout, for a tensor that only llama.cpp has."""
+
+    value: Callable[[Config], float]
+
+    def first_name(self, request: Request) -> str:
+        return ""
+
+    def build(self, request: Request) -> Tensor:
+        return constant_tensor(np.full(request.shape, self.value(request.config), np.float32))
+
+
 class FirstOf:
     """Whichever of several layouts the checkpoint has."""
 

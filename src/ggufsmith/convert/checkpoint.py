@@ -15,6 +15,7 @@ from ggufsmith.arch.projectors.registry import lost_senses, towers_of_config
 from ggufsmith.arch.registry import family_of_config, text_config
 from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
+from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
 from ggufsmith.convert.hub import HubModel, fetch, label_of
@@ -23,7 +24,7 @@ from ggufsmith.convert.lora.export import adapter_tensors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD
 from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, merge_towers, resized
 from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, text_weights
-from ggufsmith.convert.packed.methods import packing_of, unpack
+from ggufsmith.convert.packed.methods import MODELOPT_FILE, packing_of, unpack
 from ggufsmith.convert.projector import PROCESSOR_FILES, open_projector, picture_attention, read_processor
 from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
 from ggufsmith.convert.reranker import answer_ids, for_pairs
@@ -56,7 +57,7 @@ class Tuned:
     adapter: Adapter
 
 
-_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, *PROCESSOR_FILES, CARD)
+_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, *PROCESSOR_FILES, MODELOPT_FILE, CARD)
 _MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
@@ -201,7 +202,10 @@ def open_checkpoint(
     """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
     place = tuned.place if tuned else model
     family, config, whole = _read_config(fetch(model), label_of(model))
-    packing, folders, label = packing_of(whole), _folders(model, tuned), label_of(place)
+    if family.since:
+        log.info(f"{family.name} is a recent family, which llama.cpp is known to load since {family.since}")
+    folders, label = _folders(model, tuned), label_of(place)
+    packing = packing_of(whole, folders[-1])
     hub_ids = [each.id for each in (place, model) if isinstance(each, HubModel)]
     purpose = read_purpose(folders, family, config, whole, hub_ids)
     config, ranker = config.plus(purpose.settings), family.stream.ranker if purpose.pooling == RANK else None

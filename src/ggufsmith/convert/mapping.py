@@ -115,7 +115,7 @@ class Mapper:
     def blueprint(self, metadata: Metadata) -> Blueprint:
         config = self._config
         return self._family.blueprint(
-            metadata, config.count("vocab_size"), lambda name, flag: config.flag(flag), {}
+            metadata, config.count("vocab_size"), lambda name, flag, rows: config.flag(flag), {}
         )
 
     def tensors(self, blueprint: Blueprint) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 FLOATS = "F32", "F16", "BF16"
 MISMATCH = "The config and the weights disagree. Check that both are of one model, and complete."
-_CODES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F8_E4M3": "u1"}
+_CODES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F8_E4M3": "u1", "F8_E8M0": "u1"}
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Role(StrEnum):
     ROUTER = "ffn_gate_inp"
     ROUTER_GAIN = "ffn_gate_inp.scale"
     ROUTER_CORRECTION = "exp_probs_b.bias"
+    BARE_ROUTER_CORRECTION = "exp_probs_b"
     EXPERT_NORM = "pre_ffw_norm_2"
     EXPERT_GATE = "ffn_gate_exps"
     EXPERT_UP = "ffn_up_exps"
@@ -98,7 +99,11 @@ class Role(StrEnum):
         return self not in _OUTSIDE
 
     def tensor(self, layer: int | None = None, suffix: str = "weight") -> str:
-        whole = self.endswith((".bias", ".scale")) or self in (Role.SSM_RATES, Role.SSM_SKIP)
+        whole = self.endswith((".bias", ".scale")) or self in (
+            Role.SSM_RATES,
+            Role.SSM_SKIP,
+            Role.BARE_ROUTER_CORRECTION,
+        )
         name = str(self) if whole and suffix == "weight" else f"{self}.{suffix}"
         return f"blk.{layer}.{name}" if layer is not None and self.in_layer else name
 

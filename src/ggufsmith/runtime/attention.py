@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.arch.parts import attention as parts
@@ -13,7 +14,7 @@ from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.picture_ids import view_of
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Activation, Route, Scoring, attend_in_turn
-from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, optional_norm
+from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, optional_norm, plain_norm
 from ggufsmith.runtime.batch import Cursor, Positions
 from ggufsmith.runtime.positions import Rotation, alibi_slopes
 
@@ -21,15 +22,19 @@ from ggufsmith.runtime.positions import Rotation, alibi_slopes
 class _Attending:
     """Stores the keys and values of a batch, and attends to them and to those before."""
 
-    def __init__(self, load: Loader, cells: Cells, scoring: Scoring, whole_pictures: bool = False) -> None:
+    def __init__(
+        self, load: Loader, cells: Cells, scoring: Scoring, whole_pictures: bool = False, chunk: int = 0
+    ) -> None:
         self.load, self.ops, self.cells, self.scoring = load, load.ops, cells, scoring
-        self.whole_pictures = whole_pictures
+        self.whole_pictures, self.chunk = whole_pictures, chunk
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext) -> Tensor:
         cursors, kept = context.batch.cursors, context.cache and context.cache.keys_and_values
         keys, values = kept or self.load.keys_and_values(self.cells, *q.shape[:2])
         looks_ahead = self.whole_pictures and context.batch.has_pictures
-        if not looks_ahead and (not self.scoring.window or all(cursor.earlier is None for cursor in cursors)):
+        by_cells = not self.scoring.window or all(cursor.earlier is None for cursor in cursors)
+        in_one_chunk = not self.chunk or max(context.batch.starts) + q.shape[1] <= self.chunk
+        if not looks_ahead and by_cells and in_one_chunk:
             places = [(cursor.slot, cursor.cell) for cursor in cursors]
             return self.ops.attend(q, k, v, keys, values, places, self.scoring)
         results = []
@@ -43,39 +48,46 @@ class _Attending:
 
     def _in_pictures(self, cursor: Cursor, ids: Positions) -> Scoring:
         """A token also sees the later ones of its own view."""
-        views, new = view_of(ids), cursor.position + np.arange(len(ids))
+        views = view_of(ids)
         runs = np.cumsum((np.diff(views, prepend=-1) != 0) | (views < 0))
-        earlier = np.arange(-cursor.cell, 0) + cursor.position if cursor.earlier is None else cursor.earlier
-        hidden = new[:, None] - np.concatenate([earlier, new]) >= (self.scoring.window or math.inf)
+        hidden = self._too_far(cursor, len(ids))
         hidden[:, cursor.cell :] |= runs[:, None] < runs
-        mask = torch.from_numpy(np.where(hidden, -np.inf, 0).astype(np.float32))
-        return replace(self.scoring, causal=False, window=0, mask=self.ops.place(mask[None]))
+        return replace(self._masked(hidden), causal=False)
+
+    def _too_far(self, cursor: Cursor, count: int) -> NDArray[np.bool_]:
+        """Windows and chunks are of positions, which cells do not always count."""
+        new = cursor.position + np.arange(count)
+        earlier = np.arange(-cursor.cell, 0) + cursor.position if cursor.earlier is None else cursor.earlier
+        reach = new[:, None] % self.chunk + 1 if self.chunk else self.scoring.window or math.inf
+        return np.asarray(new[:, None] - np.concatenate([earlier, new]) >= reach)
+
+    def _masked(self, hidden: NDArray[np.bool_]) -> Scoring:
+        mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
+        return replace(self.scoring, window=0, mask=self.ops.place(mask[None]))
 
     def _windowed(self, cursor: Cursor, count: int) -> Scoring:
-        """A window is of positions, which cells do not always count."""
-        if cursor.earlier is None:
-            return self.scoring
-        new = cursor.position + np.arange(count)
-        far = new[:, None] - np.concatenate([cursor.earlier, new]) >= self.scoring.window
-        mask = torch.from_numpy(np.where(far, -np.inf, 0).astype(np.float32))
-        return replace(self.scoring, window=0, mask=self.ops.place(mask[None]))
+        by_cells = cursor.earlier is None and not self.chunk
+        return self.scoring if by_cells else self._masked(self._too_far(cursor, count))
 
 
 class Attention:
     def __init__(self, part: parts.Attention, load: Loader) -> None:
-        self.part, self.ops, self.epsilon = part, load.ops, load.stream.epsilon
+        self.part, self.ops = part, load.ops
         own = 1 if part.takes is not None else 2 if part.keys_as_values else 3
         roles = (Role.ATTN_QKV,) if part.fused else (Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V)[:own]
         self.inputs, self.output = [Linear(load, role) for role in roles], Linear(load, Role.ATTN_OUTPUT)
         self.q_norm = optional_norm(load, Role.ATTN_Q_NORM if part.qk_norm else None)
         self.k_norm = optional_norm(load, Role.ATTN_K_NORM if part.qk_norm and own > 1 else None)
-        self.value_gain = load.constant(part.head_dim) if part.value_norm else None
+        if part.plain_qk_norm:
+            self.q_norm = self.k_norm = plain_norm(load, part.head_dim)
+        self.v_norm = plain_norm(load, part.head_dim) if part.value_norm else lambda x: x
+        self.gate = Linear(load, Role.ATTN_GATE) if part.output_gate else None
         self.rotate = Rotation(load, part.rope) if part.rope else lambda x, batch: x
         slopes = load.ops.place(alibi_slopes(part.heads, part.alibi)) if part.alibi else None
         sinks = load.floats(Role.ATTN_SINKS) if part.sinks else None
         scoring = Scoring(part.scale, part.causal, part.reach, part.softcap or 0, slopes, sinks)
         self.attend, self.observer = (
-            _Attending(load, part.cells, scoring, part.whole_pictures),
+            _Attending(load, part.cells, scoring, part.whole_pictures, part.chunk),
             load.score_observer,
         )
 
@@ -86,16 +98,20 @@ class Attention:
         q, *rest = projected[0].split_with_sizes(part.widths, 1) if part.fused else projected
         q = batch.split(q, part.heads, -1)
         q, gates = self.rotate(self.q_norm(q[..., : part.head_dim]), batch), q[..., part.head_dim :]
-        if part.temperature and part.rope:
-            passed = (batch.positions // part.rope.original_context).tolist()
+        gates = self.gate(x) if self.gate else gates
+        if part.temperature:
+            span, sooner = part.temperature_steps
+            passed = ((batch.positions + sooner) // span).tolist()
             factors = torch.tensor([[1 + part.temperature * math.log1p(n) for n in row] for row in passed])
             q = q * self.ops.place(factors)[..., None, None]
         k, v = self._keys_and_values(rest, context)
         if self.observer:
             self.observer(self, q, k, batch)
         mixed = self.attend(q, k, v, context).reshape(len(x), -1)
-        if part.gated:
-            mixed = mixed * self.ops.activate(Activation.SIGMOID, gates.reshape(len(x), -1))
+        if part.gated or part.output_gate:
+            activation = Activation[part.output_gate.activation.upper() if part.output_gate else "SIGMOID"]
+            gates = self.ops.activate(activation, gates.reshape(len(x), -1)).view(len(x), part.heads, -1)
+            mixed = (mixed.view(len(x), part.heads, -1) * gates).view(len(x), -1)
         return self.output(mixed)
 
     def _keys_and_values(self, projected: list[Tensor], context: ForwardContext) -> tuple[Tensor, Tensor]:
@@ -104,9 +120,7 @@ class Attention:
             k, v = context.carried[:, part.takes :][:, : 2 * part.widths[1]].chunk(2, 1)
             return context.batch.split(k, *heads), context.batch.split(v, *heads)
         k = self.rotate(context.batch.split(self.k_norm(projected[0]), *heads), context.batch)
-        v = projected[-1]
-        if self.value_gain is not None:
-            v = self.ops.rms_norm(v.reshape(-1, part.head_dim), self.value_gain, self.epsilon)
+        v = self.v_norm(projected[-1])
         if part.gives:
             context.carried = torch.cat(
                 [context.carried, *(y.reshape(len(context.carried), -1) for y in (k, v))], 1

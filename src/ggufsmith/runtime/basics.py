@@ -209,8 +209,16 @@ class Norm:
         return (y if self.bias is None else y + self.bias).view(x.shape)
 
 
-def optional_norm(load: Loader, role: Role | None) -> Callable[[Tensor], Tensor]:
-    return Norm(load, role) if role else lambda x: x
+def optional_norm(
+    load: Loader, role: Role | None, epsilon: float | None = None
+) -> Callable[[Tensor], Tensor]:
+    return Norm(load, role, epsilon) if role else lambda x: x
+
+
+def plain_norm(load: Loader, size: int) -> Callable[[Tensor], Tensor]:
+    """An RMS norm without gains, over each run of so many values."""
+    ones = load.constant(size)
+    return lambda x: load.ops.rms_norm(x.reshape(-1, size), ones, load.stream.epsilon).view(x.shape)
 
 
 def times(x: Tensor, factor: float) -> Tensor:

@@ -1,5 +1,7 @@
 """The blocks that take each token by itself."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -30,8 +32,11 @@ class FeedForward:
         self.inputs = [Linear(load, role) for role in (None if part.fused else part.gate, part.up) if role]
         self.down = Linear(load, part.down)
 
-    def results(self, x: Tensor, route: Route | None = None) -> Tensor:
+    def results(self, x: Tensor, route: Route | None = None, *, shares_first: bool = False) -> Tensor:
         projected = [linear(x, route) for linear in self.inputs]
+        if shares_first and route and (shares := route.shares) is not None:
+            projected = [y * shares[:, None] for y in projected]
+            route = replace(route, shares=torch.ones_like(shares))
         inner = _activated(
             self.ops, self.activation, *(projected[0].chunk(2, 1) if self.fused else projected)
         )
@@ -63,7 +68,7 @@ class Experts(FeedForward):
         super().__init__(part, load)
         self.part, self.router = part, Linear(load, Role.ROUTER)
         self.numbers = load.ops.place(torch.arange(part.count + 1))
-        self.correction = load.floats(Role.ROUTER_CORRECTION) if part.correction else None
+        self.correction = load.floats(part.correction_role) if part.correction else None
         if part.narrowed:
             self.narrow, self.widen = Linear(load, Role.EXPERT_NARROWING), Linear(load, Role.EXPERT_WIDENING)
         if part.gains:
@@ -96,7 +101,8 @@ class Experts(FeedForward):
         experts, order = chosen.flatten().sort(stable=True)  # each expert's tokens together
         tokens = order // part.used
         route = Route(torch.searchsorted(experts, self.numbers), tokens, tokens, shares.flatten()[order])
-        results = self.results(self.narrow(x) if part.narrowed else x, route)
+        results = self.results(self.narrow(x) if part.narrowed else x, route, shares_first=part.shares_first)
+        shares = torch.ones_like(shares) if part.shares_first else shares
         mixed = self.ops.mix(results, order.argsort().view(-1, part.used), shares)
         return self.widen(mixed) if part.narrowed else mixed
 

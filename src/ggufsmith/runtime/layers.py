@@ -29,7 +29,10 @@ class Sum:
 class Normed(Sum):
     def __init__(self, part: wiring.Normed, load: Loader) -> None:
         super().__init__(part, load)
-        self.before, self.after = optional_norm(load, part.before), optional_norm(load, part.after)
+        self.before, self.after = (
+            optional_norm(load, part.before),
+            optional_norm(load, part.after, part.after_epsilon),
+        )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.after(super().__call__(self.before(x), context))

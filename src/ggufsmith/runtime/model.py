@@ -30,6 +30,7 @@ from ggufsmith.runtime.basics import (
     Observer,
     ScoreObserver,
     optional_norm,
+    plain_norm,
     times,
 )
 from ggufsmith.runtime.batch import TokenBatch
@@ -74,6 +75,8 @@ class Model:
         self._checked: set[str] = set()
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
+        if self.stream.plain_embedding_norm:
+            self._first_norm = plain_norm(self._load, self.settings.hidden)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
 
     @cached_property

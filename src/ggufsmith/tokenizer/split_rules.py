@@ -91,6 +91,18 @@ def _deepseek_coder() -> SplitRule:
     return SplitRule(("deepseek-coder",), (*words, f"{_EASTERN}+", DIGIT), approximation=approximation)
 
 
+def _kimi() -> SplitRule:
+    """llama.cpp does not cut a word where its case changes."""
+
+    def pattern(words: str) -> str:
+        return rf"\p{{Han}}+|{words}|{_TRIPLES}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+    upper, lower, letter = (rf"(?:(?!\p{{Han}}){cases})" for cases in (*_UNICODE_CASES, r"\p{L}"))
+    ending = f"{_CONTRACTION}?"
+    by_case = pattern(f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}")
+    return _rule("kimi-k2", by_case, approximation=(pattern(f"{_LEAD}{letter}+{ending}"),))
+
+
 _TRIPLES = r"\p{N}{1,3}"
 _DEEPSEEK_V3 = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
@@ -117,6 +129,9 @@ RULES = (
         "bailingmoe bailingmoe2 llada-moe",
         _llama3(DIGIT),
     ),
+    _rule("laguna", r"[^\n]+|[\n]+", _llama3(DIGIT), recent=True),
+    _rule("seed-coder", rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{DIGIT}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}"),
+    _kimi(),
     _rule("qwen35", _llama3(DIGIT, r"\p{M}")),
     _by_case("tekken pixtral nemotron-3.5-embed", "", DIGIT, whole_words=True, adds_bos=True),
     _by_case("gpt-4o llama4 kanana2 talkie minimax-m2", f"{_CONTRACTION}?", _TRIPLES),

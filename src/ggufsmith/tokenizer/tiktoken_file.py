@@ -21,6 +21,7 @@ _RULES = {
     "cl100k": "llama-bpe",
     "o200k": "gpt-4o",
     "gpt_oss": "gpt-4o",
+    "kimi": "kimi-k2",
     "r50k": "gpt-2",
     "p50k": "gpt-2",
 }

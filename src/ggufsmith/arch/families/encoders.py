@@ -9,12 +9,13 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.gpt import GPT_SPELLINGS
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import sources
-from ggufsmith.arch.parts.attention import Attention, SymmetricWindow
+from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import GELU_MLP, FeedForward
 from ggufsmith.arch.parts.pooling import Ranker
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
+from ggufsmith.arch.parts.window import SymmetricWindow
 from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Test, norming_the_stream
 from ggufsmith.arch.transforms import Rows, Source
 from ggufsmith.arch.views import Order

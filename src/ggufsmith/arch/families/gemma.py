@@ -7,12 +7,13 @@ from typing import Any
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import experts, plus_one, sources
-from ggufsmith.arch.parts.attention import Attention, SharingAttention, SymmetricWindow, Window
+from ggufsmith.arch.parts.attention import Attention, SharingAttention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, LayerInput
 from ggufsmith.arch.parts.pooling import DenseModules
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.window import SymmetricWindow, Window
 from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, having, in_turn
 from ggufsmith.arch.transforms import Scaled, Source
 from ggufsmith.formats.roles import Role

@@ -7,10 +7,11 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import regrouped, sources
-from ggufsmith.arch.parts.attention import AlibiAttention, Attention, all_slide
+from ggufsmith.arch.parts.attention import AlibiAttention, Attention
 from ggufsmith.arch.parts.feed_forward import GELU_MLP
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
+from ggufsmith.arch.parts.window import all_slide
 from ggufsmith.arch.parts.wiring import Test, depending, having, in_turn, normed_apart, side_by_side
 from ggufsmith.arch.transforms import FirstOf, Source, Transposed
 from ggufsmith.formats.roles import Role

@@ -1,20 +1,21 @@
 """Mamba, and the families that mix attention with state-space layers or convolutions."""
 
+from dataclasses import replace
 from typing import Any
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.families.llama import PLAIN
-from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, shared_expert, sources
+from ggufsmith.arch.families.llama import GRANITE_MOE, NEIGHBOURS, PLAIN
+from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, piece, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
 from ggufsmith.arch.parts.recurrent import Mamba, Mamba2, ShortConvolution
-from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, Test, side_by_side
-from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, Scaled, Source, Stack
+from ggufsmith.arch.parts.stream import ROPE_SWITCH, Stream
+from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, Test, having, side_by_side
+from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Scaled, Source, Stack
 from ggufsmith.formats.roles import Role
 
-_ATTENDS = Test(lambda s: s.count_or_zero("attention.head_count_kv") > 0)
+ATTENDS = Test(lambda s: s.count_or_zero("attention.head_count_kv") > 0)
 _FEEDS = Test(lambda s: s.count_or_zero("feed_forward_length") > 0)
 
 
@@ -49,7 +50,7 @@ LFM2 = PLAIN.variant(
     | {"tie_word_embeddings": "tie_embedding"},
     derive=_lfm2_sizes,
     stream=Stream(final_norm=Role.EMBEDDING_NORM),
-    mixer=Either(_ATTENDS, Attention(qk_norm=True, refused_window=True), ShortConvolution()),
+    mixer=Either(ATTENDS, Attention(qk_norm=True, refused_window=True), ShortConvolution()),
     tensors={
         **sources(EMBEDDING_NORM="embedding_norm", ATTN_NORM="operator_norm", FFN_NORM="ffn_norm"),
         **sources("self_attn.", ATTN_Q_NORM="q_layernorm", ATTN_K_NORM="k_layernorm", ATTN_OUTPUT="out_proj"),
@@ -79,7 +80,6 @@ LFM2_MOE = LFM2.variant(
     },
 )
 
-_RATES, _SKIP = decay_rates(Source("mixer.A_log", bare=True)), Source("mixer.D", bare=True)
 
 MAMBA = PLAIN.variant(
     "mamba",
@@ -96,8 +96,8 @@ MAMBA = PLAIN.variant(
         **sources(OUTPUT_NORM="norm_f", ATTN_NORM="norm"),
         **sources("mixer.", SSM_IN="in_proj", SSM_X="x_proj", SSM_STEP="dt_proj", SSM_OUT="out_proj"),
         Role.SSM_CONV: convolution("mixer.conv1d"),
-        Role.SSM_RATES: _RATES,
-        Role.SSM_SKIP: _SKIP,
+        Role.SSM_RATES: decay_rates(Source("mixer.A_log", bare=True)),
+        Role.SSM_SKIP: Source("mixer.D", bare=True),
     },
 )
 
@@ -123,13 +123,17 @@ def _pattern(config: Config) -> str:
     return "".join(letters)
 
 
+def _refuse_limited_steps(config: Config) -> None:
+    if (limits := config.values.get("time_step_limit")) and (not isinstance(limits, list) or limits[0]):
+        raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
+
+
 def _nemotron_sizes(config: Config) -> dict[str, Any]:
     pattern = _pattern(config)
     config.require_layers("*" in pattern, "attention")
     config.require_layers("M" in pattern, "Mamba")
     width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
-    if (limits := config.values.get("time_step_limit")) and (not isinstance(limits, list) or limits[0]):
-        raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
+    _refuse_limited_steps(config)
     return {
         "num_hidden_layers": len(pattern),
         "num_key_value_heads": tuple(config.kv_heads if kind == "*" else 0 for kind in pattern),
@@ -139,6 +143,17 @@ def _nemotron_sizes(config: Config) -> dict[str, Any]:
 
 def _column(rule: Rule) -> Rule:
     return Reshaped(rule, lambda rows, columns: (rows * columns,))
+
+
+def _mamba2(module: str) -> dict[Role, Rule]:
+    return {
+        **sources(f"{module}.", SSM_IN="in_proj", SSM_OUT="out_proj"),
+        Role.SSM_CONV: convolution(f"{module}.conv1d"),
+        Role.SSM_STEP_BIAS: Source(f"{module}.dt_bias", bare=True),
+        Role.SSM_RATES: _column(decay_rates(Source(f"{module}.A_log", bare=True))),
+        Role.SSM_SKIP: _column(Source(f"{module}.D", bare=True)),
+        Role.SSM_NORM: _column(Source(f"{module}.norm")),
+    }
 
 
 def _one_block(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
@@ -163,7 +178,7 @@ NEMOTRON_H = PLAIN.variant(
     suits=lambda config: "E" not in _pattern(config),
     stream=Stream(both_epsilons=True),
     wiring=_one_block,
-    mixer=Either(_ATTENDS, Attention(None, any_head_dim=True), Mamba2()),
+    mixer=Either(ATTENDS, Attention(None, any_head_dim=True), Mamba2()),
     ffn=FeedForward("relu2", bias="mlp_bias", gate=None),
     tensors={
         **MAMBA.tensors,
@@ -172,10 +187,7 @@ NEMOTRON_H = PLAIN.variant(
         Role.ATTN_K: paired(Source("mixer.k_proj")),
         **sources("mixer.", ATTN_V="v_proj", ATTN_OUTPUT="o_proj"),
         **sources("mixer.", FFN_UP="up_proj", FFN_DOWN="down_proj"),
-        Role.SSM_STEP_BIAS: Source("mixer.dt_bias", bare=True),
-        Role.SSM_RATES: _column(_RATES),
-        Role.SSM_SKIP: _column(_SKIP),
-        Role.SSM_NORM: _column(Source("mixer.norm")),
+        **_mamba2("mixer"),
     },
 )
 
@@ -204,4 +216,65 @@ NEMOTRON_H_MOE = NEMOTRON_H.variant(
     },
 )
 
-FAMILIES = LFM2, LFM2_MOE, MAMBA, NEMOTRON_H, NEMOTRON_H_MOE
+
+def _granite_sizes(config: Config) -> dict[str, Any]:
+    config.require_layers(config.has("layer_types"), "attention")
+    attending = [
+        _LETTERS[x] == "*" for x in config.layer_types(*(x for x in _LETTERS if _LETTERS[x] in "M*"))
+    ]
+    config.require_layers(any(attending), "attention")
+    config.require_layers(not all(attending), "Mamba")
+    _refuse_limited_steps(config)
+    shared = config.count("shared_intermediate_size")
+    return {
+        "num_key_value_heads": tuple(config.kv_heads * flag for flag in attending),
+        "mamba_head_dim": 2 * config.count("hidden_size") // config.count("mamba_num_heads"),
+        "rotated": config.one_of("position_embedding_type", None, "nope", "rope") == "rope",
+        "routed": (routed := bool(config.count_or_zero("num_local_experts"))),
+        "shared_expert_intermediate_size" if routed else "intermediate_size": shared,
+    }
+
+
+_GRANITE_ATTENTION = Attention(NEIGHBOURS, "attention_bias", "attention_bias", stated_scale=True)
+_ROTATES = Test(
+    lambda s: s.flag(ROPE_SWITCH, True), lambda config: {ROPE_SWITCH: config.flag("rotated")}, "rotated"
+)
+_GRANITE_SHARED = {
+    "GATE": Rows(Source("shared_mlp.input_linear"), piece(0, 2)),
+    "UP": Rows(Source("shared_mlp.input_linear"), piece(1, 2)),
+    "DOWN": Source("shared_mlp.output_linear"),
+}
+
+GRANITE_HYBRID = GRANITE_MOE.variant(
+    "granitehybrid",
+    "granitemoehybrid",
+    "GraniteMoeHybridForCausalLM",
+    defaults={"conv_kernel": 4, "n_groups": 1, "ssm_state_size": 256, "mamba_num_heads": 128}
+    | {"use_conv_bias": True, "shared_intermediate_size": 1024},
+    spellings={
+        "conv_kernel": "mamba_d_conv",
+        "n_groups": "mamba_n_groups",
+        "use_conv_bias": "mamba_conv_bias",
+    }
+    | {"ssm_state_size": "mamba_d_state", "mamba_num_heads": "mamba_n_heads"},
+    fixed={"mamba_expand": 2, "mamba_proj_bias": False, "use_conv_bias": True},
+    derive=_granite_sizes,
+    stream=Stream(multipliers=True, optional_rope=True),
+    mixer=Either(
+        ATTENDS, Either(_ROTATES, _GRANITE_ATTENTION, replace(_GRANITE_ATTENTION, rope=None)), Mamba2()
+    ),
+    ffn=Either(
+        having(Role.ROUTER, "routed"), Sum((GRANITE_MOE.ffn, SharedExpert(optional=True))), FeedForward()
+    ),
+    tensors={
+        **_mamba2("mamba"),
+        **{
+            Role[f"{block}_{name}"]: rule
+            for block in ("FFN", "SHARED")
+            for name, rule in _GRANITE_SHARED.items()
+        },
+    },
+    has_experts=None,
+)
+
+FAMILIES = LFM2, LFM2_MOE, MAMBA, NEMOTRON_H, NEMOTRON_H_MOE, GRANITE_HYBRID

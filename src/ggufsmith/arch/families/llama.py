@@ -5,11 +5,12 @@ from dataclasses import replace
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.layouts import experts, paired, piece, sources
-from ggufsmith.arch.parts.attention import Attention, TemperedAttention, Window, all_slide, by_layer_types
+from ggufsmith.arch.parts.attention import Attention, TemperedAttention
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
-from ggufsmith.arch.parts.wiring import Either, Test, depending, having, in_turn, side_by_side
+from ggufsmith.arch.parts.window import Window, all_slide, by_layer_types
+from ggufsmith.arch.parts.wiring import SANDWICH, Either, Test, depending, having, in_turn, side_by_side
 from ggufsmith.arch.transforms import FirstOf, Rows, Source, Stack
 from ggufsmith.formats.roles import Role
 
@@ -122,7 +123,7 @@ GRANITE_MOE = GRANITE.variant(
 )
 
 
-def _every_fourth_unrotated(config: Config) -> dict[str, int]:
+def every_fourth_unrotated(config: Config) -> dict[str, int]:
     rotated = [int((layer + 1) % 4 > 0) for layer in range(config.layers)]
     if not config.has("no_rope_layers"):
         config.one_of("no_rope_layer_interval", 4)
@@ -141,7 +142,7 @@ SMOLLM3 = LLAMA.variant(
     | {"tie_word_embeddings": True, "use_sliding_window": False},
     fixed={"attention_bias": False, "mlp_bias": False},
     mixer=Either(
-        Test(lambda s: (s.layer + 1) % 4 == 0, _every_fourth_unrotated),
+        Test(lambda s: (s.layer + 1) % 4 == 0, every_fourth_unrotated),
         replace(_SMOL, rope=None, ignored_window=by_layer_types(lambda config, layer: layer % 4 == 3)),
         _SMOL,
     ),
@@ -199,4 +200,62 @@ STABLELM = PLAIN.variant(
     },
 )
 
-FAMILIES = LLAMA, MISTRAL, MIXTRAL, MISTRAL3, GRANITE, GRANITE_MOE, SMOLLM3, OLMO2, OLMO3, PHI3, STABLELM
+SEED_OSS = PLAIN.variant(
+    "seed_oss",
+    "seed_oss",
+    "SeedOssForCausalLM",
+    defaults={
+        "max_position_embeddings": 524288,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "attention_bias": True,
+    },
+    fixed={"attention_out_bias": False, "mlp_bias": False},
+    wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
+    mixer=Attention(bias="attention_bias", any_head_dim=True),
+    tensors=sources(ATTN_POST_NORM="post_attention_layernorm"),
+)
+
+GLM4 = PLAIN.variant(
+    "glm4",
+    "glm4",
+    "Glm4ForCausalLM",
+    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5}
+    | {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True},
+    wiring=in_turn(*SANDWICH),
+    mixer=Attention(replace(NEIGHBOURS, partial=True), bias="attention_bias", any_head_dim=True),
+    ffn=FeedForward(fused=True),
+    tensors=sources(
+        ATTN_POST_NORM="post_self_attn_layernorm",
+        FFN_POST_NORM="post_mlp_layernorm",
+        FFN_UP="mlp.gate_up_proj",
+    ),
+)
+
+COHERE2 = PLAIN.variant(
+    "cohere2",
+    "cohere2",
+    "Cohere2ForCausalLM",
+    defaults={"max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "sliding_window": 4096}
+    | {"logit_scale": 0.0625, "tie_word_embeddings": True},
+    spellings={"rms_norm_eps": "layer_norm_eps"},
+    fixed={"attention_bias": False, "tie_word_embeddings": True},
+    stream=Stream(centered=True, scaled_logits=True, head="tied"),
+    wiring=side_by_side,
+    mixer=Attention(NEIGHBOURS, window=Window(4, rope="alone")),
+)
+
+FAMILIES: tuple[Family, ...] = (
+    LLAMA,
+    MISTRAL,
+    MIXTRAL,
+    MISTRAL3,
+    GRANITE,
+    GRANITE_MOE,
+    SMOLLM3,
+    OLMO2,
+    OLMO3,
+    PHI3,
+    STABLELM,
+)
+FAMILIES += SEED_OSS, GLM4, COHERE2

@@ -5,12 +5,13 @@ import numpy as np
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import convolution, decay_rates, piece, plus_one, shared_expert, sources
-from ggufsmith.arch.parts.attention import Attention, all_slide, by_layer_types
+from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
 from ggufsmith.arch.parts.pooling import Ranker
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.window import all_slide, by_layer_types
 from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn, with_deepstack
 from ggufsmith.arch.transforms import (
     Columns,

@@ -8,11 +8,12 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import shared_expert, sources
-from ggufsmith.arch.parts.attention import Attention, Window
+from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert, dense_at_first
 from ggufsmith.arch.parts.latent import LatentAttention
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
+from ggufsmith.arch.parts.window import Window
 from ggufsmith.arch.parts.wiring import in_turn
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Source, Transposed
 from ggufsmith.arch.views import Order
@@ -22,6 +23,10 @@ from ggufsmith.formats.roles import Role
 _COUNT = {"num_local_experts": "n_routed_experts"}
 _SHARED = shared_expert("mlp.shared_experts")
 _CORRECTION = {Role.ROUTER_CORRECTION: Source("mlp.gate.e_score_correction_bias", bare=True)}
+PREDICTION = {
+    **sources(MTP_PROJECTION="eh_proj", MTP_TOKEN_NORM="enorm", MTP_STATE_NORM="hnorm"),
+    **sources(MTP_EMBEDDING="embed_tokens", MTP_HEAD_NORM="shared_head.norm", MTP_HEAD="shared_head.head"),
+}
 _SOFTMAX = Experts(stated=True, correction="corrected")
 _SIGMOID = dense_at_first(replace(_SOFTMAX, sigmoid=True), SharedExpert(counted=True))
 _SIGMOID_DEFAULTS = {
@@ -85,7 +90,7 @@ DEEPSEEK3 = DEEPSEEK2.variant(
 )
 
 
-def _dense_layers(config: Config) -> dict[str, Any]:
+def dense_layers(config: Config) -> dict[str, Any]:
     kinds = config.values.get("mlp_layer_types") or ["dense"] + ["sparse"] * (config.layers - 1)
     if kinds != ["dense"] * (dense := kinds.count("dense")) + ["sparse"] * (config.layers - dense):
         raise config.unsupported("mlp_layer_types", "llama.cpp needs the dense layers first.")
@@ -99,7 +104,7 @@ GLM4_MOE_LITE = DEEPSEEK3.variant(
     defaults={"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "routed_scaling_factor": 1.8}
     | {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 4}
     | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256},
-    derive=_dense_layers,
+    derive=dense_layers,
 )
 
 _POST_ATTENTION = in_turn(ffn_norms=(Role.ATTN_POST_NORM, None))
@@ -116,9 +121,8 @@ GLM4_MOE = PLAIN.variant(
     mixer=Attention(Rope(partial=True), bias="attention_bias", any_head_dim=True, qk_norm="use_qk_norm"),
     ffn=_SIGMOID,
     tensors={
-        **sources(ATTN_POST_NORM="post_attention_layernorm", MTP_EMBEDDING="embed_tokens"),
-        **sources(MTP_PROJECTION="eh_proj", MTP_TOKEN_NORM="enorm", MTP_STATE_NORM="hnorm"),
-        **sources("shared_head.", MTP_HEAD_NORM="norm", MTP_HEAD="head"),
+        **sources(ATTN_POST_NORM="post_attention_layernorm"),
+        **PREDICTION,
         **_SHARED,
         **_CORRECTION,
     },

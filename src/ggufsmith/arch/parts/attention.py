@@ -1,36 +1,27 @@
 """Grouped-query attention, with all that families add to it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
+from ggufsmith.arch.parts.window import (
+    PATTERN,
+    WINDOW,
+    Sliding,
+    SymmetricWindow,
+    Window,
+    local_rope_base,
+    window_size,
+)
 from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
-_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+CHUNK, UNNORMED_EXPERTS = 8192, 128  # of Llama 4, whose queries and keys llama.cpp norms by that count
 CAUSAL_WIDTHS = 1536, 2560  # of the Gemma 4 models that llama.cpp takes to read a picture token by token
-
-# From a config to whether each layer has its sliding window.
-Sliding = Callable[[Config], list[bool]]
-
-
-def all_slide(config: Config) -> list[bool]:
-    return [True] * config.layers
-
-
-def by_layer_types(otherwise: Callable[[Config, int], bool]) -> Sliding:
-    def sliding(config: Config) -> list[bool]:
-        if not config.has("layer_types"):
-            return [otherwise(config, layer) for layer in range(config.layers)]
-        return [
-            type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
-        ]
-
-    return sliding
 
 
 def causality(config: Config, *, by_distance: bool = False) -> Keys:
@@ -42,89 +33,13 @@ def causality(config: Config, *, by_distance: bool = False) -> Keys:
     return {"attention.causal": False}
 
 
-def _window(s: Settings, default: int | None = None, *, least: int = 1) -> int:
-    """The kernels take no longer one, and no context reaches its end."""
-    return min(s.count(_WINDOW, default, least=least), 1 << 30)
-
-
-def local_rope_base(config: Config, default: float) -> float:
-    """Of the layers with a sliding window."""
-    nested = Config(config.label, config.section("rope_parameters")).section("sliding_attention")
-    local = Config(config.label, nested)
-    local.one_of("rope_type", "default")
-    return local.real("rope_theta", config.real("rope_local_base_freq", default))
-
-
 @dataclass(frozen=True)
-class Window:
-    """All layers slide but every `period`th. `rope` says what sliding layers take of the others' rotation:
-    "all", only the "base", or "none", having a base of their own. `size` is for a file without one. Unless
-    it is `optional`, llama.cpp needs a layer that slides."""
+class OutputGate:
+    """A matrix of its own makes a gate for each value of attention's result, or one `per_head`. Where that is
+    a config's flag, a GGUF tells by the matrix's height."""
 
-    period: int
-    rope: Literal["all", "base", "none"] = "all"
-    size: int = 0
-    optional: bool = False
-
-    def keys(self, config: Config) -> Keys:
-        if not config.has("sliding_window"):
-            return {}
-        period = config.period("sliding_attention", config.count("sliding_window_pattern", self.period))
-        if period == 1 and self.optional:
-            return {}
-        config.require_layers(period > 1, "sliding")
-        keys: dict[str, int | float] = {_WINDOW: config.count("sliding_window"), _PATTERN: period}
-        if self.rope == "none":
-            keys["rope.freq_base_swa"] = local_rope_base(config, 10000.0)
-        elif local_rope_base(config, base := rope_parameters(config).real("rope_theta", 10000.0)) != base:
-            raise config.unsupported(
-                "rope_parameters", "llama.cpp has one rope_theta for all of these layers."
-            )
-        return keys
-
-    def reach(self, s: Settings) -> int:
-        """Of this layer, or 0 if it sees everything."""
-        ignored = s.states(_PATTERN) and isinstance(s.metadata[s.name(_PATTERN)].data, list)  # by llama.cpp
-        period = self.period if ignored else s.count(_PATTERN, self.period, least=0)
-        return _window(s, self.size, least=0) if not period or (s.layer + 1) % period else 0
-
-    def local(self, s: Settings, rope: Rope) -> Rope:
-        s.refuse("rope.dimension_count_swa", unless=rope.size)
-        base = s.real("rope.freq_base_swa", 10000.0 if self.rope == "none" else rope.base)
-        if self.rope == "none":
-            s.refuse("rope.scaling.attn_factor", unless=1)
-        elif self.rope == "base":
-            s.refuse("rope.freq_base_swa", unless=rope.base)
-        elif s.real("rope.scaling.factor", 0.0) not in (0, rope.stretch):  # only the others are unscaled then
-            raise s.unsupported("rope.scaling.type")
-        return replace(rope, base=base) if self.rope == "all" else rope.unscaled(base, rope.size)
-
-
-@dataclass(frozen=True)
-class SymmetricWindow(Window):
-    """Half of it lies on each side of a token. If `full_first`, a period starts with its full attention."""
-
-    full_first: bool = False
-
-    def keys(self, config: Config) -> Keys:
-        config.count("sliding_window")
-        if not (self.full_first and config.has("layer_types")):
-            return super().keys(config)
-        types = config.layer_types("sliding_attention", "full_attention")
-        if types[0] != "full_attention":
-            raise config.unsupported("layer_types", "llama.cpp needs full attention in the first layer.")
-        return super().keys(config.plus({"layer_types": [*types[1:], _next_type(types)]}))
-
-    def reach(self, s: Settings) -> int:
-        period = s.count(_PATTERN, self.period)
-        size = _window(s, least=0) if (s.layer + (not self.full_first)) % period else 0
-        return size and size // 2 + 1
-
-
-def _next_type(types: list[str]) -> str:
-    """Of a layer that would follow these, whose first has full attention."""
-    period = [*types, types[0]].index(types[0], 1)
-    return types[len(types) % period]
+    activation: Literal["sigmoid", "softplus"] = "sigmoid"
+    per_head: Wanted = False
 
 
 @dataclass(frozen=True)
@@ -140,6 +55,7 @@ class Attention(Part):
     qk_norm: Wanted = False
     norm_span: Literal["head", "each", "all"] = "head"
     gated: bool = False  # each head's queries are followed by the gates of its results
+    output_gate: OutputGate | None = None
     sinks: bool = False
     causal: bool = True
     whole_pictures: bool = False  # a picture's tokens all see each other
@@ -158,6 +74,9 @@ class Attention(Part):
     reach: int = 0
     clamp: float = 0
     temperature: float = 0
+    temperature_steps: tuple[int, int] = (1, 0)  # every how many positions it rises, and how many sooner
+    chunk: int = 0  # a token sees only those in its own run of so many positions
+    plain_qk_norm: bool = False  # without gains
     value_norm: bool = False
     keys_as_values: bool = False
     gives: bool = False  # its keys and values go along with the stream, for later layers
@@ -169,7 +88,7 @@ class Attention(Part):
             raise config.unsupported("head_dim", "llama.cpp needs this family's heads to fill hidden_size.")
         windows = self._ignored_windows(config)
         keys: Keys = {
-            "attention.head_count": heads,
+            "attention.head_count": config.counts("heads_by_layer", heads),
             "attention.head_count_kv": config.counts("num_key_value_heads", heads),
             "attention.key_length": head_dim,
             "attention.value_length": head_dim,
@@ -221,11 +140,13 @@ class Attention(Part):
         if reach and causal == isinstance(self.window, SymmetricWindow):
             raise s.unsupported("attention.causal")
         if self.refused_window:
-            s.refuse(_WINDOW, unless=0)
+            s.refuse(WINDOW, unless=0)
+        gate = self.output_gate
         return replace(
             self,
             causal=causal,
-            rope=self.window.local(s, rope) if self.window and rope and reach else rope,
+            output_gate=gate and replace(gate, per_head=s.has(Role.ATTN_GATE, gate.per_head, rows=heads)),
+            rope=self.window.rope_of(s, rope, head_dim) if self.window and rope else rope,
             fused=s.has(Role.ATTN_QKV) or (self.fused and not s.has(Role.ATTN_Q)),
             qk_norm=s.has(Role.ATTN_Q_NORM, self.qk_norm),
             softcap=None if self.softcap is None else s.real("attn_logit_softcapping", self.softcap),
@@ -263,6 +184,9 @@ class Attention(Part):
             yield norm(Role.ATTN_Q_NORM, self.heads)
             own.append(norm(Role.ATTN_K_NORM, self.kv_heads))
         yield from (slot if self.takes is None else replace(slot, need="leftover") for slot in own)
+        if self.output_gate:
+            gates = self.heads * (1 if self.output_gate.per_head else self.head_dim)
+            yield Slot(Role.ATTN_GATE, (gates, s.hidden), shares=Role.ATTN_QKV if self.fused else Role.ATTN_Q)
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.head_dim), self.output_bias)
         if self.sinks:
             yield Slot(Role.ATTN_SINKS, (self.heads,))
@@ -275,7 +199,7 @@ class Attention(Part):
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         cached = 2 * self.widths[1]
-        yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach)
+        yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach or self.chunk)
 
 
 @dataclass(frozen=True)
@@ -312,7 +236,29 @@ class TemperedAttention(Attention):
         }
 
     def sized(self, s: Settings) -> Attention:
-        return replace(super().sized(s), temperature=s.real("attention.temperature_scale", 0.0))
+        part = super().sized(s)
+        assert part.rope
+        steps = part.rope.original_context, 0
+        return replace(part, temperature=s.real("attention.temperature_scale", 0.0), temperature_steps=steps)
+
+
+@dataclass(frozen=True)
+class ChunkedAttention(Attention):
+    """Three layers of four are rotated, and stay within a chunk. The fourth sees all, and is tempered. No key
+    states any of this."""
+
+    def sized(self, s: Settings) -> Attention:
+        if not s.count(WINDOW, CHUNK, least=0):
+            raise s.unsupported(WINDOW)
+        s.refuse(PATTERN, unless=4)
+        s.refuse("rope.scaling.attn_factor", unless=1)  # which the norm after it would undo
+        s.refuse("attention.causal", unless=True)
+        part = super().sized(s)
+        assert part.rope
+        s.refuse("rope.freq_base_swa", unless=part.rope.base)
+        if (s.layer + 1) % 4:
+            return replace(part, chunk=CHUNK, plain_qk_norm=s.count("expert_count") != UNNORMED_EXPERTS)
+        return replace(part, rope=None, temperature=0.1, temperature_steps=(CHUNK, 1))
 
 
 @dataclass(frozen=True)
@@ -334,8 +280,8 @@ class SharingAttention(Attention):
         return {
             **super().keys(config),
             **causality(config, by_distance=True),
-            _WINDOW: config.count("sliding_window"),
-            _PATTERN: sliding,
+            WINDOW: config.count("sliding_window"),
+            PATTERN: sliding,
             **dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), head_dim),
             "rope.dimension_count_swa": head_dim,
             "rope.freq_base_swa": local_rope_base(config, 10000.0),
@@ -345,13 +291,15 @@ class SharingAttention(Attention):
     def _alone(self, s: Settings) -> Attention:
         whole_pictures, in_full_layers = s.exact.get("whole_pictures", (s.hidden not in CAUSAL_WIDTHS, False))
         part = replace(super().sized(s), scale=1, value_norm=True, whole_pictures=in_full_layers)
-        if not s.count(_PATTERN, least=0):
+        if not s.count(PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         head_dim = s.count("attention.key_length_swa")
         s.refuse("rope.scaling.attn_factor", unless=1)
         s.refuse("attention.causal", unless=True)
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), head_dim)
-        return replace(part, head_dim=head_dim, rope=rope, reach=_window(s), whole_pictures=whole_pictures)
+        return replace(
+            part, head_dim=head_dim, rope=rope, reach=window_size(s), whole_pictures=whole_pictures
+        )
 
     def sized(self, s: Settings) -> Attention:
         part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")

@@ -48,7 +48,7 @@ class FeedForward(Part):
             text = "llama.cpp computes GELU in its tanh form."
             yield Difference("hidden_act", text, tolerated=True, settings={"activation": "exact_gelu"})
 
-    def sized(self, s: Settings) -> Self:
+    def sized(self, s: Settings) -> Self | None:
         return replace(self, width=s.count("feed_forward_length") // self.stated_times)
 
     def _matrices(self, stack: tuple[int, ...], columns: int, first: Role | None = None) -> Iterator[Slot]:
@@ -73,23 +73,29 @@ GELU_MLP = FeedForward("gelu", bias=True, gate=None)
 @dataclass(frozen=True)
 class SharedExpert(FeedForward):
     """Every token meets it. If `counted`, it is as wide as some number of routed experts. If `switched`, a
-    sigmoid of the input scales its result."""
+    sigmoid of the input scales its result. An `optional` one is there only if a width is stated."""
 
     gate: Role | None = Role.SHARED_GATE
     up: Role = Role.SHARED_UP
     down: Role = Role.SHARED_DOWN
     counted: bool = False
     switched: bool = False
+    optional: bool = False
+    like_the_routed: bool = False  # in width, and not like a dense block, where none is stated
 
     def keys(self, config: Config) -> Keys:
         if self.counted:
             return {"expert_shared_count": config.count("n_shared_experts")}
-        return {_SHARED_WIDTH: config.count("shared_expert_intermediate_size")}
+        count = config.count_or_zero if self.optional else config.count
+        return {_SHARED_WIDTH: count("shared_expert_intermediate_size")}
 
-    def sized(self, s: Settings) -> Self:
+    def sized(self, s: Settings) -> Self | None:
+        if self.optional and not s.count_or_zero(_SHARED_WIDTH):
+            return None
         if self.counted:
             return replace(self, width=s.count(_EXPERT_WIDTH) * s.count("expert_shared_count"))
-        return replace(self, width=s.count(_SHARED_WIDTH, s.count_or_zero("feed_forward_length")))
+        usual = s.count_or_zero(_EXPERT_WIDTH if self.like_the_routed else "feed_forward_length")
+        return replace(self, width=s.count(_SHARED_WIDTH, usual))
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from self._matrices((), s.hidden, Role.SHARED_SWITCH if self.switched else None)
@@ -114,6 +120,8 @@ class Experts(FeedForward):
     sigmoid: bool = False  # and not softmax
     renormalize: bool = True
     correction: Wanted = False
+    correction_role: Role = Role.ROUTER_CORRECTION
+    shares_first: bool = False  # a share scales its expert's input, and not its result
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
     fixed_sigmoid: bool = False  # whatever the file says
@@ -173,7 +181,7 @@ class Experts(FeedForward):
             count=count,
             used=used,
             width=s.count(_EXPERT_WIDTH, dense // used) if self.own_width else s.count("feed_forward_length"),
-            correction=s.has(Role.ROUTER_CORRECTION, self.correction),
+            correction=s.has(self.correction_role, self.correction),
             renormalize=s.exact.get("renormalize", self.renormalize),
             group_leaders=s.exact.get("group_leaders", self.group_leaders),
         )
@@ -203,7 +211,7 @@ class Experts(FeedForward):
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.ROUTER, (self.count, s.hidden), self.bias)
         if self.correction:
-            yield Slot(Role.ROUTER_CORRECTION, (self.count,))
+            yield Slot(self.correction_role, (self.count,))
         if self.gains:
             yield from (Slot(role, (s.hidden,)) for role in (Role.EXPERT_NORM, Role.ROUTER_GAIN))
             yield Slot(Role.EXPERT_GAIN, (self.count,))
@@ -227,6 +235,16 @@ def dense_at_first(*later: Part) -> Part:
         lambda config: {"leading_dense_block_count": config.count_or_zero("first_k_dense_replace")},
     )
     return Either(first, FeedForward(), Sum(later))
+
+
+def dense_between(*routed: Part) -> Part:
+    """After the first few layers, every so many have these, and the rest a dense block."""
+    leading, step = "leading_dense_block_count", "interleave_moe_layer_step"
+    routes = Test(
+        lambda s: s.layer >= s.count_or_zero(leading) and (s.layer + 1) % s.count(step) == 0,
+        lambda config: {leading: config.count_or_zero("first_k_dense_replace"), step: config.count(step, 1)},
+    )
+    return Either(routes, Sum(routed), FeedForward())
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Rope:
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
     sections: tuple[int, ...] = ()
+    needs_table: bool = False  # llama.cpp wants divisors even where they are all 1
 
     stated_ramp: bool = False
     size: int = 0
@@ -98,7 +99,7 @@ class Rope:
             for key, value, usual in zip(
                 ("beta_fast", "beta_slow", "truncate"), ramp, _USUAL_RAMP, strict=True
             ):
-                if value != usual:
+                if value != usual and (key == "truncate" or not self.stated_ramp):
                     text = f"llama.cpp takes YaRN's {key} for {usual} in this family, and not {value}."
                     yield Difference(key, text, tolerated=key == "truncate", settings={"ramp": ramp})
 
@@ -165,7 +166,7 @@ class Rope:
         elif scaling == "longrope":
             tables = [self._factors(rope, key) for key in ("long_factor", "short_factor")]
         else:
-            return {}
+            return {Role.ROPE_DIVISORS: np.ones(self.size // 2, np.float32)} if self.needs_table else {}
         return {
             role: np.asarray(table, np.float32)
             for role, table in zip(_TABLES.get(scaling, ()), tables, strict=True)

@@ -10,6 +10,7 @@ from ggufsmith.arch.parts.pooling import DenseModules, Ranker
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
 
+ROPE_SWITCH = "rope.scaling.finetuned"  # as Granite uses it
 _MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
@@ -26,10 +27,13 @@ class Stream(Part):
     centered: bool = False  # layer norm, and not RMS norm
     norm_bias: Wanted = False
     multipliers: bool = False  # of the embeddings, each step's change and the logits
+    optional_rope: bool = False  # beside those, a key that turns RoPE off is obeyed
+    scaled_logits: bool = False  # `logit_scale` multiplies them
     root_scaled: bool = False  # the embeddings, by the root of their width
     positions: bool = False  # learned
     token_types: bool = False
     embedding_norm: Role | None = None
+    plain_embedding_norm: bool = False  # without gains
     final_norm: Role | None = Role.OUTPUT_NORM
     head: Literal["either", "own", "tied", "none"] = "either"
     head_bias: bool = False
@@ -58,6 +62,8 @@ class Stream(Part):
             keys["attention.layer_norm_epsilon"] = config.real("rms_norm_eps")
         if self.multipliers:
             keys |= {key: config.real(name) for key, name in _MULTIPLIERS.items() if config.has(name)}
+        if self.scaled_logits:
+            keys["logit_scale"] = config.real("logit_scale")
         if self.softcap is not None:
             keys["final_logit_softcapping"] = config.real_or_zero("final_logit_softcapping")
         if self.head == "none":
@@ -76,8 +82,10 @@ class Stream(Part):
 
         if self.multipliers and not s.states("logit_scale"):
             raise s.unsupported("logit_scale")
-        if self.multipliers and not s.flag("rope.scaling.finetuned", True):  # which here turns RoPE off
-            raise s.unsupported("rope.scaling.finetuned")
+        if self.multipliers and not self.optional_rope and not s.flag(ROPE_SWITCH, True):
+            raise s.unsupported(ROPE_SWITCH)
+        if self.scaled_logits and not s.real("logit_scale"):
+            raise s.unsupported("logit_scale")
         s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,
@@ -86,7 +94,7 @@ class Stream(Part):
             epsilon=s.real(self._epsilon_key),
             embedding_scale=s.hidden**0.5 if self.root_scaled else multiplier("embedding_scale"),
             residual_scale=multiplier("residual_scale"),
-            logit_divisor=multiplier("logit_scale"),
+            logit_divisor=1 / s.real("logit_scale") if self.scaled_logits else multiplier("logit_scale"),
             softcap=None if self.softcap is None else s.real("final_logit_softcapping", self.softcap),
         )
 

@@ -40,6 +40,7 @@ class Normed(Sum):
 
     before: Role | None = None
     after: Role | None = None
+    after_epsilon: float | None = None  # if not the stream's
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from (norm_slot(s, role) for role in (self.before, self.after) if role)
@@ -112,12 +113,16 @@ Wiring = Callable[[Part, Part], tuple[Sublayer, ...]]
 def in_turn(
     mixer_norms: tuple[Role | None, Role | None] = (Role.ATTN_NORM, None),
     ffn_norms: tuple[Role | None, Role | None] = (Role.FFN_NORM, None),
+    after_epsilon: float | None = None,
 ) -> Wiring:
     """Each adds to the stream. The norms are those before and after it."""
     return lambda mixer, ffn: (
-        Sublayer((Normed((mixer,), *mixer_norms),)),
-        Sublayer((Normed((ffn,), *ffn_norms),)),
+        Sublayer((Normed((mixer,), *mixer_norms, after_epsilon),)),
+        Sublayer((Normed((ffn,), *ffn_norms, after_epsilon),)),
     )
+
+
+SANDWICH = (Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_NORM)
 
 
 def side_by_side(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:

@@ -22,7 +22,7 @@ class TowerSettings(Settings):
         return f"clip{key}" if key.startswith(".") else f"clip.{self.modality}.{key}"
 
     def holds(self, name: str, wanted: Wanted) -> bool:
-        return wanted if isinstance(wanted, bool) else self.present(name, wanted)
+        return wanted if isinstance(wanted, bool) else self.present(name, wanted, 0)
 
     @property
     def depth(self) -> int:

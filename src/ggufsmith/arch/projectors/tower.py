@@ -94,7 +94,16 @@ class Tower:
     def settings(
         self, metadata: Metadata, present: Callable[[str, str], bool], exact: Mapping[str, Any]
     ) -> TowerSettings:
-        return TowerSettings(metadata, 0, present, False, exact, 0, self.modality, self.merge_key)
+        return TowerSettings(
+            metadata,
+            0,
+            lambda name, flag, rows: present(name, flag),
+            False,
+            exact,
+            0,
+            self.modality,
+            self.merge_key,
+        )
 
     def slots(self, s: TowerSettings) -> Iterator[TowerSlot]:
         return slots_of(self.steps, s, 3)

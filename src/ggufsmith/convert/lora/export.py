@@ -19,7 +19,7 @@ from ggufsmith.formats.roles import Role, model_order
 from ggufsmith.formats.source import Tensor
 from ggufsmith.kernels.codec import transcode
 
-# llama.cpp loads an update of any tensor. These it then ignores without a word or, in glm4moe, aborts on.
+# llama.cpp loads an update of any tensor. These it then ignores without a word or, in GLM, may abort on.
 _NEVER_APPLIED = {
     *(Role.POSITIONS, Role.TOKEN_TYPES, Role.LAYER_EMBEDDING, Role.LAYER_PROJECTION),
     *(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V),
@@ -27,6 +27,7 @@ _NEVER_APPLIED = {
 }
 _NOT_APPLIED_IN = {
     "deepseek2": {Role.ATTN_Q, Role.OUTPUT},
+    "glm4": {Role.ATTN_OUTPUT, Role.FFN_DOWN},
     "glm4moe": {Role.ATTN_OUTPUT, Role.FFN_DOWN, Role.SHARED_DOWN},
 }
 

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
 from ggufsmith.convert.packed.bitsandbytes import bitsandbytes
 from ggufsmith.convert.packed.grouped import awq, gptq
 from ggufsmith.convert.packed.mxfp4 import mxfp4
-from ggufsmith.convert.packed.scaled import compressed_tensors, fp8
+from ggufsmith.convert.packed.scaled import compressed_tensors, fp8, modelopt
 from ggufsmith.convert.packed.weights import Weights
 from ggufsmith.convert.stored import FLOATS, Stored
 from ggufsmith.formats.blocks import F32, TYPES
 
+MODELOPT_FILE = "hf_quant_config.json"  # which its older versions write, and nothing in config.json
 _METHODS: dict[str, Callable[[Weights, Config], None]] = {
     "mxfp4": mxfp4,
     "fp8": fp8,
     "fbgemm_fp8": fp8,
+    "modelopt": modelopt,
     "compressed-tensors": compressed_tensors,
     "gptq": gptq,
     "awq": awq,
@@ -25,11 +29,13 @@ _METHODS: dict[str, Callable[[Weights, Config], None]] = {
 }
 
 
-def packing_of(config: Config) -> Config | None:
+def packing_of(config: Config, folder: Path) -> Config | None:
     """A config's account of its quantization, if it has one. An unknown method is refused."""
     text = Config(config.label, config.section("text_config"))
     values = config.section("quantization_config") or text.section("quantization_config")
-    method = values.get("quant_method")
+    if not values and (own := folder / MODELOPT_FILE).exists():
+        values = {**Config(str(own), read_json(own)).section("quantization"), "quant_method": "modelopt"}
+    method = values.get("quant_method") or ("modelopt" if "quant_algo" in values else None)
     if "group_size" in config.section("quantization"):
         method = "MLX"
     elif not values:

@@ -1,4 +1,4 @@
-"""Codes with a scale for each tensor, row, group or block: FP8 and compressed-tensors."""
+"""Codes with a scale for each tensor, row, group or block: FP8, NVFP4 and compressed-tensors."""
 
 import math
 import re
@@ -9,23 +9,15 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, Stored, held
+from ggufsmith.formats.minifloats import E2M1, E4M3, E8M0
 
 Block = tuple[int, int]
 
 _OF_ACTIVATIONS = re.compile(
-    r".*(\.(input|output|[qkv]|kv|prob)_(scale|scale_ub|zero_point)|[._]activation_scale|\.qscale_act)"
+    r".*(\.(input|output|[qkv]|kv|prob)_(scale|global_scale|scale_ub|zero_point)|[._]activation_scale|\.qscale_act)"
 )
-_FORMATS = "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"
-
-
-def _e4m3() -> Array:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    sizes = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    sizes[-1] = np.nan
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
-
-
-_E4M3 = _e4m3()
+_FORMATS = "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized"
+_SCALE_CODES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0}
 
 
 def _grid(
@@ -57,7 +49,7 @@ def _put(
 ) -> None:
     spellings = f"{name}_scale_inv", name.removesuffix("weight") + "qscale_weight"
     scale_name = next((known for known in spellings if known in weights.tensors), f"{name}_scale")
-    scales, (rows, columns) = weights.take(scale_name, *FLOATS), shape[-2:]
+    scales, (rows, columns) = weights.take(scale_name, *FLOATS, *_SCALE_CODES), shape[-2:]
     height, width = _grid(weights, scale_name, scales, shape, blocks)
     down, across = -(-rows // height), -(-columns // width)
     zeros = order = None
@@ -73,10 +65,11 @@ def _put(
         if zeros and points is not None:
             if zeros.dtype == "I32":  # packed down the rows
                 points = fields(points.T, bits).T[:down] - np.float32(2 ** (bits - 1))
-            points = (_E4M3[points] if zeros.dtype == "F8_E4M3" else points).reshape(-1, down, across)
+            points = (E4M3[points] if zeros.dtype == "F8_E4M3" else points).reshape(-1, down, across)
         groups = weights.groups(f"{name}_g_idx", order.array(), across) if order else None
         in_order = np.arange(columns) // width
-        return scales.array().reshape(-1, down, across), points, in_order if groups is None else groups
+        steps = _SCALE_CODES[scales.dtype][scales.array()] if scales.dtype in _SCALE_CODES else scales.array()
+        return steps.reshape(-1, down, across), points, in_order if groups is None else groups
 
     def values(matrix: int, start: int, stop: int) -> Array:
         steps, points, groups = held(load)
@@ -94,7 +87,7 @@ def _bytes(weights: Weights, name: str, blocks: Sequence[Block], bits: int = 8) 
     codes = weights.take(name, "F8_E4M3", "I8")
     if len(codes.shape) < 2:
         raise weights.misfit(name, codes)
-    read = codes.rows if codes.dtype == "I8" else lambda start, stop: _E4M3[codes.rows(start, stop)]
+    read = codes.rows if codes.dtype == "I8" else lambda start, stop: E4M3[codes.rows(start, stop)]
     _put(weights, name, codes.shape, bits, read, blocks)
 
 
@@ -110,6 +103,19 @@ def _words(weights: Weights, name: str, blocks: Sequence[Block], sizes: set[int]
         return fields(words.rows(start, stop), bits) - np.float32(2 ** (bits - 1))
 
     _put(weights, name, (rows, count * 32 // bits), bits, read, blocks)
+
+
+def _nvfp4(weights: Weights, name: str, codes: Stored, overall: str, power: int) -> None:
+    """Besides the scale of each 16 weights, a matrix has an `overall` one, which multiplies or divides."""
+    factors, (*stack, rows, half) = weights.take(overall, *FLOATS), codes.shape
+    if math.prod(factors.shape) not in (1, math.prod(stack)):
+        raise weights.misfit(overall, factors)
+
+    def read(start: int, stop: int) -> Array:
+        each = held(factors.array).ravel() ** np.float32(power)
+        return np.asarray(E2M1[fields(codes.rows(start, stop), 4)] * each[start // rows % len(each)])
+
+    _put(weights, name, (*stack, rows, 2 * half), 4, read, [(1, 16)])
 
 
 def _drop_activation_scales(weights: Weights) -> None:
@@ -129,6 +135,18 @@ def fp8(weights: Weights, config: Config) -> None:
         _bytes(weights, name, [_block(config, "weight_block_size")])
 
 
+def modelopt(weights: Weights, config: Config) -> None:
+    """Each tensor tells its own kind."""
+    config.one_of(
+        "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"
+    )
+    for name in weights.stems("_scale_2"):
+        if len((codes := weights.take(name, "U8")).shape) < 2:
+            raise weights.misfit(name, codes)
+        _nvfp4(weights, name, codes, f"{name}_scale_2", 1)
+    fp8(weights, config.plus({"weight_block_size": [1, 32]}))
+
+
 def compressed_tensors(weights: Weights, config: Config) -> None:
     config.one_of("format", *_FORMATS, "mixed-precision")
     if config.section("transform_config"):
@@ -143,17 +161,26 @@ def compressed_tensors(weights: Weights, config: Config) -> None:
             continue
         group.one_of("format", *_FORMATS)
         bits = scheme.one_of(
-            "num_bits", *((8, 4, 2) if scheme.one_of("type", "int", "float") == "int" else (8,))
+            "num_bits", *((8, 4, 2) if scheme.one_of("type", "int", "float") == "int" else (8, 4))
         )
+        if (bits, scheme.values.get("type")) == (4, "float"):
+            scheme.one_of("group_size", 16)
+            scheme.one_of("strategy", "tensor_group")
+            continue
         sizes.add(int(bits))
         match scheme.one_of("strategy", "tensor", "channel", "group", "block"):
             case "group":
                 blocks.append((1, scheme.count("group_size")))
             case "block":
                 blocks.append(_block(scheme, "block_structure"))
-    if not sizes:
-        raise config.invalid("config_groups", "a scheme for weights")
     _drop_activation_scales(weights)
+    for name in weights.stems("_global_scale"):
+        codes = weights.take(f"{name}_packed", "U8", shape=(None, None))
+        _nvfp4(weights, name, codes, f"{name}_global_scale", -1)
+    if not sizes:
+        if not weights.bits:
+            raise config.invalid("config_groups", "a scheme for its weights")
+        return
     for name in weights.stems("_packed"):
         _words(weights, name, blocks, sizes)
     for name in [name for name, tensor in weights.tensors.items() if tensor.dtype in ("F8_E4M3", "I8")]:
