@@ -5,13 +5,14 @@ from support.running import our_logits
 
 import ggufsmith
 from ggufsmith import quantize_model
-from ggufsmith.formats.blocks import F16, TYPES
+from ggufsmith.formats.blocks import F16, Q2_0, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import Entry, Imatrix, read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import decode
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import PRESETS
 
+OF_BUILD_9222 = {name: preset for name, preset in PRESETS.items() if name != "Q2_0"}
 SHAPES = {
     "dense": {},
     "tied": {"tied": True, "layers": 22, "kv_heads": 4},
@@ -53,7 +54,7 @@ def test_every_preset_picks_llama_quantizes_types(request, build, tmp_path, shap
     source = read_gguf(model)
     flags = ["--imatrix", flat_imatrix(source, tmp_path / "i.gguf")] if has_imatrix else []
     differences = {}
-    for name, preset in PRESETS.items():
+    for name, preset in (PRESETS if build == "newest" else OF_BUILD_9222).items():
         plan = make_plan(source, preset, Overrides(), has_imatrix=has_imatrix)
         if build == "newest":
             importance = flags and {key: x.means() for key, x in read_imatrix(flags[1]).entries.items()}
@@ -92,7 +93,7 @@ def test_overrides_do_what_llama_quantizes_do(llama, tmp_path, tied, flags, opti
     assert found == llama.planned_types(model, "Q4_K_M", *flags.split())
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", OF_BUILD_9222)
 @pytest.mark.parametrize(
     "name",
     [
@@ -129,7 +130,11 @@ def test_files_made_with_feedback_mean_the_same_to_llama_cpp(llama, gguf_of, tex
 
 @pytest.mark.parametrize(
     "type",
-    [pytest.param(x, marks=[pytest.mark.full] * ("IQ1" in x.name)) for x in TYPES.values() if x.quantized],
+    [
+        pytest.param(x, marks=[pytest.mark.full] * ("IQ1" in x.name))
+        for x in TYPES.values()
+        if x.quantized and x != Q2_0
+    ],
     ids=str,
 )
 def test_llama_cpp_decodes_our_blocks_as_we_do_and_rounds_no_better(

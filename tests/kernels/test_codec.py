@@ -122,7 +122,7 @@ def test_floats_round_to_nearest_even_at_any_width(type):
     )
 
 
-@pytest.mark.parametrize("type", [t.TQ1_0, t.TQ2_0, t.Q1_0, t.MXFP4], ids=str)
+@pytest.mark.parametrize("type", [t.TQ1_0, t.TQ2_0, t.Q1_0, t.Q2_0, t.MXFP4], ids=str)
 def test_a_model_trained_in_the_type_is_kept_exactly(type):
     levels = {t.Q1_0: [-1, 1], t.MXFP4: codebook(t.MXFP4)}.get(type, [-1, 0, 1])
     values = (np.random.default_rng(2).choice(levels, (9, 512)) / 64).astype(np.float32)

@@ -54,7 +54,13 @@ class BlockType:
 TYPES: dict[str, BlockType] = {}
 
 
+# The id, weights and bytes of those that the gguf package lacks or misstates.
+_UNLISTED = {"Q8_1": (9, 32, 36), "Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}
+
+
 def _known(name: str, **traits: Any) -> BlockType:
+    if name in _UNLISTED:
+        return BlockType(name, *_UNLISTED[name], **traits)
     known = GGMLQuantizationType[name]
     return BlockType(name, int(known), *GGML_QUANT_SIZES[known], **traits)
 
@@ -69,20 +75,21 @@ def _grid(name: str, **traits: Any) -> BlockType:
 
 
 F32 = _row("F32", scales=(), clips=False)
-F16 = _row("F16", scales=(), budgets=(256, 32, 1), decoding=3.18)
+F16 = _row("F16", scales=(), budgets=(256, 64, 32, 1), decoding=3.18)
 BF16 = _row("BF16", scales=(), clips=False)
-Q8_0 = _row("Q8_0", budgets=(256, 32), decoding=1.87)
-Q5_1 = _row("Q5_1", scales=(0, 2), budgets=(32,), decoding=1.8)
-Q5_0 = _row("Q5_0", budgets=(32,), decoding=1.59)
-Q4_1 = _row("Q4_1", scales=(0, 2), budgets=(32,), decoding=1.59)
-Q4_0 = _row("Q4_0", budgets=(32,), decoding=1.01)
+Q8_0 = _row("Q8_0", budgets=(256, 64, 32), decoding=1.87)
+Q5_1 = _row("Q5_1", scales=(0, 2), budgets=(64, 32), decoding=1.8)
+Q5_0 = _row("Q5_0", budgets=(64, 32), decoding=1.59)
+Q4_1 = _row("Q4_1", scales=(0, 2), budgets=(64, 32), decoding=1.59)
+Q4_0 = _row("Q4_0", budgets=(64, 32), decoding=1.01)
+Q2_0 = _row("Q2_0", substitute="Q4_0", budgets=(64,), ordinary=False)
 Q1_0 = _row("Q1_0", ordinary=False)
 Q6_K = _row("Q6_K", scales=(208,), sub_block=16, substitute="Q8_0", budgets=(256,), decoding=1.56)
 Q5_K = _row("Q5_K", scales=(0, 2), substitute="Q5_1", budgets=(256,), decoding=1.51)
 Q4_K = _row("Q4_K", scales=(0, 2), substitute="Q5_0", budgets=(256,), decoding=1)
 Q3_K = _row("Q3_K", scales=(108,), sub_block=16, substitute="Q4_0", budgets=(256,), decoding=1.34)
 Q2_K = _row("Q2_K", scales=(80, 82), sub_block=16, substitute="Q4_0", budgets=(256,), decoding=0.72)
-IQ4_NL = _row("IQ4_NL", codebook="IQ4_NL", budgets=(32,), decoding=1.04)
+IQ4_NL = _row("IQ4_NL", codebook="IQ4_NL", budgets=(64, 32), decoding=1.04)
 IQ4_XS = _row("IQ4_XS", codebook="IQ4_NL", substitute="IQ4_NL", budgets=(256,), decoding=1.44)
 IQ3_S = _grid("IQ3_S", needs_imatrix=False)
 IQ3_XXS = _grid("IQ3_XXS")
@@ -96,8 +103,9 @@ TQ1_0 = _row("TQ1_0", scales=(52,), substitute="Q4_0", ordinary=False)
 MXFP4 = _row("MXFP4", scales=(), codebook="MXFP4", clips=False, ordinary=False)  # its scale is an exponent
 
 CACHE_TYPES = F16, F32, Q8_0, Q4_0
-OPAQUE = tuple(map(_known, ("I8", "I16", "I32", "I64", "F64")))  # tables of numbers, which are only copied
-TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *OPAQUE)}
+NVFP4, F8_E4M3 = MINIFLOATS = _known("NVFP4"), _known("F8_E4M3")  # which are widened as a model is opened
+OPAQUE = tuple(map(_known, ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")))  # which are only copied
+TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *MINIFLOATS, *OPAQUE)}
 
 
 def refuse_clipping(name: str, type: BlockType, peak: float) -> None:

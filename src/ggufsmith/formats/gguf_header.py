@@ -3,7 +3,6 @@
 import struct
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile
@@ -117,10 +116,9 @@ class Header:
         shape = struct.unpack(f"<{dimensions}Q", self.take(8 * dimensions))[::-1]
         type_id = self.number(4)
         if type_id not in TYPES_BY_ID:
-            standard = {int(known): known.name for known in GGMLQuantizationType}
-            kind = standard.get(type_id, f"{type_id}, perhaps from a fork of llama.cpp")
             raise UnsupportedError(
-                f"{name} in {self._file.path} has the unsupported type {kind}",
+                f"{name} in {self._file.path} has the unknown type {type_id}, "
+                "perhaps from a fork of llama.cpp",
                 "Start from the original model.",
             )
         layout = Layout(shape, TYPES_BY_ID[type_id])

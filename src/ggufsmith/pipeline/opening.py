@@ -20,7 +20,9 @@ from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.convert.lora.reading import read_adapter
 from ggufsmith.convert.weight_files import weight_paths
+from ggufsmith.convert.widening import widened_model
 from ggufsmith.export.edits import Edits
+from ggufsmith.formats.blocks import MINIFLOATS
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
@@ -93,7 +95,11 @@ def open_model(
     weights stay in float32."""
     place, tuned = _with_base(locate(model, revision), base)
     file = _gguf_file(place)
-    return _open_gguf(file) if file else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
+    return (
+        _open_gguf(file, wide=wide)
+        if file
+        else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
+    )
 
 
 @dataclass
@@ -170,7 +176,7 @@ def _projector_beside(model: Path) -> Callable[[], WeightSource] | None:
     return next((partial(read_gguf, path) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
 
 
-def _open_gguf(place: Path) -> WeightSource:
+def _open_gguf(place: Path, *, wide: bool) -> WeightSource:
     """It is checked as far as its family is known."""
     source = read_gguf(place)
     if holds_imatrix(source) or not source.tensors:
@@ -180,7 +186,9 @@ def _open_gguf(place: Path) -> WeightSource:
         raise InputError(
             f"{place} holds an adapter, and is not a model", "Give the folder that it was made from."
         )
-    source = migrated_model(source)
+    if narrow := next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None):
+        log.warning(f"{place} has weights in {narrow}, and that loss stays in whatever is made from them")
+    source = widened_model(migrated_model(source), wide=wide)
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
     with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)

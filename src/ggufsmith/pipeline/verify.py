@@ -10,7 +10,8 @@ from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
-from ggufsmith.formats.blocks import F32
+from ggufsmith.convert.widening import widened_model
+from ggufsmith.formats.blocks import F32, MINIFLOATS
 from ggufsmith.formats.source import Tensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
 from ggufsmith.pipeline.opening import open_model
@@ -125,6 +126,12 @@ def verify_model(
             f"{source.label} has the architecture {source.metadata.architecture}, and the reference {theirs}",
             "Give the model that the file was made from.",
         )
+    if original and (narrow := next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None)):
+        raise OptionError(
+            f"{source.label} has weights in {narrow}, and we cannot tell what rounding to that explains",
+            "Drop --reference, or measure the loss with `perplexity --reference`.",
+        )
+    source = widened_model(source, wide=True)
     checks, measured = examine(source), _measure(source, original, threads)
     checks += run_check("weights", _weights(measured))
     if original:

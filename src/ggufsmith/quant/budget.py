@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ggufsmith.arch.blueprint import BATCH
+from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.formats.blocks import F16, Q4_K, TYPES, BlockType
+from ggufsmith.formats.blocks import F16, Q2_0, Q4_K, TYPES, BlockType
 from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
 from ggufsmith.formats.plan import MEASURED, Choice, Plan
 from ggufsmith.formats.source import Layout, WeightSource
@@ -30,7 +31,7 @@ _SLOWER = 1.07  # than the preset, in generating. Whole files measure slower tha
 
 def candidates(tensor: Layout) -> tuple[BlockType, ...]:
     """The types that can hold a tensor, up to the one that it has. Those smaller than that come first."""
-    block = next(size for size in (256, 32, 1) if tensor.columns % size == 0)
+    block = next(size for size in (256, 64, 32, 1) if tensor.columns % size == 0)
     smaller = [type for type in TYPES.values() if block in type.budgets and type.bits < tensor.type.bits]
     return *sorted(smaller, key=lambda type: (type.bits, type.name)), tensor.type
 
@@ -49,8 +50,10 @@ class Budget:
     def keeps_speed(self) -> bool:
         return self.preset is not None and self.preset.base.bits >= _FAST_FROM
 
-    def layouts(self, tensor: Layout) -> list[Layout]:
+    def layouts(self, tensor: Layout, *, recent: bool) -> list[Layout]:
+        """Only with `recent` do they include one that older builds of llama.cpp lack."""
         types = [type for type in candidates(tensor) if type.decoding or not self.keeps_speed]
+        types = [type for type in types if recent or type != Q2_0]
         return [Layout(tensor.shape, type) for type in dict.fromkeys([*types, tensor.type])]
 
     def bytes_of(self, tensor: Layout) -> int:
@@ -88,15 +91,16 @@ class Allocator:
         self, source: WeightSource, plan: Plan, free: list[str], budget: Budget, header: int
     ) -> None:
         self._budget, self._active = budget, Estimator(source, 1, 0).active
-        self._layouts = {name: budget.layouts(source.tensors[name]) for name in free}
-        counted = header if budget.whole_file else 0
-        fixed = counted + sum(
-            budget.bytes_of(c) for name, c in plan.tensors.items() if name not in self._layouts
-        )
-        smallest, self._largest = (
-            fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
-            for pick in (min, max)
-        )
+        counted, varied = header if budget.whole_file else 0, set(free)
+        fixed = counted + sum(budget.bytes_of(c) for name, c in plan.tensors.items() if name not in varied)
+        for recent in (False, True):
+            self._layouts = {name: budget.layouts(source.tensors[name], recent=recent) for name in free}
+            smallest, self._largest = (
+                fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self._layouts.values())
+                for pick in (min, max)
+            )
+            if smallest <= budget.limit or budget.preset:
+                break
         # A preset's size is not refused for want of room for metadata.
         if budget.preset and budget.limit < smallest <= budget.limit + 2 * OTHER_METADATA:
             self._budget = budget = replace(budget, limit=smallest)
@@ -108,6 +112,10 @@ class Allocator:
                 f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file "
                 + (least if budget.whole_file else f"takes {bits} bits a weight"),
                 "Allow more. Overrides, and widths that 256 does not divide, raise that size.",
+            )
+        if recent:
+            log.warning(
+                f"only {Q2_0} meets this budget, and llama.cpp is known to load it since {OCTOBER_2026}"
             )
         self.expected_size = min(budget.limit, self._largest) - counted + header
         preset = budget.preset or nearest_preset(source, self.expected_size - header)

@@ -46,11 +46,12 @@ EXPERT = When("experts", lambda f: f.layout.matrices > 1 and f.category in (GATE
 NO_EXPERT = When("not an expert", lambda f: True)
 
 PRESETS: dict[str, Preset] = {}
+_FILE_TYPES = {"F32": 0, "Q2_0": 41}  # that the gguf package lacks, or names otherwise
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 
 def _add(name: str, base: BlockType, *rules: TypeRule) -> None:
-    file_type = LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{name}"]
+    file_type = _FILE_TYPES[name] if name in _FILE_TYPES else LlamaFileType[f"MOSTLY_{name}"]
     PRESETS[name] = Preset(name, int(file_type), base, rules)
 
 
@@ -101,6 +102,7 @@ _mix("Q5_0", t.Q5_0, TypeRule(DOWN, t.Q5_1, EARLY & IMATRIX))
 _mix("Q4_1", t.Q4_1)
 _mix("Q4_0", t.Q4_0, TypeRule(DOWN, t.Q4_1, EARLY & IMATRIX))
 _mix("Q1_0", t.Q1_0)
+_mix("Q2_0", t.Q2_0, TypeRule(EMBEDDING, t.Q4_K))
 _mix("TQ2_0", t.TQ2_0, TypeRule(EMBEDDING, t.Q4_K))
 _mix("TQ1_0", t.TQ1_0, TypeRule(EMBEDDING, t.Q4_K))
 

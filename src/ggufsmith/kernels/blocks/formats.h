@@ -56,6 +56,17 @@ struct Q1_0 {
     }
 };
 
+struct Q2_0 {
+    GS_FACTS(64, 18, 32, -1, 2, 0)
+    static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
+        set_scales(out, load_half(b));
+        for (int i = 0; i < 8; i++) {
+            unsigned four = b[2 + 8 * g + i];
+            out.word[i] = less((four | four << 6 | four << 12 | four << 18) & each_byte(3), 1);
+        }
+    }
+};
+
 // A byte is a base-3 fraction of up to five digits: 32 bytes hold weights 0..159, 16 more hold
 // 160..239, and the last four hold the rest.
 struct TQ1_0 {
@@ -317,7 +328,8 @@ struct IQ1_M {
     X(Q4_0, 2) X(Q4_1, 3) X(Q5_0, 6) X(Q5_1, 7) X(Q8_0, 8) \
     X(Q2_K, 10) X(Q3_K, 11) X(Q4_K, 12) X(Q5_K, 13) X(Q6_K, 14) \
     X(IQ2_XXS, 16) X(IQ2_XS, 17) X(IQ3_XXS, 18) X(IQ1_S, 19) X(IQ4_NL, 20) X(IQ3_S, 21) \
-    X(IQ2_S, 22) X(IQ4_XS, 23) X(IQ1_M, 29) X(TQ1_0, 34) X(TQ2_0, 35) X(MXFP4, 39) X(Q1_0, 41)
+    X(IQ2_S, 22) X(IQ4_XS, 23) X(IQ1_M, 29) X(TQ1_0, 34) X(TQ2_0, 35) X(MXFP4, 39) X(Q1_0, 41) \
+    X(Q2_0, 42)
 
 // Those with few and uneven codes: how many magnitudes they have, and which. None are given for a codebook of levels.
 #define GS_LISTED(X) \

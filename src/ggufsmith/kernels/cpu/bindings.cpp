@@ -226,7 +226,8 @@ struct Core {
         const size_t places = values.shape(0), bytes = kernels.row_bytes(type.id, places);
         require(places <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(push, {places, places}) &&
                 column.size() == places && importance.size() == places, "shapes disagree");
-        const size_t block = kernels.row_bytes(type.id, 32) ? 32 : kernels.row_bytes(type.id, 128) ? 128 : 256;
+        size_t block = 32;
+        while (!kernels.row_bytes(type.id, block)) block *= 2;
         const size_t group = type.search.empty() ? 1 : 8;
         std::vector<bool> seen(places);
         for (size_t place = 0; place < places; place++) {

@@ -77,6 +77,12 @@ template <class B> GS_FN void pack(Q1_0, const B& b, vi* out) {
     put_planes<1, 1>(out + 2, b.code, 128);
 }
 
+GS_SYMMETRIC(Q2_0, 64, (Integers<-1, 2>), (-1.6f, -3.0f, 3), (1, 3.8f, 9), 0, 0)
+template <class B> GS_FN void pack(Q2_0, const B& b, vi* out) {
+    put_half(out, b.d);
+    put_planes<2, 1>(out + 2, b.code, 64);
+}
+
 template <> struct EncoderFor<MXFP4> { typedef Mxfp4Encoder Type; };
 template <class B> GS_FN void pack(MXFP4, const B& b, vi* out) {
     out[0] = (as_int(b.d) >> 23) + 1;

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes, Floats
-from ggufsmith.formats.blocks import F32, Q1_0, BlockType
+from ggufsmith.formats.blocks import F32, Q1_0, Q2_0, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.codec import transcode
@@ -23,12 +23,14 @@ _DISTINCT_ROWS = 251  # more would only make a benchmark slow to set up
 
 
 def oracle_decode(rows: Bytes, type: BlockType) -> Floats:
-    """By the gguf package. It has no Q1_0, which is a scale and 128 signs."""
-    if type != Q1_0:
+    """By the gguf package. It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
+    2."""
+    if type not in (Q1_0, Q2_0):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType(type.id))
     blocks = rows.reshape(-1, type.bytes)
-    signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
-    return (blocks[:, :2].copy().view(np.float16).astype(np.float32) * signs).reshape(len(rows), -1)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    levels = (2 * bits if type == Q1_0 else bits[:, ::2] + 2 * bits[:, 1::2]) - 1
+    return (blocks[:, :2].copy().view(np.float16).astype(np.float32) * levels).reshape(len(rows), -1)
 
 
 def rounded(x: Tensor, type: BlockType) -> Tensor:

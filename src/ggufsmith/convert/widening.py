@@ -1,0 +1,52 @@
+"""A GGUF's NVFP4 and F8_E4M3 tensors as ordinary floats, with the scales that are stored beside them."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ggufsmith.base.arrays import Bytes, Floats
+from ggufsmith.formats.blocks import BF16, F32, MINIFLOATS, NVFP4, BlockType
+from ggufsmith.formats.minifloats import E2M1, E4M3
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.kernels.codec import decode
+
+
+def _values(rows: Bytes, type: BlockType) -> Floats:
+    """An NVFP4 block has four scales, and for each 8 bytes: first their low nibbles, then their high ones."""
+    if type != NVFP4:
+        return np.asarray(E4M3[rows])
+    blocks = rows.reshape(-1, type.bytes)
+    codes = blocks[:, 4:].reshape(-1, 4, 8)
+    values = E2M1[np.concatenate([codes & 15, codes >> 4], 2)] * E4M3[blocks[:, :4, None] & 127]
+    return np.asarray(values.reshape(len(rows), -1))
+
+
+def _read(tensor: Tensor, scales: Tensor | None, type: BlockType, start: int, stop: int) -> Bytes:
+    values = _values(tensor.read(start, stop), tensor.type)
+    if scales:
+        factors = decode(scales.read_all(), scales.type).ravel()
+        values *= factors[np.arange(start, stop) * len(factors) // tensor.rows, None]
+    if type == F32:
+        return values.view(np.uint8)
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16).view(np.uint8)  # a NaN stays one
+
+
+def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
+    """In float32 if `wide`, or else in BF16, which holds every code exactly and rounds only its product with
+    a tensor's scale."""
+    tensors, type = dict(source.tensors), F32 if wide else BF16
+    for name, tensor in source.tensors.items():
+        if tensor.type not in MINIFLOATS:
+            continue
+        stem = name.removesuffix(".weight")
+        tensors.pop(f"{stem}.input_scale", None)
+        scales = tensors.get(f"{stem}.scale")
+        is_gain = (
+            stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_GAIN.tensor(layer_of(name)) in tensors
+        )  # Gemma 4's
+        folded = scales and not is_gain and scales.weights in (1, tensor.matrices)
+        scales = tensors.pop(f"{stem}.scale") if folded else None
+        tensors[name] = Tensor(tensor.shape, type, partial(_read, tensor, scales, type))
+    return replace(source, tensors=tensors)
