@@ -52,12 +52,11 @@ def claimed(path: Path) -> Iterator[None]:
 
 
 def _remove_abandoned(path: Path) -> None:
-    """The temporary files that killed runs left for this output. A run locks its own before it has a size."""
+    """The temporary files that killed runs left for this output. A run locks its own."""
     for partial in path.parent.glob(f".{glob.escape(path.name[:48])}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError), partial.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if partial.stat().st_size:
-                partial.unlink()
+            partial.unlink()
 
 
 def check_room(path: Path, size: int) -> None:
@@ -146,9 +145,10 @@ def atomic_outputs(sizes: Mapping[Path, int], *, force: bool = True) -> Iterator
             stack.callback(_discard, temporary)
             with writing(path):
                 _remove_abandoned(path)
-                file = stack.enter_context(_create(temporary, path))
-                with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                while not temporary.exists():  # another run may take it for abandoned before it is locked
+                    file = stack.enter_context(_create(temporary, path))
+                    with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
+                        fcntl.flock(file, fcntl.LOCK_EX)
                 file.truncate(sizes[path])
             descriptors[path] = file.fileno()
         yield {path: OutputFile(path, descriptor) for path, descriptor in descriptors.items()}
