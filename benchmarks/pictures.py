@@ -55,13 +55,13 @@ def main():
         model = with_one_view(work / "model")
         seen = write_chats(model, photos[::2], 24, work / "seen")
         held_out = write_chats(model, photos[1::2], 12, work / "held-out")
-        heading("Held-out chats about pictures", "calibration", "chunks", "KL divergence", "same top token")
+        heading("Held-out chats about pictures", "calibration", "KL divergence", "same top token")
         for label, calibration in (("built-in text", None), ("chats with pictures", seen)):
-            options = {"calibration": calibration, "chunks": 16, "validate": False, "force": True}
+            options = {"calibration": calibration, "validate": False, "force": True}
             file = ggufsmith.quantize_model(model, work, **options)
             score = ggufsmith.measure_perplexity(file.path, held_out, reference=model)
             figures = f"{score.kld:.4f} ± {score.kld_error:.4f}", f"{score.same_top:.1%} of {score.tokens}"
-            row(label, file.coverage.chunks if file.coverage else 16, *figures)
+            row(label, *figures)
 
 
 if __name__ == "__main__":

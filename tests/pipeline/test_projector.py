@@ -21,6 +21,7 @@ from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.picture_files import read_picture
 from ggufsmith.data.records import read_table
 from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.tokenizer.chat import MARK
 
 QUICKLY = {"preset": "Q8_0", "validate": False}
@@ -174,6 +175,13 @@ def test_chats_with_pictures_calibrate_and_validate(seeing, tmp_path, out, name,
         ggufsmith.measure_perplexity(file.path, held_out, reference=seeing(name)).reference_ppl
         != score.reference_ppl
     )
+
+
+@pytest.mark.full
+def test_the_built_in_text_goes_with_chats_about_pictures(seeing, tmp_path, out):
+    chats(tmp_path / "seen")
+    ggufsmith.compute_imatrix(seeing("idefics3"), out, texts=tmp_path / "seen", chunks=1)
+    assert read_imatrix(out).chunks == 2
 
 
 @pytest.mark.full

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +14,8 @@ from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
 from ggufsmith.data.sentences import encode_sentence, validation_sentences, with_queries
-from ggufsmith.data.texts import Coverage, Texts
+from ggufsmith.data.texts import CALIBRATION_CHUNKS, Coverage, Texts
+from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.pairs import encode_pair
 
 if TYPE_CHECKING:
@@ -35,6 +37,15 @@ class Datasets:
     queries: int = 0
 
 
+def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
+    """Chats about pictures have few words, and much the same ones. So a chunk of the built-in text goes with
+    each chunk that has a picture, as far as it lasts."""
+    if not (count := min(CALIBRATION_CHUNKS, sum(min(chunk) < 0 for chunk in chunks))):
+        return chunks
+    text = built_in_chunks(tokenizer, "calibration", count, context, seed)
+    return [chunk for pair in zip_longest(chunks, text) for chunk in pair if chunk]
+
+
 def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str]) -> Datasets:
     """Given texts are read and checked first. Where there are none, the built-in ones serve."""
     tokenizer, seed, embeds = encoder.tokenizer, texts.seed, is_encoder(model.source)
@@ -44,7 +55,7 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
         count = texts.count("calibration")
         given = read_calibration(encoder, texts.calibration, context, count, seed, hold_out=texts.overlap)
     if "calibration" in purposes:
-        found.chunks, found.coverage = given.chunks, given.coverage
+        found.chunks, found.coverage = _with_text(given.chunks, tokenizer, context, seed), given.coverage
     paths, count = texts.validation, texts.count("validation")
     if "validation" in purposes and is_reranker(model.source):
         queries = with_queries(validation_sentences(tokenizer, paths, context, count, seed, given), count)
