@@ -34,7 +34,7 @@ _TRACED_CHUNKS = 8
 _TRACED_TOKENS = 256  # of each
 _ROWS = 32  # sampled from a matrix
 _EXPERTS = 4  # sampled from a stack
-_POOLED_GAIN = 16  # other errors are measured in each token's state, and pooling averages them away
+_POOLED_GAIN = 64  # other errors are measured in each token, and pooling averages about so many away
 _EMBEDDING = Role.EMBEDDING.tensor()
 
 
