@@ -109,9 +109,10 @@ int main() {
     for (int activation = gs::SIGMOID; activation <= gs::SOFTPLUS; activation++) k.activate(pool, activation, x.data(), tokens, width, out.data()), report("activation", activation, out);
     Floats rates(importance), state(9 * width);
     for (float& rate : rates) rate = -rate;
+    const Floats paces(tokens * 3 * 9, 0.7f);
     for (int rate_count : {1, 9}) {
-        k.scan(pool, {x.data(), y.data(), weights.data(), importance.data(), rate_count == 1 ? importance.data() : nullptr, rates.data(),
-                      1, tokens, 3, 6, 19, 9, rate_count, state.data(), out.data()});
+        k.scan(pool, {x.data(), y.data(), weights.data(), importance.data(), rate_count == 1 ? importance.data() : nullptr,
+                      rate_count == 1 ? nullptr : paces.data(), rates.data(), 1, tokens, 3, 6, 19, 9, rate_count, state.data(), out.data()});
         report("scan", rate_count, out);
     }
     k.rope(pool, x.data(), y.data(), tokens, tokens, 3, 38, out.data()), report("rope", 0, out);

@@ -59,7 +59,11 @@ def random_model(config, kind=None):
     model = (kind or _kind(config)).from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if tensor.ndim == 1 or name.endswith("_bias"):
+            if name.endswith("tid2eid"):
+                tensor += torch.rand(len(tensor), config.n_routed_experts).argsort()[:, : tensor.shape[1]]
+            elif not tensor.is_floating_point():
+                continue
+            elif tensor.ndim == 1 or name.endswith(("_bias", ".scale", ".query")):
                 tensor += 0.2 * torch.randn_like(tensor)
             elif not tensor.any():
                 tensor += 0.06 * torch.randn_like(tensor)

@@ -203,7 +203,21 @@ LAGUNA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e4, "partial_rotary_factor": 1.0},
 }
 LLAMA4 = HEAD | {"intermediate_size": 256, "intermediate_size_mlp": 512, "num_local_experts": 4}
-# Only `make test-all` has these.
+INKLING = {
+    **ROUTED,
+    **{
+        "intermediate_size": None,
+        "n_routed_experts": 4,
+        "n_layers_per_attn_res_block": 2,
+        "route_scale": 2.0,
+    },
+    **{"num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]},
+    **{"head_dim": 64, "swa_head_dim": 32, "swa_num_attention_heads": 8, "swa_num_key_value_heads": 4},
+    **{"sliding_window_size": 32, "rel_extent": 50, "log_scaling_n_floor": 20, "eos_token_id": None},
+    **{"qk_l2_clip_threshold": 5.0, "rel_l2_clip_threshold": 4.0, "mlp_up_softcap": 2.0},
+    **{"vocab_size": VOCABULARY + 8, "unpadded_vocab_size": VOCABULARY, "final_logit_softcapping": 5.0},
+}
+# Only `make test-all` has these. Indexers keep nearly all tokens, since half precision can flip a choice.
 FURTHER = {
     "seed_oss": ("seed_oss", "seed-coder", HEAD),
     "glm4": ("glm4", "dbrx", HEAD),
@@ -264,6 +278,49 @@ FURTHER = {
         "llama-bpe",
         HEAD
         | {"num_hidden_layers": 3, "sliding_window": 32, "layer_types": ["conv", *SLIDING["layer_types"]]},
+    ),
+    "kimi-linear": (
+        "kimi_linear",
+        "gpt-4o",
+        LATENT
+        | ROUTED
+        | {"q_lora_rank": False, "num_local_experts": 4, "rms_norm_eps": 1e-6}
+        | {"linear_head_dim": 32, "linear_num_heads": 4, "layer_types": DELTA["layer_types"]},
+    ),
+    "glm-dsa": (
+        "glm_moe_dsa",
+        "dbrx",
+        LATENT
+        | ROUTED
+        | {"n_routed_experts": 4, "rms_norm_eps": 1e-6, "indexer_types": ["full", "shared"]}
+        | {"index_topk": 140, "index_n_heads": 32, "index_head_dim": 64},
+    ),
+    "qwen4exp": (
+        "qwen4_exp_text",
+        "qwen35",
+        DELTA
+        | SHARED
+        | {"intermediate_size": None, "output_gate_type": "sigmoid", "hc_lowrank": 32}
+        | {"ple_layer_ids": [1], "ngram_vocab_size_base": 300, "heads_per_ngram": 2, "split_ngram_parts": 3}
+        | {"eos_token_id": 44, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+        | {"indexer_budget": 140, "indexer_compress_ratio": 4},
+    ),
+    "deepseek4": (
+        "deepseek_v4",
+        "deepseek-v3",
+        ROUTED
+        | {"intermediate_size": None, "n_routed_experts": 4, "num_hash_layers": 1, "swiglu_limit": 1.5}
+        | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "sliding_window": 32, "rope_scaling": YARN}
+        | {"num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 32, "q_lora_rank": 96}
+        | {"o_groups": 2, "o_lora_rank": 64, "index_n_heads": 32, "index_head_dim": 64, "index_topk": 35},
+    ),
+    "inkling2": ("inkling2_text", "gpt-4o", INKLING),
+    "inkling2-loop": (
+        "inkling2_loop_text",
+        "gpt-4o",
+        INKLING
+        | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
+        | {"loop_gate_rank": 32, "layer_types": ["hybrid", "hybrid_sliding", "hybrid"]},
     ),
 }
 MODELS |= FURTHER

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Footprint, Part, Slot, norm_slot
+from ggufsmith.arch.parts.ngrams import NgramInput
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sublayer, Sum
 from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
-from ggufsmith.formats.blocks import OPAQUE, BlockType
+from ggufsmith.formats.blocks import I32, OPAQUE, BlockType
 from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER, SplitSource
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
@@ -23,12 +24,10 @@ BATCH = 512  # llama.cpp's default
 P = TypeVar("P")
 
 
-def _leaves(part: Part) -> Iterator[Part]:
-    if isinstance(part, Sum):
-        for inner in part.parts:
-            yield from _leaves(inner)
-    else:
-        yield part
+def _within(part: Part) -> Iterator[Part]:
+    yield part
+    for inner in part.parts if isinstance(part, Sum) else ():
+        yield from _within(inner)
 
 
 def _prediction_slots(s: Settings) -> Iterator[Slot]:
@@ -41,21 +40,29 @@ def _prediction_slots(s: Settings) -> Iterator[Slot]:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`blocks` are the steps of each layer, and then of each block for multi-token prediction, which is
-    never run."""
+    """`blocks` are the steps at each depth, and then those of each block for multi-token prediction. `order`
+    has the layer that each belongs to. A depth is a layer, except in a model that loops."""
 
     settings: Settings
     stream: Stream
     blocks: tuple[tuple[Sublayer, ...], ...]
+    order: tuple[Settings, ...]
+
+    @cached_property
+    def depth(self) -> int:
+        return sum(s.layer < s.layers for s in self.order)
+
+    def recurs(self, depth: int) -> bool:
+        """Whether its layer is run again."""
+        return any(later.layer == self.order[depth].layer for later in self.order[depth + 1 :])
 
     @cached_property
     def slots(self) -> dict[str, tuple[Slot, int]]:
         """Every weight by its name, with its layer."""
         found = {slot.role.tensor(): (slot, 0) for slot in self.stream.slots(self.settings)}
-        for layer, steps in enumerate(self.blocks):
-            s = self.settings.at(layer)
-            slots = [*Sum(steps).slots(s), *(_prediction_slots(s) if layer >= s.layers else ())]
-            found |= {slot.role.tensor(layer): (slot, layer) for slot in slots}
+        for s, steps in zip(self.order, self.blocks, strict=True):
+            slots = [*Sum(steps).slots(s), *(_prediction_slots(s) if s.layer >= s.layers else ())]
+            found |= {slot.role.tensor(s.layer): (slot, s.layer) for slot in slots}
         return found
 
     def input_of(self, name: str) -> str:
@@ -63,13 +70,16 @@ class Blueprint:
         slot, layer = self.slots[name]
         return slot.shares.tensor(layer) if slot.shares else name
 
+    def is_hashed(self, name: str) -> bool:
+        return name == Role.LAYER_EMBEDDING.tensor() and bool(self._all(NgramInput))
+
     @cached_property
-    def leaves(self) -> list[list[Part]]:
-        """For each layer, the parts that join no others."""
-        return [list(_leaves(Sum(steps))) for steps in self.blocks[: self.settings.layers]]
+    def parts(self) -> list[list[Part]]:
+        """All of those at each depth."""
+        return [list(_within(Sum(steps))) for steps in self.blocks[: self.depth]]
 
     def _all(self, kind: type[P]) -> list[P]:
-        return [part for layer in self.leaves for part in layer if isinstance(part, kind)]
+        return [part for layer in self.parts for part in layer if isinstance(part, kind)]
 
     @property
     def rope(self) -> Rope | None:
@@ -86,45 +96,50 @@ class Blueprint:
 
     def check(self, source: WeightSource) -> None:
         """Refuses a model with an unused, missing or misshapen tensor."""
-        wanted: dict[str, tuple[tuple[int, ...], bool]] = {}
+        wanted: dict[str, Slot] = {}
         for name, (slot, layer) in self.slots.items():
-            wanted[name] = slot.shape, slot.need == "always"
+            wanted[name] = slot
             if slot.bias:
-                wanted[slot.role.tensor(layer, "bias")] = slot.bias_shape, slot.bias is True
+                need: Literal["always", "optional"] = "always" if slot.bias is True else "optional"
+                wanted[slot.role.tensor(layer, "bias")] = Slot(slot.role, slot.bias_shape, need=need)
         hint = "The file is damaged or was converted wrongly. Convert the model again."
         if shards := source.shards if isinstance(source, SplitSource) else {}:
             hint = f"A shard may be from another model. {SHARDS_TOGETHER}"
-        if beyond := [name for name in source.tensors if (layer_of(name) or 0) >= len(self.blocks)]:
+        if beyond := [name for name in source.tensors if (layer_of(name) or 0) >= self.settings.blocks]:
             raise InputError(
-                f"{source.label} has a block count of {len(self.blocks)}, and yet {listing(beyond)}", hint
+                f"{source.label} has a block count of {self.settings.blocks}, and yet {listing(beyond)}", hint
             )
         if unused := [name for name in source.tensors if name not in wanted]:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
-        for name, (shape, needed) in wanted.items():
+        for name, slot in wanted.items():
             if (tensor := source.tensors.get(name)) is None:
-                if needed:
+                if slot.need == "always":
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
-            elif tensor.type in OPAQUE:
+            elif tensor.type != I32 if slot.holds == "integers" else tensor.type in OPAQUE:
+                kind = I32 if slot.holds == "integers" else "weights"
                 raise InputError(
-                    f"{name} in {source.label} is a table of {tensor.type}, and not of weights", hint
+                    f"{name} in {source.label} is a table of {tensor.type}, and not of {kind}", hint
                 )
-            elif _trimmed(tensor.shape) != _trimmed(shape):
+            elif not _fits(tensor.shape, slot):
                 place = shards.get(name, source.label)
                 raise InputError(
-                    f"{name} in {place} has the shape {list(tensor.shape)}, not {list(shape)}", hint
+                    f"{name} in {place} has the shape {list(tensor.shape)}, not {list(slot.shape)}", hint
                 )
 
     def _footprints(self) -> list[list[Footprint]]:
-        return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.leaves]
+        return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.parts]
 
     def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False) -> int:
         """What one sequence keeps: in our runtime or, if `lean`, in llama.cpp."""
 
         def values(f: Footprint) -> int:
             kept = min(tokens, f.window + BATCH) if f.window else tokens
-            return kept * (f.cached - f.repeated) if lean else tokens * f.cached
+            return kept * (f.cached - f.repeated) + tokens * f.indexed if lean else tokens * f.cached
 
-        return sum(type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer)
+        notes = 0 if lean else 4 * tokens * sum(part.notes for layer in self.parts for part in layer)
+        return notes + sum(
+            type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer
+        )
 
     @property
     def working_values(self) -> int:
@@ -135,3 +150,8 @@ class Blueprint:
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A file may keep or drop leading sizes of 1."""
     return _trimmed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
+
+
+def _fits(shape: tuple[int, ...], slot: Slot) -> bool:
+    rows = min(shape[0], slot.shape[0]) if slot.padded else shape[0]
+    return _trimmed((rows, *shape[1:])) == _trimmed(slot.shape)

@@ -101,12 +101,12 @@ class Config:
             raise self.invalid("num_hidden_layers", f"at most {MOST_LAYERS}")
         return layers
 
-    def layer_types(self, *supported: str) -> list[str]:
-        types = self._get("layer_types", None)
+    def layer_types(self, *supported: str, key: str = "layer_types") -> list[str]:
+        types = self._get(key, None)
         if not isinstance(types, list) or len(types) != self.layers:
-            raise self.invalid("layer_types", "a list with an entry for each layer")
+            raise self.invalid(key, "a list with an entry for each layer")
         if not all(type in supported for type in types):
-            raise self.unsupported("layer_types", f"Supported entries: {', '.join(supported)}.")
+            raise self.unsupported(key, f"Supported entries: {', '.join(supported)}.")
         return types
 
     def require_layers(self, present: bool, kind: str) -> None:

@@ -39,12 +39,14 @@ class Family:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # any other value is refused
     derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # values that follow from others
     more_keys: Callable[[Config], Keys] = lambda config: {}  # that llama.cpp needs, and no part reads
+    constants: Callable[[Config], Mapping[str, str]] = lambda config: {}  # keys that tensors of integers give
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
 
     layer: str = "layers.{layer}."
     prediction_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
     dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
     spare_tokens: tuple[str, ...] = ()  # that it is published with, though they have no embedding
+    fixed_vocabulary: bool = False  # rows for more tokens cannot be added
     carried: BlockType | None = None  # it is published with experts of this type, which are kept
     has_experts: bool | None = None  # where that tells families of one architecture apart
     in_transformers: bool = True
@@ -88,10 +90,11 @@ class Family:
         s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
         steps = self.wiring(self.mixer, self.ffn)
         stream, blocks = self.stream.sized(s), []
-        for layer in map(s.at, range(s.blocks)):
+        order = stream.loop.order(s) if stream.loop else [*map(s.at, range(s.blocks))]
+        for layer in order:
             sized = (step.sized(layer) for step in steps)
             blocks.append(tuple(step for step in sized if step.parts or step.gain))
-        return Blueprint(s, stream, tuple(blocks))
+        return Blueprint(s, stream, tuple(blocks), tuple(order))
 
     def check(self, source: WeightSource) -> Blueprint:
         metadata = source.metadata

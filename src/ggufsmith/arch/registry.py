@@ -4,18 +4,45 @@ import difflib
 import re
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.families import encoders, gated, gemma, gpt, hybrid, llama, mixtures, older, qwen, routed
+from ggufsmith.arch.families import (
+    deepseek4,
+    encoders,
+    gated,
+    gemma,
+    gpt,
+    hybrid,
+    inkling,
+    latent,
+    llama,
+    mixtures,
+    older,
+    qwen,
+    qwen4,
+    routed,
+)
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import RANK
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
 
-FAMILIES: tuple[Family, ...] = tuple(
-    family
-    for group in (llama, qwen, gemma, routed, mixtures, hybrid, gated, gpt, encoders, older)
-    for family in group.FAMILIES
+_GROUPS = (
+    llama,
+    qwen,
+    qwen4,
+    gemma,
+    routed,
+    latent,
+    deepseek4,
+    mixtures,
+    hybrid,
+    gated,
+    inkling,
+    gpt,
+    encoders,
+    older,
 )
+FAMILIES: tuple[Family, ...] = tuple(family for group in _GROUPS for family in group.FAMILIES)
 
 
 def text_config(config: Config) -> Config:

@@ -33,9 +33,10 @@ class Settings:
     norm_bias: Wanted
     exact: Mapping[str, Any]
     layer: int = 0
+    lap: int = 0  # how often a looped model has been through that layer before
 
-    def at(self, layer: int) -> "Settings":
-        return replace(self, layer=layer)
+    def at(self, layer: int, lap: int = 0) -> "Settings":
+        return replace(self, layer=layer, lap=lap)
 
     def has(self, role: Role, wanted: Wanted = "", rows: int = 0) -> bool:
         """Without a flag, only a GGUF can have it: it belongs to a layout that other converters write."""
@@ -65,6 +66,15 @@ class Settings:
 
     def real(self, key: str, default: float | None = None) -> float:
         if not math.isfinite(value := self.metadata.read(self.name(key), float, default)):
+            raise invalid(f"{self.name(key)} is {value}")
+        return value
+
+    def positive(self, key: str) -> float:
+        values = self.metadata[self.name(key)].data if self.states(key) else None
+        value = (
+            values[self.layer] if isinstance(values, list) and self.layer < len(values) else self.real(key)
+        )
+        if not (isinstance(value, float) and 0 < value < math.inf):
             raise invalid(f"{self.name(key)} is {value}")
         return value
 

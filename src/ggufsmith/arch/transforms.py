@@ -33,6 +33,7 @@ class Request:
     has: Callable[[str], bool]
     take: Callable[[str, Shape], Tensor]
     decode: Callable[[Bytes, BlockType], Floats]
+    layer: int = 0
 
     def shaped(self, *shape: int) -> "Request":
         return replace(self, shape=shape)
@@ -53,7 +54,7 @@ class Rule(Protocol):
 @dataclass(frozen=True)
 class Source:
     """A module's tensor as it is. A `bare` one is a parameter, with no suffix. One that is `outside` has no
-    layer's prefix."""
+    layer's prefix, and may have `<layer>` or `<previous>` for a layer's number."""
 
     module: str
     bare: bool = False
@@ -63,7 +64,10 @@ class Source:
         suffix = f".{request.suffix}"
         if self.bare:
             suffix = "_bias" if request.suffix == "bias" else ""
-        return ("" if self.outside else request.prefix) + self.module + suffix
+        module = self.module.replace("<layer>", str(request.layer)).replace(
+            "<previous>", str(request.layer - 1)
+        )
+        return ("" if self.outside else request.prefix) + module + suffix
 
     def build(self, request: Request) -> Tensor:
         return request.take(self.first_name(request), request.shape)
@@ -78,10 +82,27 @@ class Stack(Source):
 
     def build(self, request: Request) -> Tensor:
         pattern = super().first_name(request)
-        parts = [request.take(pattern.format(index), request.shape[1:]) for index in range(request.shape[0])]
+        parts = [
+            request.take(pattern.format(index), shape) for index, shape in enumerate(self._shapes(request))
+        ]
         if len({part.type for part in parts}) > 1:
             raise InputError(f"the tensors {pattern} are of mixed types", "Save the model in one type.")
         return views.join_rows(parts, request.shape)
+
+    def _shapes(self, request: Request) -> list[Shape]:
+        return [request.shape[1:]] * request.shape[0]
+
+
+@dataclass(frozen=True)
+class Shards(Stack):
+    """One matrix, cut into as many runs of rows as the config's `key` says."""
+
+    key: str = ""
+
+    def _shapes(self, request: Request) -> list[Shape]:
+        rows, columns = request.shape
+        step = -(-rows // request.config.count(self.key))
+        return [(min(step, rows - start), columns) for start in range(0, rows, step)]
 
 
 @dataclass(frozen=True)
@@ -244,3 +265,15 @@ class Rearranged(_Wrapping):
             return constant_tensor(self.function(values).reshape(request.shape))
 
         return Tensor(request.shape, F32, lambda start, stop: whole().read(start, stop))
+
+
+@dataclass(frozen=True)
+class Unpadded(_Wrapping):
+    """The first rows, of as many as are `stored`."""
+
+    stored: Callable[[Config, int], int]
+
+    def build(self, request: Request) -> Tensor:
+        rows, columns = request.shape
+        whole = self.rule.build(request.shaped(max(rows, self.stored(request.config, rows)), columns))
+        return Tensor(request.shape, whole.type, whole.read)

@@ -1,8 +1,9 @@
 """Passes text through a model a sublayer at a time, and keeps what each matrix was applied to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ggufsmith.calibrate.scores import score_hessians
 from ggufsmith.calibrate.visits import Visits, batch_visits
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q5_0, Q5_K
+from ggufsmith.formats.roles import layer_of
 from ggufsmith.kernels.ops import Route
 from ggufsmith.runtime.attention import Attention
 from ggufsmith.runtime.backend import Backend
@@ -55,6 +57,14 @@ class Captured:
     inputs: list[Inputs]
 
 
+def stretches(model: Model) -> list[range]:
+    """The depths, in runs after which no layer comes again. The last is the head's."""
+    loop, starts = model.stream.loop, [*range(model.depth + 2)]
+    if loop:
+        del starts[loop.start + 1 : loop.start + loop.count * (loop.end - loop.start)]
+    return [range(*bounds) for bounds in pairwise(starts)]
+
+
 class Capture(Sweep):
     """While a sublayer is the current one, `states` are its results. Unless it is `exact`, the text passes
     through coarse matrices. They have the most bits that AVX2 multiplies at its full speed."""
@@ -65,17 +75,21 @@ class Capture(Sweep):
         super().__init__(model, batches, backend.memory, _MEMORY_PARTS, instead=coarse, checks=True)
         self.chunks, self.algebra = chunks, backend.algebra
         self._found: dict[str, Inputs] = {}
+        self._looping = 1  # the layers whose inputs are kept at once
 
     def layer(self, depth: int, observer: Observer | None = None) -> Layer:
         scores = self._record_scores if observer else None
         return self.model.layer(depth, observer, self.instead, resident=self.packs, score_observer=scores)
 
     def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Captured]]:
-        """The sublayers of each layer from the `first` on, and then the head. One's inputs are dropped when
-        the next is asked for."""
-        count = self.model.settings.layers
-        for depth in self.depths(title, range(first, count + 1)):
-            yield self._layer(depth) if depth < count else self._head()
+        """The sublayers of each of the `stretches` from the `first` on. One's inputs are dropped when the
+        next is asked for."""
+        runs = stretches(self.model)[first:]
+        depths = self.depths(title, [depth for run in runs for depth in run])
+        for at, depth in enumerate(depths):
+            self._looping = len(runs[at])
+            run = chain([depth], islice(depths, len(runs[at]) - 1))
+            yield self._layers(run) if depth < self.model.depth else self._head()
         self.model.reader.hold()
 
     def _record(self, name: str, x: Tensor, route: Route | None) -> None:
@@ -84,7 +98,9 @@ class Capture(Sweep):
                 self._found[leader].names.append(name)
             return
         if name not in self._found:
-            inputs = self._found[name] = Inputs([name], self.keep([]), not route or route.tokens is not None)
+            inputs = self._found[name] = Inputs(
+                [name], self.keep([], self._looping), not route or route.tokens is not None
+            )
             if route and route.owners is not None:
                 inputs.matrices, inputs.of_experts = len(route.offsets) - 1, route.shares is not None
         self._add(self._found[name], x, route)
@@ -98,13 +114,19 @@ class Capture(Sweep):
             sums = self._found[self.model.blueprint.input_of(name)].scores
             sums[name] = sums[name] + blocks if name in sums else blocks
 
-    def _layer(self, depth: int) -> Iterator[Captured]:
-        sublayers = self.layer(depth, self._record).sublayers
-        for number, sublayer in enumerate(sublayers):
-            self.forward(sublayer, depth, 1 / len(sublayers))
-            captured, self._found = Captured(depth, number, [*self._found.values()]), {}
-            yield captured
-            captured.inputs.clear()
+    def _layers(self, depths: Iterable[int]) -> Iterator[Captured]:
+        """A layer that loops gathers the inputs of all of its laps."""
+        for depth in depths:
+            sublayers, blueprint = self.layer(depth, self._record).sublayers, self.model.blueprint
+            layer = blueprint.order[depth].layer
+            for number, sublayer in enumerate(sublayers):
+                self.forward(sublayer, depth, 1 / len(sublayers))
+                is_whole = not blueprint.recurs(depth) and (
+                    self._looping == 1 or number == len(sublayers) - 1
+                )
+                own = [name for name in self._found if is_whole and layer_of(name) in (layer, None)]
+                yield (captured := Captured(depth, number, [self._found.pop(name) for name in own]))
+                captured.inputs.clear()
 
     def _head(self) -> Iterator[Captured]:
         if name := self.model.used_head:

@@ -26,7 +26,8 @@ _HEAD_ROWS = 4096
 _MOST = 20  # that one token counts, in times the 99th percentile of its batch
 
 # For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
-# the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied.
+# the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied. A
+# hashed table has too many rows for that, and gets one sum of |g|^2 |row|^2.
 Sensitivity = Table
 
 
@@ -66,6 +67,10 @@ class _Backward:
     def observe_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
         def tally(gradient: Tensor) -> None:
             squares = gradient.as_subclass(Tensor).square().sum(1).cpu()
+            if self.model.blueprint.is_hashed(name):
+                lengths = rows.detach().as_subclass(Tensor).square().sum(1).cpu()
+                self.add(name, (squares * lengths).sum())
+                return
             firsts = squares[:: self.context]  # one odd first token can outweigh all the rest
             firsts.clamp_(max=firsts.median())
             self.add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
@@ -138,7 +143,7 @@ class Trace(Capture):
     def back(self, snapshot: Snapshot) -> Iterator[Inputs]:
         """What each matrix was applied to, as soon as its `sensitivity` is known. That of embeddings is known
         at the end. The steps are the layers, the head, and the layers again."""
-        back, layers, count = self._back, self.model.settings.layers, len(self.batches)
+        back, layers, count = self._back, self.model.depth, len(self.batches)
         done = snapshot.resume(2 * layers + 1)
         for depth in self.depths("Keeping inputs", range(done, layers + 1)):
             if depth < layers:
@@ -153,7 +158,8 @@ class Trace(Capture):
             snapshot.offer(depth + 1)
         for depth in self.depths("Measuring sensitivity", range(min(layers - 1, 2 * layers - done), -1, -1)):
             self._through_layer(depth, (self._inputs[depth * count + index] for index in range(count)))
-            yield from self._found.values()
+            if not self.model.blueprint.order[depth].lap:  # the first lap is the last on the way back
+                yield from self._found.values()
             self._found = {}
             snapshot.offer(2 * layers + 1 - depth)
         with _with_gradients():

@@ -14,7 +14,7 @@ from ggufsmith.cache.arrays import AddArray, Array
 from ggufsmith.cache.journal import Journal
 from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.cache.store import has_room
-from ggufsmith.calibrate.capture import Capture
+from ggufsmith.calibrate.capture import Capture, stretches
 from ggufsmith.calibrate.drift import DriftedHessians
 from ggufsmith.calibrate.hessian import Columns, Group, Hessian, Hessians, diagonals, mirror
 from ggufsmith.data.chunks import Chunks
@@ -51,7 +51,7 @@ def store_hessians(model: Model, backend: Backend, chunks: Chunks, size: int) ->
     tensors, tokens = model.source.tensors, len(chunks) * len(chunks[0])
     with model.cache_entry("hessians", chunks, backend.activations) as folder:
         hessians = Hessians(Capture(model, backend, chunks))
-        journal = Journal(folder, model.settings.layers, hessians.sweeps)
+        journal = Journal(folder, len(stretches(model)) - 1, hessians.sweeps)
         if journal.complete:
             return
         if not (journal.done or has_room(folder, size)):
@@ -106,7 +106,7 @@ def open_hessians(
         yield DriftedHessians(Capture(model, backend, chunks, exact=True))
         return
     with model.cache_entry("hessians", chunks, backend.activations, shared=True) as folder:
-        if (journal := Journal(folder, model.settings.layers, {})).complete:
+        if (journal := Journal(folder, len(stretches(model)) - 1, {})).complete:
             yield StoredHessians(journal, backend.algebra)
             return
     yield Hessians(Capture(model, backend, chunks))

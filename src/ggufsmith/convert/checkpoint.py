@@ -58,7 +58,7 @@ class Tuned:
 
 
 _SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, *PROCESSOR_FILES, MODELOPT_FILE, CARD)
-_MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe"
+_MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe", "qwen4exp"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
 
@@ -160,8 +160,8 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     family, config, _ = _read_config(fetch(model), label_of(model))
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
-    mapper = Mapper(family, config, {})
-    blueprint = mapper.blueprint(_metadata(family, config))
+    mapper = Mapper(family, config, text_weights(_weights(model).tensors) if family.constants(config) else {})
+    blueprint = mapper.blueprint(Metadata(_metadata(family, config) | mapper.constants()))
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "adapter")
@@ -235,6 +235,7 @@ def open_checkpoint(
     if purpose.headless or purpose.pooling:
         config = _without_head(label, family, config, purpose, stored)
     mapper = Mapper(family, config, stored)
+    metadata |= mapper.constants()
     if extra := mapper.prediction_layers():
         metadata.put(f"{family.name}.block_count", config.layers + extra)
         metadata.put(f"{family.name}.nextn_predict_layers", extra)
@@ -252,6 +253,11 @@ def open_checkpoint(
                 f"the token {vocabulary.tokens[rows]!r} has the id {rows}, "
                 f"but {label} has only {rows} embedding rows",
                 "Resize the model's embeddings, or pass --pad-embeddings to add untrained rows.",
+            )
+        if family.fixed_vocabulary:
+            raise UnsupportedError(
+                f"--pad-embeddings cannot add tokens to a model of the family {family.name}",
+                "Restore the model's own tokenizer.",
             )
         for name in tensors.keys() & _BY_TOKEN:
             tensors[name] = pad_rows(tensors[name], tokens)

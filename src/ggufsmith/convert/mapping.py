@@ -1,8 +1,9 @@
 """A checkpoint's tensors, renamed and rearranged as its family says."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -19,18 +20,20 @@ from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.progress import log
 from ggufsmith.convert.stored import MISMATCH, Stored
 from ggufsmith.formats.blocks import F32
-from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
 from ggufsmith.formats.source import Tensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
 _ROOT = re.compile(
-    r"((model|language_model|text_model|transformer|gpt_neox|backbone|bert|nomic_bert|roberta)\.)*"
+    r"((model|language_model|text_model|llm|transformer|gpt_neox|backbone|bert|nomic_bert|roberta)\.)*"
 )
 _OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
 _OF_TOWERS = re.compile(rf"(model\.)?({'|'.join(sorted({m for tower in TOWERS for m in tower.modules}))})\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
+
+_Opening = Callable[[Stored, str, Shape, str], Tensor]
 
 
 def short_name(name: str) -> str:
@@ -87,7 +90,8 @@ class Mapper:
         prefixes = ((extra, self._prefix(self._config.layers + extra)) for extra in count())
         return next(extra for extra, prefix in prefixes if not any(n.startswith(prefix) for n in self._names))
 
-    def _take(self, short: str, shape: Shape) -> Tensor:
+    def _use(self, short: str) -> str:
+        """The checkpoint's name for a tensor."""
         if (name := self._names.get(short)) is None:
             alike = (
                 name for known, name in self._names.items() if known[:4] == short[:4] and name.endswith(known)
@@ -96,14 +100,26 @@ class Mapper:
             raise InputError(
                 f"{self._folder} lacks the tensor {root}{short}, which its config calls for", MISMATCH
             )
-        tensor = self._stored[name].shaped(name, shape, self._config.label)
         self._unused.discard(name)
-        return tensor
+        return name
+
+    def constants(self) -> Metadata:
+        metadata = Metadata()
+        for key, short in self._family.constants(self._config).items():
+            stored = self._stored[name := self._use(short)]
+            if stored.dtype != "I64" or len(stored.shape) != 1 or (values := stored.array()).min() < 0:
+                raise InputError(f"{name} is not a list of positive 64-bit integers", MISMATCH)
+            metadata[f"{self._family.name}.{key}"] = Value(Kind.UINT64, values.tolist())
+        return metadata
+
+    def _take(self, short: str, shape: Shape, opened: _Opening = Stored.shaped) -> Tensor:
+        return opened(self._stored[name := self._use(short)], name, shape, self._config.label)
 
     def request(self, slot: Slot, layer: int) -> Request:
         prefix = self._prefix(layer) if slot.role.in_layer else ""
+        take = partial(self._take, opened=Stored.integers) if slot.holds == "integers" else self._take
         return Request(
-            prefix, "weight", slot.shape, self._config, self._names.__contains__, self._take, decode
+            prefix, "weight", slot.shape, self._config, self._names.__contains__, take, decode, layer
         )
 
     def requests(self, blueprint: Blueprint) -> Iterator[tuple[str, Rule, Request]]:
@@ -143,7 +159,8 @@ class Mapper:
             )
         if rope := blueprint.rope:
             tensors |= {role.tensor(): constant_tensor(x) for role, x in rope.divisors(self._config).items()}
-        return {name: _stored_form(name, tensors[name]) for name in sorted(tensors, key=model_order)}
+        holds = {name: slot.holds for name, (slot, _) in blueprint.slots.items()}
+        return {n: _stored_form(n, tensors[n], holds.get(n)) for n in sorted(tensors, key=model_order)}
 
     def _settle_head(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> None:
         """As in transformers, a head that is stored beside a tied embedding counts if it differs."""
@@ -168,9 +185,10 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _stored_form(name: str, tensor: Tensor) -> Tensor:
+def _stored_form(name: str, tensor: Tensor, holds: str | None) -> Tensor:
     """llama.cpp reads as float32 what it never quantizes, but for one large matrix."""
-    if is_quantizable(name, tensor.shape) or name == Role.LAYER_PROJECTION.tensor():
+    is_matrix = is_quantizable(name, tensor.shape) or name == Role.LAYER_PROJECTION.tensor()
+    if holds == "integers" or (is_matrix and holds != "floats"):
         return tensor
     return Tensor(
         tensor.shape, F32, lambda start, stop: transcode(tensor.read(start, stop), tensor.type, F32)[0]

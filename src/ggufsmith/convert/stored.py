@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.arch.views import join_rows
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.formats.blocks import F32, TYPES, BlockType, refuse_clipping
+from ggufsmith.formats.blocks import F32, I32, TYPES, BlockType, refuse_clipping
 from ggufsmith.formats.source import TILE, Layout, Tensor
 from ggufsmith.kernels.codec import decode, transcode
 
@@ -48,6 +48,15 @@ class Stored:
                 f"{name} has the shape {list(self.shape)}, but {config} implies {list(shape)}", MISMATCH
             )
         return tensor
+
+    def integers(self, name: str, shape: tuple[int, ...], config: str) -> Tensor:
+        if self.dtype not in ("I32", "I64") or self.shape != shape:
+            raise InputError(
+                f"{name} is not a table of {list(shape)} integers, as {config} implies", MISMATCH
+            )
+        return Tensor(
+            shape, I32, lambda *rows: self.rows(*rows).clip(-1, 2**31 - 1).astype("<i4").view(np.uint8)
+        )
 
     def raw(self) -> Tensor:
         type = TYPES.get(self.dtype) or BlockType(self.dtype, -1, 1, np.dtype(_CODES[self.dtype]).itemsize)

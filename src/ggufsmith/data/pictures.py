@@ -33,7 +33,9 @@ def pixels_of(picture: "Image", view: View, tower: Tower) -> Floats:
 
     for size in view.sizes:
         picture = picture.resize(size, Resampling[tower.sizing.filter])
-    return np.asarray(picture.crop(view.box), np.float32) / np.float32(255)
+    pixels, (left, top) = np.array(picture.crop(view.box), np.float32), (view.box or (0, 0))[:2]
+    pixels[picture.height - top :] = pixels[:, picture.width - left :] = -1
+    return pixels / np.float32(255)
 
 
 class Pictures:

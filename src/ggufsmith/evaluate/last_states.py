@@ -68,7 +68,7 @@ class OriginalStates:
         def step(depth: int) -> None:
             if depth == self._run.done:
                 self._run.step()
-            if self._run.done == self._model.settings.layers:
+            if self._run.done == self._model.depth:
                 leader.followers.remove(step)
                 _ = self.cached
 

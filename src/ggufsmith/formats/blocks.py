@@ -105,6 +105,7 @@ MXFP4 = _row("MXFP4", scales=(), codebook="MXFP4", clips=False, ordinary=False) 
 CACHE_TYPES = F16, F32, Q8_0, Q4_0
 NVFP4, F8_E4M3 = MINIFLOATS = _known("NVFP4"), _known("F8_E4M3")  # which are widened as a model is opened
 OPAQUE = tuple(map(_known, ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")))  # which are only copied
+I32 = _known("I32")
 TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *MINIFLOATS, *OPAQUE)}
 
 

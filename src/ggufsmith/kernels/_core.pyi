@@ -58,6 +58,7 @@ class Core:
         v: _Array,
         steps: _Array,
         strengths: _Array | None,
+        paces: _Array | None,
         rates: _Array,
         state: _Array,
         out: _Array,

@@ -109,7 +109,9 @@ class CpuOps:
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
         r, out, last = recurrence, self._empty(*recurrence.values.shape), _array(state).copy()
         q, k, v, steps = map(_array, (r.queries, r.keys, r.values, r.steps))
-        self._core.scan(q, k, v, steps, _optional(r.strengths), _array(r.rates), last, out)
+        self._core.scan(
+            q, k, v, steps, _optional(r.strengths), _optional(r.paces), _array(r.rates), last, out
+        )
         return torch.from_numpy(out), torch.from_numpy(last)
 
     def rope(self, x: Tensor, turns: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 
+KEY_TILE = 48  # a CPU's attention gives the same bits after any multiple of so many hidden cells
+
 
 @dataclass(frozen=True)
 class Weight(Layout):
@@ -84,7 +86,8 @@ class Activation(IntEnum):
 class Recurrence:
     """Each head keeps a state [state size, head size]. At each token, in this order: the state is multiplied
     by exp(step * rate); it gains the outer product of key and value; and the query times it is the result.
-    With `strengths`, the value is first replaced by strength * (value - key times state).
+    With `strengths`, the value is first replaced by strength * (value - key times state). `paces` multiply
+    the step, for each row of the state.
 
     Runs of neighbouring heads share a group's query and key. Steps are positive and rates negative."""
 
@@ -94,6 +97,7 @@ class Recurrence:
     steps: Tensor  # [sequences, tokens, heads]
     rates: Tensor  # [heads, 1 or state size]
     strengths: Tensor | None = None  # as the steps
+    paces: Tensor | None = None  # as the keys
 
     @property
     def state_shape(self) -> tuple[int, int, int]:

@@ -19,16 +19,17 @@ from ggufsmith.kernels.ops import Activation, Cache, Recurrence, Route, Scoring,
 def _chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, steps: Tensor, strengths: Tensor | None, rates: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Heads come before tokens here. `state` is [sequences, heads, state size, head size]."""
+    """Heads come before tokens here. `state` is [sequences, heads, state size, head size], and `steps` end in
+    1 or the state size."""
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     seen = v.new_ones((v.shape[2], v.shape[2])).tril()
     # The sum of the steps after token j, up to token i. A difference of running sums would cancel.
-    between = (steps[..., None] * seen.tril(-1)).cumsum(2)
-    kept = (between[..., None] * rates[:, None, None]).exp() * seen[..., None]
-    of_state = (steps.cumsum(2)[..., None] * rates[:, None]).exp()
+    between = (steps[:, :, :, None] * seen.tril(-1)[..., None]).cumsum(2)
+    kept = (between * rates[:, None, None]).exp() * seen[..., None]
+    of_state = (steps.cumsum(2) * rates[:, None]).exp()
 
     def against_keys(x: Tensor) -> Tensor:
-        if rates.shape[1] == 1:
+        if kept.shape[-1] == 1:
             return x @ k.mT * kept[..., 0]
         return (x[:, :, :, None] * k[:, :, None] * kept).sum(-1)
 
@@ -43,10 +44,13 @@ def _chunk(
 
 def scan_in_chunks(r: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
     """A backward pass computes each chunk again, so its intermediate values are not kept."""
-    size, results = 64 if r.rates.shape[1] == 1 else 8, []
+    steps = r.steps[..., None]
+    if r.paces is not None:
+        steps = steps * r.paces.repeat_interleave(steps.shape[2] // r.paces.shape[2], 2)
+    size, results = 64 if r.rates.shape[1] == steps.shape[3] == 1 else 8, []
     state = state.view(*state.shape[:2], *r.values.shape[2:]).transpose(1, 2)
     for start in range(0, r.values.shape[1], size):
-        given = r.queries, r.keys, r.values, r.steps, r.strengths
+        given = r.queries, r.keys, r.values, steps, r.strengths
         inputs = [x if x is None else x[:, start : start + size].transpose(1, 2) for x in given]
         y, state = checkpoint(_chunk, state, *inputs, r.rates, use_reentrant=False, preserve_rng_state=False)
         results.append(y.transpose(1, 2))

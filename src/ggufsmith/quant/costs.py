@@ -22,7 +22,7 @@ from ggufsmith.calibrate.hessian import Hessians
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES
-from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable
+from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import TILE, Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
@@ -69,7 +69,8 @@ class _Survey:
     def run(self, folder: Path) -> Costs:
         snapshot = Snapshot(folder, {"costs": self._costs, **self._trace.parts})
         for inputs in self._trace.back(snapshot):
-            if names := [name for name in inputs.names if is_quantizable(name, self._tensors[name].shape)]:
+            measurable = (name for name in inputs.names if not is_unmeasurable(name))
+            if names := [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]:
                 self._try_matrices(inputs, names)
         for name in self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
             self._try_table(name)
@@ -83,10 +84,13 @@ class _Survey:
 
     def _try_table(self, name: str) -> None:
         """A row is its own output. Tokens that were not seen stand in for those that will be."""
-        sensitivities, width = self._sensitivities(name, name), self._tensors[name].columns
-        self._try_rows(
-            name, _sample(sensitivities, 4 * _ROWS), sensitivities.sum(), np.full(width, 1 / width)
-        )
+        tensor = self._tensors[name]
+        if self._model.blueprint.is_hashed(name):  # any row is as likely as another
+            rows = np.arange(4 * _ROWS) * tensor.rows // (4 * _ROWS)
+            sensitivities = self._trace.sensitivity[name] / (2 * self._tokens)
+        else:
+            rows = _sample(sensitivities := self._sensitivities(name, name), 4 * _ROWS)
+        self._try_rows(name, rows, sensitivities.sum(), np.full(tensor.columns, 1 / tensor.columns))
 
     def _try_after_pooling(self, name: str) -> None:
         """Its error is the result's, and 1 less the cosine is half the square of that."""
@@ -121,7 +125,7 @@ class _Survey:
         if name != role:
             self._table_lengths[name] = lengths
         per_length = self._trace.sensitivity[role] / (2 * self._tokens)
-        sensitivities: Doubles = np.nan_to_num(lengths * per_length, nan=1e30, posinf=1e30)
+        sensitivities: Doubles = np.nan_to_num(lengths[: len(per_length)] * per_length, nan=1e30, posinf=1e30)
         return sensitivities
 
     def _try_rows(self, name: str, rows: NDArray[np.int64], sensitivity: float, columns: Doubles) -> None:

@@ -7,7 +7,7 @@ from ggufsmith.formats.blocks import Q8_0, BlockType
 _INKLING = r"_(conv|clip|res_query)\.weight|attn_rel_bias\.weight|\.loop_"
 # By architecture, or for any.
 _UNQUANTIZED = {
-    "": r"(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[kq]_proj)\.weight|conv_dw|a\.conv1d\."
+    "": r"(engram_gate|conv2d_spatial|indexer\.[kq]_proj)\.weight|conv_dw|a\.conv1d\."
     r"|a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd|sam\.(pos_embd|neck\.|net_)|\.rel_pos",
     "glm5-next": r"hc_|indexer\.(attn_q_b|attn_k|proj)|indexer_compressor_(gate|ape)"
     r"|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)\.weight",

@@ -9,6 +9,7 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.progress import log
 from ggufsmith.cache.journal import Journal
 from ggufsmith.cache.store import free_bytes
+from ggufsmith.calibrate.capture import stretches
 from ggufsmith.calibrate.hessian import Group, Hessians
 from ggufsmith.calibrate.statistics import StoredHessians, open_hessians
 from ggufsmith.data.chunks import Chunks
@@ -114,7 +115,7 @@ def round_layers(
         open_hessians(model, backend, chunks, drifted=effort.reads == Reads.DRIFT) as hessians,
         model.cache_entry("resume", chunks, types, effort.name, backend.activations) as folder,
     ):
-        journal = Journal(folder, model.settings.layers, hessians.sweeps)
+        journal = Journal(folder, len(stretches(model)) - 1, hessians.sweeps)
         size = sum(choice.bytes for choice in plan.tensors.values())
         size += 16 * (tokens := len(chunks) * len(chunks[0])) * model.settings.hidden
         if not journal.done and 2 * size >= free_bytes(folder):

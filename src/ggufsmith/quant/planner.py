@@ -12,7 +12,14 @@ from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.prediction import prediction_tensors
-from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, layer_of, model_order
+from ggufsmith.formats.roles import (
+    AFTER_POOLING,
+    Role,
+    is_quantizable,
+    is_unmeasurable,
+    layer_of,
+    model_order,
+)
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.exceptions import is_left_alone, least_type
 from ggufsmith.quant.policy import Category, Facts, ModelFacts, Preset
@@ -127,7 +134,7 @@ def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
     return [
         name
         for name, facts in _tensor_facts(source, True).items()
-        if not _overridden(name, facts, overrides) and name not in unseen
+        if not _overridden(name, facts, overrides) and name not in unseen and not is_unmeasurable(name)
     ]
 
 

@@ -10,11 +10,11 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
-from ggufsmith.formats.blocks import BlockType, block_type
+from ggufsmith.formats.blocks import Q8_0, BlockType, block_type
 from ggufsmith.formats.plan import MEASURED, PRESET, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
-from ggufsmith.formats.roles import Role, is_quantizable
+from ggufsmith.formats.roles import Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.budget import OTHER_METADATA, Allocator, Budget, bits_budget, fitting_budget
 from ggufsmith.quant.planner import Overrides, TypeOverride, make_plan, nearest_preset, not_overridden
@@ -115,7 +115,11 @@ class Target:
         listed = _recipe_types(self._recipe, source) if self._recipe else None
         if self.is_budget:
             unseen = prediction_tensors(source)  # which cannot be measured, so take the default's types
-            listed = {name: tensor.type for name, tensor in source.tensors.items() if name not in unseen}
+            listed = {
+                name: min(x.type, Q8_0, key=lambda type: type.bits) if is_unmeasurable(name) else x.type
+                for name, x in source.tensors.items()
+                if name not in unseen
+            }
         overrides = self._overrides_for(source)
         plan = make_plan(
             source, self._preset, overrides, has_imatrix=has_imatrix, strict=self.strict, listed=listed

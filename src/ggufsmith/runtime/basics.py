@@ -1,6 +1,6 @@
 """What every part of a layer is made of. Activations are [tokens, width], sequence after sequence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -37,10 +37,11 @@ ScoreObserver = Callable[[Any, Tensor, Tensor, TokenBatch], None]
 @dataclass
 class LayerCache:
     """One layer's share of a cache. `turn` moves keys [1, cells, heads, size] by those distances.
-    `states` are by slot and name, and are replaced, never changed."""
+    `notes` are [slots, 1, cells, size]. `states` are by slot and name, and are replaced, never changed."""
 
     keys_and_values: tuple[Cache, Cache] | None = None
     turn: Callable[[Tensor, Positions, int], Tensor] | None = None
+    notes: Tensor | None = None
     states: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
@@ -52,6 +53,15 @@ class ForwardContext:
     batch: TokenBatch
     cache: LayerCache | None
     carried: Tensor
+
+    def noted(self, x: Tensor) -> list[Tensor]:
+        """Keeps each token's row of x, and gives each sequence's rows so far."""
+        new = self.batch.split(x, -1)
+        if not self.cache or (notes := self.cache.notes) is None:
+            return [*new]
+        for cursor, rows in zip(self.batch.cursors, new, strict=True):
+            notes[cursor.slot, 0, cursor.cell : cursor.cell + len(rows)] = rows
+        return [notes[cursor.slot, 0, : cursor.cell + new.shape[1]] for cursor in self.batch.cursors]
 
     def recall(self, name: str, empty: Tensor) -> Tensor:
         """Each sequence's state of that name, or its row of `empty` if it has none."""
@@ -84,6 +94,7 @@ class Loader:
     score_observer: ScoreObserver | None = None
     page: int | None = None  # bytes: a larger stack of experts waits on disk
     gallery: Gallery | None = None
+    loaded: MutableMapping[str, Weight] | None = None  # which the laps of a loop share
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)
@@ -174,7 +185,9 @@ class Linear:
             return load.rows(tensor, *rows) if rows else load.whole(tensor)
 
         self.ops, self.observer, self.name = load.ops, load.observer, load.name(role)
-        self.weight, bias = outputs(load.source.tensors[self.name]), load.bias(role)
+        loaded = {} if rows or load.loaded is None else load.loaded
+        self.weight = loaded[self.name] = loaded.get(self.name) or outputs(load.source.tensors[self.name])
+        bias = load.bias(role)
         self.bias = bias[slice(*rows)] if rows and bias is not None else bias
         additions = load.source.additions.get(self.name, ())
         self.additions = [(load.whole(low.a), outputs(low.b), low.scale) for low in additions]
@@ -193,11 +206,16 @@ class Linear:
 
 
 class Norm:
-    """Over each run of as many values as its gain is long. A gain with several rows has one for each run."""
+    """Over each run of as many values as its gain is long. A gain with several rows, or several of a given
+    `run`, has one for each."""
 
-    def __init__(self, load: Loader, role: Role, epsilon: float | None = None) -> None:
-        self.ops, self.centered, self.epsilon = load.ops, load.stream.centered, epsilon or load.stream.epsilon
+    def __init__(
+        self, load: Loader, role: Role, epsilon: float | None = None, *, centered: bool = False, run: int = 0
+    ) -> None:
+        self.ops, self.epsilon = load.ops, epsilon or load.stream.epsilon
+        self.centered = centered or load.stream.centered
         gain, self.bias = load.floats(role), load.bias(role)
+        gain = gain.view(-1, run) if run else gain
         self.gain = gain if gain.ndim == 1 else load.constant(gain.shape[-1])
         self.gains = None if gain.ndim == 1 else gain
 
@@ -223,3 +241,24 @@ def plain_norm(load: Loader, size: int) -> Callable[[Tensor], Tensor]:
 
 def times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    """The places of each row's highest, in an order that ties do not leave to chance."""
+    return scores.sort(dim=-1, descending=True, stable=True)[1][..., :count]
+
+
+def weighted_sum(ops: Ops, x: Tensor, weights: Tensor) -> Tensor:
+    """Of each run of the rows of x, by weights [runs, rows in a run]."""
+    return ops.mix(x, ops.place(torch.arange(len(x)).view(weights.shape)), weights)
+
+
+def total(x: Tensor, axis: int) -> Tensor:
+    """Along a short axis, in order."""
+    first, *rest = x.unbind(axis)
+    return sum(rest, first)
+
+
+def root(x: Tensor) -> Tensor:
+    """Of positive values. On a CPU, torch's own is not rounded in the same way by every processor."""
+    return x.rsqrt().reciprocal()

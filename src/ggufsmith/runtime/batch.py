@@ -23,6 +23,11 @@ class Cursor:
     position: int = 0
     earlier: Positions | None = field(default=None, compare=False)
 
+    def positions(self, count: int) -> Positions:
+        """Of its cells so far, and of so many more."""
+        earlier = np.arange(-self.cell, 0) + self.position if self.earlier is None else self.earlier
+        return np.concatenate([earlier, self.position + np.arange(count)])
+
 
 @dataclass(frozen=True)
 class TokenBatch:

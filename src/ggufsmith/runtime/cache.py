@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.kernels.codec import decode
-from ggufsmith.kernels.ops import Cache
 from ggufsmith.runtime.basics import LayerCache
 from ggufsmith.runtime.batch import Cursor, Positions, TokenBatch
 from ggufsmith.runtime.model import Model
@@ -31,7 +30,7 @@ class KvCache:
 
     def __init__(self, model: Model, slots: int, capacity: int, context: int | None = None) -> None:
         self.model, self.capacity, self.context = model, capacity, context or capacity
-        self.layers = [model.layer_cache(depth, slots, capacity) for depth in range(model.settings.layers)]
+        self.layers = [model.layer_cache(depth, slots, capacity) for depth in range(model.depth)]
         self.positions = np.full((slots, capacity), FREE)  # of the token in each cell
         self._turned = self.positions.copy()  # the position that each cell's keys are turned by
 
@@ -41,8 +40,15 @@ class KvCache:
     def _within(self, slot: int, start: int, stop: float) -> Mask:
         return np.asarray((self.positions[slot] >= max(start, 0)) & (self.positions[slot] < stop))
 
-    def _tensors(self) -> Iterator[Tensor]:
-        return (cache.data for layer in self.layers for cache in layer.keys_and_values or ())
+    def _tensors(self) -> dict[str, Tensor]:
+        """Those that have a row for each cell."""
+        found = {}
+        for depth, layer in enumerate(self.layers):
+            for name, cache in zip(("keys", "values"), layer.keys_and_values or (), strict=False):
+                found[f"{depth}.{name}"] = cache.data
+            if layer.notes is not None:
+                found[f"{depth}.notes"] = layer.notes
+        return found
 
     def used(self, slot: int) -> int:
         return int(np.count_nonzero(self.positions[slot] != FREE))
@@ -88,7 +94,7 @@ class KvCache:
         end = int(np.flatnonzero(kept).max(initial=-1)) + 1
         if source != target:
             self.remove(target)
-            for data in self._tensors():
+            for data in self._tensors().values():
                 data[target, :, :end] = data[source, :, :end]
             for layer in self.layers:
                 layer.states |= {target: dict(layer.states[source])} if source in layer.states else {}
@@ -116,7 +122,7 @@ class KvCache:
         cells = np.flatnonzero(self.positions[slot] != FREE)
         if len(cells) and cells[-1] >= len(cells):
             sources = self.model.ops.place(torch.from_numpy(cells))
-            for data in self._tensors():
+            for data in self._tensors().values():
                 data[slot, :, : len(cells)] = data[slot].index_select(1, sources)
             for row in (self.positions[slot], self._turned[slot]):
                 row[:] = np.pad(row[cells], (0, self.capacity - len(cells)), constant_values=FREE)
@@ -164,15 +170,11 @@ class KvCache:
             for table in (self.positions, self._turned):
                 table[cursor.slot, cursor.cell : cursor.cell + count] = positions
 
-    def _named(self) -> Iterator[tuple[str, Cache]]:
-        for depth, layer in enumerate(self.layers):
-            yield from zip((f"{depth}.keys", f"{depth}.values"), layer.keys_and_values or (), strict=False)
-
     def save(self, slot: int) -> dict[str, Tensor]:
         """A sequence, as tensors on the host."""
         self.defragment(slot)
         used = self.used(slot)
-        saved = {name: cache.data[slot, :, :used] for name, cache in self._named()}
+        saved = {name: data[slot, :, :used] for name, data in self._tensors().items()}
         for depth, layer in enumerate(self.layers):
             saved |= {f"{depth}.{name}": x for name, x in layer.states.get(slot, {}).items()}
         on_host = {name: x.cpu().clone(memory_format=torch.contiguous_format) for name, x in saved.items()}
@@ -184,9 +186,9 @@ class KvCache:
             raise self._refusal(f"restore {used} tokens", f"its cache holds {self.capacity}")
         self.remove(slot)
         place = self.model.ops.place
-        for name, cache in self._named():
-            cache.data[slot, :, :used] = place(saved[name])
-        for key in saved.keys() - {"positions", *dict(self._named())}:
+        for name, data in self._tensors().items():
+            data[slot, :, :used] = place(saved[name])
+        for key in saved.keys() - {"positions", *self._tensors()}:
             depth, _, name = key.partition(".")
             self.layers[int(depth)].states.setdefault(slot, {})[name] = place(saved[key])
         self.positions[slot, :used] = self._turned[slot, :used] = saved["positions"].numpy()

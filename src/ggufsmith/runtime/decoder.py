@@ -28,7 +28,7 @@ def what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
     on_gpu = (model.ops.free_memory() or 0) * 7 // 8
     room = on_gpu or memory
     if weights + each * (MOST_SEQUENCES if on_gpu else 1) <= room:
-        return min(MOST_SEQUENCES, (room - weights) // each), layers
+        return min(MOST_SEQUENCES, (room - weights) // each), model.depth
     # The other layers are read again at every step, from the system's cache of the files.
     layer = weight_bytes(model, "blk.") // layers
     together = max(1, min(MOST_SEQUENCES, room // 2 // each))
@@ -42,7 +42,7 @@ class Decoder:
         model.require_predictions()
         self.model, self._head = model, model.head(resident=True)
         self._layers = [
-            model.layer(index, resident=True, whole=True) for index in range(model.settings.layers)[:resident]
+            model.layer(index, resident=True, whole=True) for index in range(model.depth)[:resident]
         ]
 
     def _states(self, cache: KvCache, slots: Sequence[int], tokens: Tensor) -> Tensor:

@@ -1,18 +1,30 @@
 """The blocks that take each token by itself."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import feed_forward as parts
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Activation, Ops, Route
-from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, times
+from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm, best, root, times
 
 
-def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | None = None) -> Tensor:
+def _activated(
+    ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | None = None, bounds: Sequence[float] = ()
+) -> Tensor:
     """With `up`, x is its gate."""
+    if up is not None and activation == "limited":
+        return ops.swiglu(x.clamp(max=bounds[0]), up.clamp(-bounds[1], bounds[1]))
+    if up is not None and activation == "capped":
+        gate, up = (
+            ops.activate(Activation.TANH, y / cap) * cap for y, cap in zip((x, up), bounds, strict=True)
+        )
+        return gate * ops.activate(Activation.SIGMOID, x) * up
     if up is not None and activation == "silu":
         return ops.swiglu(x, up)
     if up is not None and activation == "clamped":
@@ -27,7 +39,7 @@ def _activated(ops: Ops, activation: parts.Activation, x: Tensor, up: Tensor | N
 
 class FeedForward:
     def __init__(self, part: parts.FeedForward, load: Loader) -> None:
-        self.ops, self.fused = load.ops, part.fused
+        self.ops, self.fused, self.bounds = load.ops, part.fused, part.bounds(load.settings)
         self.activation = load.settings.exact.get("activation", part.activation)
         self.inputs = [Linear(load, role) for role in (None if part.fused else part.gate, part.up) if role]
         self.down = Linear(load, part.down)
@@ -37,9 +49,8 @@ class FeedForward:
         if shares_first and route and (shares := route.shares) is not None:
             projected = [y * shares[:, None] for y in projected]
             route = replace(route, shares=torch.ones_like(shares))
-        inner = _activated(
-            self.ops, self.activation, *(projected[0].chunk(2, 1) if self.fused else projected)
-        )
+        first, *up = projected[0].chunk(2, 1) if self.fused else projected
+        inner = _activated(self.ops, self.activation, first, up[0] if up else None, self.bounds)
         return self.down(inner, route and Route(route.offsets, None, route.owners, route.shares))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -59,10 +70,6 @@ class SharedExpert(FeedForward):
         )
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    return scores.sort(dim=-1, descending=True, stable=True)[1][..., :count]
-
-
 class Experts(FeedForward):
     def __init__(self, part: parts.Experts, load: Loader) -> None:
         super().__init__(part, load)
@@ -75,25 +82,30 @@ class Experts(FeedForward):
             self.norm, self.router_norm = Norm(load, Role.EXPERT_NORM), Norm(load, Role.ROUTER_GAIN)
             self.gains = load.floats(Role.EXPERT_GAIN)
 
-    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares."""
         part, ops = self.part, self.ops
         if not part.sigmoid and part.renormalize and part.groups == 1 and self.correction is None:
-            chosen = _best(logits, part.used)
+            chosen = best(logits, part.used)
             return chosen, ops.softmax(logits.gather(1, chosen))
         scores = ops.activate(Activation.SIGMOID, logits) if part.sigmoid else ops.softmax(logits)
         merits = scores if self.correction is None else scores + self.correction
         if part.groups > part.groups_used:
             grouped = merits.view(len(merits), part.groups, -1)
-            ranks = _best(grouped.topk(part.group_leaders)[0].sum(2), part.groups).argsort(1)
+            ranks = best(grouped.topk(part.group_leaders)[0].sum(2), part.groups).argsort(1)
             merits = grouped.masked_fill((ranks >= part.groups_used)[..., None], -torch.inf).flatten(1)
-        shares = scores.gather(1, chosen := _best(merits, part.used))
-        return chosen, shares / ops.cumsum(shares)[:, -1:].clamp(min=2**-14) if part.renormalize else shares
+        return self._with_shares(best(merits, part.used), scores)
+
+    def _with_shares(self, chosen: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        shares = scores.gather(1, chosen)
+        return chosen, shares / self.ops.cumsum(shares)[:, -1:].clamp(
+            min=2**-14
+        ) if self.part.renormalize else shares
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part = self.part
         chosen, shares = self._choose(
-            self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.gains else x)
+            self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.gains else x), context
         )
         if part.gains:
             x, shares = self.norm(x), shares * self.gains[chosen]
@@ -105,6 +117,22 @@ class Experts(FeedForward):
         shares = torch.ones_like(shares) if part.shares_first else shares
         mixed = self.ops.mix(results, order.argsort().view(-1, part.used), shares)
         return self.widen(mixed) if part.narrowed else mixed
+
+
+class HashedExperts(Experts):
+    def __init__(self, part: parts.HashedExperts, load: Loader) -> None:
+        super().__init__(part, load)
+        if part.by_token:
+            name = load.name(Role.EXPERTS_BY_TOKEN)
+            self.table = torch.from_numpy(load.source.tensors[name].read_all().view("<i4").astype("i8"))
+            if self.table.min() < 0 or self.table.max() >= part.count:
+                raise InputError(f"{name} in {load.source.label} lists experts that it lacks", DOWNLOAD_AGAIN)
+
+    def _choose(self, logits: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
+        scores = root(self.ops.activate(Activation.SOFTPLUS, logits).clamp(min=1e-20))
+        if self.correction is None:
+            return self._with_shares(self.ops.place(self.table[context.batch.tokens.flatten()]), scores)
+        return self._with_shares(best(scores + self.correction, self.part.used), scores)
 
 
 class LayerInput:

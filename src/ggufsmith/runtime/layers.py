@@ -7,12 +7,27 @@ import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import attention as attention_parts
+from ggufsmith.arch.parts import compressed as compressed_parts
+from ggufsmith.arch.parts import depth as depth_parts
 from ggufsmith.arch.parts import feed_forward as feed_forward_parts
+from ggufsmith.arch.parts import hyper as hyper_parts
 from ggufsmith.arch.parts import latent as latent_parts
+from ggufsmith.arch.parts import ngrams as ngram_parts
 from ggufsmith.arch.parts import recurrent as recurrent_parts
+from ggufsmith.arch.parts import relative as relative_parts
 from ggufsmith.arch.parts import wiring
 from ggufsmith.arch.parts.base import Part
-from ggufsmith.runtime import attention, feed_forward, recurrent
+from ggufsmith.runtime import (
+    attention,
+    compressed,
+    depth,
+    feed_forward,
+    hyper,
+    latent,
+    ngrams,
+    recurrent,
+    relative,
+)
 from ggufsmith.runtime.basics import Block, ForwardContext, LayerCache, Loader, optional_norm, times
 from ggufsmith.runtime.batch import TokenBatch
 
@@ -46,19 +61,35 @@ def _deepstack(part: wiring.Deepstack, load: Loader) -> Block:
     return gained
 
 
+def _around(block: Callable[[Any, Loader, Block], Block]) -> Callable[[Any, Loader], Block]:
+    """For one that is given its part's inner parts."""
+    return lambda part, load: block(part, load, Sum(part, load))
+
+
 _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
     wiring.Sum: Sum,
     wiring.Normed: Normed,
     wiring.Deepstack: _deepstack,
+    hyper_parts.Branching: hyper.branching,
+    hyper_parts.GatedStreams: _around(hyper.GatedStreams),
+    hyper_parts.MixedStreams: _around(hyper.MixedStreams),
+    depth_parts.NextLap: depth.next_lap,
+    depth_parts.OverDepth: _around(depth.OverDepth),
+    relative_parts.Convolved: _around(relative.convolved),
+    relative_parts.RelativeAttention: relative.RelativeAttention,
+    ngram_parts.NgramInput: ngrams.NgramInput,
+    compressed_parts.CompressedAttention: compressed.CompressedAttention,
     attention_parts.Attention: attention.Attention,
-    latent_parts.LatentAttention: attention.LatentAttention,
+    latent_parts.LatentAttention: latent.LatentAttention,
     recurrent_parts.ShortConvolution: recurrent.ShortConvolution,
     recurrent_parts.Mamba: recurrent.Mamba,
     recurrent_parts.Mamba2: recurrent.Mamba2,
     recurrent_parts.DeltaNet: recurrent.DeltaNet,
+    recurrent_parts.KimiDelta: recurrent.KimiDelta,
     feed_forward_parts.FeedForward: feed_forward.FeedForward,
     feed_forward_parts.SharedExpert: feed_forward.SharedExpert,
     feed_forward_parts.Experts: feed_forward.Experts,
+    feed_forward_parts.HashedExperts: feed_forward.HashedExperts,
     feed_forward_parts.LayerInput: feed_forward.LayerInput,
 }
 
@@ -82,9 +113,19 @@ class Sublayer:
         return torch.cat([x, context.carried], 1) if context.carried.shape[1] else x
 
 
+class Rewrite:
+    def __init__(self, part: wiring.Rewrite, load: Loader) -> None:
+        self.block = Sum(part, load)
+
+    def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
+        return self.block(stream, ForwardContext(batch, cache, stream[:, :0]))
+
+
 class Layer:
     def __init__(self, sublayers: Sequence[wiring.Sublayer], load: Loader) -> None:
-        self.sublayers = [Sublayer(each, load) for each in sublayers]
+        self.sublayers = [
+            Rewrite(x, load) if isinstance(x, wiring.Rewrite) else Sublayer(x, load) for x in sublayers
+        ]
 
     def __call__(self, x: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
         for sublayer in self.sublayers:

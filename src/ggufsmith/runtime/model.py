@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,12 +17,12 @@ from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.formats.blocks import F16, F32, BlockType, refuse_clipping
+from ggufsmith.formats.blocks import F16, F32, OPAQUE, BlockType, refuse_clipping
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource, not_finite
 from ggufsmith.formats.source import Tensor as Stored
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.kernels.ops import Activation, Ops
+from ggufsmith.kernels.ops import Activation, Ops, Weight
 from ggufsmith.runtime.basics import (
     LayerCache,
     Linear,
@@ -65,6 +66,7 @@ class Model:
         # A decoder that pools uses its tied embedding only to look tokens up.
         is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
         self.used_head = None if is_idle else self.head_name
+        self.depth = self.blueprint.depth
         self.reader = LayerReader(source, self.settings.layers, self.used_head, memory or 0)
         self.source = self.reader.source
         self.followers: list[Callable[[int], None]] = []
@@ -73,6 +75,7 @@ class Model:
             self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer, gallery=gallery
         )
         self._checked: set[str] = set()
+        self._loaded = WeakValueDictionary[str, Weight]()
         self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         if self.stream.plain_embedding_norm:
@@ -114,7 +117,9 @@ class Model:
             x = x + look_up(Role.TOKEN_TYPES, self._token_types(tokens))
         if self.stream.positions:
             x = x + look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
-        return self._first_norm(x)
+        if self.stream.normed_pictures or not batch.has_pictures:
+            return self._first_norm(x)
+        return self._first_norm(x).where(self.ops.place(tokens.view(-1, 1) >= 0), x)
 
     def _token_types(self, tokens: Tensor) -> Tensor:
         """llama.cpp has only the first. In a reranker's original, the passage has the second."""
@@ -132,7 +137,7 @@ class Model:
 
     def layer(
         self,
-        index: int,
+        depth: int,
         observer: Observer | None = None,
         instead: Mapping[str, Stored] | None = None,
         *,
@@ -145,19 +150,31 @@ class Model:
         load = replace(
             self._load,
             source=source,
-            settings=self.settings.at(index),
+            settings=self.blueprint.order[depth],
             observer=observer,
             resident=resident,
             score_observer=score_observer,
             page=None if whole else self._page,
+            loaded=self._loaded if whole else None,
         )
-        return Layer(self.blueprint.blocks[index], load)
+        return Layer(self.blueprint.blocks[depth], load)
 
-    def layer_cache(self, index: int, slots: int, capacity: int) -> LayerCache:
-        for cells in filter(None, (part.cells for part in self.blueprint.leaves[index])):
-            turn = Rotation(self._load, cells.rope, cells.turned_from).move if cells.rope else None
-            return LayerCache(self._load.keys_and_values(cells, slots, capacity), turn)
-        return LayerCache()
+    def hold(self, *depths: int) -> None:
+        """Reads those ahead. The head is the one after the last."""
+        self.reader.hold(*dict.fromkeys(map(self._layer_at, depths)))
+
+    def _layer_at(self, depth: int) -> int:
+        return self.blueprint.order[depth].layer if depth < self.depth else self.settings.layers
+
+    def layer_cache(self, depth: int, slots: int, capacity: int) -> LayerCache:
+        cache = LayerCache()
+        for part in self.blueprint.parts[depth]:
+            if cells := part.cells:
+                cache.keys_and_values = self._load.keys_and_values(cells, slots, capacity)
+                cache.turn = Rotation(self._load, cells.rope, cells.turned_from).move if cells.rope else None
+            if part.notes:
+                cache.notes = self._load.constant(1).new_zeros((slots, 1, capacity, part.notes))
+        return cache
 
     def final_norm(self, stream: Tensor) -> Tensor:
         return self._final_norm(stream[:, : self.settings.hidden])
@@ -197,11 +214,11 @@ class Model:
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
     def check_weights(self, depth: int | None = None) -> None:
-        """Of one layer, or of all. It names a tensor with a value that is not finite, even one that no token
+        """At one depth, or of all. It names a tensor with a value that is not finite, even one that no token
         would reach. It reads each once, however often it is called."""
-        for name in self.source.tensors if depth is None else self.reader.names[depth]:
+        for name in self.source.tensors if depth is None else self.reader.names[self._layer_at(depth)]:
             tensor = self.source.tensors[name]
-            for start, stop in () if name in self._checked else tensor.tiles():
+            for start, stop in () if name in self._checked or tensor.type in OPAQUE else tensor.tiles():
                 if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
                     raise not_finite(self.source, name)
                 if (type := self.planned.get(name, tensor).type) != tensor.type:

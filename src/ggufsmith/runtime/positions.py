@@ -36,13 +36,15 @@ class Rotation:
 
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
         if self.rope.sections and batch.has_pictures:
-            positions = batch.grid_positions.reshape(-1, 3)[:, self.rope.axes()]
-            return self._turned(
-                x, _turns(self.rope, self._divisors(batch.context), positions, self.rope.magnitude)
-            )
+            return self.at(x, batch.grid_positions.reshape(-1, 3), batch.context)
         return self._turned(
             x, _turns_from(self.rope, self._divisors(batch.context), batch.starts, x.shape[1])
         )
+
+    def at(self, x: Tensor, positions: Positions, context: int) -> Tensor:
+        """By positions of [tokens], or of [tokens, 3] on a grid."""
+        each = positions[:, None] if positions.ndim == 1 else positions[:, self.rope.axes()]
+        return self._turned(x, _turns(self.rope, self._divisors(context), each, self.rope.magnitude))
 
     def move(self, keys: Tensor, distances: Positions, context: int) -> Tensor:
         """Keys that are turned already."""

@@ -7,23 +7,7 @@ from ggufsmith.arch.parts import recurrent as parts
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Activation, Ops, Recurrence
 from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm
-
-
-class _Convolution:
-    """Each channel by itself, over a token and the few before it."""
-
-    def __init__(self, load: Loader, role: Role) -> None:
-        self.taps, self.bias = load.floats(role).T.contiguous(), load.bias(role)
-
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        new = context.batch.split(x, -1)
-        history = context.recall("history", x.new_zeros((len(new), len(self.taps) - 1, x.shape[1])))
-        inputs, count = torch.cat([history, new], 1), new.shape[1]
-        context.remember("history", inputs[:, count:])
-        y = inputs[:, :count] * self.taps[0]
-        for tap in range(1, len(self.taps)):
-            y += inputs[:, tap : tap + count] * self.taps[tap]
-        return (y if self.bias is None else y + self.bias).view(x.shape)
+from ggufsmith.runtime.convolution import Convolution
 
 
 def _scan(ops: Ops, recurrence: Recurrence, context: ForwardContext) -> Tensor:
@@ -37,7 +21,7 @@ def _scan(ops: Ops, recurrence: Recurrence, context: ForwardContext) -> Tensor:
 class ShortConvolution:
     def __init__(self, part: parts.ShortConvolution, load: Loader) -> None:
         self.input, self.output = Linear(load, Role.CONV_IN), Linear(load, Role.CONV_OUT)
-        self.convolve = _Convolution(load, Role.CONV)
+        self.convolve = Convolution(load, Role.CONV)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         before, after, values = self.input(x).chunk(3, 1)
@@ -48,7 +32,7 @@ class _StateSpace:
     def __init__(self, part: parts.Scanning, load: Loader) -> None:
         self.part, self.ops = part, load.ops
         self.input, self.output = Linear(load, Role.SSM_IN), Linear(load, Role.SSM_OUT)
-        self.convolve = _Convolution(load, Role.SSM_CONV)
+        self.convolve = Convolution(load, Role.SSM_CONV)
         self.rates, self.skip = load.floats(Role.SSM_RATES), load.floats(Role.SSM_SKIP).view(-1, 1)
 
     def mix(
@@ -91,20 +75,31 @@ class Mamba2(_StateSpace):
         return self.output(self.norm(self.ops.swiglu(gates, mixed)))
 
 
+class _Directions:
+    """Keys of length 1, and queries of 1 over the root of their size, as RMS norms give them."""
+
+    def __init__(self, load: Loader, size: int, epsilon: float) -> None:
+        self.ops, self.size, self.epsilon = load.ops, size, epsilon / size
+        self.query_gain, self.key_gain = (load.constant(size, size**power) for power in (-1, -0.5))
+
+    def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            self.ops.rms_norm(q.reshape(-1, self.size), self.query_gain, self.epsilon),
+            self.ops.rms_norm(k.reshape(-1, self.size), self.key_gain, self.epsilon),
+        )
+
+
 class DeltaNet:
     def __init__(self, part: parts.DeltaNet, load: Loader) -> None:
-        self.part, self.ops, self.epsilon = part, load.ops, load.stream.epsilon
+        self.part, self.ops = part, load.ops
         self.input, self.gates, self.output = (
             Linear(load, role) for role in (Role.ATTN_QKV, Role.ATTN_GATE, Role.SSM_OUT)
         )
         roles = (Role.SSM_BETA, Role.SSM_ALPHA) if part.tiled else (Role.SSM_BETA_ALPHA,)
         self.controls = [Linear(load, role) for role in roles]
-        self.convolve, self.norm = _Convolution(load, Role.SSM_CONV), Norm(load, Role.SSM_NORM)
+        self.convolve, self.norm = Convolution(load, Role.SSM_CONV), Norm(load, Role.SSM_NORM)
         self.step_bias, self.rates = load.floats(Role.SSM_STEP_BIAS), load.floats(Role.SSM_RATES).view(-1, 1)
-        # RMS norms with these gains give keys of length 1, and queries of 1 over the root of their size.
-        self.key_gain, self.query_gain = (
-            load.constant(part.state, part.state**power) for power in (-0.5, -1)
-        )
+        self.directions = _Directions(load, part.state, load.stream.epsilon)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part, ops, split = self.part, self.ops, context.batch.split
@@ -115,19 +110,46 @@ class DeltaNet:
         q, k, v = ops.activate(Activation.SILU, self.convolve(inputs, context)).split_with_sizes(
             [selected, selected, part.inner], 1
         )
-
-        def direction(y: Tensor, gain: Tensor) -> Tensor:
-            y = split(
-                ops.rms_norm(y.reshape(-1, part.state), gain, self.epsilon / part.state), -1, part.state
-            )
-            return y.repeat(1, 1, part.rank // part.groups, 1) if part.tiled else y
-
+        q, k = (split(y, -1, part.state) for y in self.directions(q, k))
         recurrence = Recurrence(
-            direction(q, self.query_gain),
-            direction(k, self.key_gain),
+            queries=q.repeat(1, 1, part.rank // part.groups, 1) if part.tiled else q,
+            keys=k.repeat(1, 1, part.rank // part.groups, 1) if part.tiled else k,
             values=split(v, part.rank, -1),
             steps=split(ops.activate(Activation.SOFTPLUS, controls[1] + self.step_bias), -1),
             rates=self.rates,
             strengths=split(ops.activate(Activation.SIGMOID, controls[0]), -1),
         )
-        return self.output(ops.swiglu(gates, self.norm(_scan(ops, recurrence, context)).reshape(gates.shape)))
+        y = self.norm(_scan(ops, recurrence, context)).reshape(gates.shape)
+        return self.output(
+            ops.activate(Activation.SIGMOID, gates) * y if part.sigmoid else ops.swiglu(gates, y)
+        )
+
+
+class KimiDelta:
+    def __init__(self, part: parts.KimiDelta, load: Loader) -> None:
+        self.part, self.ops, self.norm = part, load.ops, Norm(load, Role.SSM_NORM)
+        self.inputs = [Linear(load, role) for role in part.INPUTS]
+        self.convolutions = [Convolution(load, role, role) for role in part.CONVOLUTIONS]
+        self.paces, self.gates, self.output = (
+            Linear(load, role) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP, Role.ATTN_OUTPUT)
+        )
+        self.step_bias, self.rates = load.floats(Role.SSM_STEP_BIAS), load.floats(Role.SSM_RATES).view(-1, 1)
+        self.directions = _Directions(load, part.size, 1e-6)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        ops, split, heads = self.ops, context.batch.split, self.part.heads
+        *inputs, strengths, paces, gates = (linear(x) for linear in self.inputs)
+        pairs = zip(self.convolutions, inputs, strict=True)
+        q, k, v = (ops.activate(Activation.SILU, convolve(y, context)) for convolve, y in pairs)
+        q, k = self.directions(q, k)
+        recurrence = Recurrence(
+            queries=split(q, heads, -1),
+            keys=split(k, heads, -1),
+            values=split(v, heads, -1),
+            steps=split(torch.ones_like(strengths), -1),
+            rates=self.rates,
+            strengths=split(ops.activate(Activation.SIGMOID, strengths), -1),
+            paces=split(ops.activate(Activation.SOFTPLUS, self.paces(paces) + self.step_bias), heads, -1),
+        )
+        y = self.norm(_scan(ops, recurrence, context)).reshape(v.shape)
+        return self.output(ops.activate(Activation.SIGMOID, self.gates(gates)) * y)

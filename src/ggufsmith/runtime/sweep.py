@@ -65,8 +65,9 @@ class Sweep:
         self.done = 0  # layers, of those that `step` and `finish` take it through
         self._advance: Advance = lambda amount: None
 
-    def keep(self, values: Iterable[Tensor]) -> States:
-        states = States(self.model.ops, self._memory, self._parts)
+    def keep(self, values: Iterable[Tensor], among: int = 1) -> States:
+        """They may be one `among` several sets, which share the memory of one."""
+        states = States(self.model.ops, self._memory // among, self._parts)
         for x in values:
             states.append(x)
         return states
@@ -77,9 +78,9 @@ class Sweep:
         model = self.model
         with progress(title, len(depths)) if depths else nullcontext(self._advance) as self._advance:
             for at, depth in enumerate(depths):
-                model.reader.hold(*depths[at : at + 2])
+                model.hold(*depths[at : at + 2])
                 if self._checks:
-                    model.check_weights(depth if depth < model.settings.layers else None)
+                    model.check_weights(depth if depth < model.depth else None)
                 for follow in model.followers:
                     follow(depth)
                 yield depth
@@ -118,7 +119,7 @@ class Sweep:
         self, title: str, observer: Observer | None = None, snapshot: Snapshot | None = None
     ) -> States:
         """The normed last states of each batch, as [tokens, hidden]."""
-        layers = self.model.settings.layers
+        layers = self.model.depth
         if snapshot and self.done < snapshot.done:
             self.done = snapshot.resume(layers)
         for _ in self.depths(title, range(self.done, layers)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.arch.projectors import steps
@@ -24,17 +25,18 @@ def _squares(x: Tensor, side: int) -> Tensor:
     return x[: rows * side, : columns * side].reshape(rows, side, columns, side, -1).transpose(1, 2)
 
 
-def _stretched(table: Floats, size: int) -> Floats:
-    """Along its first axis, linearly, with the ends in place."""
-    places = np.linspace(0, len(table) - 1, size)
+def _stretched(table: Floats, size: int, edges: bool) -> Floats:
+    """Along its first axis, linearly, with the ends in place: their centres, or their outer `edges`."""
+    inset = (len(table) / size - 1) / 2 if edges else 0
+    places = np.linspace(inset, len(table) - 1 - inset, size).clip(0, len(table) - 1)
     below, shares = places.astype(int), (places % 1).astype(np.float32)[:, None, None]
     return np.asarray(table[below] * (1 - shares) + table[np.minimum(below + 1, len(table) - 1)] * shares)
 
 
-def _turns(rope: steps.GridRope, rows: int, columns: int, head_dim: int) -> Floats:
-    """[patches, head_dim / 2, 2]."""
+def _turns(rope: steps.GridRope, places: NDArray[np.int64], head_dim: int) -> Floats:
+    """[patches, head_dim / 2, 2], for their rows and columns."""
     waves = rope.base ** (-np.arange(0, head_dim, 4) / head_dim)
-    first, second = np.indices((rows, columns)).reshape(2, -1, 1)[:: -1 if rope.columns_first else 1]
+    first, second = places[..., None][:: -1 if rope.columns_first else 1]
     offset = rope.base ** (-2 / head_dim) if rope.staggered else 1
     angles = np.concatenate([first * waves, second * waves * offset], 1)
     return np.stack([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
@@ -116,8 +118,8 @@ class VisionTower:
         if step.axes:
             added = table[0, None, :columns] + table[1, :rows, None]
         else:
-            square = _stretched(table.reshape(self._s.side, -1, width), rows)
-            added = _stretched(square.swapaxes(0, 1), columns).swapaxes(0, 1)
+            square = _stretched(table.reshape(self._s.side, -1, width), rows, step.edges)
+            added = _stretched(square.swapaxes(0, 1), columns, step.edges).swapaxes(0, 1)
         return x + self._ops.place(torch.from_numpy(np.ascontiguousarray(added)))
 
     def _norm(self, step: steps.Norm, x: Tensor) -> Tensor:
@@ -148,13 +150,20 @@ class VisionTower:
         return torch.cat([x, self._placed(step.name).expand(len(x), 1, -1)], 1).flatten(0, 1)[None, :-1]
 
     def _blocks(self, step: steps.Blocks, x: Tensor) -> Tensor:
-        turns = step.rope and _turns(step.rope, x.shape[0], x.shape[1], x.shape[2] // self._s.heads)
+        shape, places = x.shape, np.indices(x.shape[:2]).reshape(2, -1)
+        if step.classed:
+            first = torch.add(*map(self._placed, steps.CLASS_TOKEN))
+            x = self._norm(steps.Norm("v.pre_ln", True), torch.cat([first[None], x.flatten(0, 1)])[None])
+            places = np.pad(places + 1, ((0, 0), (1, 0)))
+        turns = step.rope and _turns(step.rope, places, shape[2] // self._s.heads)
         placed = None if turns is None else self._ops.place(torch.from_numpy(turns))
         for layer in range(self._s.depth):
             block = f"v.blk.{layer}."
             y = self._attention(step, block, self._norm(steps.Norm(f"{block}ln1", step.classic), x), placed)
+            y = y * self._placed(f"{block}ls1.weight") if step.classed else y
             x = x + (self._norm(steps.Norm(f"{block}attn_post_norm"), y) if step.sandwich else y)
             y = self._feed_forward(step, block, self._norm(steps.Norm(f"{block}ln2", step.classic), x))
+            y = y * self._placed(f"{block}ls2.weight") if step.classed else y
             x = x + (self._norm(steps.Norm(f"{block}ffn_post_norm"), y) if step.sandwich else y)
             if layer in step.branching(self._s):
                 branch = [
@@ -164,7 +173,7 @@ class VisionTower:
                     for each in step.branch
                 ]
                 self._branches.append(self._run(branch, x))
-        return x
+        return x[0, 1:].view(shape) if step.classed else x
 
     def _attention(self, step: steps.Blocks, block: str, x: Tensor, turns: Tensor | None) -> Tensor:
         ops, heads, size = self._ops, self._s.heads, x.shape[2] // self._s.heads

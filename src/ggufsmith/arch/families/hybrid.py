@@ -191,7 +191,7 @@ NEMOTRON_H = PLAIN.variant(
     },
 )
 
-_ROUTED = Experts("relu2", gate=None, sigmoid=True, correction=True, stated=True, fixed_sigmoid=True)
+_ROUTED = Experts("relu2", gate=None, sigmoid=True, correction=True, stated=True, fixed_scoring=True)
 
 NEMOTRON_H_MOE = NEMOTRON_H.variant(
     "nemotron_h_moe",

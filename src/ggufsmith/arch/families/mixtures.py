@@ -179,7 +179,7 @@ LLAMA4 = PLAIN.variant(
     derive=_llama4,
     mixer=ChunkedAttention(replace(NEIGHBOURS, scalings=("linear", "llama3")), any_head_dim=True),
     ffn=dense_between(
-        Experts(sigmoid=True, fixed_sigmoid=True, renormalize=False, shares_first=True),
+        Experts(sigmoid=True, fixed_scoring=True, renormalize=False, shares_first=True),
         SharedExpert(like_the_routed=True),
     ),
     tensors={

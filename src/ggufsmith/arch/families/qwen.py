@@ -7,6 +7,7 @@ from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.layouts import convolution, decay_rates, piece, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
+from ggufsmith.arch.parts.indexer import BlockIndexer
 from ggufsmith.arch.parts.pooling import Ranker
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope
@@ -128,7 +129,7 @@ QWEN3_VL_MOE = QWEN3_MOE.variant(
 )
 
 
-def _hybrid(recurrent: DeltaNet, rope: Rope) -> Either:
+def hybrid(recurrent: DeltaNet, rope: Rope, indexer: BlockIndexer | None = None) -> Either:
     def keys(config: Config) -> Keys:
         interval = config.period("linear_attention", config.count("full_attention_interval", 4))
         config.require_layers(interval > 1, "recurrent")
@@ -138,7 +139,9 @@ def _hybrid(recurrent: DeltaNet, rope: Rope) -> Either:
     test = Test(
         lambda s: s.layer < s.layers and (s.layer + 1) % s.count("full_attention_interval", 4) > 0, keys
     )
-    return Either(test, recurrent, Attention(rope, any_head_dim=True, qk_norm=True, gated=True))
+    return Either(
+        test, recurrent, Attention(rope, any_head_dim=True, qk_norm=True, gated=True, indexer=indexer)
+    )
 
 
 def _heads(config: Config) -> tuple[int, int, int]:
@@ -196,7 +199,7 @@ QWEN3_NEXT = PLAIN.variant(
     spellings=_COUNT,
     fixed={"attention_bias": False, **_ALL_LAYERS},
     wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
-    mixer=_hybrid(DeltaNet(), Rope(partial=True)),
+    mixer=hybrid(DeltaNet(), Rope(partial=True)),
     ffn=Sum((Experts(fixed_norm=True), SharedExpert(switched=True))),
     tensors={
         **{role: plus_one(module) for role, module in _NORMS.items()},
@@ -216,7 +219,7 @@ QWEN35_MOE = QWEN3_NEXT.variant(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
     defaults={"num_experts_per_tok": 8},
-    mixer=_hybrid(DeltaNet(tiled=True), Rope(partial=True, sections=(11, 11, 10))),
+    mixer=hybrid(DeltaNet(tiled=True), Rope(partial=True, sections=(11, 11, 10))),
     ffn=Sum((Experts(), SharedExpert(switched=True))),
     tensors={
         Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),

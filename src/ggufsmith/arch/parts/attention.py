@@ -6,6 +6,7 @@ from typing import Literal
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
+from ggufsmith.arch.parts.indexer import BlockIndexer
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.parts.window import (
     PATTERN,
@@ -56,6 +57,7 @@ class Attention(Part):
     norm_span: Literal["head", "each", "all"] = "head"
     gated: bool = False  # each head's queries are followed by the gates of its results
     output_gate: OutputGate | None = None
+    indexer: BlockIndexer | None = None
     sinks: bool = False
     causal: bool = True
     whole_pictures: bool = False  # a picture's tokens all see each other
@@ -94,6 +96,7 @@ class Attention(Part):
             "attention.value_length": head_dim,
             **(self.rope.keys(config, head_dim) if self.rope else {}),
             **(self.window.keys(config) if self.window else {}),
+            **(self.indexer.keys(config) if self.indexer else {}),
             **({"context_length": max(windows)} if windows else {}),
             **causality(
                 config,
@@ -145,6 +148,7 @@ class Attention(Part):
         return replace(
             self,
             causal=causal,
+            indexer=self.indexer and self.indexer.sized(s),
             output_gate=gate and replace(gate, per_head=s.has(Role.ATTN_GATE, gate.per_head, rows=heads)),
             rope=self.window.rope_of(s, rope, head_dim) if self.window and rope else rope,
             fused=s.has(Role.ATTN_QKV) or (self.fused and not s.has(Role.ATTN_Q)),
@@ -188,6 +192,8 @@ class Attention(Part):
             gates = self.heads * (1 if self.output_gate.per_head else self.head_dim)
             yield Slot(Role.ATTN_GATE, (gates, s.hidden), shares=Role.ATTN_QKV if self.fused else Role.ATTN_Q)
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.head_dim), self.output_bias)
+        if self.indexer:
+            yield from self.indexer.slots(s)
         if self.sinks:
             yield Slot(Role.ATTN_SINKS, (self.heads,))
         if self.rope:
@@ -200,6 +206,12 @@ class Attention(Part):
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         cached = 2 * self.widths[1]
         yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach or self.chunk)
+        if self.indexer:
+            yield from self.indexer.footprints(s)
+
+    @property
+    def notes(self) -> int:
+        return self.indexer.notes if self.indexer else 0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from ggufsmith.formats.roles import Role
 @dataclass(frozen=True)
 class Slot:
     """A tensor and its GGUF shape. A "leftover" may be there and is never read. What a `remembered` matrix
-    makes goes into the KV cache. One that `shares` another's input is applied right after that one."""
+    makes goes into the KV cache. One that `shares` another's input is applied after that one. A `padded`
+    table may have more rows. llama.cpp needs one that `holds` "floats" in 32 bits."""
 
     role: Role
     shape: tuple[int, ...]
@@ -22,6 +23,8 @@ class Slot:
     need: Literal["always", "optional", "leftover"] = "always"
     remembered: bool = False
     shares: Role | None = None
+    padded: bool = False
+    holds: Literal["weights", "floats", "integers"] = "weights"
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
@@ -35,11 +38,13 @@ def norm_slot(s: Settings, role: Role, size: int | None = None) -> Slot:
 @dataclass(frozen=True)
 class Footprint:
     """Counts of values: `cached` for each token that is kept, `state` for each sequence, and `working` for
-    each token of a batch. llama.cpp keeps only the last `window` tokens, and no `repeated` values."""
+    each token of a batch. llama.cpp keeps only the last `window` tokens, no `repeated` values, and `indexed`
+    ones in place of a part's notes."""
 
     cached: int = 0
     repeated: int = 0
     window: int = 0
+    indexed: int = 0
     state: int = 0
     working: int = 0
 
@@ -80,6 +85,11 @@ class Part:
     @property
     def cells(self) -> Cells | None:
         return None
+
+    @property
+    def notes(self) -> int:
+        """How many floats it keeps of a token, besides any cells. They are not turned by its position."""
+        return 0
 
     @property
     def direct(self) -> bool:

@@ -11,7 +11,7 @@ from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
-Activation = Literal["silu", "gelu", "relu2", "clamped", "exact_gelu"]
+Activation = Literal["silu", "gelu", "relu2", "clamped", "limited", "capped", "exact_gelu"]
 
 _EXACT_GELU = "gelu", "gelu_python"  # llama.cpp has only the tanh form, which is within 0.0005 of it
 _SPELLINGS = {
@@ -19,15 +19,24 @@ _SPELLINGS = {
     "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", *_EXACT_GELU),
     "relu2": ("relu2",),
     "clamped": ("silu", "swiglu"),
+    **dict.fromkeys(("limited", "capped"), ("silu",)),
+}
+# The keys that bound the gate and the other half, and their names in a config.
+_BOUNDS = {
+    "limited": (("swiglu_clamp_exp", "swiglu_limit"),) * 2,
+    "capped": (
+        ("activation.situ_beta", "mlp_gate_softcap"),
+        ("activation.situ_linear_beta", "mlp_up_softcap"),
+    ),
 }
 _EXPERT_WIDTH, _SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
-_SOFTMAX, _SIGMOID = 1, 2
+_SOFTMAX, _SIGMOID, _ROOT_OF_SOFTPLUS = 1, 2, 4
 
 
 @dataclass(frozen=True)
 class FeedForward(Part):
     """Gated, unless its role for the gate is None. If `fused`, the gate is the first half of the up matrix.
-    "clamped" is gpt-oss's activation."""
+    "clamped" is gpt-oss's activation. "limited" is SwiGLU of clamped inputs, and "capped" has soft caps."""
 
     activation: Activation = "silu"
     bias: Wanted = False
@@ -41,7 +50,11 @@ class FeedForward(Part):
 
     def keys(self, config: Config) -> Keys:
         config.one_of("hidden_act", *_SPELLINGS[self.activation])
-        return {"feed_forward_length": config.counts("intermediate_size")}
+        bounds = {key: config.real(name) for key, name in _BOUNDS.get(self.activation, ())}
+        return {"feed_forward_length": config.counts("intermediate_size"), **bounds}
+
+    def bounds(self, s: Settings) -> list[float]:
+        return [s.positive(key) for key, _ in _BOUNDS.get(self.activation, ())]
 
     def differences(self, config: Config) -> Iterator[Difference]:
         if self.activation == "gelu" and config.values.get("hidden_act") in _EXACT_GELU:
@@ -124,7 +137,7 @@ class Experts(FeedForward):
     shares_first: bool = False  # a share scales its expert's input, and not its result
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
-    fixed_sigmoid: bool = False  # whatever the file says
+    fixed_scoring: bool = False  # whatever the file says
     gains: bool = False  # they norm their input, the router norms its own, and each has a gain
 
     count: int = 0
@@ -187,14 +200,14 @@ class Experts(FeedForward):
         )
         if s.has(Role.EXPERT_GATE_UP):
             part = replace(part, up=Role.EXPERT_GATE_UP, fused=True)
-        if (self.sigmoid or self.stated) and not self.fixed_sigmoid:
+        if (self.sigmoid or self.stated) and not self.fixed_scoring:
             if (function := s.count_or_zero("expert_gating_func")) > _SIGMOID:
                 raise s.unsupported("expert_gating_func")
             part = replace(part, sigmoid=function == _SIGMOID if function else self.sigmoid)
         if self.stated:
             part = replace(
                 part,
-                renormalize=s.flag("expert_weights_norm", False),
+                renormalize=part.renormalize if self.fixed_norm else s.flag("expert_weights_norm", False),
                 scale=s.real("expert_weights_scale", 0.0) or 1,
                 groups=s.count_or_zero("expert_group_count") or 1,
                 groups_used=s.count_or_zero("expert_group_used_count") or 1,
@@ -226,6 +239,31 @@ class Experts(FeedForward):
     @property
     def direct(self) -> bool:
         return bool(self.narrowed) or (self.renormalize and self.scale == 1 and not self.gains)
+
+
+@dataclass(frozen=True)
+class HashedExperts(Experts):
+    """A score is the root of a softplus. In the first layers, a table gives the experts `by_token`."""
+
+    stated: bool = True
+    fixed_scoring: bool = True
+    by_token: bool = False
+
+    def keys(self, config: Config) -> Keys:
+        hashed = config.count_or_zero("num_hash_layers")
+        return {**super().keys(config), "expert_gating_func": _ROOT_OF_SOFTPLUS, "hash_layer_count": hashed}
+
+    def sized(self, s: Settings) -> Self:
+        s.refuse("expert_gating_func", unless=_ROOT_OF_SOFTPLUS)
+        if s.states(key := "swiglu_clamp_shexp") and s.positive(key) != self.bounds(s)[0]:
+            raise s.unsupported(key)
+        by_token = s.layer < s.count_or_zero("hash_layer_count")
+        return replace(super().sized(s), by_token=by_token, correction=not by_token)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield from super().slots(s)
+        if self.by_token:
+            yield Slot(Role.EXPERTS_BY_TOKEN, (s.vocabulary, self.used), holds="integers")
 
 
 def dense_at_first(*later: Part) -> Part:

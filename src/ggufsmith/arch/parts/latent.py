@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.attention import causality
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
+from ggufsmith.arch.parts.indexer import TokenIndexer
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.original import Difference
@@ -20,6 +21,9 @@ class LatentAttention(Part):
     are mapped into that space, and its results out of it."""
 
     rope: Rope = Rope(halves=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
+    rotated: bool = True  # otherwise `rope` gives only the size of the part that all heads share
+    indexer: TokenIndexer | None = None
+    plain_at: tuple[int, ...] = (26, 27)  # with so many layers, llama.cpp takes queries to have one matrix
 
     heads: int = 0
     query_rank: int = 0
@@ -37,11 +41,11 @@ class LatentAttention(Part):
             "rope.scaling.attn_factor" in rope or "rope.scaling.yarn_log_multiplier" not in rope
         ):
             raise rope_parameters(config).unsupported("mscale", "llama.cpp needs it to equal mscale_all_dim.")
-        if config.layers in (26, 27):  # which llama.cpp takes for DeepSeek-V2-Lite
+        if config.layers in self.plain_at:
             config.one_of("q_lora_rank", None)
         return {
             "attention.head_count": config.heads,
-            "attention.head_count_kv": 1,
+            "attention.head_count_kv": config.counts("latent_heads", 1),
             "attention.q_lora_rank": config.count_or_zero("q_lora_rank"),
             "attention.kv_lora_rank": rank,
             "attention.key_length": rank + turned,
@@ -50,6 +54,7 @@ class LatentAttention(Part):
             "attention.value_length_mla": config.count("v_head_dim"),
             **rope,
             **causality(config),
+            **(self.indexer.keys(config) if self.indexer else {}),
         }
 
     def differences(self, config: Config) -> Iterator[Difference]:
@@ -72,8 +77,9 @@ class LatentAttention(Part):
             causal=s.flag("attention.causal", True),
             epsilon=s.exact.get("epsilon"),
             rope=rope,
+            indexer=self.indexer and self.indexer.sized(s),
             heads=s.count("attention.head_count"),
-            query_rank=0 if s.layers in (26, 27) else s.count_or_zero("attention.q_lora_rank"),
+            query_rank=0 if s.layers in self.plain_at else s.count_or_zero("attention.q_lora_rank"),
             rank=s.count("attention.kv_lora_rank"),
             plain_size=size - rope.size,
             value_size=s.count("attention.value_length_mla"),
@@ -93,12 +99,20 @@ class LatentAttention(Part):
         yield Slot(Role.LATENT_K, (self.heads, self.rank, self.plain_size))
         yield Slot(Role.LATENT_V, (self.heads, self.value_size, self.rank))
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.value_size))
+        if self.indexer:
+            yield from self.indexer.slots(s)
 
     @property
     def cells(self) -> Cells:
-        return Cells(1, self.rank + self.rope.size, self.rank, self.rope, self.rank)
+        return Cells(1, self.rank + self.rope.size, self.rank, self.rope if self.rotated else None, self.rank)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         yield Footprint(
             2 * self.rank + self.rope.size, repeated=self.rank, working=2 * self.heads * self.rank
         )
+        if self.indexer:
+            yield from self.indexer.footprints(s)
+
+    @property
+    def notes(self) -> int:
+        return self.indexer.notes if self.indexer else 0

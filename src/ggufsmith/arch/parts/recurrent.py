@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Footprint, Part, Slot
@@ -128,6 +128,7 @@ class DeltaNet(Scanning):
     steps. Otherwise a group's heads are neighbours, and one matrix makes both, group by group."""
 
     tiled: bool = False
+    sigmoid: bool = False  # of the gates, and not SiLU
 
     def keys(self, config: Config) -> Keys:
         size, heads = config.count("linear_key_head_dim"), config.count("linear_num_value_heads")
@@ -155,3 +156,43 @@ class DeltaNet(Scanning):
         yield from (Slot(role, (self.rank,)) for role in (Role.SSM_STEP_BIAS, Role.SSM_RATES))
         yield Slot(Role.SSM_NORM, (self.state,))
         yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
+
+
+@dataclass(frozen=True)
+class KimiDelta(Part):
+    """A gated delta-net in which each row of a head's state fades at its own pace. Kimi Team, arXiv
+    2510.26692."""
+
+    INPUTS: ClassVar = Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V, Role.SSM_BETA, Role.SSM_PACE, Role.SSM_GATE
+    CONVOLUTIONS: ClassVar = Role.SSM_Q_CONV, Role.SSM_K_CONV, Role.SSM_V_CONV
+
+    taps: int = 0
+    heads: int = 0
+    size: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("linear_num_heads", config.heads)
+        config.one_of("is_causal", True)
+        taps, size = config.count("linear_conv_kernel_dim"), config.count("linear_head_dim")
+        return {"ssm.conv_kernel": taps, "kda.head_dim": size}
+
+    def sized(self, s: Settings) -> Self:
+        taps, heads, size = map(s.count, ("ssm.conv_kernel", "attention.head_count", "kda.head_dim"))
+        return replace(self, taps=taps, heads=heads, size=size)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        inner = self.heads * self.size
+        for role, rows in zip(
+            self.INPUTS, (inner, inner, inner, self.heads, self.size, self.size), strict=True
+        ):
+            yield Slot(role, (rows, s.hidden), shares=None if role == Role.ATTN_Q else Role.ATTN_Q)
+        yield from (Slot(role, (inner, 1, self.taps)) for role in self.CONVOLUTIONS)
+        yield from (Slot(role, (inner, self.size)) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP))
+        yield Slot(Role.SSM_STEP_BIAS, (inner,))
+        yield Slot(Role.SSM_RATES, (self.heads, 1))
+        yield Slot(Role.SSM_NORM, (self.size,))
+        yield Slot(Role.ATTN_OUTPUT, (s.hidden, inner))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        inner = self.heads * self.size
+        yield Footprint(state=inner * (3 * (self.taps - 1) + self.size), working=5 * inner)

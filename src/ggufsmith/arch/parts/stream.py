@@ -6,6 +6,7 @@ from typing import Literal
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Part, Slot, norm_slot
+from ggufsmith.arch.parts.depth import Loop
 from ggufsmith.arch.parts.pooling import DenseModules, Ranker
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
@@ -34,6 +35,9 @@ class Stream(Part):
     token_types: bool = False
     embedding_norm: Role | None = None
     plain_embedding_norm: bool = False  # without gains
+    normed_pictures: bool = True  # as the embeddings are
+    padded: bool = False  # the embedding and the head may have rows past the vocabulary
+    loop: Loop | None = None
     final_norm: Role | None = Role.OUTPUT_NORM
     head: Literal["either", "own", "tied", "none"] = "either"
     head_bias: bool = False
@@ -70,11 +74,11 @@ class Stream(Part):
             keys["attention.causal"] = False
         if self.head == "none" or config.values.get("pooling_type"):
             keys["pooling_type"] = config.count_or_zero("pooling_type")
-        return {**keys, **{key: x for part in self._after_pooling for key, x in part.keys(config).items()}}
+        return {**keys, **{key: x for part in self._others for key, x in part.keys(config).items()}}
 
     @property
-    def _after_pooling(self) -> list[Part]:
-        return [part for part in (self.ranker, self.dense_modules) if part]
+    def _others(self) -> list[Part]:
+        return [part for part in (self.loop, self.ranker, self.dense_modules) if part]
 
     def sized(self, s: Settings) -> "Stream":
         def multiplier(key: str) -> float:
@@ -89,6 +93,7 @@ class Stream(Part):
         s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,
+            loop=self.loop and self.loop.sized(s),
             ranker=self.ranker and self.ranker.sized(s),
             dense_modules=self.dense_modules and self.dense_modules.sized(s),
             epsilon=s.real(self._epsilon_key),
@@ -99,7 +104,7 @@ class Stream(Part):
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        yield Slot(Role.EMBEDDING, (s.vocabulary, s.hidden))
+        yield Slot(Role.EMBEDDING, (s.vocabulary, s.hidden), padded=self.padded)
         if self.positions:
             yield Slot(Role.POSITIONS, (s.context, s.hidden))
         if self.token_types:
@@ -107,8 +112,9 @@ class Stream(Part):
         yield from (norm_slot(s, role) for role in (self.embedding_norm, self.final_norm) if role)
         if self.head in ("either", "own"):
             shape = s.vocabulary, s.hidden
-            yield Slot(Role.OUTPUT, shape, self.head_bias, "always" if self.head == "own" else "optional")
-        yield from (slot for part in self._after_pooling for slot in part.slots(s))
+            need: Literal["always", "optional"] = "always" if self.head == "own" else "optional"
+            yield Slot(Role.OUTPUT, shape, self.head_bias, need, padded=self.padded)
+        yield from (slot for part in self._others for slot in part.slots(s))
 
 
 LAYER_NORMED = Stream(centered=True, norm_bias=True)

@@ -71,12 +71,24 @@ class Sublayer(Sum):
 
 
 @dataclass(frozen=True)
+class Rewrite(Sublayer):
+    """Its one part reads the whole stream, however wide that is, and gives the next."""
+
+    @property
+    def direct(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
 class Test:
     """A question about a layer, and the keys that answer it. It never holds where a config lacks `flag`."""
 
     holds: Callable[[Settings], bool]
     keys: Callable[[Config], Keys] = lambda config: {}
     flag: str = ""
+
+
+FIRST_LAYER, LAST_LAYER = Test(lambda s: s.layer == 0), Test(lambda s: s.layer == s.layers - 1)
 
 
 def having(role: Role, flag: str) -> Test:

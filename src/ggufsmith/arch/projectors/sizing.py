@@ -17,7 +17,8 @@ _OWN_SIZE = Difference("size", "llama.cpp may scale a picture to another size.",
 @dataclass(frozen=True)
 class View:
     """What a tower sees at once: a picture that is scaled to each of the `sizes` in turn, and then cut to a
-    `box` of left, top, right and bottom. The `label` stands before its tokens."""
+    `box` of left, top, right and bottom. The `label` stands before its tokens. What the box has beyond the
+    picture is one step darker than black."""
 
     sizes: tuple[Size, ...]
     box: tuple[int, int, int, int] | None = None
@@ -137,3 +138,25 @@ class WithinArea(Sizing):
             tokens = [math.ceil(length * math.sqrt(least / math.prod(size)) / unit) for length in size]
         width, height = (unit * max(1, min(count, most // unit**2)) for count in tokens)
         return [View(((width, height),))]
+
+
+@dataclass(frozen=True)
+class Padded(WithinArea):
+    """To whole tokens, without scaling, unless there would be too many."""
+
+    def keys(self, processor: Config, config: Config) -> Keys:
+        unit = config.count("patch_size") * config.count("merge")
+        if {_stated(processor, "size", side, 40) for side in ("height", "width")} != {unit}:
+            raise processor.invalid("size", f"a token's {unit} pixels")
+        return {}
+
+    def differences(self, processor: Config) -> Iterator[Difference]:
+        yield Difference(
+            "size", f"llama.cpp shrinks a picture of over {self.most_tokens} tokens.", tolerated=True
+        )
+
+    def views(self, s: TowerSettings, size: Size) -> list[View]:
+        width, height = (_rounded_up(length, unit := s.patch * s.merge) for length in size)
+        if width * height > self.most_tokens * unit**2:
+            return super().views(s, size)
+        return [View((size,), (0, 0, width, height))]

@@ -8,6 +8,8 @@ from ggufsmith.arch.config import MOST_LAYERS, Config, Keys
 from ggufsmith.arch.settings import Settings, Wanted, invalid
 
 BOUNDS = "input_min", "input_max", "output_min", "output_max"
+_MERGER = "merger_length"
+CLASS_TOKEN = "v.class_embd", "v.class_position_embd.weight"
 _TANH_GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 
 
@@ -123,9 +125,10 @@ class Patches(Step):
 @dataclass(frozen=True)
 class Positions(Step):
     """Adds a learned vector for each place, from a square that is stretched to the grid, or one for each of
-    its two `axes`."""
+    its two `axes`. The centres of the corner patches keep their places, unless the square's `edges` do."""
 
     axes: bool = False
+    edges: bool = False
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
         places = (2, s.count_or_zero("position_count")) if self.axes else (s.side**2,)
@@ -172,19 +175,24 @@ class Pool(Step):
 
 @dataclass(frozen=True)
 class Dense(Step):
-    """To the text model's width, the tower's, or the same. A `turned` matrix has its inputs first."""
+    """To the text model's width, the tower's, its own, or the same. A `turned` matrix has its inputs first."""
 
     name: str
-    to: Literal["text", "tower", "same"] = "text"
+    to: Literal["text", "tower", "own", "same"] = "text"
     bias: Wanted = False
     turned: bool = False
+
+    def keys(self, config: Config) -> Keys:
+        return {_MERGER: config.count("projection_hidden_dim")} if self.to == "own" else {}
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
         shape = (width, self.width(s, width)) if self.turned else (self.width(s, width), width)
         yield TowerSlot(self.name, shape, self.bias, multiplied=True, turned=self.turned)
 
     def width(self, s: TowerSettings, width: int) -> int:
-        return {"text": s.text_width, "tower": s.hidden, "same": width}[self.to]
+        return {"text": s.text_width, "tower": s.hidden, "own": s.count_or_zero(_MERGER), "same": width}[
+            self.to
+        ]
 
 
 @dataclass(frozen=True)
@@ -230,11 +238,13 @@ class Blocks(Step):
     """Transformer layers in which all patches see each other. `classic` ones have layer norms, biases and no
     gate. A `sandwich` norms queries, keys, values and each sublayer's result, and does not scale its scores.
     After some layers the states also go through a `branch`, whose results follow the tower's own. Its names
-    have `{}` for the layer."""
+    have `{}` for the layer. `classed` ones begin with a class token and a norm of all, drop that token at
+    the end, and have gains for each sublayer's result."""
 
     classic: bool = False
     fused: bool = False
     sandwich: bool = False
+    classed: bool = False
     rope: GridRope | None = None
     branch: tuple[Step, ...] = ()
 
@@ -275,7 +285,13 @@ class Blocks(Step):
         if self.sandwich:
             norms |= {"attn_post_norm": width, "ffn_post_norm": width}
             norms |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), width // s.heads)
+        if self.classed:
+            yield from (TowerSlot(name, (width,), bare=True) for name in CLASS_TOKEN)
+            yield TowerSlot("v.pre_ln", (width,), bias=True)
         for layer in range(s.depth):
+            yield from (
+                TowerSlot(f"v.blk.{layer}.{name}", (width,)) for name in ("ls1", "ls2") if self.classed
+            )
             for name, shape in matrices.items():
                 yield TowerSlot(f"v.blk.{layer}.{name}", shape, self.classic, "use_clipped_linears", True)
             for name, size in norms.items():

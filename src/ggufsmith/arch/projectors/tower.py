@@ -100,9 +100,8 @@ class Tower:
             lambda name, flag, rows: present(name, flag),
             False,
             exact,
-            0,
-            self.modality,
-            self.merge_key,
+            modality=self.modality,
+            merge_key=self.merge_key,
         )
 
     def slots(self, s: TowerSettings) -> Iterator[TowerSlot]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.layouts import paired, plus_one
-from ggufsmith.arch.projectors.sizing import Sizing, Tiles, WithinArea, WithinEdge
+from ggufsmith.arch.projectors.sizing import Padded, Sizing, Tiles, WithinArea, WithinEdge
 from ggufsmith.arch.projectors.steps import (
+    CLASS_TOKEN,
     Blocks,
     Dense,
     Gelu,
@@ -175,9 +176,17 @@ QWEN3VL = Tower(
 
 QWEN35 = replace(
     QWEN3VL,
-    model_types=("qwen3_5", "qwen3_5_moe"),
+    model_types=("qwen3_5", "qwen3_5_moe", "qwen4_exp"),
     derive=lambda config: _qwens_grid(config) | {"deepstack_visual_indexes": []},
 )
+
+
+def _by_pixel(module: str) -> Rule:
+    """A kernel that is stored as a matrix, with each pixel's colours together."""
+    return Rearranged(
+        Source(module), lambda out, *patch: (out, math.prod(patch)), lambda x: x.reshape(len(x), -1, 3).mT
+    )
+
 
 _GEMMA4_FRAMING = Framing("<|image|>", "<|image>", "<image|>")
 _GEMMA4_SIZING = WithinArea(most_tokens=280, fills=True)
@@ -197,11 +206,7 @@ GEMMA4 = Tower(
         Dense("mm.input_projection"),
     ),
     {
-        "v.patch_embd": Rearranged(
-            Source("vision_tower.patch_embedder.input_proj"),
-            lambda out, *patch: (out, math.prod(patch)),
-            lambda x: x.reshape(len(x), -1, 3).mT,
-        ),
+        "v.patch_embd": _by_pixel("vision_tower.patch_embedder.input_proj"),
         "v.position_embd": Source("vision_tower.patch_embedder.position_embedding_table", bare=True),
         **in_blocks("v", "_layernorm", ln1="input", attn_post_norm="post_attention"),
         **in_blocks("v", "_layernorm", ln2="pre_feedforward", ffn_post_norm="post_feedforward"),
@@ -311,4 +316,52 @@ PIXTRAL = Tower(
     derive=lambda config: {"layer_norm_eps": 1e-5},
 )
 
-TOWERS = IDEFICS3, QWEN3VL, QWEN35, GEMMA3, GEMMA4, GEMMA4_UNIFIED, PIXTRAL
+
+def _inklings_sizes(config: Config) -> dict[str, Any]:
+    width = config.count("intermediate_size", int(config.count("hidden_size") * config.real("mlp_ratio")))
+    side = config.count("posemb_grid_size") * config.count("patch_size")
+    return {"intermediate_size": width, "image_size": side, "merge": config.count("spatial_merge_size")}
+
+
+_EMBEDDINGS = "visual.backbone.embeddings"
+
+INKLING2 = Tower(
+    "inkling2v",
+    ("inkling2", "inkling2_loop"),
+    (
+        Patches(),
+        Positions(edges=True),
+        Blocks(classic=True, classed=True, rope=GridRope("neighbour", columns_first=True)),
+        Merge(),
+        Dense("mm.1", "own", "projector_bias"),
+        Gelu(),
+        Dense("mm.2", bias="projector_bias"),
+    ),
+    {
+        "v.patch_embd": _by_pixel(f"{_EMBEDDINGS}.patch_embedding"),
+        "v.position_embd": Source(f"{_EMBEDDINGS}.position_embedding", bare=True),
+        CLASS_TOKEN[0]: Source(f"{_EMBEDDINGS}.class_embedding", bare=True),
+        CLASS_TOKEN[1]: Source(f"{_EMBEDDINGS}.cls_position_embedding", bare=True),
+        "v.pre_ln": Source("visual.backbone.ln_pre"),
+        **in_blocks(
+            "v", ln1="ln_1", ln2="ln_2", ls1="ls_1", ls2="ls_2", ffn_up="mlp.c_fc", ffn_down="mlp.c_proj"
+        ),
+        **in_blocks("v", **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")}),
+        "mm.1": Source("visual.proj_in"),
+        "mm.2": Source("visual.proj_out"),
+    },
+    ("visual",),
+    layer="visual.backbone.layers.{}.",
+    merge_key="spatial_merge_size",
+    sizing=Padded(),
+    framing=Framing("<|unused_200054|>"),
+    normal=_HALF,
+    defaults={"hidden_size": 1024, "num_hidden_layers": 23, "num_attention_heads": 16, "mlp_ratio": 4.0}
+    | {"patch_size": 20, "posemb_grid_size": 32, "spatial_merge_size": 2, "projection_hidden_dim": 4096}
+    | {"layer_norm_eps": 1e-5, "hidden_act": "gelu"},
+    spellings={"patch_size": "native_patch_size", "spatial_merge_size": "adapter_merge_size"},
+    fixed={"hidden_act": "gelu"},
+    derive=_inklings_sizes,
+)
+
+TOWERS = IDEFICS3, QWEN3VL, QWEN35, GEMMA3, GEMMA4, GEMMA4_UNIFIED, PIXTRAL, INKLING2

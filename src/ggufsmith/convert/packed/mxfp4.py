@@ -1,4 +1,6 @@
-"""The experts of gpt-oss, repacked without loss."""
+"""The experts of gpt-oss and DeepSeek V4, repacked without loss."""
+
+import math
 
 import numpy as np
 
@@ -12,22 +14,33 @@ from ggufsmith.formats.blocks import MXFP4
 from ggufsmith.formats.source import Tensor
 
 
-def _repacked(weights: Weights, stem: str) -> Stored:
+def _repacked(label: str, packed: Stored, scales: Stored) -> Stored:
     """The checkpoint has neighbours in a byte. A GGUF block is its scale, then codes k and k + 16 in each."""
-    blocks = weights.take(f"{stem}_blocks", "U8", shape=(None, None, None, 16))
-    scales = weights.take(f"{stem}_scales", "U8", shape=blocks.shape[:3])
-    experts, rows, count = scales.shape
+    each = math.prod(packed.shape[:-1]) // math.prod(scales.shape[:-1])  # stored rows for one of weights
 
     def read(start: int, stop: int) -> Bytes:
         exponents = scales.rows(start, stop).reshape(-1, 1)
         if exponents.max() == 255:
-            raise InputError(f"{stem}_scales in {weights.label} has scales that are NaN", DOWNLOAD_AGAIN)
-        codes = fields(blocks.rows(start * count, stop * count), 4)
+            raise InputError(f"{label} has scales that are NaN", DOWNLOAD_AGAIN)
+        codes = fields(packed.rows(start * each, stop * each), 4).reshape(-1, 32)
         return np.hstack([exponents, codes[:, :16] | codes[:, 16:] << 4]).reshape(stop - start, -1)
 
-    return as_stored(Tensor((experts, rows, 32 * count), MXFP4, read))
+    return as_stored(Tensor((*scales.shape[:-1], 32 * scales.shape[-1]), MXFP4, read))
 
 
 def mxfp4(weights: Weights, config: Config) -> None:
     for stem in weights.stems("_blocks"):
-        weights.tensors[f"{stem}_blocks"] = _repacked(weights, stem)
+        blocks = weights.take(f"{stem}_blocks", "U8", shape=(None, None, None, 16))
+        scales = weights.take(f"{stem}_scales", "U8", shape=blocks.shape[:3])
+        weights.tensors[f"{stem}_blocks"] = _repacked(f"{stem}_scales in {weights.label}", blocks, scales)
+
+
+def fp4_expert(weights: Weights, name: str) -> None:
+    """One matrix, in a checkpoint whose others are in FP8."""
+    rows, pairs = (packed := weights.take(name, "I8", shape=(None, None))).shape
+    if pairs % 16:
+        raise weights.misfit(name, packed)
+    scales = weights.take(
+        own := name.removesuffix("weight") + "scale", "F8_E8M0", "U8", shape=(rows, pairs // 16)
+    )
+    weights.tensors[name] = _repacked(f"{own} in {weights.label}", packed, scales)

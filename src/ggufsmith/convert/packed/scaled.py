@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.convert.packed.mxfp4 import fp4_expert
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, Stored, held
 from ggufsmith.formats.minifloats import E2M1, E4M3, E8M0
@@ -47,7 +48,7 @@ def _put(
     codes: Callable[[int, int], Array],
     blocks: Sequence[Block],
 ) -> None:
-    spellings = f"{name}_scale_inv", name.removesuffix("weight") + "qscale_weight"
+    spellings = f"{name}_scale_inv", *(name.removesuffix("weight") + x for x in ("qscale_weight", "scale"))
     scale_name = next((known for known in spellings if known in weights.tensors), f"{name}_scale")
     scales, (rows, columns) = weights.take(scale_name, *FLOATS, *_SCALE_CODES), shape[-2:]
     height, width = _grid(weights, scale_name, scales, shape, blocks)
@@ -105,14 +106,23 @@ def _words(weights: Weights, name: str, blocks: Sequence[Block], sizes: set[int]
     _put(weights, name, (rows, count * 32 // bits), bits, read, blocks)
 
 
-def _nvfp4(weights: Weights, name: str, codes: Stored, overall: str, power: int) -> None:
-    """Besides the scale of each 16 weights, a matrix has an `overall` one, which multiplies or divides."""
-    factors, (*stack, rows, half) = weights.take(overall, *FLOATS), codes.shape
-    if math.prod(factors.shape) not in (1, math.prod(stack)):
-        raise weights.misfit(overall, factors)
+def _nvfp4(weights: Weights, name: str, codes: Stored, powers: Mapping[str, int]) -> None:
+    """Besides the scale of each 16 weights, a matrix has overall ones, by their suffixes. Each multiplies or
+    divides."""
+    if len(codes.shape) < 2:
+        raise weights.misfit(name, codes)
+    factors, (*stack, rows, half) = {end: weights.take(name + end, *FLOATS) for end in powers}, codes.shape
+    for end, factor in factors.items():
+        if math.prod(factor.shape) not in (1, math.prod(stack)):
+            raise weights.misfit(name + end, factor)
+
+    def overall() -> Array:
+        return np.asarray(
+            math.prod(x.array().ravel() ** np.float32(powers[end]) for end, x in factors.items())
+        )
 
     def read(start: int, stop: int) -> Array:
-        each = held(factors.array).ravel() ** np.float32(power)
+        each = held(overall)
         return np.asarray(E2M1[fields(codes.rows(start, stop), 4)] * each[start // rows % len(each)])
 
     _put(weights, name, (*stack, rows, 2 * half), 4, read, [(1, 16)])
@@ -131,6 +141,8 @@ def _block(config: Config, key: str) -> Block:
 
 def fp8(weights: Weights, config: Config) -> None:
     _drop_activation_scales(weights)
+    for name in [name for name, x in weights.tensors.items() if x.dtype == "I8" and ".experts." in name]:
+        fp4_expert(weights, name)
     for name in [name for name, tensor in weights.tensors.items() if tensor.dtype == "F8_E4M3"]:
         _bytes(weights, name, [_block(config, "weight_block_size")])
 
@@ -141,9 +153,9 @@ def modelopt(weights: Weights, config: Config) -> None:
         "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"
     )
     for name in weights.stems("_scale_2"):
-        if len((codes := weights.take(name, "U8")).shape) < 2:
-            raise weights.misfit(name, codes)
-        _nvfp4(weights, name, codes, f"{name}_scale_2", 1)
+        _nvfp4(weights, name, weights.take(name, "U8"), {"_scale_2": 1})
+    for name in weights.stems(divisor := "_outer_scale_denominator"):  # as Inkling has it
+        _nvfp4(weights, name, weights.take(name, "U8"), {"_amax": 1, divisor: -1})
     fp8(weights, config.plus({"weight_block_size": [1, 32]}))
 
 
@@ -176,7 +188,7 @@ def compressed_tensors(weights: Weights, config: Config) -> None:
     _drop_activation_scales(weights)
     for name in weights.stems("_global_scale"):
         codes = weights.take(f"{name}_packed", "U8", shape=(None, None))
-        _nvfp4(weights, name, codes, f"{name}_global_scale", -1)
+        _nvfp4(weights, name, codes, {"_global_scale": -1})
     if not sizes:
         if not weights.bits:
             raise config.invalid("config_groups", "a scheme for its weights")

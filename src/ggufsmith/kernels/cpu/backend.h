@@ -69,6 +69,7 @@ struct Scan {
     const float *queries, *keys;     // [sequences, tokens, groups, state_size]
     const float* values;             // [sequences, tokens, heads, head_size]
     const float *steps, *strengths;  // [sequences, tokens, heads]; there may be no strengths
+    const float* paces;              // as the keys, or none
     const float* rates;              // [heads, rate_count], which is 1 or state_size
     int64_t sequences, tokens, groups, heads, head_size, state_size, rate_count;
     float* state;                    // [sequences, state_size, heads * head_size], updated in place

@@ -166,13 +166,15 @@ struct Core {
         kernels.activate(pool, activation, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
-    void scan(In<4> q, In<4> k, In<4> v, In<3> steps, std::optional<In<3>> strengths, In<2> rates, Out<3> state, Out<4> out) {
+    void scan(In<4> q, In<4> k, In<4> v, In<3> steps, std::optional<In<3>> strengths, std::optional<In<4>> paces, In<2> rates,
+              Out<3> state, Out<4> out) {
         const size_t sequences = v.shape(0), tokens = v.shape(1), heads = v.shape(2), groups = q.shape(2), size = q.shape(3);
         require(q.size() > 0 && v.size() > 0 && heads % groups == 0 && has_shape(q, {sequences, tokens}) &&
                 has_shape(k, {sequences, tokens, groups, size}) && has_shape(steps, {sequences, tokens, heads}) &&
-                (!strengths || strengths->size() == steps.size()) && has_shape(rates, {heads, rates.shape(1) == 1 ? 1 : size}) &&
+                (!strengths || strengths->size() == steps.size()) && (!paces || paces->size() == k.size()) &&
+                has_shape(rates, {heads, rates.shape(1) == 1 ? 1 : size}) &&
                 has_shape(state, {sequences, size, heads * v.shape(3)}) && out.size() == v.size(), "shapes disagree");
-        kernels.scan(pool, {q.data(), k.data(), v.data(), steps.data(), data_of(strengths), rates.data(), int64_t(sequences),
+        kernels.scan(pool, {q.data(), k.data(), v.data(), steps.data(), data_of(strengths), data_of(paces), rates.data(), int64_t(sequences),
                             int64_t(tokens), int64_t(groups), int64_t(heads), int64_t(v.shape(3)), int64_t(size),
                             int64_t(rates.shape(1)), state.data(), out.data()});
     }
@@ -272,7 +274,7 @@ NB_MODULE(_core, m) {
         .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
         .def("center", &Core::center, "x"_a, out, unlocked)
         .def("activate", &Core::activate, "activation"_a, "x"_a, out, unlocked)
-        .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "steps"_a, "strengths"_a.none(), "rates"_a, "state"_a.noconvert(), out, unlocked)
+        .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "steps"_a, "strengths"_a.none(), "paces"_a.none(), "rates"_a, "state"_a.noconvert(), out, unlocked)
         .def("rope", &Core::rope, "x"_a, "turns"_a, out, unlocked)
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)
         .def("softmax", &Core::softmax, "x"_a, out, unlocked)

@@ -30,8 +30,9 @@ void scan_channels(const Scan& s, int64_t sequence, int64_t group, int64_t first
     for (int64_t row = sequence * s.tokens; row < (sequence + 1) * s.tokens; row++) {
         const float *query = s.queries + (row * s.groups + group) * size, *key = s.keys + (row * s.groups + group) * size;
         const vf step = by_head(s.steps + row * s.heads, 1), kept = exp_negative(step * rates[0]);
-        if (s.rate_count == 1) for (int64_t n = 0; n < size; n++) cells[n] *= kept;
-        else for (int64_t n = 0; n < size; n++) cells[n] *= exp_negative(step * rates[n]);
+        const float* pace = s.paces ? s.paces + (row * s.groups + group) * size : nullptr;
+        if (s.rate_count == 1 && !pace) for (int64_t n = 0; n < size; n++) cells[n] *= kept;
+        else for (int64_t n = 0; n < size; n++) cells[n] *= exp_negative((pace ? step * pace[n] : step) * rates[s.rate_count == 1 ? 0 : n]);
         vf value = load(s.values + row * channels + first, count);
         if (s.strengths) value = (value - read_state(cells, key, size)) * by_head(s.strengths + row * s.heads, 1);
         for (int64_t n = 0; n < size; n++) cells[n] = fma(value, splat(key[n]), cells[n]);

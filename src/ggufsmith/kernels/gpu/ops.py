@@ -117,25 +117,17 @@ class GpuOps:
         (sequences, tokens, heads, head_dim), (groups, size) = r.values.shape, r.keys.shape[2:]
         _require(r.queries.shape == r.keys.shape == (sequences, tokens, groups, size) and heads % groups == 0)
         _require(all(x is None or x.shape == r.values.shape[:3] for x in (r.steps, r.strengths)))
+        _require(r.paces is None or r.paces.shape == r.keys.shape)
         _require(r.rates.shape in ((heads, 1), (heads, size)) and state.shape == r.state_shape)
         out, last = state.new_empty(r.values.shape), state.contiguous().clone()
-        given = r.queries, r.keys, r.values, r.steps, r.strengths, r.rates
+        given = r.queries, r.keys, r.values, r.steps, r.strengths, r.paces, r.rates
         self.device.launch(
             programs.SCAN,
             "scan",
             (programs.pieces(heads * head_dim, programs.SCAN.threads), sequences, 1),
             *(x if x is None else x.contiguous() for x in given),
-            *(
-                last,
-                out,
-                tokens,
-                groups,
-                heads,
-                head_dim,
-                size,
-                r.rates.shape[1],
-                int(r.strengths is not None),
-            ),
+            *(last, out, tokens, groups, heads, head_dim, size, r.rates.shape[1]),
+            *(int(x is not None) for x in (r.strengths, r.paces)),
         )
         return out, last
 

@@ -51,7 +51,8 @@ def small_ops(rows: int, columns: int) -> list[Case]:
 
 
 def scan(tokens: int, groups: int, heads: int, head_dim: int, size: int, *, kind: str) -> Case:
-    """Of the `kind` "mamba1", with a rate for each cell, "mamba2" or "delta". The last state counts too."""
+    """Of the `kind` "mamba1", with a rate for each cell, "mamba2", "delta", or "kda", with paces. The last
+    state counts too."""
 
     def prepare(g: Inputs) -> Run:
         recurrence = Recurrence(
@@ -60,7 +61,8 @@ def scan(tokens: int, groups: int, heads: int, head_dim: int, size: int, *, kind
             values=g.normal(2, tokens, heads, head_dim),
             steps=g.normal(2, tokens, heads).abs(),
             rates=-g.normal(heads, size if kind == "mamba1" else 1).square(),
-            strengths=g.put(g.on_host(2, tokens, heads).sigmoid()) if kind == "delta" else None,
+            strengths=g.put(g.on_host(2, tokens, heads).sigmoid()) if kind in ("delta", "kda") else None,
+            paces=g.normal(2, tokens, groups, size).abs() if kind == "kda" else None,
         )
         state = g.normal(*recurrence.state_shape)
         return lambda: torch.cat([x.flatten() for x in g.ops.scan(recurrence, state)])

@@ -40,6 +40,7 @@ def brief() -> list[Case]:
         *small_ops(9, 301),
         scan(19, 1, 70, 1, 16, kind="mamba1"),
         scan(70, 2, 4, 11, 9, kind="delta"),
+        scan(21, 3, 3, 11, 9, kind="kda"),
         encode(t.Q4_K, 7, 512, weighted=True),
         encode(t.IQ2_S, 7, 512, weighted=True),
         feedback(t.Q4_K, 5),

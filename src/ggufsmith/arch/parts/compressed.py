@@ -1,0 +1,126 @@
+"""DeepSeek V4's attention: a short window of tokens, and before it a summary of each block of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.parts.indexer import RATIOS, Indexer
+from ggufsmith.arch.parts.rope import Rope
+from ggufsmith.arch.parts.window import WINDOW, window_size
+from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.formats.original import Difference
+from ggufsmith.formats.roles import Role
+
+FINE, COARSE = 4, 128  # tokens in a block
+_BASE = "attention.compress_rope_freq_base"
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Each value of a block's summary is a mean of its tokens', weighted by a softmax of their gates. A fine
+    block's also takes in the block before it, through a second half of the values."""
+
+    owner: Literal["attn", "indexer"]
+    block: int
+    size: int
+
+    def role(self, name: str) -> Role:
+        return Role(f"{self.owner}_compressor_{name}")
+
+    @property
+    def width(self) -> int:
+        return self.size * (1 + (self.block == FINE))
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        for name in ("kv", "gate"):
+            yield Slot(self.role(name), (self.width, s.hidden), shares=Role.SHARED_KV)
+        yield Slot(self.role("ape"), (self.block, self.width))
+        yield Slot(self.role("norm"), (self.size,))
+
+
+@dataclass(frozen=True)
+class CompressedAttention(Part):
+    """All heads share one vector, which is both key and value. An indexer chooses among fine blocks. The
+    results are turned back, and each of some `groups` of heads is narrowed by a matrix of its own."""
+
+    rope: Rope = Rope(halves=False, partial=True, scalings=("yarn",))  # noqa: RUF009
+
+    heads: int = 0
+    size: int = 0
+    query_rank: int = 0
+    window: int = 0
+    groups: int = 0
+    group_rank: int = 0
+    compressors: tuple[Compressor, ...] = ()  # its own, and then the indexer's
+    indexer: Indexer | None = None
+
+    def keys(self, config: Config) -> Keys:
+        return {
+            "attention.head_count": config.heads,
+            "attention.head_count_kv": config.one_of("num_key_value_heads", 1),
+            **dict.fromkeys(("attention.key_length", "attention.value_length"), config.head_dim),
+            "attention.q_lora_rank": config.count("q_lora_rank"),
+            "attention.output_group_count": config.count("o_groups"),
+            "attention.output_lora_rank": config.count("o_lora_rank"),
+            WINDOW: config.count("sliding_window"),
+            RATIOS: config.numbers("compress_ratios"),
+            _BASE: config.real("compress_rope_theta"),
+            **self.rope.keys(config, config.head_dim),
+            **Indexer().keys(config),
+        }
+
+    def differences(self, config: Config) -> Iterator[Difference]:
+        return self.rope.differences(config)
+
+    def sized(self, s: Settings) -> Self:
+        heads, size, groups = (
+            s.count(f"attention.{x}") for x in ("head_count", "key_length", "output_group_count")
+        )
+        if (block := s.count(RATIOS, least=0)) not in (0, FINE, COARSE):
+            raise s.unsupported(RATIOS)
+        if heads % groups:
+            raise invalid(f"{heads} heads cannot be {groups} groups")
+        rope, indexer = self.rope.sized(s, size), Indexer().sized(s)
+        compressors = Compressor("attn", block, size), Compressor("indexer", block, indexer.size)
+        return replace(
+            self,
+            rope=replace(rope, base=s.real(_BASE), magnitude=1)
+            if block
+            else rope.unscaled(rope.base, rope.size),
+            heads=heads,
+            size=size,
+            query_rank=s.count("attention.q_lora_rank"),
+            window=window_size(s),
+            groups=groups,
+            group_rank=s.count("attention.output_lora_rank"),
+            compressors=compressors[: {0: 0, COARSE: 1, FINE: 2}[block]],
+            indexer=indexer if block == FINE else None,
+        )
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.SHARED_KV, (self.size, s.hidden), remembered=True)
+        yield Slot(Role.LATENT_NORM, (self.size,))
+        yield from (slot for compressor in self.compressors for slot in compressor.slots(s))
+        yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), shares=Role.SHARED_KV)
+        yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
+        yield Slot(Role.LATENT_Q_UP, (self.heads * self.size, self.query_rank))
+        if indexer := self.indexer:
+            yield Slot(Role.INDEXER_WEIGHTS, (indexer.heads, s.hidden), shares=Role.SHARED_KV)
+            yield Slot(
+                Role.INDEXER_Q_UP, (indexer.heads * indexer.size, self.query_rank), shares=Role.LATENT_Q_UP
+            )
+        yield Slot(Role.ATTN_SINKS, (self.heads,))
+        yield Slot(
+            Role.ATTN_OUTPUT_DOWN, (self.groups, self.group_rank, self.heads // self.groups * self.size)
+        )
+        yield Slot(Role.ATTN_OUTPUT_UP, (s.hidden, self.groups * self.group_rank))
+
+    @property
+    def notes(self) -> int:
+        return self.size + sum(2 * compressor.width for compressor in self.compressors)
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        summaries = sum(-(-each.size // each.block) for each in self.compressors)
+        yield Footprint(self.size, window=self.window, indexed=summaries, working=3 * self.heads * self.size)

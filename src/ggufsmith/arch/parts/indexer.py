@@ -1,0 +1,100 @@
+"""Indexers: small attentions whose scores choose the keys that the real one sees."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.formats.roles import Role
+
+RATIOS = "attention.compress_ratios"
+_SIZES = {"head_count": "index_n_heads", "key_length": "index_head_dim", "top_k": "index_topk"}
+_TYPES = "attention.indexer.types"
+_SHARING_FROM = 1 << 20  # the context of a file whose layers llama.cpp takes to share, if it does not say
+
+
+@dataclass(frozen=True)
+class Indexer(Part):
+    """It keeps the `count` best keys. Its heads share one key of `size` values."""
+
+    heads: int = 0
+    size: int = 0
+    count: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("is_causal", True)
+        return {f"attention.indexer.{key}": config.count(name) for key, name in _SIZES.items()}
+
+    def sized(self, s: Settings) -> Self:
+        s.refuse("attention.causal", unless=True)
+        heads, size, count = (s.count(f"attention.indexer.{key}") for key in _SIZES)
+        if s.count("rope.dimension_count") > size:
+            raise invalid(f"an indexer's head of {size} values is narrower than what is rotated")
+        return replace(self, heads=heads, size=size, count=count)
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(indexed=self.size, working=self.heads * self.size)
+
+
+@dataclass(frozen=True)
+class TokenIndexer(Indexer):
+    """For latent attention. A layer that `chooses` none takes the last choice that was made."""
+
+    chooses: bool = True
+
+    def keys(self, config: Config) -> Keys:
+        chooses = [kind == "full" for kind in config.layer_types("full", "shared", key="indexer_types")]
+        if not chooses[0]:
+            raise config.unsupported("indexer_types", "The first layer must make a choice of its own.")
+        return {**super().keys(config), _TYPES: chooses}
+
+    def sized(self, s: Settings) -> Self:
+        usual = s.context < _SHARING_FROM or s.layer < 2 or s.layer % 4 == 2
+        chooses = s.layer >= s.layers or bool(s.count(_TYPES, int(usual), least=int(not s.layer)))
+        return replace(super().sized(s), chooses=chooses)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        rank = s.count("attention.q_lora_rank")
+        for slot in (
+            Slot(Role.INDEXER_Q_UP, (self.heads * self.size, rank), shares=Role.LATENT_Q_UP),
+            Slot(Role.INDEXER_K, (self.size, s.hidden)),
+            Slot(Role.INDEXER_WEIGHTS, (self.heads, s.hidden), shares=Role.INDEXER_K),
+            Slot(Role.INDEXER_K_NORM, (self.size,), "indexer_bias"),
+        ):
+            yield slot if self.chooses else replace(slot, need="leftover")
+
+    @property
+    def notes(self) -> int:
+        return self.size * self.chooses
+
+
+@dataclass(frozen=True)
+class BlockIndexer(Indexer):
+    """It chooses whole runs of `block` tokens, by the means of their keys."""
+
+    block: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        config.one_of("indexer_kv_heads", 1)
+        if (block := config.count("indexer_compress_ratio")) == 1 or config.count("index_topk") % block:
+            raise config.unsupported("indexer_compress_ratio", "It must exceed 1, and divide indexer_budget.")
+        return {**super().keys(config), RATIOS: [block * attends for attends in config.values["attending"]]}
+
+    def sized(self, s: Settings) -> Self:
+        if (part := super().sized(s)).count % (block := s.count(RATIOS, least=2)):
+            raise invalid(f"an indexer cannot keep {part.count} tokens in blocks of {block}")
+        return replace(part, block=block)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.BLOCK_INDEXER_Q, (self.heads * self.size, s.hidden), shares=Role.ATTN_Q)
+        yield Slot(Role.BLOCK_INDEXER_K, (self.size, s.hidden), shares=Role.ATTN_Q)
+        yield from (Slot(role, (self.size,)) for role in (Role.INDEXER_Q_NORM, Role.INDEXER_K_NORM))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(indexed=2 * self.size, working=self.heads * self.size)
+
+    @property
+    def notes(self) -> int:
+        return self.size + 3
