@@ -309,11 +309,12 @@ def test_llama_cpp_applies_each_update_or_it_is_refused(newest, checkpoint, gguf
         if type(module) is torch.nn.Linear and key != "lm_head"
     }
     faults = []
-    refused_by_peft = {"granitehybrid": {"out_proj"}, "ernie": {"gate_proj", "up_proj"}}.get(
-        name.split("-")[0], set()
-    )
+    refused_by_peft = {"granitehybrid": {"out_proj"}, "ernie": {"gate_proj", "up_proj"}}
+    refused_by_peft = (refused_by_peft | {"glm": refused_by_peft["ernie"]}).get(name.split("-")[0], set())
     for module in sorted(modules - refused_by_peft):
         expected = logits(train(checkpoint(name), folder := tmp_path / module, target_modules=[module]))[0]
+        merged = convert_model(folder, out, force=True).path
+        assert np.quantile((our_logits(merged, TOKENS)[0] - expected).abs().amax(1), 0.9) < 0.001, module
         with suppress(UnsupportedError):
             file = convert_model(folder, out, adapter_only=True, force=True).path
             try:

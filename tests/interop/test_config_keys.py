@@ -62,6 +62,8 @@ def assert_every_key_is_accounted_for(name, folder, out, logits_of):
     faults, tried = [], set()
     for key, value, settings in variations(name):
         if found := their_model(MODELS[name][0], settings):
+            if hasattr(found[0], "lm_head") == (name in ENCODERS):  # the key made it another family's
+                continue
             found[0].save_pretrained(folder)
             tried.add(key)
             if text := fault(folder, out, found[1], logits_of):

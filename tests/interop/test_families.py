@@ -9,14 +9,14 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import accepted_for, their_logits
+from support.families import family_of
 from support.judge import NewestJudge
 from support.models import FURTHER, MODELS
 from support.older import OLDER
 from support.running import our_logits, sweep
 
 import ggufsmith
-from ggufsmith.arch.config import Config
-from ggufsmith.arch.registry import FAMILIES, family_of_config
+from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.formats.blocks import F16
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.reference import ReferenceOps
@@ -38,12 +38,6 @@ COVERING = {
     "gpt2",
     "bert",
 }
-
-
-def family_of(name):
-    if name in OLDER:
-        return family_of_config(Config(name, OLDER[name].config))
-    return family_of_config(Config(name, {"model_type": MODELS[name][0], **MODELS[name][2]}))
 
 
 def assert_matches_transformers(folder, donor, converted, monkeypatch):

@@ -149,7 +149,7 @@ def test_llama_cpp_runs_every_type(newest, llama, seeing, files, tmp_path, name,
     model, projector = ggufsmith.convert_model(seeing(name), tmp_path, mmproj_type=type).files
     exact = newest.projected(*files(name), pixels)
     assert error(newest.projected(model, projector, pixels), exact) < 0.1
-    if type == "f16" and name != "gemma4-unified":  # which build 9222 lacks
+    if type == "f16" and name not in ("gemma4-unified", "qwen4exp", "inkling2"):  # which build 9222 lacks
         picture.save(tmp_path / "p.png")
         options = "--image", tmp_path / "p.png", "-p", "What?", "-n", 1, "--jinja", "--no-warmup", "-t", 1
         llama.run("mtmd-cli", "-m", model, "--mmproj", projector, *options)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import re
 import shutil
 import tracemalloc
@@ -66,63 +65,6 @@ def test_qwen3_vls_experts_may_be_stored_with_their_inputs_first(editable, check
     edit_weights(folder := editable("qwen3vlmoe"), turn)
     assert len(turned) == 4
     assert torch.equal(our_logits(folder, TOKENS), our_logits(checkpoint("qwen3vlmoe"), TOKENS))
-
-
-def add_prediction_layer(name):
-    """A copy of the last layer, and the tensors that join it to the model."""
-    joining = {
-        "glm4moe": ("eh_proj", "enorm", "hnorm", "shared_head.norm"),
-        "qwen": ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
-    }["qwen" if "qwen" in name else "glm4moe"]
-    layer, outer = ("mtp.layers.0.", "mtp.") if "qwen" in name else ("model.layers.2.",) * 2
-
-    def change(tensors):
-        last = {key: x.clone() for key, x in tensors.items() if ".layers.1." in key}
-        tensors |= {layer + key.partition(".layers.1.")[2]: x for key, x in last.items()}
-        tensors[f"{outer}{joining[0]}.weight"] = torch.randn(256, 512)
-        tensors |= {f"{outer}{norm}.weight": torch.randn(256) for norm in joining[1:]}
-
-    return change
-
-
-@pytest.mark.parametrize("name", ["qwen35", pytest.param("qwen35moe", marks=pytest.mark.full), "glm4moe"])
-def test_prediction_layers_are_kept_and_need_no_imatrix(
-    judge, editable, gguf_of, text, tmp_path, caplog, name
-):
-    folder, plain = editable(name), open_model(gguf_of(name))
-    edit_weights(folder, add_prediction_layer(name))
-    kept = ggufsmith.convert_model(folder, tmp_path / "kept.gguf").path
-    assert "blk.2.nextn.eh_proj.weight" in open_model(kept).tensors
-    judge.agrees(kept, functools.partial(our_logits, gguf_of(name)))
-    assert torch.equal(our_logits(kept, TOKENS), our_logits(gguf_of(name), TOKENS))
-    for index, source in enumerate((folder, kept)):
-        dropped = open_model(ggufsmith.convert_model(source, tmp_path / str(index), mtp=False).path)
-        assert dropped.tensors.keys() == plain.tensors.keys()
-        assert dropped.metadata.keys() == plain.metadata.keys()
-        assert dropped.metadata[f"{name}.block_count"].data == 2
-
-    options = {"calibration": text, "chunks": 1, "validate": False, "effort": "fast", "force": True}
-    for target in ({"preset": "IQ2_XXS"}, {"bpw": 3.5}):
-        file = ggufsmith.quantize_model(kept, tmp_path / "small.gguf", **target, **options)
-        assert {t.type for t in file.tensors if t.name.startswith("blk.2.") and "attn_q.w" in t.name} == {
-            "Q4_K"
-        }
-        assert np.isfinite(judge.llama.log_probs(file.path, text)[1]).all()
-    assert "lacks" not in caplog.text
-
-
-@pytest.mark.parametrize("name", ["qwen3next", "deepseek3"])
-def test_prediction_layers_that_llama_cpp_rejects_are_left_out(editable, gguf_of, out, caplog, name):
-    caplog.set_level(logging.INFO)
-    edit_weights(folder := editable(name), add_prediction_layer(name))
-    assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of(name).read_bytes()
-    assert "multi-token prediction are left out" in caplog.text
-
-
-def test_a_layer_that_the_config_omits_is_not_taken_for_one_of_prediction(editable):
-    edit_json((folder := editable("deepseek3")) / "config.json", {"num_hidden_layers": 1})
-    with pytest.raises(ggufsmith.InputError, match=r"does not use: model\.layers\.1"):
-        open_model(folder)
 
 
 def without(*keys, **others):
@@ -283,22 +225,6 @@ def test_llama_4_past_the_end_of_its_first_chunk(newest, editable, out):
     file = ggufsmith.convert_model(folder, out).path
     for found in (our_logits(file, tokens)[0], torch.from_numpy(newest.logits(file, tokens[0].tolist()))):
         assert (found[8180:] - expected).square().mean(-1).sqrt().max() < 0.005
-
-
-@pytest.mark.full
-def test_hy_v3_keeps_its_prediction_layer(newest, editable, gguf_of, out):
-    def rename(tensors):
-        tensors["model.layers.2.final_layernorm.weight"] = tensors.pop(
-            "model.layers.2.shared_head.norm.weight"
-        )
-
-    edit_weights(folder := editable("hy_v3"), add_prediction_layer("hy_v3"))
-    edit_weights(folder, rename)
-    assert (
-        "blk.2.nextn.shared_head_norm.weight" in open_model(ggufsmith.convert_model(folder, out).path).tensors
-    )
-    ids = TOKENS[0].tolist()
-    np.testing.assert_array_equal(newest.logits(out, ids), newest.logits(gguf_of("hy_v3"), ids))
 
 
 @pytest.mark.full

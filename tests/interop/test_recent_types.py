@@ -1,13 +1,19 @@
 """Q2_0, NVFP4 and F8_E4M3, against the newest llama.cpp."""
 
+import functools
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from support.checkpoints import edit_json, edit_weights
+from support.families import family_of
 from support.ggufs import rewrite
+from support.models import MODELS
 from support.running import our_logits
 
 import ggufsmith
+from ggufsmith.convert.repacking import ARCHITECTURES
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, Q2_0
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.source import Tensor, constant_tensor
@@ -105,3 +111,53 @@ def test_the_commands_on_files_keep_them(gguf_of, out, tmp_path, type):
     np.testing.assert_array_equal(
         read_gguf(whole).tensors[UP].read_all(), read_gguf(out).tensors[UP].read_all()
     )
+
+
+def packed_by_modelopt(folder, type):
+    """Each matrix of a layer gets a scale of its own."""
+
+    def change(tensors):
+        torch.manual_seed(0)
+        for name, weight in [*tensors.items()]:
+            if (
+                ".layers." not in name
+                or not name.endswith("weight")
+                or weight.ndim != 2
+                or min(weight.shape) < 64
+            ):
+                continue
+            scale, (rows, columns) = 2 ** torch.rand(()) / 256, weight.shape
+            if type == F8_E4M3:
+                tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+            elif columns % 16 == 0:
+                codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
+                groups = torch.randint(2, 6, (rows, columns // 16)).to(torch.float8_e4m3fn)
+                tensors |= {name: codes, f"{name}_scale": groups, f"{name}_scale_2": scale}
+
+    edit_weights(folder, change)
+    edit_json(folder / "config.json", {"quantization_config": {"quant_method": "modelopt"}})
+    return folder
+
+
+@every_minifloat
+@pytest.mark.parametrize("name", [x for x in MODELS if family_of(x).name in ARCHITECTURES])
+def test_a_checkpoints_own_codes_are_kept(newest, judge, editable, out, type, name):
+    folder = packed_by_modelopt(editable(name), type)
+    if name == "llama2-linear" or (name, type) == ("odd", NVFP4):  # by its biases, or by its widths
+        with pytest.raises(ggufsmith.OptionError, match=r"no matrix that llama\.cpp runs"):
+            ggufsmith.convert_model(folder, out, type=type.name)
+        return
+    file = ggufsmith.convert_model(folder, out, type=type.name)
+    assert sum(x.type == type.name for x in file.tensors) > 3
+    for key, tensor in open_model(folder).tensors.items():
+        if tensor.type.name == "F32":
+            np.testing.assert_allclose(values(out, key), decode(tensor.read_all(), tensor.type), rtol=1e-6)
+    assert ggufsmith.verify_model(out, reference=folder).ok
+    assert_runs_alike(newest, out)
+    if type == NVFP4 and not family_of(name).since:
+        assert np.median(judge.errors(out, functools.partial(our_logits, out))) < 0.08
+
+
+def test_codes_are_not_kept_where_a_build_would_ignore_their_scales(editable, out):
+    with pytest.raises(ggufsmith.OptionError, match=r"no matrix that llama\.cpp runs in NVFP4"):
+        ggufsmith.convert_model(packed_by_modelopt(editable("qwen2"), NVFP4), out, type="nvfp4")

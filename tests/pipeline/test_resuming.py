@@ -49,6 +49,18 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
     assert [entry.kind for entry in manage_cache().entries] == ["costs"]
 
 
+@pytest.mark.full
+def test_a_run_that_stops_inside_a_loop_gives_the_same_file(gguf_of, text, tmp_path, rounds):
+    def make(output):
+        options = {"preset": "Q4_0", "calibration": text, "chunks": 1, "validate": False}
+        return quantize_model(gguf_of("inkling2-loop"), tmp_path / output, **options).path.read_bytes()
+
+    whole, rounds["stop"] = make("whole.gguf"), 2 * rounds["count"] - 4
+    with pytest.raises(KeyboardInterrupt):
+        make("resumed.gguf")
+    assert make("resumed.gguf") == whole
+
+
 def test_layers_after_the_last_saved_states_are_made_again(gguf_of, tmp_path, rounds, caplog, monkeypatch):
     def make(name):
         return quantize_model(gguf_of("llama"), tmp_path / name, preset="Q4_0", chunks=1, validate=False).path

@@ -22,6 +22,11 @@ IDS = torch.randint(800, (150,), generator=torch.Generator().manual_seed(0)).tol
 OPS = CpuOps(1, round_activations=True)
 KINDS = "llama3", "granitemoe", "mistral3", "phi3", "qwen35moe", "gemma4", "deepseek3", "lfm2", "mamba"
 KINDS += "nemotron_h", "gpt2", "bloom", "lfm3"
+RECENT = "kimi-linear", "glm-dsa-sparse", "qwen4exp-sparse", "deepseek4-sparse", "inkling2-loop"
+
+
+def in_full(*names):
+    return [pytest.param(name, marks=pytest.mark.full) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,7 @@ def afresh(decoder, ids):
     return after(decoder, KvCache(decoder.model, 1, 150), 0, ids)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*KINDS, *in_full(*RECENT)])
 def test_steps_give_the_bits_of_a_whole_pass(quantized, name):
     expected = our_logits(quantized(name), [IDS], OPS, F16)[0]
     decoder, cache = running(quantized(name))
@@ -57,6 +62,7 @@ def test_steps_give_the_bits_of_a_whole_pass(quantized, name):
         ("llama3", Q4_0),
         ("granitemoe", Q8_0),
         *((name, F16) for name in ("qwen35moe", "gemma4", "deepseek3", "nemotron_h")),
+        *(pytest.param(name, F16, marks=pytest.mark.full) for name in RECENT),
     ],
     ids=str,
 )
@@ -78,7 +84,9 @@ def test_logits_do_not_depend_on_the_slot_or_the_other_sequences(
         assert torch.equal(together[index], afresh(decoder, texts[index]))
 
 
-@pytest.mark.parametrize("name", ["llama3", "gemma4", "deepseek3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "gemma4", "deepseek3", "gpt2", *in_full("glm-dsa-sparse", "deepseek4-sparse")]
+)
 def test_removing_a_tail_and_copying_a_head_are_exact(quantized, name):
     decoder, cache = running(quantized(name))
     decoder.read(cache, 0, IDS[:90])
@@ -92,7 +100,7 @@ def test_removing_a_tail_and_copying_a_head_are_exact(quantized, name):
     assert torch.equal(after(decoder, cache, 2, IDS[:3]), afresh(decoder, IDS[:10] + IDS[:3]))
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen35moe", "mamba"])
+@pytest.mark.parametrize("name", ["llama3", "qwen35moe", "mamba", *in_full(*RECENT)])
 def test_a_sequence_is_copied_saved_and_restored_whole(quantized, name):
     decoder, cache = running(quantized(name))
     decoder.read(cache, 0, IDS[:50])
@@ -155,8 +163,9 @@ def test_divided_positions_match_transformers_given_those_positions(editable, na
     torch.testing.assert_close(after(decoder, cache, 0, IDS[100:105]), expected[0, -1], atol=1e-4, rtol=0)
 
 
-def test_shifting_a_whole_sequence_changes_nothing(gguf_of):
-    decoder, cache = running(gguf_of("gemma4"), F32)
+@pytest.mark.parametrize("name", ["gemma4", *in_full(*RECENT[:-1])])
+def test_shifting_a_whole_sequence_changes_nothing(gguf_of, name):
+    decoder, cache = running(gguf_of(name), F32)
     decoder.read(cache, 0, IDS[:60])
     cache.shift(0, 37)
     torch.testing.assert_close(

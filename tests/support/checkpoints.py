@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.models import BASE, MODELS
+from support.models import BASE, MODELS, SPARSE
 from support.older import OLDER
 from support.tokenizers import VOCABULARY, save_tokenizer
 
@@ -101,8 +101,8 @@ def accepted_for(name):
 
 def build(name, folder):
     """An older family's donor is kept in a folder of that name."""
-    if name in MODELS:
-        return _save(*MODELS[name], folder)
+    if form := (MODELS | SPARSE).get(name):
+        return _save(*form, folder)
     (folder / "donor").mkdir()
     donor = _save(*OLDER[name].donor, folder / "donor")
     save_tokenizer(folder, OLDER[name].donor[1])

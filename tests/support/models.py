@@ -324,3 +324,13 @@ FURTHER = {
     ),
 }
 MODELS |= FURTHER
+
+# Their indexers keep few tokens. They are compared in single precision alone.
+SPARSE = {
+    f"{name}-sparse": (*MODELS[name][:2], MODELS[name][2] | {key: count})
+    for name, key, count in (
+        ("glm-dsa", "index_topk", 20),
+        ("qwen4exp", "indexer_budget", 20),
+        ("deepseek4", "index_topk", 5),
+    )
+}

@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 import transformers
 
@@ -83,6 +84,24 @@ SEEING = {
         *_QWENS,
         text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [3, 3, 2]}},
     ),
+    "qwen4exp": Seeing(
+        "qwen4_exp",
+        "qwen4exp",
+        _QWEN,
+        *_QWENS,
+        text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [11, 11, 10]}}
+        | {"indexer_budget": 16},
+    ),
+    "inkling2": Seeing(
+        "inkling2",
+        "inkling2",
+        _LAYERS | {"posemb_grid_size": 6, "projection_hidden_dim": 128, "text_hidden_size": 256},
+        "Inkling2",
+        _NORMAL | {"size": {"height": 8, "width": 8}},
+        ("<|unused_200054|>", "<|content_image|>"),
+        "<|content_image|><|unused_200054|>",
+        ((48, 48), (77, 30)),
+    ),
     "gemma3": Seeing(
         "gemma3",
         "gemma3",
@@ -154,6 +173,7 @@ def build_seeing(name, folder):
     tokenizer.save_pretrained(folder)
     text = {"model_type": model_type, **settings_of(changes), "pad_token_id": 0, "vocab_size": len(tokenizer)}
     text |= {"vocab_size_per_layer_input": len(tokenizer)} if name == "gemma4" else {}
+    text |= {"unpadded_vocab_size": len(tokenizer)} if name == "inkling2" else {}
     parts = {"text_config": text | form.text, "vision_config": form.vision, **form.outer}
     config = transformers.AutoConfig.for_model(form.model_type, **copy.deepcopy(parts))
     config.image_token_id = tokenizer.convert_tokens_to_ids(form.tokens[0])
@@ -169,7 +189,21 @@ def load_seeing(folder):
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
+def _padded_squares(picture):
+    """As Inkling's processor gives them, which needs torchvision."""
+    pixels = np.pad(
+        np.array(picture, "f4"),
+        [(0, -picture.height % 8), (0, -picture.width % 8), (0, 0)],
+        constant_values=-1,
+    )
+    pixels = torch.from_numpy((pixels / 255 - _NORMAL["image_mean"]) / _NORMAL["image_std"]).float()
+    squares = pixels.view(len(pixels) // 8, 8, -1, 8, 3).transpose(1, 2)
+    return {"pixel_values": squares.flatten(0, 1), "image_grid_thw": torch.tensor([[1, *squares.shape[:2]]])}
+
+
 def _inputs(name, picture):
+    if name == "inkling2":
+        return _padded_squares(picture)
     inputs = dict(processor_of(name)(images=[picture], return_tensors="pt"))
     return {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
 

@@ -41,8 +41,9 @@ class Newest:
         return call
 
 
-def _load(model, *, vocab_only=False):
+def _load(model, *, vocab_only=False, load_mtp=False):
     options = lib.llama_model_default_params()
+    options.load_mtp = load_mtp
     options.vocab_only, options.check_tensors, options.use_extra_bufts = vocab_only, True, False
     loaded = lib.llama_model_load_from_file(model, options)
     assert loaded
@@ -82,6 +83,17 @@ def _context(loaded, length, **settings):
     return context
 
 
+def _decode(context, tokens, states=None):
+    batch = lib.llama_batch_init(len(tokens), 0, 1)
+    batch.n_tokens = len(tokens)
+    if states is not None:
+        batch.embd = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    for i, token in enumerate(tokens):
+        batch.token[i], batch.pos[i], batch.logits[i] = token, i, True
+        batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+    assert lib.llama_decode(context, batch) == 0
+
+
 def _run(model, tokens, lora, **settings):
     context = _context(loaded := _load(model), len(tokens), **settings)
     if lora:
@@ -89,12 +101,7 @@ def _run(model, tokens, lora, **settings):
         assert adapter
         adapters = (lib.llama_adapter_lora_p_ctypes * 1)(adapter)
         lib.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1))
-    batch = lib.llama_batch_init(len(tokens), 0, 1)
-    batch.n_tokens = len(tokens)
-    for i, token in enumerate(tokens):
-        batch.token[i], batch.pos[i], batch.logits[i] = token, i, True
-        batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
-    assert lib.llama_decode(context, batch) == 0
+    _decode(context, tokens)
     return loaded, context
 
 
@@ -103,6 +110,19 @@ def logits(model, tokens, lora=None):
     loaded, context = _run(model, tokens, lora)
     size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
     return np.ctypeslib.as_array(lib.llama_get_logits(context), (len(tokens), size)).copy()
+
+
+def draft_logits(model, tokens):
+    """Of the first prediction layer, from each token's last state and the token after it."""
+    main, count = _context(loaded := _load(model, load_mtp=True), len(tokens)), len(tokens) - 1
+    lib.llama_set_embeddings_nextn(main, True, False)
+    _decode(main, tokens)
+    last = np.ctypeslib.as_array(
+        lib.llama_get_embeddings_nextn(main), (count, lib.llama_model_n_embd_out(loaded))
+    )
+    _decode(draft := _context(loaded, len(tokens), ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP), tokens[1:], last)
+    size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
+    return np.ctypeslib.as_array(lib.llama_get_logits(draft), (count, size)).copy()
 
 
 def states(model, tokens):

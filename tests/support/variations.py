@@ -17,30 +17,37 @@ _INERT = {
     *("time_step_init_scheme", "mamba_ssm_cache_dtype", "summary_activation", "summary_type"),
 }
 # transformers asks any config for these, to tell what kind it is. Other tests have those kinds.
-_INERT |= {"auto_map", "decoder", "generator", "quantization_config", "text_config"}
+_INERT |= {"auto_map", "decoder", "generator", "quantization_config", "text_config", "text_encoder"}
 _INERT |= {"vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"}
 _INERT |= {"expansion_ratio"}  # MPT saves it and never reads it, so its weights would contradict another
 _ACTIVATIONS = "silu", "gelu", "gelu_new", "quick_gelu", "relu", "relu2"
 # For keys whose other values do not follow from the one that they have.
 _VALUES = {
     **dict.fromkeys(("hidden_act", "hidden_activation", "activation", "activation_function"), _ACTIVATIONS),
-    **dict.fromkeys(("mlp_hidden_act", "mamba_hidden_act"), _ACTIVATIONS),
+    **dict.fromkeys(("mlp_hidden_act", "mamba_hidden_act", "classifier_activation"), _ACTIVATIONS),
     "is_causal": [False],
     "sliding_window": [16, None],
     "max_window_layers": [1],
     "head_dim": [32],
     "vocab_size": [1030],
+    "unpadded_vocab_size": [1030],
+    "loop_num_passes": [1, 2, 4, 6],
     "use_bidirectional_attention": [True, "all", "vision", None],
     "topk_method": ["group_limited_greedy"],
     "mlp_only_layers": [[0]],
     "position_embedding_type": ["rope", "nope"],
     "attn_type": ["multiquery_attention"],
+    "scoring_func": ["sigmoid", "softmax", "sqrtsoftplus"],
+    "output_gate_type": ["silu"],
+    "classifier_pooling": ["cls", "mean"],
+    "mrope_section": [[24, 12, 12]],
+    "ple_layer_ids": [[]],
     "norm_type": ["layernorm", "rmsnorm"],
 }
 # For keys that are null or absent.
 _IN_PLACE_OF_NULL = {
     **{"rope_theta": 500.0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 48},
-    **{"clip_qkv": 0.5, "num_nextn_predict_layers": 1, "num_mtp_layers": 1},
+    **{"tie_word_embeddings": True, "clip_qkv": 0.5, "num_nextn_predict_layers": 1, "num_mtp_layers": 1},
     **{
         "attn_logit_softcapping": 1.0,
         "final_logit_softcapping": 1.0,
@@ -83,6 +90,8 @@ def _other_values(key, value):
             return [_IN_PLACE_OF_NULL[key]]
         case ["full_attention", *others] if set(others) == {"full_attention"}:
             return [["sliding_attention", *others]]
+        case [str(only), *others] if set(others) <= {only}:
+            return []
         case bool():
             return [not value]
         case int():

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from ggufsmith.arch.parts.attention import Attention
-from ggufsmith.arch.parts.base import Footprint, Part, Slot, norm_slot
+from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.parts.compressed import CompressedAttention
 from ggufsmith.arch.parts.ngrams import NgramInput
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
@@ -30,14 +31,6 @@ def _within(part: Part) -> Iterator[Part]:
         yield from _within(inner)
 
 
-def _prediction_slots(s: Settings) -> Iterator[Slot]:
-    yield Slot(Role.MTP_PROJECTION, (s.hidden, 2 * s.hidden))
-    yield from (norm_slot(s, role) for role in (Role.MTP_TOKEN_NORM, Role.MTP_STATE_NORM))
-    yield Slot(Role.MTP_HEAD_NORM, (s.hidden,), need="optional")
-    for role in (Role.MTP_EMBEDDING, Role.MTP_HEAD):
-        yield Slot(role, (s.vocabulary, s.hidden), need="optional")
-
-
 @dataclass(frozen=True)
 class Blueprint:
     """`blocks` are the steps at each depth, and then those of each block for multi-token prediction. `order`
@@ -52,6 +45,11 @@ class Blueprint:
     def depth(self) -> int:
         return sum(s.layer < s.layers for s in self.order)
 
+    @property
+    def predicting(self) -> range:
+        """The places in `blocks` of the layers for multi-token prediction."""
+        return range(self.depth, len(self.blocks))
+
     def recurs(self, depth: int) -> bool:
         """Whether its layer is run again."""
         return any(later.layer == self.order[depth].layer for later in self.order[depth + 1 :])
@@ -61,8 +59,7 @@ class Blueprint:
         """Every weight by its name, with its layer."""
         found = {slot.role.tensor(): (slot, 0) for slot in self.stream.slots(self.settings)}
         for s, steps in zip(self.order, self.blocks, strict=True):
-            slots = [*Sum(steps).slots(s), *(_prediction_slots(s) if s.layer >= s.layers else ())]
-            found |= {slot.role.tensor(s.layer): (slot, s.layer) for slot in slots}
+            found |= {slot.role.tensor(s.layer): (slot, s.layer) for slot in Sum(steps).slots(s)}
         return found
 
     def input_of(self, name: str) -> str:
@@ -85,6 +82,12 @@ class Blueprint:
     def rope(self) -> Rope | None:
         """That of full attention, whose scaling may need tensors."""
         return next((part.rope for part in self._all(Attention) if part.rope and not part.reach), None)
+
+    @property
+    def rotates(self) -> bool:
+        return any(part.cells and part.cells.rope for part in self._all(Part)) or bool(
+            self._all(CompressedAttention)
+        )
 
     @cached_property
     def has_alibi(self) -> bool:

@@ -1,5 +1,6 @@
 """A model family: one description that the converter and the runtime share."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Part
+from ggufsmith.arch.parts.prediction import predicting
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
 from ggufsmith.arch.settings import Settings
@@ -44,6 +46,8 @@ class Family:
 
     layer: str = "layers.{layer}."
     prediction_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
+    prediction_since: str = ""  # the oldest that is known to, where build 9222 does not
+    renames: Mapping[str, str] = field(default_factory=dict)  # patterns, in turn, to what the rules call them
     dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
     spare_tokens: tuple[str, ...] = ()  # that it is published with, though they have no embedding
     fixed_vocabulary: bool = False  # rows for more tokens cannot be added
@@ -66,6 +70,11 @@ class Family:
         for key, value in self.fixed.items():
             config.one_of(key, value)
         return config.plus(self.derive(config))
+
+    def renamed(self, name: str) -> str:
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
     def keys(self, config: Config) -> Keys:
         return {
@@ -92,7 +101,7 @@ class Family:
         stream, blocks = self.stream.sized(s), []
         order = stream.loop.order(s) if stream.loop else [*map(s.at, range(s.blocks))]
         for layer in order:
-            sized = (step.sized(layer) for step in steps)
+            sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else predicting(steps)))
             blocks.append(tuple(step for step in sized if step.parts or step.gain))
         return Blueprint(s, stream, tuple(blocks), tuple(order))
 

@@ -1,6 +1,6 @@
 """Rules for how a GGUF tensor is made from a checkpoint's. A rule for a weight serves its bias too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
@@ -73,6 +73,11 @@ class Source:
         return request.take(self.first_name(request), request.shape)
 
 
+def require_one_type(parts: Iterable[Tensor], name: str) -> None:
+    if len({part.type for part in parts}) > 1:
+        raise InputError(f"the tensors like {name} are of mixed types", "Save the model in one type.")
+
+
 @dataclass(frozen=True)
 class Stack(Source):
     """Tensors stored one by one, under a name with `{}` for their number."""
@@ -85,8 +90,7 @@ class Stack(Source):
         parts = [
             request.take(pattern.format(index), shape) for index, shape in enumerate(self._shapes(request))
         ]
-        if len({part.type for part in parts}) > 1:
-            raise InputError(f"the tensors {pattern} are of mixed types", "Save the model in one type.")
+        require_one_type(parts, pattern)
         return views.join_rows(parts, request.shape)
 
     def _shapes(self, request: Request) -> list[Shape]:
@@ -277,3 +281,16 @@ class Unpadded(_Wrapping):
         rows, columns = request.shape
         whole = self.rule.build(request.shaped(max(rows, self.stored(request.config, rows)), columns))
         return Tensor(request.shape, whole.type, whole.read)
+
+
+@dataclass(frozen=True)
+class SideBySide(_Wrapping):
+    """Two matrices, whose inputs are the halves of this one's."""
+
+    other: Rule
+
+    def build(self, request: Request) -> Tensor:
+        half = request.shaped(request.shape[0], request.shape[1] // 2)
+        halves = self.rule.build(half), self.other.build(half)
+        require_one_type(halves, self.first_name(request))
+        return Tensor(request.shape, halves[0].type, lambda *rows: np.hstack([x.read(*rows) for x in halves]))

@@ -58,7 +58,8 @@ class Captured:
 
 
 def stretches(model: Model) -> list[range]:
-    """The depths, in runs after which no layer comes again. The last is the head's."""
+    """The depths, in runs after which no layer comes again. The last is the head's, which the prediction
+    layers follow."""
     loop, starts = model.stream.loop, [*range(model.depth + 2)]
     if loop:
         del starts[loop.start + 1 : loop.start + loop.count * (loop.end - loop.start)]
@@ -89,7 +90,10 @@ class Capture(Sweep):
         for at, depth in enumerate(depths):
             self._looping = len(runs[at])
             run = chain([depth], islice(depths, len(runs[at]) - 1))
-            yield self._layers(run) if depth < self.model.depth else self._head()
+            if depth < self.model.depth:
+                yield self._layers(run)
+            else:
+                yield chain(self._head(), self._layers(self.model.blueprint.predicting, 0))
         self.model.reader.hold()
 
     def _record(self, name: str, x: Tensor, route: Route | None) -> None:
@@ -114,13 +118,13 @@ class Capture(Sweep):
             sums = self._found[self.model.blueprint.input_of(name)].scores
             sums[name] = sums[name] + blocks if name in sums else blocks
 
-    def _layers(self, depths: Iterable[int]) -> Iterator[Captured]:
-        """A layer that loops gathers the inputs of all of its laps."""
+    def _layers(self, depths: Iterable[int], share: float = 1) -> Iterator[Captured]:
+        """Each is that `share` of a step of progress. One that loops gathers the inputs of all its laps."""
         for depth in depths:
             sublayers, blueprint = self.layer(depth, self._record).sublayers, self.model.blueprint
             layer = blueprint.order[depth].layer
             for number, sublayer in enumerate(sublayers):
-                self.forward(sublayer, depth, 1 / len(sublayers))
+                self.forward(sublayer, depth, share / len(sublayers))
                 is_whole = not blueprint.recurs(depth) and (
                     self._looping == 1 or number == len(sublayers) - 1
                 )

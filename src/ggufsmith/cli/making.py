@@ -8,7 +8,7 @@ from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.cli import printing
 from ggufsmith.cli.options import choice, command, flag, mmproj, model, show
 from ggufsmith.data.texts import CONTEXT
-from ggufsmith.pipeline.convert import convert_model
+from ggufsmith.pipeline.convert import CONVERT_TYPES, convert_model
 from ggufsmith.pipeline.imatrix import compute_imatrix
 from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.quantize import quantize_model
@@ -35,7 +35,7 @@ def quantize(as_json: bool, **options: Any) -> None:
 
 @command(convert_model, *GROUPS)
 @model
-@choice("--type", ["auto", "f32", "f16", "bf16", "q8_0"], "auto keeps the checkpoint's own.")
+@choice("--type", [*CONVERT_TYPES], "auto keeps the checkpoint's own, and the last two its packed codes.")
 @flag("--adapter-only", "Write a LoRA adapter for llama.cpp's --lora, and do not merge it.")
 def convert(as_json: bool, **options: Any) -> None:
     """Write a model as a GGUF file, without calibration."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from gguf import size_label
@@ -27,11 +27,13 @@ from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, t
 from ggufsmith.convert.packed.methods import MODELOPT_FILE, packing_of, unpack
 from ggufsmith.convert.projector import PROCESSOR_FILES, open_projector, picture_attention, read_processor
 from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
+from ggufsmith.convert.repacking import repacked
 from ggufsmith.convert.reranker import answer_ids, for_pairs
 from ggufsmith.convert.stored import Stored, widened
 from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Original, require_accepted
+from ggufsmith.formats.prediction import add_prediction_layers
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.tokenizer.files import READERS
@@ -47,6 +49,7 @@ class Repairs:
     pad_embeddings: bool = False
     accepted: Sequence[str] = ()
     without_projector: bool = False
+    without_prediction: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.
 
 
 def _tokenizer(
-    folder: Path, tuned: Tuned | None, config: Config, rows: int, split_rule: str | None, *, writes: bool
+    folder: Path, tuned: Tuned | None, config: Config, rows: int, split_rule: str | None, **traits: bool
 ) -> tuple[Vocabulary, Original]:
     """An adapter's own tokenizer comes before its base's. Trainers leave the generation settings with the
     base."""
@@ -71,7 +74,7 @@ def _tokenizer(
     settings = next((path for f in (own, folder) if (path := f / "generation_config.json").exists()), None)
     own = own if any(path for pattern in READERS for path in own.glob(pattern)) else folder
     generation = read_json(settings) if settings else {}
-    return read_tokenizer(own, config.values, generation, rows, split_rule, writes=writes)
+    return read_tokenizer(own, config.values, generation, rows, split_rule, **traits)
 
 
 def _folders(model: Path | HubModel, tuned: Tuned | None) -> list[Path]:
@@ -86,11 +89,12 @@ def _writes(family: Family, purpose: Purpose) -> bool:
 def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) -> Vocabulary:
     """The tokenizer alone, whatever the model's family."""
     folders = _folders(model, tuned)
-    path, writes = folders[-1] / "config.json", False
+    path, traits = folders[-1] / "config.json", {}
     config = text_config(whole := Config(str(path), read_json(path) if path.exists() else {}))
     with suppress(UnsupportedError):
-        writes = _writes(family := family_of_config(config), read_purpose(folders, family, config, whole))
-    return _tokenizer(folders[-1], tuned, config, 0, None, writes=writes)[0]
+        purpose = read_purpose(folders, family := family_of_config(config), config, whole)
+        traits = {"writes": _writes(family, purpose), "recent": bool(family.since)}
+    return _tokenizer(folders[-1], tuned, config, 0, None, **traits)[0]
 
 
 def _read_config(folder: Path, label: str) -> tuple[Family, Config, Config]:
@@ -155,6 +159,10 @@ def _unless_mlx(label: str, family: Family, weights: WeightFiles) -> Iterator[No
         raise
 
 
+def _as_stored(adapter: Adapter, family: Family) -> Adapter:
+    return adapter.renamed({name: family.renamed(name) for name in adapter.names})
+
+
 def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     """As the tensors of a GGUF adapter. Its base's weights are read only to compare them with a copy."""
     family, config, _ = _read_config(fetch(model), label_of(model))
@@ -169,7 +177,12 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     metadata.put("adapter.type", "lora")
     metadata.put("adapter.lora.alpha", 0.0)  # llama.cpp then applies no scale of its own
     tensors = adapter_tensors(
-        tuned.adapter, family, config, mapper, blueprint, lambda: text_weights(_weights(model).tensors)
+        _as_stored(tuned.adapter, family),
+        family,
+        config,
+        mapper,
+        blueprint,
+        lambda: text_weights(_weights(model).tensors),
     )
     return WeightSource(
         tuned.adapter.label, metadata, tensors, _files(model, tuned.place), tuned.adapter.contents
@@ -202,6 +215,7 @@ def open_checkpoint(
     """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
     place = tuned.place if tuned else model
     family, config, whole = _read_config(fetch(model), label_of(model))
+    family = replace(family, prediction_layer=None) if repairs.without_prediction else family
     if family.since:
         log.info(f"{family.name} is a recent family, which llama.cpp is known to load since {family.since}")
     folders, label = _folders(model, tuned), label_of(place)
@@ -213,7 +227,13 @@ def open_checkpoint(
     config = resized(config, family, tuned.adapter) if tuned else config
     metadata, rows = _metadata(family, config), config.count("vocab_size")
     vocabulary, original = _tokenizer(
-        folders[-1], tuned, config, rows, repairs.split_rule, writes=_writes(family, purpose)
+        folders[-1],
+        tuned,
+        config,
+        rows,
+        repairs.split_rule,
+        writes=_writes(family, purpose),
+        recent=bool(family.since),
     )
     differences = [*family.differences(config), *purpose.differences, *original.differences]
     towers = [] if repairs.without_projector else towers_of_config(whole)
@@ -231,14 +251,18 @@ def open_checkpoint(
     stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide) | dense.tensors
     if tuned:
         stored = {name: widened(tensor) for name, tensor in stored.items()} if wide else stored
-        stored, updates = merge_by_name(tuned.adapter, family, config, stored)
+        stored, updates = merge_by_name(_as_stored(tuned.adapter, family), family, config, stored)
     if purpose.headless or purpose.pooling:
         config = _without_head(label, family, config, purpose, stored)
     mapper = Mapper(family, config, stored)
     metadata |= mapper.constants()
     if extra := mapper.prediction_layers():
-        metadata.put(f"{family.name}.block_count", config.layers + extra)
-        metadata.put(f"{family.name}.nextn_predict_layers", extra)
+        add_prediction_layers(metadata, extra)
+        if family.prediction_since:
+            log.info(
+                f"llama.cpp is known to load these prediction layers since {family.prediction_since}; "
+                "--no-mtp leaves them out"
+            )
     blueprint = mapper.blueprint(Metadata(metadata | vocabulary.to_metadata()))
     with _unless_mlx(label, family, weights):
         tensors = mapper.tensors(blueprint)
@@ -298,4 +322,6 @@ def open_checkpoint(
 
     files = _files(*dict.fromkeys((place, model)))
     source = WeightSource(label, metadata, tensors, files, contents, original=original)
+    if packing and not tuned:
+        source = replace(source, repacked=partial(repacked, mapper, blueprint))
     return replace(source, projector=projector) if towers else source

@@ -18,7 +18,7 @@ from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.progress import log
-from ggufsmith.convert.stored import MISMATCH, Stored
+from ggufsmith.convert.stored import MISMATCH, Codes, Stored
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
@@ -63,13 +63,13 @@ class Mapper:
     def __init__(self, family: Family, config: Config, stored: Mapping[str, Stored]) -> None:
         self._family, self._config, self._stored = family, config, stored
         self._folder = config.label.removesuffix("/config.json")
-        self._names = {short_name(name): name for name in stored}
+        self._names = {family.renamed(short_name(name)): name for name in stored}
         dropped = re.compile(family.dropped or "(?!)")
         self._unused = {
             name for name in stored if not _BUFFERS.match(name) and not dropped.match(short_name(name))
         }
         if not family.prediction_layer and (unloaded := self._unloaded_prediction()):
-            log.info("the layers for multi-token prediction are left out, since llama.cpp does not load them")
+            log.info("the layers for multi-token prediction are left out")
             self._unused -= unloaded
 
     def _unloaded_prediction(self) -> set[str]:
@@ -102,6 +102,9 @@ class Mapper:
             )
         self._unused.discard(name)
         return name
+
+    def codes(self, short: str) -> Codes | None:
+        return self._stored[self._names[short]].codes
 
     def constants(self) -> Metadata:
         metadata = Metadata()

@@ -25,14 +25,23 @@ _CODES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F8_E4M3": "u1", "
 
 
 @dataclass(frozen=True)
+class Codes:
+    """A packed weight as it is published, in a GGUF type, and a scale for each of its matrices or for all."""
+
+    tensor: Tensor
+    scales: Callable[[], Array]
+
+
+@dataclass(frozen=True)
 class Stored:
     """A tensor of any dtype. Only one that is used as a weight must be of a GGUF type. One that is `spare`
-    may go unused if it is all zeros."""
+    may go unused if it is all zeros. One that is decoded may still have its `codes`."""
 
     dtype: str
     shape: tuple[int, ...]
     open: Callable[[Layout], Tensor]
     spare: bool = False
+    codes: Codes | None = None
 
     def tensor(self, name: str) -> Tensor:
         if self.dtype not in TYPES:

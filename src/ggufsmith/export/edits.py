@@ -184,8 +184,7 @@ class Edits:
         if self.override_kv or self.rope_freq_base or self.rope_freq_scale:
             source = replace(source, metadata=self._overridden(source.metadata))
             with suppress(UnsupportedError):  # which only running it need refuse
-                leaves = family_of_gguf(source.metadata).check(source).leaves
-                rotates = any(part.cells and part.cells.rope for layer in leaves for part in layer)
+                rotates = family_of_gguf(source.metadata).check(source).rotates
                 if (self.rope_freq_base or self.rope_freq_scale) and not rotates:
                     raise OptionError(
                         f"{source.label} has no rotary positions", "Drop the --rope-freq options."

@@ -13,7 +13,7 @@ SHARD_KINDS = {"split.no": Kind.UINT16, "split.count": Kind.UINT16, "split.tenso
 
 # An array under such a key has an entry for each layer.
 BY_LAYER = re.compile(
-    r"\.(head_count(_kv)?|(expert_)?feed_forward_length|sliding_window_pattern|recurrent_layers)$"
+    r"\.(head_count(_kv)?|(expert_)?feed_forward_length|sliding_window_pattern|recurrent_layers|compress_ratios)$"
 )
 _LOADED = "general.architecture", "general.type", "general.name", "general.file_type", "general.alignment"
 

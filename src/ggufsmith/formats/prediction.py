@@ -1,4 +1,4 @@
-"""The blocks for multi-token prediction. They follow a model's layers, and no text passes through them."""
+"""The blocks for multi-token prediction. They follow a model's layers, and do not change its results."""
 
 from dataclasses import replace
 
@@ -21,6 +21,16 @@ def prediction_tensors(source: WeightSource) -> set[str]:
         return set()
     layers = _layers(source)
     return {name for name in source.tensors if (layer_of(name) or 0) >= layers}
+
+
+def add_prediction_layers(metadata: Metadata, count: int) -> None:
+    """Where layers differ, these have attention and a feed-forward block, at their largest."""
+    layers = metadata.read(blocks := f"{metadata.architecture}.block_count", int)
+    for key, value in metadata.items():
+        if BY_LAYER.search(key) and isinstance(value.data, list):
+            metadata[key] = Value(value.kind, value.data + [max(value.data)] * count)
+    metadata.put(blocks, layers + count)
+    metadata.put(f"{metadata.architecture}.nextn_predict_layers", count)
 
 
 def without_prediction(source: WeightSource) -> WeightSource:

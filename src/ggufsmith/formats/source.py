@@ -112,6 +112,7 @@ class WeightSource:
     original: Original | None = None
     exact: Mapping[str, Any] = field(default_factory=dict)
     projector: "Callable[[], WeightSource] | None" = None
+    repacked: Callable[[BlockType], Mapping[str, Tensor]] | None = None  # of a quantized checkpoint
 
     @property
     def own_tokenizer(self) -> Callable[[str], list[int]] | None:

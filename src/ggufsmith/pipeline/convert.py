@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from ggufsmith.arch.registry import carried_tensors
@@ -12,8 +13,9 @@ from ggufsmith.base.options import choose, options_of, take, taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination, file_layout
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import F8_E4M3, NVFP4, BlockType
 from ggufsmith.formats.plan import Choice, Plan
+from ggufsmith.formats.roles import model_order
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
@@ -24,6 +26,10 @@ from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.quant.target import refuse_requantizing
+
+_FILE_TYPES = {NVFP4: 39, F8_E4M3: 42}
+_PACKED = {type.name.lower(): type for type in _FILE_TYPES}
+CONVERT_TYPES = "auto", "f32", "f16", "bf16", "q8_0", *_PACKED
 
 
 def _own_type(source: WeightSource) -> str:
@@ -41,9 +47,23 @@ def _model_plan(source: WeightSource, type: str) -> Plan:
     return make_plan(source, preset, Overrides(carried=carried_tensors(source)), has_imatrix=False)
 
 
+def _with_its_codes(source: WeightSource, type: BlockType) -> tuple[WeightSource, Plan]:
+    if not (kept := source.repacked(type) if source.repacked else {}):
+        raise OptionError(
+            f"{source.label} has no matrix that llama.cpp runs in {type}",
+            "That type keeps a checkpoint's own codes, in some families, and rounds nothing. Drop --type.",
+        )
+    choices = {name: Choice(x.shape, x.type, "carried over as published") for name, x in kept.items()}
+    choices = {**_model_plan(source, "auto").tensors, **choices}
+    plan = Plan(
+        type.name, _FILE_TYPES[type], {name: choices[name] for name in sorted(choices, key=model_order)}
+    )
+    return replace(source, tensors={**source.tensors, **kept}), plan
+
+
 def _adapter_plan(source: WeightSource, type: str) -> Plan:
-    if type == "q8_0":
-        raise OptionError("an adapter's rows are too short for q8_0", "Use f16, bf16 or f32.")
+    if type not in ("auto", "f32", "f16", "bf16"):
+        raise OptionError(f"an adapter's rows are too short for {type}", "Use f16, bf16 or f32.")
     preset = find_preset("f32" if type == "auto" else type)
     choices = {name: Choice(tensor.shape, preset.base, "adapter") for name, tensor in source.tensors.items()}
     return Plan(preset.name, preset.file_type, choices)
@@ -62,12 +82,13 @@ def convert_model(
     force: bool = False,
     **given: Any,
 ) -> ModelFile:
-    """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in.
+    """Writes a model as a GGUF in f32, f16, bf16 or q8_0. "auto" keeps the type that it is stored in, and
+    nvfp4 or f8_e4m3 a quantized checkpoint's codes.
 
     An adapter is merged into `base` or the base that it names or, with `adapter_only`, written as a GGUF
     adapter. `metadata` holds KEY=VALUE rules.
     """
-    type = choose("type", type, "auto", "f32", "f16", "bf16", "q8_0")
+    type = choose("type", type, *CONVERT_TYPES)
     threads = thread_count(threads)
     opening, edits = take(ModelOptions, given), take(Edits, given)
     splitting = Splitting.of(split_max_size)
@@ -76,6 +97,8 @@ def convert_model(
     if adapter_only:
         source = open_adapter_alone(model, opening)
         plan = _adapter_plan(source, type)
+    elif type in _PACKED:
+        source, plan = _with_its_codes(opening.open(model), _PACKED[type])
     else:
         source = opening.open(model, wide=type != "auto")
         plan = _model_plan(source, type)

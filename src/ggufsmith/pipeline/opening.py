@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
@@ -122,9 +123,8 @@ class ModelOptions:
 
     def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
         """Refuses a checkpoint whose file would compute something else."""
-        repairs = Repairs(
-            self.split_rule, self.pad_embeddings, one_or_many(self.accept_differences), not self.mmproj
-        )
+        accepted = one_or_many(self.accept_differences)
+        repairs = Repairs(self.split_rule, self.pad_embeddings, accepted, not self.mmproj, not self.mtp)
         source = open_model(model, self.revision, repairs, base=self.base, wide=wide)
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
@@ -188,7 +188,7 @@ def _open_gguf(place: Path, *, wide: bool) -> WeightSource:
         )
     if narrow := next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None):
         log.warning(f"{place} has weights in {narrow}, and that loss stays in whatever is made from them")
-    source = widened_model(migrated_model(source), wide=wide)
+    source = widened_model(stacked_by_group(migrated_model(source)), wide=wide)
     refuse_duplicates(source.metadata.read("tokenizer.ggml.tokens", list, []))
     with suppress(UnsupportedError):  # what cannot be run can still be rewritten
         family_of_gguf(source.metadata).check(source)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.projectors.registry import is_projector
 from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.inputs import StrPath
@@ -126,12 +127,13 @@ def verify_model(
             f"{source.label} has the architecture {source.metadata.architecture}, and the reference {theirs}",
             "Give the model that the file was made from.",
         )
-    if original and (narrow := next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None)):
+    narrow = next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None)
+    if original and narrow and not (original.repacked and original.repacked(narrow)):
         raise OptionError(
             f"{source.label} has weights in {narrow}, and we cannot tell what rounding to that explains",
             "Drop --reference, or measure the loss with `perplexity --reference`.",
         )
-    source = widened_model(source, wide=True)
+    source = widened_model(stacked_by_group(source), wide=True)
     checks, measured = examine(source), _measure(source, original, threads)
     checks += run_check("weights", _weights(measured))
     if original:

@@ -46,7 +46,8 @@ def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
         if name == Role.OUTPUT.tensor() and name not in tensors:
             name = Role.EMBEDDING.tensor()
         if (tensor := tensors.get(name)) is None:
-            foreign.append(name)
+            if Role.MTP_PROJECTION.tensor(layer_of(name)) not in imatrix.entries:  # which may be left out
+                foreign.append(name)
         elif entry.sums.size != tensor.matrices * tensor.columns:
             raise InputError(
                 f"{imatrix.label} has {entry.sums.size} columns for {name}, "

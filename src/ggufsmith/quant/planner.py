@@ -65,8 +65,13 @@ def _model_facts(metadata: Metadata, has_imatrix: bool) -> ModelFacts:
     heads = count("attention.head_count", 0)
     kv_heads = count("attention.head_count_kv", heads)
     ratio = heads // kv_heads if kv_heads else 0
+    repeated = (count("loop.count", 1) - 1) * (count("loop.end", 0) - count("loop.start", 0))
     return ModelFacts(
-        metadata.architecture, count("block_count", 0), ratio, count("expert_count", 0), has_imatrix
+        metadata.architecture,
+        count("block_count", 0) + repeated,
+        ratio,
+        count("expert_count", 0),
+        has_imatrix,
     )
 
 
@@ -190,7 +195,7 @@ def make_plan(
             (listed[name], "recipe") if listed and name in listed else by_preset
         )
         if name in unseen and _is_delicate(type, preset):
-            type, reason = t.Q4_K, f"calibration does not reach it, and {type} needs an imatrix"
+            type, reason = t.Q4_K, f"an imatrix may lack it, and {type} needs one"
         if tensor.columns % type.size:
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"

@@ -6,7 +6,7 @@ from collections.abc import Container, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ggufsmith.base.progress import progress
-from ggufsmith.formats.blocks import F32, OPAQUE
+from ggufsmith.formats.blocks import F32, MINIFLOATS, OPAQUE
 from ggufsmith.formats.gguf_writer import TensorRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource, not_finite
@@ -31,7 +31,7 @@ def round_tensors(
         tensor, type = source.tensors[name], plan.tensors[name].type
         rows, (matrix, first) = tensor.read(start, stop), divmod(start, tensor.rows // tensor.matrices)
         if type == tensor.type:
-            peak = 0 if type in OPAQUE else encoder.transcode(rows, type, F32, None)[1]
+            peak = 0 if type in (*OPAQUE, *MINIFLOATS) else encoder.transcode(rows, type, F32, None)[1]
         else:
             columns = importance[name][matrix : matrix + 1] if name in importance else None
             tile = Tile(

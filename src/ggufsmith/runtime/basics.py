@@ -169,11 +169,11 @@ class Loader:
     def look_up(self, role: Role, ids: Tensor) -> Tensor:
         """A picture's tokens take the first row."""
         ids = ids.clamp(min=0)
-        rows = self._picked(self.source.tensors[role.tensor()], ids)
-        for low in self.source.additions.get(role.tensor(), ()):
+        rows = self._picked(self.source.tensors[name := self.name(role)], ids)
+        for low in self.source.additions.get(name, ()):
             rows = rows + self.ops.matmul(self.whole(low.b), self._picked(low.a, ids)) * low.scale
         if self.lookup_observer:
-            self.lookup_observer(role.tensor(), ids.flatten(), rows)
+            self.lookup_observer(name, ids.flatten(), rows)
         return rows
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import hyper as parts
@@ -27,7 +28,7 @@ class GatedStreams:
         gated = normed * activate(Activation.SIGMOID, self.up(low))
         mixture = total(gated.view(len(streams), count, -1), 1) / count
         if shares is None:
-            return mixture
+            return torch.cat([mixture, streams], 1)
         return streams + (shares[..., None] * self.inner(mixture, context)[:, None]).flatten(1)
 
 
@@ -54,7 +55,7 @@ class MixedStreams:
         weights, *writing = controls.split_with_sizes(part.widths, 1)
         mixture = total((activate(Activation.SIGMOID, weights) + part.epsilon)[..., None] * each, 1)
         if not writing:
-            return mixture
+            return torch.cat([mixture, streams], 1)
         shares, passing = activate(Activation.SIGMOID, writing[0]) * 2, self._passing(writing[1])
         written = shares[..., None] * self.inner(mixture, context)[:, None]
         passed = (passing[:, i, :, None] * each[:, i, None] for i in range(part.count))

@@ -13,6 +13,7 @@ from ggufsmith.arch.parts import feed_forward as feed_forward_parts
 from ggufsmith.arch.parts import hyper as hyper_parts
 from ggufsmith.arch.parts import latent as latent_parts
 from ggufsmith.arch.parts import ngrams as ngram_parts
+from ggufsmith.arch.parts import prediction as prediction_parts
 from ggufsmith.arch.parts import recurrent as recurrent_parts
 from ggufsmith.arch.parts import relative as relative_parts
 from ggufsmith.arch.parts import wiring
@@ -25,6 +26,7 @@ from ggufsmith.runtime import (
     hyper,
     latent,
     ngrams,
+    prediction,
     recurrent,
     relative,
 )
@@ -77,6 +79,8 @@ _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
     depth_parts.OverDepth: _around(depth.OverDepth),
     relative_parts.Convolved: _around(relative.convolved),
     relative_parts.RelativeAttention: relative.RelativeAttention,
+    prediction_parts.NextToken: prediction.NextToken,
+    prediction_parts.DraftHead: prediction.draft_head,
     ngram_parts.NgramInput: ngrams.NgramInput,
     compressed_parts.CompressedAttention: compressed.CompressedAttention,
     attention_parts.Attention: attention.Attention,

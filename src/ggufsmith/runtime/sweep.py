@@ -118,7 +118,8 @@ class Sweep:
     def finish(
         self, title: str, observer: Observer | None = None, snapshot: Snapshot | None = None
     ) -> States:
-        """The normed last states of each batch, as [tokens, hidden]."""
+        """The normed last states of each batch, as [tokens, hidden]. An observer is shown the prediction
+        layers too."""
         layers = self.model.depth
         if snapshot and self.done < snapshot.done:
             self.done = snapshot.resume(layers)
@@ -127,6 +128,9 @@ class Sweep:
             if snapshot:
                 snapshot.offer(self.done)
         self.model.reader.hold()
+        drafts = self.states
+        for depth in self.model.blueprint.predicting if observer else ():
+            drafts = self.keep(map(self.layer(depth, observer), drafts, self.batches))
         for index, x in enumerate(self.normed()):
             self.states[index] = x
         return self.states

@@ -58,11 +58,12 @@ def read_tokenizer(
     split_rule: str | None = None,
     *,
     writes: bool = False,
+    recent: bool = False,
 ) -> tuple[Vocabulary, Original]:
     """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. A model that
     `writes` text gets no EOS after a prompt, though trainers leave a tokenizer so."""
     try:
-        stored, options = _read_stored(folder, str(config.get("model_type")), split_rule)
+        stored, options = _read_stored(folder, str(config.get("model_type")), split_rule, recent)
         records = _added_records(stored, folder, options)
         added = _add_tokens(stored, records, options)
         vocabulary = _assemble(folder, stored, options, records, config, rows)
@@ -92,12 +93,12 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def _read_stored(
-    folder: Path, model_type: str, split_rule: str | None
+    folder: Path, model_type: str, split_rule: str | None, recent: bool
 ) -> tuple[StoredTokenizer, dict[str, Any]]:
     options = _optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in options:
         options |= _optional_json(folder / "special_tokens_map.json")
-    stored = read_stored_tokenizer(folder, Context(options, model_type, split_rule))
+    stored = read_stored_tokenizer(folder, Context(options, model_type, split_rule, recent))
     stored.keep_line_breaks()
     if split_rule is not None and stored.model == BYTE_LEVEL:
         split_rules.split_rule(split_rule)

@@ -67,7 +67,7 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
         stored.merges = [merge for merge in map(" ".join, pairs) if merge.count(" ") == 1]
     if stored.model == BYTE_LEVEL:
         stored.whole_words = bool(model.get("ignore_merges"))
-        rule = recognise(content["pre_tokenizer"], stored.whole_words)
+        rule = recognise(content["pre_tokenizer"], stored.whole_words, recent=context.recent)
         own = context.model_type.partition("_")[0] == "lfm2" and rule == split_rule("lfm2")
         stored.split_rule = "lfm2" if own else rule.names[0] if rule else None
         preparation = steps(content.get("normalizer"))

@@ -85,10 +85,10 @@ def _spelled(patterns: Iterable[str]) -> list[str]:
     return [unicodedata.normalize("NFC", pattern) for pattern in escaped]
 
 
-def recognise(pre_tokenizer: Any, whole_words: bool) -> SplitRule | None:
+def recognise(pre_tokenizer: Any, whole_words: bool, *, recent: bool = False) -> SplitRule | None:
     """The rule that cuts text as this pre-tokenizer does, preferring one that agrees on `whole_words`. One
     that is spelled in another way is tried on a text in which all kinds of characters meet."""
-    rules = [rule for rule in RULES if not rule.recent]
+    rules = [rule for rule in RULES if recent or not rule.recent]
     found = _spelled(pattern for step in steps(pre_tokenizer) for pattern in _patterns(step))
     if not (matches := [rule for rule in rules if _spelled(rule.patterns) == found]):
         text = "".join(random.Random(0).choices(_SCRAPS, k=40_000)) + _RUNS

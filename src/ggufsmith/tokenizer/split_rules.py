@@ -12,7 +12,8 @@ class SplitRule:
     """Each pattern in turn cuts the pieces at its matches. With `whole_words`, a word that is a token
     skips the merges. The first name is the one written. Where llama.cpp only approximates the
     patterns, `approximation` is what it runs. `adds_bos` is for a file that does not say. A rule that is
-    `recent` is unknown to build 9222, or differs there, and is written only by its name."""
+    `recent` is unknown to build 9222, or differs there, and is written only by its name, or for a family
+    that is as recent."""
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]

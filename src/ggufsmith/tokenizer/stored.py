@@ -23,6 +23,7 @@ class Context:
     options: Mapping[str, Any]
     model_type: str
     split_rule: str | None
+    recent: bool = False  # only a llama.cpp newer than build 9222 loads the model
 
     def spelling(self, option: str) -> Any:
         return spelling(self.options.get(option))

@@ -1,5 +1,6 @@
 """DeepSeek V4."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ggufsmith.arch.config import Config
@@ -10,9 +11,13 @@ from ggufsmith.arch.parts.feed_forward import HashedExperts, SharedExpert
 from ggufsmith.arch.parts.hyper import MixedStreams, hyper_connected
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Normed, Sum
-from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, Source
+from ggufsmith.arch.transforms import FirstOf, Request, Reshaped, Rule, Source
+from ggufsmith.base.arrays import Bytes
+from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 from ggufsmith.formats.blocks import MXFP4
 from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Tensor
 
 _BLOCKS = {"compressed_sparse_attention": FINE, "heavily_compressed_attention": COARSE}
 
@@ -70,11 +75,35 @@ def _compressor(owner: str, module: str) -> dict[Role, Rule]:
     }
 
 
+@dataclass(frozen=True)
+class _ExpertNumbers(Source):
+    def build(self, request: Request) -> Tensor:
+        table = super().build(request)
+
+        def read(start: int, stop: int) -> Bytes:
+            numbers = (rows := table.read(start, stop)).view("<u4")
+            if numbers.max() >= request.config.count("num_local_experts"):
+                raise InputError(
+                    f"{self.first_name(request)} lists experts that the model lacks", DOWNLOAD_AGAIN
+                )
+            return rows
+
+        return replace(table, read=read)
+
+
 def _connections(name: str) -> dict[Role, Rule]:
     ending = FirstOf(Source(f"hc_head_{name}", bare=True), Source(f"hc_head.hc_{name}", bare=True))
     own = (Role(f"hc_{side}_{name}") for side in ("attn", "ffn"))
     return {Role(f"output_hc_{name}"): ending, **{role: Source(role, bare=True) for role in own}}
 
+
+# transformers renames its matrices as it loads them, and so an adapter does.
+_LOADED_AS = {"self_attn": "attn", r"\.mlp\.": ".ffn.", r"scorer\.": "", r"compressor\.indexer": "indexer"}
+_LOADED_AS |= {r"indexer\.(kv|gate)_proj": r"indexer.compressor.\1_proj", "([qo])_([ab])_proj": r"w\1_\2"}
+_LOADED_AS |= {
+    f"shared_experts.{x}_proj": f"shared_experts.w{n}" for n, x in enumerate(("gate", "down", "up"), 1)
+}
+_LOADED_AS |= {r"(attn|compressor)\.(kv|gate)_proj": r"\1.w\2"}
 
 DEEPSEEK4 = Family(
     "deepseek4",
@@ -93,7 +122,7 @@ DEEPSEEK4 = Family(
     | {"num_experts_per_tok": 6, "routed_scaling_factor": 1.5, "n_shared_experts": 1, "norm_topk_prob": True},
     spellings={"num_local_experts": "n_routed_experts", "hc_count": "hc_mult"},
     fixed={"scoring_func": "sqrtsoftplus", "norm_topk_prob": True, "mlp_bias": False, "n_shared_experts": 1}
-    | {"n_group": 1, "compress_rate_csa": FINE, "compress_rate_hca": COARSE},
+    | {"n_group": 1, "hc_count": 4, "compress_rate_csa": FINE, "compress_rate_hca": COARSE},
     derive=_derived,
     stream=Stream(head="own"),
     wiring=lambda mixer, ffn: hyper_connected(
@@ -117,10 +146,11 @@ DEEPSEEK4 = Family(
         **sources("attn.indexer.", INDEXER_Q_UP="wq_b", INDEXER_WEIGHTS="weights_proj"),
         **(_connections("fn") | _connections("base") | _connections("scale")),
         Role.ROUTER_CORRECTION: Source("ffn.gate.bias", bare=True),
-        Role.EXPERTS_BY_TOKEN: Source("ffn.gate.tid2eid", bare=True),
+        Role.EXPERTS_BY_TOKEN: _ExpertNumbers("ffn.gate.tid2eid", bare=True),
         **experts("ffn.experts", ("w1", "w3", "w2")),
         **sources("ffn.shared_experts.", SHARED_GATE="w1", SHARED_UP="w3", SHARED_DOWN="w2"),
     },
+    renames=_LOADED_AS,
     fixed_vocabulary=True,
     carried=MXFP4,
     since=NOVEMBER_2026,

@@ -5,13 +5,26 @@ from typing import Any
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import GRANITE_MOE, NEIGHBOURS, PLAIN
+from ggufsmith.arch.families.routed import PREDICTION
+from ggufsmith.arch.family import NOVEMBER_2026
 from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, piece, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
+from ggufsmith.arch.parts.prediction import PREDICTS
 from ggufsmith.arch.parts.recurrent import Mamba, Mamba2, ShortConvolution
 from ggufsmith.arch.parts.stream import ROPE_SWITCH, Stream
-from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, Test, having, side_by_side
+from ggufsmith.arch.parts.wiring import (
+    Either,
+    Normed,
+    Sublayer,
+    Sum,
+    Test,
+    depending,
+    having,
+    in_turn,
+    side_by_side,
+)
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Scaled, Source, Stack
 from ggufsmith.formats.roles import Role
 
@@ -202,8 +215,16 @@ NEMOTRON_H_MOE = NEMOTRON_H.variant(
     | {"shared_expert_intermediate_size": "moe_shared_expert_intermediate_size"},
     fixed={"mlp_bias": False},
     suits=PLAIN.suits,
+    stream=Stream(both_epsilons=True, centered_drafts=True),
+    wiring=depending(PREDICTS, in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)), _one_block),
     ffn=Sum((_ROUTED, SharedExpert("relu2", gate=None))),
+    # A prediction layer is stored as two: its attention, and its experts.
+    prediction_layer="mtp.layers.{extra}.",
+    prediction_since=NOVEMBER_2026,
+    renames={r"^mtp.layers.1.norm\.": "mtp.layers.0.post_norm.", r"^mtp.layers.1\.": "mtp.layers.0."},
     tensors={
+        **PREDICTION,
+        **sources(ATTN_POST_NORM="post_norm", MTP_HEAD_NORM="final_layernorm"),
         **sources(
             "mixer.", ROUTER="gate", EXPERT_NARROWING="fc1_latent_proj", EXPERT_WIDENING="fc2_latent_proj"
         ),

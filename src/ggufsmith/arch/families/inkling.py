@@ -12,9 +12,18 @@ from ggufsmith.arch.parts.depth import MESSAGES, Loop, control, over_depth
 from ggufsmith.arch.parts.feed_forward import Experts
 from ggufsmith.arch.parts.relative import Convolved, RelativeAttention
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.transforms import FirstOf, Rearranged, Request, Rows, Rule, Source, Transposed, Unpadded
+from ggufsmith.arch.transforms import (
+    FirstOf,
+    Rearranged,
+    Request,
+    Rows,
+    Rule,
+    Source,
+    Transposed,
+    Unpadded,
+    require_one_type,
+)
 from ggufsmith.arch.views import join_rows, select_rows
-from ggufsmith.base.errors import InputError
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Tensor
 
@@ -54,6 +63,14 @@ def _bare(**names: str) -> dict[Role, Rule]:
     }
 
 
+# transformers renames attention's matrices as it loads them, and so an adapter does.
+_LOADED_AS = {"q_proj.linear": "wq_du", "([kv])_proj.linear": r"w\1_dv", "o_proj.linear": "wo_ud"}
+_LOADED_AS |= {
+    "o_proj.gate_proj": "gate_attn",
+    "sink_proj": "attn_sink_proj",
+    "relative_position_bias.linear": "wr_du",
+}
+_LOADED_AS |= {"([kv])_proj.sconv.weight_proj.weight": r"\1_sconv.weight_proj"}
 _STREAM = Stream(
     embedding_norm=Role.EMBEDDING_NORM, normed_pictures=False, padded=True, head="own", softcap=30
 )
@@ -132,6 +149,7 @@ INKLING2 = Family(
             lambda config, rows: (rows, np.arange(rows).reshape(-1, 2).T.ravel()),
         ),
     },
+    renames={f"self_attn.{loaded}": f"attn.{stored}" for loaded, stored in _LOADED_AS.items()},
     dropped=".*(markov_head|nextn_predict)",
     fixed_vocabulary=True,
     since=NOVEMBER_2026,
@@ -163,10 +181,7 @@ class _MessageQueries:
         start, end = (request.config.count(f"loop_layer_index_{x}") for x in ("start", "end"))
         shape, row = (2 * (end - start), request.shape[1]), 2 * (request.layer - start)
         outer, inner = (request.take(f"middle_cycle_cross_pass_{x}queries", shape) for x in ("", "kv_"))
-        if outer.type != inner.type:
-            raise InputError(
-                f"the tensors {self.first_name(request)} are of mixed types", "Save the model in one type."
-            )
+        require_one_type((outer, inner), self.first_name(request))
         picked = (outer, [0]), (inner, [0, 1]), (outer, [1])
         return join_rows([select_rows(table, np.array(rows), row) for table, rows in picked], request.shape)
 
@@ -177,7 +192,13 @@ INKLING2_LOOP = INKLING2.variant(
     "Inkling2LoopForCausalLM",
     defaults={"swa_num_attention_heads": 24, "log_scaling_n_floor": 8192}
     | {"loop_layer_index_start": 6, "loop_layer_index_end": 18, "loop_num_passes": 3, "loop_gate_rank": 64},
+    fixed={"rms_norm_eps": 1e-6},
     derive=_looped,
+    renames={
+        **INKLING2.renames,
+        **{"q_message_gate": "attn_message_gate", r"message_gate_proj\.weight": "gain_weight"},
+        **{r"(down|forget)_(gate_)?proj\.weight": r"\1_weight", "([a-z]+)_message_gate": r"controllers.\1"},
+    },
     stream=replace(_STREAM, loop=Loop()),
     wiring=over_depth(Loop()),
     mixer=Convolved((RelativeAttention(Loop()),), Role.ATTN_POST_CONV),

@@ -4,13 +4,14 @@ from typing import Any
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.hybrid import ATTENDS
-from ggufsmith.arch.families.routed import DEEPSEEK3, PREDICTION, dense_layers
+from ggufsmith.arch.families.routed import DEEPSEEK3, dense_layers
 from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.arch.layouts import decay_rates, experts, shared_expert, sources
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert, dense_at_first
 from ggufsmith.arch.parts.indexer import TokenIndexer
 from ggufsmith.arch.parts.latent import LatentAttention
 from ggufsmith.arch.parts.recurrent import KimiDelta
+from ggufsmith.arch.parts.rope import rope_parameters
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Either
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Source
@@ -32,6 +33,7 @@ def _indexer_types(config: Config) -> Any:
 
 def _glm_dsa(config: Config) -> dict[str, Any]:
     config.count("q_lora_rank")
+    rope_parameters(config).one_of("partial_rotary_factor", 1)
     types = config.values.get("indexer_types") or _indexer_types(config)
     return _dense_layers(config) | {"indexer_types": types, "indexer_bias": True}
 
@@ -48,9 +50,8 @@ GLM_DSA = DEEPSEEK3.variant(
     tensors={
         **sources("self_attn.indexer.", INDEXER_Q_UP="wq_b", INDEXER_K="wk", INDEXER_K_NORM="k_norm"),
         **sources("self_attn.indexer.", INDEXER_WEIGHTS="weights_proj"),
-        **PREDICTION,
     },
-    prediction_layer="layers.{layer}.",
+    prediction_since="",
     since=OCTOBER_2026,
 )
 
@@ -106,6 +107,8 @@ KIMI_LINEAR = DEEPSEEK3.variant(
             Reshaped(Source("self_attn.A_log", bare=True), lambda heads, one: (1, 1, heads, 1))
         ),
     },
+    renames={r"forget_gate\.": ""},
+    prediction_layer=None,
 )
 
 FAMILIES = GLM_DSA, KIMI_LINEAR

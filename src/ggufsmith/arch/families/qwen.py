@@ -4,6 +4,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
+from ggufsmith.arch.family import NOVEMBER_2026
 from ggufsmith.arch.layouts import convolution, decay_rates, piece, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
@@ -210,7 +211,13 @@ QWEN3_NEXT = PLAIN.variant(
         Role.SSM_STEP_BIAS: _STEP_BIAS,
         Role.SSM_RATES: _RATES,
         **_SHARED,
+        Role.MTP_PROJECTION: Source("mtp.fc", outside=True),
+        Role.MTP_TOKEN_NORM: plus_one("mtp.pre_fc_norm_embedding", outside=True),
+        Role.MTP_STATE_NORM: plus_one("mtp.pre_fc_norm_hidden", outside=True),
+        Role.MTP_HEAD_NORM: plus_one("mtp.norm", outside=True),
     },
+    prediction_layer="mtp.layers.{extra}.",
+    prediction_since=NOVEMBER_2026,
 )
 
 
@@ -230,12 +237,8 @@ QWEN35_MOE = QWEN3_NEXT.variant(
         Role.SSM_STEP_BIAS: Rows(_STEP_BIAS, _tiled()),
         Role.SSM_RATES: Rows(_RATES, _tiled()),
         Role.SSM_OUT: Columns(Source("linear_attn.out_proj"), _tiled()),
-        Role.MTP_PROJECTION: Source("mtp.fc", outside=True),
-        Role.MTP_TOKEN_NORM: plus_one("mtp.pre_fc_norm_embedding", outside=True),
-        Role.MTP_STATE_NORM: plus_one("mtp.pre_fc_norm_hidden", outside=True),
-        Role.MTP_HEAD_NORM: plus_one("mtp.norm", outside=True),
     },
-    prediction_layer="mtp.layers.{extra}.",
+    prediction_since="",
 )
 
 QWEN35 = QWEN35_MOE.variant(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.qwen import QWEN3_NEXT, QWEN35_MOE, hybrid
-from ggufsmith.arch.family import OCTOBER_2026
+from ggufsmith.arch.family import NOVEMBER_2026, OCTOBER_2026
 from ggufsmith.arch.layouts import convolution, plus_one, sources
 from ggufsmith.arch.parts.hyper import GatedStreams, hyper_connected
 from ggufsmith.arch.parts.indexer import BlockIndexer
@@ -14,7 +14,7 @@ from ggufsmith.arch.parts.ngrams import MULTIPLIERS, OFFSETS, SIZES, NgramInput
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.transforms import FirstOf, Rows, Rule, Shards, Source, Unpadded
+from ggufsmith.arch.transforms import FirstOf, Rows, Rule, Shards, SideBySide, Source, Unpadded
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -45,10 +45,11 @@ def _padded_table(config: Config, rows: int) -> int:
     return rows + -rows % config.count("make_ngram_vocab_size_divisible_by", 128)
 
 
-def _gated_streams(prefix: str, module: str) -> dict[Role, Rule]:
-    rules = {"norm": plus_one(f"{module}.hc_norm")}
-    rules |= {name: Source(f"{module}.input_mix_weight_{name}") for name in ("down", "up")}
-    rules |= {} if prefix == "output_hc" else {"inject": Source(f"{module}.block_inject_weight")}
+def _gated_streams(prefix: str, module: str, *, outside: bool = False) -> dict[Role, Rule]:
+    """Those that are `outside` a layer end the streams."""
+    rules = {"norm": plus_one(f"{module}.hc_norm", outside=outside)}
+    rules |= {name: Source(f"{module}.input_mix_weight_{name}", outside=outside) for name in ("down", "up")}
+    rules |= {} if outside else {"inject": Source(f"{module}.block_inject_weight")}
     return {Role(f"{prefix}_{name}"): rule for name, rule in rules.items()}
 
 
@@ -81,7 +82,11 @@ QWEN4_EXP = QWEN35_MOE.variant(
     tensors={
         **_gated_streams("hc_attn", "attn_hyper_connection"),
         **_gated_streams("hc_ffn", "mlp_hyper_connection"),
-        **_gated_streams("output_hc", "hyper_connection_mixer"),
+        **_gated_streams("output_hc", "hyper_connection_mixer", outside=True),
+        **_gated_streams("nextn.hc_head", "mtp.hyper_connection_mixer", outside=True),
+        Role.MTP_PROJECTION: SideBySide(
+            *(Source(f"mtp.fc_{x}", outside=True) for x in ("embedding", "hidden"))
+        ),
         Role.BLOCK_INDEXER_Q: _of_the_indexer(keys=False),
         Role.BLOCK_INDEXER_K: _of_the_indexer(keys=True),
         **{Role(f"indexer.{x}_norm"): plus_one(f"self_attn.indexer.{x}_layernorm") for x in "qk"},
@@ -93,7 +98,7 @@ QWEN4_EXP = QWEN35_MOE.variant(
             _padded_table,
         ),
     },
-    prediction_layer=None,
+    prediction_since=NOVEMBER_2026,
     fixed_vocabulary=True,
     since=OCTOBER_2026,
 )

@@ -7,6 +7,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.llama import PLAIN
+from ggufsmith.arch.family import NOVEMBER_2026
 from ggufsmith.arch.layouts import shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert, dense_at_first
@@ -87,6 +88,9 @@ DEEPSEEK3 = DEEPSEEK2.variant(
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
     derive=PLAIN.derive,
     ffn=_SIGMOID,
+    tensors=PREDICTION,
+    prediction_layer="layers.{layer}.",
+    prediction_since=NOVEMBER_2026,
 )
 
 

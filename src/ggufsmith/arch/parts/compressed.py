@@ -11,9 +11,11 @@ from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.window import WINDOW, window_size
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.formats.original import Difference
-from ggufsmith.formats.roles import Role
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import WeightSource
 
 FINE, COARSE = 4, 128  # tokens in a block
+_GROUPS = "attention.output_group_count"
 _BASE = "attention.compress_rope_freq_base"
 
 
@@ -57,12 +59,13 @@ class CompressedAttention(Part):
     indexer: Indexer | None = None
 
     def keys(self, config: Config) -> Keys:
+        config.require_layers(FINE in config.numbers("compress_ratios"), "sparse")
         return {
             "attention.head_count": config.heads,
             "attention.head_count_kv": config.one_of("num_key_value_heads", 1),
             **dict.fromkeys(("attention.key_length", "attention.value_length"), config.head_dim),
             "attention.q_lora_rank": config.count("q_lora_rank"),
-            "attention.output_group_count": config.count("o_groups"),
+            _GROUPS: config.count("o_groups"),
             "attention.output_lora_rank": config.count("o_lora_rank"),
             WINDOW: config.count("sliding_window"),
             RATIOS: config.numbers("compress_ratios"),
@@ -78,7 +81,12 @@ class CompressedAttention(Part):
         heads, size, groups = (
             s.count(f"attention.{x}") for x in ("head_count", "key_length", "output_group_count")
         )
-        if (block := s.count(RATIOS, least=0)) not in (0, FINE, COARSE):
+        ratios = s.metadata.read(s.name(RATIOS), list)  # which may list more layers than there are
+        if (
+            len(ratios) < s.blocks
+            or type(block := ratios[s.layer]) is not int
+            or block not in (0, FINE, COARSE)
+        ):
             raise s.unsupported(RATIOS)
         if heads % groups:
             raise invalid(f"{heads} heads cannot be {groups} groups")
@@ -124,3 +132,15 @@ class CompressedAttention(Part):
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         summaries = sum(-(-each.size // each.block) for each in self.compressors)
         yield Footprint(self.size, window=self.window, indexed=summaries, working=3 * self.heads * self.size)
+
+
+def stacked_by_group(source: WeightSource) -> WeightSource:
+    """Other converters write the groups' matrices as one. Apart, each is calibrated on its own inputs."""
+    groups = source.metadata.find(f"{source.metadata.find('general.architecture', str)}.{_GROUPS}", int)
+    stacks = {
+        name: replace(x, shape=(groups, x.rows // groups, x.columns))
+        for name, x in source.tensors.items()
+        if groups and source.metadata.architecture == "deepseek4" and x.rows % groups == 0
+        if name == Role.ATTN_OUTPUT_DOWN.tensor(layer_of(name))
+    }
+    return replace(source, tensors={**source.tensors, **stacks}) if stacks else source

@@ -39,9 +39,15 @@ class Loop(Part):
     rank: int = 0
 
     def keys(self, config: Config) -> Keys:
-        if config.count("loop_num_passes") == 1:
-            raise config.unsupported("loop_num_passes", "llama.cpp needs at least 2.")
-        return {f"loop.{key}": config.count(f"loop_{name}") for key, name in _LOOP.items()}
+        keys = {f"loop.{key}": config.count(f"loop_{name}") for key, name in _LOOP.items()}
+        start, end, count, _ = keys.values()
+        if not start < end <= config.layers:
+            raise config.unsupported("loop_layer_index_end", "llama.cpp needs a loop of some of the layers.")
+        if not 0 < (count - 1) * (end - start) <= 2 * config.layers:
+            raise config.unsupported(
+                "loop_num_passes", "llama.cpp needs 2 or more, and at most thrice the depth."
+            )
+        return keys
 
     def sized(self, s: Settings) -> Self:
         start, end, count, rank = (s.count(f"loop.{key}") for key in _LOOP)

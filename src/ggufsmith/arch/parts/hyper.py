@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Footprint, Part, Slot
-from ggufsmith.arch.parts.wiring import FIRST_LAYER, LAST_LAYER, Either, Rewrite, Sublayer, Sum
+from ggufsmith.arch.parts.wiring import FIRST_LAYER, LAST_LAYER, Either, Rewrite, Sublayer, Sum, Test
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
 
@@ -38,9 +38,10 @@ class Branching(Part):
 @dataclass(frozen=True)
 class HyperConnection(Sum):
     """Its parts read a mixture of the streams, and each stream gains a share of their result. One without
-    parts ends the streams, and gives the mixture. Its tensors' names have the `prefix`."""
+    parts ends the streams, and gives the mixture, which they follow for the sake of prediction layers. Its
+    tensors' names have the `prefix`."""
 
-    prefix: Literal["hc_attn", "hc_ffn", "output_hc"] = "output_hc"
+    prefix: Literal["hc_attn", "hc_ffn", "output_hc", "nextn.hc_head"] = "output_hc"
     count: int = 0
 
     def role(self, name: str) -> Role:
@@ -108,6 +109,8 @@ def hyper_connected(
     kind: type[HyperConnection], mixer: Part, ffn: Part, *first: Part
 ) -> tuple[Sublayer, ...]:
     """Any `first` parts rewrite the streams before the mixer reads them."""
-    branching, ending = Either(FIRST_LAYER, Branching()), Either(LAST_LAYER, kind(()))
+    drafting = Test(lambda s: s.layer >= s.layers and kind is GatedStreams)
+    ending = Either(LAST_LAYER, kind(()), Either(drafting, kind((), "nextn.hc_head")))
+    branching = Either(FIRST_LAYER, Branching())
     steps = branching, *first, kind((mixer,), "hc_attn"), kind((ffn,), "hc_ffn"), ending
     return tuple(Rewrite((step,)) for step in steps)

@@ -19,12 +19,16 @@ _SHARING_FROM = 1 << 20  # the context of a file whose layers llama.cpp takes to
 class Indexer(Part):
     """It keeps the `count` best keys. Its heads share one key of `size` values."""
 
+    hadamard: bool = True  # llama.cpp rotates its queries and keys so, which leaves the scores as they are
+
     heads: int = 0
     size: int = 0
     count: int = 0
 
     def keys(self, config: Config) -> Keys:
         config.one_of("is_causal", True)
+        if self.hadamard and config.count("index_head_dim") % 64:
+            raise config.unsupported("index_head_dim", "llama.cpp needs a multiple of 64.")
         return {f"attention.indexer.{key}": config.count(name) for key, name in _SIZES.items()}
 
     def sized(self, s: Settings) -> Self:
@@ -74,6 +78,7 @@ class TokenIndexer(Indexer):
 class BlockIndexer(Indexer):
     """It chooses whole runs of `block` tokens, by the means of their keys."""
 
+    hadamard: bool = False
     block: int = 0
 
     def keys(self, config: Config) -> Keys:

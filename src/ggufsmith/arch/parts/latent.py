@@ -83,7 +83,7 @@ class LatentAttention(Part):
             rank=s.count("attention.kv_lora_rank"),
             plain_size=size - rope.size,
             value_size=s.count("attention.value_length_mla"),
-            scale=(rope.magnitude * rope.damping) ** 2 * size**-0.5,
+            scale=(rope.magnitude * rope.damping if self.rotated else 1) ** 2 * size**-0.5,
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:

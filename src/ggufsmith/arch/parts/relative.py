@@ -60,6 +60,8 @@ class RelativeAttention(Part):
         config.one_of("is_causal", True)
         sliding = [type != "hybrid" for type in config.layer_types("hybrid", "hybrid_sliding")]
 
+        config.require_layers(not all(sliding), "full")
+
         def by_layer(key: str) -> list[int]:
             return [config.count(f"swa_{key}" if slides else key) for slides in sliding]
 

@@ -21,6 +21,7 @@ Ramp = tuple[float, float, bool]
 _USUAL_RAMP: Ramp = 32.0, 1.0, True
 _BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
 _SECTIONS = "rope.dimension_sections"
+_FELT_WAVE = 1e-5  # radians for each position. A slower one hardly turns across a picture.
 _TABLES = {
     "llama3": (Role.ROPE_DIVISORS,),
     "proportional": (Role.ROPE_DIVISORS,),
@@ -89,6 +90,8 @@ class Rope:
 
     def differences(self, config: Config) -> Iterator[Difference]:
         scaling = self._scaling(rope := rope_parameters(config))
+        if self.sections:
+            yield from self._uneven_sections(config, rope)
         if scaling == "longrope":
             text = (
                 "llama.cpp takes LongRoPE's long factors by the context that "
@@ -103,6 +106,14 @@ class Rope:
                     text = f"llama.cpp takes YaRN's {key} for {usual} in this family, and not {value}."
                     yield Difference(key, text, tolerated=key == "truncate", settings={"ramp": ramp})
 
+    def _uneven_sections(self, config: Config, rope: Config) -> Iterator[Difference]:
+        size = int(config.head_dim * rope.real("partial_rotary_factor", 1.0) + 1e-6)
+        sections = (*map(int, rope.numbers("mrope_section", [*self.sections])), 0, 0, 0)[:3]
+        moved = replace(self, size=size, base=2, sections=sections).axes() != np.arange(size // 2) % 3
+        if (_waves(rope.real("rope_theta", 10000.0), size)[: len(moved)][moved] > _FELT_WAVE).any():
+            text = "llama.cpp turns more of a picture's pairs by row and column than the original does."
+            yield Difference("mrope_section", text, tolerated=True, settings={"sections": sections})
+
     def keys(self, config: Config, head_dim: int) -> Keys:
         rope = rope_parameters(config)
         scaling = self._scaling(rope)
@@ -114,8 +125,10 @@ class Rope:
             "rope.dimension_count": head_dim,
             "rope.freq_base": rope.real("rope_theta", 10000.0),
         }
-        if self.sections:
-            keys[_SECTIONS] = [*map(int, rope.numbers("mrope_section", [*self.sections])), 0, 0, 0, 0][:4]
+        if (
+            self.sections
+        ):  # llama.cpp does not turn a pair that is in none, where transformers turns it by time
+            keys[_SECTIONS] = [*(len(range(axis, head_dim // 2, 3)) for axis in range(3)), 0]
         original = rope.count(_ORIGINAL)
         reach = config.count("max_position_embeddings") / original
         if scaling == "linear":
@@ -200,7 +213,8 @@ class Rope:
             self,
             ramp=s.exact.get("ramp", (fast, slow, True)),
             context_unit=s.exact.get("context_unit", self.context_unit),
-            sections=self.sections and tuple(s.at(axis).count(_SECTIONS, least=0) for axis in range(3)),
+            sections=self.sections
+            and tuple(s.exact.get("sections") or (s.at(axis).count(_SECTIONS, least=0) for axis in range(3))),
             size=size,
             base=s.real("rope.freq_base", 10000.0),
             stretch=stretch,

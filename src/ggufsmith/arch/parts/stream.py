@@ -37,6 +37,7 @@ class Stream(Part):
     plain_embedding_norm: bool = False  # without gains
     normed_pictures: bool = True  # as the embeddings are
     padded: bool = False  # the embedding and the head may have rows past the vocabulary
+    centered_drafts: bool = False  # a prediction layer ends in a layer norm
     loop: Loop | None = None
     final_norm: Role | None = Role.OUTPUT_NORM
     head: Literal["either", "own", "tied", "none"] = "either"

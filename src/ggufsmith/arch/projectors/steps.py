@@ -175,7 +175,7 @@ class Pool(Step):
 
 @dataclass(frozen=True)
 class Dense(Step):
-    """To the text model's width, the tower's, its own, or the same. A `turned` matrix has its inputs first."""
+    """To the text model's width, the tower's, its own or the same. A `turned` matrix has its inputs first."""
 
     name: str
     to: Literal["text", "tower", "own", "same"] = "text"
@@ -238,8 +238,8 @@ class Blocks(Step):
     """Transformer layers in which all patches see each other. `classic` ones have layer norms, biases and no
     gate. A `sandwich` norms queries, keys, values and each sublayer's result, and does not scale its scores.
     After some layers the states also go through a `branch`, whose results follow the tower's own. Its names
-    have `{}` for the layer. `classed` ones begin with a class token and a norm of all, drop that token at
-    the end, and have gains for each sublayer's result."""
+    have `{}` for the layer. `classed` ones begin with a class token and a norm of all, drop that token
+    at the end, and have gains for each sublayer's result."""
 
     classic: bool = False
     fused: bool = False

@@ -24,9 +24,11 @@ _NEVER_APPLIED = {
     *(Role.POSITIONS, Role.TOKEN_TYPES, Role.LAYER_EMBEDDING, Role.LAYER_PROJECTION),
     *(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V),
     *(Role.EXPERT_NARROWING, Role.EXPERT_WIDENING),
+    *(role for role in Role if role.startswith("indexer")),
 }
 _NOT_APPLIED_IN = {
     "deepseek2": {Role.ATTN_Q, Role.OUTPUT},
+    "kimi-linear": {role for role in Role if role.startswith(("attn_", "ssm_", "output"))},
     "glm4": {Role.ATTN_OUTPUT, Role.FFN_DOWN},
     "glm4moe": {Role.ATTN_OUTPUT, Role.FFN_DOWN, Role.SHARED_DOWN},
 }

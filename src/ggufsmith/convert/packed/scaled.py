@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.convert.packed.mxfp4 import fp4_expert
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, Stored, held
+from ggufsmith.formats.blocks import F8_E4M3, NVFP4
 from ggufsmith.formats.minifloats import E2M1, E4M3, E8M0
 
 Block = tuple[int, int]
@@ -47,7 +49,8 @@ def _put(
     bits: int,
     codes: Callable[[int, int], Array],
     blocks: Sequence[Block],
-) -> None:
+) -> Stored:
+    """Gives the scales."""
     spellings = f"{name}_scale_inv", *(name.removesuffix("weight") + x for x in ("qscale_weight", "scale"))
     scale_name = next((known for known in spellings if known in weights.tensors), f"{name}_scale")
     scales, (rows, columns) = weights.take(scale_name, *FLOATS, *_SCALE_CODES), shape[-2:]
@@ -82,6 +85,7 @@ def _put(
         return x
 
     weights.put(name, shape, bits, values)
+    return scales
 
 
 def _bytes(weights: Weights, name: str, blocks: Sequence[Block], bits: int = 8) -> None:
@@ -89,7 +93,10 @@ def _bytes(weights: Weights, name: str, blocks: Sequence[Block], bits: int = 8) 
     if len(codes.shape) < 2:
         raise weights.misfit(name, codes)
     read = codes.rows if codes.dtype == "I8" else lambda start, stop: E4M3[codes.rows(start, stop)]
-    _put(weights, name, codes.shape, bits, read, blocks)
+    is_plain = codes.dtype == "F8_E4M3" and f"{name}_zero_point" not in weights.tensors
+    scales = _put(weights, name, codes.shape, bits, read, blocks)
+    if is_plain and scales.dtype in FLOATS and math.prod(scales.shape) == math.prod(codes.shape[:-2]):
+        weights.keep_codes(name, F8_E4M3, codes.rows, lambda: scales.array().ravel())
 
 
 def _words(weights: Weights, name: str, blocks: Sequence[Block], sizes: set[int]) -> None:
@@ -125,7 +132,20 @@ def _nvfp4(weights: Weights, name: str, codes: Stored, powers: Mapping[str, int]
         each = held(overall)
         return np.asarray(E2M1[fields(codes.rows(start, stop), 4)] * each[start // rows % len(each)])
 
-    _put(weights, name, (*stack, rows, 2 * half), 4, read, [(1, 16)])
+    scales = _put(weights, name, (*stack, rows, 2 * half), 4, read, [(1, 16)])
+
+    def blocks(start: int, stop: int) -> Bytes:
+        """Each has four scales, and then codes k and k + 8 of a group in one byte."""
+        own, groups = (
+            scales.rows(start, stop).reshape(-1, 4),
+            fields(codes.rows(start, stop), 4).reshape(-1, 4, 16),
+        )
+        groups ^= own[..., None] >> 7 << 3  # a GGUF's scales have no sign
+        pairs = (groups[..., :8] | groups[..., 8:] << 4).reshape(-1, 32)
+        return np.hstack([own & 127, pairs]).reshape(stop - start, -1)
+
+    if scales.dtype == "F8_E4M3" and scales.shape == (*stack, rows, half // 8):
+        weights.keep_codes(name, NVFP4, blocks, overall)
 
 
 def _drop_activation_scales(weights: Weights) -> None:

@@ -1,13 +1,15 @@
 """A quantized checkpoint's tensors, while a method takes its packed ones out and puts weights in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
-from ggufsmith.convert.stored import Array, Stored, computed
+from ggufsmith.convert.stored import Array, Codes, Stored, computed
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.source import Tensor
 
 DAMAGED = "The checkpoint is damaged, or its quantization_config is of another. Start from 16-bit weights."
 
@@ -45,6 +47,19 @@ class Weights:
     ) -> None:
         self.tensors[name] = computed(name, shape, self.type, values)
         self.bits.add(bits)
+
+    def keep_codes(
+        self, name: str, type: BlockType, read: Callable[[int, int], Bytes], scales: Callable[[], Array]
+    ) -> None:
+        """Of a weight that has been put."""
+        decoded = self.tensors[name]
+
+        def checked(start: int, stop: int) -> Bytes:
+            decoded.raw().read(start, stop)  # which refuses codes that are no numbers
+            return read(start, stop)
+
+        if decoded.shape[-1] % type.size == 0:
+            self.tensors[name] = replace(decoded, codes=Codes(Tensor(decoded.shape, type, checked), scales))
 
     def groups(self, name: str, index: Array, count: int) -> Array:
         """Each column's group, checked."""
