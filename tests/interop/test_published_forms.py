@@ -76,6 +76,55 @@ def without(*keys, **others):
     return change
 
 
+def renamed(config, **names):
+    config.update({published: config.pop(saved) for saved, published in names.items()})
+
+
+def as_inkling_2_mini(config):
+    renamed(config, max_position_embeddings="model_max_length", moe_intermediate_size="intermediate_size")
+    renamed(config, conv_kernel_size="sconv_kernel_size")
+    config.update(local_layer_ids=[i for i, x in enumerate(config["layer_types"]) if x != "hybrid"])
+    config.update(q_bias=False, o_bias=False, n_shared_experts=0, use_value_norm_no_gamma=True)
+    span = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
+    span |= {"num_passes": "num_passes", "gate_rank": "gate_rank"}
+    config["loop_config"] = {key: config.pop(f"loop_{saved}") for key, saved in span.items()} | {
+        "is_varloop": False
+    }
+
+
+def as_deepseek_v4_flash(config):
+    for key in (
+        "rope_parameters",
+        "layer_types",
+        "mlp_layer_types",
+        "compress_rates",
+        "partial_rotary_factor",
+    ):
+        config.pop(key, None)
+    config.update(compress_ratios=[0, 4, 128, 0, 0], num_hash_layers=1, qk_rope_head_dim=32)
+    config.update(rope_scaling={"type": "yarn"} | {k: v for k, v in YARN.items() if k != "rope_type"})
+
+
+def as_kimi_linear(config):
+    kinds = config.pop("layer_types")
+    config["linear_attn_config"] = {
+        "head_dim": config.pop("linear_head_dim"),
+        "num_heads": config.pop("linear_num_heads"),
+        "short_conv_kernel_size": config.pop("linear_conv_kernel_dim"),
+        "kda_layers": [i + 1 for i, x in enumerate(kinds) if x != "full_attention"],
+        "full_attn_layers": [i + 1 for i, x in enumerate(kinds) if x == "full_attention"],
+    }
+
+
+PUBLISHED = {
+    "inkling2-loop": as_inkling_2_mini,
+    "deepseek4": as_deepseek_v4_flash,
+    "kimi-linear": as_kimi_linear,
+    "glm-dsa": without("mlp_layer_types", index_topk_pattern=None, indexer_rope_interleave=True),
+    "qwen4exp": without(layer_types=["linear_attention", "full_attention"]),
+}
+
+
 @pytest.mark.parametrize(
     ("name", "older_config"),
     [
@@ -96,6 +145,7 @@ def without(*keys, **others):
         ("lfm2", without("layer_types", "intermediate_size", full_attn_idxs=[1], block_ff_dim=512)),
         ("nemotron_h", without("layers_block_type", hybrid_override_pattern="M-*M")),
         ("glm4moe", without(num_nextn_predict_layers=1)),
+        *(pytest.param(name, change, marks=pytest.mark.full) for name, change in PUBLISHED.items()),
     ],
 )
 def test_an_older_spelling_of_a_config_gives_the_same_file(editable, gguf_of, out, name, older_config):

@@ -114,7 +114,8 @@ INKLING2 = Family(
     spellings={"num_local_experts": "n_routed_experts", "routed_scaling_factor": "route_scale"}
     | {"sliding_window_size": "sliding_window", "conv_kernel_size": "sconv_kernel_size"}
     | {"max_position_embeddings": "model_max_length", "moe_intermediate_size": "intermediate_size"},
-    fixed={"scoring_func": "sigmoid"},
+    fixed={"scoring_func": "sigmoid", "n_shared_experts": 0}
+    | dict.fromkeys(("use_value_norm_no_gamma", "attn_res_normalize_values", "use_gate_bias"), True),
     derive=_derived,
     more_keys=lambda config: {"vocab_size_unpadded": config.count("vocab_size")},
     stream=_STREAM,
@@ -165,6 +166,7 @@ _SPAN = {
 
 def _looped(config: Config) -> dict[str, Any]:
     loop = Config(config.label, config.section("loop_config"))
+    loop.one_of("is_varloop", False)
     return _derived(config) | {
         f"loop_{ours}": loop.count(key) for key, ours in _SPAN.items() if loop.has(key)
     }
