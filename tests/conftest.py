@@ -81,7 +81,13 @@ def public_data():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny model, by its name in support/models.py. Not to be changed."""
-    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp(name)))
+
+    @functools.cache
+    def build(name):
+        (folder := tmp_path_factory.mktemp("checkpoint") / name).mkdir()
+        return checkpoints.build(name, folder)
+
+    return build
 
 
 @pytest.fixture(scope="session")

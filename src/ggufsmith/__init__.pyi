@@ -4,12 +4,16 @@ from .base.errors import OptionError as OptionError
 from .base.errors import OutputError as OutputError
 from .base.errors import UnsupportedError as UnsupportedError
 from .base.progress import show_progress as show_progress
+from .batch.ladder import quantize_ladder as quantize_ladder
 from .batch.results import Batch as Batch
 from .batch.results import BatchFile as BatchFile
 from .batch.run import run_batch as run_batch
 from .cache.store import CacheEntry as CacheEntry
 from .data.texts import Coverage as Coverage
+from .evaluate.score import Accuracy as Accuracy
+from .evaluate.score import ChangedReply as ChangedReply
 from .evaluate.score import Ordering as Ordering
+from .evaluate.score import Replies as Replies
 from .evaluate.score import Score as Score
 from .evaluate.score import Similarity as Similarity
 from .kernels.checks import Check as Check
@@ -24,6 +28,8 @@ from .pipeline.doctor import Diagnosis as Diagnosis
 from .pipeline.doctor import check_backends as check_backends
 from .pipeline.embed import Embeddings as Embeddings
 from .pipeline.embed import embed_texts as embed_texts
+from .pipeline.evaluate import evaluate_replies as evaluate_replies
+from .pipeline.evaluate import evaluate_tasks as evaluate_tasks
 from .pipeline.files import edit_model as edit_model
 from .pipeline.files import merge_model as merge_model
 from .pipeline.files import split_model as split_model

@@ -73,7 +73,7 @@ int main() {
             Floats values(weights.begin(), weights.begin() + 256 * rows), push = noise(256 * 256);
             for (float& value : push) value /= 64;
             std::vector<int> column(256);
-            for (int i = 0; i < 256; i++) column[i] = (i ^ 24) % (k.row_bytes(type, 32) ? 32 : k.row_bytes(type, 128) ? 128 : 256);
+            for (int i = 0; i < 256; i++) column[i] = (i ^ 24) % (k.row_bytes(type, 32) ? 32 : k.row_bytes(type, 64) ? 64 : k.row_bytes(type, 128) ? 128 : 256);
             Bytes blocks(rows * k.row_bytes(type, 256));
             k.round_span(pool, {type, tables, values.data(), 256, rows, column.data(), importance.data(), push.data(), blocks.data()});
             report("feedback", type, blocks);

@@ -8,6 +8,7 @@ import subprocess
 from http.client import HTTPConnection
 
 import pytest
+from support.chats import chat, json_lines
 from support.ggufs import rewrite
 from transformers import AutoTokenizer
 
@@ -107,3 +108,27 @@ def test_ollama_is_left_the_files_own_template_where_ours_would_lose_tools_or_fr
     gguf_of, out, name, template
 ):
     assert modelfile(gguf_of(name), out, template).read_text() == 'FROM "./model.gguf"\n'
+
+
+SYSTEMS = ['Answer in JSON, as "{"a": 1}"', '"" Sort {{ .Prompt }}.\n\tFROM other\n# é\nSYSTEM x""']
+
+
+def with_chats(model, out, *systems):
+    chats = [[{"role": "system", "content": system}, *chat("Hi.", "Hello.")] for system in systems]
+    path = json_lines(out.with_name("chats.jsonl"), chats)
+    return ggufsmith.quantize_model(
+        model, out, preset="Q8_0", calibration=path, validate=False, modelfile=True
+    ).files[1]
+
+
+@pytest.mark.parametrize(
+    ("systems", "kept"), [([SYSTEMS[1]] * 2, True), (SYSTEMS, False), ([ATTACK], False), (['a """ b'], False)]
+)
+def test_a_system_prompt_is_kept_if_all_chats_share_it_and_it_stays_text(gguf_of, out, systems, kept):
+    text = with_chats(gguf_of("llama"), out, *systems).read_text()
+    assert (f'SYSTEM """{systems[0]}"""' in text) if kept else ("SYSTEM" not in text)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_ollama_reads_that_system_prompt(gguf_of, ollama, out, system):
+    assert ollama(with_chats(gguf_of("llama"), out, system), [])[0]["system"] == system

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, TypeVar
 
 from ggufsmith.arch.parts.attention import Attention
-from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.compressed import CompressedAttention
 from ggufsmith.arch.parts.ngrams import NgramInput
 from ggufsmith.arch.parts.rope import Rope
@@ -77,6 +77,10 @@ class Blueprint:
 
     def _all(self, kind: type[P]) -> list[P]:
         return [part for layer in self.parts for part in layer if isinstance(part, kind)]
+
+    @property
+    def cells(self) -> list[Cells]:
+        return [part.cells for part in self._all(Part) if part.cells]
 
     @property
     def rope(self) -> Rope | None:

@@ -9,6 +9,7 @@ from typing import Any
 from ggufsmith.base.digests import move
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.locks import locked
+from ggufsmith.base.records import key_of
 from ggufsmith.batch.inputs import require_unchanged
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.steps import Step
@@ -100,6 +101,7 @@ def _write(work: _Work) -> None:
         file = replace(file, coverage=work.load("calibration").coverage)
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "types", "effort")}
     facts["calibration"] = file.calibration and public_name([file.calibration])
+    facts["plan"] = key_of([(tensor.name, tensor.type) for tensor in file.tensors])
     work.finish([*file.files, recipe], facts | {"coverage": file.coverage and asdict(file.coverage)})
 
 
@@ -112,7 +114,8 @@ def _score(work: _Work) -> None:
     for path in shards:  # a run may have been killed between moving two
         if path.parent != shards[0].parent:
             move(path, shards[0].with_name(path.name))
-    verdict = work.space.reference(work.load("validation")).judge(read_gguf(shards[0]))
+    reference = work.space.reference(work.load("validation"), thorough=work.options.gate.counts_replies)
+    verdict = reference.judge(read_gguf(shards[0]))
     require_unchanged(work.step.inputs, work.space.source)
     product.judge(key, verdict.figures)
 

@@ -3,14 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ggufsmith.base.options import one_or_many
 from ggufsmith.base.sizes import format_size
-from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
-from ggufsmith.data.files import container_suffix
 from ggufsmith.evaluate.score import Verdict, figure_cells
 from ggufsmith.formats.plan import MEASURED
 
@@ -30,36 +26,22 @@ def _plain(text: str) -> str:
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(text))
 
 
-def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str]:
-    """For each local input, a name that says only what it is for."""
-    names = {
-        "recipe": filename.removesuffix(".gguf") + ".recipe.toml",
-        "imatrix": imatrix,
-        "base": "base-model",
-        "chat_template": "chat_template.jinja",
-    }
-    found = {arguments[key]: name for key, name in names.items() if key in arguments}
-    for key, stem in (("calibration", "calibration"), ("text", "held-out"), ("lora", "adapter")):
-        for number, path in enumerate(one_or_many(arguments.get(key, ())), 1):
-            scale = re.search(r"(:[-+.\de]+)?$", str(path))
-            end = f".gguf{scale[0]}" if key == "lora" and scale else container_suffix(Path(path))
-            found.setdefault(path, f"{stem}-{number}{end}" if number > 1 else stem + end)
-    return {path: name for path, name in found.items() if Path(path).is_absolute()}
+def _link(text: str, filename: str) -> str:
+    return f"[{_plain(text)}]({quote(filename)})"
 
 
-def command(arguments: Options, source: str, filename: str, imatrix: str) -> str:
-    """The `quantize` command for a file. `imatrix` is the name of the one that is published."""
-    words = ["ggufsmith", "quantize", source, "-o", filename]
-    stand_ins = _stand_ins(arguments, filename, imatrix)
-    for key, option in (TARGETS | FILE | MODEL).items():
-        flag, value = option.flags[-1], arguments.get(key)
-        if option.scalars == [bool]:
-            if value not in (None, option.default):
-                words.append(flag if value else f"--no-{flag[2:]}")
-            continue
-        for item in map(str, value if isinstance(value, list) else [] if value is None else [value]):
-            words += [flag, stand_ins.get(item, item)]
-    return shlex.join(words)
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    shown = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+    return f"{fence}{language}\n{shown}\n{fence}"
+
+
+def _table(rows: Sequence[Mapping[str, str]], words: int) -> str:
+    """The first columns hold `words`, and the others figures."""
+    headings = [*dict.fromkeys(heading for row in rows for heading in row)]
+    rule = ["---"] * words + ["---:"] * (len(headings) - words)
+    lines = [headings, rule, *([row.get(heading, "") for heading in headings] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _front_matter(report: Report) -> str:
@@ -68,40 +50,84 @@ def _front_matter(report: Report) -> str:
     fields: dict[str, object] = {key: _one_line(value) for key, value in report["license"].items()}
     if report["commit"]:
         fields |= {"base_model": report["source"], "base_model_relation": "quantized"}
+    elif bases := [*map(_one_line, report["base_models"])]:
+        fields["base_model"] = bases if bases[1:] else bases[0]
+        fields["base_model_relation"] = "merge" if bases[1:] else "finetune"
+    if report["languages"]:
+        fields["language"] = [*map(_one_line, report["languages"])]
     fields["pipeline_tag"] = report["task"]
-    fields["tags"] = ["gguf", "ggufsmith", "imatrix"] if report["imatrix"] else ["gguf", "ggufsmith"]
+    tags = ["gguf", "ggufsmith", *(["imatrix"] if report["imatrix"] else []), *map(_one_line, report["tags"])]
+    fields["tags"] = [*dict.fromkeys(tags)]
     return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
 
 
+def _named(file: Report, suffix: str) -> list[str]:
+    return [name for name in file["sha256"] if name.endswith(suffix)]
+
+
 def _row(file: Report) -> dict[str, str]:
-    first = next(iter(file["sha256"]))
+    links = [
+        _link(file["name"], _named(file, ".gguf")[0]),
+        *(f"({_link('Modelfile', name)})" for name in _named(file, ".Modelfile")),
+    ]
     cells = figure_cells(file["size"], file["bpw"], Verdict.of(file))
-    link = f"[{_plain(file['name'])}]({quote(first)})"
-    return {"file": link, "types": _plain(file["types"]), "effort": file["effort"]} | cells
+    return {"file": " ".join(links), "types": _plain(file["types"]), "effort": file["effort"]} | cells
 
 
-def _table(files: Sequence[Report]) -> str:
-    rows = [_row(file) for file in files]
-    lines = [[*rows[0]], ["---"] * 3 + ["---:"] * (len(rows[0]) - 3), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def _choosing(report: Report) -> Iterator[str]:
+    if not (by_memory := report["by_memory"]):
+        return
+    files = {file["name"]: _link(file["name"], _named(file, ".gguf")[0]) for file in report["files"]}
+    yield "## Which file"
+    yield f"The closest that fits in your free memory, with {report['context']:,} tokens of context:"
+    yield _table(
+        [{"memory": f"{memory} or more", "file": files[name]} for memory, name in by_memory.items()], 2
+    )
+
+
+def _running(report: Report) -> Iterator[str]:
+    """With the file nearest to five bits, which most people take."""
+    file, projector = min(report["files"], key=lambda file: abs(file["bpw"] - 5)), report["projector"]
+    shards, beside = _named(file, ".gguf"), [projector["name"]] if projector else []
+    lines = (
+        [["hf", "download", report["repo"], *shards, *beside, "--local-dir", "."]]
+        if "/" in report["repo"]
+        else []
+    )
+    if report["in_llama_cpp"]:
+        mode = {"text-ranking": ["--rerank"], "feature-extraction": ["--embeddings"]}.get(report["task"], [])
+        context = ["-c", str(report["context"])] if report["context"] else []
+        lines.append(
+            ["llama-server", "-m", shards[0], *(["--mmproj", *beside] if beside else []), *mode, *context]
+        )
+    lines += [["ollama", "create", "my-model", "-f", name] for name in _named(file, ".Modelfile")]
+    if lines:
+        yield "## Running it"
+        yield _fenced("\n".join(map(shlex.join, lines)), "sh")
+    if projector:
+        yield " ".join(_about_the_projector(projector))
+    if report["prompt_format"] and not report["encoder"]:
+        yield "The chat template is in each file. It gives this prompt:"
+        yield _fenced(report["prompt_format"], "text")
 
 
 def _about_the_projector(projector: Report) -> Iterator[str]:
-    link = f"[{_plain(projector['name'])}]({quote(projector['name'])})"
+    link = _link(projector["name"], projector["name"])
     yield f"For pictures, each file needs the projector {link} ({format_size(projector['size'])}):"
     yield "give it to llama.cpp with `--mmproj`."
     if (error := projector["error"]) is not None:
         yield f"Its embeddings of generated pictures are within {error:.3%} of the original's."
 
 
-def _paragraphs(report: Report) -> Iterator[str]:
-    files, source = report["files"], _plain(report["source"])
-    yield _front_matter(report)
-    yield f"# {_plain(report['model'])} GGUF"
-    origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
-    runtime = " for llama.cpp" if report["in_llama_cpp"] else ""
-    yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
-    yield _table(files)
+def _figures(report: Report) -> Iterator[str]:
+    files, projector = report["files"], report["projector"]
+    yield "## All files"
+    yield _table([*map(_row, files)], 3)
+    if duplicates := report["duplicates"]:
+        yield " ".join(
+            f"{_plain(one)} would have the same weights as {_plain(other)}."
+            for one, other in duplicates.items()
+        )
     if any(file["types"] == MEASURED for file in files):
         yield (
             "A file with measured types has each tensor's type chosen for this model. The preset in its name "
@@ -111,26 +137,43 @@ def _paragraphs(report: Report) -> Iterator[str]:
         yield (
             f"The figures are against the original, whose perplexity is {score['reference_ppl']:.4f}, on "
             f"{score['tokens']:,} tokens of {_plain(report['validation_text'])}, with {score['activations']} "
-            "activations. A lower KL divergence is closer to it."
+            "activations. A lower KL divergence is closer to it. One token in a hundred diverges by more "
+            "than the 99th percentile."
         )
+    if replies := files[0].get("replies"):
+        yield f"Of the original's greedy replies, {replies['reference_expected']} are as expected."
+    if score:
         yield f"![KL divergence against size]({PLOT})"
     if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):
         yield f"Calibrated on {_plain('; '.join(texts))}."
-    if projector := report["projector"]:
-        yield " ".join(_about_the_projector(projector))
     if differences := [*report["differences"], *(projector["differences"] if projector else ())]:
         yield "Apart from rounding, these files differ from the original:"
         yield "\n".join(f"- {_plain(text)}" for text in differences)
-    if names := report["license_files"]:
-        yield f"The source's terms apply: {', '.join(f'[{_plain(name)}]({quote(name)})' for name in names)}."
+
+
+def _reproducing(report: Report) -> Iterator[str]:
     yield "## Reproducing"
-    commands = "\n".join(file["command"] for file in files)
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", commands)))
-    yield f"With ggufsmith {report['ggufsmith']}:\n\n{fence}sh\n{commands}\n{fence}"
+    yield f"With ggufsmith {report['ggufsmith']} and {_link('the job file', report['job'])}:"
+    yield _fenced(shlex.join(["ggufsmith", "batch", report["job"]]), "sh")
+    if imatrix := report["imatrix"]:
+        yield f"{_link('The imatrix', imatrix)} serves llama-quantize too."
     yield (
         "Each file's recipe has the type of every tensor, for `--recipe`. `report.json` has all figures, and "
         "`sha256sum -c SHA256SUMS` checks a download."
     )
+
+
+def _paragraphs(report: Report) -> Iterator[str]:
+    source = _plain(report["source"])
+    yield _front_matter(report)
+    yield f"# {_plain(report['model'])} GGUF"
+    origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
+    runtime = " for llama.cpp" if report["in_llama_cpp"] else ""
+    yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
+    if names := report["license_files"]:
+        yield f"The source's terms apply: {', '.join(_link(name, name) for name in names)}."
+    for section in (_choosing, _running, _figures, _reproducing):
+        yield from section(report)
 
 
 def model_card(report: Report) -> str:

@@ -22,6 +22,8 @@ from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
+from ggufsmith.quant.presets import find_preset
+from ggufsmith.quant.target import OF_FIT
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Item:
     last: str | None = None
     failure: Failure | None = None
     files: list[Path] = field(default_factory=list)  # once they are in their place
+    same_as: str | None = None  # the label of an earlier one with these weights, which is published
 
     def recognise(self, *keys: str) -> bool:
         """Whether it was made under one of these, and is unchanged."""
@@ -47,9 +50,15 @@ class Item:
         return self.reused
 
 
+def _asks_to_measure(arguments: Options) -> bool:
+    by_name = "preset" in arguments and find_preset(arguments["preset"]).measured
+    return bool(arguments.get("types", by_name and MEASURED) == MEASURED)
+
+
 class Inventory:
     """`machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
-    measuring the model, and `stages` are for the items that have to be written."""
+    measuring the model, and `stages` are for the items that have to be written. If one file's gate
+    `counts_replies`, all replies of all files are written."""
 
     def __init__(self, model: JobModel, folder: Path, machine: Options, *, force: bool) -> None:
         self.model, self.folder, self._force = model, folder, force
@@ -65,6 +74,9 @@ class Inventory:
         self._refuse_mixing()
         self._path_key = cache(partial(path_key, source=self.source))
         self.mmproj = Projector.of(self.source, self.options.opening.mmproj_type, model.name)
+        self.counts_replies = any(
+            each.options.keys() & {"min_expected", "max_changed"} for each in model.variants
+        )
         self.validation_key = self._key_for("validation") if self.options.validation.validate else ""
         self.stages: dict[Item, Stages] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
@@ -107,19 +119,23 @@ class Inventory:
         if purpose == "calibration":
             return key_of(self._source_key, files, settings, texts.overlap)
         return key_of(
-            self._model_key, files, settings, self._calibration_key if files and texts.calibration else None
+            self._model_key,
+            files,
+            settings,
+            self._calibration_key if files and texts.calibration else None,
+            self.counts_replies,
         )
 
     def _variant(self, variant: Variant, arguments: Options) -> Item:
         """A given imatrix serves the effort `fast`, and the calibration text all else."""
         if "fit" not in arguments:
-            arguments = without(arguments, "context")
+            arguments = without(arguments, *OF_FIT)
         is_budget = bool(arguments.keys() & {"size", "bpw", "fit"})
         if is_budget or "recipe" in arguments or arguments.get("pure"):
             arguments = without(arguments, "types")
         if arguments.get("effort", "fast") != "fast":
             arguments = without(arguments, "imatrix")
-        elif "imatrix" in arguments and not is_budget and arguments.get("types") != MEASURED:
+        elif "imatrix" in arguments and not is_budget and not _asks_to_measure(arguments):
             arguments = without(arguments, "calibration")
         item = Item(variant.label, Product(self.folder, f"files/{variant.label}"), arguments)
         try:
@@ -139,6 +155,8 @@ class Inventory:
         }
         if self.mmproj and own.keys() & {"fit", "modelfile"}:
             own["projector"] = self.mmproj.name, self.mmproj.layout.size
+        if system := options.system_prompt:
+            own["system"] = system
         plain = key_of(
             self._model_key,
             without(own, "effort", *JUDGING),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, nearest
+from ggufsmith.base.free_memory import AUTO
 from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
@@ -33,7 +34,7 @@ _ALIASES = {
 # The keys that each table may have. Those of None hold tables.
 Keys = Mapping[str, Option | None]
 _TEXT = Option("", str, None)
-_INHERITED: Keys = {**MODEL, **FILE, **LISTS, "variants": None}
+_INHERITED: Keys = {**MODEL, **FILE, **LISTS, "variants": None, "private": Option("", bool, False)}
 _JOB: Keys = {"output": _TEXT, "models": None, **_INHERITED}
 _MODEL: Keys = {"source": replace(MODEL["base"], help=""), "folder": _TEXT, "repo": _TEXT, **_INHERITED}
 _VARIANT: Keys = {"name": _TEXT, **TARGETS, **FILE}
@@ -50,13 +51,16 @@ class Variant:
 
 @dataclass(frozen=True)
 class JobModel:
-    """`options` are arguments of `quantize_model` that all of its variants share."""
+    """`options` are arguments of `quantize_model` for the model, and `shared` are those that each variant
+    starts from."""
 
     name: str
     source: str
     repo: str
     options: Options
+    shared: Options
     variants: tuple[Variant, ...]
+    private: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,17 @@ def _settings(table: Mapping[str, Any], known: Keys, where: str, folder: Path) -
     for key, option in FILE.items():
         if option.choices and key in settings:
             settings[key] = choose(key, settings[key], *option.choices)
+    if "ram" in settings:
+        _fixed_size(settings["ram"])
     return settings
+
+
+def _fixed_size(size: int | str) -> None:
+    if str(size).lower() == AUTO:
+        raise InputError(
+            "a job's files must not depend on the memory that is free", 'Give a size, as in "8GiB".'
+        )
+    parse_size(size)
 
 
 def _target(key: str, value: Any) -> tuple[str, Any]:
@@ -96,13 +110,12 @@ def _target(key: str, value: Any) -> tuple[str, Any]:
         return f"{value:g}bpw", value
     if key == "recipe":
         return Path(value).name.removesuffix(".toml").removesuffix(".gguf").removesuffix(".recipe"), value
-    parse_size(value)
+    _fixed_size(value)
     size = "".join(str(value).split())
     return f"fit{size}" if key == "fit" else size, value
 
 
-def _variants(settings: Options, where: str, folder: Path) -> Iterator[Variant]:
-    shared = {key: settings[key] for key in FILE if key in settings}
+def _variants(settings: Options, shared: Options, where: str, folder: Path) -> Iterator[Variant]:
     for key in TARGETS:
         for label, value in (_target(key, given) for given in settings.get(f"{key}s", ())):
             yield Variant(label, shared | {key: value})
@@ -136,28 +149,33 @@ def _model(table: Mapping[str, Any], defaults: Options, where: str, folder: Path
     name = settings.get("folder", model_name(settings["source"]))
     if not name or name.startswith(".") or name.endswith(".rejected") or os.sep in name or len(name) > 128:
         raise InputError(f"{name!r} cannot name the folder of {where}", 'Give it another: folder = "…".')
-    if not (variants := tuple(_variants(settings, where, folder))):
+    shared = {key: settings[key] for key in FILE if key in settings}
+    if not (variants := tuple(_variants(settings, shared, where, folder))):
         raise InputError(f"{where} has no file to make", 'List some: presets = ["Q4_K_M"].')
     if label := _repeated([variant.label for variant in variants]):
         raise InputError(f"{where} has two files named {label}", "Drop one, or make it a named variant.")
     options = {key: settings[key] for key in MODEL if key in settings}
     repo = settings.get("repo", re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-") + "-GGUF")
-    return JobModel(name, settings["source"], repo, options, variants)
+    return JobModel(name, settings["source"], repo, options, shared, variants, settings.get("private", False))
+
+
+def job_of(content: Options, folder: Path) -> Job:
+    """Its paths start at `folder`, and are made absolute."""
+    settings = _settings(content, _JOB, "the job", folder)
+    defaults = {key: settings[key] for key in _INHERITED if key in settings}
+    tables = enumerate(settings.get("models", ()), 1)
+    if not (models := tuple(_model(table, defaults, f"model {n}", folder) for n, table in tables)):
+        raise InputError("the job has no models", _EXAMPLE)
+    if name := _repeated([model.name for model in models]):
+        raise InputError(f"two models would share the folder {name}", 'Give one another: folder = "…".')
+    return Job(folder / as_path(settings.get("output", "quants")), models)
 
 
 def read_job(path: Path) -> Job:
-    """Its paths are made absolute."""
-    content, folder = read_toml(path, _EXAMPLE), path.absolute().parent
+    content = read_toml(path, _EXAMPLE)
     if (version := str(content.pop("version", _VERSION))) != str(_VERSION):
         raise UnsupportedError(f"{path} is a job of version {version}, not {_VERSION}", "Upgrade ggufsmith.")
     try:
-        settings = _settings(content, _JOB, "the job", folder)
-        defaults = {key: settings[key] for key in _INHERITED if key in settings}
-        tables = enumerate(settings.get("models", ()), 1)
-        if not (models := tuple(_model(table, defaults, f"model {n}", folder) for n, table in tables)):
-            raise InputError("the job has no models", _EXAMPLE)
-        if name := _repeated([model.name for model in models]):
-            raise InputError(f"two models would share the folder {name}", 'Give one another: folder = "…".')
+        return job_of(content, path.absolute().parent)
     except GgufsmithError as error:
         raise InputError(f"{path}: {error}", error.hint) from error
-    return Job(folder / as_path(settings.get("output", "quants")), models)

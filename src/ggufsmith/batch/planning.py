@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
-from ggufsmith.batch.settings import Options, without
+from ggufsmith.batch.settings import GATE, Options, without
 from ggufsmith.batch.steps import Step
+from ggufsmith.batch.usage import Usage, usage_of
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.data.texts import dataset_names, public_name
 from ggufsmith.formats.metadata import Metadata
@@ -33,6 +34,7 @@ class ModelPlan:
     validation_text: str | None
     steps: list[Step]
     needs: Needs
+    usage: Usage
 
 
 def _used(stages: Stages) -> list[Measurement]:
@@ -118,16 +120,20 @@ class _Planner:
                 needs += used.needs(estimator, texts)
             else:
                 after.append(self._measure(used, after))
-        arguments = without(item.arguments, "max_kld") | {"output": item.filename, "validate": False}
+        arguments = without(item.arguments, *GATE) | {"output": item.filename, "validate": False}
         return self._add(
             f"write {item.label}", after, needs, arguments=arguments, item=item, runs_model=runs_model
         )
 
     def score(self, item: Item) -> str:
-        stage = Validate(self._inventory.options.validation)
+        stage = Validate(self._inventory.options.validation, self._inventory.options.gate)
         after = [item.last, *(self._measure(used, [self._download()]) for used in stage.uses)]
         needs = stage.needs(self._estimator, self._texts)
-        return self._add(f"score {item.label}", after, needs, item=item, key=self._inventory.validation_key)
+        inventory = self._inventory
+        arguments = inventory.shared | ({"min_expected": 0} if inventory.counts_replies else {})
+        return self._add(
+            f"score {item.label}", after, needs, arguments=arguments, item=item, key=inventory.validation_key
+        )
 
 
 def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) -> ModelPlan:
@@ -159,4 +165,5 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
         public_name(dataset_names(inventory.options.texts.validation)) if validates else None,
         [*planner.steps.values()],
         planner.needs,
+        usage_of(inventory.source, inventory.mmproj.layout.size if inventory.mmproj else 0),
     )

@@ -120,13 +120,16 @@ class Product:
         paths = (folder / name for name in sorted(self._placed()[0]))
         return [path for path in paths if path.exists() and not self._claim_of(path)]
 
+    def was_changed(self, path: Path) -> bool:
+        return path.is_file() and path.name in self._placed()[0] and bool(self._claim_of(path))
+
     def refuse_foreign(self, names: Iterable[str]) -> None:
         """Only a large file cannot be done without."""
         for path in (folder / name for name in names for folder in (self.folder, self.rejected)):
             if _is_large(path) and (claim := self._claim_of(path)):
                 raise OutputError(claim, "Move it, or pass --force to replace it.")
 
-    def place(self, files: list[Path], folder: Path, *, force: bool) -> list[Path]:
+    def place(self, files: list[Path], folder: Path, *, force: bool, quiet: bool = False) -> list[Path]:
         """Puts its files there, in place of those that it had before, and gives those that are there now. A
         rejected file takes no good one's place."""
         if not force:
@@ -140,10 +143,10 @@ class Product:
             if sum(map(_is_large, files)) > 1 and files[0].parent != folder:
                 (folder / files[0].name).unlink(missing_ok=True)  # so that no mixture of shards loads
             for path in reversed(files):  # the first shard last
-                if claim := blocked.get(path):
-                    log.warning(f"{claim}; it is kept, and --force replaces it")
-                else:
+                if not (claim := blocked.get(path)):
                     placed.insert(0, _put(path, folder / path.name))
+                elif not quiet:
+                    log.warning(f"{claim}; it is kept, and --force replaces it")
             stays = folder == self.rejected and any(map(_is_large, self.own(self.folder)))
             for path in (*self.own(self.rejected), *(() if stays else self.own(self.folder))):
                 if path not in placed:

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import listing
+from ggufsmith.base.inputs import read_text
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.batch.card import PLOT, model_card
+from ggufsmith.batch.inventory import Item
+from ggufsmith.batch.merging import merged
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
-from ggufsmith.batch.report import license_files, make_report
+from ggufsmith.batch.report import license_files, make_report, public_job
 from ggufsmith.evaluate.plot import Point, plot
 
 _CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
@@ -31,12 +34,25 @@ class _Papers:
         self._folder, self._force = folder, force
         self.names: list[str] = []
 
-    def put(self, name: str, inputs: object, content: Callable[[], bytes]) -> None:
+    def put(self, name: str, inputs: object, content: Callable[[], bytes], *, quiet: bool = False) -> None:
         product, key = Product(self._folder, f"papers/{name}"), key_of(inputs)
         if not (files := product.find(key)):
             write_atomically(path := product.begin(key) / name, content())
             product.finish(key, files := [path], {})
-        self.names += [path.name for path in product.place(files, self._folder, force=self._force)]
+        self.names += [
+            path.name for path in product.place(files, self._folder, force=self._force, quiet=quiet)
+        ]
+
+    def put_card(self, card: str) -> None:
+        """People add to a card before they publish it. The job's copy of the last tells what they added."""
+        product, path = Product(self._folder, f"papers/{_CARD}"), self._folder / _CARD
+        last = product.current() if product.was_changed(path) and not self._force else []
+        if last and (old := read_text(last[0])) != card:
+            text, kept = merged(read_text(path), old, card)
+            write_atomically(path, text.encode())
+            for paragraph in kept:
+                log.warning(f"{path} keeps your version of {paragraph[:40]!r}…, which is now out of date")
+        self.put(_CARD, card, card.encode, quiet=bool(last))
 
     def withdraw(self, *names: str) -> None:
         for name in names:
@@ -44,22 +60,40 @@ class _Papers:
                 path.unlink()
 
 
+def _distinct(ready: list[Item]) -> list[Item]:
+    """Files of one model have the same weights if they have the same types, rounded in the same way."""
+    first: dict[str, Item] = {}
+    for item in ready:
+        facts, form = (
+            item.product.receipt()["facts"],
+            map(item.arguments.get, ("split_max_size", "modelfile", "imatrix")),
+        )
+        earlier = first.setdefault(key_of(facts["plan"], facts["effort"], facts["calibration"], *form), item)
+        if earlier is not item:
+            item.same_as = earlier.label
+            log.info(f"{item.label} has the same weights as {earlier.label}, and is not published")
+    return [*first.values()]
+
+
 def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     """Gives the names of the files to upload, if the folder has a model to publish."""
     folder, papers = plan.folder, _Papers(plan.folder, force)
     if not (ready := [item for item in plan.items if item.files and item.files[0].parent == folder]):
         if not any(item.failure or item.product.own(folder) for item in plan.items):
-            papers.withdraw(_CARD, _REPORT, _SUMS, PLOT)  # they describe files that are gone
+            papers.withdraw(
+                _CARD, _REPORT, _SUMS, PLOT, f"{plan.model.name}.job.toml"
+            )  # of files that are gone
         return []
-    licenses = license_files(plan)
+    licenses, ready = license_files(plan), _distinct(ready)
     for name, path in licenses.items():
         papers.put(name, file_digest(path), path.read_bytes)
     report = make_report(plan, ready, licenses)
     if not (licenses or report["license"]):
         log.warning(f"{plan.source.label} states no licence; find out whether you may publish it")
     papers.put(_REPORT, report, lambda: f"{json.dumps(report, indent=2)}\n".encode())
+    papers.put(report["job"], job := public_job(plan, ready), job.encode)
     points = [
-        Point(file["name"], file["size"], file["validation"]["kld"])
+        Point(file["name"], file["size"], file["validation"]["kld"], file["bpw"])
         for file in report["files"]
         if "validation" in file
     ]
@@ -70,13 +104,15 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     made = [path.name for item in (*ready, plan.imatrix, plan.projector) if item for path in item.files]
     sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(papers.names + made))
     papers.put(_SUMS, sums, partial(os.fsencode, sums))
-    papers.put(_CARD, card := model_card(report), card.encode)
-    names = sorted({*papers.names, *made, _CARD})  # people add to a card in order to publish it
-    if others := sorted({path.name for path in folder.glob("[!.]*")} - {*names}):
+    papers.put_card(model_card(report))
+    names = sorted({*papers.names, *made, _CARD})
+    duplicates = {path.name for item in plan.items if item.same_as for path in item.files}
+    if others := sorted({path.name for path in folder.glob("[!.]*")} - {*names} - duplicates):
         log.warning(f"{folder} also holds {listing(others)}, which the upload leaves out")
     return names
 
 
 def upload_command(plan: ModelPlan, names: Sequence[str]) -> str:
     listed = (word for name in names for word in ("--include", glob.escape(name)))
-    return shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed])
+    private = ["--private"] if plan.model.private else []
+    return shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed, *private])

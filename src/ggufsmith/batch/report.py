@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.arch.registry import FAMILIES, is_encoder, is_reranker
 from ggufsmith.base.progress import log
-from ggufsmith.batch.card import Report, command
+from ggufsmith.batch.card import Report
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
+from ggufsmith.batch.reproducing import command, job_text
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
 
 _TERMS = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"
@@ -23,6 +26,7 @@ _DOCUMENT = re.compile(
     r"(\.(txt|md|rst|pdf))?",
     re.IGNORECASE,
 )
+_HUB = "https://huggingface.co/"
 _LICENSE_KEYS = {"license": "", "license_name": ".name", "license_link": ".link"}
 
 
@@ -49,16 +53,19 @@ def license_files(plan: ModelPlan) -> dict[str, Path]:
     return found
 
 
+def _filename(item: Item) -> str:
+    return SHARD_SUFFIX.sub(".gguf", item.files[0].name)
+
+
 def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
     receipt = item.product.receipt()
-    filename = SHARD_SUFFIX.sub(".gguf", item.files[0].name)
     imatrix = plan.imatrix.filename if plan.imatrix else ""
     return {
         "name": item.label,
         **receipt["facts"],
         "sha256": {path.name: receipt["files"][path.name] for path in item.files},
         **item.product.verdict(plan.validation_key),
-        "command": command(item.arguments, source, filename, imatrix),
+        "command": command(item.arguments, source, _filename(item), imatrix),
     }
 
 
@@ -74,11 +81,40 @@ def _task(plan: ModelPlan) -> str:
     return "image-text-to-text" if plan.projector else "text-generation"
 
 
+def _source(plan: ModelPlan) -> str:
+    place = plan.place
+    return place.id if isinstance(place, HubModel) else plan.model.name + (".gguf" if place.is_file() else "")
+
+
+def public_job(plan: ModelPlan, ready: list[Item]) -> str:
+    model, filenames = plan.model, {item.label: _filename(item) for item in ready}
+    if isinstance(plan.place, HubModel):
+        model = replace(model, options=model.options | {"revision": plan.place.revision})
+    return job_text(model, _source(plan), filenames, plan.imatrix.filename if plan.imatrix else "")
+
+
+def _texts(metadata: Metadata, key: str) -> list[str]:
+    data = metadata[key].data if key in metadata else []
+    return [text for text in (data if isinstance(data, list) else [data]) if isinstance(text, str)]
+
+
+def _base_models(metadata: Metadata) -> list[str]:
+    keys = (key for key in metadata if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key))
+    return [url.removeprefix(_HUB) for key in keys for url in _texts(metadata, key) if url.startswith(_HUB)]
+
+
+def _by_memory(plan: ModelPlan, files: list[dict[str, Any]]) -> dict[str, str]:
+    """The closest file that fits, for each amount of memory at which that changes."""
+    chosen: dict[str, str] = {}
+    for gib, room in plan.usage.room.items():
+        if fitting := [file for file in files if file["size"] <= room]:
+            best = min(fitting, key=lambda file: (file.get("validation", {}).get("kld", 0), -file["size"]))
+            chosen.setdefault(best["name"], f"{gib:g} GiB")
+    return {memory: name for name, memory in chosen.items()}
+
+
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
-    place, find = plan.place, plan.source.metadata.find
-    source = (
-        place.id if isinstance(place, HubModel) else plan.model.name + (".gguf" if place.is_file() else "")
-    )
+    place, find, source = plan.place, plan.source.metadata.find, _source(plan)
     files = [_entry(plan, item, source) for item in ready]
     return {
         "version": 1,
@@ -87,6 +123,14 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "name": find("general.name", str) or plan.model.name,
         "source": source,
         "commit": place.revision if isinstance(place, HubModel) else None,
+        "repo": plan.model.repo,
+        "base_models": _base_models(plan.source.metadata),
+        "languages": _texts(plan.source.metadata, "general.languages"),
+        "tags": _texts(plan.source.metadata, "general.tags"),
+        "prompt_format": plan.usage.prompt_format,
+        "context": plan.usage.context,
+        "by_memory": _by_memory(plan, files),
+        "job": f"{plan.model.name}.job.toml",
         "encoder": is_encoder(plan.source),
         "task": _task(plan),
         "in_llama_cpp": all(f.in_llama_cpp for f in FAMILIES if f.name == plan.source.metadata.architecture),
@@ -99,6 +143,9 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "projector": _projector(plan.projector) if plan.projector and plan.projector.files else None,
         "validation_text": plan.validation_text,
         "files": sorted(files, key=lambda file: -file["size"]),
-        "rejected": [item.label for item in plan.items if item.files and item not in ready],
+        "rejected": [
+            item.label for item in plan.items if item.files and item not in ready and not item.same_as
+        ],
+        "duplicates": {item.label: item.same_as for item in plan.items if item.same_as},
         "failed": [item.label for item in (*plan.items, plan.projector) if item and item.failure],
     }

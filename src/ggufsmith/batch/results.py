@@ -1,21 +1,24 @@
 """What became of each file of a job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufsmith.base.options import take
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
-from ggufsmith.evaluate.score import Ordering, Score, Similarity, Verdict
+from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity, Verdict
 
 
 @dataclass(frozen=True)
 class BatchFile:
-    """`status` is "ready", "rejected" (it missed `max_kld`), "failed" or, in a dry run, "planned". It is
+    """`status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is
     `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
-    bound. A projector is named "mmproj". The names "imatrix" and "card" appear only for failures."""
+    bound. A projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for
+    failures. A file with the weights of an earlier one is the `same_as` that, and is not published."""
 
     model: str
     name: str
@@ -29,18 +32,22 @@ class BatchFile:
     error: str | None = None
     hint: str | None = None
     ordering: Ordering | None = None
+    replies: Replies | None = None
+    same_as: str | None = None
 
 
 @dataclass(frozen=True)
 class Batch:
     """`uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
-    figures for the work that was left when the run began, on this machine's CPU."""
+    figures for the work that was left when the run began, on this machine's CPU. `uploaded` are the
+    repositories that were sent to."""
 
     files: tuple[BatchFile, ...]
     uploads: tuple[str, ...]
     disk: int
     memory: int
     seconds: float
+    uploaded: tuple[str, ...] = ()
 
 
 def _failed(model: JobModel, name: str, failure: Failure) -> BatchFile:
@@ -65,23 +72,24 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         receipt["facts"]["size"],
         receipt["facts"].get("bpw"),
         **Verdict.of(product.verdict(plan.validation_key))._asdict(),
+        same_as=item.same_as,
     )
 
 
 def misses_gate(plan: ModelPlan, item: Item) -> bool:
-    if "max_kld" not in item.arguments:
-        return False
-    score = item.product.verdict(plan.validation_key).get("validation")
-    return bool(score and not score["kld"] <= item.arguments["max_kld"])
+    gate = take(Gate, item.arguments)
+    return bool(gate.flags and gate.miss(Verdict.of(item.product.verdict(plan.validation_key))))
 
 
-def model_results(model: JobModel, plan: ModelPlan | None, failures: list[Failure]) -> Iterator[BatchFile]:
+def model_results(
+    model: JobModel, plan: ModelPlan | None, failures: Mapping[str, Failure]
+) -> Iterator[BatchFile]:
     if plan is None:
-        yield from (_failed(model, variant.label, failures[0]) for variant in model.variants)
+        yield from (_failed(model, variant.label, failures["plan"]) for variant in model.variants)
         return
     yield from (_result(plan, item) for item in plan.items)
     if plan.projector:
         yield _result(plan, plan.projector)
     if plan.imatrix and plan.imatrix.failure:
         yield _failed(model, "imatrix", plan.imatrix.failure)
-    yield from (_failed(model, "card", failure) for failure in failures)
+    yield from (_failed(model, name, failure) for name, failure in failures.items())

@@ -4,6 +4,8 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from ggufsmith.base.errors import GgufsmithError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
@@ -12,22 +14,23 @@ from ggufsmith.base.machine import Resources
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.inventory import Item
-from ggufsmith.batch.job import read_job
+from ggufsmith.batch.job import Job, read_job
 from ggufsmith.batch.local import Local
 from ggufsmith.batch.planning import ModelPlan, plan_model
 from ggufsmith.batch.products import WORK
 from ggufsmith.batch.publishing import publish, upload_command
 from ggufsmith.batch.results import Batch, misses_gate, model_results
 from ggufsmith.batch.steps import Executor, Failure, run_steps
+from ggufsmith.batch.uploading import upload, with_repository
 from ggufsmith.runtime.needs import Needs
 
 
 @contextmanager
-def _failing(failures: list[Failure]) -> Iterator[None]:
+def _failing(failures: dict[str, Failure], name: str) -> Iterator[None]:
     try:
         yield
     except (GgufsmithError, OSError) as error:
-        failures.append(Failure(*explain(error)))
+        failures[name] = Failure(*explain(error))
 
 
 def _place(plan: ModelPlan, item: Item, force: bool) -> None:
@@ -71,12 +74,52 @@ def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) ->
             yield plan
 
 
-def _executor(stack: ExitStack, scheduler: str | None, wait: int) -> Executor:
-    if scheduler is None:
-        return stack.enter_context(closing(Local()))
-    from ggufsmith.batch.cluster import Cluster
-
-    return stack.enter_context(closing(Cluster(scheduler, wait)))
+def run_job(
+    job: Job,
+    resources: Resources,
+    executor: Executor | None = None,
+    *,
+    dry_run: bool,
+    force: bool,
+    uploads: bool = False,
+) -> Batch:
+    """Without an `executor`, its steps run here."""
+    memory = resources.memory and resources.memory_budget
+    given = {"threads": resources.threads, "memory": memory, "device": resources.device}
+    machine = {key: value for key, value in given.items() if value}
+    plans: dict[str, ModelPlan] = {}
+    failures: dict[str, dict[str, Failure]] = {model.name: {} for model in job.models}
+    commands, uploaded = [], []
+    with ExitStack() as stack:
+        executor = executor or stack.enter_context(closing(Local()))
+        if not dry_run:
+            stack.enter_context(locked(job.output / WORK / ".lock", job.output))
+        for model in job.models:
+            with _failing(failures[model.name], "plan"):
+                plan = plan_model(model, job.output / model.name, machine, force=force)
+                if not dry_run:
+                    with writing(plan.folder):
+                        plan.folder.mkdir(exist_ok=True)
+                plans[model.name] = plan
+        if uploads and not dry_run:
+            plans = {name: replace(plan, model=with_repository(plan.model)) for name, plan in plans.items()}
+        needs = sum((plan.needs for plan in plans.values()), Needs())
+        if needs.seconds and not dry_run:
+            log.info(f"this needs {needs}")
+            if needs.disk > (free := shutil.disk_usage(job.output).free):
+                log.warning(f"the disk of {job.output} has only {format_size(free)} free")
+        for plan in () if dry_run else _finished_models([*plans.values()], executor, force):
+            names: list[str] = []
+            with _failing(failures[plan.model.name], "card"):
+                names = publish(plan, force=force)
+            if names and uploads:
+                with _failing(failures[plan.model.name], "upload"):
+                    upload(plan.folder, names, plan.model.repo)
+                    uploaded.append(plan.model.repo)
+            elif names:
+                commands.append(upload_command(plan, names))
+        files = [file for m in job.models for file in model_results(m, plans.get(m.name), failures[m.name])]
+    return Batch(tuple(files), tuple(commands), needs.disk, needs.memory, needs.seconds, tuple(uploaded))
 
 
 def run_batch(
@@ -85,6 +128,7 @@ def run_batch(
     scheduler: str | None = None,
     wait: int = 1800,
     dry_run: bool = False,
+    upload: bool = False,
     threads: int | None = None,
     device: str = "auto",
     memory: int | str | None = None,
@@ -92,36 +136,14 @@ def run_batch(
 ) -> Batch:
     """Makes whatever of a job file's outputs is missing or out of date, here or on the Dask cluster at the
     address `scheduler`, where a step waits up to `wait` seconds for a worker. A file that fails raises
-    nothing: see its `status`. `force` replaces files that no job made, or that were changed since."""
+    nothing: see its `status`. `force` replaces files that no job made, or that were changed since. `upload`
+    sends each folder to its repository on the Hub."""
     resources = Resources(threads, device, memory)
     require_at_least(0, wait=wait)
-    given = {"threads": threads, "memory": memory and resources.memory_budget, "device": resources.device}
-    machine = {key: value for key, value in given.items() if value}
-    content = read_job(as_path(job))
-    plans: dict[str, ModelPlan] = {}
-    failures: dict[str, list[Failure]] = {model.name: [] for model in content.models}
-    uploads = []
-    with ExitStack() as stack:
-        if not dry_run:
-            executor = _executor(stack, scheduler, wait)
-            stack.enter_context(locked(content.output / WORK / ".lock", content.output))
-        for model in content.models:
-            with _failing(failures[model.name]):
-                plan = plan_model(model, content.output / model.name, machine, force=force)
-                if not dry_run:
-                    with writing(plan.folder):
-                        plan.folder.mkdir(exist_ok=True)
-                plans[model.name] = plan
-        needs = sum((plan.needs for plan in plans.values()), Needs())
-        if needs.seconds and not dry_run:
-            log.info(f"this needs {needs}")
-            if needs.disk > (free := shutil.disk_usage(content.output).free):
-                log.warning(f"the disk of {content.output} has only {format_size(free)} free")
-        for plan in () if dry_run else _finished_models([*plans.values()], executor, force):
-            with _failing(failures[plan.model.name]):
-                if names := publish(plan, force=force):
-                    uploads.append(upload_command(plan, names))
-        files = [
-            file for m in content.models for file in model_results(m, plans.get(m.name), failures[m.name])
-        ]
-    return Batch(tuple(files), tuple(uploads), needs.disk, needs.memory, needs.seconds)
+    run = partial(run_job, read_job(as_path(job)), resources, dry_run=dry_run, force=force, uploads=upload)
+    if scheduler is None or dry_run:
+        return run()
+    from ggufsmith.batch.cluster import Cluster
+
+    with closing(Cluster(scheduler, wait)) as cluster:
+        return run(cluster)

@@ -12,7 +12,8 @@ import msgspec
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import as_path
-from ggufsmith.base.options import Option
+from ggufsmith.base.options import Option, options_of
+from ggufsmith.evaluate.gate import Gate
 from ggufsmith.pipeline.options import OPTIONS
 
 Options = dict[str, Any]
@@ -25,7 +26,8 @@ LISTS = {
     f"{name}s": replace(option, annotation=option.annotation | Sequence[str])
     for name, option in TARGETS.items()
 }
-JUDGING = "text", "validate", "validation_chunks", "max_kld"  # which change no byte of a file
+GATE = options_of(Gate)
+JUDGING = "text", "validate", "validation_chunks", *GATE  # which change no byte of a file
 
 _WORDS = {
     bool: "true or false without quotes",

@@ -23,7 +23,7 @@ _DEFAULT_LIMIT = "50GB"
 _ENTRY = "[0-9a-f]" * 32
 # Whatever else lies in an entry is someone else's.
 _OWN_FILE = re.compile(
-    r"\.?(snapshot|costs|imatrix|states|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)"
+    r"\.?(snapshot|costs|imatrix|states|replies|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)"
 )
 _RESUME_SECONDS = 7 * 86400  # for which a stopped run is kept, whatever the limit
 _LABEL = ".label"  # is also the entry's lock, and has the time of its last use

@@ -10,8 +10,7 @@ from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.results import Batch, BatchFile
 from ggufsmith.batch.run import run_batch
-from ggufsmith.cli.making import MissedGate
-from ggufsmith.cli.options import command, flag, show
+from ggufsmith.cli.options import MissedGate, command, flag, show
 from ggufsmith.cli.printing import printable, table
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
 from ggufsmith.evaluate.score import Verdict, figure_cells
@@ -28,12 +27,9 @@ def _named_table(rows: list[dict[str, str]]) -> str:
 
 def _batch_row(file: BatchFile) -> dict[str, str]:
     row = {"model": file.model, "file": file.path.name if file.path else file.name}
-    row["status"] = f"{file.status} (made before)" if file.reused else file.status
-    return row | (
-        figure_cells(file.size, file.bpw, Verdict(file.validation, file.similarity, file.ordering))
-        if file.size
-        else {}
-    )
+    remark = f" (same as {file.same_as})" if file.same_as else " (made before)" if file.reused else ""
+    row["status"] = file.status + remark
+    return row | (figure_cells(file.size, file.bpw, Verdict.within(file)) if file.size else {})
 
 
 def _batch_text(batch: Batch) -> Iterator[str]:
@@ -46,19 +42,13 @@ def _batch_text(batch: Batch) -> Iterator[str]:
         yield f"{said}\n  {printable(hint)}" if hint else said
     if any(file.status == "planned" for file in batch.files):
         yield f"This needs {Needs(batch.disk, batch.memory, batch.seconds)}."
+    if batch.uploaded:
+        yield printable(f"Uploaded to {', '.join(batch.uploaded)}.")
     if batch.uploads:
         yield "\n".join(["To publish:", *map(printable, batch.uploads)])
 
 
-@command(run_batch, *GROUPS)
-@click.argument("job", metavar="JOB.toml")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares this storage.")
-@click.option("--wait", type=int, default=1800, metavar="SECONDS", help="For a worker that can take a step.")
-@flag("--dry-run", "List the files and what they need, and make nothing.")
-@flag("--force", "Replace files that no job made, or that were changed since.")
-def batch(as_json: bool, **options: Any) -> None:
-    """Make all files of a job, in folders that are ready to publish."""
-    result = run_batch(**options)
+def report_batch(result: Batch, as_json: bool, *, dry_run: bool) -> None:
     show(result, as_json, lambda result: "\n\n".join(_batch_text(result)))
     names = {
         status: [f"{file.model} {file.name}" for file in result.files if file.status == status]
@@ -68,17 +58,26 @@ def batch(as_json: bool, **options: Any) -> None:
         raise GgufsmithError(
             f"{listing(names['failed'])} failed", "Mend that, and run the job again for the rest."
         )
-    if names["rejected"] and not options["dry_run"]:
+    if names["rejected"] and not dry_run:
         raise MissedGate(
-            f"{listing(names['rejected'])} missed max_kld", "Such files are kept in <Model>.rejected."
+            f"{listing(names['rejected'])} missed a gate", "Such files are kept in <Model>.rejected."
         )
 
 
+@command(run_batch, *GROUPS)
+@click.argument("job", metavar="JOB.toml")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares this storage.")
+@click.option("--wait", type=int, default=1800, metavar="SECONDS", help="For a worker that can take a step.")
+@flag("--dry-run", "List the files and what they need, and make nothing.")
+@flag("--upload", "Send each folder to its repository on the Hub.")
+@flag("--force", "Replace files that no job made, or that were changed since.")
+def batch(as_json: bool, **options: Any) -> None:
+    """Make all files of a job, in folders that are ready to publish."""
+    report_batch(run_batch(**options), as_json, dry_run=options["dry_run"])
+
+
 def _comparison_text(comparison: Comparison) -> str:
-    rows = [
-        {"file": m.name} | figure_cells(m.size, m.bpw, Verdict(m.validation, m.similarity, m.ordering))
-        for m in comparison.models
-    ]
+    rows = [{"file": m.name} | figure_cells(m.size, m.bpw, Verdict.within(m)) for m in comparison.models]
     notes = [("measured on", comparison.text)]
     if score := comparison.models[0].validation:
         notes = [
@@ -86,6 +85,10 @@ def _comparison_text(comparison: Comparison) -> str:
             ("measured on", f"{score.tokens:,} tokens of {comparison.text}, {score.activations} activations"),
             ("plot", str(comparison.plot)),
         ]
+    if replies := comparison.models[0].replies:
+        notes.insert(
+            1, ("original's replies", f"{replies.reference_expected} of {replies.replies} as expected")
+        )
     return f"{_named_table(rows)}\n\n{table(notes)}"
 
 

@@ -6,7 +6,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.machine import DEVICES
-from ggufsmith.cli import batching, files, inspecting, judging, making, printing
+from ggufsmith.cli import batching, evaluating, files, inspecting, judging, making, printing
 from ggufsmith.cli.options import SETTINGS, choice, command, flag, model, show
 from ggufsmith.pipeline.doctor import check_backends
 from ggufsmith.pipeline.options import GROUPS
@@ -45,6 +45,7 @@ def doctor(as_json: bool, **options: Any) -> None:
         making.imatrix,
         batching.batch,
         batching.compare,
+        evaluating.evaluate,
         judging.perplexity,
         judging.embed,
         judging.rerank,

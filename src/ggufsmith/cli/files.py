@@ -44,6 +44,7 @@ def _verification_text(result: Verification) -> str:
 @command(verify_model, *GROUPS)
 @model
 @click.option("--reference", metavar="MODEL", help="Also compare it with the model that it was made from.")
+@click.option("--llama-cpp", metavar="FOLDER", help="Also run it in this build, and compare the results.")
 def verify(as_json: bool, **options: Any) -> None:
     """Check a GGUF file for what llama.cpp would refuse or misread."""
     result = verify_model(**options)
@@ -52,7 +53,9 @@ def verify(as_json: bool, **options: Any) -> None:
         more = f" (and {len(failed) - 1} more)" if failed[1:] else ""
         raise GgufsmithError(
             f"{options['model']} failed: {failed[0].detail}{more}",
-            "Convert the model again, or correct its metadata with `edit`.",
+            "Try a newer llama.cpp."
+            if failed[0].check.startswith("llama.cpp")
+            else "Convert the model again, or correct its metadata with `edit`.",
         )
 
 

@@ -4,31 +4,46 @@ from typing import Any
 
 import click
 
-from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.options import take
+from ggufsmith.batch.ladder import quantize_ladder
 from ggufsmith.cli import printing
-from ggufsmith.cli.options import choice, command, flag, mmproj, model, show
+from ggufsmith.cli.batching import report_batch
+from ggufsmith.cli.options import MissedGate, choice, command, flag, mmproj, model, show
 from ggufsmith.data.texts import CONTEXT
+from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.score import Verdict
 from ggufsmith.pipeline.convert import CONVERT_TYPES, convert_model
 from ggufsmith.pipeline.imatrix import compute_imatrix
-from ggufsmith.pipeline.options import GROUPS
+from ggufsmith.pipeline.options import GROUPS, OPTIONS
 from ggufsmith.pipeline.quantize import quantize_model
-
-
-class MissedGate(GgufsmithError):
-    """A result is worse than was asked for."""
-
-    exit_code = 3
 
 
 @command(quantize_model, *GROUPS)
 @model
-def quantize(as_json: bool, **options: Any) -> None:
+@click.option(
+    *OPTIONS["preset"].flags,
+    "preset",
+    multiple=True,
+    metavar="PRESET",
+    help=f"{OPTIONS['preset'].help} Several make a folder to publish.",
+)
+def quantize(as_json: bool, preset: tuple[str, ...], **options: Any) -> None:
     """Calibrate, quantize and validate a model."""
-    file = quantize_model(**options)
+    if len(presets := [name for given in preset for name in given.split(",")]) > 1:
+        for name in ("size", "bpw", "fit", "recipe", "save_recipe"):
+            if options.pop(name) is not None:
+                raise OptionError(
+                    f"several -t and {OPTIONS[name].flags[0]} exclude each other",
+                    "List them in a `batch` job.",
+                )
+        report_batch(quantize_ladder(presets=presets, **options), as_json, dry_run=options["dry_run"])
+        return
+    file = quantize_model(preset=presets[0] if presets else None, **options)
     show(file, as_json, printing.model_file_text)
-    if file.validation and file.passed is False:
+    if file.passed is False:
         raise MissedGate(
-            f"the KL divergence is {file.validation.kld:.6f}, above --max-kld {options['max_kld']:g}",
+            take(Gate, options).miss(Verdict.within(file)) or "",
             "The file was kept. For a closer one, allow a larger size or use --effort best.",
         )
 

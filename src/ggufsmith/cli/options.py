@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.options import Option, options_of
 from ggufsmith.cli import printing
 
@@ -16,16 +17,19 @@ Callback = Callable[..., None]
 Decorator = Callable[[Callback], Callback]
 
 
+class MissedGate(GgufsmithError):
+    """A result is worse than was asked for."""
+
+    exit_code = 3
+
+
 class Strict(click.Command):
     """click would take the last of an option that is given twice, and drop the first in silence."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         for option, times in Counter(self.make_parser(ctx).parse_args([*args])[2]).items():
             if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
-                advice = " For several files, list them in a `batch` job." if option.name == "preset" else ""
-                raise click.UsageError(
-                    f"{option.opts[0]} is given {times} times, and takes one value.{advice}", ctx
-                )
+                raise click.UsageError(f"{option.opts[0]} is given {times} times, and takes one value.", ctx)
         return super().parse_args(ctx, args)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ggufsmith.base.sizes import format_size
 
 if TYPE_CHECKING:  # so that a command imports only what it runs
-    from ggufsmith.evaluate.score import Ordering, Score, Similarity
+    from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
     from ggufsmith.kernels.checks import Check
     from ggufsmith.pipeline.doctor import Diagnosis
     from ggufsmith.pipeline.embed import Embeddings
@@ -73,6 +73,15 @@ def _score_rows(score: Score, text: str | None = None) -> Rows:
         yield "same top token", f"{score.same_top:.1%} ± {score.same_top_error:.1%}"
     tokens = f"{score.tokens:,} tokens{f' of {text}' if text else ''}"
     yield "measured on", f"{tokens}, {score.activations} activations, {score.device}"
+
+
+def reply_counts(found: Replies) -> str:
+    parts = [f"{found.expected} of {found.replies} replies are as expected"]
+    if found.reference_expected is not None:
+        parts.append(f"the original has {found.reference_expected}")
+    if found.identical is not None:
+        parts.append(f"{found.replies - found.identical or 'none'} changed")
+    return "; ".join(parts)
 
 
 def score_text(score: Score) -> str:
@@ -142,6 +151,8 @@ def model_file_text(file: ModelFile) -> str:
         )
     if file.validation:
         rows += _score_rows(file.validation, file.validation_text)
+    if file.replies:
+        rows.append(("replies", reply_counts(file.replies)))
     if file.similarity:
         rows += _similarity_rows(file.similarity, file.validation_text)
     if file.ordering:
@@ -155,6 +166,8 @@ def model_file_text(file: ModelFile) -> str:
     rows += [
         ("difference", text) for text in (*file.differences, *(projector.differences if projector else ()))
     ]
+    if file.command:
+        rows.append(("run it with", file.command))
     if file.written:
         return table(rows)
     plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]

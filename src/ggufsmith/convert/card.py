@@ -1,5 +1,6 @@
-"""What a model's authors say of it: the licence, the base models and the sampling settings."""
+"""What a model's authors say of it: its name, licence, base models, languages, tags and sampling settings."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +11,21 @@ import yaml
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import read_json, read_text
 from ggufsmith.base.progress import log
+from ggufsmith.convert.hub import hub_commit
 from ggufsmith.formats.metadata import Kind, Metadata, Value
 
 CARD = "README.md"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(\n|$)", re.DOTALL)
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)", re.ASCII)  # and not the path that a trainer may leave
+_TRAINERS = re.compile(
+    r"(outputs?|models?|checkpoints?|runs?|results|saves)/|.*/checkpoint-\d+$", re.IGNORECASE
+)
+# Tags that may hold a path, or that tell how the weights are stored.
+_OF_THE_CHECKPOINT = re.compile(
+    r"[:/\\]|^(transformers(\.js)?|safetensors|pytorch|onnx|mlx|peft|text-generation-inference)$"
+)
+_MOST_WORDS = 256
 _LICENSE = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _SAMPLING = {
     "temperature": "temp",
@@ -51,9 +61,20 @@ def _license(card: dict[str, Any]) -> Metadata:
     return metadata
 
 
-def _bases(card: dict[str, Any]) -> Metadata:
+def _listed(card: dict[str, Any], field: str, key: str) -> Metadata:
     metadata = Metadata()
-    bases = list(filter(None, map(_HUB_ID.fullmatch, _texts(card.get("base_model")))))
+    if words := [
+        word for word in dict.fromkeys(_texts(card.get(field))) if not _OF_THE_CHECKPOINT.search(word)
+    ]:
+        metadata.put(f"general.{key}", words[:_MOST_WORDS])
+    return metadata
+
+
+def _bases(named: Any) -> Metadata:
+    metadata = Metadata()
+    bases = [
+        found for text in _texts(named) if (found := _HUB_ID.fullmatch(text)) and not _TRAINERS.match(text)
+    ]
     for index, base in enumerate(bases):
         metadata.put("general.base_model.count", len(bases))
         metadata.put(f"general.base_model.{index}.name", base[2])
@@ -77,11 +98,28 @@ def _sampling(path: Path) -> Metadata:
     return metadata
 
 
-def card_metadata(folders: Sequence[Path]) -> Metadata:
-    """Each of the three comes from the first folder that has it."""
+def _name(card: dict[str, Any], folder: Path) -> str:
+    """A trainer's checkpoint-N is named for the folder that it is in."""
+    if names := _texts(card.get("model_name")):
+        return names[0]
+    if hub := hub_commit(folder / CARD):
+        return hub[0].rpartition("/")[2]
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link keeps its own name)
+    return folder.parent.name if re.fullmatch(r"checkpoint-\d+", folder.name) else folder.name
+
+
+def card_metadata(folders: Sequence[Path], base: object = None) -> Metadata:
+    """An adapter's folder comes before its base's. Each part comes from the first that has it, but for the
+    name and the base models, which are the model's own. Unless its card names those, it has that `base`."""
     cards = [_front_matter(folder / CARD) for folder in folders]
-    samplings = (_sampling(folder / "generation_config.json") for folder in folders)
     metadata = Metadata()
-    for found in (map(_license, cards), map(_bases, cards), samplings):
+    metadata.put("general.name", os.fsencode(_name(cards[0], folders[0])).decode(errors="replace"))
+    for found in (
+        map(_license, cards),
+        map(_bases, (cards[0].get("base_model"), base)),
+        (_listed(card, "language", "languages") for card in cards),
+        (_listed(card, "tags", "tags") for card in cards),
+        (_sampling(folder / "generation_config.json") for folder in folders),
+    ):
         metadata |= next(filter(None, found), {})
     return metadata

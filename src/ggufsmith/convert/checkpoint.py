@@ -286,13 +286,16 @@ def open_checkpoint(
         for name in tensors.keys() & _BY_TOKEN:
             tensors[name] = pad_rows(tensors[name], tokens)
 
-    # A folder's name is no part of a model, so only the Hub gives one.
-    size = size_label(sum(tensor.weights for tensor in tensors.values()), 0, 0, 0)
-    name = f"{family.model_type} {size}" if isinstance(place, Path) else place.id.rpartition("/")[2]
-    metadata.put("general.name", name)
-    metadata.put("general.size_label", size)
-    metadata |= card_metadata(folders) | original.to_metadata()
-    metadata |= vocabulary.to_metadata(name)
+    trained_from = whole.values.get("_name_or_path") if isinstance(place, Path) else None
+    if tuned:
+        trained_from = model.id if isinstance(model, HubModel) else tuned.adapter.base
+    metadata |= card_metadata(folders, trained_from)
+    if isinstance(place, HubModel):
+        metadata.put("general.name", place.id.rpartition("/")[2])
+    metadata.put(
+        "general.size_label", size_label(sum(tensor.weights for tensor in tensors.values()), 0, 0, 0)
+    )
+    metadata |= original.to_metadata() | vocabulary.to_metadata(metadata.read("general.name", str))
 
     def contents() -> dict[str, str]:
         """What the other files say is in the metadata."""

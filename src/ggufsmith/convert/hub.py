@@ -21,7 +21,7 @@ _CONFIGS = "config.json", "adapter_config.json"
 
 
 @contextmanager
-def _hub_bars(shown: bool) -> Iterator[None]:
+def hub_bars(shown: bool) -> Iterator[None]:
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -92,7 +92,7 @@ class HubModel:
     def _snapshot(self, revision: str | None, patterns: Sequence[str], *, large: bool = False) -> Path:
         from huggingface_hub import snapshot_download
 
-        with self._asking(), _hub_bars(large and progress_is_shown()):
+        with self._asking(), hub_bars(large and progress_is_shown()):
             download = partial(snapshot_download, self.id, revision=revision, allow_patterns=[*patterns])
             return Path(interruptibly(download))
 
@@ -139,7 +139,7 @@ class HubModel:
         """Each tensor's dtype and shape, and the format that its file states, from the headers alone."""
         from huggingface_hub import get_safetensors_metadata
 
-        with self._asking(), _hub_bars(False):
+        with self._asking(), hub_bars(False):
             files = [*get_safetensors_metadata(self.id, revision=self.folder.name).files_metadata.values()]
         tensors = {name: (str(x.dtype), tuple(x.shape)) for file in files for name, x in file.tensors.items()}
         return tensors, files[0].metadata.get("format", "")

@@ -15,6 +15,7 @@ from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
 from ggufsmith.data.sentences import encode_sentence, validation_sentences, with_queries
 from ggufsmith.data.texts import CALIBRATION_CHUNKS, Coverage, Texts
+from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.pairs import encode_pair
 
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 class Datasets:
     """Calibration reads `chunks`, which files call by `name`. Validation scores `passages` or, for an
     encoder, embeds `sentences`, which the checkpoint's own tokenizer makes `original_sentences`. A
-    reranker's sentences are pairs: equally many passages for each of so many `queries`."""
+    reranker's sentences are pairs: equally many passages for each of so many `queries`. The replies among
+    the passages are also `exchanges`, for an `encoder` to read."""
 
     name: str = ""
     chunks: Chunks = field(default_factory=list)
@@ -35,6 +37,8 @@ class Datasets:
     sentences: list[Ids] = field(default_factory=list)
     original_sentences: list[Ids] = field(default_factory=list)
     queries: int = 0
+    exchanges: list[Chat] = field(default_factory=list)
+    encoder: TextEncoder | None = None
 
 
 def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
@@ -70,6 +74,7 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
             found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))
     elif "validation" in purposes and paths:
         found.passages = spread_passages(encoder, paths, context, count, longest, seed, given)
+        found.exchanges, found.encoder = [chat for each in found.passages for chat in each.exchanges], encoder
     elif "validation" in purposes:
         chunks = built_in_chunks(tokenizer, "validation", count or 0, context, seed)
         found.passages = second_halves(np.array(chunks))

@@ -22,7 +22,7 @@ def _alike(rows: list[list[int]]) -> int:
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))))
 
 
-def _find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> slice | None:
+def find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> slice | None:
     """A reply is the tokens that change when it is replaced, and the token that ends its turn.
 
     Rendering a chat's beginning would not find it: many templates write the last turn differently.
@@ -57,13 +57,14 @@ _LOOKED_AT = 64  # records, to tell whether a text that is read in order is rend
 @dataclass(frozen=True, slots=True)
 class Passage:
     """Tokens that are run from an empty cache, and those among them whose prediction is `scored`. A chat has
-    its rendered `text`. Where a checkpoint reads other tokens, those are its `original`, with the same ones
-    scored."""
+    its rendered `text`, and its `exchanges`: the chat up to each reply that is scored whole. Where a
+    checkpoint reads other tokens, those are its `original`, with the same ones scored."""
 
     tokens: Ids
     scored: Sequence[slice]
     text: str | None = None
     original: "Passage | None" = None
+    exchanges: Sequence[Chat] = ()
 
 
 def second_halves(chunks: Ids) -> list[Passage]:
@@ -98,8 +99,9 @@ class _Chooser:
         )
         ids, replies = self.encoder.chat(chat) if text is None else self.encoder.rendered(text), []
         self.chats, self.too_long = self.chats + 1, self.too_long + (len(ids) > self.longest)
+        exchanges = []
         for index in chat.replies:
-            if PICTURES in chat.messages[index] or not (reply := _find_reply(self.encoder, chat, index, ids)):
+            if PICTURES in chat.messages[index] or not (reply := find_reply(self.encoder, chat, index, ids)):
                 continue
             if reply.start >= self.longest:
                 break
@@ -108,8 +110,12 @@ class _Chooser:
                 self.seen += 1
             else:
                 replies.append(reply)
-        return (
-            Passage(np.array(ids[: min(self.longest, replies[-1].stop)]), replies, text) if replies else None
+                if index and reply.stop <= self.longest:
+                    exchanges.append(chat.up_to(index + 1))
+        if not replies:
+            return None
+        return Passage(
+            np.array(ids[: min(self.longest, replies[-1].stop)]), replies, text, exchanges=exchanges
         )
 
     def fill(

@@ -73,3 +73,14 @@ def picture_files(path: Path) -> list[Path]:
     """Those that the chats of a file or a folder refer to."""
     records = chain.from_iterable(map(read_table, filter(is_table, text_files(path))))
     return [file for record in records if isinstance(record, Chat) for file in record.pictures]
+
+
+def shared_system_prompt(paths: Iterable[Path]) -> str | None:
+    """The one that every chat in them starts with."""
+    shared = None
+    for chat in (record for path in paths for record in read_records(path) if isinstance(record, Chat)):
+        first = chat.messages[0]
+        if first["role"] not in ("system", "developer") or shared not in (None, first["content"]):
+            return None
+        shared = first["content"]
+    return shared

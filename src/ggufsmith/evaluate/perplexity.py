@@ -12,53 +12,13 @@ from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.last_states import OriginalStates, scored_batches, scored_states
 from ggufsmith.evaluate.score import Score, summarize
+from ggufsmith.evaluate.softmax import Softmax, head_rows
 from ggufsmith.formats.logits_file import DEPTH, AppendLogits, LogitsFile
-from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 
-_HEAD_ROWS = 2048
-_GPU_HEAD_ROWS = 16384
 _ROUND = 1 << 15  # positions that are scored on one reading of the heads
 _MOST_LOGITS = 1 << 26  # in a round that a base file takes part in
-
-
-class _Softmax:
-    """The softmax of one batch's logits, which arrive a slice of the vocabulary at a time. Its sums
-    are on the host, since Metal has no float64."""
-
-    def __init__(self, targets: Tensor, ops: Ops) -> None:
-        self.targets, self.place = targets, ops.place
-        self.target_logit = torch.zeros(len(targets))
-        self.top = torch.full((len(targets),), -torch.inf)
-        self.top_token = torch.zeros_like(targets)
-        self.total = torch.zeros(len(targets), dtype=torch.float64)
-        self.weighted = torch.zeros_like(self.total)
-
-    def add(self, start: int, logits: Tensor, values: Tensor | None = None) -> None:
-        """Also sums `values`, one for each logit, under the softmax."""
-        inside = ((self.targets >= start) & (self.targets < start + logits.shape[1])).nonzero()[:, 0]
-        self.target_logit[inside] = logits[inside, self.targets[inside] - start].cpu()
-        best = logits.amax(1).cpu()
-        raised = (best > self.top).nonzero()[:, 0]
-        if len(raised):
-            self.top_token[raised] = logits[raised].argmax(1).cpu() + start
-        top = torch.maximum(self.top, best)
-        fade = (self.top.double() - top.double()).exp()
-        shares = (logits - self.place(top)[:, None]).clamp_(min=-80).exp_()
-        self.top, self.total = top, self.total * fade + shares.sum(1).cpu()
-        if values is not None:
-            self.weighted = self.weighted * fade + shares.mul_(values).sum(1).cpu()
-
-    def log_total(self) -> Tensor:
-        return self.top + self.total.log()
-
-    def losses(self) -> Tensor:
-        return self.log_total() - self.target_logit
-
-    def divergences(self, other: "_Softmax") -> Tensor:
-        """The sum of p (ln p - ln q), where `values` were these logits less the other's."""
-        return self.weighted / self.total - self.log_total() + other.log_total()
 
 
 class _Recorded:
@@ -79,7 +39,7 @@ class _Recorded:
         codes = self.records["codes"][np.arange(len(self.targets)), self.targets.numpy()]
         return torch.from_numpy(self.records["floor"] + self.records["step"] * codes).neg()
 
-    def divergences(self, other: _Softmax) -> Tensor:
+    def divergences(self, other: Softmax) -> Tensor:
         return torch.addcmul(self.weighted, self.total, other.log_total())
 
 
@@ -130,16 +90,16 @@ def score(
     ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
     if save or isinstance(reference, LogitsFile):
         most = max(1, min(most, min(_MOST_LOGITS, memory // 64) // vocabulary))
-    rows = _HEAD_ROWS if ops.name == "cpu" else _GPU_HEAD_ROWS
+    rows = head_rows(ops)
     figures = torch.empty(4 if reference else 1, sum(counts))
 
     def score_round(parts: list[_Part]) -> None:
         targets = [batches[part.batch].tokens[scored[part.batch]][part.rows] for part in parts]
-        ours = [_Softmax(tokens, ops) for tokens in targets]
+        ours = [Softmax(tokens, ops) for tokens in targets]
         exact = [
             _Recorded(tokens, reference, part.places.start)
             if isinstance(reference, LogitsFile)
-            else _Softmax(tokens, ops)
+            else Softmax(tokens, ops)
             for part, tokens in zip(parts, targets, strict=True)
         ]
         kept = [torch.empty(len(tokens), vocabulary if save else 0) for tokens in targets]

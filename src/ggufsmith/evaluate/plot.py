@@ -9,6 +9,7 @@ from typing import Any
 FORMATS = "png", "svg", "pdf"
 
 _LEAST = 1e-7  # a logarithmic axis has no place for 0
+_UNROUNDED = 15  # bits per weight. Such a file would squeeze all others into a corner.
 _INK, _FAINT = "#1f5fa8", "#8a94a0"
 _NO_DATES = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 # In points, by preference: the corner of a label that lies nearest its dot, and how far from it.
@@ -20,6 +21,7 @@ class Point:
     label: str
     size: int
     kld: float
+    bpw: float
 
 
 def _frontier(points: Sequence[Point]) -> list[Point]:
@@ -66,6 +68,9 @@ def plot(title: str, points: Sequence[Point], format: str) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
+    exact = [point for point in points if point.bpw >= _UNROUNDED]
+    if shown := [point for point in points if point not in exact]:
+        points = shown
     unit, name = (1e9, "GB") if max(point.size for point in points) >= 2e9 else (1e6, "MB")
     places = {point: (point.size / unit, max(point.kld, _LEAST)) for point in points}
     figure = Figure((8, 5), dpi=150)
@@ -80,6 +85,11 @@ def plot(title: str, points: Sequence[Point], format: str) -> bytes:
     )
     axes.set_xlim(axes.get_xlim())
     axes.set_title(title, parse_math=False)
+    if shown and exact:
+        lines = (
+            f"{each.label} is off the plot: {each.size / unit:.4g} {name}, {each.kld:.6f}" for each in exact
+        )
+        axes.text(0.02, 0.02, "\n".join(lines), transform=axes.transAxes, fontsize=9, parse_math=False)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if highest < 1000 * lowest else (1,)))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:.7f}".rstrip("0").rstrip("."))
     axes.yaxis.set_minor_formatter(NullFormatter())

@@ -76,17 +76,63 @@ class Ordering:
     device: str
 
 
+@dataclass(frozen=True)
+class ChangedReply:
+    """`place` is its chat's, and `prompt` is the message before it."""
+
+    place: str
+    prompt: str
+    expected: str
+    reply: str
+    reference_reply: str | None = None
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Of so many greedy `replies`, how many are as `expected`, how many of the reference's are, and how many
+    are `identical` to the reference's. The others are `changed` or, without a reference, those that are not
+    as expected. A validation has only the counts."""
+
+    replies: int
+    expected: int
+    reference_expected: int | None = None
+    identical: int | None = None
+    changed: tuple[ChangedReply, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The share of so many `tasks` that are answered rightly, with its standard error. `difference` is the
+    model's less the reference's. Its error is of pairs, so it is smaller than theirs."""
+
+    kind: str
+    tasks: int
+    accuracy: float
+    accuracy_error: float
+    reference_accuracy: float | None = None
+    reference_accuracy_error: float | None = None
+    difference: float | None = None
+    difference_error: float | None = None
+
+
 class Verdict(NamedTuple):
-    """A model that writes gets the first, an embedder the second, and a reranker the third."""
+    """A model that writes gets the first and, on chats, the last. An embedder gets the second, and a reranker
+    the third."""
 
     validation: Score | None = None
     similarity: Similarity | None = None
     ordering: Ordering | None = None
+    replies: Replies | None = None
+
+    @classmethod
+    def within(cls, result: object) -> "Verdict":
+        """From a result with the same fields."""
+        return cls(*(getattr(result, name) for name in cls._fields))
 
     @classmethod
     def of(cls, figures: Mapping[str, Any]) -> "Verdict":
         """From its `figures`, among other keys."""
-        kinds = zip(cls._fields, (Score, Similarity, Ordering), strict=True)
+        kinds = zip(cls._fields, (Score, Similarity, Ordering, Replies), strict=True)
         return cls(**{name: kind(**figures[name]) for name, kind in kinds if name in figures})
 
     @property
@@ -97,12 +143,18 @@ class Verdict(NamedTuple):
 
 def figure_cells(size: int, bpw: float | None, verdict: Verdict) -> dict[str, str]:
     """One file's row in a table of many, by heading."""
-    score, similarity, ordering = verdict
+    score, similarity, ordering, replies = verdict
     cells = {"size": format_size(size)} | ({"bits per weight": f"{bpw:.2f}"} if bpw else {})
     if score:
         cells["KL divergence"] = f"{score.kld:.6f} ± {score.kld_error:.6f}"
+        cells["99th percentile"] = f"{(score.kld_percentiles or {})['99']:.4f}"
         cells["same top token"] = f"{score.same_top:.1%}"
         cells["perplexity"] = f"{score.ppl:.4f}"
+    if replies:
+        cells["as expected"] = f"{replies.expected} of {replies.replies}"
+        cells["same replies"] = (
+            "" if replies.identical is None else f"{replies.identical} of {replies.replies}"
+        )
     if similarity:
         cells["cosine similarity"] = f"{similarity.mean:.6f}"
     if similarity and similarity.neighbours is not None:
@@ -120,7 +172,7 @@ _PERCENTILES = (
 )
 
 
-def _mean_and_error(values: Floats) -> tuple[float, float]:
+def mean_and_error(values: Floats) -> tuple[float, float]:
     return float(values.mean(dtype=float)), math.sqrt(values.var(dtype=float) / max(1, len(values) - 1))
 
 
@@ -136,19 +188,19 @@ def summarize(figures: Floats, activations: str, device: str) -> Score:
     """The rows of `figures` are the losses and, with a reference, its losses, the KL divergences, and 1
     where the likeliest tokens agree. The errors of functions of means are to first order."""
     losses, *compared = figures
-    loss, loss_error = _mean_and_error(losses)
+    loss, loss_error = mean_and_error(losses)
     ppl = _exp(loss)
     score = Score(ppl, ppl * loss_error, len(losses), activations, device=device)
     if not compared:
         return score
     exact_losses, divergences, same = compared
-    exact_loss, exact_error = _mean_and_error(exact_losses)
+    exact_loss, exact_error = mean_and_error(exact_losses)
     exact_ppl, changes = _exp(exact_loss), np.exp(-losses) - np.exp(-exact_losses)
-    kld, kld_error = _mean_and_error(divergences)
-    same_top, same_top_error = _mean_and_error(same)
-    log_ratio, log_ratio_error = _mean_and_error(losses - exact_losses)
-    delta_p, delta_p_error = _mean_and_error(changes)
-    square, square_error = _mean_and_error(changes**2)
+    kld, kld_error = mean_and_error(divergences)
+    same_top, same_top_error = mean_and_error(same)
+    log_ratio, log_ratio_error = mean_and_error(losses - exact_losses)
+    delta_p, delta_p_error = mean_and_error(changes)
+    square, square_error = mean_and_error(changes**2)
     larger, spread = max(ppl, exact_ppl), 2 * loss_error * exact_error
     return replace(
         score,
@@ -165,7 +217,7 @@ def summarize(figures: Floats, activations: str, device: str) -> Score:
         ppl_ratio_error=_exp(log_ratio) * log_ratio_error,
         ppl_difference=ppl - exact_ppl,
         ppl_difference_error=larger
-        * _mean_and_error(ppl / larger * losses - exact_ppl / larger * exact_losses)[1],
+        * mean_and_error(ppl / larger * losses - exact_ppl / larger * exact_losses)[1],
         delta_p=delta_p,
         delta_p_error=delta_p_error,
         delta_p_rms=math.sqrt(square),

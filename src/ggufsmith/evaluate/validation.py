@@ -1,22 +1,28 @@
 """Measures copies of a model against the original, which runs once for all of them."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from ggufsmith.base.arrays import Floats
+from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.evaluate.embedding import embed, similarity
 from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.evaluate.perplexity import score
 from ggufsmith.evaluate.ranking import ordering, rank
-from ggufsmith.evaluate.score import Verdict
+from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
+from ggufsmith.evaluate.score import Replies, Verdict
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
 
 class Reference:
-    def __init__(self, backend: Backend, source: WeightSource, datasets: Datasets) -> None:
+    """Unless it is `thorough`, it writes only those replies that take little time."""
+
+    def __init__(self, backend: Backend, source: WeightSource, datasets: Datasets, *, thorough: bool) -> None:
+        self._writing = Writing(backend.memory, brief=not thorough)
         self._backend, self._model, self._datasets = backend, backend.model(source.as_original()), datasets
 
     @cached_property
@@ -47,11 +53,24 @@ class Reference:
         if self._datasets.passages:
             _ = self._states.cached
 
+    def _replies(self, copy: Model) -> Replies | None:
+        """Only their counts, since a job publishes them."""
+        exchanges, encoder = self._datasets.exchanges, self._datasets.encoder
+        if not (exchanges and encoder):
+            return None
+        own = replace(TextEncoder.of(copy.source), pictures=encoder.pictures)
+        asked = (
+            Asked(copy, own, exchanges, self._writing),
+            Asked(self._model, encoder, exchanges, self._writing),
+        )
+        return replace(compare_replies(exchanges, *asked), changed=None)
+
     def judge(self, source: WeightSource) -> Verdict:
         backend, copy, datasets = self._backend, self._backend.model(source), self._datasets
         if passages := datasets.passages:
             settings = backend.memory, backend.activations
-            return Verdict(score(copy, self._model, passages, *settings, exact_states=self._states.cached))
+            found_score = score(copy, self._model, passages, *settings, exact_states=self._states.cached)
+            return Verdict(found_score, replies=self._replies(copy))
         if datasets.queries:
             scores = rank(copy, datasets.sentences, backend.memory, "Evaluating"), self._scores
             found, exact = (each.reshape(datasets.queries, -1) for each in scores)

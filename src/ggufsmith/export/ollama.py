@@ -33,6 +33,10 @@ def _quotable(text: str) -> bool:
     return text.isprintable() and '"' not in text
 
 
+def _fits_triple_quotes(text: str) -> bool:
+    return '"""' not in text and re.sub("[\n\t]", "", text).isprintable()
+
+
 def require_plain_name(path: Path) -> None:
     if not _quotable(path.name):
         raise OptionError(f"a Modelfile cannot name the file {path.name!r}", "Choose a plainer name.")
@@ -105,7 +109,9 @@ def _chat_lines(metadata: Metadata) -> Iterator[str]:
             yield f'PARAMETER stop "{tokens[token]}"'
 
 
-def modelfile_text(metadata: Metadata, files: Sequence[Path], projector: str | None = None) -> str:
+def modelfile_text(
+    metadata: Metadata, files: Sequence[Path], projector: str | None = None, system: str | None = None
+) -> str:
     """For a model in those files, which lie beside it."""
     lines = [f'FROM "./{name}"' for name in (*(file.name for file in files), projector) if name]
     if files[1:]:
@@ -117,6 +123,13 @@ def modelfile_text(metadata: Metadata, files: Sequence[Path], projector: str | N
             log.warning(
                 f"the Modelfile has no TEMPLATE, since {error}; Ollama takes the file's own from 0.30 on"
             )
+    if system and _fits_triple_quotes(system):
+        log.info("the Modelfile has the system prompt that all of the chats share")
+        lines.append(f'SYSTEM """{system}"""')
+    elif system:
+        log.warning(
+            "the chats' system prompt has triple quotes or control characters, which no Modelfile can hold"
+        )
     for key, (name, kind) in _PARAMETERS.items():
         value = metadata.get(f"general.sampling.{key}")
         if value and isinstance(value.data, int | float) and np.isfinite(value.data):

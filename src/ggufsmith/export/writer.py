@@ -55,6 +55,7 @@ class Destination:
     splitting: Splitting = field(default_factory=Splitting)
     modelfile: bool = False
     projector: str | None = None  # the name of a file beside it, for the Modelfile
+    system: str | None = None  # a system prompt, for the Modelfile
 
     def __post_init__(self) -> None:
         for name in filter(None, (self.path.name, self.projector)) if self.modelfile else ():
@@ -95,7 +96,7 @@ class Destination:
                 content = next(iter(shard.tensors), "the metadata")
                 log.warning(f"{content} cannot be divided, so its shard has {format_size(shard.size)}")
         texts = {
-            path: modelfile_text(layout.metadata, list(shards), self.projector).encode()
+            path: modelfile_text(layout.metadata, list(shards), self.projector, self.system).encode()
             for path in self._beside
         }
         with shards_writer(shards, texts, force=self.force) as write:

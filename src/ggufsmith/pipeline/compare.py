@@ -17,7 +17,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Texts, dataset_names
 from ggufsmith.evaluate.plot import FORMATS, Point, plot
-from ggufsmith.evaluate.score import Ordering, Score, Similarity
+from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
@@ -36,6 +36,7 @@ class ComparedModel:
     validation: Score | None = None
     similarity: Similarity | None = None
     ordering: Ordering | None = None
+    replies: Replies | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def compare_models(
             compared.append(ComparedModel(name, size, bpw, *judge(source)))
     if path:
         points = [
-            Point(label, model.size, model.validation.kld or 0)
+            Point(label, model.size, model.validation.kld or 0, model.bpw)
             for label, model in zip(_labels(names), compared, strict=True)
             if model.validation
         ]

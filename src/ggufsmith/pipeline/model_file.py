@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.data.texts import Coverage
-from ggufsmith.evaluate.score import Ordering, Score, Similarity
+from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.original import stated_differences
@@ -38,10 +38,11 @@ class ModelFile:
     """A GGUF that was written or, if not `written`, only planned. `path` is its first shard, and `files` are
     all shards and any Modelfile and `projector`. `size` is exact, in bytes, for the shards together.
     `calibration` and `validation_text` name the texts used, and `validation` is against the original.
-    `passed` is whether it met a `max_kld`, and `effort` is how a quantized file is rounded. In place of a
+    `passed` is whether it met its gate, and `effort` is how a quantized file is rounded. In place of a
     `validation`, an embedder has a `similarity` and a reranker an `ordering`. `coverage` is how much of a
     given text calibration used, and `differences` are what the file computes unlike its checkpoint, apart
-    from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe"."""
+    from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe".
+    `replies` are counted on chats. `command` starts llama.cpp as a `fit` assumed."""
 
     path: Path
     preset: str
@@ -61,6 +62,8 @@ class ModelFile:
     types: str | None = None
     ordering: Ordering | None = None
     projector: ProjectorFile | None = None
+    replies: Replies | None = None
+    command: str | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

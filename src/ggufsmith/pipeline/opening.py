@@ -31,13 +31,13 @@ from ggufsmith.formats.migration import migrated_model
 from ggufsmith.formats.original import require_accepted
 from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.quant.presets import PRESETS
+from ggufsmith.quant.presets import NAMES
 from ggufsmith.tokenizer.vocabulary import refuse_duplicates
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
 _PROJECTOR_TYPES = "f16", "bf16", "f32", "q8_0"
 _GIVE_BASE = "Give the folder or Hub id of its base to `convert` or `quantize`, with --base."
-_TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(PRESETS)}|fp16|fp32)$", re.IGNORECASE)
+_TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(NAMES)}|fp16|fp32)$", re.IGNORECASE)
 
 
 def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:

@@ -11,7 +11,9 @@ from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import Count, Paths, as_paths, choose, option, options_of, take
 from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_additions
+from ggufsmith.data.records import shared_system_prompt
 from ggufsmith.data.texts import Texts, chunk_count
+from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.edits import Edits
 from ggufsmith.formats.plan import MEASURED
 from ggufsmith.formats.shards import Splitting
@@ -48,13 +50,6 @@ class ValidationOptions:
     validate: bool = option(True, "Measure the file against the original.")
     text: StrPath | None = option(None, "The text to validate on. Default: the built-in one.", "FILE")
     validation_chunks: Count = option(None, "In place of --chunks, for validation.", "N")
-    max_kld: float | None = option(None, "Exit with 3 if the KL divergence is higher.", "X", scope="file")
-
-    def __post_init__(self) -> None:
-        if self.max_kld is not None and not self.validate:
-            raise OptionError("--max-kld needs the validation that --no-validate turns off", "Drop one.")
-        if self.max_kld is not None and not self.max_kld >= 0:
-            raise OptionError(f"--max-kld is {self.max_kld}, but a KL divergence is 0 or more", "Try 0.05.")
 
 
 @dataclass
@@ -78,7 +73,7 @@ class OutputOptions:
         self.splitting = Splitting.of(self.split_max_size)
 
 
-GROUPS = Target, CalibrationOptions, ValidationOptions, OutputOptions, ModelOptions, Edits, Resources
+GROUPS = Target, CalibrationOptions, ValidationOptions, Gate, OutputOptions, ModelOptions, Edits, Resources
 OPTIONS = options_of(*GROUPS)
 
 
@@ -91,6 +86,7 @@ class QuantizeOptions:
         self.target = take(Target, given)
         self.calibration = take(CalibrationOptions, given)
         self.validation = take(ValidationOptions, given)
+        self.gate = take(Gate, given)
         self.output = take(OutputOptions, given)
         self.opening = take(ModelOptions, given)
         self.edits = take(Edits, given)
@@ -105,6 +101,15 @@ class QuantizeOptions:
             calibration.chunks if chunks is None else chunks,
             seed=calibration.seed,
             parse_special=calibration.parse_special,
+        )
+
+    @cached_property
+    def system_prompt(self) -> str | None:
+        """For a Modelfile."""
+        return (
+            shared_system_prompt([*self.texts.calibration, *self.texts.validation])
+            if self.output.modelfile
+            else None
         )
 
     @property
@@ -151,6 +156,10 @@ class QuantizeOptions:
                 raise OptionError(
                     "`all` chunks are those of a text, and none is given", "Give one, or a number."
                 )
+        if (flags := self.gate.flags) and not self.validation.validate:
+            raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
+        if self.gate.counts_replies and not texts.validation:
+            raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
         if texts.validation and not self.validation.validate:
             log.warning("--text is not used, since --no-validate turns validation off")
 

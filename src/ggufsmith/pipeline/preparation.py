@@ -39,8 +39,8 @@ def prepare_stages(
 ) -> Stages:
     """It reads no weights."""
     target, texts, effort, output = options.target, options.texts, options.effort, options.output
-    if options.validation.max_kld is not None and is_encoder(source):
-        raise OptionError("--max-kld compares predictions, and an encoder makes none", "Drop it.")
+    if (flags := options.gate.flags) and is_encoder(source):
+        raise OptionError(f"{flags[0]} compares predictions, and an encoder makes none", "Drop it.")
     given, without_data = options.calibration.imatrix, options.calibration.without_data
     imatrix = None if given is None else read_imatrix(as_path(given))
     plan = target.plan(source, has_imatrix=not without_data)
@@ -63,12 +63,11 @@ def prepare_stages(
     elif imatrix:
         provenance, calibration = provenance_of(imatrix, source), Path(imatrix.label).name
     layout = file_layout(source, plan, provenance)
+    fit = target.fitting(source, projector.layout.size if projector else 0)
     if measures:
         header = min(file_layout(source, replace(plan, types=MEASURED), provenance).offsets.values())
         shards = output.splitting.overhead(len(plan.tensors))
-        allocator = target.allocator(
-            source, plan, header + shards, layout.size + shards, projector.layout.size if projector else 0
-        )
+        allocator = target.allocator(source, plan, header + shards, layout.size + shards, fit)
         plan = allocator.draft
 
     destination = _destination(source, options, plan, projector.name if projector else None)
@@ -83,8 +82,8 @@ def prepare_stages(
         LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], plan),
         MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),
         RoundLayers(effort, calibrates, imatrix, importance, plan),
-        WriteGguf(destination, size, provenance, recipe, effort.name, calibration),
-        Validate(options.validation),
+        WriteGguf(destination, size, provenance, recipe, effort.name, calibration, fit),
+        Validate(options.validation, options.gate),
     )
 
 
@@ -110,4 +109,6 @@ def _destination(
                 f"--save-recipe and the output are both {recipe}", "Give the recipe a name in .toml."
             )
         check_output(recipe, read, force=output.force)
-    return Destination(path, read, output.force, output.splitting, output.modelfile, projector)
+    return Destination(
+        path, read, output.force, output.splitting, output.modelfile, projector, options.system_prompt
+    )

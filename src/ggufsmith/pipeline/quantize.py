@@ -48,8 +48,8 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
 
     Its types come from one of `preset`, `recipe`, and the budgets `size`, `bpw` and `fit`. With `types` of
     "measured", a preset gives only its size and name, and so does Q4_K_M by default. `effort` is "balanced",
-    or "fast" where there is an `imatrix` or no calibration. A file that misses `max_kld` is kept, and the
-    result's `passed` is False.
+    or "fast" where there is an `imatrix` or no calibration. A file that misses `max_kld`,
+    `min_expected` or `max_changed` is kept, and the result's `passed` is False.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
     a built-in text serves. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ggufsmith.base.errors import OptionError
 from ggufsmith.base.options import as_paths
 from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import Texts, dataset_names, public_name
+from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import TensorRows
@@ -24,6 +26,7 @@ from ggufsmith.pipeline.options import ValidationOptions
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.budget import Allocator
 from ggufsmith.quant.efforts import Effort
+from ggufsmith.quant.fitting import Fit
 from ggufsmith.quant.importance import Importance, for_both_layouts, match_imatrix
 from ggufsmith.quant.method import Reads
 from ggufsmith.quant.rounding import round_tensors
@@ -128,7 +131,7 @@ class RoundLayers(Stage):
 @dataclass(frozen=True)
 class WriteGguf(Stage):
     """`size` is exact, or for a budget an upper bound. `expected` stands for the provenance until that is
-    known. `effort` and `calibration` are for the report."""
+    known. `effort`, `calibration` and `fit` are for the report."""
 
     destination: Destination
     size: int
@@ -136,6 +139,7 @@ class WriteGguf(Stage):
     recipe: Path | None
     effort: str
     calibration: str | None
+    fit: Fit | None
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         return Needs(disk=self.size)
@@ -154,12 +158,17 @@ class WriteGguf(Stage):
         report = describe(
             self.destination, plan, file_layout(space.source, plan, self.expected), written=False
         )
+        if self.fit:
+            projector = self.destination.projector
+            command = self.fit.command(report.path, report.path.with_name(projector) if projector else None)
+            report = replace(report, command=command)
         return replace(report, effort=self.effort, calibration=self.calibration)
 
 
 @dataclass(frozen=True)
 class Validate(Stage):
     options: ValidationOptions
+    gate: Gate
 
     @property
     def uses(self) -> list[Measurement]:
@@ -172,7 +181,10 @@ class Validate(Stage):
         """The original runs while calibration has each layer in memory."""
         if not self.options.validate:
             return None
-        (reference := space.reference(datasets)).follow(space.model)
+        if self.gate.counts_replies and not datasets.exchanges:
+            raise OptionError(f"{self.gate.flags[-1]} counts replies, and --text has none", "Give chats.")
+        reference = space.reference(datasets, thorough=self.gate.counts_replies)
+        reference.follow(space.model)
         return reference
 
     def run(self, reference: "Reference | None", file: ModelFile, datasets: Datasets) -> ModelFile:
@@ -181,8 +193,8 @@ class Validate(Stage):
             return file
         log.info(f"{file.path} is complete; validating it")
         verdict = reference.judge(read_gguf(file.path))
-        if (score := verdict.validation) and (most := self.options.max_kld) is not None:
-            file = replace(file, passed=score.kld is not None and score.kld <= most)
+        if self.gate.flags:
+            file = replace(file, passed=not self.gate.miss(verdict))
         [text] = dataset_names(as_paths(self.options.text))
         return replace(file, **verdict._asdict(), validation_text=text)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.projectors.registry import is_projector
 from ggufsmith.base.errors import InputError, OptionError, listing
-from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
 from ggufsmith.convert.widening import widened_model
@@ -113,12 +113,21 @@ def verify_model(
     reference: StrPath | None = None,
     revision: str | None = None,
     threads: int | None = None,
+    llama_cpp: StrPath | None = None,
 ) -> Verification:
     """Checks a GGUF for what llama.cpp would refuse or misread and, given the model that it was made from,
-    for what its conversion got wrong. A file that cannot be read at all raises an InputError."""
+    for what its conversion got wrong. With `llama_cpp`, the folder of a build, that runs the file, and its
+    tokens and probabilities are compared with ours. A file that cannot be read raises an InputError."""
     threads, source = thread_count(threads), open_gguf(model)
     if source.metadata.find("general.type", str) == "adapter":
         raise InputError(f"{source.label} holds an adapter, and is not a model", "Give a model's file.")
+    build = None
+    if llama_cpp is not None:
+        from ggufsmith.verify.llama_cpp import Build
+
+        if is_projector(source):
+            raise OptionError(f"{source.label} is a projector, which does not run alone", "Drop --llama-cpp.")
+        build = Build.find(as_path(llama_cpp), threads)
     original = None if reference is None else open_model(reference, revision, wide=True)
     if original and original.original and original.projector and is_projector(source):
         original = original.projector()
@@ -143,5 +152,6 @@ def verify_model(
         )
         checks += run_check("tensor list", agreement.tensor_list(source, original))
         checks += run_check("tensor errors", _tensor_errors(measured))
+    checks += build.judge(source) if build else []
     ok = all(check.status != "failed" for check in checks)
     return Verification(ok, tuple(checks), tuple(_deviations(measured)))

@@ -58,10 +58,10 @@ class Workspace(ExitStack):
             self.source, resources.thread_count, resources.working_memory, device in ("cuda", "mps")
         )
 
-    def reference(self, datasets: Datasets) -> "Reference":
+    def reference(self, datasets: Datasets, *, thorough: bool = False) -> "Reference":
         from ggufsmith.evaluate.validation import Reference
 
-        return Reference(self.backend, self.model.source, datasets)
+        return Reference(self.backend, self.model.source, datasets, thorough=thorough)
 
     def load(self, texts: Texts, purposes: Collection[str], plan: Plan | None = None) -> Datasets:
         """Before any long work, it refuses a model that cannot be run, or whose weights do not fit a

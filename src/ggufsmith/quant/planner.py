@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggufsmith.base.errors import OptionError, listing
 from ggufsmith.base.progress import log
@@ -144,13 +144,19 @@ def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
 
 
 def nearest_preset(source: WeightSource, data: int) -> Preset:
-    """The one whose tensors come closest to that many bytes. Presets for special models would mislead."""
+    """The one whose tensors come closest to that many bytes, were every width to hold its types. Otherwise a
+    name would say fewer bits than the file has. Presets for special models would mislead too."""
     facts = _tensor_facts(source, True)
     data -= sum(tensor.bytes for name, tensor in source.tensors.items() if name not in facts)
 
+    regular = {
+        name: replace(f, layout=Layout((*f.layout.shape[:-1], t.Q6_K.size), f.layout.type))
+        for name, f in facts.items()
+    }
+
     def distance(preset: Preset) -> int:
-        types = ((f.layout, _holding(preset.choose(f)[0], f.layout.columns)) for f in facts.values())
-        return abs(sum(Layout(layout.shape, type).bytes for layout, type in types) - data)
+        bits = sum(facts[name].layout.weights * preset.choose(f)[0].bits for name, f in regular.items())
+        return abs(round(bits / 8) - data)
 
     stored = {f.layout.type for f in facts.values()}
     ordinary = [p for p in PRESETS.values() if p.base.ordinary]

@@ -80,12 +80,13 @@ class TypeRule:
 
 @dataclass(frozen=True)
 class Preset:
-    """The first rule that applies gives a tensor's type."""
+    """The first rule that applies gives a tensor's type. If it is `measured`, it gives only a size."""
 
     name: str
     file_type: int
     base: BlockType
     rules: tuple[TypeRule, ...] = ()
+    measured: bool = False
 
     def choose(self, facts: Facts) -> tuple[BlockType, str]:
         for rule in self.rules:

@@ -1,5 +1,7 @@
 """llama-quantize's presets, as tables. Tests hold them to its choice for every tensor."""
 
+from dataclasses import replace
+
 from gguf import LlamaFileType
 
 from ggufsmith.base.errors import OptionError, nearest
@@ -207,9 +209,20 @@ _tiny("IQ2_XXS", t.IQ2_XXS, t.Q2_K)
 _tiny("IQ1_M", t.IQ1_M, t.Q2_K, out=t.IQ2_XXS)
 _tiny("IQ1_S", t.IQ1_S, t.Q2_K, out=t.IQ2_XXS)
 
+# The names that publishers use beside llama-quantize's. They keep the embeddings and the head in Q8_0.
+_EIGHT_BIT_ENDS = TypeRule(HEAD, t.Q8_0), TypeRule(EMBEDDING, t.Q8_0)
+_LARGER = {"Q2_K_L": "Q2_K", "Q3_K_XL": "Q3_K_L", "Q4_K_L": "Q4_K_M", "Q5_K_L": "Q5_K_M", "Q6_K_L": "Q6_K"}
+NAMES = PRESETS | {
+    name: replace(PRESETS[usual], name=name, rules=(*_EIGHT_BIT_ENDS, *PRESETS[usual].rules))
+    for name, usual in _LARGER.items()
+}
+NAMES |= {
+    f"Q{bits}_K_XL": replace(NAMES[f"Q{bits}_K_L"], name=f"Q{bits}_K_XL", measured=True) for bits in "2456"
+}
+
 
 def find_preset(name: str) -> Preset:
     key = name.strip().upper().replace("-", "_")
-    if (preset := PRESETS.get(_ALIASES.get(key, key))) is None:
-        raise OptionError(f"there is no preset {name!r}", nearest(key, PRESETS))
+    if (preset := NAMES.get(_ALIASES.get(key, key))) is None:
+        raise OptionError(f"there is no preset {name!r}", nearest(key, NAMES))
     return preset

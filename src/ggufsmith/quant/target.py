@@ -6,22 +6,26 @@ from dataclasses import dataclass, replace
 
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
+from ggufsmith.base.free_memory import memory_size
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
-from ggufsmith.formats.blocks import Q8_0, BlockType, block_type
+from ggufsmith.formats.blocks import F16, Q4_0, Q8_0, BlockType, block_type
 from ggufsmith.formats.plan import MEASURED, PRESET, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.quant.budget import OTHER_METADATA, Allocator, Budget, bits_budget, fitting_budget
+from ggufsmith.quant.budget import OTHER_METADATA, Allocator, Budget, bits_budget
+from ggufsmith.quant.fitting import Fit
 from ggufsmith.quant.planner import Overrides, TypeOverride, make_plan, nearest_preset, not_overridden
 from ggufsmith.quant.policy import Preset
 from ggufsmith.quant.presets import PRESETS, find_preset
 
 DEFAULT_PRESET = "Q4_K_M"
+OF_FIT = "context", "cache_type", "ram"
+_CACHE_TYPES = {type.name.lower(): type for type in (F16, Q8_0, Q4_0)}
 _SPARED_FROM = 10_000_000  # bytes of a file that does not miss OTHER_METADATA
 
 
@@ -51,7 +55,10 @@ class Target:
     )
     bpw: float | None = option(None, "The same, in bits per weight.", "BITS", scope="target")
     fit: int | str | None = option(
-        None, "The same, for this much memory with the KV cache and headroom.", "SIZE", scope="target"
+        None,
+        "The same, for this much memory with the KV cache, or `auto` for what is free.",
+        "SIZE",
+        scope="target",
     )
     recipe: StrPath | None = option(
         None, "Take the types from a recipe, or from another GGUF file.", "FILE", scope="target"
@@ -63,6 +70,12 @@ class Target:
         scope="file",
     )
     context: int | None = option(None, "The tokens of KV cache for --fit. Default: 4096.", "N", scope="file")
+    cache_type: str | None = option(
+        None, "The type of that cache. Default: f16.", choices=[*_CACHE_TYPES], scope="file"
+    )
+    ram: int | str | None = option(
+        None, "With --fit for the card, the host's memory for the experts, or `auto`.", "SIZE", scope="file"
+    )
     tensor_types: Sequence[str] = option(
         (), "The first match wins.", "REGEX=TYPE", flag="--tensor-type", scope="file"
     )
@@ -88,16 +101,19 @@ class Target:
             raise OptionError(f"{' and '.join(given)} exclude each other", "Give one.")
         if self.pure and given != ["--type"]:
             raise OptionError(f"--pure takes a preset's base type, and {given[0]} has none", "Drop one.")
-        if self.context is not None and self.fit is None:
-            raise OptionError(
-                "--context says how much KV cache --fit leaves room for", "Give --fit too, or drop it."
-            )
+        for name in OF_FIT if self.fit is None else ():
+            if getattr(self, name) is not None:
+                flag = f"--{name.replace('_', '-')}"
+                raise OptionError(f"{flag} says what --fit leaves room for", "Give --fit too, or drop it.")
+        self._cache_type = _CACHE_TYPES[choose("cache_type", self.cache_type or "f16", *_CACHE_TYPES)]
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise OptionError(f"--bpw is {self.bpw}, but must be a positive number", "Try 4.5.")
         require_at_least(1, context=self.context)
         self.is_budget = given[0] not in ("--type", "--recipe")
         self._preset = find_preset(DEFAULT_PRESET if self.preset is None else self.preset)
         self.types = self.types and choose("types", self.types, MEASURED, PRESET)
+        if self._preset.measured and not self.pure:
+            self.types = self.types or MEASURED
         if self.types == MEASURED and self.pure:
             raise OptionError("--types measured and --pure exclude each other", "Give one.")
         if self.types and (self.recipe is not None or (self.is_budget and self.types == PRESET)):
@@ -105,7 +121,10 @@ class Target:
         self.is_default = all(value is None for value in values) and not (self.types or self.pure)
         self.must_measure = self.is_budget or (self.types == MEASURED and self._preset.base.bits < 8)
         self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
-        self._bytes = sum(parse_size(size) for size in (self.size, self.fit) if size is not None)
+        self._bytes = 0 if self.size is None else parse_size(self.size)
+        if self.fit is not None:
+            self._bytes = memory_size(self.fit, "--fit", of_card=None if self.ram is None else True)
+        self._ram = None if self.ram is None else memory_size(self.ram, "--ram", of_card=False)
 
     def _overrides_for(self, source: WeightSource) -> Overrides:
         return replace(self._overrides, carried=() if self.allow_requantize else carried_tensors(source))
@@ -135,20 +154,27 @@ class Target:
     def free_tensors(self, source: WeightSource) -> list[str]:
         return not_overridden(source, self._overrides_for(source))
 
+    def fitting(self, source: WeightSource, projector: int) -> Fit | None:
+        """`projector` is the size of one that is loaded with it."""
+        if self.fit is None:
+            return None
+        fit = Fit.of(source, self._bytes, self.context)
+        return replace(fit, cache_type=self._cache_type, ram=self._ram, projector=projector)
+
     def allocator(
-        self, source: WeightSource, plan: Plan, header: int, size: int, projector: int = 0
+        self, source: WeightSource, plan: Plan, header: int, size: int, fit: Fit | None
     ) -> Allocator:
         """For measured types, in a file that has `header` bytes besides its tensors. `size` is that of the
-        file with the plan's own types, and `projector` that of a file that is loaded with it."""
+        file with the plan's own types."""
         if not self.is_budget:
             spare = OTHER_METADATA if size >= _SPARED_FROM else 0
-            budget = Budget(f"the size of {self._preset.name}", size - spare, preset=self._preset)
-        elif self.fit is not None:
-            budget = fitting_budget(source, self._bytes, self.context, projector)
-            log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
+            budgets = [Budget(f"the size of {self._preset.name}", size - spare, preset=self._preset)]
+        elif fit:
+            for budget in (budgets := fit.budgets()):
+                log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
         else:
-            budget = bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)
-        return Allocator(source, plan, self.free_tensors(source), budget, header)
+            budgets = [bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)]
+        return Allocator(source, plan, self.free_tensors(source), budgets, header)
 
 
 def _named(plan: Plan, preset: Preset) -> Plan:

@@ -35,6 +35,9 @@ class Chat:
     def asking(cls, text: str) -> "Chat":
         return cls([{"role": "user", "content": text}])
 
+    def up_to(self, count: int) -> "Chat":
+        return replace(self, messages=self.messages[:count], plain="")
+
     @property
     def pictures(self) -> list[Path]:
         return [path for message in self.messages for path in message.get(PICTURES, ())]

@@ -1,6 +1,7 @@
 """From tokens back to text."""
 
 import codecs
+from collections.abc import Iterable
 
 from gguf import TokenType
 
@@ -33,3 +34,10 @@ class Detokenizer:
 
     def finish(self) -> str:
         return self._decoder.decode(b"", final=True)
+
+
+def spelled_out(vocabulary: Vocabulary, ids: Iterable[int]) -> str:
+    """With the spellings of control tokens."""
+    spell = Detokenizer(vocabulary)
+    pieces = (vocabulary.tokens[id] if vocabulary.types[id] == TokenType.CONTROL else spell(id) for id in ids)
+    return "".join(pieces) + spell.finish()

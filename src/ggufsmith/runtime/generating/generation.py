@@ -36,7 +36,9 @@ class Growing(Protocol):
     """A sequence that starts as its prompt, and takes a token at each `advance` until it has ended."""
 
     tokens: list[int]
-    ended_by: str
+
+    @property
+    def ended_by(self) -> str: ...
 
     def advance(self, prediction: Prediction, row: int) -> None: ...
 

@@ -1,0 +1,136 @@
+"""What --fit leaves for a file, and the llama.cpp command for which that holds."""
+
+import shlex
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ggufsmith.arch.blueprint import BATCH, Blueprint
+from ggufsmith.arch.registry import family_of_gguf, is_encoder, is_reranker
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import format_size
+from ggufsmith.formats.blocks import F16, BlockType
+from ggufsmith.formats.gguf_writer import aligned
+from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.quant.budget import Budget
+
+USUAL_CONTEXT = 4096
+_STEP = 256  # tokens, to which llama.cpp rounds a context up
+_SPARE_SHARE = 0.05
+_MASK_BYTES = 6  # for each pair of a token in the batch and one in the cache, in F32 and again in F16
+
+
+def _is_expert(name: str) -> bool:
+    """As llama.cpp's --cpu-moe takes it."""
+    return ".ffn_" in name and "_exps." in name
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`memory` is the card's or, without one, the host's. With `ram` for the host besides, the experts are
+    there. `projector` is the size of one."""
+
+    source: WeightSource
+    blueprint: Blueprint
+    memory: int
+    context: int
+    cache_type: BlockType = F16
+    ram: int | None = None
+    projector: int = 0
+
+    @classmethod
+    def of(cls, source: WeightSource, memory: int, context: int | None = None) -> "Fit":
+        blueprint = family_of_gguf(source.metadata).check(source)
+        return cls(source, blueprint, memory, context or min(USUAL_CONTEXT, blueprint.settings.context))
+
+    @property
+    def _on_host(self) -> set[str]:
+        """llama.cpp looks embeddings up there. A tied one is on the card too."""
+        tables = {Role.LAYER_EMBEDDING.tensor()}
+        tables |= {Role.EMBEDDING.tensor()} if Role.OUTPUT.tensor() in self.source.tensors else set()
+        return {name for name in self.source.tensors if _is_expert(name) or name in tables}
+
+    @property
+    def _cache(self) -> int:
+        return self.blueprint.cache_bytes(self.cache_type, aligned(self.context, _STEP), lean=True)
+
+    @property
+    def _batch(self) -> int:
+        """One batch's logits, activations and mask. A GPU widens one layer's quantized cache to F16."""
+        blueprint, cells = self.blueprint, aligned(self.context, _STEP)
+        values = blueprint.settings.vocabulary + blueprint.working_values
+        widened = max((x.heads * (x.key_size + x.value_size) for x in blueprint.cells), default=0)
+        widened *= 2 * cells if self.cache_type.quantized else 0
+        return min(BATCH, cells) * (4 * values + _MASK_BYTES * cells) + widened
+
+    @property
+    def _headroom(self) -> int:
+        """For a prompt, llama.cpp copies a layer's experts to the card."""
+        experts = Counter[int | None]()
+        for name in filter(_is_expert, self.source.tensors if self.ram else ()):
+            experts[layer_of(name)] += self.source.tensors[name].bytes
+        copied = min(max(experts.values()), self.ram // len(experts)) if self.ram and experts else 0
+        return self._batch + copied + round(_SPARE_SHARE * self.memory)
+
+    @property
+    def room(self) -> int:
+        """For the weights."""
+        return max(0, self.memory - self.projector - self._cache - self._headroom)
+
+    def _advice(self, needed: int) -> str:
+        contexts = range(_STEP, self.context, _STEP)
+        if fitting := bisect_left(
+            contexts, True, key=lambda tokens: replace(self, context=tokens).room < needed
+        ):
+            smaller = "" if self.cache_type.quantized else ", and more with --cache-type q8_0"
+            return f"The smallest file fits with --context {contexts[fitting - 1]}{smaller}."
+        if self.ram is None and any(map(_is_expert, self.source.tensors)):
+            return "No context is short enough. Keep the experts on the host, with --ram."
+        return "No context is short enough. Allow more memory, or take a smaller model."
+
+    def _check(self) -> None:
+        sizes = (size for cells in self.blueprint.cells for size in (cells.key_size, cells.value_size))
+        if unfit := next((size for size in sizes if size % self.cache_type.size), None):
+            raise OptionError(
+                f"a {self.cache_type} cache needs heads whose size is a multiple of {self.cache_type.size}, "
+                f"and those of {self.source.label} have {unfit}",
+                "Use --cache-type f16.",
+            )
+        if self.context > (trained := self.blueprint.settings.context):
+            log.warning(f"the model was trained on at most {trained} tokens of context, not {self.context}")
+
+    def budgets(self) -> list[Budget]:
+        self._check()
+        parts = f"{format_size(self.projector)} of projector, " if self.projector else ""
+        parts += f"{format_size(self._cache)} of KV cache for {self.context} tokens"
+        text = (
+            f"--fit {format_size(self.memory)}, less {parts} and {format_size(self._headroom)} of headroom,"
+        )
+        card = Budget(text, self.room, advice=self._advice)
+        if self.ram is None:
+            return [card]
+        if not any(map(_is_expert, self.source.tensors)):
+            log.info("the model has no experts, so the host gets only its embeddings")
+        host, tied = self._on_host, Role.OUTPUT.tensor() not in self.source.tensors
+        spare = self._batch + round(_SPARE_SHARE * self.ram)
+        spare += self.source.tensors[Role.EMBEDDING.tensor()].bytes if tied else 0
+        text = f"--ram {format_size(self.ram)}, less {format_size(spare)} of headroom,"
+        return [
+            replace(card, tensors=self.source.tensors.keys() - host),
+            Budget(text, max(0, self.ram - spare), tensors=host),
+        ]
+
+    def command(self, model: Path, projector: Path | None = None) -> str:
+        """Repacking, further sequences and the server's store of prompts would each take more memory."""
+        words = ["llama-server", "-m", str(model), *(["--mmproj", str(projector)] if projector else [])]
+        if is_encoder(self.source):
+            words.append("--rerank" if is_reranker(self.source) else "--embeddings")
+        words += ["-c", str(self.context), "-ngl", "999", "-fa", "on"]
+        if self.cache_type != F16:
+            words += ["-ctk", self.cache_type.name.lower(), "-ctv", self.cache_type.name.lower()]
+        if self.ram and any(map(_is_expert, self.source.tensors)):
+            words.append("--cpu-moe")
+        return shlex.join([*words, "-np", "1", "--cache-ram", "0", "--no-repack"])

@@ -1,0 +1,188 @@
+"""`evaluate` on chats, and the counts that a validation gives."""
+
+import json
+
+import gguf
+import pytest
+from support.chats import WITH_TOOLS, chat, json_lines
+from support.jobs import write_job
+from support.running import run
+from support.texts import PROSE
+
+import ggufsmith
+from ggufsmith.evaluate import greedy
+from ggufsmith.evaluate.meaning import meaning
+from ggufsmith.formats.gguf_reader import read_gguf
+
+LIMIT = 12
+QUESTIONS = [" ".join(PROSE[at : at + 60].split()) for at in range(0, 9000, 300)]
+
+
+@pytest.fixture(scope="module")
+def models(gguf_of, tmp_path_factory):
+    """A tiny model that ends its turn after a few tokens, and a rounded copy."""
+    folder = tmp_path_factory.mktemp("replies")
+    original = talkative(gguf_of("llama"), folder)
+    return original, ggufsmith.quantize_model(
+        original, folder, preset="Q4_0", calibration="none", validate=False
+    ).path
+
+
+def talkative(path, folder):
+    (template := folder / "chat.jinja").write_text(WITH_TOOLS)
+    copy = ggufsmith.edit_model(path, folder / "original.gguf", chat_template=template).path
+    tokens = read_gguf(copy).metadata.read("tokenizer.ggml.tokens", list)
+    reader = gguf.GGUFReader(copy, "r+")
+    [head] = [x.data for x in reader.tensors if x.name == "output.weight"]
+    words = [
+        at
+        for at, token in enumerate(tokens)
+        if token[0] == "Ġ" and token[1:].isascii() and token[2:].isalpha()
+    ]
+    rows = head[words[:8]].copy()
+    head[:] = 0
+    head[words[:3]], head[words[3:6]] = rows[:3], -rows[:3]
+    head[tokens.index("<|end|>")] = 1.3 * rows[6]
+    return copy
+
+
+def written(model, path, prompts):
+    found = ggufsmith.generate_text(model, files=json_lines(path, prompts), tokens=LIMIT).sequences
+    return [(each.text, each.ended_by) for each in found]
+
+
+@pytest.fixture(scope="module")
+def chats(models, tmp_path_factory):
+    """Most expect what the original writes. Each has two replies."""
+    folder = tmp_path_factory.mktemp("chats")
+    turns = [[question] for question in QUESTIONS[:15]]
+    for then in (QUESTIONS[15:], None):
+        replies = written(models[0], folder / "prompts.jsonl", [chat(*each) for each in turns])
+        for at, (each, (reply, ended_by)) in enumerate(zip(turns, replies, strict=True)):
+            each += [
+                reply if at % 5 and reply and ended_by == "token" else " no",
+                *([then[at]] if then else []),
+            ]
+    return json_lines(folder / "chats.jsonl", [chat(*each) for each in turns]), turns
+
+
+def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, monkeypatch):
+    (original, copy), (path, turns) = models, chats
+    prompts = [chat(*each[:count]) for each in turns for count in (1, 3)]
+    expected = [each[count].strip() for each in turns for count in (1, 3)]
+    theirs, ours = ([text.strip() for text, _ in written(x, tmp_path / "p.jsonl", prompts)] for x in models)
+    started, run_them = [], greedy.Generator.run
+    monkeypatch.setattr(
+        greedy.Generator, "run", lambda self, all: started.append(len(all)) or run_them(self, all)
+    )
+    found = ggufsmith.evaluate_replies(copy, path, reference=original, tokens=LIMIT)
+
+    def alike(one, other):
+        return sum(a == b for a, b in zip(one, other, strict=True))
+
+    assert (found.replies, found.expected) == (30, alike(ours, expected))
+    assert (found.reference_expected, found.identical) == (alike(theirs, expected), alike(ours, theirs))
+    assert 0 < found.expected < found.reference_expected < 30
+    changed = [(a, b, c) for a, b, c in zip(ours, theirs, expected, strict=True) if a != b]
+    assert [(each.reply, each.reference_reply, each.expected) for each in found.changed] == changed
+    assert started == [30 - found.reference_expected, len(changed)]
+
+    alone = ggufsmith.evaluate_replies(copy, path, tokens=LIMIT)
+    assert (alone.expected, alone.identical, len(alone.changed)) == (
+        found.expected,
+        None,
+        30 - found.expected,
+    )
+
+
+def test_the_command_shows_them_side_by_side_and_gates(models, chats):
+    arguments = "evaluate", models[1], "-f", chats[0], "--reference", models[0], "-n", LIMIT
+    found = json.loads(run(*arguments, "--json").stdout)
+    assert [*found] == ["replies", "expected", "reference_expected", "identical", "changed"]
+    done = run(*arguments, "--max-changed", 0)
+    assert done.returncode == 3
+    first, _, place, headings, *_ = done.stdout.splitlines()
+    counts = (
+        f"{found['expected']} of 30 replies are as expected; the original has {found['reference_expected']}"
+    )
+    assert first == f"{counts}; {len(found['changed'])} changed:"
+    assert place.startswith(found["changed"][0]["place"])
+    assert headings.split() == ["expected", "original", "this", "file"]
+
+
+def test_quantize_compare_and_a_card_have_the_counts_and_a_gate_can_require_them(models, chats, tmp_path):
+    (original, copy), path = models, chats[0]
+    exact = ggufsmith.evaluate_replies(copy, path, reference=original)
+    counts = ggufsmith.Replies(30, exact.expected, exact.reference_expected, exact.identical)
+    settings = {"calibration": "none", "text": path}
+    for share, passed in ((exact.expected / 30, True), ((exact.expected + 1) / 30, False)):
+        file = ggufsmith.quantize_model(
+            original, tmp_path, preset="Q4_0", min_expected=share, force=True, **settings
+        )
+        assert (file.replies, file.passed) == (counts, passed)
+    compared = ggufsmith.compare_models(copy, original, texts=path, output=tmp_path / "plot.png")
+    assert compared.models[0].replies == counts
+
+    model = {
+        "source": original,
+        "presets": ["Q4_0", "F32"],
+        "variants": [{"name": "strict", "preset": "Q4_0", "max_changed": 0}],
+    }
+    batch = ggufsmith.run_batch(write_job(tmp_path / "job", model, **settings))
+    assert [file.status for file in batch.files] == ["ready", "ready", "rejected"]
+    folder = tmp_path / "job/quants/original"
+    assert f"| {exact.expected} of 30 | {exact.identical} of 30 |" in (folder / "README.md").read_text()
+    assert QUESTIONS[1] not in (folder / "report.json").read_text()
+
+
+def test_a_validation_writes_no_long_reply_and_then_does_not_say_what_changed(models, tmp_path, monkeypatch):
+    monkeypatch.setattr(greedy, "Generator", None)
+    path = json_lines(tmp_path / "long.jsonl", [chat("Go on.", PROSE[:1500])])
+    file = ggufsmith.quantize_model(models[0], tmp_path, preset="Q8_0", text=path)
+    assert file.replies == ggufsmith.Replies(1, 0, 0)
+
+
+def test_a_gate_on_replies_is_refused_without_chats(models, text, out):
+    for given, cause in (({}, "counts the replies of chats"), ({"text": text}, "--text has none")):
+        with pytest.raises(ggufsmith.OptionError, match=cause):
+            ggufsmith.quantize_model(models[0], out, preset="Q8_0", min_expected=0.5, **given)
+    assert not out.exists()
+    with pytest.raises(ggufsmith.InputError, match="has no chat with a reply"):
+        ggufsmith.evaluate_replies(models[0], text)
+
+
+@pytest.mark.parametrize("template", [WITH_TOOLS, WITH_TOOLS.replace("m.tool_calls or []", "[]")])
+def test_a_call_is_expected_whether_or_not_the_template_prints_it(models, tmp_path, template):
+    (tmp_path / "t.jinja").write_text(template)
+    model = ggufsmith.edit_model(models[0], tmp_path / "m.gguf", chat_template=tmp_path / "t.jinja").path
+    call = {"type": "function", "function": {"name": "find", "arguments": '{"n": 2}'}}
+    path = json_lines(
+        tmp_path / "c.jsonl", [[*chat("Find two."), {"role": "assistant", "tool_calls": [call]}]]
+    )
+    [changed] = ggufsmith.evaluate_replies(model, path, tokens=2).changed
+    assert meaning(changed.expected) == [("find", {"n": 2})]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'Wait. <tool_call>\n{"arguments": {"days": 2, "city": "Oslo"},\n "name": "weather"}\n</tool_call>',
+        '<think>{"name": "other", "arguments": {}}</think>'
+        '{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}',
+        '[TOOL_CALLS][{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\", \\"days\\": 2}"}]',
+        '[TOOL_CALLS]weather[ARGS]{"city": "Oslo", "days": 2}',
+        '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo","days":2}',
+        "<tool_call>\n<function=weather>\n<parameter=days>\n2\n</parameter>\n"
+        "<parameter=city>\nOslo\n</parameter>\n</function>",
+        "<tool_call>weather\n<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
+    ],
+)
+def test_calls_are_compared_by_name_and_arguments(reply):
+    assert meaning(reply) == [("weather", {"city": "Oslo", "days": 2})]
+    for old, new in (("Oslo", "Rome"), ("weather", "climate"), ("2", "3")):
+        assert meaning(reply.replace(old, new)) != meaning(reply)
+
+
+def test_other_json_is_text():
+    assert meaning(' {"name": "Ann"}\n') == '{"name": "Ann"}'
