@@ -3,11 +3,10 @@
 import argparse
 import json
 import os
-import shlex
 import tempfile
 from pathlib import Path
 
-from harness import GGUFSMITH, heading, machine, row, timed, warm
+from harness import GGUFSMITH, LLAMA_PERPLEXITY, LLAMA_QUANTIZE, heading, machine, row, timed, warm
 
 PRESETS = "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XXS", "IQ2_M"
 CALIBRATION_CHUNKS, VALIDATION_CHUNKS = 32, 8
@@ -35,7 +34,7 @@ def ours(options, job, *flags):
 def decoding(options, model, text, chunks):
     """The seconds that the tuned llama.cpp spends on that text."""
     flags = "-m", model, "-f", text, "-t", options.threads, "--chunks", chunks
-    return timed(*shlex.split(options.judge), *flags).json()["decode_seconds"]
+    return timed(*LLAMA_PERPLEXITY, *flags).json()["decode_seconds"]
 
 
 def script(options, folder):
@@ -80,12 +79,13 @@ PARTS = {part.__name__: part for part in (making, planning)}
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-quantize", type=Path, required=True, help="the peer's program")
-    parser.add_argument("--judge", required=True, help="a command that measures a GGUF with llama.cpp")
+    parser.add_argument("--llama-quantize", type=Path, default=LLAMA_QUANTIZE)
     parser.add_argument("--model", type=Path, required=True, help="a 16-bit GGUF")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a folder with room for all the files")
+    parser.add_argument(
+        "--work", type=Path, default=Path("bench"), help="a folder with room for all the files"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()

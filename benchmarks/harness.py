@@ -10,6 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 GGUFSMITH = [sys.executable, "-m", "ggufsmith"]
+LLAMA_PERPLEXITY = [sys.executable, Path(__file__).with_name("llama_perplexity.py")]
+LLAMA_QUANTIZE = Path(__file__).parents[1] / ".tools/llama.cpp/bin/llama-quantize"
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
 
 # A child's peak memory starts at its parent's, so each command is started by a small one.
 _LAUNCHER = """

@@ -4,19 +4,13 @@ import argparse
 import functools
 import json
 import os
-import shlex
 import statistics
 from pathlib import Path
 
 from decoding import seconds_per_token
 from greedy import identical_tokens
-from harness import GGUFSMITH, heading, machine, row, timed, warm
+from harness import GGUFSMITH, LLAMA_PERPLEXITY, LLAMA_QUANTIZE, MODELS, heading, machine, row, timed, warm
 
-MODELS = {
-    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-}
 RUNS = ("1.7B", "Q3_K_M"), ("135M", "Q4_K_M"), ("granite", "Q4_K_M"), ("granite", "IQ2_M")
 WAYS = {
     "preset": ("--types", "preset"),
@@ -31,7 +25,7 @@ class Bench:
 
     def __init__(self, options):
         self.options, self.folder = options, options.work
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self.texts = [text.stem for text in options.texts]
         self.environment = os.environ | {
             "GGUFSMITH_CACHE": str(self.folder / "cache"),
@@ -87,7 +81,7 @@ class Bench:
 
     def judge(self, *arguments):
         return timed(
-            *shlex.split(self.options.judge),
+            *LLAMA_PERPLEXITY,
             "-t",
             self.options.threads,
             "--chunks",
@@ -125,7 +119,7 @@ class Bench:
 
 
 def _ratio_table(bench, way):
-    heading(" ".join(WAYS[way]), "model", "preset", "bytes / peer's", *bench.texts, "geometric mean")
+    heading(" ".join(WAYS[way]), "model", "preset", "bytes / llama.cpp's", *bench.texts, "geometric mean")
     every = []
     for model, preset in RUNS:
         ratios = bench.ratios(model, preset, way)
@@ -142,7 +136,9 @@ def speed(bench):
         f"{model}-decoding", lambda: bench.judge("-m", bench.full(model), "-f", bench.options.calibration[0])
     )
     imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
-    heading("Time", "types", "seconds", "peak MB", "peer's imatrix pass", "peer's quantizing", "ratio")
+    heading(
+        "Time", "types", "seconds", "peak MB", "llama.cpp's imatrix pass", "llama.cpp's quantizing", "ratio"
+    )
     for types in ("preset", "measured"):
         ours = bench.quantized(model, preset, types)
         figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
@@ -166,7 +162,7 @@ def generating(bench):
 
 
 def chat(bench):
-    heading("Greedy replies", "model", "identical", "peer's", "changed", "peer's")
+    heading("Greedy replies", "model", "identical", "llama.cpp's", "changed", "llama.cpp's")
     files = bench.quantized(*RUNS[1], "measured"), bench.peer(*RUNS[1])
     pairs = zip(*(bench.identical(RUNS[1][0], file) for file in files), strict=True)
     row(RUNS[1][0], *(f"{x:.1f}" for pair in pairs for x in pair))
@@ -202,12 +198,11 @@ PARTS = {"speed": speed} | PARTS | {part.__name__: part for part in (generating,
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-quantize", type=Path, required=True, help="the peer's program")
-    parser.add_argument("--judge", required=True, help="a command that measures a GGUF with llama.cpp")
+    parser.add_argument("--llama-quantize", type=Path, default=LLAMA_QUANTIZE)
     parser.add_argument("--calibration", type=Path, nargs="+", required=True, help="texts for both tools")
     parser.add_argument("--texts", type=Path, nargs="+", required=True, help="texts to measure on")
     parser.add_argument(
-        "--work", type=Path, required=True, help="a folder for files and figures; needs 25 GB"
+        "--work", type=Path, default=Path("bench/quality"), help="a folder for files and figures; needs 25 GB"
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chunks", type=int, default=8, help="of each text that is measured on")

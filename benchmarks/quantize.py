@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shlex
 import statistics
 import tempfile
 from functools import cached_property
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from harness import GGUFSMITH, heading, machine, row, timed, warm
+from harness import GGUFSMITH, LLAMA_PERPLEXITY, LLAMA_QUANTIZE, heading, machine, row, timed, warm
 
 from ggufsmith.formats.blocks import TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
@@ -36,7 +35,7 @@ def layers_of(tensors, layers):
 class Bench:
     def __init__(self, options, model, folder):
         self.options, self.model, self.folder = options, model, folder
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
 
     def ours(self, *arguments, env=None):
         env = (env or os.environ) | {"GGUFSMITH_DEVICE": "cpu"}
@@ -102,7 +101,7 @@ class Bench:
         sizes = "-t", options.threads, "--chunks", options.chunks
         kept = self.folder / f"reference-{options.chunks}"
         return timed(
-            *shlex.split(options.judge),
+            *LLAMA_PERPLEXITY,
             "-m",
             path,
             "-f",
@@ -135,13 +134,13 @@ def presets(bench):
         "Presets",
         "preset",
         "seconds",
-        "peer's",
+        "llama.cpp's",
         "speed",
         "KLD",
-        "peer's",
+        "llama.cpp's",
         "ratio",
-        "our PPL / judge's",
-        "our KLD / judge's",
+        "our PPL / llama.cpp's",
+        "our KLD / llama.cpp's",
     )
     ratios = []
     for preset in PRESETS:
@@ -228,7 +227,7 @@ def memory(bench):
 
 def demo(bench):
     bench = Bench(bench.options, bench.options.demo_model, bench.folder / "demo")
-    heading("The default command, from empty caches", "seconds", "peak MB", "KLD", "peer's", "ratio")
+    heading("The default command, from empty caches", "seconds", "peak MB", "KLD", "llama.cpp's", "ratio")
     with tempfile.TemporaryDirectory(dir=bench.folder) as empty:
         path = Path(empty, "default.gguf")
         run = bench.ours(
@@ -245,11 +244,12 @@ def demo(bench):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-quantize", type=Path, required=True, help="the peer's program")
-    parser.add_argument("--judge", required=True, help="a command that measures a GGUF with llama.cpp")
-    parser.add_argument("--wiki", type=Path, required=True, help="WikiText-2's wiki.test.raw")
+    parser.add_argument("--llama-quantize", type=Path, default=LLAMA_QUANTIZE)
     parser.add_argument(
-        "--work", type=Path, required=True, help="a folder for one model's files; needs 12 GB"
+        "--wiki", type=Path, default=Path("bench/wiki.txt"), help="WikiText-2's wiki.test.raw"
+    )
+    parser.add_argument(
+        "--work", type=Path, default=Path("bench/presets"), help="a folder for one model's files; needs 12 GB"
     )
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--demo-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -96,6 +96,6 @@ def main(work, steps, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--chats", type=int, default=100)
     main(*vars(parser.parse_args()).values())

@@ -1,12 +1,12 @@
 """Our runtime beside llama.cpp's, compiled for this machine. docs/benchmarks.md has the method."""
 
 import argparse
-import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
-from harness import GGUFSMITH, heading, machine, row, timed, warm
+from harness import GGUFSMITH, LLAMA_PERPLEXITY, heading, machine, row, timed, warm
 
 import ggufsmith
 from ggufsmith.formats.gguf_reader import read_gguf
@@ -18,7 +18,7 @@ PROMPT, STEPS = "The history of the city begins with", 64
 def peer(options, model, chunks):
     """The seconds that it spends decoding."""
     flags = "-m", model, "-f", options.text, "-t", options.threads, "--chunks", chunks
-    return timed(*shlex.split(options.judge), *flags).json()["decode_seconds"]
+    return timed(*LLAMA_PERPLEXITY, *flags).json()["decode_seconds"]
 
 
 def ours(options, command, model, *flags):
@@ -44,7 +44,7 @@ def operations(model, tokens):
 def perplexity(options):
     peak = int8_peak(options)
     title = f"perplexity, {options.chunks} chunks; the int8 peak is {peak / 1e9:.0f} GOP/s"
-    heading(title, "model", "seconds", "peer's", "speed", "share of the peak")
+    heading(title, "model", "seconds", "llama.cpp's", "speed", "share of the peak")
     for model in options.models:
         warm(model)
         own = ours(options, "perplexity", model, "--chunks", options.chunks).seconds
@@ -65,7 +65,7 @@ def memory(options):
 
 
 def imatrix(options):
-    heading(f"imatrix, {options.chunks} chunks", "model", "seconds", "peer's", "speed")
+    heading(f"imatrix, {options.chunks} chunks", "model", "seconds", "llama.cpp's", "speed")
     for model in options.originals:
         warm(model)
         output = "-o", options.work / "imatrix.gguf", "--force"
@@ -90,15 +90,13 @@ def our_rate(options, model, sequences):
 
 
 def generate(options):
-    heading("generate, tokens a second", "model", "sequences", "ours", "peer's", "speed")
+    heading("generate, tokens a second", "model", "sequences", "ours", "llama.cpp's", "speed")
     for model in options.models:
         warm(model)
         for sequences in (1, 16):
             own = our_rate(options, model, sequences)
             flags = model, options.threads, sequences, STEPS
-            theirs = float(
-                timed(options.peer_python, Path(__file__).with_name("peer_steps.py"), *flags).stdout
-            )
+            theirs = float(timed(sys.executable, Path(__file__).with_name("peer_steps.py"), *flags).stdout)
             row(model.stem, sequences, f"{own:.1f}", f"{theirs:.1f}", f"{own / theirs:.2f}")
 
 
@@ -107,12 +105,10 @@ PARTS = {part.__name__: part for part in (generate, perplexity, imatrix, memory)
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--judge", required=True, help="a command that measures a GGUF with llama.cpp")
-    parser.add_argument("--peer-python", type=Path, required=True, help="a Python with llama-cpp-python")
     parser.add_argument("--models", type=Path, nargs="+", required=True, help="quantized files")
     parser.add_argument("--originals", type=Path, nargs="*", default=[], help="16-bit files, for imatrix")
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--work", type=Path, required=True, help="a folder")
+    parser.add_argument("--work", type=Path, default=Path("bench"), help="a folder")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--chunks", type=int, default=32)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))

@@ -88,6 +88,7 @@ def test_the_upload_lists_what_the_job_made_and_holds_no_local_name(
     assert names == {
         *(f"llama-{name}.{kind}" for name in ("Q4_K_M", "b") for kind in ("gguf", "recipe.toml")),
         *("llama.imatrix.gguf", "LICENSE.txt", "README.md", "report.json", "quality.png", "SHA256SUMS"),
+        "llama.job.toml",
     }
     files = contents(folder)
     assert [name for name in names if b"acme" in files[name] or os.fsencode(tmp_path) in files[name]] == []
@@ -100,5 +101,5 @@ def test_the_card_states_differences_and_no_claim_for_llama_cpp_that_fails(job, 
     files = contents(tmp_path / "quants/gptj")
     assert b"for llama.cpp" not in files["README.md"]
     assert b"llama.cpp does not load gptj" in files["README.md"]
-    assert b"--accept-difference model_type" in files["README.md"]
+    assert b"--accept-difference model_type" in files["report.json"]
     assert json.loads(files["report.json"])["in_llama_cpp"] is False

@@ -108,7 +108,7 @@ def test_a_hub_model_is_downloaded_once_and_the_exit_code_tells_the_outcome(edit
     assert downloads.count("model.safetensors") == 1
     assert published["LICENSE.txt"] == b"Do as you please."
     assert b"base_model: org/tiny" in published["README.md"]
-    assert f"--revision {hub.COMMIT}".encode() in published["README.md"]
+    assert f'revision = "{hub.COMMIT}"'.encode() in published["tiny.job.toml"]
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_process")
 LARGER = {"name": "Q4_K_L", "preset": "Q4_K_M", "token_embedding_type": "Q8_0", "output_tensor_type": "Q8_0"}
 
 
-def test_a_folder_is_ready_to_publish_and_its_card_reproduces_it(
+def test_a_folder_is_ready_to_publish_and_its_report_reproduces_it(
     job, editable, folder, tmp_path, monkeypatch
 ):
     source = editable()
@@ -56,10 +56,9 @@ def test_a_folder_is_ready_to_publish_and_its_card_reproduces_it(
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / "another cache"))
-    for line, file in zip(
-        re.findall("^ggufsmith (.*)", card, re.M), sorted(batch.files, key=lambda f: -f.size), strict=True
-    ):
-        done = CliRunner().invoke(commands, [*shlex.split(line), "--json"], catch_exceptions=False)
+    lines = (each["command"] for each in json.loads(files["report.json"])["files"])
+    for line, file in zip(lines, sorted(batch.files, key=lambda f: -f.size), strict=True):
+        done = CliRunner().invoke(commands, [*shlex.split(line)[1:], "--json"], catch_exceptions=False)
         alone = json.loads(done.stdout)
         assert alone["validation"]["kld"] == file.validation.kld
         assert all((tmp_path / name).read_bytes() == files[name] for name in alone["files"])
@@ -164,7 +163,7 @@ def test_what_someone_else_put_in_the_folder_is_not_lost(job, folder, caplog):
     run_batch(job(presets=["Q4_K_M", "Q4_0"]))
     assert (folder / "llama-Q8_0.gguf").read_text() == "mine"
     assert "My own words." in (folder / "README.md").read_text()
-    assert "README.md was changed after the job made it" in caplog.text
+    assert "[Q4_0]" in (folder / "README.md").read_text()
     assert "also holds llama-Q8_0.gguf" in caplog.text
     assert statuses(run_batch(job(), force=True)) == {"Q8_0": "ready", "Q4_K_M": "ready"}
     assert "My own words." not in (folder / "README.md").read_text()

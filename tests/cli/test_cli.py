@@ -22,6 +22,7 @@ FUNCTIONS = {
     "quantize": ggufsmith.quantize_model,
     "convert": ggufsmith.convert_model,
     "imatrix": ggufsmith.compute_imatrix,
+    "evaluate": ggufsmith.evaluate_replies,
     "perplexity": ggufsmith.measure_perplexity,
     "embed": ggufsmith.embed_texts,
     "rerank": ggufsmith.rerank_passages,
@@ -45,6 +46,8 @@ def result(*arguments):
 @pytest.mark.parametrize("name", commands.commands)
 def test_a_command_has_the_options_of_its_function(name):
     options = {option.name for option in commands.commands[name].params} - {"as_json"}
+    if name == "evaluate":  # which also has a gate, and the choice of `evaluate_tasks`
+        options -= {"min_expected", "max_changed", "hellaswag", "winogrande", "multiple_choice", "tasks"}
     assert options == set(inspect.signature(FUNCTIONS[name]).parameters) - {"on_text"}
 
 
@@ -89,9 +92,9 @@ def test_a_refusal_is_an_error_and_a_hint_and_wrong_usage_is_code_2(tmp_path):
 
 
 def test_an_option_with_one_value_is_not_given_twice(gguf_of, out):
-    done = run("quantize", gguf_of("llama"), "-o", out, "-t", "Q8_0", "-t", "Q4_0")
+    done = run("quantize", gguf_of("llama"), "-o", out, "--size", "1MB", "--size", "2MB")
     assert (done.returncode, out.exists()) == (2, False)
-    assert "-t is given 2 times" in done.stderr
+    assert "--size is given 2 times" in done.stderr
 
 
 def test_ctrl_c_during_the_imports_shows_no_traceback():

@@ -21,6 +21,7 @@ from support.newest import Refused
 from support.running import our_logits, run
 
 from ggufsmith import GgufsmithError, UnsupportedError, convert_model, quantize_model, tokenize_file
+from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.source import constant_tensor
 from ggufsmith.pipeline.opening import open_model
 
@@ -169,11 +170,21 @@ def test_a_16_bit_base_gives_a_16_bit_file_and_f32_loses_nothing(editable, folde
     assert_gives(convert_model(folder, out, type="f32", force=True).path, expected)
 
 
+def test_an_adapter_has_its_own_name_and_base_and_the_bases_languages(adapter, editable, out):
+    (base := editable()).joinpath("README.md").write_text("---\nbase_model: org/older\nlanguage: de\n---\n")
+    edit_json(adapter / "adapter_config.json", {"base_model_name_or_path": "org/base"})
+    (run := out.with_name("sorter")).mkdir()
+    metadata = read_gguf(convert_model(adapter.rename(run / "checkpoint-90"), out, base=base).path).metadata
+    found = (metadata[f"general.{key}"].data for key in ("name", "base_model.0.name", "languages"))
+    assert [*found] == ["sorter", "base", ["de"]]
+
+
 def test_a_merge_needs_no_torch_and_has_the_same_bytes_anywhere(adapter, editable, out):
     convert_model(adapter, out)
     script = "import sys, ggufsmith as g; g.convert_model(*sys.argv[1:3], base=sys.argv[3], threads=1); "
     command = [sys.executable, "-c", script + "assert 'torch' not in sys.modules"]
-    arguments = adapter.rename(adapter.with_name("other")), out.with_name("again.gguf"), editable()
+    (other := adapter.with_name("other")).mkdir()
+    arguments = adapter.rename(other / adapter.name), out.with_name("again.gguf"), editable()
     subprocess.run([*command, *arguments], check=True, env=os.environ | {"GGUFSMITH_ISA": "baseline"})
     assert arguments[1].read_bytes() == out.read_bytes()
 

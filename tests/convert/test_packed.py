@@ -231,7 +231,7 @@ def test_an_adapter_is_merged_into_a_packed_base(folders, out, tmp_path):
 
 def test_decoded_weights_take_the_type_of_the_others(folders, tmp_path):
     packed, plain = (
-        convert_model(x, tmp_path / f"{x.name}.gguf") for x in folders("fp8 blocks", torch.bfloat16)
+        convert_model(x, tmp_path / f"{x.name}.gguf", name="x") for x in folders("fp8 blocks", torch.bfloat16)
     )
     assert packed.preset == "BF16"
     assert packed.path.read_bytes() == plain.path.read_bytes()

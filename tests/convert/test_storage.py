@@ -79,7 +79,7 @@ def with_extras(folder):
 def test_the_same_model_gives_the_same_bytes(editable, gguf_of, out, name, change):
     folder = editable(name)
     change(folder)
-    convert_model(folder.rename(folder.with_name("an other näme")), out)
+    convert_model(folder.rename(folder.with_name("an other näme")), out, name=name)
     assert out.read_bytes() == gguf_of(name).read_bytes()
 
 

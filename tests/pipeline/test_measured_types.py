@@ -162,4 +162,4 @@ def test_a_job_has_the_same_default_and_its_card_says_which_files_are_measured(
     card = (files[0].path.parent / "README.md").read_text()
     assert "[Q3_K_M](llama3-Q3_K_M.gguf) | measured |" in card
     assert "[plain](llama3-plain.gguf) | preset |" in card
-    assert "--types measured" in card
+    assert 'types = "measured"' in (files[0].path.parent / "llama3.job.toml").read_text()

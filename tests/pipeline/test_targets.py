@@ -50,6 +50,20 @@ def test_a_size_below_the_smallest_file_is_refused_with_that_size(gguf_of, text,
         quantize_model(gguf_of(name), size=least - 1, calibration=text)
 
 
+def test_a_budget_is_named_for_its_bits_where_presets_would_get_substitutes(gguf_of, text):
+    planned = (
+        quantize_model(gguf_of("odd"), bpw=x, calibration=text, chunks=1, dry_run=True) for x in (6, 6.7)
+    )
+    assert [file.preset[:2] for file in planned] == ["Q5", "Q6"]
+
+
+def test_an_xl_preset_is_measured_within_the_size_of_the_l(quantize, out):
+    large, extra = quantize(preset="Q4_K_L", dry_run=True), quantize(out, preset="q4_k_xl")
+    assert types(large)["token_embd.weight"] == "Q8_0"
+    assert (large.types, extra.types, extra.preset) == ("preset", "measured", "Q4_K_XL")
+    assert extra.size <= large.size
+
+
 def test_a_budget_above_the_model_keeps_it_as_it_is(quantize, caplog):
     caplog.set_level(logging.INFO)
     assert set(types(quantize(size="1GB", dry_run=True)).values()) == {"F32"}
@@ -64,8 +78,9 @@ def test_overrides_win_and_the_budget_counts_them(quantize):
 
 def test_fit_leaves_room_for_the_cache_and_says_so(quantize, caplog):
     caplog.set_level(logging.INFO)
-    short, long = (quantize(fit="9.6MB", context=tokens, dry_run=True).size for tokens in (512, 1024))
+    short, long = (quantize(fit="12.9MB", context=tokens, dry_run=True).size for tokens in (512, 1024))
     each_token = 2 * 2 * 128 * 2  # layers, keys and values, their width, F16
+    each_token += 512 * 6  # and its column of a batch's mask
     assert short - long == pytest.approx(512 * each_token, abs=0.01 * short)
     assert "524.3 kB of KV cache for 512 tokens" in caplog.text
     with pytest.raises(OptionError, match=r"KV cache for 100000 tokens.*allows 0 bytes"):

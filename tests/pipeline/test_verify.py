@@ -154,7 +154,7 @@ def test_a_list_left_longer_than_the_layers_is_named(llama, gguf_of, out):
 
 def test_a_table_of_integers_is_read_and_copied(tmp_path, out):
     table = np.arange(64 * 256, dtype=np.int32).reshape(64, 256)
-    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "deepseek4")
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "xing4_0")
     writer.add_block_count(1)
     writer.add_tensor("blk.0.ffn_gate_tid2eid.weight", table)
     writer.add_tensor("blk.0.ffn_up.weight", table.astype(np.float32) / 1e4)

@@ -64,7 +64,7 @@ class Fit:
         values = blueprint.settings.vocabulary + blueprint.working_values
         widened = max((x.heads * (x.key_size + x.value_size) for x in blueprint.cells), default=0)
         widened *= 2 * cells if self.cache_type.quantized else 0
-        return min(BATCH, cells) * (4 * values + _MASK_BYTES * cells) + widened
+        return min(BATCH, self.context) * (4 * values + _MASK_BYTES * cells) + widened
 
     @property
     def _headroom(self) -> int:

@@ -58,7 +58,9 @@ class Build:
         )
         if done.returncode:
             lines = done.stderr.strip().splitlines() or [f"it ended with code {done.returncode}"]
-            cause = next((line for line in lines if re.search("error|failed|ASSERT", line)), lines[-1])
+            cause = next(
+                (line for line in lines if re.search(r"error:|error loading|ASSERT| E ", line)), lines[-1]
+            )
             raise InputError(f"llama-{name} fails: {cause.strip()[:300]}")
         return done.stdout
 
