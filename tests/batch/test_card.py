@@ -39,7 +39,7 @@ def test_a_fine_tunes_card_says_what_it_is_and_how_to_run_it(job, editable, tmp_
         "pipeline_tag": "text-generation",
         "tags": ["gguf", "ggufsmith", "imatrix", "support"],
     }
-    assert "| 0.25 GiB or more | [Q8_0](ticket-sorter-Q8_0.gguf) |" in text
+    assert re.search(r"(?m)^\| 0\.0\d GiB \| \[Q8_0\]\(ticket-sorter-Q8_0.gguf\) \|$", text)
     assert (
         "hf download me/sorter-GGUF ticket-sorter-Q4_K_M.gguf --local-dir .\nllama-server -m ticket" in text
     )

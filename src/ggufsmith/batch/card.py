@@ -79,15 +79,16 @@ def _choosing(report: Report) -> Iterator[str]:
         return
     files = {file["name"]: _link(file["name"], _named(file, ".gguf")[0]) for file in report["files"]}
     yield "## Which file"
-    yield f"The closest that fits in your free memory, with {report['context']:,} tokens of context:"
-    yield _table(
-        [{"memory": f"{memory} or more", "file": files[name]} for memory, name in by_memory.items()], 2
-    )
+    yield f"Take the last that fits in your free memory, with {report['context']:,} tokens of context."
+    yield _table([{"memory": memory, "file": files[name]} for memory, name in by_memory.items()], 2)
 
 
 def _running(report: Report) -> Iterator[str]:
-    """With the file nearest to five bits, which most people take."""
-    file, projector = min(report["files"], key=lambda file: abs(file["bpw"] - 5)), report["projector"]
+    """With the file that most people take: Q4_K_M, or else the nearest to five bits."""
+    file, projector = (
+        min(report["files"], key=lambda file: (file["name"] != "Q4_K_M", abs(file["bpw"] - 5))),
+        report["projector"],
+    )
     shards, beside = _named(file, ".gguf"), [projector["name"]] if projector else []
     lines = (
         [["hf", "download", report["repo"], *shards, *beside, "--local-dir", "."]]

@@ -41,7 +41,7 @@ class Item:
     last: str | None = None
     failure: Failure | None = None
     files: list[Path] = field(default_factory=list)  # once they are in their place
-    same_as: str | None = None  # the label of an earlier one with these weights, which is published
+    same_as: str | None = None  # the label of another with these weights, which is published
 
     def recognise(self, *keys: str) -> bool:
         """Whether it was made under one of these, and is unchanged."""

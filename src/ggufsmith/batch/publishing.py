@@ -22,6 +22,7 @@ from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.report import license_files, make_report, public_job
 from ggufsmith.evaluate.plot import Point, plot
+from ggufsmith.quant.presets import PRESETS
 
 _CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
 
@@ -63,7 +64,7 @@ class _Papers:
 def _distinct(ready: list[Item]) -> list[Item]:
     """Files of one model have the same weights if they have the same types, rounded in the same way."""
     first: dict[str, Item] = {}
-    for item in ready:
+    for item in sorted(ready, key=lambda item: item.label not in PRESETS):  # other programs know those names
         facts, form = (
             item.product.receipt()["facts"],
             map(item.arguments.get, ("split_max_size", "modelfile", "imatrix")),
@@ -72,7 +73,7 @@ def _distinct(ready: list[Item]) -> list[Item]:
         if earlier is not item:
             item.same_as = earlier.label
             log.info(f"{item.label} has the same weights as {earlier.label}, and is not published")
-    return [*first.values()]
+    return [item for item in ready if not item.same_as]
 
 
 def publish(plan: ModelPlan, *, force: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """What report.json and the card say of a model's files. It holds no name from this machine, and no time."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,9 +15,11 @@ from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.reproducing import command, job_text
 from ggufsmith.convert.hub import HubModel, hub_commit
+from ggufsmith.evaluate.plot import UNROUNDED
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
+from ggufsmith.quant.fitting import least_memory
 
 _TERMS = "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"
 # Of those, the names that cannot be of a licence key, or of someone's notes.
@@ -104,13 +107,15 @@ def _base_models(metadata: Metadata) -> list[str]:
 
 
 def _by_memory(plan: ModelPlan, files: list[dict[str, Any]]) -> dict[str, str]:
-    """The closest file that fits, for each amount of memory at which that changes."""
-    chosen: dict[str, str] = {}
-    for gib, room in plan.usage.room.items():
-        if fitting := [file for file in files if file["size"] <= room]:
-            best = min(fitting, key=lambda file: (file.get("validation", {}).get("kld", 0), -file["size"]))
-            chosen.setdefault(best["name"], f"{gib:g} GiB")
-    return {memory: name for name, memory in chosen.items()}
+    """Each quantized file that is closer than all smaller ones, under the memory that it needs."""
+    chosen, closest = dict[str, str](), math.inf
+    for file in sorted(files, key=lambda file: file["size"]) if plan.usage.context else ():
+        kld = file.get("validation", {}).get("kld", -file["size"])
+        if kld < closest and (file["bpw"] < UNROUNDED or not chosen):
+            gib = least_memory(file["size"], plan.usage.overhead) / 2**30
+            steps = 100 if gib < 1 else 10
+            chosen[f"{math.ceil(gib * steps) / steps:g} GiB"], closest = file["name"], kld
+    return chosen
 
 
 def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:

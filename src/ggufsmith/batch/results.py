@@ -18,7 +18,7 @@ class BatchFile:
     """`status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is
     `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
     bound. A projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for
-    failures. A file with the weights of an earlier one is the `same_as` that, and is not published."""
+    failures. A file with the weights of another is the `same_as` that, and is not published."""
 
     model: str
     name: str

@@ -10,17 +10,14 @@ from ggufsmith.quant.fitting import Fit
 from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.vocabulary import Vocabulary
 
-_GIB = 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024
-
 
 @dataclass(frozen=True)
 class Usage:
-    """`room` is the size of the largest file that fits each usual amount of memory, in GiB, with `context`
-    tokens. It is empty for a family that we lack."""
+    """`overhead` is the memory that `context` tokens take. Neither is known for a family that we lack."""
 
     prompt_format: str | None
-    context: int
-    room: dict[float, int]
+    context: int = 0
+    overhead: int = 0
 
 
 def _prompt_format(source: WeightSource) -> str | None:
@@ -44,6 +41,5 @@ def usage_of(source: WeightSource, projector: int) -> Usage:
     try:
         fit = replace(Fit.of(source, 0), projector=projector)
     except GgufsmithError:
-        return Usage(_prompt_format(source), 0, {})
-    room = {gib: replace(fit, memory=round(gib * 2**30)).room for gib in _GIB}
-    return Usage(_prompt_format(source), fit.context, room)
+        return Usage(_prompt_format(source))
+    return Usage(_prompt_format(source), fit.context, fit.overhead)

@@ -18,21 +18,19 @@ from ggufsmith.evaluate.score import Accuracy, ChangedReply, Replies, Verdict
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
-_MOST_SHOWN = 20
+_MOST_SHOWN, _MOST_LINES = 20, 16
+
+
+def _column(heading: str, text: str, width: int) -> list[str]:
+    rows = [row for line in text.split("\n") for row in textwrap.wrap(printable(line), width) or [""]]
+    return [heading, "-" * width, *rows[:_MOST_LINES], *(["…"] if rows[_MOST_LINES:] else [])]
 
 
 def _side_by_side(changed: ChangedReply) -> str:
     texts = {"expected": changed.expected, "original": changed.reference_reply, "this file": changed.reply}
     shown = {heading: text for heading, text in texts.items() if text is not None}
     width = max(20, shutil.get_terminal_size((120, 0)).columns // len(shown) - 2)
-    columns = [
-        [
-            heading,
-            "-" * width,
-            *(row for line in text.split("\n") for row in textwrap.wrap(printable(line), width) or [""]),
-        ]
-        for heading, text in shown.items()
-    ]
+    columns = [_column(heading, text, width) for heading, text in shown.items()]
     prompt = " ".join(changed.prompt.split())
     title = f"{changed.place}: {prompt[:200]}{'…' if prompt[200:] else ''}"
     return f"{printable(title)}\n{table(zip_longest(*columns, fillvalue=''))}"

@@ -9,7 +9,7 @@ from typing import Any
 FORMATS = "png", "svg", "pdf"
 
 _LEAST = 1e-7  # a logarithmic axis has no place for 0
-_UNROUNDED = 15  # bits per weight. Such a file would squeeze all others into a corner.
+UNROUNDED = 15  # bits per weight. Such a file would squeeze all others into a corner.
 _INK, _FAINT = "#1f5fa8", "#8a94a0"
 _NO_DATES = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 # In points, by preference: the corner of a label that lies nearest its dot, and how far from it.
@@ -68,7 +68,7 @@ def plot(title: str, points: Sequence[Point], format: str) -> bytes:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter
 
-    exact = [point for point in points if point.bpw >= _UNROUNDED]
+    exact = [point for point in points if point.bpw >= UNROUNDED]
     if shown := [point for point in points if point not in exact]:
         points = shown
     unit, name = (1e9, "GB") if max(point.size for point in points) >= 2e9 else (1e6, "MB")

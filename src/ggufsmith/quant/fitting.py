@@ -28,6 +28,11 @@ def _is_expert(name: str) -> bool:
     return ".ffn_" in name and "_exps." in name
 
 
+def least_memory(size: int, overhead: int) -> float:
+    """In which a file of that size fits."""
+    return (size + overhead) / (1 - _SPARE_SHARE)
+
+
 @dataclass(frozen=True)
 class Fit:
     """`memory` is the card's or, without one, the host's. With `ram` for the host besides, the experts are
@@ -79,6 +84,11 @@ class Fit:
     def room(self) -> int:
         """For the weights."""
         return max(0, self.memory - self.projector - self._cache - self._headroom)
+
+    @property
+    def overhead(self) -> int:
+        """The memory that it takes besides the weights, but for a spare share of the whole."""
+        return self.projector + self._cache + self._batch
 
     def _advice(self, needed: int) -> str:
         contexts = range(_STEP, self.context, _STEP)
