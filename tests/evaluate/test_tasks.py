@@ -94,6 +94,14 @@ def test_a_file_as_windows_saves_it_has_the_same_tasks(tmp_path, kind):
         assert read_tasks(path, FORMATS[kind], None) == expected
 
 
+def test_winogrande_may_come_from_a_spreadsheet(tmp_path):
+    (path := tmp_path / "tasks").write_text(
+        "id;sentence;a;b;answer;\n0; Yes, _ won. ; Ann; Bo;2;\n;;;;;\n1;_ lost.;x;y;1;\n"
+    )
+    [task] = read_tasks(path, FORMATS["winogrande"], None)
+    assert (task.before, task.answers, task.right, task.after) == ("Yes, ", ["Ann", "Bo"], [1], " won.")
+
+
 @pytest.mark.parametrize(("kind", "other"), [(a, b) for a in FORMATS for b in FORMATS])
 def test_a_file_that_is_cut_or_of_another_kind_is_refused(gguf_of, tmp_path, kind, other):
     (path := tmp_path / "tasks").write_bytes(

@@ -34,7 +34,11 @@ class Task:
 
 
 def _lines(path: Path) -> list[str]:
-    return "".join(read_pieces(path)).rstrip("\n").split("\n")
+    """Spaces in a line count, as they do for llama-perplexity."""
+    lines = "".join(read_pieces(path)).split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines
 
 
 def _hellaswag(path: Path) -> Iterator[Task]:
@@ -51,19 +55,22 @@ def _hellaswag(path: Path) -> Iterator[Task]:
 
 def _winogrande(path: Path) -> Iterator[Task]:
     hint = "Each line has an index, a sentence with a _, two choices, and 1 or 2, with commas between."
-    for number, line in enumerate(_lines(path), 1):
-        try:
-            cells = next(csv.reader([line]))
-        except csv.Error:
-            cells = [line]
-        match cells:
-            case [_, sentence, one, other, right] if "_" in sentence and right.strip() in ("1", "2"):
-                before, _, after = sentence.partition("_")
-                yield Task(f"{path}, line {number}", before, [one, other], [int(right) - 1], after)
-            case [_, _, _, _, heading] if number == 1 and not heading.strip().isdigit():
-                pass
-            case _ if line.strip():
-                raise InputError(f"{path} has no Winogrande task at line {number}", hint)
+    lines = _lines(path)
+    delimiter = max(",;\t", key=lambda mark: sum(line.count(mark) >= 4 for line in lines))
+    rows, is_first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), True
+    try:
+        for cells in filter(any, ([cell.strip() for cell in row] for row in rows)):
+            match cells:
+                case [_, sentence, one, other, "1" | "2" as right, *_] if "_" in sentence:
+                    before, _, after = sentence.partition("_")
+                    yield Task(f"{path}, line {rows.line_num}", before, [one, other], [int(right) - 1], after)
+                case [_, _, _, _, heading, *_] if is_first and heading.isidentifier():
+                    pass
+                case _:
+                    raise csv.Error
+            is_first = False
+    except csv.Error as error:
+        raise InputError(f"{path} has no Winogrande task at line {rows.line_num}", hint) from error
 
 
 class _Packed:
