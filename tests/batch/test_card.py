@@ -61,6 +61,14 @@ def test_the_published_job_makes_the_same_files(job, gguf_of, folder, tmp_path):
     assert contents(again / "quants/llama") == contents(folder)
 
 
+def test_a_checkpoints_own_folder_is_not_named_where_the_job_names_another(job, editable, tmp_path):
+    run = ggufsmith.run_batch(
+        job(source=editable().rename(tmp_path / "acme-run"), folder="Sorter", presets="Q8_0")
+    )
+    assert read_gguf(run.files[0].path).metadata["general.name"].data == "Sorter"
+    assert not [name for name, data in contents(tmp_path / "quants/Sorter").items() if b"acme-run" in data]
+
+
 def test_the_users_text_stays_while_the_table_changes(job, folder, caplog):
     ggufsmith.run_batch(job(presets=["Q8_0"]))
 

@@ -142,6 +142,14 @@ def test_a_validation_writes_no_long_reply_and_then_does_not_say_what_changed(mo
     assert file.replies == ggufsmith.Replies(1, 0, 0)
 
 
+def test_a_greeting_is_no_reply(models, tmp_path):
+    opening = [{"role": "system", "content": "Greet."}, {"role": "assistant", "content": "Welcome."}]
+    path = json_lines(tmp_path / "c.jsonl", [[*opening, *chat("Hi.", "Hello.")]])
+    assert [each.expected for each in ggufsmith.evaluate_replies(models[0], path, tokens=2).changed] == [
+        "Hello."
+    ]
+
+
 def test_a_gate_on_replies_is_refused_without_chats(models, text, out):
     for given, cause in (({}, "counts the replies of chats"), ({"text": text}, "--text has none")):
         with pytest.raises(ggufsmith.OptionError, match=cause):

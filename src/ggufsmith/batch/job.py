@@ -155,6 +155,8 @@ def _model(table: Mapping[str, Any], defaults: Options, where: str, folder: Path
     if label := _repeated([variant.label for variant in variants]):
         raise InputError(f"{where} has two files named {label}", "Drop one, or make it a named variant.")
     options = {key: settings[key] for key in MODEL if key in settings}
+    if "folder" in settings and Path(settings["source"]).is_absolute() and Path(settings["source"]).is_dir():
+        options.setdefault("name", name)  # the source's own may be private
     repo = settings.get("repo", re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-") + "-GGUF")
     return JobModel(name, settings["source"], repo, options, shared, variants, settings.get("private", False))
 

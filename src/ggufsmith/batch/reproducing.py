@@ -57,7 +57,10 @@ def job_text(model: JobModel, source: str, filenames: Mapping[str, str], imatrix
             for key, value in options.items()
         }
 
-    table: Options = {"source": source, "folder": model.name} | public(model.options) | model.shared
+    table: Options = {"source": source} | (
+        {} if Path(source).name in (model.name, f"{model.name}.gguf") else {"folder": model.name}
+    )
+    table |= public(model.options) | model.shared
     for variant in (variant for variant in model.variants if variant.label in filenames):
         own = {key: value for key, value in variant.options.items() if model.shared.get(key) != value}
         if variant.named or "recipe" in own:

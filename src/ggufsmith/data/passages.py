@@ -110,7 +110,7 @@ class _Chooser:
                 self.seen += 1
             else:
                 replies.append(reply)
-                if index and reply.stop <= self.longest:
+                if chat.is_answer(index) and reply.stop <= self.longest:
                     exchanges.append(chat.up_to(index + 1))
         if not replies:
             return None

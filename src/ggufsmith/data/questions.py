@@ -9,7 +9,7 @@ from ggufsmith.base.errors import InputError
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.passages import find_reply
 from ggufsmith.data.records import read_records
-from ggufsmith.tokenizer.chat import PICTURES, Chat
+from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.detokenizer import spelled_out
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -48,9 +48,7 @@ def ask(encoder: TextEncoder, exchange: Chat) -> Question:
 def _exchanges(encoder: TextEncoder, path: Path) -> Iterator[Chat]:
     for record in encoder.fitted(read_records(path)):
         if isinstance(record, Chat):
-            yield from (
-                record.up_to(i + 1) for i in record.replies if i and PICTURES not in record.messages[i]
-            )
+            yield from (record.up_to(i + 1) for i in record.replies if record.is_answer(i))
 
 
 def read_exchanges(encoder: TextEncoder, path: Path) -> list[Chat]:

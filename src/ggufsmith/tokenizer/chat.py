@@ -35,6 +35,12 @@ class Chat:
     def asking(cls, text: str) -> "Chat":
         return cls([{"role": "user", "content": text}])
 
+    def is_answer(self, index: int) -> bool:
+        """A greeting before the user has spoken is none, and some templates refuse to prompt for it."""
+        return PICTURES not in self.messages[index] and any(
+            x["role"] == "user" for x in self.messages[:index]
+        )
+
     def up_to(self, count: int) -> "Chat":
         return replace(self, messages=self.messages[:count], plain="")
 
