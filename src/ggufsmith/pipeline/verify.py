@@ -123,7 +123,7 @@ def verify_model(
         raise InputError(f"{source.label} holds an adapter, and is not a model", "Give a model's file.")
     build = None
     if llama_cpp is not None:
-        from ggufsmith.verify.llama_cpp import Build
+        from ggufsmith.pipeline.llama_cpp import Build
 
         if is_projector(source):
             raise OptionError(f"{source.label} is a projector, which does not run alone", "Drop --llama-cpp.")
