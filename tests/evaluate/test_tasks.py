@@ -60,9 +60,13 @@ def contents(kind):
 def test_each_task_ends_as_in_llama_perplexity(llama, gguf_of, tmp_path, kind, count):
     (path := tmp_path / "tasks").write_bytes(contents(kind))
     options = "-bf" if kind == "multiple-choice" else "-f", path, f"--{kind}", f"--{kind}-tasks", count
-    done = llama.run("perplexity", "-m", gguf_of("llama"), *options, "-c", 256, "-t", 1)
-    running = [round(int(n) * float(x) / 100) for n, x in re.findall(r"(?m)^(\d+)\t([\d.]+)", done.stdout)]
-    assert 0 < running[-1] < len(running) >= min(count, TASKS - 1)
+    scored = min(count, TASKS - (kind == "winogrande"))
+    for _ in range(30):  # it may exit before it has printed its last lines
+        done = llama.run("perplexity", "-m", gguf_of("llama"), *options, "-c", 256, "-t", 1)
+        if len(lines := re.findall(r"(?m)^(\d+)\t([\d.]+)", done.stdout)) >= scored:
+            break
+    running = [round(int(n) * float(x) / 100) for n, x in lines]
+    assert 0 < running[-1] < len(running) == scored
     found = ggufsmith.evaluate_tasks(gguf_of("llama"), path, kind, tasks=count)
     assert (found.tasks, found.accuracy) == (len(running), pytest.approx(share := running[-1] / len(running)))
     assert found.accuracy_error == pytest.approx((share * (1 - share) / (found.tasks - 1)) ** 0.5)
