@@ -43,7 +43,7 @@ def test_an_embedder_is_run_and_its_tokens_compared(llama, gguf_of):
     [
         ({"perplexity": "--rope-freq-base 50"}, ["ok", "ok", "failed"], "rounding explains"),
         ({"tokenize": "--no-parse-special"}, ["ok", "failed", "ok"], "it has the token"),
-        ({"perplexity": "--override-kv llama.block_count=int:9"}, ["failed"], "missing tensor"),
+        ({"perplexity": "--override-kv llama.block_count=int:9"}, ["failed"], "llama-perplexity fails"),
     ],
 )
 def test_a_build_that_misreads_it_fails(llama, gguf_of, tmp_path, extra, expected, cause):
@@ -51,6 +51,13 @@ def test_a_build_that_misreads_it_fails(llama, gguf_of, tmp_path, extra, expecte
     assert not ok
     assert [status for status, _ in found] == expected
     assert cause in found[expected.index("failed")][1]
+
+
+def test_the_builds_own_error_is_shown(llama, gguf_of, tmp_path):
+    program = altered(llama, tmp_path) / "build/bin/llama-perplexity"
+    program.write_text("#!/bin/sh\necho 'I loading\nE error loading model: too new\nI bye' >&2; exit 1\n")
+    found, _ = statuses(gguf_of("llama"), tmp_path)
+    assert found == [("failed", "llama-perplexity fails: E error loading model: too new")]
 
 
 def test_a_folder_without_the_programs_is_refused(gguf_of, tmp_path):

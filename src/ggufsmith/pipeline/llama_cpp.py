@@ -57,11 +57,9 @@ class Build:
             check=False,
         )
         if done.returncode:
-            lines = done.stderr.strip().splitlines() or [f"it ended with code {done.returncode}"]
-            cause = next(
-                (line for line in lines if re.search(r"error:|error loading|ASSERT| E ", line)), lines[-1]
-            )
-            raise InputError(f"llama-{name} fails: {cause.strip()[:300]}")
+            logged = re.search(r"(?m)^.*(error:|error loading|ASSERT| E ).*", done.stderr)
+            cause = logged[0].strip()[:300] if logged else f"it ended with code {done.returncode}"
+            raise InputError(f"llama-{name} fails: {cause}")  # it may exit before its log is written
         return done.stdout
 
     def judge(self, source: WeightSource) -> list[Finding]:
