@@ -50,6 +50,7 @@ def test_a_fine_tunes_card_says_what_it_is_and_how_to_run_it(job, editable, tmp_
     assert {"ticket-sorter.imatrix.gguf", "ticket-sorter-Q8_0.Modelfile"} <= links <= {*contents(folder)}
 
 
+@pytest.mark.full
 def test_the_published_job_makes_the_same_files(job, gguf_of, folder, tmp_path):
     variants = [{"name": "mine", "preset": "Q4_0", "tensor_types": ['attn_"?v=Q8_0'], "effort": "balanced"}]
     ggufsmith.run_batch(job(bpws=[5.5], variants=variants))

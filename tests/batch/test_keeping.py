@@ -44,6 +44,7 @@ def test_an_input_that_changes_between_two_steps_is_named(job, editable, tmp_pat
 @pytest.mark.parametrize(
     "name", ["llama-Q4_K_M.recipe.toml", "llama-Q4_K_M.Modelfile", "report.json", "SHA256SUMS", "quality.png"]
 )
+@pytest.mark.full
 def test_a_small_file_that_the_user_changed_is_never_replaced_or_removed(job, folder, name):
     run_batch(job(presets="Q4_K_M", modelfile=True))
     (folder / name).write_bytes(changed := (folder / name).read_bytes() + b"\n# mine\n")

@@ -73,6 +73,7 @@ def test_a_killed_job_ends_with_the_same_bytes_and_repeats_no_file(
     assert not [*tmp_path.glob("quants/.work/**/*.gguf"), *tmp_path.glob("quants/**/*.gguf.*.partial")]
 
 
+@pytest.mark.full
 def test_runs_share_a_folder_and_a_cache(job_in, undisturbed, tmp_path):
     jobs = [job_in(tmp_path / "a"), tmp_path / "a/job.toml", job_in(tmp_path / "b")]
     with ExitStack() as stack:
@@ -85,6 +86,7 @@ def test_runs_share_a_folder_and_a_cache(job_in, undisturbed, tmp_path):
     assert contents(tmp_path / "a/quants/llama") == contents(tmp_path / "b/quants/llama") == undisturbed
 
 
+@pytest.mark.full
 def test_a_hub_model_is_downloaded_once_and_the_exit_code_tells_the_outcome(editable, text, tmp_path):
     (editable() / "LICENSE.txt").write_text("Do as you please.")
     model = {"source": "org/tiny", "presets": ["Q8_0", "Q4_0"]}

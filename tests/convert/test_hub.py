@@ -55,6 +55,7 @@ def test_no_network_is_named(refusal):
         assert "Check the network" in refusal(f"http://127.0.0.1:{deaf.getsockname()[1]}")[1]
 
 
+@pytest.mark.full
 def test_a_cache_with_some_of_a_models_files_never_gives_another_file(editable, tmp_path, out):
     (folder := editable("bert")).joinpath("1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')

@@ -110,6 +110,7 @@ def test_the_command_shows_them_side_by_side_and_gates(models, chats):
     assert headings.split() == ["expected", "original", "this", "file"]
 
 
+@pytest.mark.full
 def test_quantize_compare_and_a_card_have_the_counts_and_a_gate_can_require_them(models, chats, tmp_path):
     (original, copy), path = models, chats[0]
     exact = ggufsmith.evaluate_replies(copy, path, reference=original)

@@ -75,6 +75,7 @@ def test_each_task_ends_as_in_llama_perplexity(llama, gguf_of, tmp_path, kind, c
         assert marks(model, read_tasks(path, FORMATS[kind], count), 1 << 30).cumsum().tolist() == running
 
 
+@pytest.mark.full
 def test_the_command_compares_with_a_reference(gguf_of, tmp_path, out):
     (path := tmp_path / "tasks").write_bytes(contents("hellaswag"))
     ggufsmith.quantize_model(gguf_of("llama"), out, preset="Q2_K", calibration="none", validate=False)

@@ -20,7 +20,7 @@ CAPABILITIES = [70, 75, 80, 90]
 
 @pytest.mark.parametrize(
     "capability",
-    [pytest.param(x, marks=[pytest.mark.full] * (x in (75, 90)), id=f"sm_{x}") for x in CAPABILITIES],
+    [pytest.param(x, marks=[pytest.mark.full] * (x != 70), id=f"sm_{x}") for x in CAPABILITIES],
 )
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.full)])
 def test_nvrtc_compiles_every_variant(capability, part):

@@ -296,6 +296,7 @@ def test_a_device_that_is_not_there_is_an_error_with_the_install_command(gguf_of
     assert "pip install" in hint
 
 
+@pytest.mark.full
 def test_doctor_lists_the_backends_and_checks_each_type():
     report = json.loads(run("doctor", "--json").stdout)
     assert [backend["name"] for backend in report["backends"]] == ["cpu", "cuda", "mps"]

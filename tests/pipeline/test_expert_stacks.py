@@ -48,6 +48,7 @@ def quantize(monkeypatch, tmp_path, text, held_out):
     return run
 
 
+@pytest.mark.full
 def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize):
     few, many = (quantize(n, f"{n}", validate=False, text=None)[1] for n in (8, 128))
     for kind in ("launch", "upload", "matmul", "linalg_cholesky_ex", "cpu"):

@@ -141,6 +141,7 @@ def test_a_state_file_for_anything_else_is_refused(gguf_of, checkpoint, out):
         written(gguf_of("llama"), "x", load_state=out)
 
 
+@pytest.mark.full
 def test_the_command_prints_sequences_in_order_and_fails_if_one_did(gguf_of):
     done = run(
         "generate", gguf_of("llama"), "-p", "a", "-p", PROSE[:900], "-p", "b", "-n", 4, "--context", 64

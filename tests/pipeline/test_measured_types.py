@@ -148,6 +148,7 @@ def test_contradictions_are_refused(quantize, options, message):
         quantize(**options)
 
 
+@pytest.mark.full
 def test_a_job_has_the_same_default_and_its_card_says_which_files_are_measured(
     quantize, gguf_of, text, tmp_path, out
 ):
