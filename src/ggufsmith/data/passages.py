@@ -17,7 +17,7 @@ from ggufsmith.data.sampling import spread, thinned
 from ggufsmith.tokenizer.chat import PICTURES, Chat, Message, render_chat
 
 
-def _alike(rows: list[list[int]]) -> int:
+def shared_start(rows: list[list[int]]) -> int:
     """How many tokens they all begin with."""
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))))
 
@@ -36,12 +36,13 @@ def find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> 
         )
         for word in ("A", "z")
     ]
-    if (start := _alike([ids, *others])) == len(ids) or others[0] == others[1]:  # the template leaves it out
+    start = shared_start([ids, *others])
+    if start == len(ids) or others[0] == others[1]:  # the template leaves it out
         return None
     if calls:
         stop = next((at + 1 for at in range(start, len(ids)) if ids[at] in tokenizer.ending_ids), len(ids))
     else:
-        stop = len(ids) - _alike([each[start:][::-1] for each in (ids, *others)])
+        stop = len(ids) - shared_start([each[start:][::-1] for each in (ids, *others)])
         ends = [
             token in tokenizer.stop_ids
             or (token >= 0 and tokenizer.vocabulary.types[token] == TokenType.CONTROL)

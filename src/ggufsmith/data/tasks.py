@@ -4,7 +4,6 @@ import csv
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import reading, refuse_stand_in
 from ggufsmith.data.files import read_pieces
-from ggufsmith.data.passages import Passage
+from ggufsmith.data.passages import Passage, shared_start
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 _MOST_ANSWERS = 100
@@ -159,7 +158,7 @@ def encode_task(tokenizer: Tokenizer, task: Task) -> list[Answer]:
         return tokenizer.with_prefix(tokenizer.encode(text))
 
     wholes = [encode(task.before + answer + (task.after or "")) for answer in task.answers]
-    shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*wholes, strict=False)))
+    shared = shared_start(wholes)
     if not wholes or min(map(len, wholes)) < 2:
         raise InputError(f"{task.place}, has no question or no answers", "Correct it, or leave it out.")
     starts = [min(max(1, shared), min(map(len, wholes)) - 1)] * len(wholes)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ggufsmith.arch.blueprint import BATCH, Blueprint
 from ggufsmith.arch.registry import family_of_gguf, is_encoder, is_reranker
-from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.blocks import F16, BlockType
@@ -102,13 +101,8 @@ class Fit:
         return "No context is short enough. Allow more memory, or take a smaller model."
 
     def _check(self) -> None:
-        sizes = (size for cells in self.blueprint.cells for size in (cells.key_size, cells.value_size))
-        if unfit := next((size for size in sizes if size % self.cache_type.size), None):
-            raise OptionError(
-                f"a {self.cache_type} cache needs heads whose size is a multiple of {self.cache_type.size}, "
-                f"and those of {self.source.label} have {unfit}",
-                "Use --cache-type f16.",
-            )
+        for cells in self.blueprint.cells:
+            cells.require_fit(self.cache_type, self.source.label)
         if self.context > (trained := self.blueprint.settings.context):
             log.warning(f"the model was trained on at most {trained} tokens of context, not {self.context}")
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.settings import Settings
-from ggufsmith.base.errors import OptionError
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource
@@ -118,12 +117,7 @@ class Loader:
 
     def keys_and_values(self, cells: Cells, slots: int, capacity: int) -> tuple[Cache, Cache]:
         sizes, type = (cells.key_size, cells.value_size), self.cache_type
-        if unfit := [size for size in sizes if size % type.size]:
-            raise OptionError(
-                f"a {type} cache needs heads whose size is a multiple of {type.size}, "
-                f"and those of {self.source.label} have {unfit[0]}",
-                "Use --cache-type f16.",
-            )
+        cells.require_fit(type, self.source.label)
         keys, values = (self.ops.new_cache(type, slots, cells.heads, capacity, size) for size in sizes)
         return keys, values
 

@@ -7,6 +7,8 @@ from typing import Literal
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.settings import Settings, Wanted
+from ggufsmith.base.errors import OptionError
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
@@ -58,6 +60,15 @@ class Cells:
     value_size: int
     rope: Rope | None
     turned_from: int = 0
+
+    def require_fit(self, type: BlockType, model: str) -> None:
+        """Refuses a type of cache whose blocks do not divide its heads."""
+        if unfit := [size for size in (self.key_size, self.value_size) if size % type.size]:
+            raise OptionError(
+                f"a {type} cache needs heads whose size is a multiple of {type.size}, "
+                f"and those of {model} have {unfit[0]}",
+                "Use --cache-type f16.",
+            )
 
 
 @dataclass(frozen=True)
