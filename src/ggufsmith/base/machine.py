@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufsmith.base import cgroup
 from ggufsmith.base.errors import require_at_least, writing
 from ggufsmith.base.options import choose, option
 from ggufsmith.base.sizes import parse_size
@@ -15,10 +16,18 @@ TORCH_BYTES = 400_000_000  # that Python and the libraries take, before any work
 
 
 def thread_count(threads: int | None) -> int:
+    """The number of threads that was asked for, or else one for each processor that this process may use."""
     require_at_least(1, threads=threads)
     if threads is not None:
         return threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(processors, cgroup.processor_limit()))
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or a container's limit where that is lower."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(min(installed, cgroup.memory_limit()))
 
 
 @dataclass
@@ -38,8 +47,7 @@ class Resources:
             self.device = choose("GGUFSMITH_DEVICE", os.environ.get("GGUFSMITH_DEVICE") or "auto", *DEVICES)
         self.activations = choose("activations", self.activations, *_ACTIVATIONS)
         self.thread_count = thread_count(self.threads)
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self.memory_budget = installed * 3 // 4 if self.memory is None else parse_size(self.memory)
+        self.memory_budget = usable_memory() * 3 // 4 if self.memory is None else parse_size(self.memory)
         self.working_memory = max(self.memory_budget - TORCH_BYTES, (self.memory_budget + 1) // 2)
 
 
