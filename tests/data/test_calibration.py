@@ -117,7 +117,7 @@ def test_validation_scores_nothing_that_calibration_saw(encoder, decode, tmp_pat
         path, [chat("Go", n) for n in numbers]
     )
     calibration = read_calibration(encoder, [path], 256, None if hold_out else 12, 0, hold_out=hold_out)
-    passages = spread_passages(encoder, [path], 256, None, 1024, 0, calibration)
+    passages, _ = spread_passages(encoder, [path], 256, None, 1024, 0, calibration)
     seen = "".join(map(decode, calibration.chunks))
     scored = [decode(passage.tokens[run]) for passage in passages for run in passage.scored]
     assert len(scored) > 5

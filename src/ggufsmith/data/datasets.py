@@ -1,7 +1,7 @@
 """The token ids that a run calibrates and validates on."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from ggufsmith.data.chunks import Chunks, Ids, TextEncoder
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import Passage, second_halves, spread_passages
 from ggufsmith.data.sentences import encode_sentence, validation_sentences, with_queries
-from ggufsmith.data.texts import CALIBRATION_CHUNKS, Coverage, Texts
+from ggufsmith.data.texts import CALIBRATION_CHUNKS, Coverage, Sample, Texts
 from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.pairs import encode_pair
@@ -28,7 +28,8 @@ class Datasets:
     """Calibration reads `chunks`, which files call by `name`. Validation scores `passages` or, for an
     encoder, embeds `sentences`, which the checkpoint's own tokenizer makes `original_sentences`. A
     reranker's sentences are pairs: equally many passages for each of so many `queries`. The replies among
-    the passages are also `exchanges`, for an `encoder` to read."""
+    the passages are also `exchanges`, for an `encoder` to read. If validation took only a part of a given
+    text, `sample` says how much."""
 
     name: str = ""
     chunks: Chunks = field(default_factory=list)
@@ -39,6 +40,7 @@ class Datasets:
     queries: int = 0
     exchanges: list[Chat] = field(default_factory=list)
     encoder: TextEncoder | None = None
+    sample: Sample | None = None
 
 
 def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
@@ -61,19 +63,23 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
     if "calibration" in purposes:
         found.chunks, found.coverage = _with_text(given.chunks, tokenizer, context, seed), given.coverage
     paths, count = texts.validation, texts.count("validation")
+    sample = None
     if "validation" in purposes and is_reranker(model.source):
-        queries = with_queries(validation_sentences(tokenizer, paths, context, count, seed, given), count)
+        sentences, sample = validation_sentences(tokenizer, paths, context, count, seed, given)
+        queries = with_queries(sentences, count)
+        sample = replace(sample, used=len(queries), unit="queries")
         found.queries, pairs = len(queries), [pair for each in queries for pair in each]
         found.sentences, found.original_sentences = (
             [np.array(encode_pair(tokenizer, *pair, context, own)) for pair in pairs]
             for own in (None, encoder.original)
         )
     elif "validation" in purposes and embeds:
-        for sentence in validation_sentences(tokenizer, paths, context, count, seed, given):
+        sentences, sample = validation_sentences(tokenizer, paths, context, count, seed, given)
+        for sentence in sentences:
             found.sentences.append(encode_sentence(tokenizer, sentence, context, None))
             found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))
     elif "validation" in purposes and paths:
-        found.passages = spread_passages(encoder, paths, context, count, longest, seed, given)
+        found.passages, sample = spread_passages(encoder, paths, context, count, longest, seed, given)
         found.exchanges, found.encoder = [chat for each in found.passages for chat in each.exchanges], encoder
     elif "validation" in purposes:
         chunks = built_in_chunks(tokenizer, "validation", count or 0, context, seed)
@@ -84,4 +90,6 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
         )
     if found.passages and encoder.original:
         found.passages = with_originals(found.passages, tokenizer, encoder.original, longest)
+    if paths and sample and sample.used < sample.available:
+        found.sample = sample
     return found

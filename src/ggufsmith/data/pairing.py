@@ -9,6 +9,7 @@ import numpy as np
 from gguf import TokenType
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.progress import log
 from ggufsmith.data.passages import Passage
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -66,5 +67,10 @@ def with_originals(
         raise InputError(
             "llama.cpp and the checkpoint cut the text so differently that no prediction can be compared",
             "Give another text.",
+        )
+    if len(paired) < len(passages):
+        log.warning(
+            f"{len(passages) - len(paired)} of {len(passages)} passages are not scored, since llama.cpp and "
+            "the checkpoint cut them so differently that no prediction can be compared"
         )
     return paired

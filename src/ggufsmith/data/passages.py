@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
@@ -14,6 +15,7 @@ from ggufsmith.data.calibration import TELLING_RUN, Calibration, all_seen, reply
 from ggufsmith.data.chunks import Ids, TextEncoder, cut, gathered, too_short, with_bos
 from ggufsmith.data.records import Record, Text, read_records
 from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.data.texts import Sample
 from ggufsmith.tokenizer.chat import PICTURES, Chat, Message, render_chat
 
 
@@ -53,6 +55,7 @@ def find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> 
 
 
 _LOOKED_AT = 64  # records, to tell whether a text that is read in order is rendered chats
+_SHORTEST_CHUNK = 4  # tokens, as for --context
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +196,35 @@ def first_passages(
     return passages
 
 
+@dataclass
+class _Census:
+    """Counts what some texts have to score, as their records go by."""
+
+    chats: int = 0
+    chunks: float = 0
+    estimated: bool = False
+
+    def counting(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            if isinstance(record, Chat) and record.replies:
+                self.chats += 1
+            yield record
+
+    def sample(self, passages: Sequence[Passage]) -> Sample:
+        counts = {"chats": self.chats, "chunks": self.chunks}
+        unit = " and ".join(unit for unit, count in counts.items() if count)
+        return Sample(len(passages), self.chats + round(self.chunks), unit, self.estimated)
+
+
+def _chunks_of_whole(ids: NDArray[np.intc], context: int, path: Path, say_rest: bool) -> list[Ids]:
+    """The chunks of a file's whole text. A text that fills no chunk is one short chunk."""
+    if _SHORTEST_CHUNK <= len(ids) < context:
+        return [ids.astype(np.int64)]
+    if say_rest and len(ids) % context:
+        log.info(f"the last {len(ids) % context} tokens of {path} fill no chunk, and are not scored")
+    return [*cut(ids, context).astype(np.int64)]
+
+
 def spread_passages(
     encoder: TextEncoder,
     paths: Sequence[Path],
@@ -201,22 +233,34 @@ def spread_passages(
     longest: int,
     seed: int,
     calibration: Calibration,
-) -> list[Passage]:
-    """From all over the texts, which take turns. Nothing that `calibration` saw is scored."""
-    turns, tokens = [], 0
+) -> tuple[list[Passage], Sample]:
+    """Passages from all over the texts, which take turns, and how much of the texts they are.
+
+    Nothing that `calibration` saw is scored.
+    """
+    census = _Census()
+    turns: list[list[Chat | Ids]] = []
+    tokens = 0
     for path in paths:
-        runs = thinned(encoder.fitted(read_records(path)), count, context, seed).runs
-        parse, found = encoder.parses(chain.from_iterable(runs)), list[Chat | Ids]()
-        for run in runs:
-            tokens += len(ids := gathered(encoder.texts(run, parse)))
-            found += [
-                *(record for record in run if isinstance(record, Chat)),
-                *cut(ids, context).astype(np.int64),
-            ]
+        kept = thinned(census.counting(encoder.fitted(read_records(path))), count, context, seed)
+        parse = encoder.parses(chain.from_iterable(kept.runs))
+        found: list[Chat | Ids] = []
+        for run in kept.runs:
+            ids = gathered(encoder.texts(run, parse))
+            tokens += len(ids)
+            if kept.share == 1:
+                chunks = _chunks_of_whole(ids, context, path, say_rest=count is None)
+                census.chunks += len(chunks)
+            else:
+                chunks = [*cut(ids, context).astype(np.int64)]
+                census.chunks += len(ids) / context / kept.share
+                census.estimated |= len(ids) > 0
+            found += [record for record in run if isinstance(record, Chat)]
+            found += chunks
         turns.append([found[index] for index in spread(len(found), seed)])
-    candidates = (each for each in chain.from_iterable(zip_longest(*turns)) if each is not None)
-    if not (
-        passages := _Chooser(encoder, longest, calibration).fill(candidates, count and count * context, paths)
-    ):
+
+    candidates = [each for each in chain.from_iterable(zip_longest(*turns)) if each is not None]
+    if not any(isinstance(each, Chat) or len(each) == context for each in candidates):
         raise too_short(paths, tokens - len(paths) * len(encoder.tokenizer.prefix), context)
-    return passages
+    passages = _Chooser(encoder, longest, calibration).fill(candidates, count and count * context, paths)
+    return passages, census.sample(passages)

@@ -13,8 +13,9 @@ _PICTURE = 2048  # characters that one counts for
 
 
 @dataclass(frozen=True)
-class Sample:
-    """`runs` of records that follow each other. They are that `share` of the data's characters."""
+class Thinned:
+    """The records that are kept of some data, in `runs` that follow each other. They are that `share` of the
+    data's characters."""
 
     runs: list[list[Record]]
     share: float = 1
@@ -38,11 +39,11 @@ def _blocks(records: Iterable[Record], least: int) -> Iterator[tuple[list[Record
         yield block, size
 
 
-def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: int) -> Sample:
+def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: int) -> Thinned:
     """Enough for that many chunks, or else all. It keeps blocks at even steps, and doubles the step whenever
     there are too many."""
     if chunks is None:
-        return Sample([list(records)])
+        return Thinned([list(records)])
     coin, most = random.Random(seed), max(2 * chunks, _FEWEST_BLOCKS)
     kept: dict[int, tuple[list[Record], int]] = {}
     step, first, total = 1, 0, 0
@@ -54,8 +55,8 @@ def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: i
             step, first = 2 * step, first + step if coin.random() < 0.5 else first
             kept = {index: entry for index, entry in kept.items() if index % step == first}
     if step == 1:
-        return Sample([[record for block, _ in kept.values() for record in block]])
-    return Sample([block for block, _ in kept.values()], sum(size for _, size in kept.values()) / total)
+        return Thinned([[record for block, _ in kept.values() for record in block]])
+    return Thinned([block for block, _ in kept.values()], sum(size for _, size in kept.values()) / total)
 
 
 def spread(size: int, seed: int) -> Iterator[int]:

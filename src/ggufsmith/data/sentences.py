@@ -10,12 +10,14 @@ from ggufsmith.arch.parts.pooling import POOLING_TYPES
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import one_or_many
+from ggufsmith.base.progress import log
 from ggufsmith.data.built_in import built_in_lines
 from ggufsmith.data.calibration import Calibration, all_seen
 from ggufsmith.data.chunks import Ids
 from ggufsmith.data.files import is_table, text_files
 from ggufsmith.data.records import Record, Text, read_records, read_table
 from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.data.texts import Sample
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.tokenizer.chat import MARK, Chat
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -108,25 +110,40 @@ def validation_sentences(
     count: int | None,
     seed: int,
     calibration: Calibration,
-) -> list[str]:
-    """From all over the texts, until they fill `count` chunks. Without paths, the built-in one."""
+) -> tuple[list[str], Sample]:
+    """Sentences from all over the texts, until they fill `count` chunks, and how much of the texts they are.
+
+    Without paths, they are the built-in text's.
+    """
     found = [] if paths else built_in_lines("validation")
+    available = float(len(found))
+    estimated = False
     for path in paths:
-        if not (
-            own := [s for run in thinned(_records(path), count, context, seed).runs for s in _sentences(run)]
-        ):
+        kept = thinned(_records(path), count, context, seed)
+        sentences = [sentence for run in kept.runs for sentence in _sentences(run)]
+        if not sentences:
             raise _no_text(path)
-        found += own
-    texts, total = [], 0
+        found += sentences
+        available += len(sentences) / kept.share
+        estimated |= kept.share < 1
+
+    texts = []
+    tokens = 0
+    too_long = 0
     for index in spread(len(found), seed):
-        ids = encode_sentence(tokenizer, found[index], context)
-        if not calibration.saw(ids[len(tokenizer.prefix) : len(ids) - len(tokenizer.suffix)]):
-            texts.append(found[index])
-            if count and (total := total + len(ids)) >= count * context:
-                break
+        ids = encode_sentence(tokenizer, found[index], context + 1)
+        if calibration.saw(ids[len(tokenizer.prefix) : min(len(ids), context) - len(tokenizer.suffix)]):
+            continue
+        texts.append(found[index])
+        too_long += len(ids) > context
+        tokens += min(len(ids), context)
+        if count and tokens >= count * context:
+            break
     if not texts:
         raise all_seen(paths)
-    return texts
+    if paths and too_long:
+        log.warning(f"{too_long} of {len(texts)} texts are cut to the context of {context} tokens")
+    return texts, Sample(len(texts), round(available), "texts", estimated)
 
 
 def with_queries(sentences: Sequence[str], count: int | None) -> list[list[tuple[str, str]]]:

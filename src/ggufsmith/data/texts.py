@@ -91,6 +91,22 @@ class Texts:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """How much of a text a figure comes from: `used` of the `available` chats, chunks or other `unit`.
+
+    `available` is `estimated` where the text is too large to tokenize.
+    """
+
+    used: int
+    available: int
+    unit: str
+    estimated: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.used:,} of {'about ' if self.estimated else ''}{self.available:,} {self.unit}"
+
+
+@dataclass(frozen=True)
 class Coverage:
     """That many `chunks` of those `available`. For a text too large to tokenize, the second is
     `estimated`."""
@@ -100,4 +116,4 @@ class Coverage:
     estimated: bool = False
 
     def __str__(self) -> str:
-        return f"{self.chunks:,} of {'about ' if self.estimated else ''}{self.available:,} chunks"
+        return str(Sample(self.chunks, self.available, "chunks", self.estimated))
