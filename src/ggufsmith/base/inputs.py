@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tomllib
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -17,6 +16,7 @@ import numpy as np
 import webencodings
 
 from ggufsmith.base.arrays import Bytes
+from ggufsmith.base.descriptors import descriptor_for
 from ggufsmith.base.errors import InputError
 
 T = TypeVar("T")
@@ -62,15 +62,18 @@ class InputFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with reading(path):
-            self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._opened = os.fstat(self._descriptor)
+        self._absolute = path.absolute()
+        self._opened = self._status()
         self.size = self._opened.st_size
+
+    def _status(self) -> os.stat_result:
+        with reading(self.path):
+            descriptor = descriptor_for(self, self._absolute)
+            return os.fstat(descriptor.number)
 
     def stamp(self) -> list[int]:
         """It changes whenever the content does."""
-        now = os.fstat(self._descriptor)
+        now = self._status()
         self.read(0, 0)
         return [now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino]
 
@@ -78,11 +81,13 @@ class InputFile:
         data = np.empty(size, np.uint8)
         done, count = 0, 1
         with reading(self.path):
+            descriptor = descriptor_for(self, self._absolute)
             while done < size and count:
-                count = os.preadv(self._descriptor, [data[done : done + (1 << 30)].data], offset + done)
+                count = os.preadv(descriptor.number, [data[done : done + (1 << 30)].data], offset + done)
                 done += count
-        now = os.fstat(self._descriptor)
-        if done < size or (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
+        now = os.fstat(descriptor.number)
+        is_unchanged = (now.st_size, now.st_mtime_ns) == (self.size, self._opened.st_mtime_ns)
+        if done < size or not is_unchanged or not os.path.samestat(now, self._opened):
             raise InputError(
                 f"{self.path} changed while it was being read", "Run again when nothing is writing to it."
             )
@@ -140,9 +145,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(text: str, label: str, hint: str) -> object:
     document: object = _parse(json.loads, "JSON", text, label, hint)
-    if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(json.dumps(document, ensure_ascii=False)):
-        raise InputError(f"{label} is not valid JSON text: it has half of a surrogate pair", hint)
+    check_surrogates(document, text, label, hint)
     return document
+
+
+def check_surrogates(document: object, source: str, label: str, hint: str) -> None:
+    """Refuses a document whose `source` has escapes that spell no character."""
+    if not _SURROGATE_ESCAPE.search(source):
+        return
+    if _SURROGATE.search(json.dumps(document, ensure_ascii=False, default=str, skipkeys=True)):
+        raise InputError(f"{label} is not valid JSON text: it has half of a surrogate pair", hint)
 
 
 def read_toml(path: Path, hint: str) -> dict[str, Any]:
@@ -181,9 +193,16 @@ def _parse(loads: Callable[[str], T], language: str, text: str, label: str, hint
         raise InputError(f"{label} is not valid {language}: {error}", hint) from error
     except ValueError as error:  # Python's own limit on the digits of an integer
         raise _too_long(label, hint) from error
+    check_nesting(document, label, hint)
+    return document
+
+
+def check_nesting(document: object, label: str, hint: str) -> None:
+    """Refuses a document with more than `MOST_NESTING` levels of lists and objects."""
     level: list[Any] = [[document]]
     for _ in range(MOST_NESTING + 1):
         members = (member for item in level for member in (item.values() if type(item) is dict else item))
-        if not (level := [member for member in members if type(member) in (dict, list)]):
-            return document
+        level = [member for member in members if type(member) in (dict, list)]
+        if not level:
+            return
     raise _too_deep(label, hint)
