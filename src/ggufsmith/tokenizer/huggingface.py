@@ -1,7 +1,8 @@
 """A checkpoint's tokenizer files, gathered into one vocabulary."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ from gguf import TokenType
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.inputs import read_json, read_text
+from ggufsmith.base.progress import log
 from ggufsmith.formats.original import Difference, Original
 from ggufsmith.tokenizer import split_rules
 from ggufsmith.tokenizer.files import READERS, read_stored_tokenizer
 from ggufsmith.tokenizer.generation import listed_ids, with_generation_settings
 from ggufsmith.tokenizer.original import OriginalEncoder
 from ggufsmith.tokenizer.probe import find_differences
-from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer, spelling
+from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, NamedToken, StoredTokenizer, spelling
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
+    DEFAULT_IDS,
     GEMMA4,
     PHI3_KEEP_SPACE,
     SPACE,
@@ -50,6 +53,18 @@ _GEMMA4_MARKERS = {'<|"|>'} | {
 _Record = tuple[int, Mapping[str, Any]]
 
 
+@contextmanager
+def _well_formed(folder: Path) -> Iterator[None]:
+    """Turns the errors that JSON of an unexpected shape causes into an InputError."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError, StopIteration) as error:
+        raise InputError(
+            f"the tokenizer files in {folder} are malformed ({type(error).__name__}: {error})",
+            "Save the tokenizer again with transformers.",
+        ) from error
+
+
 def read_tokenizer(
     folder: Path,
     config: Mapping[str, Any],
@@ -62,18 +77,13 @@ def read_tokenizer(
 ) -> tuple[Vocabulary, Original]:
     """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. A model that
     `writes` text gets no EOS after a prompt, though trainers leave a tokenizer so."""
-    try:
+    with _well_formed(folder):
         stored, options = _read_stored(folder, str(config.get("model_type")), split_rule, recent)
         records = _added_records(stored, folder, options)
         added = _add_tokens(stored, records, options)
-        vocabulary = _assemble(folder, stored, options, records, config, rows)
+        vocabulary = _assemble(folder, stored, options, records, config, generation, rows)
         vocabulary, differences = with_generation_settings(vocabulary, config, generation)
         encode = OriginalEncoder(stored, added, options)
-    except (LookupError, TypeError, ValueError, OverflowError, AttributeError, StopIteration) as error:
-        raise InputError(
-            f"the tokenizer files in {folder} are malformed ({type(error).__name__}: {error})",
-            "Save the tokenizer again with transformers.",
-        ) from error
     spellings = [record["content"] for record in added.values()]
     for key in ("bos_token", "eos_token"):
         if (spelled := spelling(options.get(key))) and spelled not in spellings:
@@ -84,6 +94,7 @@ def read_tokenizer(
         vocabulary = replace(vocabulary, add_eos=False)
         text = "The tokenizer puts an EOS after each text, as for training, and the file does not."
         differences.append(Difference("add_eos_token", text, tolerated=True))
+    differences += _unnamed_tokens(vocabulary, writes=writes)
     differences += find_differences(stored, vocabulary, encode, spellings, chosen=split_rule is not None)
     return vocabulary, Original(differences, encode)
 
@@ -114,6 +125,7 @@ def _assemble(
     options: Mapping[str, Any],
     records: list[_Record],
     config: Mapping[str, Any],
+    generation: Mapping[str, Any],
     rows: int,
 ) -> Vocabulary:
     if stored.split_rule is None:
@@ -138,7 +150,9 @@ def _assemble(
                 "A GGUF can add one.",
             )
         if side:
-            special[name] = side[0]
+            special[name] = _named_id(side[0], name, ids, count, folder)
+    if "eos" not in special and (stops := listed_ids(generation.get("eos_token_id"), count)):
+        special["eos"] = stops[0]
     if stored.model == BYTE_LEVEL and "eos" in special:
         special.setdefault("bos", special["eos"])  # else llama.cpp takes token 11, whatever that is
     if stored.model == UNIGRAM:
@@ -147,6 +161,12 @@ def _assemble(
         special["bos"] = special["bos"] if stored.around and add_bos else ids[spelling(options["cls_token"])]
         special["seperator"] = special["eos" if stored.around and add_eos else "seperator"]
         add_bos, add_eos = True, False
+    for name, index in special.items():
+        if not 0 <= index < count:
+            raise InputError(
+                f"the tokenizer in {folder} gives its {name} token the id {index}, and has {count} tokens",
+                "Correct that id in tokenizer.json.",
+            )
 
     return Vocabulary(
         model=stored.model,
@@ -171,6 +191,38 @@ def _assemble(
         strip_accents=stored.strip_accents,
         segments=int(config.get("type_vocab_size", 2 if stored.model == WORDPIECE else 0)),
     )
+
+
+def _named_id(token: NamedToken, role: str, ids: Mapping[str, int], count: int, folder: Path) -> int:
+    """The id of a token that the post-processor adds. transformers takes the stated id, so that one counts
+    if the model has it. A retrained tokenizer may still state the id that the token had before."""
+    if 0 <= token.id < count:
+        return token.id
+    if token.spelling not in ids:
+        raise InputError(
+            f"{folder / 'tokenizer.json'} adds {token.spelling!r} with the id {token.id} as {role.upper()}, "
+            f"and its {count} tokens have neither",
+            "Correct its post_processor, or set that to null if the model was trained without the token.",
+        )
+    log.warning(
+        f"{folder / 'tokenizer.json'} adds {token.spelling!r} with the id {token.id}, which is outside the "
+        f"vocabulary; that token's own id, {ids[token.spelling]}, is used"
+    )
+    return ids[token.spelling]
+
+
+def _unnamed_tokens(vocabulary: Vocabulary, *, writes: bool) -> Iterator[Difference]:
+    """For a BOS or EOS that is needed and not named, llama.cpp takes a fixed id, which may be any word's."""
+    needed = {"bos": vocabulary.add_bos, "eos": vocabulary.add_eos or writes}
+    for name, index in DEFAULT_IDS.get(vocabulary.model, {}).items():
+        if not needed.get(name) or name in vocabulary.special_ids or index >= len(vocabulary.tokens):
+            continue
+        if vocabulary.types[index] != TokenType.CONTROL:
+            text = (
+                f"tokenizer_config.json names no {name}_token that is in the vocabulary, "
+                f"and llama.cpp takes {vocabulary.tokens[index]!r} for it."
+            )
+            yield Difference(f"{name}_token", text)
 
 
 def _flag(folder: Path, options: Mapping[str, Any], key: str) -> bool:
@@ -242,6 +294,12 @@ def _special_ids(
         if found := [ids[spelled]] if spelled in ids else listed_ids(config.get(f"{theirs}_token_id"), count):
             special[ours] = found[0]
     return special
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """A checkpoint's chat templates by name, without the rest of its tokenizer."""
+    with _well_formed(folder):
+        return _templates(folder, _optional_json(folder / "tokenizer_config.json"))
 
 
 def _templates(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:

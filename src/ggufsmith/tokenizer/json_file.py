@@ -12,7 +12,7 @@ from ggufsmith.base.inputs import read_json
 from ggufsmith.tokenizer.merging import Encode
 from ggufsmith.tokenizer.recognition import byte_level_steps, recognise, steps
 from ggufsmith.tokenizer.split_rules import split_rule
-from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, StoredTokenizer
+from ggufsmith.tokenizer.stored import NEVER_MERGED, Context, NamedToken, StoredTokenizer
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
     BYTE_TOKENS,
@@ -143,17 +143,18 @@ def _prepare(stored: StoredTokenizer, step: dict[str, Any], path: Path) -> None:
             )
 
 
-def _added_around(post_processor: Any) -> tuple[list[int], list[int]]:
-    before: list[int] = []
-    after: list[int] = []
+def _added_around(post_processor: Any) -> tuple[list[NamedToken], list[NamedToken]]:
+    before: list[NamedToken] = []
+    after: list[NamedToken] = []
     for step in steps(post_processor):
         if step["type"] in ("BertProcessing", "RobertaProcessing"):
-            before.append(step["cls"][1])
-            after.append(step["sep"][1])
+            before.append(NamedToken(*step["cls"]))
+            after.append(NamedToken(*step["sep"]))
         side = before
         for item in step.get("single", []):
             if "Sequence" in item:
                 side = after
             else:
-                side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+                special = step["special_tokens"][item["SpecialToken"]["id"]]
+                side += map(NamedToken, special["tokens"], special["ids"])
     return before, after

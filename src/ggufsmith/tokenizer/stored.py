@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import TokenType
 
@@ -29,10 +29,17 @@ class Context:
         return spelling(self.options.get(option))
 
 
+class NamedToken(NamedTuple):
+    """A token as a post-processor names it. The spelling and the id may disagree."""
+
+    spelling: str
+    id: int
+
+
 @dataclass
 class StoredTokenizer:
     """`original` loads the checkpoint's own encoder, which adds no BOS or EOS and knows the `added`
-    records, held by id. `around` is the ids put before and after a text, where the file says.
+    records, held by id. `around` is the tokens put before and after a text, where the file says.
     `defaults` is what tokenizer_config.json may leave out. A `split_rule` of None is an unknown one."""
 
     model: str
@@ -43,7 +50,7 @@ class StoredTokenizer:
     scores: dict[int, float] = field(default_factory=dict)
     types: dict[int, TokenType] = field(default_factory=dict)
     added: dict[int, Mapping[str, Any]] = field(default_factory=dict)
-    around: tuple[list[int], list[int]] | None = None
+    around: tuple[list[NamedToken], list[NamedToken]] | None = None
     defaults: dict[str, Any] = field(default_factory=dict)
     add_space_prefix: bool = False
     squeeze_spaces: bool = False

@@ -41,7 +41,7 @@ SPECIAL_TOKENS = {
     "mask": "mask",
 }
 _SPECIAL_NAMES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", "mask")  # sic
-_DEFAULT_IDS = {
+DEFAULT_IDS = {
     SENTENCEPIECE: {"bos": 1, "eos": 2, "unknown": 0},
     BYTE_LEVEL: {"bos": 11, "eos": 11},
     WORDPIECE: {"bos": 101, "seperator": 102, "unknown": 100},
@@ -106,7 +106,15 @@ class Vocabulary:
         return self.special_ids[name]
 
     def first(self, count: int) -> "Vocabulary":
-        return replace(self, tokens=self.tokens[:count], types=self.types[:count], scores=self.scores[:count])
+        """The vocabulary without the tokens from `count` on, and without any mention of their ids."""
+        return replace(
+            self,
+            tokens=self.tokens[:count],
+            types=self.types[:count],
+            scores=self.scores[:count],
+            special_ids={name: index for name, index in self.special_ids.items() if index < count},
+            suppressed=[index for index in self.suppressed if index < count],
+        )
 
     def fitting_name(self, name: str) -> str:
         """The nearest `general.name` under which llama.cpp treats whitespace as this tokenizer does."""
@@ -163,7 +171,7 @@ class Vocabulary:
                 "Convert the model again.",
             )
         refuse_duplicates(tokens)
-        ids = dict(_DEFAULT_IDS.get(model, {}))
+        ids = dict(DEFAULT_IDS.get(model, {}))
         for name in _SPECIAL_NAMES:
             token = metadata.find(f"{_KEY}{name}_token_id", int)
             if token is not None and 0 <= token < len(tokens):
