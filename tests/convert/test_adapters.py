@@ -170,13 +170,13 @@ def test_a_16_bit_base_gives_a_16_bit_file_and_f32_loses_nothing(editable, folde
     assert_gives(convert_model(folder, out, type="f32", force=True).path, expected)
 
 
-def test_an_adapter_has_its_own_name_and_base_and_the_bases_languages(adapter, editable, out):
+def test_an_adapter_has_its_own_name_and_the_bases_languages(adapter, editable, out):
     (base := editable()).joinpath("README.md").write_text("---\nbase_model: org/older\nlanguage: de\n---\n")
     edit_json(adapter / "adapter_config.json", {"base_model_name_or_path": "org/base"})
     (run := out.with_name("sorter")).mkdir()
     metadata = read_gguf(convert_model(adapter.rename(run / "checkpoint-90"), out, base=base).path).metadata
-    found = (metadata[f"general.{key}"].data for key in ("name", "base_model.0.name", "languages"))
-    assert [*found] == ["sorter", "base", ["de"]]
+    assert (metadata["general.name"].data, metadata["general.languages"].data) == ("sorter", ["de"])
+    assert "general.base_model.0.name" not in metadata  # a local path can look like a Hub id
 
 
 def test_a_merge_needs_no_torch_and_has_the_same_bytes_anywhere(adapter, editable, out):

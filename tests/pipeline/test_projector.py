@@ -97,13 +97,14 @@ def test_a_second_quant_shares_it_but_replaces_no_other(model, out):
         ),
     ],
 )
-def test_a_broken_one_is_refused_and_can_be_left_out(model, out, damage, message):
+def test_a_broken_one_is_left_out_and_blocks_nothing(model, out, caplog, damage, message):
     damage(model)
-    with pytest.raises(InputError, match=message) as refusal:
-        quantize_model(model, out)
-    assert "--no-mmproj" in refusal.value.hint
-    assert not any(out.parent.iterdir())
-    assert convert_model(model, out, mmproj=False).files == (out,)
+    file = quantize_model(model, out, **QUICKLY)
+    assert message in caplog.text
+    assert [*out.parent.iterdir()] == [out]
+    assert any("projector could not be converted" in text for text in file.differences)
+    with pytest.raises(OptionError, match="gives no projector"):
+        convert_model(model, out, mmproj_type="f32", force=True)
 
 
 def test_weights_that_are_not_finite_are_refused_before_the_model_is_written(model, out):

@@ -17,7 +17,7 @@ from ggufsmith.formats.metadata import Kind, Metadata, Value
 CARD = "README.md"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---[ \t]*(\n|$)", re.DOTALL)
-_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)", re.ASCII)  # and not the path that a trainer may leave
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TRAINERS = re.compile(
     r"(outputs?|models?|checkpoints?|runs?|results|saves)/|.*/checkpoint-\d+$", re.IGNORECASE
 )
@@ -25,6 +25,7 @@ _TRAINERS = re.compile(
 _OF_THE_CHECKPOINT = re.compile(
     r"[:/\\]|^(transformers(\.js)?|safetensors|pytorch|onnx|mlx|peft|text-generation-inference)$"
 )
+_PUBLIC_LINK = re.compile(r"https?://.*|[^/\\]+")  # an address, or a file beside the card
 _MOST_WORDS = 256
 _LICENSE = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _SAMPLING = {
@@ -36,8 +37,8 @@ _SAMPLING = {
 }
 
 
-def _front_matter(path: Path) -> dict[str, Any]:
-    """A card that cannot be read does not stop a conversion."""
+def front_matter(path: Path) -> dict[str, Any]:
+    """The fields at the top of a card. A card that cannot be read has none, and stops no conversion."""
     try:
         match = _FRONT_MATTER.match(read_text(path)) if path.is_file() else None
         card = yaml.load(match[1], yaml.BaseLoader) if match else {}  # which makes only texts and containers
@@ -48,7 +49,8 @@ def _front_matter(path: Path) -> dict[str, Any]:
     return card if isinstance(card, dict) else {}
 
 
-def _texts(value: Any) -> list[str]:
+def card_texts(value: Any) -> list[str]:
+    """The texts of a field that holds one or a list of them."""
     items = value if isinstance(value, list) else [value]
     return [item.strip() for item in items if isinstance(item, str) and item.strip() not in ("", "null", "~")]
 
@@ -56,7 +58,10 @@ def _texts(value: Any) -> list[str]:
 def _license(card: dict[str, Any]) -> Metadata:
     metadata = Metadata()
     for field, key in _LICENSE.items():
-        if texts := _texts(card.get(field)):
+        texts = card_texts(card.get(field))
+        if field == "license_link":
+            texts = [link for link in texts if _PUBLIC_LINK.fullmatch(link)]
+        if texts:
             metadata.put(f"general.{key}", ",".join(texts))
     return metadata
 
@@ -64,22 +69,46 @@ def _license(card: dict[str, Any]) -> Metadata:
 def _listed(card: dict[str, Any], field: str, key: str) -> Metadata:
     metadata = Metadata()
     if words := [
-        word for word in dict.fromkeys(_texts(card.get(field))) if not _OF_THE_CHECKPOINT.search(word)
+        word for word in dict.fromkeys(card_texts(card.get(field))) if not _OF_THE_CHECKPOINT.search(word)
     ]:
         metadata.put(f"general.{key}", words[:_MOST_WORDS])
     return metadata
 
 
-def _bases(named: Any) -> Metadata:
+def _is_local_folder(name: str, near: Path) -> bool:
+    """Whether a trainer could have meant a folder by that name, from any working folder that we know of."""
+    starts = [Path.cwd(), *near.absolute().parents]
+    return any(os.path.isdir(start / name) for start in starts)  # noqa: PTH112 (Path's own can raise)
+
+
+def _base_ids(folders: Sequence[Path], card: dict[str, Any]) -> list[str]:
+    """The Hub ids of the models that this one was trained from.
+
+    A relative path such as clients/acme looks like a Hub id, and must not be published as one. PEFT writes
+    whatever it was given into its card, so a local adapter's base counts only if it was opened from the Hub.
+    """
+    own, base = folders[0], folders[-1]
+    named = [text for text in card_texts(card.get("base_model")) if _HUB_ID.fullmatch(text)]
+    named = [text for text in named if not _TRAINERS.match(text)]
+    is_published = hub_commit(own / CARD) is not None
+    if is_published and named:
+        return named
+    if base != own and (on_hub := hub_commit(base / CARD)):
+        return [on_hub[0]]
+    if len(folders) > 1 or card.get("library_name") == "peft":
+        return []
+    return [text for text in named if not _is_local_folder(text, own)]
+
+
+def _bases(ids: Sequence[str]) -> Metadata:
     metadata = Metadata()
-    bases = [
-        found for text in _texts(named) if (found := _HUB_ID.fullmatch(text)) and not _TRAINERS.match(text)
-    ]
-    for index, base in enumerate(bases):
-        metadata.put("general.base_model.count", len(bases))
-        metadata.put(f"general.base_model.{index}.name", base[2])
-        metadata.put(f"general.base_model.{index}.organization", base[1])
-        metadata.put(f"general.base_model.{index}.repo_url", f"https://huggingface.co/{base[0]}")
+    for index, base in enumerate(ids):
+        organization, _, name = base.rpartition("/")
+        metadata.put("general.base_model.count", len(ids))
+        metadata.put(f"general.base_model.{index}.name", name)
+        if organization:
+            metadata.put(f"general.base_model.{index}.organization", organization)
+        metadata.put(f"general.base_model.{index}.repo_url", f"https://huggingface.co/{base}")
     return metadata
 
 
@@ -98,25 +127,14 @@ def _sampling(path: Path) -> Metadata:
     return metadata
 
 
-def _name(card: dict[str, Any], folder: Path) -> str:
-    """A trainer's checkpoint-N is named for the folder that it is in."""
-    if names := _texts(card.get("model_name")):
-        return names[0]
-    if hub := hub_commit(folder / CARD):
-        return hub[0].rpartition("/")[2]
-    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (a link keeps its own name)
-    return folder.parent.name if re.fullmatch(r"checkpoint-\d+", folder.name) else folder.name
-
-
-def card_metadata(folders: Sequence[Path], base: object = None) -> Metadata:
+def card_metadata(folders: Sequence[Path]) -> Metadata:
     """An adapter's folder comes before its base's. Each part comes from the first that has it, but for the
-    name and the base models, which are the model's own. Unless its card names those, it has that `base`."""
-    cards = [_front_matter(folder / CARD) for folder in folders]
+    base models, which are the model's own."""
+    cards = [front_matter(folder / CARD) for folder in folders]
     metadata = Metadata()
-    metadata.put("general.name", os.fsencode(_name(cards[0], folders[0])).decode(errors="replace"))
     for found in (
         map(_license, cards),
-        map(_bases, (cards[0].get("base_model"), base)),
+        [_bases(_base_ids(folders, cards[0]))],
         (_listed(card, "language", "languages") for card in cards),
         (_listed(card, "tags", "tags") for card in cards),
         (_sampling(folder / "generation_config.json") for folder in folders),

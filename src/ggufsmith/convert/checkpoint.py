@@ -8,34 +8,37 @@ from pathlib import Path
 
 from gguf import size_label
 
+from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import RANK
-from ggufsmith.arch.projectors.registry import lost_senses, towers_of_config
 from ggufsmith.arch.registry import family_of_config, text_config
-from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, listing
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
-from ggufsmith.convert.hub import HubModel, fetch, label_of
+from ggufsmith.convert.hub import HubModel, bytes_to_download, fetch, label_of
 from ggufsmith.convert.lora.adapter import Adapter
 from ggufsmith.convert.lora.export import adapter_tensors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD
 from ggufsmith.convert.lora.merging import merge_by_name, merge_by_rule, merge_towers, resized
-from ggufsmith.convert.mapping import Mapper, end_names, pad_rows, short_name, text_weights
+from ggufsmith.convert.mapping import Mapper, end_names, pad_rows
+from ggufsmith.convert.naming import checkpoint_name
 from ggufsmith.convert.packed.methods import MODELOPT_FILE, packing_of, unpack
-from ggufsmith.convert.projector import PROCESSOR_FILES, open_projector, picture_attention, read_processor
-from ggufsmith.convert.purpose import PURPOSE_FILES, Purpose, read_purpose
+from ggufsmith.convert.projector import PROCESSOR_FILES, Multimodal
+from ggufsmith.convert.purpose import Purpose, read_purpose
 from ggufsmith.convert.repacking import repacked
-from ggufsmith.convert.reranker import answer_ids, for_pairs
+from ggufsmith.convert.reranker import answer_ids, for_pairs, scoring_tensors
+from ggufsmith.convert.sentence_modules import SENTENCE_FILES
 from ggufsmith.convert.stored import Stored, widened
+from ggufsmith.convert.tensor_names import short_name, text_weights
 from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.formats.original import Original, require_accepted
+from ggufsmith.formats.original import Difference, Original, require_accepted
 from ggufsmith.formats.prediction import add_prediction_layers
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import WeightSource
+from ggufsmith.formats.source import Tensor, WeightSource
 from ggufsmith.tokenizer.files import READERS
 from ggufsmith.tokenizer.huggingface import TOKENIZER_FILES, read_tokenizer
 from ggufsmith.tokenizer.vocabulary import Vocabulary
@@ -60,7 +63,8 @@ class Tuned:
     adapter: Adapter
 
 
-_SMALL_FILES = (*TOKENIZER_FILES, *PURPOSE_FILES, *PROCESSOR_FILES, MODELOPT_FILE, CARD)
+_HADAMARD_FILE = "hadamard_packing.json"
+_SMALL_FILES = (*TOKENIZER_FILES, *SENTENCE_FILES, *PROCESSOR_FILES, MODELOPT_FILE, CARD)
 _MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe", "qwen4exp"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
@@ -97,17 +101,40 @@ def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) ->
     return _tokenizer(folders[-1], tuned, config, 0, None, **traits)[0]
 
 
-def _read_config(folder: Path, label: str) -> tuple[Family, Config, Config]:
-    """The family, the text model's settings, and the file as it is."""
-    if not (folder / "config.json").exists():
-        if saved := [path.name for path in folder.glob("checkpoint-*")]:
-            saved.sort(key=lambda name: (len(name), name), reverse=True)
-            raise InputError(
-                f"{label} holds no model itself, but a trainer's checkpoints: {listing(saved, 8)}",
-                f"Give one of them, such as {folder / saved[0]}.",
-            )
+def _refuse_without_config(model: Path | HubModel) -> None:
+    label = label_of(model)
+    if isinstance(model, HubModel):
+        saved = model.model_folders()
+    else:
+        saved = [str(path) for path in model.glob("checkpoint-*")]
+    if not saved:
         raise InputError(f"{label} has no config.json", "Give a checkpoint's folder, or a GGUF file itself.")
-    config = Config(f"{label}/config.json", read_json(folder / "config.json"))
+    saved.sort(key=lambda name: (len(name), name), reverse=True)
+    names = [Path(name).name for name in saved]
+    raise InputError(
+        f"{label} holds no model itself, but a trainer's checkpoints: {listing(names, 8)}",
+        f"Give one of them, such as {saved[0]}.",
+    )
+
+
+def _refuse_rotated(model: Path | HubModel) -> None:
+    """Such a checkpoint has the names and shapes of an ordinary one, and only this file tells."""
+    if (fetch(model, [_HADAMARD_FILE]) / _HADAMARD_FILE).exists():
+        raise UnsupportedError(
+            f"{label_of(model)} has {_HADAMARD_FILE}: its weights are stored after a Hadamard rotation, "
+            "which is not converted",
+            "Convert it with llama.cpp's convert_hf_to_gguf.py and give that GGUF, or start from the "
+            "unrotated weights.",
+        )
+
+
+def _read_config(model: Path | HubModel) -> tuple[Family, Config, Config]:
+    """The family, the text model's settings, and the file as it is."""
+    path = fetch(model) / "config.json"
+    if not path.exists():
+        _refuse_without_config(model)
+    _refuse_rotated(model)
+    config = Config(f"{label_of(model)}/config.json", read_json(path))
     family = family_of_config(text := text_config(config))
     return family, family.read_config(text), config
 
@@ -165,7 +192,8 @@ def _as_stored(adapter: Adapter, family: Family) -> Adapter:
 
 def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     """As the tensors of a GGUF adapter. Its base's weights are read only to compare them with a copy."""
-    family, config, _ = _read_config(fetch(model), label_of(model))
+    family, config, _ = _read_config(model)
+    _refuse_rotated(tuned.place)
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
     mapper = Mapper(family, config, text_weights(_weights(model).tensors) if family.constants(config) else {})
@@ -209,18 +237,59 @@ def _without_head(
     return config.plus({"tie_word_embeddings": True})
 
 
+def _mapped(
+    family: Family, config: Config, stored: Mapping[str, Stored], metadata: Metadata, vocabulary: Vocabulary
+) -> tuple[Mapper, Blueprint, Metadata, dict[str, Tensor]]:
+    """The tensors in GGUF layout, and the metadata with what the weights tell. MTP layers are optional, so
+    faulty ones are left out if the rest is sound."""
+    mapper = Mapper(family, config, stored)
+    complete = Metadata(metadata | mapper.constants())
+    extra = mapper.prediction_layers()
+    if extra:
+        add_prediction_layers(complete, extra)
+    blueprint = mapper.blueprint(Metadata(complete | vocabulary.to_metadata()))
+    try:
+        tensors = mapper.tensors(blueprint)
+    except InputError as error:
+        if not extra:
+            raise
+        mapped = _mapped(replace(family, prediction_layer=None), config, stored, metadata, vocabulary)
+        log.warning(f"the MTP layers are left out, since {error}")
+        return mapped
+    if extra and family.prediction_since:
+        log.info(
+            f"llama.cpp is known to load these prediction layers since {family.prediction_since}; "
+            "--no-mtp leaves them out"
+        )
+    return mapper, blueprint, complete, tensors
+
+
+def _description(model: Path | HubModel, tuned: Tuned | None, family: Family) -> Metadata:
+    """The model's name, and what its cards say. A subfolder on the Hub may have its licence at the top."""
+    place = tuned.place if tuned else model
+    base = model if tuned else None
+    metadata = Metadata()
+    metadata.put("general.name", checkpoint_name(place, base, family.model_type))
+    metadata |= card_metadata(_folders(model, tuned))
+    if isinstance(model, HubModel) and model.subfolder and "general.license" not in metadata:
+        of_repository = card_metadata([fetch(model.repository, [CARD])])
+        metadata |= {key: value for key, value in of_repository.items() if key.startswith("general.license")}
+    return metadata
+
+
 def open_checkpoint(
     model: Path | HubModel, repairs: Repairs, tuned: Tuned | None = None, *, wide: bool = False
 ) -> WeightSource:
     """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
     place = tuned.place if tuned else model
-    family, config, whole = _read_config(fetch(model), label_of(model))
+    family, config, whole = _read_config(model)
+    _refuse_rotated(place)
     family = replace(family, prediction_layer=None) if repairs.without_prediction else family
     if family.since:
         log.info(f"{family.name} is a recent family, which llama.cpp is known to load since {family.since}")
     folders, label = _folders(model, tuned), label_of(place)
     packing = packing_of(whole, folders[-1])
-    hub_ids = [each.id for each in (place, model) if isinstance(each, HubModel)]
+    hub_ids = [each.label for each in (place, model) if isinstance(each, HubModel)]
     purpose = read_purpose(folders, family, config, whole, hub_ids)
     config, ranker = config.plus(purpose.settings), family.stream.ranker if purpose.pooling == RANK else None
     require_accepted(label, (each for each in purpose.differences if not each.followed), repairs.accepted)
@@ -235,14 +304,11 @@ def open_checkpoint(
         writes=_writes(family, purpose),
         recent=bool(family.since),
     )
-    differences = [*family.differences(config), *purpose.differences, *original.differences]
-    towers = [] if repairs.without_projector else towers_of_config(whole)
-    differences += [*lost_senses(whole, towers), *picture_attention(towers, config)]
+    of_pairs: list[Difference] = []
     if ranker:
-        vocabulary, of_pairs = for_pairs(ranker, vocabulary, config)
-        config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, label)})
-        differences += of_pairs
-    original = replace(original, differences=differences)
+        vocabulary, of_pairs = for_pairs(label, family, vocabulary, config, purpose.sentence)
+        config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, purpose.sentence, label)})
+    differences = [*family.differences(config), *purpose.differences, *original.differences]
     if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
         vocabulary = vocabulary.first(rows)
     metadata.put(f"{family.name}.vocab_size", tokens := len(vocabulary.tokens))
@@ -254,23 +320,13 @@ def open_checkpoint(
         stored, updates = merge_by_name(_as_stored(tuned.adapter, family), family, config, stored)
     if purpose.headless or purpose.pooling:
         config = _without_head(label, family, config, purpose, stored)
-    mapper = Mapper(family, config, stored)
-    metadata |= mapper.constants()
-    if extra := mapper.prediction_layers():
-        add_prediction_layers(metadata, extra)
-        if family.prediction_since:
-            log.info(
-                f"llama.cpp is known to load these prediction layers since {family.prediction_since}; "
-                "--no-mtp leaves them out"
-            )
-    blueprint = mapper.blueprint(Metadata(metadata | vocabulary.to_metadata()))
     with _unless_mlx(label, family, weights):
-        tensors = mapper.tensors(blueprint)
+        mapper, blueprint, metadata, tensors = _mapped(family, config, stored, metadata, vocabulary)
     if tuned and updates:
         merge_by_rule(tuned.adapter, updates, mapper, blueprint, tensors)
 
-    if ranker:  # it has taken the rows that it needs
-        tensors.pop(Role.OUTPUT.tensor(), None)
+    if ranker:
+        tensors = scoring_tensors(tensors, config.numbers("answer_ids"))
     if tokens > rows:
         if not repairs.pad_embeddings:
             raise InputError(
@@ -286,12 +342,20 @@ def open_checkpoint(
         for name in tensors.keys() & _BY_TOKEN:
             tensors[name] = pad_rows(tensors[name], tokens)
 
-    trained_from = whole.values.get("_name_or_path") if isinstance(place, Path) else None
-    if tuned:
-        trained_from = model.id if isinstance(model, HubModel) else tuned.adapter.base
-    metadata |= card_metadata(folders, trained_from)
-    if isinstance(place, HubModel):
-        metadata.put("general.name", place.id.rpartition("/")[2])
+    @cache
+    def by_short_name() -> dict[str, Stored]:
+        """Of two tensors with one short name, transformers loads the one with less before it."""
+        of_text = text_weights(weights.tensors)
+        others = {name: tensor for name, tensor in weights.tensors.items() if name not in of_text}
+        everything = stored | unpack(label, others, packing, wide=wide)
+        short = {short_name(name): everything[name] for name in sorted(everything, key=len, reverse=True)}
+        return merge_towers(tuned.adapter.towers, short) if tuned and tuned.adapter.towers else short
+
+    multimodal = Multimodal(label, folders, whole, config, vocabulary.tokens, weights.tensors, by_short_name)
+    towers, of_towers = multimodal.convertible_towers(wanted=not repairs.without_projector)
+    original = replace(original, differences=[*differences, *of_towers, *of_pairs])
+
+    metadata |= _description(model, tuned, family)
     metadata.put(
         "general.size_label", size_label(sum(tensor.weights for tensor in tensors.values()), 0, 0, 0)
     )
@@ -306,25 +370,13 @@ def open_checkpoint(
             **(tuned.adapter.contents() if tuned else {}),
         }
 
-    @cache
-    def projector() -> WeightSource:
-        try:
-            processor, of_text = read_processor(folders, label), text_weights(weights.tensors)
-            others = {name: tensor for name, tensor in weights.tensors.items() if name not in of_text}
-            short = {
-                short_name(name): x
-                for name, x in (stored | unpack(label, others, packing, wide=wide)).items()
-            }
-            if tuned and tuned.adapter.towers:
-                short = merge_towers(tuned.adapter.towers, short)
-            return open_projector(source, towers, whole, config, processor, short)
-        except GgufsmithError as error:
-            raise type(error)(
-                str(error), f"{error.hint} Or leave the projector out, with --no-mmproj."
-            ) from error
-
     files = _files(*dict.fromkeys((place, model)))
     source = WeightSource(label, metadata, tensors, files, contents, original=original)
+    if isinstance(model, HubModel):
+        source = replace(source, bytes_to_download=partial(bytes_to_download, model))
     if packing and not tuned:
         source = replace(source, repacked=partial(repacked, mapper, blueprint))
-    return replace(source, projector=projector) if towers else source
+    if towers:
+        projector = replace(multimodal.projector(towers), files=files, contents=contents)
+        source = replace(source, projector=lambda: projector)
+    return source

@@ -12,42 +12,23 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.base import Slot
-from ggufsmith.arch.projectors.registry import TOWERS
 from ggufsmith.arch.transforms import Request, Rule, Shape, Source
 from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.progress import log
 from ggufsmith.convert.stored import MISMATCH, Codes, Stored
+from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
 from ggufsmith.formats.source import Tensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
-_ROOT = re.compile(
-    r"((model|language_model|text_model|llm|transformer|gpt_neox|backbone|bert|nomic_bert|roberta)\.)*"
-)
-_OF_TEXT = re.compile(r"(model\.)?(language_model|text_model|lm_head|mtp)\.")
-_OF_TOWERS = re.compile(rf"(model\.)?({'|'.join(sorted({m for tower in TOWERS for m in tower.modules}))})\.")
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
-_OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
+_OF_PREDICTION = "eh_proj.weight", "enorm.weight", "hnorm.weight"  # which no ordinary layer has
 
 _Opening = Callable[[Stored, str, Shape, str], Tensor]
-
-
-def short_name(name: str) -> str:
-    """As a family's rules spell it: without the model's own prefix."""
-    name = _ROOT.sub("", name, count=1).replace("vision_tower.vision_model.", "vision_tower.")
-    module, dot, suffix = name.rpartition(".")
-    return module + dot + _OLD_SUFFIXES.get(suffix, suffix)
-
-
-def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Of a multimodal checkpoint or its adapter, those of its text model."""
-    if any("language_model." in name or "text_model." in name for name in stored):
-        return {name: tensor for name, tensor in stored.items() if _OF_TEXT.match(name)}
-    return {name: tensor for name, tensor in stored.items() if not _OF_TOWERS.match(name)}
 
 
 def end_names(family: Family, config: Config, names: Container[str]) -> tuple[str, str]:
@@ -73,10 +54,15 @@ class Mapper:
             self._unused -= unloaded
 
     def _unloaded_prediction(self) -> set[str]:
-        """They have a prefix of their own, or follow the last layer and are told by their projection."""
-        following = self._family.layer.format(layer=self._config.layers)
-        prefix = following if f"{following}eh_proj.weight" in self._names else "mtp."
-        return {name for short, name in self._names.items() if short.startswith(prefix)}
+        """The tensors of MTP layers. Those layers have a prefix of their own, or follow the last layer and
+        are told by the tensors that only they have."""
+        prefixes = ["mtp."]
+        for layer in count(self._config.layers):
+            prefix = self._family.layer.format(layer=layer)
+            if not any(prefix + name in self._names for name in _OF_PREDICTION):
+                break
+            prefixes.append(prefix)
+        return {name for short, name in self._names.items() if short.startswith(tuple(prefixes))}
 
     def _prefix(self, layer: int) -> str:
         extra = layer - self._config.layers

@@ -1,20 +1,23 @@
 """A multimodal checkpoint's towers, as the tensors and keys of llama.cpp's projector file."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.parts.attention import CAUSAL_WIDTHS
+from ggufsmith.arch.projectors.registry import lost_senses, towers_of_config
 from ggufsmith.arch.projectors.steps import BOUNDS, RowBreaks, TowerSettings
 from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.arch.transforms import Mapped, Request, Shape, Source
-from ggufsmith.base.errors import InputError, listing
+from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
+from ggufsmith.base.progress import log
 from ggufsmith.convert.stored import MISMATCH, Stored
+from ggufsmith.convert.tensor_names import top_module
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Difference, Original
 from ggufsmith.formats.source import Tensor, WeightSource
@@ -26,7 +29,7 @@ _LAYER = re.compile(r"(?:(?<=\.blk\.)|(?<=\.deepstack\.))\d+")
 _ROW_BREAK = "[IMG_BREAK]"
 
 
-def read_processor(folders: Sequence[Path], label: str) -> Config:
+def _read_processor(folders: Sequence[Path], label: str) -> Config:
     """The settings for pictures, from the first folder that has any."""
     for whole, own in ((folder / PROCESSOR_FILES[0], folder / PROCESSOR_FILES[1]) for folder in folders):
         if whole.exists() and (values := Config(str(whole), read_json(whole)).section("image_processor")):
@@ -80,7 +83,7 @@ class _Mapper:
         return tensors
 
 
-def picture_attention(towers: Sequence[Tower], text: Config) -> Iterator[Difference]:
+def _picture_attention(towers: Sequence[Tower], text: Config) -> Iterator[Difference]:
     """In Gemma 4, llama.cpp lets a picture's tokens see each other in the sliding layers alone, and tells by
     the model's width whether they do at all."""
     kinds, whole = {tower.kind for tower in towers}, bool(text.values.get("use_bidirectional_attention"))
@@ -92,39 +95,64 @@ def picture_attention(towers: Sequence[Tower], text: Config) -> Iterator[Differe
         )
 
 
-def _row_break(model: WeightSource, text: Config) -> dict[str, int]:
-    tokens = model.metadata.read("tokenizer.ggml.tokens", list)
+def _row_break(label: str, tokens: Sequence[str], text: Config) -> dict[str, int]:
     if _ROW_BREAK not in tokens:
-        raise InputError(f"the tokenizer of {model.label} lacks {_ROW_BREAK}", "Restore the model's own.")
+        raise InputError(f"the tokenizer of {label} lacks {_ROW_BREAK}", "Restore the model's own.")
     return {"break_id": tokens.index(_ROW_BREAK), "text_rows": text.count("vocab_size")}
 
 
-def open_projector(
-    model: WeightSource,
-    towers: Sequence[Tower],
-    whole: Config,
-    text: Config,
-    processor: Config,
-    stored: Mapping[str, Stored],
-) -> WeightSource:
-    """Of the text `model`. `stored` has all of the checkpoint's tensors, by their short names."""
-    described = ("general.name", "general.license", "general.base_model")
-    metadata, tensors, differences = Metadata(), dict[str, Tensor](), list[Difference]()
-    exact = {"exact_merger": True}
-    metadata.put("general.architecture", "clip")
-    metadata.put("general.type", "mmproj")
-    metadata |= {key: value for key, value in model.metadata.items() if key.startswith(described)}
-    for tower in towers:
-        config = tower.read_config(whole, text)
-        config = config.plus(_row_break(model, text)) if isinstance(tower.steps[-1], RowBreaks) else config
-        s = tower.settings(metadata, lambda name, flag, config=config: config.flag(flag), {})  # type: ignore[misc]
-        metadata.put(s.name("projector_type" if towers[1:] else ".projector_type"), tower.kind)
-        for key, value in tower.keys(config, processor).items():
-            metadata.put(s.name(key), value)
-        tensors |= _Mapper(tower, config, stored, model.label).tensors(s)
-        differences += tower.sizing.differences(processor) if tower.modality == "vision" else ()
-        exact |= {"exact_blocks": True} if config.values.get("hidden_act") == "gelu" else {}
-    metadata |= Original(differences, lambda text: []).to_metadata()
-    return WeightSource(
-        f"the projector of {model.label}", metadata, tensors, model.files, model.contents, exact=exact
-    )
+@dataclass(frozen=True)
+class Multimodal:
+    """What a checkpoint's projector is made from. An adapter's folder comes before its base's. `names` are
+    those of all the checkpoint's tensors, and `stored` gives the tensors by their short names."""
+
+    label: str
+    folders: Sequence[Path]
+    whole: Config
+    text: Config
+    tokens: Sequence[str]
+    names: Collection[str]
+    stored: Callable[[], Mapping[str, Stored]]
+
+    def convertible_towers(self, *, wanted: bool) -> tuple[list[Tower], list[Difference]]:
+        """The config's towers that can be converted, and a difference for each of the others. A tower is
+        optional, so one that is absent or faulty does not block the text model."""
+        modules = set(map(top_module, self.names))
+        towers: list[Tower] = []
+        causes: dict[str, str] = {}
+        for tower in towers_of_config(self.whole) if wanted else ():
+            if modules.isdisjoint(tower.modules):
+                causes[tower.modality] = "has no weights in the checkpoint"
+                continue
+            try:
+                self.projector([tower])
+            except (InputError, UnsupportedError) as error:
+                log.warning(f"the {tower.modality} projector is left out, since {error}. {error.hint}")
+                causes[tower.modality] = "could not be converted"
+            else:
+                towers.append(tower)
+        return towers, [*lost_senses(self.whole, towers, causes), *_picture_attention(towers, self.text)]
+
+    def projector(self, towers: Sequence[Tower]) -> WeightSource:
+        """The projector with these towers. No weight is read."""
+        metadata = Metadata()
+        tensors: dict[str, Tensor] = {}
+        differences: list[Difference] = []
+        exact = {"exact_merger": True}
+        metadata.put("general.architecture", "clip")
+        metadata.put("general.type", "mmproj")
+        for tower in towers:
+            sees = tower.modality == "vision"
+            processor = _read_processor(self.folders, self.label) if sees else Config("", {})
+            config = tower.read_config(self.whole, self.text)
+            if isinstance(tower.steps[-1], RowBreaks):
+                config = config.plus(_row_break(self.label, self.tokens, self.text))
+            s = tower.settings(metadata, lambda name, flag, config=config: config.flag(flag), {})  # type: ignore[misc]
+            metadata.put(s.name("projector_type" if towers[1:] else ".projector_type"), tower.kind)
+            for key, value in tower.keys(config, processor).items():
+                metadata.put(s.name(key), value)
+            tensors |= _Mapper(tower, config, self.stored(), self.label).tensors(s)
+            differences += tower.sizing.differences(processor) if sees else ()
+            exact |= {"exact_blocks": True} if config.values.get("hidden_act") == "gelu" else {}
+        metadata |= Original(differences, lambda text: []).to_metadata()
+        return WeightSource(f"the projector of {self.label}", metadata, tensors, (), dict, exact=exact)

@@ -1,7 +1,11 @@
-"""What a checkpoint is for, by its class and by sentence-transformers' files: writing text, embedding
-it, or scoring it."""
+"""What a checkpoint is for: writing text, embedding it, or scoring it.
 
-from collections.abc import Container, Iterator, Sequence
+Its class, sentence-transformers' files, its card and its chat templates all have a say, in that order. A
+reranker that answers yes or no has the config and the weights of a chat model.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,25 +14,36 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import POOLING_TYPES, RANK
 from ggufsmith.arch.registry import is_known_class
-from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, parse_json, read_json, read_text
-from ggufsmith.convert.reranker import is_reranker
+from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.progress import log
+from ggufsmith.convert.card import CARD, card_texts, front_matter
+from ggufsmith.convert.rerank_prompt import pair_templates
+from ggufsmith.convert.sentence_modules import SentenceModules
 from ggufsmith.formats.original import Difference
+from ggufsmith.tokenizer.huggingface import chat_templates
 
-_MODULES, _PROMPTS, _INPUTS = "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"
-PURPOSE_FILES = _MODULES, _PROMPTS, _INPUTS, "*_Pooling/config.json", "*_Dense/config.json"
 _POOLING_MODES = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+_RANKING_TASK = "text-ranking"
+_EMBEDDING_TASKS = "sentence-similarity", "feature-extraction"
+_SCORING_CLASS = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
+_WRITING_CLASSES = "ForCausalLM", "ForConditionalGeneration"
+_TITLE = re.compile(rb"^# +(\S+)", re.MULTILINE)
+_CONVERTED_RERANKERS = (
+    "Those that are converted have one label, in BERT, RoBERTa, XLM-RoBERTa or ModernBERT, or are of Qwen3 "
+    "or Qwen3-VL with `pipeline_tag: text-ranking` in README.md."
+)
 
 
 @dataclass(frozen=True)
 class Purpose:
-    """`pooling` is llama.cpp's number, or 0 for a state for each token. A `headless` class predicts none.
-    `dense` are the folders of the dense modules that the file takes in, which map to `dense_width` and
-    back."""
+    """What the file is to do. `pooling` is llama.cpp's number, or 0 for a state for each token. A `headless`
+    class predicts none. `dense` are the folders of the dense modules that the file takes in, which map to
+    `dense_width` and back."""
 
     pooling: int
     headless: bool
     differences: list[Difference]
+    sentence: SentenceModules
     dense: Sequence[Path] = ()
     dense_width: int = 0
 
@@ -36,20 +51,6 @@ class Purpose:
     def settings(self) -> dict[str, Any]:
         """As a family's parts read them from a config."""
         return {"pooling_type": self.pooling, "ranks": self.pooling == RANK, "dense_width": self.dense_width}
-
-
-def _optional(path: Path) -> Config:
-    return Config(str(path), read_json(path) if path.exists() else {})
-
-
-def _modules(folder: Path) -> list[tuple[str, str]]:
-    """Each one's class and folder."""
-    if not (path := folder / _MODULES).exists():
-        return [("Pooling", "1_Pooling")] if (folder / "1_Pooling/config.json").exists() else []
-    modules: Any = parse_json(read_text(path), str(path), DOWNLOAD_AGAIN)
-    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
-        raise InputError(f"{path} is not a list of modules", DOWNLOAD_AGAIN)
-    return [(str(m.get("type")).rpartition(".")[2], Path(str(m.get("path", ""))).name) for m in modules]
 
 
 def _pooling_type(pooling: Config) -> int:
@@ -64,68 +65,117 @@ def _pooling_type(pooling: Config) -> int:
     return POOLING_TYPES[_POOLING_MODES[pooling.one_of("pooling_mode", *_POOLING_MODES)]]
 
 
-def _dense_modules(folder: Path, family: Family) -> tuple[list[Path], int]:
+def _dense_modules(sentence: SentenceModules, family: Family) -> tuple[list[Path], int]:
     """Their folders and the width between them, if llama.cpp can run them."""
-    places = [folder / place for kind, place in _modules(folder) if kind == "Dense"]
-    kinds = [kind for kind, _ in _modules(folder)]
-    if not family.stream.dense_modules or len(places) != 2 or kinds[1:4] != ["Pooling", "Dense", "Dense"]:
+    dense = sentence.of_kind("Dense")
+    kinds = [module.kind for module in sentence.modules]
+    if not family.stream.dense_modules or len(dense) != 2 or kinds[1:4] != ["Pooling", "Dense", "Dense"]:
         return [], 0
-    first, second = (Config(str(path), read_json(path)) for path in (p / "config.json" for p in places))
+    first, second = (module.config() for module in dense)
     for module in (first, second):
         is_linear = str(module.values.get("activation_function")).endswith("Identity")
         if not is_linear or module.values.get("bias", True) or module.flag("use_residual"):
             return [], 0
-    keeps_width = first.count("in_features") == second.count("out_features")
-    return (places, first.count("out_features")) if keeps_width else ([], 0)
+    if first.count("in_features") != second.count("out_features"):
+        return [], 0
+    return [module.folder for module in dense], first.count("out_features")
 
 
-def _around_the_model(
-    folder: Path, pooling: Config, config: Config, taken: Container[str]
-) -> Iterator[Difference]:
-    """What sentence-transformers does to a text before the model, and to its embedding after."""
-    for kind, _ in _modules(folder):
-        if kind not in ("Transformer", "Pooling", "Normalize") and kind not in taken:
-            yield Difference(_MODULES, f"llama.cpp does not run its {kind} module.", followed=False)
-    prompts, inputs = _optional(folder / _PROMPTS), _optional(folder / _INPUTS)
-    if prompts.section("prompts").get(str(prompts.values.get("default_prompt_name"))):
-        text = "llama.cpp does not put its default prompt before a text."
-        yield Difference("default_prompt_name", text, followed=False)
-    if prompts.has("truncate_dim"):
-        yield Difference("truncate_dim", "llama.cpp does not shorten its embeddings.", followed=False)
-    if inputs.flag("do_lower_case") and not _optional(folder / "tokenizer_config.json").values.get(
-        "do_lower_case"
-    ):
-        yield Difference("do_lower_case", "llama.cpp does not lower-case its texts.", followed=False)
-    if pooling.values.get("include_prompt") is False:
-        yield Difference("include_prompt", "llama.cpp pools a prompt's tokens too.", tolerated=True)
-    if 0 < (most := inputs.count_or_zero("max_seq_length")) < config.count_or_zero("max_position_embeddings"):
-        text = f"sentence-transformers cuts a text to {most} tokens, and llama.cpp does not."
-        yield Difference("max_seq_length", text, tolerated=True)
+def _stated_task(folders: Sequence[Path]) -> str:
+    """The `pipeline_tag` of the model's card. An adapter's counts only if it is of ranking or embedding,
+    since PEFT writes text-generation there whatever the base is for."""
+    *of_adapter, of_model = (
+        "".join(card_texts(front_matter(folder / CARD).get("pipeline_tag"))) for folder in folders
+    )
+    return next((task for task in of_adapter if task in (_RANKING_TASK, *_EMBEDDING_TASKS)), of_model)
+
+
+def _is_called_a_reranker(folders: Sequence[Path], hub_ids: Sequence[str]) -> bool:
+    """Whether the model or its base has that word in its name, on the Hub or in its card."""
+    names = list(hub_ids)
+    for card in (folder / CARD for folder in folders):
+        if card.is_file():
+            names += card_texts(front_matter(card).get("base_model"))
+            names += [title.decode(errors="replace") for title in _TITLE.findall(card.read_bytes())[:1]]
+    return any("reranker" in name.lower() for name in names)
+
+
+def _answers_pairs(
+    sentence: SentenceModules, task: str, folders: Sequence[Path], hub_ids: Sequence[str]
+) -> bool:
+    """Whether a language model was trained to judge a query and a passage."""
+    if sentence.is_cross_encoder or task == _RANKING_TASK:
+        return True
+    if any(pair_templates(chat_templates(folder)) for folder in folders):
+        return True
+    if not _is_called_a_reranker(folders, hub_ids):
+        return False
+    if task in ("", "text-classification"):
+        return True
+    log.warning(
+        f"the model has a reranker's name, but its card says {task}; "
+        "if it is a reranker, put `pipeline_tag: text-ranking` in its README.md"
+    )
+    return False
+
+
+def _own_code(hf_class: str, config: Config, whole: Config, *, headless: bool) -> Iterator[Difference]:
+    is_custom = hf_class and (headless or whole.has("auto_map")) and not is_known_class(hf_class)
+    if is_custom and not any(map(whole.has, ("text_config", "vision_config", "audio_config"))):
+        model_type = config.values.get("model_type")
+        text = f"Its class {hf_class} has code of its own, and the file is a plain {model_type}."
+        yield Difference("architectures", text, followed=False)
+
+
+def _unmet_task(task: str, family: Family, config: Config, *, headless: bool) -> Iterator[Difference]:
+    """A model that is to rank or embed, by its card, and whose file would not."""
+    writes = family.stream.head != "none" and not headless and config.values.get("is_causal") is not False
+    if task == _RANKING_TASK:
+        text = f"Its card calls it a reranker, and this {family.name} file would give no scores."
+        yield Difference("pipeline_tag", text)
+    elif task in _EMBEDDING_TASKS and writes:
+        text = (
+            "Its card calls it an embedder, but no 1_Pooling/config.json says how, so the file writes text."
+        )
+        yield Difference("pipeline_tag", text)
 
 
 def read_purpose(
     folders: list[Path], family: Family, config: Config, whole: Config, hub_ids: Sequence[str] = ()
 ) -> Purpose:
-    """An adapter's folder comes before its base's. `config` is the text model's part of the `whole`."""
+    """A checkpoint's purpose. A head that is not converted is refused.
+
+    An adapter's folder comes before its base's. `config` is the text model's part of the `whole`.
+    """
     classes = whole.values.get("architectures")
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    folder = next(filter(_modules, folders), folders[-1])
-    paths = [folder / place / "config.json" for kind, place in _modules(folder) if kind == "Pooling"]
-    if is_reranker(None if paths else family.stream.ranker, whole, name, folders, hub_ids):
-        return Purpose(RANK, True, [*_around_the_model(folder, Config("", {}), config, ["LogitScore"])])
-    headless, differences = name.endswith("Model") and not name.endswith("LMHeadModel"), []
-    if (
-        name
-        and (headless or whole.has("auto_map"))
-        and not is_known_class(name)
-        and not any(map(whole.has, ("text_config", "vision_config", "audio_config")))
-    ):
-        text = (
-            f"Its class {name} has code of its own, and the file is a "
-            f"plain {config.values.get('model_type')}."
+    hf_class = str(classes[0]) if isinstance(classes, list) and classes else ""
+    described = [SentenceModules.read(folder) for folder in folders]
+    sentence = next((each for each in described if each.modules), described[-1])
+    pooling = sentence.of_kind("Pooling")
+    task = _stated_task(folders)
+
+    ranker = None if pooling else family.stream.ranker
+    labels = whole.count("num_labels", len(whole.section("id2label")) or 2)
+    scores_a_pair = hf_class.endswith("ForSequenceClassification") and labels == 1
+    if ranker and not ranker.answers and scores_a_pair:
+        return Purpose(RANK, True, [*sentence.differences(config, [])], sentence)
+    can_answer = ranker and ranker.answers and (scores_a_pair or hf_class.endswith(_WRITING_CLASSES))
+    if can_answer and _answers_pairs(sentence, task, folders, hub_ids):
+        differences = [*sentence.differences(config, ["LogitScore", "default_prompt_name"])]
+        differences += _own_code(hf_class, config, whole, headless=False)
+        return Purpose(RANK, True, differences, sentence)
+    if _SCORING_CLASS.search(hf_class) or sentence.is_cross_encoder:
+        head = " and ".join([hf_class or family.hf_class, *(each.kind for each in sentence.modules[1:])])
+        raise UnsupportedError(
+            f"{whole.label} describes a classifier or reranker, {head}, whose head is not converted",
+            _CONVERTED_RERANKERS,
         )
-        differences.append(Difference("architectures", text, followed=False))
-    pooling = Config(str(paths[0]), read_json(paths[0])) if paths else Config("", {})
-    dense, width = _dense_modules(folder, family)
-    differences += _around_the_model(folder, pooling, config, ["Dense"] if dense else [])
-    return Purpose(_pooling_type(pooling) if paths else 0, headless, differences, dense, width)
+
+    headless = hf_class.endswith("Model") and not hf_class.endswith("LMHeadModel")
+    dense, width = _dense_modules(sentence, family)
+    differences = [*_own_code(hf_class, config, whole, headless=headless)]
+    differences += sentence.differences(config, ["Dense"] if dense else [])
+    if not pooling:
+        differences += _unmet_task(task, family, config, headless=headless)
+        return Purpose(0, headless, differences, sentence)
+    return Purpose(_pooling_type(pooling[0].config()), headless, differences, sentence, dense, width)

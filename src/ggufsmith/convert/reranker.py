@@ -1,56 +1,34 @@
-"""Which checkpoints are rerankers, and what their files need for llama.cpp to join a query and a passage."""
+"""What a reranker's file needs, for llama.cpp to join a query and a passage and to score them."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+
+import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import Ranker
-from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.convert.card import CARD
+from ggufsmith.arch.views import join_rows
+from ggufsmith.base.errors import InputError
+from ggufsmith.convert.rerank_prompt import rerank_prompt
+from ggufsmith.convert.sentence_modules import SentenceModules
 from ggufsmith.formats.original import Difference
+from ggufsmith.formats.roles import Role
+from ggufsmith.formats.source import Tensor
 from ggufsmith.tokenizer.pairs import RERANK_TEMPLATE
 from ggufsmith.tokenizer.vocabulary import WORDPIECE, Vocabulary
 
-_SCORING = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
-_QWENS_NAME = re.compile(rb"(?im)^(#|base_model:\s*-?) *(Qwen/)?Qwen3-Reranker")
-# The prompt that Qwen3-Reranker was trained on, with the default instruction of its model card.
-_QWENS_PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
-    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
-    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 
-
-def _is_qwens(folders: Sequence[Path], hub_ids: Sequence[str]) -> bool:
-    """Its config is a plain language model's, so only its id or its card's heading or base tells."""
-    cards = (path.read_bytes() for folder in folders if (path := folder / CARD).is_file())
-    return any("qwen3-reranker" in id.lower() for id in hub_ids) or any(map(_QWENS_NAME.search, cards))
-
-
-def is_reranker(
-    ranker: Ranker | None, whole: Config, hf_class: str, folders: Sequence[Path], hub_ids: Sequence[str]
-) -> bool:
-    """It refuses any other model with a head of its own."""
-    scores_a_pair = hf_class.endswith("ForSequenceClassification") and (
-        whole.count("num_labels", len(whole.section("id2label")) or 2) == 1
-    )
-    if ranker and not ranker.answers and scores_a_pair:
-        return True
-    if ranker and ranker.answers and (scores_a_pair or hf_class.endswith("ForCausalLM")):  # noqa: SIM102
-        if _is_qwens(folders, hub_ids):
-            return True
-    if _SCORING.search(hf_class):
-        raise UnsupportedError(
-            f"{whole.label} describes a classifier or reranker, {hf_class}, whose head is not converted",
-            "Rerankers with one label are, of BERT, RoBERTa, XLM-RoBERTa and ModernBERT, and Qwen3-Reranker.",
-        )
-    return False
-
-
-def answer_ids(ranker: Ranker, vocabulary: Vocabulary, label: str) -> list[int]:
+def answer_ids(ranker: Ranker, vocabulary: Vocabulary, sentence: SentenceModules, label: str) -> list[int]:
+    """The tokens for a relevant passage and for an irrelevant one. A model that is scored by the first alone
+    has that one twice."""
+    for module in sentence.of_kind("LogitScore"):
+        config = module.config()
+        keys = "true_token_id", "false_token_id" if config.has("false_token_id") else "true_token_id"
+        for key in keys:
+            index = config.values.get(key)
+            if type(index) is not int or not 0 <= index < len(vocabulary.tokens):
+                raise config.invalid(key, "the id of a token")
+        return [config.values[key] for key in keys]
     if lacking := [answer for answer in ranker.answers if answer not in vocabulary.tokens]:
         raise InputError(
             f"{label} is a reranker without a token for {lacking[0]!r}", "Restore its tokenizer."
@@ -58,10 +36,28 @@ def answer_ids(ranker: Ranker, vocabulary: Vocabulary, label: str) -> list[int]:
     return [*map(vocabulary.tokens.index, ranker.answers)]
 
 
-def for_pairs(ranker: Ranker, vocabulary: Vocabulary, config: Config) -> tuple[Vocabulary, list[Difference]]:
-    """llama.cpp ends each of the two texts with an EOS, unless there is a template."""
+def scoring_tensors(tensors: dict[str, Tensor], answers: list[int]) -> dict[str, Tensor]:
+    """A reranker's tensors, without the head from which it took the rows of its `answers`. llama.cpp gives
+    the softmax of two logits, so a lone answer is set against zero, which gives its sigmoid."""
+    tensors = {name: tensor for name, tensor in tensors.items() if name != Role.OUTPUT.tensor()}
+    if len(set(answers)) == 1:
+        head = tensors[Role.RANK_OUTPUT.tensor()]
+        first = replace(head, shape=(1, head.columns))
+        zeros = replace(first, read=lambda start, stop: np.zeros((1, head.row_bytes), np.uint8))
+        tensors[Role.RANK_OUTPUT.tensor()] = join_rows([first, zeros], head.shape)
+    return tensors
+
+
+def for_pairs(
+    label: str, family: Family, vocabulary: Vocabulary, config: Config, sentence: SentenceModules
+) -> tuple[Vocabulary, list[Difference]]:
+    """The vocabulary with which llama.cpp joins a pair as the model expects. It ends each of the two texts
+    with an EOS, unless there is a template."""
+    ranker = family.stream.ranker
+    assert ranker
     if ranker.answers:
-        return replace(vocabulary, templates={**vocabulary.templates, RERANK_TEMPLATE: _QWENS_PROMPT}), []
+        prompt, differences = rerank_prompt(label, family.name, vocabulary, sentence)
+        return replace(vocabulary, templates={**vocabulary.templates, RERANK_TEMPLATE: prompt}), differences
     end = vocabulary.special_id("seperator" if vocabulary.model == WORDPIECE else "eos")
     ids = {**vocabulary.special_ids, "eos": end, "seperator": end}
     vocabulary = replace(vocabulary, special_ids=ids, add_eos=True, add_sep=ranker.separated)

@@ -1,7 +1,6 @@
 """A checkpoint's weight files, as lazy tensors under their own names."""
 
 import json
-import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,20 +14,14 @@ import numpy as np
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.digests import file_digest, open_digest
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, read_json, refuse_stand_in
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, reading, refuse_stand_in
 from ggufsmith.convert.hub import HubModel
 from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.tensor_names import unwrapped
+from ggufsmith.convert.weight_index import entry_points, shard_names, weight_paths
 from ggufsmith.formats.source import Contents, Layout, Tensor, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
-# In the order in which transformers looks for them.
-_ENTRY_POINTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_PLAIN_NAME = re.compile(r"(?!\.+$)[^/\\*?\0]+")
 _TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 _TORCH_DTYPES |= {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
 
@@ -43,56 +36,17 @@ class WeightFiles:
     format: str = ""
 
 
-def _is_plain_name(name: object) -> bool:
-    """Of a file in the checkpoint's own folder. The Hub would take a wildcard for a pattern."""
-    return isinstance(name, str) and bool(_PLAIN_NAME.fullmatch(name)) and len(name.encode()) < 256
-
-
-def _entry_points(folder: Path) -> tuple[str, ...]:
-    """A config may name the file that transformers loads."""
-    config = folder / "config.json"
-    if (name := read_json(config).get("transformers_weights") if config.exists() else None) is None:
-        return _ENTRY_POINTS
-    if not _is_plain_name(name):
-        raise InputError(
-            f"{config} has transformers_weights = {name!r}, which is not a file in its own folder",
-            "Correct it there.",
-        )
-    return (name,)
-
-
-def _shard_names(entry: Path) -> list[str]:
-    if entry.suffix != ".json":
-        return [entry.name]
-    names = read_json(entry).get("weight_map")
-    if not isinstance(names, dict):
-        raise InputError(f"{entry} does not map tensors to files", "Save the model again.")
-    for name in names.values():
-        if not _is_plain_name(name):
-            raise InputError(
-                f"{entry} names {name!r}, which is not a file in its own folder", "Save the model again."
-            )
-    return sorted(set(names.values()))
-
-
-def weight_paths(folder: Path) -> list[Path]:
-    for entry in _entry_points(folder):
-        if (folder / entry).exists():
-            return [folder / name for name in _shard_names(folder / entry)]
-    return []
-
-
 def read_weight_file(path: Path) -> WeightFiles:
     refuse_stand_in(path)
     file = InputFile(path)
     tensors, format = _read_safetensors(file) if path.suffix == ".safetensors" else (_read_pickle(file), "")
-    return WeightFiles(tensors, lambda: {path.name: open_digest(file)}, format)
+    return WeightFiles(unwrapped(tensors), lambda: {path.name: open_digest(file)}, format)
 
 
 def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
-    paths = [folder / name for name in _shard_names(folder / entry)] if entry else weight_paths(folder)
+    paths = [folder / name for name in shard_names(folder / entry)] if entry else weight_paths(folder)
     if not paths:
-        raise InputError(f"{folder} has no {' or '.join(_entry_points(folder))}", DOWNLOAD_AGAIN)
+        raise InputError(f"{folder} has no {' or '.join(entry_points(folder))}", DOWNLOAD_AGAIN)
     tensors: dict[str, Stored] = {}
     shards = []
     for path in paths:
@@ -112,10 +66,8 @@ def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
 def hub_weights(model: HubModel) -> WeightFiles:
     """Weights that are downloaded when one is first read, so that a dry run or a refusal costs nothing."""
     folder = model.folder
-    entry = next((name for name in _entry_points(folder) if name in model.files), None)
-    if entry is None:
-        raise InputError(f"{model.id} has no {' or '.join(_entry_points(folder))}", "Give another model.")
-    names = _shard_names(model.download([entry]) / entry) if entry.endswith(".json") else [entry]
+    entry = model.weight_entry
+    names = model.weight_names
 
     @cache
     def download() -> WeightFiles:
@@ -123,7 +75,7 @@ def hub_weights(model: HubModel) -> WeightFiles:
 
     if all((folder / name).exists() for name in names):
         return read_weights(folder, entry)
-    if entry not in _ENTRY_POINTS[:2]:
+    if not all(name.endswith(".safetensors") for name in names):
         return download()
     downloading, (listed, format) = Lock(), model.list_tensors()
 
@@ -143,7 +95,8 @@ def hub_weights(model: HubModel) -> WeightFiles:
         return {name: stated[name] if name in absent else file_digest(folder / name) for name in names}
 
     tensors = {
-        name: Stored(dtype, shape, partial(open_later, name)) for name, (dtype, shape) in listed.items()
+        name: Stored(dtype, shape, partial(open_later, name))
+        for name, (dtype, shape) in unwrapped(listed).items()
     }
     return WeightFiles(tensors, contents, format)
 
@@ -153,9 +106,9 @@ def _read_safetensors(file: InputFile) -> tuple[dict[str, Stored], str]:
 
     path = file.path
     try:
-        with safe_open(path, "numpy") as checked:
+        with reading(path), safe_open(path, "numpy") as checked:
             names = checked.keys()
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
         raise InputError(f"{path} is cut short or damaged: {error}", DOWNLOAD_AGAIN) from error
     length = int(file.read(0, 8).view("<u8")[0])
     header = json.loads(file.read(8, length).tobytes())

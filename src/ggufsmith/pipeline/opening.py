@@ -2,27 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import choose, one_or_many, option, options_of, take
+from ggufsmith.base.options import changed_flags, choose, one_or_many, option, options_of, refuse_unused
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
-from ggufsmith.convert.hub import HubModel, fetch, label_of
+from ggufsmith.convert.hub import HubModel, fetch, label_of, parse_hub_model
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.convert.lora.reading import read_adapter
-from ggufsmith.convert.weight_files import weight_paths
+from ggufsmith.convert.naming import hub_name
+from ggufsmith.convert.weight_index import weight_paths
 from ggufsmith.convert.widening import widened_model
-from ggufsmith.export.edits import Edits
 from ggufsmith.formats.blocks import MINIFLOATS
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix import holds_imatrix
@@ -32,24 +30,42 @@ from ggufsmith.formats.original import require_accepted
 from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.presets import NAMES
-from ggufsmith.tokenizer.vocabulary import refuse_duplicates
+from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, refuse_duplicates
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
 _PROJECTOR_TYPES = "f16", "bf16", "f32", "q8_0"
-_GIVE_BASE = "Give the folder or Hub id of its base to `convert` or `quantize`, with --base."
+_OF_CONVERSION = "split_rule", "pad_embeddings", "accept_differences", "mmproj_type"
+_GIVE_BASE = "Give the folder or Hub id of its base, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(NAMES)}|fp16|fp32)$", re.IGNORECASE)
 
 
+def _on_the_hub(model: StrPath, revision: str | None = None) -> HubModel | None:
+    """The Hub model that an argument names, unless it is a path of this machine. A missing folder inside one
+    that exists is a mistyped path."""
+    # Path's own methods raise for a name that is too long.
+    if not isinstance(model, str) or os.path.exists(as_path(model)):  # noqa: PTH110
+        return None
+    found = parse_hub_model(model, revision)
+    if found and found.subfolder and model.startswith(found.id) and os.path.isdir(found.id):  # noqa: PTH112
+        return None
+    return found
+
+
 def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
+    """A model's file or folder, or its place on the Hub. Only there does `revision` apply."""
+    if found := _on_the_hub(model, revision):
+        return found
     path = as_path(model)
     if os.fspath(model) and os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name too long)
         return path
-    if isinstance(model, str) and _HUB_ID.fullmatch(model):
-        return HubModel(model, revision)
     raise InputError(
         f"{os.fspath(model)!r} does not exist",
-        "Give a GGUF file, a checkpoint's folder or a Hugging Face id.",
+        "Give a GGUF file, a checkpoint's folder, or a Hugging Face id or address.",
     )
+
+
+def _refuse_local_revision(place: Path | HubModel, revision: str | None) -> None:
+    if revision is not None and isinstance(place, Path):
+        refuse_unused(["--revision"], f"{place} is not on the Hub")
 
 
 def _gguf_file(place: Path | HubModel) -> Path | None:
@@ -116,51 +132,42 @@ class ModelOptions:
     )
     mtp: bool = option(True, "Keep the layers for multi-token prediction.")
     mmproj: bool = option(True, "Write a multimodal model's projector beside it.")
-    mmproj_type: str = option("f16", "The type of the projector.", choices=_PROJECTOR_TYPES)
+    mmproj_type: str | None = option(None, "The projector's type. Default: f16.", choices=_PROJECTOR_TYPES)
 
     def __post_init__(self) -> None:
-        self.mmproj_type = choose("mmproj_type", self.mmproj_type, *_PROJECTOR_TYPES)
+        if self.mmproj_type is not None:
+            self.mmproj_type = choose("mmproj_type", self.mmproj_type, *_PROJECTOR_TYPES)
+        if not self.mmproj:
+            self.refuse_unused("--no-mmproj leaves the projector out", "mmproj_type")
+
+    def refuse_unused(self, cause: str, *names: str) -> None:
+        """Refuses those of the named options that were given."""
+        refuse_unused(changed_flags(options_of(ModelOptions), vars(self), *names), cause)
 
     def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
-        """Refuses a checkpoint whose file would compute something else."""
+        """Opens a model. It refuses a checkpoint whose file would compute something else, and options that
+        cannot apply to this kind of model."""
+        place = locate(model, self.revision)
+        _refuse_local_revision(place, self.revision)
+        if _gguf_file(place):
+            self.refuse_unused(f"{place} is already converted", *_OF_CONVERSION, "mmproj")
         accepted = one_or_many(self.accept_differences)
         repairs = Repairs(self.split_rule, self.pad_embeddings, accepted, not self.mmproj, not self.mtp)
         source = open_model(model, self.revision, repairs, base=self.base, wide=wide)
+        if source.projector is None:
+            self.refuse_unused(f"{source.label} gives no projector", "mmproj_type")
+        if source.metadata.find("tokenizer.ggml.model", str) != BYTE_LEVEL:
+            self.refuse_unused(f"the tokenizer of {source.label} is not byte-level BPE", "split_rule")
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
         return source if self.mtp else without_prediction(source)
 
 
-# What every command that runs a model takes.
-RUN_OPTIONS = options_of(Resources) | options_of(
-    Edits, ModelOptions, only=("lora", "override_kv", "rope_freq_base", "rope_freq_scale", "revision")
-)
-
-
-def open_to_run(model: StrPath, given: Mapping[str, Any], projector: StrPath | None = None) -> WeightSource:
-    source = take(Edits, given).apply(open_model(model, given.get("revision")))
-    if projector is None:
-        return source
-    opened = read_gguf(as_path(projector))
-    return replace(source, projector=lambda: opened, files=(*source.files, *opened.files))
-
-
-def require_same_tokens(source: WeightSource, reference: WeightSource) -> WeightSource:
-    """Gives the reference."""
-    ours, theirs = (model.metadata.read("tokenizer.ggml.tokens", list) for model in (source, reference))
-    if ours == theirs:
-        return reference
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    differences = (f"token {i} is {b!r}, not {a!r}" for i, (a, b) in pairs if a != b)
-    raise InputError(
-        f"the reference {reference.label} has another vocabulary than {source.label}: "
-        + next(differences, f"{len(theirs)} tokens, not {len(ours)}"),
-        "The reference must be the model that this one was made from.",
-    )
-
-
 def open_adapter_alone(model: StrPath, options: ModelOptions) -> WeightSource:
-    place, tuned = _with_base(locate(model, options.revision), options.base)
+    options.refuse_unused("--adapter-only writes no model", *_OF_CONVERSION, "mtp")
+    located = locate(model, options.revision)
+    _refuse_local_revision(located, options.revision)
+    place, tuned = _with_base(located, options.base)
     if tuned is None:
         raise OptionError(f"{label_of(place)} is not a PEFT or MLX adapter", "Drop --adapter-only.")
     if tuned.adapter.towers and options.mmproj:
@@ -196,22 +203,18 @@ def _open_gguf(place: Path, *, wide: bool) -> WeightSource:
 
 
 def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
-    place, tuned = _with_base(locate(model, revision), None)
+    located = locate(model, revision)
+    _refuse_local_revision(located, revision)
+    place, tuned = _with_base(located, None)
     file = _gguf_file(place)
     return read_gguf(file).metadata if file else checkpoint_vocabulary(place, tuned).to_metadata()
 
 
 def model_name(model: StrPath) -> str:
-    """Of a file, without its type or shard."""
+    """The name that a model's output files start with. That of a GGUF is without its type or shard."""
+    if found := _on_the_hub(model):
+        return hub_name(found)
     path = Path(os.path.abspath(as_path(model)))  # noqa: PTH100 (a link keeps its own name)
     if os.path.isfile(path):  # noqa: PTH113 (Path's own raises for a name too long)
         return _TYPE_SUFFIX.sub("", SHARD_SUFFIX.sub("", path.name).removesuffix(".gguf"))
     return path.name
-
-
-def output_path(output: StrPath | None, model: StrPath, preset: str) -> Path:
-    """The file named, or <Model>-<PRESET>.gguf in the folder named or the current one."""
-    folder = Path() if output is None else as_path(output)
-    if not folder.is_dir() and not os.fspath(output or "").endswith(os.sep):
-        return folder
-    return folder / f"{model_name(model)}-{preset}.gguf"

@@ -1,9 +1,10 @@
 """Finds the towers of a config or of a projector's file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.projectors import audio, vision
+from ggufsmith.arch.projectors.steps import TowerSlot
 from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.formats.metadata import Metadata
@@ -19,14 +20,14 @@ def towers_of_config(whole: Config) -> list[Tower]:
     return [t for t in TOWERS if model_type in t.model_types and whole.has(f"{t.modality}_config")]
 
 
-def lost_senses(whole: Config, converted: list[Tower]) -> Iterator[Difference]:
-    """For each tower of the model that is not among those."""
+def lost_senses(whole: Config, converted: list[Tower], causes: Mapping[str, str]) -> Iterator[Difference]:
+    """A difference for each tower of the model that is not converted. `causes` are by modality."""
     known = {tower.modality for tower in towers_of_config(whole)}
     for modality, sense in _SENSES.items():
         if whole.has(key := f"{modality}_config") and all(tower.modality != modality for tower in converted):
             kind = whole.values.get("model_type")
             cause = "is left out" if modality in known else f"is of a kind that ggufsmith lacks, {kind}'s"
-            text = f"The {modality} projector {cause}, so the file takes no {sense}."
+            text = f"The {modality} projector {causes.get(modality, cause)}, so the file takes no {sense}."
             yield Difference(key, text, tolerated=True)
 
 
@@ -42,6 +43,13 @@ def kinds_of(metadata: Metadata) -> dict[str, str]:
         for modality in _SENSES
         if metadata.find(f"clip.has_{modality}_encoder", bool)
     }
+
+
+def multiplied_slots(projector: WeightSource) -> list[TowerSlot]:
+    """The matrices of a projector's towers, which alone may have another type than float32."""
+    towers = {tower.kind: tower for tower in TOWERS}
+    own = [towers[kind] for kind in kinds_of(projector.metadata).values()]
+    return [slot for tower in own for slot in tower.slots(tower.check(projector)) if slot.multiplied]
 
 
 def vision_tower(projector: WeightSource) -> Tower:

@@ -12,8 +12,9 @@ from ggufsmith.arch.family import Family
 from ggufsmith.base.errors import UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD, Tracer
-from ggufsmith.convert.mapping import Mapper, end_names, short_name
+from ggufsmith.convert.mapping import Mapper, end_names
 from ggufsmith.convert.stored import Array, Stored, computed, held
+from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.roles import Role, model_order
 from ggufsmith.formats.source import Tensor

@@ -9,16 +9,20 @@ import numpy as np
 from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
+from ggufsmith.arch.hadamard import hadamard_rotations
+from ggufsmith.arch.hadamard_transform import rotated_rows
 from ggufsmith.arch.transforms import Source, Transposed
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError
 from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update, add_product
 from ggufsmith.convert.lora.factors import Tracer
-from ggufsmith.convert.mapping import Mapper, end_names, short_name
+from ggufsmith.convert.mapping import Mapper, end_names
 from ggufsmith.convert.stored import FLOATS, Array, Stored, as_stored, computed, held
+from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import LowRank, Tensor, WeightSource
+from ggufsmith.kernels.codec import decode
 
 
 def resized(config: Config, family: Family, adapter: Adapter) -> Config:
@@ -172,8 +176,12 @@ def _scaled_factors(name: str, low: LowRank) -> Factors:
 def merge_additions(source: WeightSource) -> WeightSource:
     """Those of GGUF adapters. A merged tensor is float32, so that it is rounded only once."""
     tensors = dict(source.tensors)
+    rotations = hadamard_rotations(source) if source.additions else {}
     for name, additions in source.additions.items():
-        for low in additions:
+        for given in additions:
+            low = given
+            if name in rotations:  # an adapter is for the plain inputs, and this matrix for rotated ones
+                low = replace(given, a=rotated_rows(given.a, rotations[name], decode))
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
     return replace(source, tensors=tensors, additions={}, merged=source.additions)

@@ -5,8 +5,8 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors, Update, part
-from ggufsmith.convert.mapping import short_name, text_weights
 from ggufsmith.convert.stored import Array, Stored
+from ggufsmith.convert.tensor_names import short_name, text_weights
 
 _EMBEDDINGS = "embed_tokens", "embed_in", "wte", "wpe", "embeddings", "embed_tokens_per_layer"
 

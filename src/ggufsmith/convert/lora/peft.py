@@ -10,8 +10,8 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors, Update, part
-from ggufsmith.convert.mapping import short_name, text_weights
 from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.tensor_names import short_name, text_weights
 
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and convert the result."
 _VARIANTS = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication")
@@ -108,9 +108,8 @@ def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, Stored], nam
     adapter.rows[short_name(f"{module}.weight")] = tokens, rows
 
 
-def read_peft(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
+def read_peft(label: str, config: Config, tensors: dict[str, Stored]) -> Adapter:
     _check(config)
-    tensors = {name.removeprefix("base_model.model."): x for name, x in stored.items()}
     of_text = text_weights(tensors)
     others = {name: tensor for name, tensor in tensors.items() if name not in of_text}
     return replace(_read(label, config, of_text), towers=_read(label, config, others) if others else None)
