@@ -3,62 +3,106 @@
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ggufsmith.arch.projectors.registry import TOWERS, kinds_of
-from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
+from ggufsmith.arch.projectors.registry import kinds_of, multiplied_slots
+from ggufsmith.base.errors import InputError, OptionError, UnsupportedError, listing
+from ggufsmith.base.progress import log
 from ggufsmith.export.writer import Destination, file_layout
-from ggufsmith.formats.blocks import F16, F32
+from ggufsmith.formats.blocks import BF16, F16, F32
 from ggufsmith.formats.gguf_reader import read_gguf, read_gguf_file
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.model_file import ModelFile, ProjectorFile
+from ggufsmith.pipeline.projector_ranges import within_range
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.rounding import round_tensors
 
+_DEFAULT_TYPE = "f16"
+_DESCRIBING = "general.name", "general.license", "general.base_model"
+
 
 def _plan(source: WeightSource, type: str) -> Plan:
-    preset, kinds = find_preset(type), kinds_of(source.metadata).values()
+    preset = find_preset(type)
     choices = {name: Choice(tensor.shape, F32, "never quantized") for name, tensor in source.tensors.items()}
-    for tower in (tower for tower in TOWERS if tower.kind in kinds):
-        for slot in (slot for slot in tower.slots(tower.check(source)) if slot.multiplied):
-            unfit = slot.shape[-1] % preset.base.size or (slot.turned and preset.base != F32)
-            choices[slot.weight] = Choice(slot.shape, F16 if unfit else preset.base, "--mmproj-type")
+    for slot in multiplied_slots(source):
+        unfit = slot.shape[-1] % preset.base.size or (slot.turned and preset.base != F32)
+        choices[slot.weight] = Choice(slot.shape, F16 if unfit else preset.base, "--mmproj-type")
     return Plan(preset.name, preset.file_type, choices)
 
 
-@dataclass(frozen=True)
+def _description(metadata: Metadata) -> Metadata:
+    return Metadata({key: value for key, value in metadata.items() if key.startswith(_DESCRIBING)})
+
+
+def _described_as(projector: WeightSource, model: WeightSource) -> WeightSource:
+    """The projector with its model's name, licence and base models, as the user may have edited them."""
+    general = {key: value for key, value in projector.metadata.items() if key.startswith("general.")}
+    return replace(projector, metadata=Metadata(general | _description(model.metadata) | projector.metadata))
+
+
+def _without_description(metadata: Metadata) -> Metadata:
+    return Metadata({key: value for key, value in metadata.items() if not key.startswith(_DESCRIBING)})
+
+
+@dataclass
 class Projector:
+    """A projector that is to be written, in a file called `name`.
+
+    Its `plan` and `layout` need no weights at first. `check` and `write` then measure its ranges, which may
+    give some matrices BF16. That changes the size only of a Q8_0 file.
+    """
+
     source: WeightSource
     plan: Plan
-    name: str  # of its file
+    name: str
+    _is_measured: bool = False
 
     @classmethod
-    def of(cls, model: WeightSource, type: str, model_name: str) -> "Projector | None":
+    def of(cls, model: WeightSource, type: str | None, model_name: str) -> "Projector | None":
         """Only a checkpoint has one to write."""
         if not (model.original and model.projector):
             return None
-        plan = _plan(source := model.projector(), type)
+        source = _described_as(model.projector(), model)
+        plan = _plan(source, type or _DEFAULT_TYPE)
         return cls(source, plan, f"mmproj-{model_name}-{plan.preset}.gguf")
 
-    @cached_property
+    @property
     def layout(self) -> GgufLayout:
         return file_layout(self.source, self.plan)
+
+    def _measure(self, threads: int) -> None:
+        if self._is_measured:
+            return
+        try:
+            plan = within_range(self.source, self.plan, threads)
+        except InputError as error:
+            hint = f"{error.hint} Or leave the projector out, with --no-mmproj."
+            raise InputError(str(error), hint) from error
+        if widened := [name for name, choice in plan.tensors.items() if choice != self.plan.tensors[name]]:
+            log.info(f"the projector keeps {listing(widened)} in {BF16}, for values past the range of {F16}")
+        self.plan = plan
+        self._is_measured = True
 
     def _rows(self, threads: int) -> Generator[TensorRows, None, None]:
         return round_tensors(self.source, self.plan, {}, Encoder(threads), title="Projector")
 
-    def _is_at(self, path: Path, threads: int) -> bool:
+    def _is_at(self, destination: Destination, threads: int) -> bool:
+        """Whether this projector is there already. Another quant of the model may have described it
+        differently, and only --force changes that."""
         with suppress(InputError, UnsupportedError):
-            there = read_gguf_file(path)
-            if GgufLayout(there.metadata, there.tensors).header == self.layout.header:
+            there = read_gguf_file(destination.path)
+            compared = Metadata if destination.force else _without_description
+            theirs = GgufLayout(compared(there.metadata), there.tensors)
+            ours = GgufLayout(compared(self.layout.metadata), self.plan.tensors)
+            if theirs.header == ours.header:
                 with closing(self._rows(threads)) as rows:
                     return all(np.array_equal(there.tensors[n].read(at, at + len(x)), x) for n, at, x in rows)
         return False
@@ -71,13 +115,17 @@ class Projector:
     def check(self, beside: Destination, threads: int) -> None:
         """Refuses, before any long work, weights that cannot be written and a place that is taken. An earlier
         run's file is in the way only if it differs."""
-        if not self._is_at((destination := self._destination(beside)).path, threads):
+        destination = self._destination(beside)
+        self._measure(threads)
+        if not self._is_at(destination, threads):
             destination.check(self.layout)
-            for _ in self._rows(threads):
-                pass
+        elif _description(read_gguf_file(destination.path).metadata) != _description(self.source.metadata):
+            log.warning(f"{destination.path} is kept, with the name that it has; --force writes it again")
 
     def write(self, beside: Destination, threads: int) -> None:
-        if not self._is_at((destination := self._destination(beside)).path, threads):
+        destination = self._destination(beside)
+        self._measure(threads)
+        if not self._is_at(destination, threads):
             with closing(self._rows(threads)) as rows:
                 destination.write(self.layout, rows)
 

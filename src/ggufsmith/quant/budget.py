@@ -5,10 +5,10 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ggufsmith.arch.family import OCTOBER_2026
-from ggufsmith.base.errors import OptionError
+from ggufsmith.base.errors import OptionError, listing
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.formats.blocks import Q2_0, Q4_K, TYPES, BlockType
+from ggufsmith.formats.blocks import BF16, F16, Q2_0, Q4_K, TYPES, BlockType
 from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
 from ggufsmith.formats.plan import MEASURED, Choice, Plan
 from ggufsmith.formats.source import Layout, WeightSource
@@ -17,7 +17,7 @@ from ggufsmith.quant.planner import nearest_preset
 from ggufsmith.quant.policy import Preset
 from ggufsmith.runtime.needs import Estimator
 
-# The KL divergence that each tensor would add in each type.
+# The KL divergence that each tensor would add in each type. It is infinite where llama.cpp overflows.
 Costs = Mapping[str, Mapping[BlockType, float]]
 
 OTHER_METADATA = 1024  # bytes by which another program's file of a preset may be smaller than ours
@@ -123,20 +123,45 @@ class Allocator:
     def plan(self, costs: Costs) -> Plan:
         tensors = dict(self.draft.tensors)
         for share in self._shares:
-            options = {
-                name: [
-                    Candidate(
-                        x.type, share.budget.bytes_of(x), costs[name].get(x.type, 0), self._time(name, x)
-                    )
-                    for x in layouts
-                ]
-                for name, layouts in share.layouts.items()
-            }
+            options = {name: self._options(share, name, costs[name]) for name in share.layouts}
+            self._require_room(share, options, costs)
             for name, option in self._choose(share, options).items():
                 tensors[name] = Choice(
                     tensors[name].shape, option.type, f"budget; adds about {option.cost:.1e} of KL divergence"
                 )
+        for name, choice in tensors.items():
+            if costs.get(name, {}).get(choice.type) == math.inf:
+                raise OptionError(
+                    f"{name} is to be {choice.type}, and its inputs are too large for llama.cpp in that type",
+                    f"Give it BF16, with `--tensor-type {name}=BF16` before any other --tensor-type.",
+                )
         return replace(self.draft, tensors=tensors)
+
+    def _options(self, share: _Share, name: str, costs: Mapping[BlockType, float]) -> list[Candidate]:
+        """A tensor's candidates, but for those in which llama.cpp would overflow. BF16 then takes the place
+        of F16, at the same size."""
+        options = []
+        for layout in share.layouts[name]:
+            size = share.budget.bytes_of(layout)
+            time = self._time(name, layout)
+            cost = costs.get(layout.type, 0)
+            if cost < math.inf:
+                options.append(Candidate(layout.type, size, cost, time))
+            elif layout.type == F16:
+                options.append(Candidate(BF16, size, 0, time))
+        return options
+
+    @staticmethod
+    def _require_room(share: _Share, options: Mapping[str, list[Candidate]], costs: Costs) -> None:
+        """Refuses a budget that only types which overflow would meet."""
+        smallest = {name: min((x.bytes for x in each), default=math.inf) for name, each in options.items()}
+        if sum(smallest.values()) > share.room:
+            names = [name for name in options if math.inf in costs[name].values()]
+            raise OptionError(
+                f"{share.budget.text} cannot be met: in smaller types, the inputs of {listing(names)} "
+                "are too large for llama.cpp",
+                "Allow more, and start from the model's 16-bit weights.",
+            )
 
     def _time(self, name: str, layout: Layout) -> float:
         """The worse of a CPU's, and of a device that waits only for its memory."""

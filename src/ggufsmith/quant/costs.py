@@ -4,9 +4,11 @@ A row's sensitivity is what the divergence would gain if all of its output were 
 (calibrate/sensitivity.py). Rows are sampled in proportion to that, and rounded to nearest. Their errors,
 weighted by what each column costs (calibrate/columns.py), predict the share of their outputs that is lost.
 That share, times the sensitivity of all rows, gives the cost. Of that of queries and keys, two-sided
-feedback leaves a part (quant/heads.py).
+feedback leaves a part (quant/heads.py). A type in which llama.cpp would overflow on the matrix's inputs
+has an infinite cost (quant/input_range.py).
 """
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +23,13 @@ from ggufsmith.calibrate.columns import column_costs
 from ggufsmith.calibrate.hessian import Hessians
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
-from ggufsmith.formats.blocks import F32, TYPES
+from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import TILE, Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
 from ggufsmith.quant.heads import HeadFactor
+from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
 
@@ -41,12 +44,32 @@ _EMBEDDING = Role.EMBEDDING.tensor()
 def cached_costs(model: Model, backend: Backend, chunks: Chunks, *, gptq: bool) -> Costs:
     """As `gptq` rounds, or else to nearest."""
     with model.cache_entry("costs", chunks, gptq, backend.activations) as folder:
-        if not (plain := read_record(folder / "costs.json").get("costs")):
-            costs = _Survey(model, backend, chunks, gptq).run(folder)
+        record = read_record(folder / "costs.json")
+        if not record.get("costs"):
+            costs, amax = _Survey(model, backend, chunks, gptq).run(folder)
             plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
+            record = {"costs": plain, "amax": amax}
             with if_cacheable():
-                write_record(folder / "costs.json", costs=plain)
-    return {name: {TYPES[key]: cost for key, cost in row.items()} for name, row in plain.items()}
+                write_record(folder / "costs.json", **record)
+    return {
+        name: {TYPES[key]: cost for key, cost in row.items()} | _overflowing(record["amax"].get(name, 0))
+        for name, row in record["costs"].items()
+    }
+
+
+def _overflowing(amax: float) -> dict[BlockType, float]:
+    return {type: math.inf for type in TYPES.values() if overflows(type, amax)}
+
+
+def _amax(inputs: Inputs) -> float:
+    """The largest magnitude among a matrix's inputs, and among the sums of their blocks."""
+    amax = 0.0
+    for x in inputs.batches:
+        if x.numel():
+            amax = max(amax, float(x.abs().max()))
+        if x.numel() and x.shape[-1] % INPUT_BLOCK == 0:
+            amax = max(amax, float(x.reshape(-1, INPUT_BLOCK).sum(1).abs().max()))
+    return amax
 
 
 def _sample(sensitivities: Doubles, count: int) -> NDArray[np.int64]:
@@ -64,23 +87,27 @@ class _Survey:
         self._tokens = sum(map(len, traced))
         self._share = self._tokens / sum(map(len, chunks))
         self._costs = Table()  # for each of a tensor's candidates but the last
+        self._amax = Table()  # of each matrix's inputs
         self._table_lengths = Table()  # of the rows of a tied embedding, which has two roles
 
-    def run(self, folder: Path) -> Costs:
-        snapshot = Snapshot(folder, {"costs": self._costs, **self._trace.parts})
+    def run(self, folder: Path) -> tuple[Costs, dict[str, float]]:
+        """The costs of rounding, and the range of each matrix's inputs."""
+        snapshot = Snapshot(folder, {"costs": self._costs, "amax": self._amax, **self._trace.parts})
         for inputs in self._trace.back(snapshot):
             measurable = (name for name in inputs.names if not is_unmeasurable(name))
             if names := [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]:
                 self._try_matrices(inputs, names)
+                self._amax.update(dict.fromkeys(names, np.array([_amax(inputs)])))
         for name in self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
             self._try_table(name)
         for name in self._tensors.keys() & AFTER_POOLING:
             self._try_after_pooling(name)
         snapshot.discard()
-        return {
+        costs = {
             name: dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
             for name, row in self._costs.items()
         }
+        return costs, {name: float(amax[0]) for name, amax in self._amax.items()}
 
     def _try_table(self, name: str) -> None:
         """A row is its own output. Tokens that were not seen stand in for those that will be."""

@@ -43,9 +43,13 @@ def _turns(rope: steps.GridRope, places: NDArray[np.int64], head_dim: int) -> Fl
 
 
 class VisionTower:
-    """Between steps, the states are [rows, columns, width]."""
+    """A projector's tower for images. Between steps, the states are [rows, columns, width]. An `observer`
+    gets each matrix's name and inputs."""
 
-    def __init__(self, source: WeightSource, ops: Ops) -> None:
+    def __init__(
+        self, source: WeightSource, ops: Ops, observer: Callable[[str, Tensor], None] | None = None
+    ) -> None:
+        self._observer = observer
         self._source, self._ops, self._tower = source, ops, vision_tower(source)
         self._s = self._tower.check(source)
         self._branches: list[Tensor] = []
@@ -102,7 +106,10 @@ class VisionTower:
             weight = self._ops.load(tensor := self._source.tensors[f"{name}.weight"], tensor.read_all())
         else:
             weight = self._ops.load(Layout(values.shape, F32), np.ascontiguousarray(values).view(np.uint8))
-        y = self._ops.matmul(weight, self._clamped(f"{name}.input", x).reshape(-1, x.shape[-1]).contiguous())
+        inputs = self._clamped(f"{name}.input", x).reshape(-1, x.shape[-1]).contiguous()
+        if self._observer:
+            self._observer(f"{name}.weight", inputs)
+        y = self._ops.matmul(weight, inputs)
         return self._biased(name, self._clamped(f"{name}.output", y)).view(*x.shape[:-1], -1)
 
     def _dense(self, step: steps.Dense, x: Tensor) -> Tensor:
