@@ -113,22 +113,32 @@ def test_ollama_is_left_the_files_own_template_where_ours_would_lose_tools_or_fr
 SYSTEMS = ['Answer in JSON, as "{"a": 1}"', '"" Sort {{ .Prompt }}.\n\tFROM other\n# é\nSYSTEM x""']
 
 
-def with_chats(model, out, *systems):
-    chats = [[{"role": "system", "content": system}, *chat("Hi.", "Hello.")] for system in systems]
-    path = json_lines(out.with_name("chats.jsonl"), chats)
+def with_system(model, out, system):
     return ggufsmith.quantize_model(
-        model, out, preset="Q8_0", calibration=path, validate=False, modelfile=True
+        model, out, preset="Q8_0", calibration="none", validate=False, modelfile=True, system=system
     ).files[1]
 
 
-@pytest.mark.parametrize(
-    ("systems", "kept"), [([SYSTEMS[1]] * 2, True), (SYSTEMS, False), ([ATTACK], False), (['a """ b'], False)]
-)
-def test_a_system_prompt_is_kept_if_all_chats_share_it_and_it_stays_text(gguf_of, out, systems, kept):
-    text = with_chats(gguf_of("llama"), out, *systems).read_text()
-    assert (f'SYSTEM """{systems[0]}"""' in text) if kept else ("SYSTEM" not in text)
+def test_no_system_prompt_is_taken_from_the_chats(gguf_of, out):
+    chats = [[{"role": "system", "content": "Our secret."}, *chat("Hi.", "Hello.")]] * 40
+    path = json_lines(out.with_name("chats.jsonl"), chats)
+    file = ggufsmith.quantize_model(
+        gguf_of("llama"), out, preset="Q4_0", effort="fast", calibration=path, validate=False, modelfile=True
+    )
+    assert "secret" not in file.files[1].read_text()
+
+
+def test_a_given_system_prompt_is_written(gguf_of, out):
+    assert f'SYSTEM """{SYSTEMS[1]}"""' in with_system(gguf_of("llama"), out, SYSTEMS[1]).read_text()
+
+
+@pytest.mark.parametrize("system", [ATTACK, 'a """ b'])
+def test_a_system_prompt_that_would_not_stay_text_is_refused(gguf_of, out, system):
+    with pytest.raises(ggufsmith.OptionError, match="no Modelfile can hold"):
+        with_system(gguf_of("llama"), out, system)
+    assert not list(out.parent.iterdir())
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_ollama_reads_that_system_prompt(gguf_of, ollama, out, system):
-    assert ollama(with_chats(gguf_of("llama"), out, system), [])[0]["system"] == system
+    assert ollama(with_system(gguf_of("llama"), out, system), [])[0]["system"] == system

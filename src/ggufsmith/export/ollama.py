@@ -33,8 +33,12 @@ def _quotable(text: str) -> bool:
     return text.isprintable() and '"' not in text
 
 
-def _fits_triple_quotes(text: str) -> bool:
-    return '"""' not in text and re.sub("[\n\t]", "", text).isprintable()
+def require_plain_system(text: str) -> None:
+    """Refuses a system prompt that could end its value, or that Ollama would change."""
+    if '"""' in text or not re.sub("[\n\t]", "", text).isprintable():
+        raise OptionError(
+            "--system has triple quotes or control characters, which no Modelfile can hold", "Remove them."
+        )
 
 
 def require_plain_name(path: Path) -> None:
@@ -123,13 +127,9 @@ def modelfile_text(
             log.warning(
                 f"the Modelfile has no TEMPLATE, since {error}; Ollama takes the file's own from 0.30 on"
             )
-    if system and _fits_triple_quotes(system):
-        log.info("the Modelfile has the system prompt that all of the chats share")
+    if system is not None:
+        require_plain_system(system)
         lines.append(f'SYSTEM """{system}"""')
-    elif system:
-        log.warning(
-            "the chats' system prompt has triple quotes or control characters, which no Modelfile can hold"
-        )
     for key, (name, kind) in _PARAMETERS.items():
         value = metadata.get(f"general.sampling.{key}")
         if value and isinstance(value.data, int | float) and np.isfinite(value.data):
