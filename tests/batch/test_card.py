@@ -40,9 +40,10 @@ def test_a_fine_tunes_card_says_what_it_is_and_how_to_run_it(job, editable, tmp_
         "tags": ["gguf", "ggufsmith", "imatrix", "support"],
     }
     assert re.search(r"(?m)^\| 0\.0\d GiB \| \[Q8_0\]\(ticket-sorter-Q8_0.gguf\) \|$", text)
-    assert (
-        "hf download me/sorter-GGUF ticket-sorter-Q4_K_M.gguf --local-dir .\nllama-server -m ticket" in text
+    running = re.search(
+        r"hf download me/sorter-GGUF (\S+).gguf \1.Modelfile --local-dir .\nllama-server -m \1", text
     )
+    assert f"({running[1]}.gguf)" in text.partition("## Which file")[2].partition("##")[0]
     assert "<|turn|>user\n{prompt}<|end|>" in text
     tail = json.loads((folder / "report.json").read_text())["files"][1]["validation"]["kld_percentiles"]["99"]
     assert f"| {tail:.4f} |" in text

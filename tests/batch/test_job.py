@@ -97,6 +97,31 @@ def test_other_ways_to_save_or_type_it_give_the_same_job(read, old, new, encodin
             "share the folder model",
             "folder =",
         ),
+        ("chunks = 64", "context = 8192", "`context` in the job would have no effect", "Remove"),
+        ("chunks = 64", 'system = "Hi."', "`system` in the job would have no effect", "Remove"),
+        (
+            "chunks = 64",
+            'text = "a.txt"\nvalidate = false',
+            "`text` in the job would have no effect",
+            "Remove",
+        ),
+        (
+            "chunks = 64",
+            "validation_chunks = 2\nvalidate = false",
+            "`validation_chunks` in the job",
+            "Remove",
+        ),
+        (
+            '["texts/a é.txt"]',
+            '"none"\nvalidate = false',
+            "`chunks` in the job would have no effect",
+            "Remove",
+        ),
+        ('calibration = ["texts/a é.txt"]', "parse_special = true", "`parse_special` in the job", "Remove"),
+        ('"org/model"', '"./model"\nrevision = "v2"', "`revision` in model 1 would have no effect", "Remove"),
+        ('effort = "fast"', 'effort = "best"\nimatrix = "a.gguf"', "`imatrix` in model 1 would", "Remove"),
+        ('preset = "Q4_K_M"', 'bpw = 4\ntypes = "preset"', "`types` in the variant Q4_K_L of", "Remove"),
+        ('"Q4_K_L"', '"Imp-Q4_K_M"', "`-hf REPO:Q4_K_M` would take the file Imp-Q4_K_M", "Name the variants"),
         ("sizes", 'folder = "../up"\nsizes', "cannot name the folder", "another"),
     ],
 )
@@ -105,6 +130,15 @@ def test_a_mistake_is_named(read, old, new, message, hint):
         read(JOB.replace(old, new))
     assert hint in refusal.value.hint
     assert "job.toml" in str(refusal.value)
+
+
+def test_a_setting_may_serve_only_some_files_or_be_turned_off_below(read):
+    top = 'context = 8192\nsystem = "Hi."\ntext = "a.txt"\nchunks = 64'
+    text = JOB.replace("chunks = 64", top).replace("sizes", 'validate = false\nfits = "8GB"\nsizes')
+    [model] = read(text + "modelfile = true").models
+    assert "text" not in model.options
+    assert [variant.label for variant in model.variants if "context" in variant.options] == ["fit8GB"]
+    assert [variant.label for variant in model.variants if "system" in variant.options] == ["Q4_K_L"]
 
 
 def test_a_later_version_is_refused(read):

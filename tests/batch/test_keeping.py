@@ -35,9 +35,10 @@ def test_an_input_that_changes_between_two_steps_is_named(job, editable, tmp_pat
         late = run_batch(path).files[1]
     assert "changed while the job was running" in late.error
     assert not list(tmp_path.glob("quants/**/*Q4_K_M.gguf"))
-    options = {"calibration": tmp_path / "calibration.txt", "chunks": 1, "effort": "fast", "validate": False}
+    options = {"calibration": tmp_path / "calibration.txt", "effort": "fast", "validate": False}
     for file in run_batch(path).files:
-        quantize_model(source, out, preset=file.name, force=True, **options)
+        calibrated = options | {"chunks": 1} if file.name == "Q4_K_M" else {"validate": False}
+        quantize_model(source, out, preset=file.name, force=True, **calibrated)
         assert file.path.read_bytes() == out.read_bytes()
 
 

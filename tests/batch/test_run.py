@@ -123,7 +123,7 @@ def test_a_changed_input_redoes_only_what_depends_on_it(job, editable, folder, t
 
 
 def test_a_file_that_misses_its_gate_is_kept_apart_until_the_gate_is_raised(job, folder, caplog):
-    limit = run_batch(job()).files[0].validation.kld * 2
+    limit = run_batch(job(max_kld=10)).files[0].validation.kld * 2
     caplog.clear()
     batch = run_batch(job(max_kld=limit))
     assert (statuses(batch), steps_in(caplog)) == ({"Q8_0": "ready", "Q4_K_M": "rejected"}, [])
@@ -193,7 +193,14 @@ def test_an_encoder_is_judged_by_its_embeddings(job, gguf_of, tmp_path):
 
 def test_metadata_stays_text_in_the_card(job, folder):
     hostile = "x\n---\n# <script>a</script> ![b](http://c.d) `e` $f$ | www.g.h"
-    run_batch(job(presets="Q8_0", name=hostile, set=[f"general.license=str:{hostile}\nbase_model: evil"]))
+    run_batch(
+        job(
+            presets="Q8_0",
+            folder="llama",
+            name=hostile,
+            set=[f"general.license=str:{hostile}\nbase_model: evil"],
+        )
+    )
     _, front, card = (folder / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(front).keys() == {"license", "pipeline_tag", "tags"}
     parser = MarkdownIt("commonmark").enable("table")

@@ -51,6 +51,6 @@ def statuses(batch):
 
 def uploaded(batch):
     """The names that its first upload line lists."""
-    words = shlex.split(batch.uploads[0])
+    words = shlex.split(batch.uploads[0].removesuffix(" --private"))
     assert set(words[5::2]) == {"--include"}
     return set(words[6::2])

@@ -93,7 +93,8 @@ def _write(work: _Work) -> None:
     path = product.begin(key) / work.step.arguments["output"]
     recipe = path.with_suffix(".recipe.toml")
     place = {"output": path, "save_recipe": recipe, "force": True}
-    killed = recipe.exists() and product.receipt().get("key") != key  # perhaps between a file and its receipt
+    # A model gets its name once it is complete. Without a receipt, it is of a run that was killed just then.
+    killed = any(path.parent.glob("*.gguf")) and product.receipt().get("key") != key
     file = rehearse(work.space, work.stages(**place, dry_run=True)) if killed else None
     if not (file and all(path.exists() for path in file.files)):
         file = quantize(work.space, work.stages(**place))
@@ -114,10 +115,11 @@ def _score(work: _Work) -> None:
     for path in shards:  # a run may have been killed between moving two
         if path.parent != shards[0].parent:
             move(path, shards[0].with_name(path.name))
-    reference = work.space.reference(work.load("validation"), thorough=work.options.gate.counts_replies)
+    datasets = work.load("validation")
+    reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
     verdict = reference.judge(read_gguf(shards[0]))
     require_unchanged(work.step.inputs, work.space.source)
-    product.judge(key, verdict.figures)
+    product.judge(key, verdict.figures | ({"sample": asdict(datasets.sample)} if datasets.sample else {}))
 
 
 _ACTIONS = {

@@ -7,6 +7,8 @@ from typing import Any
 from urllib.parse import quote
 
 from ggufsmith.base.sizes import format_size
+from ggufsmith.batch.front_matter import front_matter, one_line
+from ggufsmith.data.texts import Sample
 from ggufsmith.evaluate.score import Verdict, figure_cells
 from ggufsmith.formats.plan import MEASURED
 
@@ -17,13 +19,9 @@ Report = Mapping[str, Any]
 _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNORECASE)
 
 
-def _one_line(text: str) -> str:
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
-
-
 def _plain(text: str) -> str:
     """Character references are never markup: not to Markdown, to HTML, to a table or to a formula."""
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", _one_line(text))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", one_line(text))
 
 
 def _link(text: str, filename: str) -> str:
@@ -42,23 +40,6 @@ def _table(rows: Sequence[Mapping[str, str]], words: int) -> str:
     rule = ["---"] * words + ["---:"] * (len(headings) - words)
     lines = [headings, rule, *([row.get(heading, "") for heading in headings] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _front_matter(report: Report) -> str:
-    import yaml
-
-    fields: dict[str, object] = {key: _one_line(value) for key, value in report["license"].items()}
-    if report["commit"]:
-        fields |= {"base_model": report["source"], "base_model_relation": "quantized"}
-    elif bases := [*map(_one_line, report["base_models"])]:
-        fields["base_model"] = bases if bases[1:] else bases[0]
-        fields["base_model_relation"] = "merge" if bases[1:] else "finetune"
-    if report["languages"]:
-        fields["language"] = [*map(_one_line, report["languages"])]
-    fields["pipeline_tag"] = report["task"]
-    tags = ["gguf", "ggufsmith", *(["imatrix"] if report["imatrix"] else []), *map(_one_line, report["tags"])]
-    fields["tags"] = [*dict.fromkeys(tags)]
-    return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1 << 30)}---"
 
 
 def _named(file: Report, suffix: str) -> list[str]:
@@ -83,28 +64,40 @@ def _choosing(report: Report) -> Iterator[str]:
     yield _table([{"memory": memory, "file": files[name]} for memory, name in by_memory.items()], 2)
 
 
-def _running(report: Report) -> Iterator[str]:
-    """With the file that most people take: Q4_K_M, or else the nearest to five bits."""
-    file, projector = (
-        min(report["files"], key=lambda file: (file["name"] != "Q4_K_M", abs(file["bpw"] - 5))),
-        report["projector"],
-    )
-    shards, beside = _named(file, ".gguf"), [projector["name"]] if projector else []
-    lines = (
-        [["hf", "download", report["repo"], *shards, *beside, "--local-dir", "."]]
-        if "/" in report["repo"]
-        else []
-    )
+def _recommended(report: Report) -> Report | None:
+    """The file that most people take from "Which file": Q4_K_M, or else the nearest to five bits."""
+    files = [file for file in report["files"] if not file["warning"]]
+    if report["by_memory"]:
+        files = [file for file in files if file["name"] in report["by_memory"].values()]
+    return min(files, key=lambda file: (file["name"] != "Q4_K_M", abs(file["bpw"] - 5)), default=None)
+
+
+def _commands(report: Report, file: Report) -> Iterator[list[str]]:
+    """The lines that download a file and run it. Ollama cannot run shards."""
+    shards = _named(file, ".gguf")
+    projectors = [report["projector"]["name"]] if report["projector"] else []
+    modelfiles = _named(file, ".Modelfile") if report["in_llama_cpp"] and len(shards) == 1 else []
+    if "/" in report["repo"]:
+        yield ["hf", "download", report["repo"], *shards, *projectors, *modelfiles, "--local-dir", "."]
     if report["in_llama_cpp"]:
-        mode = {"text-ranking": ["--rerank"], "feature-extraction": ["--embeddings"]}.get(report["task"], [])
-        context = ["-c", str(report["context"])] if report["context"] else []
-        lines.append(
-            ["llama-server", "-m", shards[0], *(["--mmproj", *beside] if beside else []), *mode, *context]
-        )
-    lines += [["ollama", "create", "my-model", "-f", name] for name in _named(file, ".Modelfile")]
-    if lines:
+        mmproj = ["--mmproj", *projectors] if projectors else []
+        yield ["llama-server", "-m", shards[0], *mmproj, *report["server_options"]]
+    for name in modelfiles:
+        yield ["ollama", "create", "my-model", "-f", name]
+
+
+def _running(report: Report) -> Iterator[str]:
+    file = _recommended(report)
+    projector = report["projector"]
+    if lines := [*_commands(report, file)] if file else []:
         yield "## Running it"
         yield _fenced("\n".join(map(shlex.join, lines)), "sh")
+    for each in report["files"]:
+        if each["tag"] != each["name"]:
+            yield (
+                f"For {_plain(each['name'])}, give llama.cpp's `-hf` the tag {_plain(each['tag'])}, "
+                "since the shorter one takes another file."
+            )
     if projector:
         yield " ".join(_about_the_projector(projector))
     if report["prompt_format"] and not report["encoder"]:
@@ -124,6 +117,9 @@ def _figures(report: Report) -> Iterator[str]:
     files, projector = report["files"], report["projector"]
     yield "## All files"
     yield _table([*map(_row, files)], 3)
+    for file in files:
+        if file["warning"]:
+            yield f"Warning for {_plain(file['name'])}: {_plain(file['warning'])}"
     if duplicates := report["duplicates"]:
         yield " ".join(
             f"{_plain(one)} would have the same weights as {_plain(other)}."
@@ -141,6 +137,8 @@ def _figures(report: Report) -> Iterator[str]:
             "activations. A lower KL divergence is closer to it. One token in a hundred diverges by more "
             "than the 99th percentile."
         )
+    if sample := files[0].get("sample"):
+        yield f"The figures are from a sample of the text: {Sample(**sample)}."
     if replies := files[0].get("replies"):
         yield f"Of the original's greedy replies, {replies['reference_expected']} are as expected."
     if score:
@@ -156,17 +154,19 @@ def _reproducing(report: Report) -> Iterator[str]:
     yield "## Reproducing"
     yield f"With ggufsmith {report['ggufsmith']} and {_link('the job file', report['job'])}:"
     yield _fenced(shlex.join(["ggufsmith", "batch", report["job"]]), "sh")
+    if not report["commit"]:
+        yield f"The job expects the source beside it, as {_plain(report['source'])}."
     if imatrix := report["imatrix"]:
         yield f"{_link('The imatrix', imatrix)} serves llama-quantize too."
     yield (
         "Each file's recipe has the type of every tensor, for `--recipe`. `report.json` has all figures, and "
-        "`sha256sum -c SHA256SUMS` checks a download."
+        "`sha256sum -c --ignore-missing SHA256SUMS` checks a download."
     )
 
 
 def _paragraphs(report: Report) -> Iterator[str]:
     source = _plain(report["source"])
-    yield _front_matter(report)
+    yield front_matter(report)
     yield f"# {_plain(report['model'])} GGUF"
     origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
     runtime = " for llama.cpp" if report["in_llama_cpp"] else ""

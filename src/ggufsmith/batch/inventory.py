@@ -1,7 +1,7 @@
 """Which of one model's files are made already, and which are to be. It reads weights only to hash them."""
 
 import glob
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -9,31 +9,35 @@ from ggufsmith.base.errors import GgufsmithError, OutputError
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import without_notes
 from ggufsmith.base.records import key_of
+from ggufsmith.batch.applying import applicable
 from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
+from ggufsmith.batch.keeping import Earlier, earlier_files
 from ggufsmith.batch.products import Product
-from ggufsmith.batch.settings import JUDGING, Options, without
+from ggufsmith.batch.settings import GATE, JUDGING, Options, without
 from ggufsmith.batch.steps import Failure
 from ggufsmith.cache.keys import source_key
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.formats.plan import MEASURED
 from ggufsmith.pipeline.opening import locate
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
-from ggufsmith.quant.presets import find_preset
-from ggufsmith.quant.target import OF_FIT
+
+LARGEST_FILE = 50_000_000_000  # bytes that the Hub's client will download over plain HTTP
 
 
 @dataclass(eq=False)
 class Item:
     """One variant, the imatrix or the projector, whose receipt has or will have that `key`. Unless it is
-    `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it."""
+    `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it. A file that the
+    job only keeps has its `earlier` run."""
 
     label: str
     product: Product
     arguments: Options
+    variant: Variant | None = None
+    earlier: Earlier | None = None
     key: str = ""
     reused: bool = False
     filename: str = ""
@@ -50,9 +54,16 @@ class Item:
         return self.reused
 
 
-def _asks_to_measure(arguments: Options) -> bool:
-    by_name = "preset" in arguments and find_preset(arguments["preset"]).measured
-    return bool(arguments.get("types", by_name and MEASURED) == MEASURED)
+def _gates(model: JobModel, earlier: list[Earlier]) -> Options:
+    """A value for each kind of gate that any of a model's files has."""
+    variants = [*model.variants, *(each.variant for each in earlier)]
+    return {key: each.options[key] for each in variants for key in GATE if key in each.options}
+
+
+def _kept(earlier: Earlier) -> Item:
+    key = earlier.product.receipt()["key"]
+    variant = earlier.variant
+    return Item(variant.label, earlier.product, earlier.arguments, variant, earlier, key, reused=True)
 
 
 class Inventory:
@@ -65,22 +76,31 @@ class Inventory:
         self.place = locate(model.source, model.options.get("revision"))
         options = {"model": model.source} | model.options | machine
         if isinstance(self.place, HubModel):  # every step gets the same commit
-            options["revision"] = self.place.folder.name
-            self.place = HubModel(self.place.id, options["revision"])
-        options = options if options.get("validate", True) else without(options, "text")
+            self.place = self.place.pinned()
+            options["revision"] = self.place.revision
+        optional = ["mmproj_type"] if model.shares_mmproj_type else []
+        self.source = QuantizeOptions(without(options, *optional)).open_source()
+        if self.source.projector is None:
+            options = without(options, *optional)
+            self.model = replace(model, options=without(model.options, *optional))
+        earlier = earlier_files(self.model, folder, self.source_key) if model.adds else []
+        if earlier:
+            self.model = replace(self.model, repo=earlier[0].repo, private=earlier[0].private)
+        gated = QuantizeOptions(options | _gates(model, earlier))
+        self.counts_replies = gated.gate.counts_replies
+        if gated.texts.validation_chunks != options.get("chunks"):
+            # A gate judges all of the text, and the figures of a card's files must be comparable.
+            options["validation_chunks"] = gated.texts.validation_chunks
         self.shared = without(options, "imatrix")
         self.options = QuantizeOptions(self.shared)
-        self.source = self.options.open_source()
         self._refuse_mixing()
         self._path_key = cache(partial(path_key, source=self.source))
         self.mmproj = Projector.of(self.source, self.options.opening.mmproj_type, model.name)
-        self.counts_replies = any(
-            each.options.keys() & {"min_expected", "max_changed"} for each in model.variants
-        )
         self.validation_key = self._key_for("validation") if self.options.validation.validate else ""
         self.stages: dict[Item, Stages] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
-        self.imatrix = self._imatrix(options)
+        self.items += map(_kept, earlier)
+        self.imatrix = self._imatrix(options) or (self._earlier_imatrix() if earlier else None)
         self.projector = self._projector(self.mmproj) if self.mmproj else None
 
     def _refuse_mixing(self) -> None:
@@ -95,7 +115,7 @@ class Inventory:
             )
 
     @cached_property
-    def _source_key(self) -> str:
+    def source_key(self) -> str:
         return source_key(self.source)
 
     @cached_property
@@ -117,7 +137,7 @@ class Inventory:
         files = [*map(self._path_key, texts.paths(purpose))]
         settings = texts.count(purpose), texts.seed, texts.parse_special, self.options.resources.activations
         if purpose == "calibration":
-            return key_of(self._source_key, files, settings, texts.overlap)
+            return key_of(self.source_key, files, settings, texts.overlap)
         return key_of(
             self._model_key,
             files,
@@ -127,51 +147,57 @@ class Inventory:
         )
 
     def _variant(self, variant: Variant, arguments: Options) -> Item:
-        """A given imatrix serves the effort `fast`, and the calibration text all else."""
-        if "fit" not in arguments:
-            arguments = without(arguments, *OF_FIT)
-        is_budget = bool(arguments.keys() & {"size", "bpw", "fit"})
-        if is_budget or "recipe" in arguments or arguments.get("pure"):
-            arguments = without(arguments, "types")
-        if arguments.get("effort", "fast") != "fast":
-            arguments = without(arguments, "imatrix")
-        elif "imatrix" in arguments and not is_budget and not _asks_to_measure(arguments):
-            arguments = without(arguments, "calibration")
-        item = Item(variant.label, Product(self.folder, f"files/{variant.label}"), arguments)
+        item = Item(
+            variant.label, Product(self.folder, f"files/{variant.label}"), applicable(arguments), variant
+        )
         try:
             self._prepare(item, variant)
         except GgufsmithError as error:
             item.failure = Failure(str(error), error.hint)
         return item
 
-    def _prepare(self, item: Item, variant: Variant) -> None:
-        """A file that took no calibration has a key without it. So a finished one is known unplanned."""
-        options = QuantizeOptions(item.arguments | {"dry_run": True})
-        options.check()
-        own = {key: value for key, value in item.arguments.items() if key in variant.options}
-        own |= {
-            key: self._path_key(Path(item.arguments[key]))
-            for key in {"recipe", "imatrix"} & {*item.arguments}
-        }
+    def _keys(self, variant: Variant, arguments: Options, options: QuantizeOptions) -> tuple[str, str]:
+        """The key of a file that takes no calibration, and that of one that does."""
+        own = {key: value for key, value in arguments.items() if key in (*variant.options, "split_max_size")}
+        own |= {key: self._path_key(Path(arguments[key])) for key in {"recipe", "imatrix"} & {*arguments}}
         if self.mmproj and own.keys() & {"fit", "modelfile"}:
             own["projector"] = self.mmproj.name, self.mmproj.layout.size
-        if system := options.system_prompt:
-            own["system"] = system
         plain = key_of(
             self._model_key,
             without(own, "effort", *JUDGING),
             options.calibration.without_data,
             options.target.allow_requantize,
         )
-        calibrated = key_of(plain, self._calibration_key, options.effort.name)
-        if item.recognise(plain, calibrated):
-            return
+        return plain, key_of(plain, self._calibration_key, options.effort.name)
+
+    def _stages(self, arguments: Options) -> Stages:
         with without_notes():  # its step will give them
-            stages = prepare_stages(self.source, options, self.mmproj)
-        planning, destination = stages.make_plan, stages.write_gguf.destination
-        suffix = f"-{planning.draft.preset}" if options.target.is_budget and not variant.named else ""
-        item.key = calibrated if "calibration" in stages.load_texts.purposes else plain
-        item.filename, item.size = f"{self.model.name}-{item.label}{suffix}.gguf", stages.write_gguf.size
+            return prepare_stages(self.source, QuantizeOptions(arguments | {"dry_run": True}), self.mmproj)
+
+    def _prepare(self, item: Item, variant: Variant) -> None:
+        """Recognises a finished file by its key, without planning it, or else plans the file.
+
+        Only a file that is too large for the Hub gets the default split, since splitting changes a budget.
+        """
+        options = QuantizeOptions(item.arguments)
+        options.check()
+        split = {"split_max_size": LARGEST_FILE} | item.arguments
+        for arguments in (item.arguments, split):
+            plain, calibrated = self._keys(variant, arguments, options)
+            if item.recognise(plain, calibrated):
+                item.arguments = applicable(arguments, calibrates=item.key == calibrated)
+                return
+        stages = self._stages(item.arguments)
+        if stages.write_gguf.size > LARGEST_FILE and item.arguments != split:
+            item.arguments = split
+            stages = self._stages(split)
+        calibrates = "calibration" in stages.load_texts.purposes
+        plain, calibrated = self._keys(variant, item.arguments, options)
+        item.key = calibrated if calibrates else plain
+        item.arguments = applicable(item.arguments, calibrates=calibrates)
+        item.filename = f"{self.model.name}-{item.label}.gguf"
+        item.size = stages.write_gguf.size
+        destination = stages.write_gguf.destination
         if (path := self.folder / item.filename).exists():
             check_output(path, destination.inputs, force=True)
         if not self._force:
@@ -192,6 +218,13 @@ class Inventory:
         item.key = key
         return item
 
+    def _earlier_imatrix(self) -> Item | None:
+        """The imatrix that is in the folder, for a run that keeps earlier files and makes none of its own."""
+        product = Product(self.folder, "imatrix")
+        if not (files := product.current()):
+            return None
+        return Item("imatrix", product, {}, key=product.receipt()["key"], reused=True, filename=files[0].name)
+
     def _imatrix(self, options: Options) -> Item | None:
         given = Path(options["imatrix"]) if "imatrix" in options else None
         if self.options.calibration.without_data and not given:
@@ -200,7 +233,7 @@ class Inventory:
         arguments = (without(options, "calibration") if given else options) | {"output": name}
         item = Item("imatrix", Product(self.folder, "imatrix"), arguments, filename=name)
         try:
-            key = key_of(self._source_key, self._path_key(given)) if given else self._calibration_key
+            key = key_of(self.source_key, self._path_key(given)) if given else self._calibration_key
             if not (item.recognise(key) or self._force):
                 item.product.refuse_foreign([name])
             item.key = key

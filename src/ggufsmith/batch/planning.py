@@ -1,13 +1,15 @@
 """The steps that one model of a job still needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggufsmith.base.errors import OptionError
+from ggufsmith.base.machine import Resources
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.settings import GATE, Options, without
-from ggufsmith.batch.steps import Step
+from ggufsmith.batch.steps import Failure, Step
 from ggufsmith.batch.usage import Usage, usage_of
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.data.texts import dataset_names, public_name
@@ -15,18 +17,21 @@ from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, Measurement
 from ggufsmith.pipeline.stages import Stages, Validate
+from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.needs import Estimator, Needs
 
 
 @dataclass(frozen=True, eq=False)
 class ModelPlan:
     """`source` has only its files and its metadata but for the tokenizer, since a job of many models cannot
-    hold all their vocabularies and open files. Without validation there is no `validation_text`."""
+    hold all their vocabularies and open files. Without validation there is no `validation_text`.
+    `hessian_bytes` are those that it would store in the cache."""
 
     model: JobModel
     folder: Path
     place: Path | HubModel
     source: WeightSource
+    source_key: str
     items: list[Item]
     imatrix: Item | None
     projector: Item | None
@@ -34,6 +39,7 @@ class ModelPlan:
     validation_text: str | None
     steps: list[Step]
     needs: Needs
+    hessian_bytes: int
     usage: Usage
 
 
@@ -53,6 +59,7 @@ class _Planner:
         self._stores_hessians = sum(HESSIANS in _used(stages) for stages in inventory.stages.values()) > 1
         self.steps: dict[str, Step] = {}
         self.needs = Needs()
+        self.hessian_bytes = 0
 
     def _add(
         self,
@@ -87,17 +94,28 @@ class _Planner:
         return name
 
     def _download(self) -> str | None:
-        files, tensors = self._source.files, self._source.tensors.values()
-        if not any(map(hub_commit, files)):
+        if not any(map(hub_commit, self._source.files)):
             return None
-        missing = sum(tensor.bytes for tensor in tensors) - sum(file.stat().st_size for file in files)
-        return self._add("download", [], Needs(max(0, missing)), runs_model=False)
+        return self._add("download", [], Needs(self._source.bytes_to_download()), runs_model=False)
 
     def _measure(self, measurement: Measurement, after: Sequence[str | None]) -> str:
         needs = measurement.needs(self._estimator, self._texts)
         if measurement is HESSIANS:
-            needs += Needs(disk=self._estimator.hessian_bytes)
+            self.hessian_bytes = self._estimator.hessian_bytes
+            needs += Needs(disk=self.hessian_bytes)
         return self._add(measurement.key, after, needs, action="measure")
+
+    def require_memory(self, item: Item, stages: Stages) -> None:
+        """Fails a file that cannot be made within the memory that is allowed."""
+        estimator = replace(self._estimator, on_gpu=self._resources.device in ("cuda", "mps"))
+
+        def peak(allowed: Resources) -> int:
+            return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
+
+        try:
+            require_memory(peak, self._resources)
+        except OptionError as error:
+            item.failure = Failure(str(error), error.hint)
 
     def imatrix(self, item: Item) -> str:
         if "imatrix" in item.arguments:
@@ -136,9 +154,15 @@ class _Planner:
         )
 
 
-def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) -> ModelPlan:
+def plan_model(
+    model: JobModel, folder: Path, machine: Options, *, force: bool, limits_memory: bool
+) -> ModelPlan:
+    """The plan of one model. If it `limits_memory`, files that `machine` cannot hold fail."""
     inventory = Inventory(model, folder, machine, force=force)
     planner = _Planner(inventory)
+    if limits_memory:
+        for item, stages in inventory.stages.items():
+            planner.require_memory(item, stages)
     validates = inventory.options.validation.validate
     imatrix = inventory.imatrix
     if imatrix and not (imatrix.reused or imatrix.failure):
@@ -153,11 +177,14 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
     general = {
         key: value for key, value in inventory.source.metadata.items() if not key.startswith("tokenizer.")
     }
+    source = WeightSource(inventory.source.label, Metadata(general), {}, inventory.source.files, dict)
+    to_download = inventory.source.bytes_to_download()
     return ModelPlan(
-        model,
+        inventory.model,
         folder,
         inventory.place,
-        WeightSource(inventory.source.label, Metadata(general), {}, inventory.source.files, dict),
+        replace(source, bytes_to_download=lambda: to_download),
+        inventory.source_key,
         inventory.items,
         imatrix,
         projector,
@@ -165,5 +192,6 @@ def plan_model(model: JobModel, folder: Path, machine: Options, *, force: bool) 
         public_name(dataset_names(inventory.options.texts.validation)) if validates else None,
         [*planner.steps.values()],
         planner.needs,
-        usage_of(inventory.source, inventory.mmproj.layout.size if inventory.mmproj else 0),
+        planner.hessian_bytes,
+        usage_of(inventory.source, inventory.mmproj),
     )

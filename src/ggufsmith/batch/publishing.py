@@ -1,10 +1,8 @@
 """Completes a model's folder: the licence, the report, the plot, the card and the checksums."""
 
-import glob
 import json
 import os
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,11 +14,12 @@ from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.batch.card import PLOT, model_card
+from ggufsmith.batch.front_matter import front_matter
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.merging import merged
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
-from ggufsmith.batch.report import license_files, make_report, public_job
+from ggufsmith.batch.report import description, license_files, make_report, public_job
 from ggufsmith.evaluate.plot import Point, plot
 from ggufsmith.quant.presets import PRESETS
 
@@ -44,16 +43,31 @@ class _Papers:
             path.name for path in product.place(files, self._folder, force=self._force, quiet=quiet)
         ]
 
+    def _card_before_edits(self) -> str | None:
+        """The job's copy of its last card, if the user has written in the folder's since."""
+        product = Product(self._folder, f"papers/{_CARD}")
+        if self._force or not product.was_changed(self._folder / _CARD):
+            return None
+        return next(map(read_text, product.current()), None)
+
+    def card_after(self, card: str) -> str:
+        """The text that the folder's card will have, once the job's is `card`."""
+        path = self._folder / _CARD
+        if (old := self._card_before_edits()) is not None:
+            return merged(read_text(path), old, card)[0]
+        is_ours = path in Product(self._folder, f"papers/{_CARD}").own(self._folder)
+        return read_text(path) if path.is_file() and not (is_ours or self._force) else card
+
     def put_card(self, card: str) -> None:
         """People add to a card before they publish it. The job's copy of the last tells what they added."""
-        product, path = Product(self._folder, f"papers/{_CARD}"), self._folder / _CARD
-        last = product.current() if product.was_changed(path) and not self._force else []
-        if last and (old := read_text(last[0])) != card:
+        path = self._folder / _CARD
+        old = self._card_before_edits()
+        if old is not None and old != card:
             text, kept = merged(read_text(path), old, card)
             write_atomically(path, text.encode())
             for paragraph in kept:
                 log.warning(f"{path} keeps your version of {paragraph[:40]!r}…, which is now out of date")
-        self.put(_CARD, card, card.encode, quiet=bool(last))
+        self.put(_CARD, card, card.encode, quiet=old is not None)
 
     def withdraw(self, *names: str) -> None:
         for name in names:
@@ -67,13 +81,26 @@ def _distinct(ready: list[Item]) -> list[Item]:
     for item in sorted(ready, key=lambda item: item.label not in PRESETS):  # other programs know those names
         facts, form = (
             item.product.receipt()["facts"],
-            map(item.arguments.get, ("split_max_size", "modelfile", "imatrix")),
+            map(item.arguments.get, ("split_max_size", "modelfile", "system", "imatrix")),
         )
         earlier = first.setdefault(key_of(facts["plan"], facts["effort"], facts["calibration"], *form), item)
         if earlier is not item:
             item.same_as = earlier.label
             log.info(f"{item.label} has the same weights as {earlier.label}, and is not published")
     return [item for item in ready if not item.same_as]
+
+
+def _withdraw_modelfiles(ready: list[Item]) -> None:
+    """Removes the Modelfiles of a model whose projector failed. The job keeps its own copies."""
+    for item in ready:
+        for path in [path for path in item.files if path.suffix == ".Modelfile"]:
+            path.unlink()
+            item.files.remove(path)
+
+
+def card_ahead(plan: ModelPlan, *, force: bool) -> str:
+    """A card with the front matter that the folder's will have, before any file is made."""
+    return _Papers(plan.folder, force).card_after(f"{front_matter(description(plan))}\n")
 
 
 def publish(plan: ModelPlan, *, force: bool) -> list[str]:
@@ -85,6 +112,8 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
                 _CARD, _REPORT, _SUMS, PLOT, f"{plan.model.name}.job.toml"
             )  # of files that are gone
         return []
+    if plan.projector and plan.projector.failure:
+        _withdraw_modelfiles(ready)
     licenses, ready = license_files(plan), _distinct(ready)
     for name, path in licenses.items():
         papers.put(name, file_digest(path), path.read_bytes)
@@ -111,9 +140,3 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     if others := sorted({path.name for path in folder.glob("[!.]*")} - {*names} - duplicates):
         log.warning(f"{folder} also holds {listing(others)}, which the upload leaves out")
     return names
-
-
-def upload_command(plan: ModelPlan, names: Sequence[str]) -> str:
-    listed = (word for name in names for word in ("--include", glob.escape(name)))
-    private = ["--private"] if plan.model.private else []
-    return shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed, *private])

@@ -14,8 +14,11 @@ from ggufsmith.batch.card import Report
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.reproducing import command, job_text
+from ggufsmith.batch.tags import tag_of
 from ggufsmith.convert.hub import HubModel, hub_commit
+from ggufsmith.evaluate.gate import lost_model
 from ggufsmith.evaluate.plot import UNROUNDED
+from ggufsmith.evaluate.score import Verdict
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
@@ -43,7 +46,7 @@ def _version() -> str:
 def license_files(plan: ModelPlan) -> dict[str, Path]:
     """The checkpoint's, and then those of an adapter's base. What lies beside a GGUF may be another's. A
     link could publish any file of this machine, and is followed only in the Hub's cache, which needs them."""
-    folders = [plan.place.download(_TERMS) if isinstance(plan.place, HubModel) else plan.place]
+    folders = [plan.place.repository.download(_TERMS) if isinstance(plan.place, HubModel) else plan.place]
     for config in (file for file in plan.source.files if file.name == "config.json"):
         if config.parent not in folders:
             folders.append(HubModel(*hub).download(_TERMS) if (hub := hub_commit(config)) else config.parent)
@@ -60,14 +63,17 @@ def _filename(item: Item) -> str:
     return SHARD_SUFFIX.sub(".gguf", item.files[0].name)
 
 
-def _entry(plan: ModelPlan, item: Item, source: str) -> dict[str, Any]:
+def _entry(plan: ModelPlan, item: Item, source: str, ready: list[Item]) -> dict[str, Any]:
     receipt = item.product.receipt()
+    figures = item.product.verdict(plan.validation_key)
     imatrix = plan.imatrix.filename if plan.imatrix else ""
     return {
         "name": item.label,
+        "tag": tag_of(item.label, item.files[0].name, (each.files[0].name for each in ready)),
         **receipt["facts"],
         "sha256": {path.name: receipt["files"][path.name] for path in item.files},
-        **item.product.verdict(plan.validation_key),
+        **figures,
+        "warning": lost_model(Verdict.of(figures)),
         "command": command(item.arguments, source, _filename(item), imatrix),
     }
 
@@ -81,19 +87,30 @@ def _task(plan: ModelPlan) -> str:
     """By the Hub's name for it."""
     if is_encoder(plan.source):
         return "text-ranking" if is_reranker(plan.source) else "feature-extraction"
-    return "image-text-to-text" if plan.projector else "text-generation"
+    return "image-text-to-text" if plan.projector and not plan.projector.failure else "text-generation"
 
 
 def _source(plan: ModelPlan) -> str:
     place = plan.place
-    return place.id if isinstance(place, HubModel) else plan.model.name + (".gguf" if place.is_file() else "")
+    return (
+        place.label if isinstance(place, HubModel) else plan.model.name + (".gguf" if place.is_file() else "")
+    )
 
 
 def public_job(plan: ModelPlan, ready: list[Item]) -> str:
-    model, filenames = plan.model, {item.label: _filename(item) for item in ready}
+    """The job file that is published, for the files that are."""
+    model = replace(plan.model, variants=tuple(item.variant for item in ready if item.variant))
     if isinstance(plan.place, HubModel):
         model = replace(model, options=model.options | {"revision": plan.place.revision})
-    return job_text(model, _source(plan), filenames, plan.imatrix.filename if plan.imatrix else "")
+    filenames = {item.label: _filename(item) for item in ready}
+    imatrix = plan.imatrix.filename if plan.imatrix else ""
+    notes = [
+        f"# {item.label} was made with other settings for its model. Its command is in report.json.\n"
+        for item in ready
+        if item.earlier and item.earlier.other_settings
+    ]
+    local = isinstance(plan.place, Path)
+    return "".join(notes) + job_text(model, _source(plan), filenames, imatrix, local=local)
 
 
 def _texts(metadata: Metadata, key: str) -> list[str]:
@@ -107,34 +124,37 @@ def _base_models(metadata: Metadata) -> list[str]:
 
 
 def _by_memory(plan: ModelPlan, files: list[dict[str, Any]]) -> dict[str, str]:
-    """Each quantized file that is closer than all smaller ones, under the memory that it needs."""
+    """Each quantized file that is closer than all smaller ones, under the memory that it needs. A file that
+    has lost its model is not among them."""
     chosen, closest = dict[str, str](), math.inf
     for file in sorted(files, key=lambda file: file["size"]) if plan.usage.context else ():
         kld = file.get("validation", {}).get("kld", -file["size"])
-        if kld < closest and (file["bpw"] < UNROUNDED or not chosen):
+        if kld < closest and not file["warning"] and (file["bpw"] < UNROUNDED or not chosen):
             gib = least_memory(file["size"], plan.usage.overhead) / 2**30
             steps = 100 if gib < 1 else 10
             chosen[f"{math.ceil(gib * steps) / steps:g} GiB"], closest = file["name"], kld
     return chosen
 
 
-def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
-    place, find, source = plan.place, plan.source.metadata.find, _source(plan)
-    files = [_entry(plan, item, source) for item in ready]
+def description(plan: ModelPlan) -> dict[str, Any]:
+    """The part of the report that is known before any file is made."""
+    find = plan.source.metadata.find
+    on_hub = plan.place if isinstance(plan.place, HubModel) else None
     return {
         "version": 1,
         "ggufsmith": _version(),
         "model": plan.model.name,
         "name": find("general.name", str) or plan.model.name,
-        "source": source,
-        "commit": place.revision if isinstance(place, HubModel) else None,
+        "source": _source(plan),
+        "source_repo": on_hub.id if on_hub else None,
+        "commit": on_hub.revision if on_hub else None,
         "repo": plan.model.repo,
         "base_models": _base_models(plan.source.metadata),
         "languages": _texts(plan.source.metadata, "general.languages"),
         "tags": _texts(plan.source.metadata, "general.tags"),
         "prompt_format": plan.usage.prompt_format,
         "context": plan.usage.context,
-        "by_memory": _by_memory(plan, files),
+        "server_options": [*plan.usage.server_options],
         "job": f"{plan.model.name}.job.toml",
         "encoder": is_encoder(plan.source),
         "task": _task(plan),
@@ -143,8 +163,15 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "license": {
             key: value for key, end in _LICENSE_KEYS.items() if (value := find(f"general.license{end}", str))
         },
+        "imatrix": plan.imatrix.filename if plan.imatrix and not plan.imatrix.failure else None,
+    }
+
+
+def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]) -> Report:
+    files = [_entry(plan, item, _source(plan), ready) for item in ready]
+    return description(plan) | {
+        "by_memory": _by_memory(plan, files),
         "license_files": [*licenses],
-        "imatrix": plan.imatrix.files[0].name if plan.imatrix and plan.imatrix.files else None,
         "projector": _projector(plan.projector) if plan.projector and plan.projector.files else None,
         "validation_text": plan.validation_text,
         "files": sorted(files, key=lambda file: -file["size"]),

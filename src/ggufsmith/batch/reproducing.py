@@ -2,13 +2,15 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.options import one_or_many
-from ggufsmith.batch.job import JobModel
-from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options
+from ggufsmith.batch.applying import applicable_to_any
+from ggufsmith.batch.job import JobModel, Variant, default_folder
+from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options, without
+from ggufsmith.batch.tags import target_label
 from ggufsmith.data.files import container_suffix
 
 
@@ -44,30 +46,46 @@ def command(arguments: Options, source: str, filename: str, imatrix: str) -> str
     return shlex.join(words)
 
 
-def job_text(model: JobModel, source: str, filenames: Mapping[str, str], imatrix: str) -> str:
-    """For the variants whose labels have `filenames`."""
+def _public(options: Options, filename: str, imatrix: str) -> dict[str, Any]:
+    """The options, with stand-ins for their local paths."""
+    names = _stand_ins(options, filename, imatrix)
+    public = {}
+    for key, value in options.items():
+        is_list = isinstance(value, list)
+        public[key] = [names.get(item, item) for item in value] if is_list else names.get(value, value)
+    return public
+
+
+def _common(variants: Sequence[Variant]) -> Options:
+    """The settings that all of the variants have alike."""
+    first = without(variants[0].options, *TARGETS)
+    return {key: first[key] for key in first if all(each.options.get(key) == first[key] for each in variants)}
+
+
+def _is_listable(label: str, own: Options) -> bool:
+    """Whether an item of a list, such as `presets`, gives a variant with that label and those settings."""
+    if len(own) != 1 or "recipe" in own:
+        return False
+    [(key, value)] = own.items()
+    return label == target_label(key, value)
+
+
+def job_text(model: JobModel, source: str, filenames: Mapping[str, str], imatrix: str, *, local: bool) -> str:
+    """A job for the model's variants, which have those `filenames` by label. `source` is its public name."""
     import tomli_w
 
-    def public(options: Options, filename: str = "") -> dict[str, Any]:
-        names = _stand_ins(options, filename, imatrix)
-        return {
-            key: [names.get(item, item) for item in value]
-            if isinstance(value, list)
-            else names.get(value, value)
-            for key, value in options.items()
-        }
-
-    table: Options = {"source": source} | (
-        {} if Path(source).name in (model.name, f"{model.name}.gguf") else {"folder": model.name}
-    )
-    table |= public(model.options) | model.shared
-    for variant in (variant for variant in model.variants if variant.label in filenames):
-        own = {key: value for key, value in variant.options.items() if model.shared.get(key) != value}
-        if variant.named or "recipe" in own:
-            table.setdefault("variants", []).append(
-                {"name": variant.label} | public(own, filenames[variant.label])
-            )
-        else:
-            for key, value in own.items():
-                table.setdefault(f"{key}s", []).append(value)
+    table: Options = {"source": source}
+    if default_folder(source, model.options, local=local) not in (model.name, f"{model.name}.gguf"):
+        table["folder"] = model.name
+    options = applicable_to_any(model.source, model.options, (each.options for each in model.variants))
+    common = _common(model.variants)
+    table |= _public(options, "", imatrix) | common
+    for variant in model.variants:
+        own = without(variant.options, *common)
+        if _is_listable(variant.label, own):
+            [(key, value)] = own.items()
+            table.setdefault(f"{key}s", []).append(value)
+        elif own:
+            named = {"name": variant.label} | _public(own, filenames[variant.label], imatrix)
+            table.setdefault("variants", []).append(named)
     return tomli_w.dumps({"models": [table]})

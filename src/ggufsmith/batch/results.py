@@ -9,7 +9,8 @@ from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
-from ggufsmith.evaluate.gate import Gate
+from ggufsmith.data.texts import Sample
+from ggufsmith.evaluate.gate import Gate, lost_model
 from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity, Verdict
 
 
@@ -18,7 +19,9 @@ class BatchFile:
     """`status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is
     `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
     bound. A projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for
-    failures. A file with the weights of another is the `same_as` that, and is not published."""
+    failures. A file with the weights of another is the `same_as` that, and is not published. The
+    figures are from a `sample` where they leave out some of a given text. A file that has lost its model has
+    a `warning`."""
 
     model: str
     name: str
@@ -34,6 +37,8 @@ class BatchFile:
     ordering: Ordering | None = None
     replies: Replies | None = None
     same_as: str | None = None
+    sample: Sample | None = None
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
     receipt = product.receipt()
     missed = misses_gate(plan, item)
+    figures = product.verdict(plan.validation_key)
+    verdict = Verdict.of(figures)
     return BatchFile(
         name,
         item.label,
@@ -71,8 +78,10 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
         receipt["facts"]["size"],
         receipt["facts"].get("bpw"),
-        **Verdict.of(product.verdict(plan.validation_key))._asdict(),
+        **verdict._asdict(),
         same_as=item.same_as,
+        sample=Sample(**figures["sample"]) if "sample" in figures else None,
+        warning=lost_model(verdict),
     )
 
 

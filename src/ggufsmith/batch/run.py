@@ -1,28 +1,31 @@
 """The `batch` command."""
 
-import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from ggufsmith.base.errors import GgufsmithError, explain, require_at_least, writing
+from ggufsmith.base.errors import GgufsmithError, InputError, OutputError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.progress import log
-from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import Job, read_job
+from ggufsmith.batch.keeping import record_origin
 from ggufsmith.batch.local import Local
 from ggufsmith.batch.planning import ModelPlan, plan_model
 from ggufsmith.batch.products import WORK
-from ggufsmith.batch.publishing import publish, upload_command
+from ggufsmith.batch.publishing import card_ahead, publish
 from ggufsmith.batch.results import Batch, misses_gate, model_results
+from ggufsmith.batch.room import check_room
 from ggufsmith.batch.steps import Executor, Failure, run_steps
-from ggufsmith.batch.uploading import upload, with_repository
+from ggufsmith.batch.uploading import check_card, check_repository, create_repository, upload, upload_command
 from ggufsmith.runtime.needs import Needs
+
+_WAIT_SECONDS = 1800
 
 
 @contextmanager
@@ -40,6 +43,8 @@ def _place(plan: ModelPlan, item: Item, force: bool) -> None:
             raise GgufsmithError(
                 f"{item.label} is not where its step left it", "Do the workers share this disk?"
             )
+        if item.variant and not item.earlier:
+            record_origin(product, plan.model, item.variant, item.arguments, plan.source_key)
         folder = product.rejected if misses_gate(plan, item) else plan.folder
         item.files = product.place(files, folder, force=force)
     except (GgufsmithError, OSError) as error:
@@ -74,6 +79,32 @@ def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) ->
             yield plan
 
 
+def _checked_for_upload(plan: ModelPlan, force: bool) -> ModelPlan:
+    """The plan with its repository's full id, once the Hub has accepted the token and the card."""
+    repo = check_repository(plan)
+    check_card(plan, card_ahead(plan, force=force))
+    return replace(plan, model=replace(plan.model, repo=repo))
+
+
+def _refuse_unused_mmproj_type(job: Job, plans: Mapping[str, ModelPlan]) -> None:
+    """Whether a model has a projector is known only once it is opened."""
+    sharing = [plans.get(model.name) for model in job.models if model.shares_mmproj_type]
+    if sharing and all(plan and not plan.projector for plan in sharing):
+        raise InputError(
+            "`mmproj_type` in the job would have no effect, since no model has a projector", "Remove it."
+        )
+
+
+def _check_room(job: Job, plans: list[ModelPlan], *, on_cluster: bool, dry_run: bool) -> None:
+    """A dry run only warns, since it may be planning for another machine."""
+    try:
+        check_room(job.output, plans, on_cluster=on_cluster)
+    except OutputError as error:
+        if not dry_run:
+            raise
+        log.warning(f"a real run would be refused: {error}. {error.hint}")
+
+
 def run_job(
     job: Job,
     resources: Resources,
@@ -90,24 +121,32 @@ def run_job(
     plans: dict[str, ModelPlan] = {}
     failures: dict[str, dict[str, Failure]] = {model.name: {} for model in job.models}
     commands, uploaded = [], []
+    on_cluster = executor is not None
+    limits_memory = not dry_run and (resources.memory is not None or not on_cluster)
     with ExitStack() as stack:
         executor = executor or stack.enter_context(closing(Local()))
         if not dry_run:
             stack.enter_context(locked(job.output / WORK / ".lock", job.output))
         for model in job.models:
             with _failing(failures[model.name], "plan"):
-                plan = plan_model(model, job.output / model.name, machine, force=force)
-                if not dry_run:
-                    with writing(plan.folder):
-                        plan.folder.mkdir(exist_ok=True)
-                plans[model.name] = plan
-        if uploads and not dry_run:
-            plans = {name: replace(plan, model=with_repository(plan.model)) for name, plan in plans.items()}
+                folder = job.output / model.name
+                plans[model.name] = plan_model(
+                    model, folder, machine, force=force, limits_memory=limits_memory
+                )
+        _refuse_unused_mmproj_type(job, plans)
+        _check_room(job, [*plans.values()], on_cluster=on_cluster, dry_run=dry_run)
+        if uploads:
+            plans = {name: _checked_for_upload(plan, force) for name, plan in plans.items()}
+        for name, plan in () if dry_run else [*plans.items()]:
+            if uploads:
+                create_repository(plan)
+            with _failing(failures[name], "plan"), writing(plan.folder):
+                plan.folder.mkdir(exist_ok=True)
+            if failures[name]:
+                del plans[name]
         needs = sum((plan.needs for plan in plans.values()), Needs())
         if needs.seconds and not dry_run:
             log.info(f"this needs {needs}")
-            if needs.disk > (free := shutil.disk_usage(job.output).free):
-                log.warning(f"the disk of {job.output} has only {format_size(free)} free")
         for plan in () if dry_run else _finished_models([*plans.values()], executor, force):
             names: list[str] = []
             with _failing(failures[plan.model.name], "card"):
@@ -119,14 +158,17 @@ def run_job(
             elif names:
                 commands.append(upload_command(plan, names))
         files = [file for m in job.models for file in model_results(m, plans.get(m.name), failures[m.name])]
-    return Batch(tuple(files), tuple(commands), needs.disk, needs.memory, needs.seconds, tuple(uploaded))
+    for file in files:
+        if file.warning:
+            log.warning(f"{file.model} {file.name}: {file.warning}")
+    return Batch(tuple(files), tuple(commands), needs.peak_disk, needs.memory, needs.seconds, tuple(uploaded))
 
 
 def run_batch(
     job: StrPath,
     *,
     scheduler: str | None = None,
-    wait: int = 1800,
+    wait: int | None = None,
     dry_run: bool = False,
     upload: bool = False,
     threads: int | None = None,
@@ -134,16 +176,21 @@ def run_batch(
     memory: int | str | None = None,
     force: bool = False,
 ) -> Batch:
-    """Makes whatever of a job file's outputs is missing or out of date, here or on the Dask cluster at the
-    address `scheduler`, where a step waits up to `wait` seconds for a worker. A file that fails raises
-    nothing: see its `status`. `force` replaces files that no job made, or that were changed since. `upload`
-    sends each folder to its repository on the Hub."""
+    """Makes whatever of a job file's outputs is missing or out of date.
+
+    Its steps run here, or on the Dask cluster at the address `scheduler`, where a step waits up to `wait`
+    seconds (1800 by default) for a worker. A file that fails raises nothing: see its `status`. `force`
+    replaces files that no job made, or that were changed since. `upload` sends each folder to its repository
+    on the Hub. A `dry_run` checks the scheduler and the Hub too, and changes nothing.
+    """
     resources = Resources(threads, device, memory)
     require_at_least(0, wait=wait)
+    if wait is not None and scheduler is None:
+        refuse_unused(["--wait"], "only a cluster's steps wait for a worker", "Add --scheduler")
     run = partial(run_job, read_job(as_path(job)), resources, dry_run=dry_run, force=force, uploads=upload)
-    if scheduler is None or dry_run:
+    if scheduler is None:
         return run()
     from ggufsmith.batch.cluster import Cluster
 
-    with closing(Cluster(scheduler, wait)) as cluster:
+    with closing(Cluster(scheduler, _WAIT_SECONDS if wait is None else wait)) as cluster:
         return run(cluster)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,7 @@ LISTS = {
     f"{name}s": replace(option, annotation=option.annotation | Sequence[str])
     for name, option in TARGETS.items()
 }
+BUDGETS = {"size", "bpw", "fit"}
 GATE = options_of(Gate)
 JUDGING = "text", "validate", "validation_chunks", *GATE  # which change no byte of a file
 
@@ -35,6 +36,13 @@ _WORDS = {
     float: "a number without quotes",
     str: "a string in quotes",
 }
+
+
+class Table(NamedTuple):
+    """The settings of one table of a job, and `where` that is, in words."""
+
+    where: str
+    settings: Options
 
 
 def without(options: Options, *keys: str) -> Options:

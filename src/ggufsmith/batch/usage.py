@@ -1,11 +1,14 @@
 """What a card tells of running a model, whatever its file."""
 
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.projector import Projector
 from ggufsmith.quant.fitting import Fit
 from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.vocabulary import Vocabulary
@@ -13,11 +16,13 @@ from ggufsmith.tokenizer.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Usage:
-    """`overhead` is the memory that `context` tokens take. Neither is known for a family that we lack."""
+    """How a model is run. `overhead` is the memory that `context` tokens take when llama-server has the
+    `server_options`. Only the prompt's format is known for a family that we lack."""
 
     prompt_format: str | None
     context: int = 0
     overhead: int = 0
+    server_options: tuple[str, ...] = ()
 
 
 def _prompt_format(source: WeightSource) -> str | None:
@@ -36,10 +41,11 @@ def _prompt_format(source: WeightSource) -> str | None:
     return None
 
 
-def usage_of(source: WeightSource, projector: int) -> Usage:
-    """`projector` is the size of one."""
+def usage_of(source: WeightSource, projector: Projector | None) -> Usage:
     try:
-        fit = replace(Fit.of(source, 0), projector=projector)
+        fit = replace(Fit.of(source, 0), projector=projector.layout.size if projector else 0)
     except GgufsmithError:
         return Usage(_prompt_format(source))
-    return Usage(_prompt_format(source), fit.context, fit.overhead)
+    words = shlex.split(fit.command(Path("model.gguf")))
+    options = words[words.index("model.gguf") + 1 :]
+    return Usage(_prompt_format(source), fit.context, fit.overhead, tuple(options))

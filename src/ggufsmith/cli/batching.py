@@ -40,6 +40,9 @@ def _batch_text(batch: Batch) -> Iterator[str]:
     for (model, error, hint), names in failed.items():
         said = printable(f"{model} {listing(names)} failed: {error}")
         yield f"{said}\n  {printable(hint)}" if hint else said
+    samples = {file.model: file.sample for file in batch.files if file.sample}
+    for model, sample in samples.items():
+        yield printable(f"The figures of {model} are from a sample of the text: {sample}.")
     if any(file.status == "planned" for file in batch.files):
         yield f"This needs {Needs(batch.disk, batch.memory, batch.seconds)}."
     if batch.uploaded:
@@ -67,7 +70,7 @@ def report_batch(result: Batch, as_json: bool, *, dry_run: bool) -> None:
 @command(run_batch, *GROUPS)
 @click.argument("job", metavar="JOB.toml")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, which shares this storage.")
-@click.option("--wait", type=int, default=1800, metavar="SECONDS", help="For a worker that can take a step.")
+@click.option("--wait", type=int, metavar="SECONDS", help="For a worker of the cluster. Default: 1800.")
 @flag("--dry-run", "List the files and what they need, and make nothing.")
 @flag("--upload", "Send each folder to its repository on the Hub.")
 @flag("--force", "Replace files that no job made, or that were changed since.")
@@ -89,6 +92,8 @@ def _comparison_text(comparison: Comparison) -> str:
         notes.insert(
             1, ("original's replies", f"{replies.reference_expected} of {replies.replies} as expected")
         )
+    if comparison.sample:
+        notes.append(("sample", str(comparison.sample)))
     return f"{_named_table(rows)}\n\n{table(notes)}"
 
 

@@ -1,0 +1,137 @@
+"""Which of a job's settings apply to one file. Many files share a setting, and some have no use for it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.options import take
+from ggufsmith.batch.settings import BUDGETS, GATE, TARGETS, Options, Table, without
+from ggufsmith.formats.plan import MEASURED
+from ggufsmith.pipeline.options import CalibrationOptions, QuantizeOptions
+from ggufsmith.quant.presets import find_preset
+from ggufsmith.quant.target import OF_FIT
+
+_OF_CHECKPOINTS = "split_rule", "pad_embeddings", "accept_differences", "mmproj", "mmproj_type"
+_OF_TEXTS = "chunks", "seed", "parse_special", "activations"
+_CHOOSING_TEXTS = "model", "calibration", "text", "validation_chunks", *GATE
+
+
+def is_local(source: str) -> bool:
+    """Whether a job's source is on this machine. A job makes such a path absolute."""
+    return Path(source).is_absolute()
+
+
+def _measures_types(arguments: Options) -> bool:
+    if arguments.keys() & BUDGETS:
+        return True
+    if "recipe" in arguments or arguments.get("pure"):
+        return False
+    if "types" in arguments:
+        return bool(arguments["types"] == MEASURED)
+    return "preset" in arguments and find_preset(arguments["preset"]).measured
+
+
+def _unused_for_the_source(arguments: Options) -> dict[str, str]:
+    source = arguments["model"]
+    causes = {}
+    if not arguments.get("mmproj", True):
+        causes["mmproj_type"] = "`mmproj` is false"
+    if is_local(source):
+        causes["revision"] = "the source is not on the Hub"
+    if is_local(source) and os.path.isfile(source):  # noqa: PTH113 (Path's own raises for a name too long)
+        causes |= dict.fromkeys(_OF_CHECKPOINTS, "the source is a GGUF, and so is converted already")
+    return {key: cause for key, cause in causes.items() if key in arguments}
+
+
+def _unused_for_the_target(arguments: Options) -> dict[str, str]:
+    """A given imatrix serves the effort `fast`, and the calibration text serves all else."""
+    causes: dict[str, str] = {}
+    if "fit" not in arguments:
+        causes |= dict.fromkeys(OF_FIT, "it counts only for `fit`")
+    is_budget = bool(arguments.keys() & BUDGETS)
+    if "recipe" in arguments or arguments.get("pure") or (is_budget and arguments.get("types") != MEASURED):
+        causes["types"] = "it counts only for presets that are not `pure`"
+    if not arguments.get("modelfile"):
+        causes["system"] = "it needs `modelfile = true`"
+    if not arguments.get("validate", True):
+        causes |= dict.fromkeys(("text", "validation_chunks"), "`validate` is false")
+    if arguments.get("effort", "fast") != "fast":
+        causes["imatrix"] = "an imatrix serves only the effort `fast`"
+    elif "imatrix" in arguments and not _measures_types(arguments):
+        causes["calibration"] = "the given `imatrix` takes its place"
+    return {key: cause for key, cause in causes.items() if key in arguments}
+
+
+def _unused_for_the_texts(arguments: Options, *, calibrates: bool) -> dict[str, str]:
+    """The keys about texts that `quantize` would refuse for this file."""
+    wanted = {"calibration": calibrates, "validation": arguments.get("validate", True)}
+    purposes = [purpose for purpose in wanted if wanted[purpose]]
+    texts = {key: arguments[key] for key in _CHOOSING_TEXTS if key in arguments}
+    causes = {}
+    for key in _OF_TEXTS:
+        if key in arguments:
+            options = QuantizeOptions(texts | {key: arguments[key]})
+            _ = options.texts  # a value that is invalid is an error, and not an unused key
+            try:
+                options.refuse_unused_for(purposes)
+            except OptionError as error:
+                causes[key] = str(error).partition(", since ")[2]  # as `refuse_unused` words it
+    return causes
+
+
+def unused_keys(arguments: Options, *, calibrates: bool = True) -> dict[str, str]:
+    """The arguments of `quantize_model` that would have no effect on its file, each with the cause.
+
+    `calibrates` is False where the file's types are known to need no calibration.
+    """
+    causes = _unused_for_the_source(arguments) | _unused_for_the_target(arguments)
+    rest = without(arguments, *causes)
+    if take(CalibrationOptions, rest).without_data or ("imatrix" in rest and not _measures_types(rest)):
+        calibrates = False
+    return causes | _unused_for_the_texts(rest, calibrates=calibrates)
+
+
+def applicable(arguments: Options, *, calibrates: bool = True) -> Options:
+    """The arguments that have an effect on the file."""
+    return without(arguments, *unused_keys(arguments, calibrates=calibrates))
+
+
+def applicable_to_any(source: str, options: Options, files: Iterable[Options]) -> Options:
+    """A model's `options`, without those that none of its files uses."""
+    used = {key for own in files for key in applicable({"model": source} | options | own)}
+    return {key: value for key, value in options.items() if key in used}
+
+
+class SettingUse:
+    """Finds the settings of a job that none of its files uses."""
+
+    def __init__(self) -> None:
+        self._used: set[tuple[str, str]] = set()
+        self._causes: dict[tuple[str, str], str] = {}
+
+    def note(self, source: str, tables: Sequence[Table]) -> None:
+        """Takes the tables above one file, from the top down.
+
+        A lower table may turn off what a higher one set, as `validate = false` does to the job's `text`.
+        That is no mistake, so a key also counts as used if it has an effect at its own level.
+        """
+        levels = []
+        arguments: Options = {"model": source}
+        for table in tables:
+            arguments = arguments | table.settings
+            levels.append(arguments)
+        target = {key: value for key, value in arguments.items() if key in TARGETS}
+        unused = unused_keys(arguments)
+        for table, level in zip(tables, levels, strict=True):
+            unused_there = unused_keys(level | target) if unused else {}
+            for key in table.settings:
+                if key in unused and key in unused_there:
+                    self._causes.setdefault((table.where, key), unused[key])
+                else:
+                    self._used.add((table.where, key))
+
+    def refuse_unused(self) -> None:
+        for (where, key), cause in self._causes.items():
+            if (where, key) not in self._used:
+                raise InputError(f"`{key}` in {where} would have no effect, since {cause}", "Remove it.")
