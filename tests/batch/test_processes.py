@@ -90,7 +90,7 @@ def test_runs_share_a_folder_and_a_cache(job_in, undisturbed, tmp_path):
 def test_a_hub_model_is_downloaded_once_and_the_exit_code_tells_the_outcome(editable, text, tmp_path):
     (editable() / "LICENSE.txt").write_text("Do as you please.")
     model = {"source": "org/tiny", "presets": ["Q8_0", "Q4_0"]}
-    settings = {"calibration": "none", "text": text, "chunks": 1}
+    settings = {"calibration": "none", "text": text, "validation_chunks": 1}
     with hub.serve(tmp_path / "llama") as (address, downloads):
         env = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         env.pop("HF_HUB_CACHE", None)
