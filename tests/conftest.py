@@ -42,6 +42,13 @@ def saving_always(monkeypatch):
     monkeypatch.setattr("ggufsmith.cache.snapshot._TIMES_ITS_COST", 0)
 
 
+@pytest.fixture
+def any_memory(monkeypatch):
+    """No --memory is refused, so a few bytes can make a tiny model spill and page as a large one does."""
+    for module in ("runtime.backend", "pipeline.quantize"):
+        monkeypatch.setattr(f"ggufsmith.{module}.require_memory", lambda *arguments: None)
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -103,6 +103,7 @@ def test_our_file_holds_what_llama_cpps_does(base, their_base):
     assert np.abs(a - b).max() < 0.03
 
 
+@pytest.mark.usefixtures("any_memory")
 def test_a_file_stands_for_its_model_in_any_memory(models, base, text, out):
     measure_perplexity(models[0], text, kl_divergence_base=out, memory=50 * 1024 * 64, **SIZES)
     assert out.read_bytes() == base.read_bytes()

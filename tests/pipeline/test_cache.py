@@ -87,6 +87,7 @@ def test_a_run_goes_on_when_the_caches_disk_fills(gguf_of, result, monkeypatch, 
     assert "No space left on device, so the run goes on without the cache" in caplog.text
 
 
+@pytest.mark.usefixtures("any_memory")
 def test_states_spill_elsewhere_when_the_cache_cannot_be_written(gguf_of, text, result, monkeypatch):
     options = {"text": text, "chunks": 2, "effort": "balanced"}
     expected = result(gguf_of("llama"), **options)

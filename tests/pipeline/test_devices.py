@@ -30,6 +30,7 @@ from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.runtime import feed_forward
 from ggufsmith.runtime.model import Model
 
 REAL = backends.visible_gpu()
@@ -83,6 +84,7 @@ def break_kernels(monkeypatch, right="- 8388736.0f", wrong="- 8388735.0f"):
         pytest.param("mistral", "Q8_0", {"cache_type": "q8_0"}, 5e-3, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.usefixtures("any_memory")
 def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset, options, tolerance):
     path, options = quantized(name, preset), {"reference": gguf_of(name), **SHORT, **options}
     ours, expected = (
@@ -110,16 +112,33 @@ def test_perplexity_matches_the_cpus(gpu, quantized, gguf_of, text, name, preset
         ),
     ],
 )
-def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name):
-    """Half precision can flip a close choice of expert, and so move the later tokens of one text. A fault
-    shows in both."""
+def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name, monkeypatch):
+    """Half precision can flip a close choice of expert, so the GPU is given the CPU's choices. Its own must
+    nearly always be the same."""
     source = open_model(gguf_of(name))
     tokens = torch.randint(800, (2, 48), generator=torch.Generator().manual_seed(0))
-    ours, expected = (
-        sweep(Model(source, ops), tokens)[0].cpu() for ops in (GpuOps(gpu, False), CpuOps(1, False))
-    )
-    errors = ((ours - expected).norm(dim=1) / expected.norm(dim=1)).view(2, -1)
-    assert (errors.quantile(0.9, 1).min() if "_exps" in "".join(source.tensors) else errors.max()) < 0.005
+    top_k = feed_forward.best
+    cpus_choices, flipped = [], []
+
+    def recording(scores, count):
+        cpus_choices.append(top_k(scores, count))
+        return cpus_choices[-1]
+
+    def replaying(scores, count):
+        choice = cpus_choices.pop(0)
+        own = top_k(scores, count).cpu()
+        flipped.extend((own.sort(1).values != choice.sort(1).values).any(1).tolist())
+        return gpu.place(choice)
+
+    monkeypatch.setattr(feed_forward, "best", recording)
+    expected = sweep(Model(source, CpuOps(1, False)), tokens)[0]
+    monkeypatch.setattr(feed_forward, "best", replaying)
+    ours = sweep(Model(source, GpuOps(gpu, False)), tokens)[0].cpu()
+
+    errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 0.005
+    assert not cpus_choices
+    assert sum(flipped) <= 0.02 * len(flipped)
 
 
 @pytest.mark.parametrize("name", ["odd", pytest.param("qwen35", marks=pytest.mark.full)])
@@ -270,6 +289,31 @@ def test_without_cupy_auto_takes_the_cpu_and_cuda_says_what_to_install(
     with pytest.raises(ggufsmith.UnsupportedError) as raised:
         ggufsmith.measure_perplexity(gguf_of("odd"), text, device="cuda")
     assert "pip install 'cupy-cuda13x[ctk]>=14'" in raised.value.hint
+
+
+@pytest.mark.emulated
+def test_an_error_at_cupys_start_leaves_auto_the_cpu(cuda, monkeypatch, caplog):
+    def fail(index):
+        raise RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(sys.modules["cupy"].cuda, "Device", fail)
+    assert backends.choose_gpu("auto") is None
+    assert "using the CPU: the cuda device cannot be started (RuntimeError: cudaErrorIns" in caplog.text
+    with pytest.raises(ggufsmith.UnsupportedError, match="cudaErrorInsufficientDriver"):
+        backends.choose_gpu("cuda")
+    assert not ggufsmith.check_backends().backends[1].available
+
+
+@pytest.mark.emulated
+def test_rocm_is_not_told_to_install_cupy(cuda, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert backends.choose_gpu("auto") is None
+    with pytest.raises(ggufsmith.UnsupportedError, match="ROCm") as raised:
+        backends.choose_gpu("cuda")
+    assert raised.value.hint == "Use --device cpu."
 
 
 @pytest.mark.emulated

@@ -30,6 +30,7 @@ def test_the_default_is_fast_without_a_text_to_measure(gguf_of, imatrix_of):
 
 
 @pytest.mark.parametrize(("name", "effort"), [("mixtral", "balanced"), ("llama3", "best")])
+@pytest.mark.usefixtures("any_memory")
 def test_spilling_to_disk_changes_no_byte(gguf_of, text, tmp_path, name, effort):
     options = {"calibration": text, "chunks": 3, "validate": False, "effort": effort}
     files = [quantize_model(gguf_of(name), tmp_path / str(m), memory=m, **options).path for m in (1, "1GB")]

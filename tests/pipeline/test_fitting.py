@@ -1,48 +1,55 @@
 """--fit, against what llama.cpp allocates with the command that it prints."""
 
+import http.client
+import json
 import re
 import shlex
+import socket
 import subprocess
 import tempfile
-from types import SimpleNamespace
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import ggufsmith
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.quant.target import Target
+from ggufsmith.quant.fitting import Fit
+from ggufsmith.quant.projector_buffer import ProjectorBuffer
 
 QUICK = {"effort": "fast", "chunks": 1, "validate": False}
 
 
-def allocated(llama, command):
-    """The bytes of each buffer that its server reports, on a socket in a folder of its own."""
+@contextmanager
+def serving(llama, command, *, warming_up=False):
+    """Runs a command's server on a socket in a folder of its own. Yields its log so far, and the socket."""
     program, *arguments = shlex.split(command)
     with tempfile.TemporaryDirectory() as folder:
-        words = [
-            llama.folder / program,
-            *arguments,
-            "--host",
-            f"{folder}/s.sock",
-            "-t",
-            "1",
-            "-v",
-            "--no-warmup",
-            "-fit",
-            "off",
-        ]
-        with subprocess.Popen(
-            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        ) as server:
-            log = ""
-            while (line := server.stdout.readline()) and "listening on" not in line:
-                log += line
-            server.kill()
-    assert line, log[-2000:]
-    return {
-        name: float(size) * 2**20 for name, size in re.findall(r"(\w+ +\w+) buffer size = +([\d.]+) MiB", log)
-    }
+        address, log = f"{folder}/s.sock", Path(folder, "log")
+        words = [llama.folder / program, *arguments, "--host", address, "-t", "1", "-v", "-fit", "off"]
+        words += [] if warming_up else ["--no-warmup"]
+        with log.open("wb") as file, subprocess.Popen(words, stdout=file, stderr=file) as server:
+            try:
+                while "listening on" not in (text := log.read_text(errors="replace")):
+                    assert server.poll() is None, text[-2000:]
+                    time.sleep(0.02)
+                yield text, address
+            finally:
+                server.kill()
+
+
+def buffers_in(log):
+    """The bytes of each buffer that a server's log reports."""
+    found = re.findall(r"(\w+ +\w+) buffer size = +([\d.]+) MiB", log)
+    return {name: float(size) * 2**20 for name, size in found}
+
+
+def allocated(llama, command):
+    with serving(llama, command) as (log, _):
+        return buffers_in(log)
 
 
 def smallest(model, out, **options):
@@ -110,16 +117,35 @@ def test_the_hint_names_the_largest_context_that_fits(gguf_of, out):
         fit(largest + 1)
 
 
-def test_auto_is_the_cards_free_memory_or_else_the_hosts(tmp_path, monkeypatch, gguf_of):
-    def read(**given):
-        fit = Target(fit="auto", **given).fitting(open_model(gguf_of("llama")), 0)
-        return fit.memory >> 20, fit.ram and fit.ram >> 20
+def test_an_embedders_command_takes_a_text_of_its_whole_context(llama, gguf_of, out):
+    memory, file = smallest(gguf_of("modern-bert"), out, metadata=["modern-bert.context_length=2048"])
+    with serving(llama, file.command) as (log, address), closing(http.client.HTTPConnection("")) as client:
+        client.sock = socket.socket(socket.AF_UNIX)
+        client.sock.connect(address)
+        client.request("POST", "/v1/embeddings", json.dumps({"input": [*range(10, 510)] * 3}))
+        reply = client.getresponse()
+        assert reply.status == 200, reply.read()
+    assert memory / 3 < sum(buffers_in(log).values()) <= memory
 
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20_000 << 20))
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert read() == (19_968, None)
-    with pytest.raises(ggufsmith.OptionError, match="finds no NVIDIA card"):
-        read(ram="8GiB")
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 3000; echo 7700\n")
-    program.chmod(0o755)
-    assert read(ram="auto") == (7680, 19_968)
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_the_command_keeps_no_context_checkpoints(gguf_of, out, name):
+    command = Fit.of(open_model(gguf_of(name)), 10**9).command(out)
+    assert "--ctx-checkpoints 0" in command
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "idefics3",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("gemma3", "gemma4", "qwen3vl", "pixtral")),
+    ],
+)
+def test_the_projectors_compute_buffer_is_counted(llama, seeing, out, name):
+    file = ggufsmith.convert_model(seeing(name), out)
+    fit = replace(Fit.of(open_model(seeing(name)), 10**9), projector=file.projector.size)
+    with serving(llama, fit.command(file.path, file.projector.path), warming_up=True) as (log, _):
+        reserved = sum(
+            map(float, re.findall(r"alloc_compute_meta: +CPU compute buffer size = +([\d.]+)", log))
+        )
+    assert 0 < reserved * 2**20 <= fit.overhead - replace(fit, projector_buffer=ProjectorBuffer()).overhead

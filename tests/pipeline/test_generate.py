@@ -48,6 +48,7 @@ def test_a_sample_follows_from_the_seed_and_its_prompt_alone(gguf_of, monkeypatc
     assert written(gguf_of(name), PROMPTS[0], top_p=0.9, seed=1)[0].ids != together[0].ids
 
 
+@pytest.mark.usefixtures("any_memory")
 def test_a_model_larger_than_its_memory_gives_the_same(gguf_of):
     assert written(gguf_of("llama"), PROMPTS[:2], memory=1) == written(gguf_of("llama"), PROMPTS[:2])
 

@@ -87,6 +87,7 @@ def test_fit_leaves_room_for_the_cache_and_says_so(quantize, caplog):
         quantize(fit="9.6MB", context=100_000)
 
 
+@pytest.mark.usefixtures("any_memory")
 def test_a_budget_is_measured_in_no_memory_to_the_same_plan(quantize, monkeypatch, tmp_path):
     planned = quantize(bpw=3, dry_run=True)
     monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path))

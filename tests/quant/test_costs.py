@@ -5,6 +5,7 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
+from ggufsmith.base.machine import Resources
 from ggufsmith.cache.snapshot import Snapshot
 from ggufsmith.calibrate.sensitivity import Trace, tamed
 from ggufsmith.data.calibration import read_calibration
@@ -20,7 +21,7 @@ from ggufsmith.runtime.backend import Backend
 
 @pytest.fixture
 def backend():
-    return Backend(CpuOps(2, True), Encoder(2), CpuAlgebra(2), 1 << 30, "int8")
+    return Backend(CpuOps(2, True), Encoder(2), CpuAlgebra(2), Resources(memory="1.5GB"))
 
 
 def prepared(backend, path, text, context, count):

@@ -7,6 +7,7 @@ from support.codec import encode
 from support.hessians import hessian_of
 
 import ggufsmith
+from ggufsmith.base.machine import Resources
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.codec import Encoder
@@ -35,7 +36,7 @@ def test_doubling_the_scales_doubles_the_weights(type):
 @pytest.mark.parametrize("effort", [FAST, BALANCED], ids=lambda effort: effort.name)
 def test_a_stack_is_rounded_as_each_of_its_matrices_is(effort):
     torch.manual_seed(0)
-    backend = Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), 1 << 30, "int8")
+    backend = Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), Resources(memory="1.5GB"))
     stored = torch.randn(2, 5, 256).numpy().view(np.uint8)
     inputs = torch.randn(2, 900, 20) @ torch.randn(2, 20, 256)
 

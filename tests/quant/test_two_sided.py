@@ -6,6 +6,7 @@ import torch
 from support.checkpoints import edit_weights, load
 from support.hessians import hessian_of
 
+from ggufsmith.base.machine import Resources
 from ggufsmith.calibrate.capture import Capture
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels.algebra import CpuAlgebra
@@ -24,7 +25,7 @@ HEADS, SIZE, COLUMNS = 3, 60, 256
 @pytest.fixture
 def backend():
     torch.manual_seed(0)
-    return Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), 1 << 30, "int8")
+    return Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), Resources(memory="1.5GB"))
 
 
 def errors(backend, weights, hessian, scores, type=t.Q4_K, correction=None):

@@ -11,6 +11,7 @@ from ggufsmith.base.options import choose, option
 from ggufsmith.base.sizes import parse_size
 
 DEVICES = "auto", "cpu", "cuda", "mps"
+LIMITS = "--threads", "--memory"  # a command that needs less than they allow still obeys them
 _ACTIVATIONS = "int8", "float"
 TORCH_BYTES = 400_000_000  # that Python and the libraries take, before any work
 
@@ -51,12 +52,17 @@ class Resources:
         self.working_memory = max(self.memory_budget - TORCH_BYTES, (self.memory_budget + 1) // 2)
 
 
-def cache_folder(name: str) -> Path:
-    """A folder under GGUFSMITH_CACHE, created on first use."""
+def cache_root() -> Path:
+    """The folder that GGUFSMITH_CACHE names, or else `ggufsmith` in the user's cache folder."""
     system = (
         "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     )
-    root = Path(os.environ.get("GGUFSMITH_CACHE") or Path(system, "ggufsmith")).expanduser()
+    return Path(os.environ.get("GGUFSMITH_CACHE") or Path(system, "ggufsmith")).expanduser()
+
+
+def cache_folder(name: str) -> Path:
+    """A folder in the cache, created on first use."""
+    root = cache_root()
     with writing(root / name):
         root.mkdir(0o700, parents=True, exist_ok=True)  # it will hold parts of private models
         (root / name).mkdir(exist_ok=True)

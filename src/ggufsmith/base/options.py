@@ -37,6 +37,11 @@ class Option:
         return (self.flag or f"--{self.name.replace('_', '-')}").split()
 
     @property
+    def changing_flag(self) -> str:
+        """The flag that gives it a value other than its default."""
+        return f"--no-{self.flags[0][2:]}" if self.default is True else self.flags[0]
+
+    @property
     def _members(self) -> tuple[Any, ...]:
         return (self.annotation,) if get_origin(self.annotation) is Sequence else get_args(self.annotation)
 
@@ -119,3 +124,24 @@ def choose(option: str, value: str, *choices: str) -> str:
     if value.lower() not in choices:
         raise OptionError(f"{option} cannot be {value!r}", nearest(value, choices))
     return value.lower()
+
+
+def changed_flags(options: Mapping[str, Option], given: Mapping[str, Any], *names: str) -> list[str]:
+    """The flags of the options, or only of those `names`, whose given value is not the default."""
+    return [
+        options[name].changing_flag
+        for name in names or options
+        if name in given and given[name] not in (options[name].default, (), [])
+    ]
+
+
+def flags_of(**given: bool) -> list[str]:
+    """The flags of those of a function's own parameters that were given."""
+    return [f"--{name.replace('_', '-')}" for name in given if given[name]]
+
+
+def refuse_unused(flags: Sequence[str], cause: str, remedy: str | None = None) -> None:
+    """Refuses options that were given, and that would be ignored. `remedy` is what would give them effect."""
+    if flags:
+        hint = f"{remedy}, or drop {flags[0]}." if remedy else f"Drop {flags[0]}."
+        raise OptionError(f"{flags[0]} would have no effect, since {cause}", hint)

@@ -8,8 +8,9 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import OutputError, writing
 from ggufsmith.base.locks import acquire
 from ggufsmith.base.sizes import format_size
+
+# Takes the temporary name of each output, once all are complete and before any is renamed.
+Record = Callable[[Mapping[Path, Path]], None]
 
 
 def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int = 0) -> None:
@@ -51,12 +55,22 @@ def claimed(path: Path) -> Iterator[None]:
         yield
 
 
+def _temporaries(paths: Iterable[Path]) -> dict[Path, Path]:
+    """The hidden names of a set of outputs. All begin as the first one's does, whose lock stands for all."""
+    first, *others = paths
+    stem = f".{first.name[:48]}.{secrets.token_hex(4)}"
+    numbered = {path: path.with_name(f"{stem}.{number}.partial") for number, path in enumerate(others)}
+    return {first: first.with_name(f"{stem}.partial"), **numbered}
+
+
 def _remove_abandoned(path: Path) -> None:
-    """The temporary files that killed runs left for this output. A run locks its own."""
-    for partial in path.parent.glob(f".{glob.escape(path.name[:48])}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError), partial.open("r+b") as file:
+    """Removes the temporary files that killed runs left for this output. A live run locks its own."""
+    for first in path.parent.glob(f".{glob.escape(path.name[:48])}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), first.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()
+            for other in path.parent.glob(f"{glob.escape(first.stem)}.*.partial"):
+                other.unlink()
+            first.unlink()
 
 
 def check_room(path: Path, size: int) -> None:
@@ -76,37 +90,52 @@ def check_room(path: Path, size: int) -> None:
 
 
 class OutputFile:
-    """A file of known size, written by range from any thread."""
+    """A file of known size, written by range from any thread under its `temporary` name.
 
-    def __init__(self, path: Path, descriptor: int) -> None:
+    It is opened for each write, since a model can have more shards than a process may keep open.
+    """
+
+    def __init__(self, path: Path, temporary: Path) -> None:
         self._path = path
-        self._descriptor = descriptor
+        self._temporary = temporary
+
+    @contextmanager
+    def _opened(self) -> Iterator[FileIO]:
+        with writing(self._path), self._temporary.open("r+b", buffering=0) as file:
+            yield file
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
         view = memoryview(data if isinstance(data, bytes) else data.reshape(-1).data)
-        with writing(self._path):
+        with self._opened() as file:
             done = 0
             while done < len(view):
-                done += os.pwrite(self._descriptor, view[done:], offset + done)
+                done += os.pwrite(file.fileno(), view[done:], offset + done)
             if hasattr(os, "posix_fadvise"):
                 # Starts the write to disk now, beside the work, and not all at the final sync.
-                os.posix_fadvise(self._descriptor, offset, done, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(file.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
 
     def digest(self) -> bytes:
         """SHA-256 of what has been written."""
-        with writing(self._path), open(self._descriptor, "rb", closefd=False) as file:
+        with self._opened() as file:
             return hashlib.file_digest(file, "sha256").digest()
 
+    def complete(self) -> None:
+        """Gives the file the permissions of any that it replaces, and waits until it is on disk."""
+        with self._opened() as file:
+            with suppress(FileNotFoundError, PermissionError):  # it replaces none, or it stays private
+                older = self._path.stat()
+                os.fchown(file.fileno(), -1, older.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(older.st_mode))
+            os.fsync(file.fileno())
 
-def _create(temporary: Path, path: Path) -> FileIO:
-    """A file that replaces another is never open to more people than that one."""
-    if not path.exists():
-        return temporary.open("x+b", buffering=0)
-    older = path.stat()
-    file = FileIO(temporary, "x+", opener=lambda name, flags: os.open(name, flags, 0o600))
-    with suppress(PermissionError):  # it stays private
-        os.fchown(file.fileno(), -1, older.st_gid)
-        os.fchmod(file.fileno(), stat.S_IMODE(older.st_mode))
+
+def _create(temporary: Path, path: Path, size: int) -> FileIO:
+    """A file that replaces another is private until it is complete."""
+    mode = 0o600 if path.exists() else 0o666
+    with ExitStack() as stack:
+        file = stack.enter_context(FileIO(temporary, "x+", opener=partial(os.open, mode=mode)))
+        file.truncate(size)
+        stack.pop_all()
     return file
 
 
@@ -129,37 +158,41 @@ def _set_aside(temporaries: Mapping[Path, Path], taken: Path) -> OutputError:
 
 
 @contextmanager
-def atomic_outputs(sizes: Mapping[Path, int], *, force: bool = True) -> Iterator[dict[Path, OutputFile]]:
+def atomic_outputs(
+    sizes: Mapping[Path, int], *, force: bool = True, record: Record | None = None
+) -> Iterator[dict[Path, OutputFile]]:
     """Zero-filled files that take their names only if the block ends without an error, and once all are
     on disk. Without `force` they replace nothing.
 
     The first stands for all: it is named last, and an older one is removed before any other is replaced.
     So a set that is half replaced cannot be opened.
     """
-    temporaries = {
-        path: path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial") for path in sizes
-    }
+    temporaries = _temporaries(sizes)
+    first, *others = sizes
     with ExitStack() as stack:
-        descriptors = {}
-        for path, temporary in temporaries.items():
-            stack.callback(_discard, temporary)
+        stack.callback(_discard, temporaries[first])
+        with writing(first):
+            _remove_abandoned(first)
+            while not temporaries[
+                first
+            ].exists():  # another run may take it for abandoned before it is locked
+                locked = stack.enter_context(_create(temporaries[first], first, sizes[first]))
+                with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
+                    fcntl.flock(locked, fcntl.LOCK_EX)
+        for path in others:
+            stack.callback(_discard, temporaries[path])
             with writing(path):
-                _remove_abandoned(path)
-                while not temporary.exists():  # another run may take it for abandoned before it is locked
-                    file = stack.enter_context(_create(temporary, path))
-                    with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
-                        fcntl.flock(file, fcntl.LOCK_EX)
-                file.truncate(sizes[path])
-            descriptors[path] = file.fileno()
-        yield {path: OutputFile(path, descriptor) for path, descriptor in descriptors.items()}
-        for path, descriptor in descriptors.items():
-            with writing(path):
-                os.fsync(descriptor)
+                _create(temporaries[path], path, sizes[path]).close()
+        files = {path: OutputFile(path, temporary) for path, temporary in temporaries.items()}
+        yield files
+        for file in files.values():
+            file.complete()
         if not force and (taken := next(filter(Path.exists, sizes), None)):
             raise _set_aside(temporaries, taken)
+        if record:
+            record(temporaries)
         for path, temporary in temporaries.items():
             stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
-        first, *others = sizes
         if any(path.suffix == first.suffix for path in others):
             with writing(first):
                 first.unlink(missing_ok=True)

@@ -157,6 +157,8 @@ def model_file_text(file: ModelFile) -> str:
         rows += _similarity_rows(file.similarity, file.validation_text)
     if file.ordering:
         rows += _ordering_rows(file.ordering, file.validation_text)
+    if file.sample:
+        rows.append(("sample", f"{file.sample}; --validation-chunks all takes the whole text"))
     if projector := file.projector:
         rows.append(
             ("projector", f"{' and '.join(projector.kinds)}, {projector.type}, {format_size(projector.size)}")
@@ -168,6 +170,8 @@ def model_file_text(file: ModelFile) -> str:
     ]
     if file.command:
         rows.append(("run it with", file.command))
+    if file.warning:
+        rows.append(("warning", file.warning))
     if file.written:
         return table(rows)
     plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]

@@ -6,6 +6,25 @@ from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import option
 from ggufsmith.evaluate.score import Verdict
 
+# Past these figures a file is no longer its model. Files of 1 to 2 bits of large models stay within them.
+_LOST_KLD = 1.5
+_LOST_COSINE = 0.8
+_LOST_ORDER = 0.65  # chance gives 0.5
+
+
+def lost_model(verdict: Verdict) -> str | None:
+    """A warning for a file that is far from its original, whatever its gate. None for any other."""
+    score, similarity, ordering, _ = verdict
+    if score and score.kld is not None and not score.kld <= _LOST_KLD:
+        figures = f"its KL divergence is {score.kld:.2f}, and it keeps {score.same_top:.0%} of the top tokens"
+    elif similarity and not similarity.mean >= _LOST_COSINE:
+        figures = f"its embeddings have a cosine similarity of {similarity.mean:.2f} to the original's"
+    elif ordering and not ordering.same_order >= _LOST_ORDER:
+        figures = f"it orders only {ordering.same_order:.0%} of the pairs of passages as the original does"
+    else:
+        return None
+    return f"this file no longer behaves as its model: {figures}. Do not use it. Make a larger file."
+
 
 @dataclass
 class Gate:

@@ -63,6 +63,8 @@ def _assignment(metadata: Metadata, rule: str, option: str) -> tuple[str, Value]
 
 
 _NAME, _TEMPLATE = "general.name", "tokenizer.chat_template"
+# llama.cpp's converter cuts these from the name of the checkpoint's folder, which a new name is to hide.
+_PARTS_OF_NAME = "general.basename", "general.finetune"
 
 _STRUCTURE = re.compile(
     r"general\.(architecture|type|alignment|quantization_version)|split\..*|tokenizer\.ggml\.model"
@@ -225,6 +227,10 @@ class Edits:
                 raise OptionError(
                     f"the text given for {key!a} is not UTF-8", "Check the terminal's encoding."
                 )
+        if old.get(_NAME) != new.get(_NAME):
+            for key in _PARTS_OF_NAME:
+                if key in new and new[key] is old.get(key):
+                    del new[key]
         _fit_name(old, new)
         return new
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION
 
+from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.outputs import check_output, check_room
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.export.ollama import modelfile_text, require_plain_name
+from ggufsmith.base.unfinished_run import UnfinishedRun
+from ggufsmith.export.ollama import modelfile_text, require_plain_name, require_plain_system
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, shards_writer
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import TYPES_KEY, Plan
@@ -44,6 +47,15 @@ def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None 
     return GgufLayout(metadata, plan.tensors)
 
 
+def require_modelfile(system: str | None, modelfile: bool) -> None:
+    """Refuses a system prompt that has no Modelfile to go in, or that a Modelfile cannot hold."""
+    if system is None:
+        return
+    if not modelfile:
+        refuse_unused(["--system"], "it is the system prompt of a Modelfile", "Add --modelfile")
+    require_plain_system(system)
+
+
 @dataclass(frozen=True)
 class Destination:
     """`path` is the name of the model as one file. No output may be one of the `inputs`. Each `layout` is
@@ -56,8 +68,12 @@ class Destination:
     modelfile: bool = False
     projector: str | None = None  # the name of a file beside it, for the Modelfile
     system: str | None = None  # a system prompt, for the Modelfile
+    run: UnfinishedRun | None = (
+        None  # lets the same command go on, if it is stopped after the model is written
+    )
 
     def __post_init__(self) -> None:
+        require_modelfile(self.system, self.modelfile)
         for name in filter(None, (self.path.name, self.projector)) if self.modelfile else ():
             require_plain_name(Path(name))
 
@@ -76,20 +92,32 @@ class Destination:
         """Of the model's files together, without the Modelfile."""
         return sum(shard.size for shard in self.shards(layout).values())
 
+    @property
+    def stopped_files(self) -> set[Path]:
+        """The files that a stopped run of the same command wrote. They are in no run's way."""
+        return self.run.stopped_files if self.run else set()
+
+    def _check(self, files: Iterable[Path], size: int) -> None:
+        for path in files:
+            check_output(path, self.inputs, force=self.force or path in self.stopped_files)
+        check_room(self.path, 0 if self.stopped_files else size)
+
     def check_ahead(self, size: int) -> None:
         """What can be refused while only a size is known. Shards are named by their number, which is not."""
-        check_room(self.path, size)
-        for path in self._beside + ([] if self.splitting else [self.path]):
-            check_output(path, self.inputs, force=self.force)
+        self._check(self._beside + ([] if self.splitting else [self.path]), size)
 
     def check(self, layout: GgufLayout) -> None:
         """Refuses, before any long work, files that cannot or must not be written."""
-        for path in self.files(layout):
-            check_output(path, self.inputs, force=self.force)
-        check_room(self.path, self.size(layout))
+        self._check(self.files(layout), self.size(layout))
 
     def write(self, layout: GgufLayout, tensors: Iterable[TensorRows]) -> None:
-        """`tensors` may come in any order."""
+        """Writes the `tensors`, in any order. If a stopped run wrote the files, no tensor is asked for."""
+        if self.run and self.run.has_written(self.files(layout), layout.header):
+            log.info(f"resuming after {self.files(layout)[0]}, which a stopped run of this command wrote")
+            return
+        for path in self.stopped_files:  # only some of its shards, or other types under `--fit auto`
+            path.unlink()
+        record = partial(self.run.record, header=layout.header) if self.run else None
         shards = self.shards(layout)
         for shard in shards.values():
             if self.splitting.bytes and shard.size > self.splitting.bytes:
@@ -99,6 +127,11 @@ class Destination:
             path: modelfile_text(layout.metadata, list(shards), self.projector, self.system).encode()
             for path in self._beside
         }
-        with shards_writer(shards, texts, force=self.force) as write:
+        with shards_writer(shards, texts, force=self.force, record=record) as write:
             for rows in tensors:
                 write(*rows)
+
+    def finish(self) -> None:
+        """Ends the run. From now on its files are in the way of the same command, as any others are."""
+        if self.run:
+            self.run.finish()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.outputs import atomic_outputs
+from ggufsmith.base.outputs import Record, atomic_outputs
 from ggufsmith.formats.metadata import Metadata, encode_string
 from ggufsmith.formats.source import Layout
 
@@ -59,7 +59,11 @@ class GgufLayout:
 
 @contextmanager
 def shards_writer(
-    shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes], *, force: bool
+    shards: Mapping[Path, GgufLayout],
+    beside: Mapping[Path, bytes],
+    *,
+    force: bool,
+    record: Record | None = None,
 ) -> Iterator[WriteRows]:
     """Yields write(tensor, first_row, rows). The shards, and the small files `beside` them, appear only
     once every row is written."""
@@ -68,7 +72,7 @@ def shards_writer(
     sizes = {path: shard.size for path, shard in shards.items()} | {
         path: len(beside[path]) for path in beside
     }
-    with atomic_outputs(sizes, force=force) as files:
+    with atomic_outputs(sizes, force=force, record=record) as files:
 
         def write(name: str, start: int, rows: Bytes) -> None:
             shard = shards[homes[name]]

@@ -31,6 +31,7 @@ class Recipe:
 
 
 def write_recipe(plan: Plan, path: Path, *, force: bool) -> None:
+    """Writes the plan's types. The same recipe, as a stopped run leaves it, is not in the way."""
     lines = [
         "# A ggufsmith recipe. Change any type, and pass this file to `quantize --recipe`.",
         f"version = {_VERSION}",
@@ -43,7 +44,9 @@ def write_recipe(plan: Plan, path: Path, *, force: bool) -> None:
         if is_quantizable(name, choice.shape):
             entry = f'{json.dumps(name, ensure_ascii=False)} = "{choice.type}"'
             lines.append(f"{entry:<44}  # {' x '.join(map(str, choice.shape))}, {format_size(choice.bytes)}")
-    write_atomically(path, "\n".join([*lines, ""]).encode(errors="replace"), force=force)
+    content = "\n".join([*lines, ""]).encode(errors="replace")
+    if not (path.is_file() and path.read_bytes() == content):
+        write_atomically(path, content, force=force)
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -131,10 +131,24 @@ def _remembered(gpu: Device) -> list[str] | None:
     return None
 
 
+def open_gpu(name: str) -> Device:
+    """Opens the GPU of that backend. Any failure of its driver or libraries is an UnsupportedError."""
+    try:
+        with explaining_memory(name):
+            return GPUS[name]()
+    except GgufsmithError:
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise UnsupportedError(
+            f"the {name} device cannot be started ({cause})",
+            "Use --device cpu, or update the GPU's driver to one that this torch supports.",
+        ) from error
+
+
 def _working(name: str, *, again: bool) -> Device:
     """With `again`, a failure that is remembered is checked once more."""
-    with explaining_memory(name):
-        gpu = GPUS[name]()
+    gpu = open_gpu(name)
     failed = _remembered(gpu)
     if failed is None or (failed and again):
         log.info(f"checking the kernels on {gpu.description}; the result is remembered")

@@ -11,17 +11,27 @@ from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.errors import OptionError, nearest, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths, one_or_many, options_of, taking
+from ggufsmith.base.options import (
+    Count,
+    Paths,
+    as_paths,
+    flags_of,
+    one_or_many,
+    options_of,
+    refuse_unused,
+    taking,
+)
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.data.files import text_files
-from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Texts, dataset_names
+from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Sample, Texts, dataset_names
 from ggufsmith.evaluate.plot import FORMATS, Point, plot
 from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import model_name, open_model, require_same_tokens
+from ggufsmith.pipeline.opening import model_name
+from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, open_models, require_same_tokens
 from ggufsmith.pipeline.workspace import Workspace
 
 
@@ -41,11 +51,13 @@ class ComparedModel:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`models` are in the order given. Encoders have no `plot`."""
+    """`models` are in the order given. Encoders have no `plot`. `sample` is the part of a given text that was
+    used, unless that was all of it."""
 
     models: tuple[ComparedModel, ...]
     text: str
     plot: Path | None
+    sample: Sample | None = None
 
 
 def _size(source: WeightSource, model: StrPath) -> int:
@@ -83,6 +95,7 @@ def compare_models(
     chunks: Count = VALIDATION_CHUNKS,
     parse_special: bool | None = None,
     revision: str | None = None,
+    base: StrPath | None = None,
     seed: int = 0,
     force: bool = False,
     **resources: Any,
@@ -95,7 +108,12 @@ def compare_models(
     wanted = Texts((), paths, None, chunks, context, seed, parse_special)
     if not (given := one_or_many(models)):
         raise OptionError("there is no model to compare", "Give at least one.")
-    original, sources = open_model(reference, revision), [*map(open_model, given)]
+    if not paths:
+        refuse_unused(flags_of(parse_special=parse_special is not None), BUILT_IN_IS_PARSED, "Give a text")
+    original, *sources = open_models([reference, *given], revision, base)
+    if is_encoder(original):
+        refuse_unused(flags_of(output=output is not None), "an encoder has no KL divergence to plot")
+        refuse_unused(flags_of(parse_special=parse_special is not None), "an encoder reads plain sentences")
     for source in sources:
         require_same_tokens(source, original)
     if path := None if is_encoder(original) else _plot_path(output, reference, force):
@@ -105,7 +123,9 @@ def compare_models(
     names = [name if alike[name := as_path(model).name] == 1 else os.fspath(model) for model in given]
 
     with Workspace(original, machine) as space:
-        judge, compared = space.reference(space.load(wanted, ["validation"])).judge, []
+        datasets = space.load(wanted, ["validation"])
+        judge = space.reference(datasets).judge
+        compared = []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")
             size, bpw = _size(source, model), bits_per_weight(source.tensors)
@@ -117,4 +137,4 @@ def compare_models(
             if model.validation
         ]
         write_atomically(path, plot(model_name(reference), points, path.suffix.lower()[1:]), force=force)
-    return Comparison(tuple(compared), ", ".join(dataset_names(paths)), path)
+    return Comparison(tuple(compared), ", ".join(dataset_names(paths)), path, datasets.sample)

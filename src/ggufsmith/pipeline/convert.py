@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.arch.registry import carried_tensors
+from ggufsmith.base.disks import require_room
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.options import choose, options_of, take, taking
 from ggufsmith.base.outputs import claimed
+from ggufsmith.base.unfinished_run import UnfinishedRun
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination, file_layout
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, BlockType
@@ -20,8 +22,10 @@ from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline.model_file import ModelFile, describe
-from ggufsmith.pipeline.opening import ModelOptions, model_name, open_adapter_alone, output_path
+from ggufsmith.pipeline.opening import ModelOptions, model_name, open_adapter_alone
+from ggufsmith.pipeline.output_paths import output_folder, output_path
 from ggufsmith.pipeline.projector import Projector
+from ggufsmith.pipeline.room import file_claims
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.rounding import round_tensors
@@ -78,6 +82,7 @@ def convert_model(
     adapter_only: bool = False,
     split_max_size: int | str | None = None,
     modelfile: bool = False,
+    system: str | None = None,
     threads: int | None = None,
     force: bool = False,
     **given: Any,
@@ -104,19 +109,23 @@ def convert_model(
         plan = _model_plan(source, type)
     source = edits.apply(source)
     layout = file_layout(source, plan)
-    path = output_path(output, model, f"LoRA-{plan.preset}" if adapter_only else plan.preset)
+    suffix = f"LoRA-{plan.preset}" if adapter_only else plan.preset
+    path = output_path(output, f"{model_name(model)}-{suffix}.gguf")
     projector = Projector.of(source, opening.mmproj_type, model_name(model))
     inputs = [*source.files, *edits.files]
-    destination = Destination(
-        path, inputs, force, splitting, modelfile, projector.name if projector else None
-    )
-    destination.check(layout)
-    with claimed(path):
-        if projector:
-            projector.check(destination, threads)
-        with closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
-            destination.write(layout, tensors)
-        if projector:
-            projector.write(destination, threads)
+    run = UnfinishedRun(path, repr((model, opening, edits, type, splitting, modelfile, system)), inputs)
+    projector_name = projector.name if projector else None
+    destination = Destination(path, inputs, force, splitting, modelfile, projector_name, system, run)
+    with output_folder(output):
+        destination.check(layout)
+        require_room(file_claims(source, destination, destination.size(layout), projector))
+        with claimed(path):
+            if projector:
+                projector.check(destination, threads)
+            with closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
+                destination.write(layout, tensors)
+            if projector:
+                projector.write(destination, threads)
+            destination.finish()
     file = describe(destination, plan, layout, written=True)
     return projector.added_to(file) if projector else file

@@ -32,15 +32,14 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
     checks and times larger cases. `device="auto"` in later runs goes by this result."""
     device, threads = choose("device", device, *DEVICES), thread_count(threads)
 
-    from ggufsmith.kernels.backends import GPUS, check_briefly, explaining_memory, remember, run_checks
+    from ggufsmith.kernels.backends import check_briefly, open_gpu, remember, run_checks
     from ggufsmith.kernels.suite import selections
     from ggufsmith.runtime.backend import quiet_torch
 
     backends, checks = [], []
     for name in DEVICES[1:] if device == "auto" else [device]:
         try:
-            with explaining_memory(name):
-                gpu = None if name == "cpu" else GPUS[name]()
+            gpu = None if name == "cpu" else open_gpu(name)
         except UnsupportedError as error:
             if device != "auto":
                 raise

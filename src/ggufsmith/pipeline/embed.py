@@ -19,7 +19,7 @@ from ggufsmith.data.sentences import (
     stated_pooling,
 )
 from ggufsmith.evaluate.score import Similarity
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -56,10 +56,9 @@ def embed_texts(
     require_at_least(3, context=context)
     pooling = pooling and choose("pooling", pooling, *POOLINGS)
     texts = gather_texts(texts, file, "text to embed")
-    source = open_to_run(model, given)
+    source, original = open_with_reference(model, reference, given)
     if is_reranker(source):
         raise UnsupportedError(f"{source.label} is a reranker, and gives no embedding", "Use `rerank`.")
-    original = None if reference is None else require_same_tokens(source, open_model(reference))
     looks_ahead = not source.metadata.read(f"{source.metadata.architecture}.attention.causal", bool, True)
     pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
     if pooling == "cls" and not looks_ahead:

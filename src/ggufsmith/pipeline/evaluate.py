@@ -12,7 +12,7 @@ from ggufsmith.data.pictures import Pictures
 from ggufsmith.data.questions import read_exchanges
 from ggufsmith.data.tasks import FORMATS, read_tasks
 from ggufsmith.evaluate.score import Accuracy, Replies, mean_and_error
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference, require_images
 
 
 @taking(RUN_OPTIONS)
@@ -31,11 +31,11 @@ def evaluate_replies(
     many as are expected."""
     resources = take(Resources, given)
     require_at_least(1, tokens=tokens)
-    source = open_to_run(model, given, mmproj)
-    original = None if reference is None else require_same_tokens(source, open_model(reference))
+    source, original = open_with_reference(model, reference, given, mmproj)
     pictures = Pictures(original if original and original.original and mmproj is None else source)
     encoder = replace(TextEncoder.of(source), pictures=pictures)
     exchanges = read_exchanges(encoder, as_path(file))
+    require_images(mmproj, any(exchange.pictures for exchange in exchanges))
 
     from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
     from ggufsmith.runtime.backend import open_backend
@@ -66,8 +66,7 @@ def evaluate_tasks(
     resources, kind = take(Resources, given), choose("kind", kind, *FORMATS)
     require_at_least(1, tasks=tasks)
     chosen = read_tasks(as_path(file), FORMATS[kind], tasks)
-    source = open_to_run(model, given)
-    original = None if reference is None else require_same_tokens(source, open_model(reference))
+    source, original = open_with_reference(model, reference, given)
 
     from ggufsmith.evaluate.accuracy import marks
     from ggufsmith.runtime.backend import open_backend

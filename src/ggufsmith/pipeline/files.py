@@ -1,6 +1,5 @@
 """The `split`, `merge` and `edit` commands. Each copies the tensors byte for byte."""
 
-import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +21,7 @@ from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import TILE, WeightSource
 from ggufsmith.pipeline.inspect import preset_name
 from ggufsmith.pipeline.model_file import ModelFile, describe
+from ggufsmith.pipeline.output_paths import output_folder, output_path
 
 
 def open_gguf(model: StrPath) -> WeightSource:
@@ -35,10 +35,7 @@ def open_gguf(model: StrPath) -> WeightSource:
 
 def _output_path(output: StrPath | None, source: WeightSource) -> Path:
     """The file named, or the model's own name in the folder named or the current one."""
-    path = Path() if output is None else as_path(output)
-    if path.is_dir() or os.fspath(output or "").endswith(os.sep):
-        return path / SHARD_SUFFIX.sub(".gguf", source.files[0].name)
-    return path
+    return output_path(output, SHARD_SUFFIX.sub(".gguf", source.files[0].name))
 
 
 def _stored_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
@@ -81,16 +78,25 @@ def split_model(
     layout = _whole(source)
     if len(destination.shards(layout)) == 1:
         log.info("the model fits in one shard, which is a plain file")
-    return _copy(source, destination, layout)
+    with output_folder(output):
+        return _copy(source, destination, layout)
 
 
 def merge_model(
-    model: StrPath, output: StrPath | None = None, *, modelfile: bool = False, force: bool = False
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    modelfile: bool = False,
+    system: str | None = None,
+    force: bool = False,
 ) -> ModelFile:
     """Writes the model that `model` is any shard of as one file. The shards are kept."""
     source = open_gguf(model)
-    destination = Destination(_output_path(output, source), source.files, force, modelfile=modelfile)
-    return _copy(source, destination, _whole(source))
+    destination = Destination(
+        _output_path(output, source), source.files, force, modelfile=modelfile, system=system
+    )
+    with output_folder(output):
+        return _copy(source, destination, _whole(source))
 
 
 def _edit_in_place(source: WeightSource) -> ModelFile:
@@ -110,6 +116,7 @@ def edit_model(
     in_place: bool = False,
     split_max_size: int | str | None = None,
     modelfile: bool = False,
+    system: str | None = None,
     force: bool = False,
     **given: Any,
 ) -> ModelFile:
@@ -119,13 +126,16 @@ def edit_model(
         raise OptionError("an edit goes either to a new file or in place", "Give one of -o and --in-place.")
     edits = Edits(remove=remove, **given)
     splitting = Splitting.of(split_max_size)
-    if in_place and (splitting or modelfile):
-        raise OptionError("--split-max-size and --modelfile are for a new file", "Give -o, not --in-place.")
+    if in_place and (splitting or modelfile or system is not None):
+        raise OptionError(
+            "--split-max-size, --modelfile and --system are for a new file", "Give -o, not --in-place."
+        )
     if not (edits.sets_keys or modelfile):
         raise OptionError("there is nothing to change", "Give --set, --remove, --name or --chat-template.")
     source = edits.apply(open_gguf(model))
     if in_place:
         return _edit_in_place(source)
     path = _output_path(output, source)
-    destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile)
-    return _copy(source, destination, _whole(source))
+    destination = Destination(path, [*source.files, *edits.files], force, splitting, modelfile, system=system)
+    with output_folder(output):
+        return _copy(source, destination, _whole(source))

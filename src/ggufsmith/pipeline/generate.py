@@ -11,13 +11,22 @@ from typing import TYPE_CHECKING, Any
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Paths, as_paths, one_or_many, options_of, take, taking
+from ggufsmith.base.options import (
+    Paths,
+    as_paths,
+    flags_of,
+    one_or_many,
+    options_of,
+    refuse_unused,
+    take,
+    taking,
+)
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.files import is_table, read_pieces
 from ggufsmith.data.records import read_table
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 GENERATION_CONTEXT = 4096
+KEPT_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -107,7 +117,7 @@ def generate_text(
     ignore_eos: bool = False,
     context: int | None = None,
     context_shift: bool = True,
-    keep: int = 4,
+    keep: int = KEPT_TOKENS,
     cache_type: str = "f16",
     load_state: StrPath | None = None,
     save_state: StrPath | None = None,
@@ -129,6 +139,10 @@ def generate_text(
     require_at_least(1, tokens=tokens, context=context)
     require_at_least(0, seed=seed, keep=keep)
     sampling = take(Sampling, given)
+    if sampling.is_greedy:
+        refuse_unused(flags_of(seed=seed != 0), "greedy decoding draws nothing", "Give --temperature")
+    if not context_shift:
+        refuse_unused(flags_of(keep=keep != KEPT_TOKENS), "--no-context-shift drops no tokens")
     texts: list[str | Chat] = [
         *one_or_many(prompts),
         *(prompt for path in as_paths(files) for prompt in _read_prompts(path)),
@@ -146,6 +160,7 @@ def generate_text(
             raise OptionError("a state file holds no prompt with a picture", "Drop --save-state.")
         sampler = Sampler(sampling, seed, ids, tokenizer.vocabulary.suppressed)
         drafts.append(Draft(ids, sampler, ending, Detokenizer(tokenizer.vocabulary), partial(on_text, index)))
+    require_images(mmproj, any(min(draft.tokens, default=0) < 0 for draft in drafts))
 
     from ggufsmith.runtime.backend import open_backend
     from ggufsmith.runtime.cache import KvCache

@@ -6,13 +6,23 @@ from typing import Any
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths, one_or_many, take, taking
+from ggufsmith.base.machine import LIMITS, Resources
+from ggufsmith.base.options import (
+    Count,
+    Paths,
+    as_paths,
+    changed_flags,
+    flags_of,
+    one_or_many,
+    refuse_unused,
+    take,
+    taking,
+)
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, Coverage, Texts, chunk_count
 from ggufsmith.formats.imatrix import is_imatrix, merge, read_imatrix, write_imatrix
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_to_run
+from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
 
@@ -64,6 +74,19 @@ def compute_imatrix(
             f"{len(models)} of the inputs are models, and {len(files)} are imatrix files",
             "Give one model to measure, imatrix files to merge, or both.",
         )
+    if not models:
+        unused = flags_of(
+            chunks=chunks is not None,
+            parse_special=parse_special is not None,
+            context=context != CONTEXT,
+            process_output=process_output,
+            seed=seed != 0,
+            mmproj=mmproj is not None,
+        )
+        unused += [flag for flag in changed_flags(RUN_OPTIONS, given) if flag not in LIMITS]
+        refuse_unused(unused, "merging imatrix files runs no model", "Give a model")
+    if not paths:
+        refuse_unused(flags_of(parse_special=parse_special is not None), BUILT_IN_IS_PARSED, "Give a text")
     parts = [read_imatrix(file) for file in files]
     source = open_to_run(models[0], given, mmproj) if models else None
     read = [*files, *(file for text in paths for file in text_files(text)), *(source.files if source else ())]
@@ -76,6 +99,7 @@ def compute_imatrix(
             fit_entries(part, source.tensors)
         with claimed(path), Workspace(source, resources) as space:
             found = space.load(wanted, ["calibration"])
+            require_images(mmproj, any(min(chunk) < 0 for chunk in found.chunks))
             parts.append(
                 measure_imatrix(space.model, space.backend, found.chunks, found.name, head=process_output)
             )

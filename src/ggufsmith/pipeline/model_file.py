@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.data.texts import Coverage
+from ggufsmith.data.texts import Coverage, Sample
 from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout
@@ -42,7 +42,9 @@ class ModelFile:
     `validation`, an embedder has a `similarity` and a reranker an `ordering`. `coverage` is how much of a
     given text calibration used, and `differences` are what the file computes unlike its checkpoint, apart
     from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe".
-    `replies` are counted on chats. `command` starts llama.cpp as a `fit` assumed."""
+    `replies` are counted on chats. `command` starts llama.cpp as a `fit` assumed. `sample` is the part of a
+    given text that validation used, unless that was all of it. A file that is far from its original has a
+    `warning`."""
 
     path: Path
     preset: str
@@ -64,6 +66,8 @@ class ModelFile:
     projector: ProjectorFile | None = None
     replies: Replies | None = None
     command: str | None = None
+    sample: Sample | None = None
+    warning: str | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

@@ -1,24 +1,36 @@
 """The options of `quantize`, in groups. A stage gets only the groups that it needs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, Paths, as_paths, choose, option, options_of, take
+from ggufsmith.base.options import (
+    Count,
+    Paths,
+    as_paths,
+    changed_flags,
+    choose,
+    option,
+    options_of,
+    refuse_unused,
+    take,
+)
 from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_additions
-from ggufsmith.data.records import shared_system_prompt
 from ggufsmith.data.texts import Texts, chunk_count
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.edits import Edits
+from ggufsmith.export.writer import require_modelfile
 from ggufsmith.formats.plan import MEASURED
+from ggufsmith.formats.prediction import holds_only_prediction
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import ModelOptions
+from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED
 from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort
 from ggufsmith.quant.method import Reads
 from ggufsmith.quant.target import Target, refuse_requantizing
@@ -49,7 +61,9 @@ class CalibrationOptions:
 class ValidationOptions:
     validate: bool = option(True, "Measure the file against the original.")
     text: StrPath | None = option(None, "The text to validate on. Default: the built-in one.", "FILE")
-    validation_chunks: Count = option(None, "In place of --chunks, for validation.", "N")
+    validation_chunks: Count = option(
+        None, "In place of --chunks, for validation. Default with a gate: all of --text.", "N"
+    )
 
 
 @dataclass
@@ -61,6 +75,7 @@ class OutputOptions:
         None, "Write shards of at most this size, such as 48GB.", "SIZE", scope="file"
     )
     modelfile: bool = option(False, "Write an Ollama Modelfile beside the output.", scope="file")
+    system: str | None = option(None, "A system prompt for the Modelfile.", "TEXT", scope="file")
     save_recipe: StrPath | None = option(
         None, "Write the types as a recipe, even in a dry run.", "FILE", scope="run"
     )
@@ -71,6 +86,7 @@ class OutputOptions:
 
     def __post_init__(self) -> None:
         self.splitting = Splitting.of(self.split_max_size)
+        require_modelfile(self.system, self.modelfile)
 
 
 GROUPS = Target, CalibrationOptions, ValidationOptions, Gate, OutputOptions, ModelOptions, Edits, Resources
@@ -91,25 +107,35 @@ class QuantizeOptions:
         self.opening = take(ModelOptions, given)
         self.edits = take(Edits, given)
 
+    @property
+    def file_settings(self) -> str:
+        """The options that decide the file's bytes. The others may change when a stopped run is resumed."""
+        output = self.output
+        groups = self.target, self.calibration, self.opening, self.edits
+        layout = output.split_max_size, output.modelfile, output.system, output.save_recipe
+        return repr((self.model, groups, layout, self.resources.activations))
+
+    @property
+    def _validates_all(self) -> bool:
+        """Whether a gate has a given text to judge, which it then judges whole."""
+        return bool(self.gate.flags) and self.validation.text is not None
+
+    @property
+    def _validation_chunks(self) -> Count:
+        if self.validation.validation_chunks is not None:
+            return self.validation.validation_chunks
+        return "all" if self._validates_all else self.calibration.chunks
+
     @cached_property
     def texts(self) -> Texts:
-        calibration, chunks = self.calibration, self.validation.validation_chunks
+        calibration = self.calibration
         return Texts(
             [] if calibration.without_data else calibration.paths,
             as_paths(self.validation.text),
             calibration.chunks,
-            calibration.chunks if chunks is None else chunks,
+            self._validation_chunks,
             seed=calibration.seed,
             parse_special=calibration.parse_special,
-        )
-
-    @cached_property
-    def system_prompt(self) -> str | None:
-        """For a Modelfile."""
-        return (
-            shared_system_prompt([*self.texts.calibration, *self.texts.validation])
-            if self.output.modelfile
-            else None
         )
 
     @property
@@ -160,11 +186,54 @@ class QuantizeOptions:
             raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
         if self.gate.counts_replies and not texts.validation:
             raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
-        if texts.validation and not self.validation.validate:
-            log.warning("--text is not used, since --no-validate turns validation off")
+        if not self.validation.validate:
+            unused = changed_flags(OPTIONS, vars(self.validation), "text", "validation_chunks")
+            refuse_unused(unused, "--no-validate turns validation off")
+
+    def refuse_unused_for(self, purposes: Collection[str]) -> None:
+        """Refuses the options about texts that a single file, which reads texts for those `purposes`, would
+        ignore. In a job, other files may use them."""
+        calibration = vars(self.calibration)
+        if not purposes:
+            unused = changed_flags(OPTIONS, calibration, "chunks", "seed", "parse_special")
+            unused += changed_flags(OPTIONS, vars(self.resources), "activations")
+            refuse_unused(unused, "this run neither calibrates nor validates")
+        if not (self.texts.calibration or self.texts.validation):
+            refuse_unused(
+                changed_flags(OPTIONS, calibration, "parse_special"), BUILT_IN_IS_PARSED, "Give a text"
+            )
+        if "calibration" in purposes:
+            return
+        unused = changed_flags(OPTIONS, calibration, "chunks")
+        if self.validation.validation_chunks is not None:
+            refuse_unused(unused, "this run does not calibrate, and --validation-chunks is given")
+        if self._validates_all:
+            cause = "this run does not calibrate, and a gate judges all of --text"
+            refuse_unused(unused, cause, "For a sample, give --validation-chunks")
 
     def open_source(self) -> WeightSource:
         source = self.edits.apply(self.opening.open(self.model))
         if not self.target.allow_requantize:
             refuse_requantizing(source, "Or pass --allow-requantize.")
+        if holds_only_prediction(source):
+            self._do_without_running(source)
         return merge_additions(source)
+
+    def _do_without_running(self, source: WeightSource) -> None:
+        """A file of MTP layers alone cannot be run, so by default it is rounded as llama-quantize rounds it.
+
+        Options that ask for a run stay, and the runtime refuses them.
+        """
+        calibration = self.calibration
+        asks_to_calibrate = (
+            self.target.must_measure
+            or calibration.paths
+            or calibration.chunks is not None
+            or calibration.effort not in (None, FAST.name)
+        )
+        if calibration.imatrix is None and not asks_to_calibrate:
+            self.calibration = replace(calibration, calibration="none")
+        if not (self.gate.flags or self.validation.text or self.validation.validation_chunks):
+            self.validation = replace(self.validation, validate=False)
+        vars(self).pop("texts", None)  # it was cached from the earlier options
+        log.info(f"{source.label} holds only MTP layers, so it is neither calibrated nor validated")

@@ -11,13 +11,14 @@ import numpy as np
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import take, taking
+from ggufsmith.base.options import flags_of, refuse_unused, take, taking
 from ggufsmith.base.progress import progress
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 LENGTHS = 1024, 4096
 DEPTHS = 0.1, 0.5, 0.9
+GROUP_WIDTH = 512
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def measure_passkey(
     depths: Sequence[float] = (),
     chat: bool = False,
     group_size: int = 1,
-    group_width: int = 512,
+    group_width: int = GROUP_WIDTH,
     cache_type: str = "f16",
     seed: int = 0,
     **given: Any,
@@ -69,8 +70,10 @@ def measure_passkey(
         )
     if wrong := [depth for depth in depths if not 0 <= depth <= 1]:
         raise OptionError(f"--depth is {wrong[0]}, but must be from 0 to 1", "For the middle, give 0.5.")
-    source = open_to_run(model, given)
-    original = None if reference is None else open_model(reference)
+    if group_size == 1:
+        unused = flags_of(group_width=group_width != GROUP_WIDTH)
+        refuse_unused(unused, "self-extend is off", "Give --group-size")
+    source, original = open_with_reference(model, reference, given, same_tokens=False)
 
     from ggufsmith.evaluate.passkey import Grouping, hiding, reply
     from ggufsmith.runtime.backend import open_backend

@@ -9,7 +9,7 @@ import numpy as np
 from ggufsmith.base.errors import InputError, OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import Count, as_paths, take, taking
+from ggufsmith.base.options import Count, as_paths, flags_of, refuse_unused, take, taking
 from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
@@ -20,7 +20,7 @@ from ggufsmith.data.pictures import Pictures
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference, require_images
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -76,14 +76,16 @@ def measure_perplexity(
     require_at_least(4, context=context)
     count = chunk_count(chunks)
     _check_sources(text, reference, kl_divergence_base, kl_divergence)
-    source = open_to_run(model, given, mmproj)
-    original = None if reference is None else require_same_tokens(source, open_model(reference))
+    if text is None:
+        refuse_unused(flags_of(parse_special=parse_special is not None), "a base file holds tokens")
+    source, original = open_with_reference(model, reference, given, mmproj)
     # Chats get the tokens of the model that is the standard: the reference, or else this one.
     standard = original or source
     pictures = Pictures(standard if standard.original and mmproj is None else source)
     encoder = TextEncoder(Tokenizer(source.metadata), pictures, standard.own_tokenizer, parse_special)
     tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None
     longest = context or source.metadata.read(f"{source.metadata.architecture}.context_length", int)
+    given_context = context
     context = context or CONTEXT
     if kl_divergence_base is None:
         passages = first_passages(encoder, texts[0], context, count, longest)
@@ -94,12 +96,15 @@ def measure_perplexity(
         if kl_divergence:
             base = LogitsFile(path, vocabulary)
             tokens = _recorded_chunks(base, encoder, texts, count)
+            unused = flags_of(context=given_context not in (None, tokens.shape[1]))
+            refuse_unused(unused, f"{path} holds chunks of {tokens.shape[1]} tokens")
         else:
             tokens = first_chunks(encoder, texts[0], context, count)
             inputs = [*source.files, *(original.files if original else ()), *text_files(texts[0])]
             check_output(path, inputs, force=force, size=file_size(len(tokens), context, vocabulary))
             writer = logits_writer(path, tokens, vocabulary, force=force)
         passages = second_halves(with_bos(tokenizer, tokens))
+    require_images(mmproj, any(passage.tokens.min() < 0 for passage in passages))
 
     from ggufsmith.evaluate.perplexity import score
     from ggufsmith.runtime.backend import open_backend

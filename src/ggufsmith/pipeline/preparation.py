@@ -9,6 +9,7 @@ from ggufsmith.base.inputs import as_path
 from ggufsmith.base.options import as_paths
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
+from ggufsmith.base.unfinished_run import UnfinishedRun
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
@@ -17,8 +18,9 @@ from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
 from ggufsmith.formats.plan import MEASURED, Plan
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import output_path
+from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import QuantizeOptions
+from ggufsmith.pipeline.output_paths import output_path
 from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import (
     LoadTexts,
@@ -35,9 +37,14 @@ from ggufsmith.quant.method import Reads
 
 
 def prepare_stages(
-    source: WeightSource, options: QuantizeOptions, projector: Projector | None = None
+    source: WeightSource,
+    options: QuantizeOptions,
+    projector: Projector | None = None,
+    *,
+    resumable: bool = False,
 ) -> Stages:
-    """It reads no weights."""
+    """The stages of one file, made without reading weights. A `resumable` run records that its file is its
+    own, which a job does with receipts."""
     target, texts, effort, output = options.target, options.texts, options.effort, options.output
     if (flags := options.gate.flags) and is_encoder(source):
         raise OptionError(f"{flags[0]} compares predictions, and an encoder makes none", "Drop it.")
@@ -70,7 +77,7 @@ def prepare_stages(
         allocator = target.allocator(source, plan, header + shards, layout.size + shards, fit)
         plan = allocator.draft
 
-    destination = _destination(source, options, plan, projector.name if projector else None)
+    destination = _destination(source, options, plan, projector.name if projector else None, resumable)
     size = allocator.expected_size if allocator else destination.size(layout)
     if allocator and not output.dry_run:
         destination.check_ahead(size)
@@ -96,19 +103,24 @@ def _gains_from_calibration(plan: Plan) -> bool:
 
 
 def _destination(
-    source: WeightSource, options: QuantizeOptions, plan: Plan, projector: str | None
+    source: WeightSource, options: QuantizeOptions, plan: Plan, projector: str | None, resumable: bool
 ) -> Destination:
     output, texts = options.output, options.texts
-    path = output_path(output.output, options.model, plan.preset)
-    given = *texts.calibration, *texts.validation, *as_paths(options.calibration.imatrix)
-    read = [file for path in given for file in text_files(path)]
-    read += [*source.files, *as_paths(options.target.recipe), *options.edits.files]
+    path = output_path(output.output, f"{model_name(options.model)}-{plan.preset}.gguf")
+    given = *texts.calibration, *as_paths(options.calibration.imatrix)
+    calibrating = [file for path in given for file in text_files(path)]
+    inputs = [*calibrating, *source.files, *as_paths(options.target.recipe), *options.edits.files]
+    run = None
+    if resumable:
+        # Where one text serves both purposes, calibration holds a part of it out, which changes the file.
+        run = UnfinishedRun(path, f"{options.file_settings} {calibrating} {texts.overlap}", inputs)
+    read = [*inputs, *(file for text in texts.validation for file in text_files(text))]
     for recipe in as_paths(output.save_recipe):
         if recipe.resolve() == path.resolve():
             raise OptionError(
                 f"--save-recipe and the output are both {recipe}", "Give the recipe a name in .toml."
             )
-        check_output(recipe, read, force=output.force)
+        check_output(recipe, read, force=output.force or bool(run and run.stopped_files))
     return Destination(
-        path, read, output.force, output.splitting, output.modelfile, projector, options.system_prompt
+        path, read, output.force, output.splitting, output.modelfile, projector, output.system, run
     )

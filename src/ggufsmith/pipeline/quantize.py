@@ -4,7 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.base.allocator import keeping_freed_memory
+from ggufsmith.base.disks import require_room
+from ggufsmith.base.errors import OptionError, OutputError
 from ggufsmith.base.inputs import StrPath
+from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
@@ -12,10 +15,15 @@ from ggufsmith.data.datasets import Datasets
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
+from ggufsmith.pipeline.output_paths import output_folder
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
+from ggufsmith.pipeline.room import file_claims, scratch_claim
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
+from ggufsmith.quant.method import Reads
+from ggufsmith.runtime.memory_limit import require_memory
+from ggufsmith.runtime.needs import Needs
 
 
 def quantize(space: Workspace, stages: Stages, projector: Projector | None = None) -> ModelFile:
@@ -30,7 +38,9 @@ def quantize(space: Workspace, stages: Stages, projector: Projector | None = Non
         if projector:
             projector.write(destination, space.threads)
             file = projector.added_to(file, space if reference else None)
-        return stages.validate.run(reference, file, datasets)
+        file = stages.validate.run(reference, file, datasets)
+        destination.finish()
+        return file
 
 
 def rehearse(space: Workspace, stages: Stages) -> ModelFile:
@@ -40,6 +50,33 @@ def rehearse(space: Workspace, stages: Stages) -> ModelFile:
         datasets = replace(stages.load_texts, purposes=["calibration"]).run(space)
     file = stages.write_gguf.rehearse(space, stages.make_plan.run(space, datasets))
     return replace(file, coverage=datasets.coverage)
+
+
+def _checked_needs(
+    space: Workspace, stages: Stages, projector: Projector | None, options: QuantizeOptions
+) -> Needs:
+    """What the whole run needs, which is refused where the machine lacks it.
+
+    A dry run only warns of that, since it may be planning for another machine.
+    """
+    resources = options.resources
+    dry_run = options.output.dry_run
+    estimator = space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run)
+    needs = stages.needs(estimator)
+    claims = file_claims(space.source, stages.write_gguf.destination, stages.write_gguf.size, projector)
+
+    def peak(allowed: Resources) -> int:
+        return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
+
+    uses_hessians = stages.round_layers.effort.reads > Reads.IMATRIX
+    try:
+        require_memory(peak, resources, "--effort fast needs less." if uses_hessians else "")
+        require_room([*claims, scratch_claim(needs.scratch)])
+    except (OptionError, OutputError) as error:
+        if not dry_run:
+            raise
+        log.warning(f"a real run would be refused: {error}. {error.hint}")
+    return replace(needs, disk=sum(claim.size for claim in claims))
 
 
 @taking(OPTIONS)
@@ -58,11 +95,14 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     """
     options = QuantizeOptions({"model": model, "output": output, **given})
     options.check()
-    source, resources, dry_run = options.open_source(), options.resources, options.output.dry_run
+    source = options.open_source()
+    resources = options.resources
+    dry_run = options.output.dry_run
     projector = Projector.of(source, options.opening.mmproj_type, model_name(model))
-    stages = prepare_stages(source, options, projector)
-    with Workspace(source, resources) as space:
-        needs = stages.needs(space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run))
+    with output_folder(output), Workspace(source, resources) as space:
+        stages = prepare_stages(source, options, projector, resumable=True)
+        options.refuse_unused_for(stages.load_texts.purposes)
+        needs = _checked_needs(space, stages, projector, options)
         log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
         if not dry_run:
             if "calibration" in stages.load_texts.purposes:

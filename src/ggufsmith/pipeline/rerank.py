@@ -15,7 +15,7 @@ from ggufsmith.data.chunks import Ids
 from ggufsmith.data.sentences import check_lengths, gather_texts
 from ggufsmith.evaluate.score import Ordering
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import RUN_OPTIONS, open_model, open_to_run, require_same_tokens
+from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.pairs import encode_pair
 
@@ -69,8 +69,9 @@ def rerank_passages(
     require_at_least(3, context=context)
     if not gather_texts([query], None, "query")[0].strip():
         raise OptionError("the query is empty", "Give it with -q.")
-    passages, source = gather_texts(passages, file, "passage to score"), open_to_run(model, given)
-    sources = [source] if reference is None else [source, require_same_tokens(source, open_model(reference))]
+    passages = gather_texts(passages, file, "passage to score")
+    source, original = open_with_reference(model, reference, given)
+    sources = [source] if original is None else [source, original]
     pairs = [_pairs(each, query, passages, context) for each in sources]
 
     from ggufsmith.evaluate.ranking import ordering, rank

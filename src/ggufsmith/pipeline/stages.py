@@ -11,7 +11,7 @@ from ggufsmith.base.options import as_paths
 from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import Texts, dataset_names, public_name
-from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.gate import Gate, lost_model
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import TensorRows
@@ -107,7 +107,10 @@ class RoundLayers(Stage):
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         tokens = texts.tokens("calibration")
-        return sum((method.needs(estimator, self.draft, tokens) for method in self.effort.methods), Needs())
+        needs = sum((method.needs(estimator, self.draft, tokens) for method in self.effort.methods), Needs())
+        if self.effort.reads > Reads.IMATRIX:
+            needs += estimator.journal(self.draft, tokens)
+        return needs
 
     @contextmanager
     def run(self, space: Workspace, plan: Plan, datasets: Datasets) -> Iterator[Tensors]:
@@ -147,9 +150,8 @@ class WriteGguf(Stage):
     def run(self, space: Workspace, plan: Plan, tensors: Tensors) -> ModelFile:
         layout = file_layout(space.source, plan, tensors.provenance)
         self.destination.check(layout)
-        report = self.rehearse(space, plan)
         self.destination.write(layout, tensors.rows)
-        return replace(report, written=True)
+        return replace(self.rehearse(space, plan), written=True)
 
     def rehearse(self, space: Workspace, plan: Plan) -> ModelFile:
         """Writes only the recipe."""
@@ -196,7 +198,11 @@ class Validate(Stage):
         if self.gate.flags:
             file = replace(file, passed=not self.gate.miss(verdict))
         [text] = dataset_names(as_paths(self.options.text))
-        return replace(file, **verdict._asdict(), validation_text=text)
+        if warning := lost_model(verdict):
+            log.warning(warning)
+        return replace(
+            file, **verdict._asdict(), validation_text=text, sample=datasets.sample, warning=warning
+        )
 
 
 class Stages(NamedTuple):

@@ -3,7 +3,7 @@
 import shlex
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ggufsmith.arch.blueprint import BATCH, Blueprint
@@ -15,6 +15,7 @@ from ggufsmith.formats.gguf_writer import aligned
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.budget import Budget
+from ggufsmith.quant.projector_buffer import ProjectorBuffer
 
 USUAL_CONTEXT = 4096
 _STEP = 256  # tokens, to which llama.cpp rounds a context up
@@ -34,8 +35,8 @@ def least_memory(size: int, overhead: int) -> float:
 
 @dataclass(frozen=True)
 class Fit:
-    """`memory` is the card's or, without one, the host's. With `ram` for the host besides, the experts are
-    there. `projector` is the size of one."""
+    """`memory` is the GPU's or, without one, the host's. With `ram` for the host besides, the experts are
+    there. `projector` is the size of the projector's file, if the model has one."""
 
     source: WeightSource
     blueprint: Blueprint
@@ -44,11 +45,45 @@ class Fit:
     cache_type: BlockType = F16
     ram: int | None = None
     projector: int = 0
+    projector_buffer: ProjectorBuffer = field(default_factory=ProjectorBuffer)
 
     @classmethod
     def of(cls, source: WeightSource, memory: int, context: int | None = None) -> "Fit":
         blueprint = family_of_gguf(source.metadata).check(source)
-        return cls(source, blueprint, memory, context or min(USUAL_CONTEXT, blueprint.settings.context))
+        fit = cls(source, blueprint, memory, context or min(USUAL_CONTEXT, blueprint.settings.context))
+        if source.original and source.projector:
+            fit = replace(fit, projector_buffer=ProjectorBuffer.of(source.projector()))
+        return fit
+
+    @property
+    def batch_size(self) -> int:
+        """The tokens of llama.cpp's physical batch. Tokens that all attend to each other must share one:
+        those of an embedder's or a reranker's text, and those of an image in Gemma."""
+        if is_encoder(self.source):
+            return self.context
+        if self.source.metadata.architecture.startswith("gemma"):
+            return max(BATCH, self.projector_buffer.image_tokens)
+        return BATCH
+
+    @property
+    def batch_flags(self) -> list[str]:
+        """The flags that set `batch_size`, where llama.cpp's default is too small."""
+        return ["-b", str(self.batch_size), "-ub", str(self.batch_size)] if self.batch_size > BATCH else []
+
+    @property
+    def purpose_flags(self) -> list[str]:
+        """The flags that make llama-server rank or embed. It refuses to embed without a kind of pooling."""
+        if is_reranker(self.source):
+            return ["--rerank"]
+        if not is_encoder(self.source):
+            return []
+        metadata = self.source.metadata
+        is_pooled = metadata.find(f"{metadata.architecture}.pooling_type", int)
+        return ["--embeddings"] if is_pooled else ["--embeddings", "--pooling", "mean"]
+
+    @property
+    def _projector(self) -> int:
+        return self.projector + self.projector_buffer.bytes
 
     @property
     def _on_host(self) -> set[str]:
@@ -59,7 +94,8 @@ class Fit:
 
     @property
     def _cache(self) -> int:
-        return self.blueprint.cache_bytes(self.cache_type, aligned(self.context, _STEP), lean=True)
+        cells = aligned(self.context, _STEP)
+        return self.blueprint.cache_bytes(self.cache_type, cells, lean=True, batch=self.batch_size)
 
     @property
     def _batch(self) -> int:
@@ -68,7 +104,7 @@ class Fit:
         values = blueprint.settings.vocabulary + blueprint.working_values
         widened = max((x.heads * (x.key_size + x.value_size) for x in blueprint.cells), default=0)
         widened *= 2 * cells if self.cache_type.quantized else 0
-        return min(BATCH, self.context) * (4 * values + _MASK_BYTES * cells) + widened
+        return min(self.batch_size, self.context) * (4 * values + _MASK_BYTES * cells) + widened
 
     @property
     def _headroom(self) -> int:
@@ -82,12 +118,12 @@ class Fit:
     @property
     def room(self) -> int:
         """For the weights."""
-        return max(0, self.memory - self.projector - self._cache - self._headroom)
+        return max(0, self.memory - self._projector - self._cache - self._headroom)
 
     @property
     def overhead(self) -> int:
         """The memory that it takes besides the weights, but for a spare share of the whole."""
-        return self.projector + self._cache + self._batch
+        return self._projector + self._cache + self._batch
 
     def _advice(self, needed: int) -> str:
         contexts = range(_STEP, self.context, _STEP)
@@ -108,7 +144,7 @@ class Fit:
 
     def budgets(self) -> list[Budget]:
         self._check()
-        parts = f"{format_size(self.projector)} of projector, " if self.projector else ""
+        parts = f"{format_size(self._projector)} of projector, " if self.projector else ""
         parts += f"{format_size(self._cache)} of KV cache for {self.context} tokens"
         text = (
             f"--fit {format_size(self.memory)}, less {parts} and {format_size(self._headroom)} of headroom,"
@@ -128,13 +164,13 @@ class Fit:
         ]
 
     def command(self, model: Path, projector: Path | None = None) -> str:
-        """Repacking, further sequences and the server's store of prompts would each take more memory."""
+        """The llama-server command for this fit. It turns off what would take more memory: repacking, further
+        sequences, the store of prompts, and the context checkpoints of sliding and recurrent layers."""
         words = ["llama-server", "-m", str(model), *(["--mmproj", str(projector)] if projector else [])]
-        if is_encoder(self.source):
-            words.append("--rerank" if is_reranker(self.source) else "--embeddings")
-        words += ["-c", str(self.context), "-ngl", "999", "-fa", "on"]
+        words += self.purpose_flags
+        words += ["-c", str(self.context), *self.batch_flags, "-ngl", "999", "-fa", "on"]
         if self.cache_type != F16:
             words += ["-ctk", self.cache_type.name.lower(), "-ctv", self.cache_type.name.lower()]
         if self.ram and any(map(_is_expert, self.source.tensors)):
             words.append("--cpu-moe")
-        return shlex.join([*words, "-np", "1", "--cache-ram", "0", "--no-repack"])
+        return shlex.join([*words, "-np", "1", "--cache-ram", "0", "--ctx-checkpoints", "0", "--no-repack"])

@@ -22,6 +22,7 @@ from ggufsmith.quant.method import Reads, Statistics, Tile
 from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.backend import Backend
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.needs import Estimator
 
 _TILE = 1 << 24  # weights, at most
 _MEMORY_FOR_A_WEIGHT = 200  # so that a tile and its copies take about a tenth
@@ -116,8 +117,8 @@ def round_layers(
         model.cache_entry("resume", chunks, types, effort.name, backend.activations) as folder,
     ):
         journal = Journal(folder, len(stretches(model)) - 1, hessians.sweeps)
-        size = sum(choice.bytes for choice in plan.tensors.values())
-        size += 16 * (tokens := len(chunks) * len(chunks[0])) * model.settings.hidden
+        tokens = len(chunks) * len(chunks[0])
+        size = Estimator(model.source, 1, backend.memory).journal(plan, tokens).resume
         if not journal.done and 2 * size >= free_bytes(folder):
             log.warning("the cache has no room to keep this run for resuming")
             journal.broken = True

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
-from ggufsmith.base.free_memory import memory_size
+from ggufsmith.base.free_memory import device_memory, host_memory
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
 from ggufsmith.formats.blocks import F16, Q4_0, Q8_0, BlockType, block_type
+from ggufsmith.formats.joined import twins
 from ggufsmith.formats.plan import MEASURED, PRESET, Plan
 from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
@@ -74,7 +75,7 @@ class Target:
         None, "The type of that cache. Default: f16.", choices=[*_CACHE_TYPES], scope="file"
     )
     ram: int | str | None = option(
-        None, "With --fit for the card, the host's memory for the experts, or `auto`.", "SIZE", scope="file"
+        None, "With --fit for the GPU, the host's memory for the experts, or `auto`.", "SIZE", scope="file"
     )
     tensor_types: Sequence[str] = option(
         (), "The first match wins.", "REGEX=TYPE", flag="--tensor-type", scope="file"
@@ -123,8 +124,8 @@ class Target:
         self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
         self._bytes = 0 if self.size is None else parse_size(self.size)
         if self.fit is not None:
-            self._bytes = memory_size(self.fit, "--fit", of_card=None if self.ram is None else True)
-        self._ram = None if self.ram is None else memory_size(self.ram, "--ram", of_card=False)
+            self._bytes = device_memory(self.fit, "--fit", needs_gpu=self.ram is not None)
+        self._ram = None if self.ram is None else host_memory(self.ram, "--ram")
 
     def _overrides_for(self, source: WeightSource) -> Overrides:
         return replace(self._overrides, carried=() if self.allow_requantize else carried_tensors(source))
@@ -185,6 +186,12 @@ def _recipe_types(recipe: Recipe, source: WeightSource) -> Mapping[str, BlockTyp
     """One of the two models may have tied its embedding and head where the other has not."""
     types, head, embedding = dict(recipe.types), Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
     wanted = [name for name, tensor in source.tensors.items() if is_quantizable(name, tensor.shape)]
+    for name in [name for name in types if name not in source.tensors]:
+        # One of the two models may have joined tensors that the other keeps apart. The finer type serves.
+        if counterparts := [twin for twin in twins(name) if twin in wanted]:
+            type = types.pop(name)
+            for twin in counterparts:
+                types[twin] = max(type, types.get(twin, type), key=lambda each: each.bits)
     if head not in wanted and head in types:
         types[embedding] = types.pop(head)
         log.info(f"the model's embedding is also its head, and takes the recipe's type for {head}")

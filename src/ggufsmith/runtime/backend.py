@@ -19,7 +19,9 @@ from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.gallery import Gallery, Views
+from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.needs import Estimator
 
 _CACHE_TYPES = {type.name.lower(): type for type in CACHE_TYPES}
 _MOST_GPU_FEEDERS = 3  # threads that read tiles for the GPU, each with one in its memory
@@ -30,13 +32,25 @@ class Backend:
     ops: Ops
     encoder: Encoder
     algebra: Algebra
-    memory: int
-    activations: str
+    resources: Resources
     gallery: Gallery | None = None
+
+    @property
+    def memory(self) -> int:
+        return self.resources.working_memory
+
+    @property
+    def activations(self) -> str:
+        return self.resources.activations
 
     def model(self, source: WeightSource, cache_type: str = "f16") -> Model:
         if (type := _CACHE_TYPES.get(cache_type.lower())) is None:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
+
+        def peak(allowed: Resources) -> int:
+            return Estimator(source, 1, allowed.working_memory, self.ops.name != "cpu").reference(0).memory
+
+        require_memory(peak, self.resources)
         return Model(source, self.ops, type, memory=self.memory, gallery=self.gallery)
 
     def stack_size(self, tensors: Sequence[Layout], tokens: int) -> int:
@@ -78,7 +92,6 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[B
                 ops,
                 encoder,
                 algebra,
-                resources.working_memory,
-                resources.activations,
+                resources,
                 Gallery(views, ops) if views else None,
             )

@@ -1,5 +1,6 @@
 """Rough figures of what work on a model takes, from its shapes alone. They import no torch."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,23 +43,38 @@ PAGES_IN_MEMORY = 8  # a stack of experts that is larger than one is paged
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes of disk, of memory and of a GPU's memory, and seconds. In a sum, the parts run one after
-    another."""
+    """The bytes of disk, of memory and of a GPU's memory that some work takes, and its seconds.
+
+    `disk` is for outputs, which stay. `scratch` is for tensors that wait on disk, and `resume` for the copy
+    from which a stopped run goes on. In a sum, the parts run one after another.
+    """
 
     disk: int = 0
     memory: int = 0
     seconds: float = 0
     gpu_memory: int = 0
+    scratch: int = 0
+    resume: int = 0
 
     def __add__(self, other: "Needs") -> "Needs":
-        memory, gpu_memory = max(self.memory, other.memory), max(self.gpu_memory, other.gpu_memory)
-        return Needs(self.disk + other.disk, memory, self.seconds + other.seconds, gpu_memory)
+        return Needs(
+            disk=self.disk + other.disk,
+            memory=max(self.memory, other.memory),
+            seconds=self.seconds + other.seconds,
+            gpu_memory=max(self.gpu_memory, other.gpu_memory),
+            scratch=max(self.scratch, other.scratch),
+            resume=max(self.resume, other.resume),
+        )
+
+    @property
+    def peak_disk(self) -> int:
+        return self.disk + self.scratch + self.resume
 
     def __str__(self) -> str:
         length, unit = next(pair for pair in _TIMES if self.seconds >= 2 * pair[0] or pair[0] == 1)
         place = f"a GPU with {format_size(self.gpu_memory)} or more" if self.gpu_memory else "this CPU"
         return (
-            f"about {format_size(self.disk)} of disk and {format_size(self.memory)} of memory, "
+            f"about {format_size(self.peak_disk)} of disk and {format_size(self.memory)} of memory, "
             f"and roughly {max(2, float(f'{self.seconds / length:.2g}')):.0f} {unit} on {place}"
         )
 
@@ -133,10 +149,28 @@ class Estimator:
             return Needs(0, host + _DRIVER_BYTES, seconds, working + _DRIVER_BYTES)
         return Needs(0, host + working, seconds)
 
-    def _pass(self, tokens: int, rate: float, working: int = 0, kept: int = 0) -> Needs:
-        """Over a text, a layer at a time."""
+    @cached_property
+    def _paged_bytes(self) -> int:
+        """The most bytes of one layer's experts that wait on disk."""
+        layers = Counter[int | None]()
+        for name, x in self.source.tensors.items():
+            if x.matrices > 1 and x.bytes > self.memory // PAGES_IN_MEMORY:
+                layers[layer_of(name)] += x.bytes
+        return max(layers.values(), default=0)
+
+    def _state_bytes(self, tokens: int) -> int:
+        """The bytes of the hidden states of that many tokens, between two layers."""
+        embedding = self.source.tensors.get(Role.EMBEDDING.tensor())
+        return 4 * tokens * (embedding.columns if embedding else self._widest)
+
+    def _pass(self, tokens: int, rate: float, working: int = 0, states: int = 0, parts: int = 32) -> Needs:
+        """A pass over a text, a layer at a time. It keeps that many bytes of `states` besides the hidden
+        ones, in one of so many `parts` of memory and the rest on disk."""
         seconds = 2 + self._bytes / _READ_BYTES + self._rates.layer * len(self._layers)
-        return self._work(seconds + tokens * sum(self.active.values()) / rate, working, kept)
+        seconds += tokens * sum(self.active.values()) / rate
+        states += self._state_bytes(tokens)
+        kept = min(states, self.memory // parts)
+        return self._work(seconds, working, kept) + Needs(scratch=states - kept + self._paged_bytes)
 
     def reference(self, tokens: int) -> Needs:
         return self._pass(tokens, self._rates.floats)
@@ -150,16 +184,21 @@ class Estimator:
         products = sum(x.matrices * self._share(x) * x.columns**2 for x in self.inputs)
         head = sum(size for name, size in self.active.items() if layer_of(name) is None)
         summing = Needs(seconds=tokens * (products / 2 / self._rates.moments - head / self._rates.coarse))
-        kept = min(self.memory // 4, 6 * tokens * self._widest)
-        return self._pass(tokens, self._rates.coarse, 8 * self._widest**2, kept) + summing
+        return (
+            self._pass(tokens, self._rates.coarse, 8 * self._widest**2, 6 * tokens * self._widest, 4)
+            + summing
+        )
 
     def costs(self, tokens: int) -> Needs:
         """Up to 2,048 tokens go forward twice, and back once."""
         traced = min(tokens // 2, 2048)
-        kept = min(self.memory // 8, 4 * traced * self._widest * len(self._layers))
-        return self._pass(2 * traced, self._rates.coarse) + self._pass(
-            traced, self._rates.algebra, (1 << 16) * self._widest, kept
-        )
+        traces = 4 * traced * self._widest * len(self._layers)
+        forward = self._pass(2 * traced, self._rates.coarse)
+        return forward + self._pass(traced, self._rates.algebra, (1 << 16) * self._widest, traces, 8)
+
+    def journal(self, plan: Plan, tokens: int) -> Needs:
+        """The cache keeps a copy of the rounded layers, and up to four of the hidden states, for resuming."""
+        return Needs(resume=sum(x.bytes for x in plan.tensors.values()) + 4 * self._state_bytes(tokens))
 
     def encoding(self, plan: Plan) -> Needs:
         seconds = sum(x.weights / x.type.encoded_per_second for x in plan.tensors.values())

@@ -22,7 +22,7 @@ def limits_of(capability: int, shared: int, processors: int) -> Limits:
 def _import_cupy() -> Any:
     try:
         import cupy
-    except ImportError as error:
+    except Exception as error:  # besides ImportError, whatever a mismatched driver or library raises
         major = str(torch.version.cuda).split(".")[0]
         raise UnsupportedError(
             f"CUDA needs CuPy, which cannot be imported ({' '.join(str(error).split())[:200]})",
@@ -43,6 +43,10 @@ class CudaDevice:
     name = "cuda"
 
     def __init__(self) -> None:
+        if torch.version.hip:  # ROCm's torch calls its GPUs cuda too
+            raise UnsupportedError(
+                f"torch {torch.__version__} is built for ROCm, and our kernels are not", "Use --device cpu."
+            )
         if not torch.cuda.is_available():
             cause = "finds no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"
             raise UnsupportedError(

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.base.errors import OptionError
-from ggufsmith.base.options import option
+from ggufsmith.base.options import changed_flags, option, options_of, refuse_unused
+
+_TRUNCATIONS = "top_k", "top_p", "min_p", "typical"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,33 @@ class Sampling:
             if value is not None and not low <= value <= high:
                 flag = f"--{name.replace('_', '-')}"
                 raise OptionError(f"{flag} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
+        self._refuse_unused()
+
+    def _given(self, *names: str) -> list[str]:
+        return changed_flags(options_of(Sampling), vars(self), *names)
+
+    def _refuse_unused(self) -> None:
+        if self.temperature == 0:
+            unused = self._given(*_TRUNCATIONS, "mirostat")
+            refuse_unused(unused, "a temperature of 0 takes the likeliest token", "Raise --temperature")
+        if self.mirostat:
+            refuse_unused(self._given(*_TRUNCATIONS), "Mirostat takes its place")
+        else:
+            unused = self._given("mirostat_entropy", "mirostat_rate")
+            refuse_unused(unused, "Mirostat is off", "Give --mirostat 2")
+        if not self._given("repeat_penalty", "frequency_penalty", "presence_penalty"):
+            refuse_unused(self._given("repeat_window"), "there is no penalty", "Give --repeat-penalty")
+
+    @property
+    def effective_temperature(self) -> float:
+        """The temperature that was given or else, where a sampler was given, 1."""
+        if self.temperature is not None:
+            return self.temperature
+        return 1 if self._given(*_TRUNCATIONS, "mirostat") else 0
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.effective_temperature == 0
 
 
 def softmax(logits: Doubles) -> Doubles:
@@ -68,9 +97,7 @@ class Sampler:
     ) -> None:
         self._suppressed = [*suppressed]
         self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *map(abs, prompt)])
-        s = sampling
-        samples = s.top_k or s.top_p < 1 or s.min_p or s.typical < 1 or s.mirostat
-        self._temperature = (1 if samples else 0) if s.temperature is None else s.temperature
+        self._temperature = sampling.effective_temperature
         self._most_surprise = 2 * sampling.mirostat_entropy  # in bits
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
