@@ -169,7 +169,7 @@ def second_line(record):
         ("c.jsonl", second_line([{"role": "user"}]), "line 2, has a message of the user without content"),
         ("c.jsonl", second_line([{"role": "narrator", "content": "x"}]), "line 2, has the role 'narrator'"),
         ("c.jsonl", second_line(chat([{"type": "video"}], "A cat")), "line 2, .* type 'video'"),
-        ("c.jsonl", second_line({"frage": "a", "antwort": "b"}), "line 2, is neither .* 'frage', 'antwort'"),
+        ("c.jsonl", second_line({"frage": "a", "antwort": "b"}), "line 2, is neither .* 'antwort', 'frage'"),
         ("c.json", json.dumps(MESSAGES)[:-9], "record 2, is not valid JSON"),
         ("c.csv", "prompt,completion\na,b,c\n", "line 2, has 3 cells"),
         ("c.parquet", "PAR1 and no more", "not a sound Parquet file"),

@@ -1,17 +1,22 @@
-"""The pictures that a record's messages refer to. They are files beside the data."""
+"""The images that a record's messages refer to: files beside the data, data URLs, or a table's bytes."""
 
+import base64
+import binascii
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_to_bytes
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.tokenizer.chat import MARK, PICTURES, Message
+from ggufsmith.tokenizer.chat import MARK, PICTURES, ImageSource, Message
 
 LISTS = "images", "image"  # the fields of a record that list its pictures
 _KINDS = "image", "image_url", "input_image"
+# In order of preference: `datasets` keeps a file's old path beside its bytes.
+_SOURCES = "bytes", "image", "image_url", "url", "path", "source"
+_LONGEST_PATH = 4096
 _TAG = re.compile(r"<image>\n?")
 
 
@@ -20,19 +25,41 @@ def is_picture(part: Any) -> bool:
 
 
 def _named(value: Any) -> Any:
-    """What a part of a content names, however deep. None if it only marks a place."""
-    if isinstance(value, dict):
-        return next(
-            (_named(value[key]) for key in ("image", "image_url", "url", "path", "bytes") if value.get(key)),
-            None,
-        )
+    """What a part of a content names or holds, however deep. None if it only marks a place."""
+    match value:
+        case {"type": "base64", "data": str(data)}:  # Anthropic's
+            return f"data:;base64,{data}"
+        case dict():
+            return next((_named(value[key]) for key in _SOURCES if value.get(key)), None)
     return value
 
 
-def _path(name: Any, folder: Path) -> Path:
-    if not isinstance(name, str) or re.match(r"(?i)https?:|data:", name) or "\0" in name:
+def _decoded(url: str) -> bytes:
+    """The content of a data URL."""
+    header, _, data = url.partition(",")
+    content = unquote_to_bytes(data)
+    if not header.lower().endswith(";base64"):
+        return content
+    try:
+        return base64.urlsafe_b64decode(content + b"==")  # it takes both alphabets, and spare padding
+    except binascii.Error as error:
+        raise InputError(f"has an image whose data URL is damaged: {error}", "Encode it again.") from error
+
+
+def _image(name: Any, folder: Path) -> ImageSource:
+    if isinstance(name, bytes):
+        return name
+    if isinstance(name, str) and re.match(r"(?i)\s*data:", name):
+        return _decoded(name)
+    if (
+        not isinstance(name, str)
+        or re.match(r"(?i)https?:", name)
+        or "\0" in name
+        or len(name) > _LONGEST_PATH
+    ):
         raise InputError(
-            f"has a picture that is not a file: {name!r:.60}", "Save it beside the data, and give its path."
+            f"has an image that is not a file: {name!r:.60}",
+            "Save it beside the data and give its path, or give it as a data URL.",
         )
     if name.startswith("file://"):
         name = unquote(name.removeprefix("file://"))
@@ -66,5 +93,5 @@ def with_pictures(messages: Sequence[Message], listed: Any, folder: Path) -> lis
             'List a path for each under "images".',
         )
     for message in (message for message in messages if PICTURES in message):
-        message[PICTURES] = [_path(name or names.pop(0), folder) for name in message[PICTURES]]
+        message[PICTURES] = [_image(name or names.pop(0), folder) for name in message[PICTURES]]
     return messages

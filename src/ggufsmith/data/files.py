@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,12 @@ from ggufsmith.base.inputs import (
     reading,
     refuse_stand_in,
 )
+from ggufsmith.data.json_stream import json_values
 
 PIECE = 1 << 14  # bytes
 _HIDDEN = "desktop.ini", "thumbs.db"  # by Windows, which does not mark them with a dot
 _PICTURES = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"
+_EXCEL_SEPARATOR = re.compile(r"sep=.\n")  # a line that some programs put first, for Excel
 
 # Each value of a file, and where it stands, as in "line 3".
 Rows = Iterator[tuple[str, object]]
@@ -44,12 +47,20 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 }
 
 
+def _is_bookkeeping(file: Path) -> bool:
+    """Whether a file is one that the `datasets` library keeps beside the data."""
+    if file.name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json"):
+        return True
+    is_state_or_cache = file.name == "state.json" or file.match("cache-*.arrow")
+    return is_state_or_cache and file.with_name("dataset_info.json").exists()
+
+
 def text_files(path: Path) -> list[Path]:
-    """A file, or the visible files under a folder, but for pictures."""
+    """A file, or the visible files under a folder, but for images and the bookkeeping of `datasets`."""
     if not path.is_dir():
         return [path]
     found = (file for file in path.rglob("*") if file.is_file() and file.name.lower() not in _HIDDEN)
-    found = (file for file in found if file.suffix.lower() not in _PICTURES)
+    found = (file for file in found if file.suffix.lower() not in _PICTURES and not _is_bookkeeping(file))
     return sorted(
         file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
@@ -91,54 +102,55 @@ def read_pieces(path: Path) -> Iterator[str]:
         yield from decoded(iter(partial(stream.read, PIECE), b""), path)
 
 
+def _drained(pieces: list[str]) -> str:
+    """Joins pieces and lets go of them, so that a long line is not held twice."""
+    text = "".join(pieces)
+    pieces.clear()
+    return text
+
+
 def _lines(path: Path) -> Iterator[str]:
     """With their ends."""
     begun: list[str] = []
     for piece in read_pieces(path):
         *whole, rest = piece.split("\n")
         for line in whole:
-            yield "".join([*begun, line, "\n"])
-            begun.clear()
+            begun += [line, "\n"]
+            yield _drained(begun)
         begun.append(rest)
         if len(begun) * PIECE > MOST_JSON_BYTES:
             raise InputError(
                 f"{path} has a line of over {MOST_JSON_BYTES:,} bytes", "Put a record on each line."
             )
-    yield "".join(begun)
+    yield _drained(begun)
 
 
 def _json_lines(path: Path, columns: Container[str]) -> Rows:
     hint = "Each line must hold one whole record. A file in another layout needs a name in .json."
     for number, line in enumerate(_lines(path), 1):
-        if line.strip():
+        if line and not line.isspace():
             yield f"line {number}", parse_json(line, f"{path}, line {number},", hint)
 
 
 def _json(path: Path, columns: Container[str]) -> Rows:
-    """The items of an array, or objects one after another."""
-    import ijson
-
-    pieces = read_pieces(path)
-    if not (first := next((piece for piece in pieces if piece.strip()), "")):
-        return
-    stream = ijson.from_iter(piece.encode() for piece in chain([first], pieces) if piece)
-    prefix, number = "item" if first.lstrip()[0] == "[" else "", 0
-    try:
-        for number, value in enumerate(ijson.items(stream, prefix, multiple_values=True, use_float=True), 1):
-            yield f"record {number}", value
-    except (ijson.JSONError, UnicodeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{path}, record {number + 1}, is not valid JSON: {cause}", "Correct it.") from error
+    for number, value in enumerate(json_values(read_pieces(path), path), 1):
+        yield f"record {number}", value
 
 
-def _csv(path: Path, columns: Container[str]) -> Rows:
-    """Its first line names the columns, and shows what separates them."""
-    lines, skipped = _lines(path), 0
-    for skipped, header in enumerate(lines):  # noqa: B007
-        if header.strip():
+def _csv(path: Path, columns: Container[str], one_column_delimiter: str = "\0") -> Rows:
+    """The rows under a header, which names the columns and shows what separates them.
+
+    A CSV with one column has no separator, so its cells may hold commas without quotes, as a spreadsheet that
+    separates with semicolons writes them.
+    """
+    lines = _lines(path)
+    skipped = 0
+    for header in lines:
+        if header.strip() and not _EXCEL_SEPARATOR.fullmatch(header):
             break
+        skipped += 1
     csv.field_size_limit(MOST_JSON_BYTES)
-    delimiter = max(",;\t", key=header.count)
+    delimiter = max(one_column_delimiter + ",;\t", key=header.count)
     reader = csv.reader(
         chain([header], lines), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True
     )
@@ -157,25 +169,18 @@ def _csv(path: Path, columns: Container[str]) -> Rows:
         raise InputError(f"{path}, {place}, is not valid CSV: {error}", "Check its quotes.") from error
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every row each field that any has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
-
-
 def _parquet(path: Path, columns: Container[str]) -> Rows:
-    import pyarrow.parquet
+    from ggufsmith.data.arrow_rows import parquet_rows
 
     with _opened(path) as stream:
-        try:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            wanted = [name for name in file.schema_arrow.names if name.strip().lower() in columns]
-            batches = file.iter_batches(64, columns=wanted or None, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"row {number}", {key: _without_nulls(value) for key, value in row.items()}
-        except pyarrow.ArrowException as error:
-            raise InputError(f"{path} is not a sound Parquet file: {error}", DOWNLOAD_AGAIN) from error
+        yield from parquet_rows(stream, path, columns)
+
+
+def _arrow(path: Path, columns: Container[str]) -> Rows:
+    from ggufsmith.data.arrow_rows import arrow_rows
+
+    with _opened(path) as stream:
+        yield from arrow_rows(stream, path, columns)
 
 
 _TABLES: dict[str, Callable[[Path, Container[str]], Rows]] = {
@@ -183,11 +188,13 @@ _TABLES: dict[str, Callable[[Path, Container[str]], Rows]] = {
     ".ndjson": _json_lines,
     ".json": _json,
     ".csv": _csv,
-    ".tsv": _csv,
+    ".tsv": partial(_csv, one_column_delimiter="\t"),
     ".parquet": _parquet,
+    ".arrow": _arrow,
+    ".feather": _arrow,
 }
 
 
 def read_rows(path: Path, columns: Container[str]) -> Rows:
-    """Other `columns` than these, in lower case, may be left out."""
+    """A table's values, with every field that they have. Only `columns`, in lower case, must keep theirs."""
     return _TABLES[_suffixes(path)[0]](path, columns)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,14 +11,13 @@ from ggufsmith.arch.projectors.sizing import View
 from ggufsmith.arch.projectors.steps import TowerSettings
 from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.base.arrays import Floats
-from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
-from ggufsmith.data.picture_files import read_picture
+from ggufsmith.data.picture_files import image_digest, read_picture
 from ggufsmith.formats.picture_ids import VIEWS, picture_id
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.tokenizer.chat import Chat
+from ggufsmith.tokenizer.chat import Chat, ImageSource
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,8 +41,8 @@ class Pictures:
 
     def __init__(self, model: WeightSource) -> None:
         self._model, self._read = model, lru_cache(1)(read_picture)
-        self._views: dict[int, tuple[Path, View]] = {}
-        self._pieces: dict[Path, list[Piece]] = {}
+        self._views: dict[int, tuple[ImageSource, View]] = {}
+        self._pieces: dict[ImageSource, list[Piece]] = {}
 
     @cached_property
     def projector(self) -> WeightSource:
@@ -82,21 +80,22 @@ class Pictures:
         _ = self._settings
 
     def pixels(self, view: int) -> Floats:
-        path, cut = self._views[view]
-        return pixels_of(self._read(path), cut, self._tower)
+        image, cut = self._views[view]
+        return pixels_of(self._read(image), cut, self._tower)
 
     def columns(self, view: int) -> int:
         return 1 + max(column for _, column in self._tower.grid(self._settings, *self._views[view][1].size))
 
-    def _of(self, path: Path) -> list[Piece]:
-        if path not in self._pieces:
+    def _of(self, image: ImageSource) -> list[Piece]:
+        if image not in self._pieces:
             tower, pieces = self._tower, list[Piece]()
-            for index, view in enumerate(tower.sizing.views(self._settings, self._read(path).size)):
-                number = int(key_of(self._key, file_digest(path), index), 16) % VIEWS
-                self._views[number], grid = (path, view), tower.grid(self._settings, *view.size)
+            digest = image_digest(image)
+            for index, view in enumerate(tower.sizing.views(self._settings, self._read(image).size)):
+                number = int(key_of(self._key, digest, index), 16) % VIEWS
+                self._views[number], grid = (image, view), tower.grid(self._settings, *view.size)
                 pieces += [view.label, [picture_id(number, *place) for place in grid]]
-            self._pieces[path] = [tower.framing.opening, *pieces, tower.framing.closing]
-        return self._pieces[path]
+            self._pieces[image] = [tower.framing.opening, *pieces, tower.framing.closing]
+        return self._pieces[image]
 
     def encode(self, chat: Chat, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """`text` is the chat as its template prints it."""
@@ -110,14 +109,17 @@ class Pictures:
                 )
             pieces = [
                 piece
-                for path, after in zip(chat.pictures, others, strict=True)
-                for piece in (*self._of(path), after)
+                for image, after in zip(chat.pictures, others, strict=True)
+                for piece in (*self._of(image), after)
             ]
         except InputError as error:
             raise InputError(f"{chat.place}: {error}" if chat.place else str(error), error.hint) from error
-        ids, waiting = list[int](), first
+        ids: list[int] = []
+        waiting = first
         for piece in pieces:
-            ids, waiting = (
-                (ids, waiting + piece) if isinstance(piece, str) else (ids + encode(waiting) + piece, "")
-            )
+            if isinstance(piece, str):
+                waiting += piece
+            else:
+                ids += encode(waiting) + piece
+                waiting = ""
         return ids + encode(waiting)

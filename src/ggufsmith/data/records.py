@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.data.files import PIECE, container_suffix, is_table, read_pieces, read_rows, text_files
-from ggufsmith.data.shapes import COLUMNS, as_record, is_message
+from ggufsmith.data.files import PIECE, Rows, is_table, read_pieces, read_rows, text_files
+from ggufsmith.data.shapes import COLUMNS, ShapeReader, is_lone_message, split_columns
 from ggufsmith.tokenizer.chat import Chat
 
 _RECORDS_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(messages|conversations|instruction)"\s*:')
@@ -25,13 +26,32 @@ class Text:
 Record = Text | Chat
 
 
-def read_table(path: Path) -> Iterator[str | Chat]:
-    """A .json file that is one list of messages is one chat."""
+def _values(path: Path) -> Rows:
+    """Each record of a table, with its place. A .json file that is one list of messages is one chat."""
     rows = read_rows(path, COLUMNS)
     for place, value in rows:
-        if place == "record 1" and is_message(value) and container_suffix(path).startswith(".json"):
+        if place == "record 1" and is_lone_message(value):
             value = [value, *(message for _, message in rows)]
-        if record := as_record(value, f"{path}, {place}", path.parent):
+        try:
+            records = split_columns(value)
+        except InputError as error:
+            raise InputError(f"{path}, {place}, {error}", error.hint) from None
+        for number, record in enumerate(records, 1):
+            yield (f"{place}, item {number}" if len(records) > 1 else place), record
+
+
+def read_table(path: Path) -> Iterator[str | Chat]:
+    """The texts and chats of a file that holds records. Empty records are skipped."""
+
+    def read_again() -> Iterator[object]:
+        """Up to any fault, which the first reading reports in its turn."""
+        if path.is_file():  # a pipe can be read only once
+            with suppress(InputError):
+                yield from (value for _, value in _values(path))
+
+    reader = ShapeReader(path, read_again)
+    for place, value in _values(path):
+        if record := reader.read(value, f"{path}, {place}"):
             yield record
 
 
@@ -70,17 +90,7 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 def picture_files(path: Path) -> list[Path]:
-    """Those that the chats of a file or a folder refer to."""
+    """The image files that the chats of a file or a folder refer to."""
     records = chain.from_iterable(map(read_table, filter(is_table, text_files(path))))
-    return [file for record in records if isinstance(record, Chat) for file in record.pictures]
-
-
-def shared_system_prompt(paths: Iterable[Path]) -> str | None:
-    """The one that every chat in them starts with."""
-    shared = None
-    for chat in (record for path in paths for record in read_records(path) if isinstance(record, Chat)):
-        first = chat.messages[0]
-        if first["role"] not in ("system", "developer") or shared not in (None, first["content"]):
-            return None
-        shared = first["content"]
-    return shared
+    images = (image for record in records if isinstance(record, Chat) for image in record.pictures)
+    return [image for image in images if isinstance(image, Path)]

@@ -1,182 +1,279 @@
-"""The shapes that records come in: OpenAI's messages, ShareGPT, Alpaca, prompts with completions, and
-texts."""
+"""The shapes that records come in: OpenAI's messages, ShareGPT, Alpaca, prompts with completions, and texts.
 
-import ast
-import json
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+Nothing here knows the container, and a field that is empty means the same as one that is absent.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import plain_lines
+from ggufsmith.base.progress import log
 from ggufsmith.data import attachments
-from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat, Message
+from ggufsmith.data.cells import is_empty, unpacked, unpacked_items
+from ggufsmith.data.messages import by_name, has_content, is_message, is_part, read_messages, text_of
+from ggufsmith.tokenizer.chat import Chat, Message
+
+Fields = Mapping[str, Any]
 
 # In each, the first that a record has counts.
 _CHATS = "messages", "conversations", "conversation", "chat"
-_PROMPTS = "instruction", "prompt", "question", "input"
-_REPLIES = "output", "completion", "response", "answer", "chosen"
+_PROMPTS = "instruction", "prompt", "question", "problem", "query", "input"
+_REPLIES = "output", "completion", "response", "answer", "chosen", "solution"
 _TEXTS = "text", "content", "sentence"
+_SYSTEMS = "system", "system_prompt"
 _VARIABLES = "tools", "documents", "chat_template_kwargs"
-COLUMNS = {*_CHATS, *_PROMPTS, *_REPLIES, *_TEXTS, *_VARIABLES, "system", "history", "context", "role"}
-COLUMNS |= {*attachments.LISTS}
+_MAIN = *_CHATS, *_PROMPTS, *_REPLIES, *_TEXTS
+COLUMNS = {*_MAIN, *_SYSTEMS, *_VARIABLES, *attachments.LISTS, "history", "context"}
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-}
-_CONTENTS = "content", "value", "parts"
 _SHAPES = (
     'A record needs "messages", "conversations", "instruction" and "output", "prompt" and "completion", or '
     '"text", which a CSV names in its first line. To read the file as plain text, give it a name in .txt.'
 )
+_SURVEYED = 10_000  # records
+_SPELLS_OBJECTS = re.compile(r"""\s*\[?\s*['"]?\{""")
+_SPELLS_TURNS = re.compile(r"""(?i)\b(role|from|type)\\?['"]\s*:""")
 
 
-def _unpacked(value: Any) -> Any:
-    """A table's cell holds a list as JSON or, if pandas wrote it, as Python prints it."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
+def _filled(record: dict[Any, Any]) -> dict[str, Any]:
+    """The fields that are not empty. A CSV spells an empty list, and may have changed its line ends."""
+    fields = {}
+    for key, value in by_name(record).items():
+        is_empty_list = value in ("[]", "{}") and key not in (*_PROMPTS, *_REPLIES, *_TEXTS)
+        if not (is_empty(value) or is_empty_list):
+            fields[key] = plain_lines(value) if isinstance(value, str) else value
+    return fields
+
+
+def _first(keys: Iterable[str], fields: Fields) -> str | None:
+    return next((key for key in keys if key in fields), None)
+
+
+def _holds_turns(value: Any) -> bool:
+    """Whether a value is messages with their contents, or the parts of one content.
+
+    {"role": "user", "id": 7} is neither, and may be the answer to a task of extraction.
+    """
+    items = value if isinstance(value, list) else [value]
+    return any(is_message(item) and has_content(item) for item in items) or all(map(is_part, items))
+
+
+def _turns_or_text(value: Any) -> Any:
+    """A prompt or a reply. A text that spells messages is those messages, and any other JSON stays a text."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str) and _SPELLS_OBJECTS.match(first) and _SPELLS_TURNS.search(first):
+        spelled = unpacked_items(value)
+        if _holds_turns(spelled):
+            return spelled
     return value
 
 
-def _text_of(content: Any) -> str:
-    match content:
-        case str():
-            return content
-        case list():
-            return "".join(map(_text_of, content))
-        case {"text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise InputError(
-                f"has content of the type {kind!r:.40}", "Only text and pictures can be run. Leave it out."
-            )
-    raise InputError(f"has the content {content!r:.40}, which is not text", "Put it in quotes.")
-
-
-def _calls(content: str) -> list[dict[str, Any]]:
-    """ShareGPT's "function_call" turn holds one call or several."""
-    calls = found if isinstance(found := _unpacked(content), list) else [found]
-    if not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise InputError("has a function_call without a name", 'Write it as {"name": …, "arguments": …}.')
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def is_message(value: object) -> bool:
-    return isinstance(value, dict) and any(str(key).strip().lower() in ("role", "from") for key in value)
-
-
-def _message(given: Any) -> Message:
-    """Fields that only a template knows, such as a model's reasoning, pass through."""
-    if not is_message(given):
+def _turns(role: str, key: str, given: Any) -> list[Message]:
+    """The messages of the field `key`, which is a text of that role, a message or several."""
+    value = _turns_or_text(given)
+    if is_message(value):
+        return read_messages([value])
+    if isinstance(value, list) and any(map(is_message, value)):
+        return read_messages(value)
+    if isinstance(value, list) and len(value) > 1 and not any(isinstance(item, dict) for item in value):
         raise InputError(
-            f"has a message without a role: {given!r:.60}", 'Each needs a "role" and a "content".'
+            f"has a list of {len(value)} values as its {key}",
+            "Give one text there, or a list of messages, each with a role.",
         )
-    fields = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
-    stated = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
-    if stated not in _ROLES:
-        raise InputError(f"has the role {stated!r:.40}", "The roles are system, user, assistant and tool.")
-    contents = [fields.pop(key) for key in _CONTENTS if key in fields]
-    if not (contents or fields.get("tool_calls")):
-        raise InputError(
-            f"has a message of the {_ROLES[stated]} without content", "Fill it in, or leave it out."
-        )
-    if contents and (pictures := attachments.named_in(contents[0])):
-        parts, fields[PICTURES] = contents[0] if isinstance(contents[0], list) else contents[:1], pictures
-        contents = [[MARK if attachments.is_picture(x) else _text_of(x).replace(MARK, "") for x in parts]]
-    content = _text_of(contents[:1])
-    if stated == "function_call":
-        content, fields["tool_calls"] = "", _calls(content)
-    return {"role": _ROLES[stated], "content": content, **fields}
+    return [{"role": role, "content": text_of(value)}]
 
 
-def _messages(given: Any) -> list[Message]:
-    if not isinstance(messages := _unpacked(given), list) or not messages:
-        raise InputError(f"has {given!r:.40} in place of a list of messages", _SHAPES)
-    return [*map(_message, messages)]
+def _history(given: Any) -> list[Message]:
+    """Alpaca's earlier turns, which are pairs of a question and an answer, or else messages."""
+    history = unpacked_items(given)
+    if isinstance(history, list) and any(map(is_message, history)):
+        return read_messages(history)
+    messages = []
+    for pair in history if isinstance(history, list) else [history]:
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise InputError("has a history that is not pairs of a question and an answer", _SHAPES)
+        messages += _turns("user", "history", pair[0])
+        messages += _turns("assistant", "history", pair[1])
+    return messages
 
 
-def _turns(role: str, value: Any) -> list[Message]:
-    """A prompt or a completion is a text, or messages."""
-    if isinstance(value, list) and all(map(is_message, value)):
-        return _messages(value)
-    return [{"role": role, "content": _text_of(str(value) if type(value) in (int, float) else value)}]
+def _asked(fields: Fields, prompt: str) -> list[Message]:
+    """A prompt's messages. Alpaca's input follows its instruction, and so does each passage of a context."""
+    messages = _turns("user", prompt, fields[prompt])
+    for key in ("input", "context"):
+        if key in fields and key != prompt:
+            passages = fields[key] if isinstance(fields[key], list) else [fields[key]]
+            messages[-1]["content"] += "".join(f"\n\n{text_of(passage)}" for passage in passages)
+    return messages
 
 
-def _exchange(fields: Mapping[str, Any], asking: str, replying: str | None) -> list[Message]:
-    """Alpaca's input follows its instruction, and its history is pairs of turns."""
-    history = _unpacked(fields.get("history", []))
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list) and len(pair) == 2 for pair in history
-    ):
-        raise InputError("has a history that is not pairs of a question and an answer", _SHAPES)
-    messages = [m for asked, reply in history for m in _turns("user", asked) + _turns("assistant", reply)]
-    asked = _turns("user", fields[asking])
-    for key in (key for key in ("input", "context") if key in fields and key != asking):
-        asked[-1]["content"] += "\n\n" + _turns("user", fields[key])[0]["content"]
-    replies = _turns("assistant", fields[replying]) if replying else []
-    return messages + (replies if replies[:1] and replies[0]["role"] != "assistant" else asked + replies)
+def _has_user(messages: Iterable[Message]) -> bool:
+    return any(message["role"] == "user" for message in messages)
 
 
-def _chat(fields: Mapping[str, Any], messages: list[Message], place: str, plain: str = "") -> Chat:
-    if "system" in fields and messages[0]["role"] != "system":
-        messages = _turns("system", fields["system"]) + messages
-    variables = {key: _unpacked(fields[key]) for key in _VARIABLES if key in fields}
-    for key, value in variables.items():
+def _answered(asked: list[Message], fields: Fields) -> list[Message]:
+    """Some messages, and then the record's reply. A preferred reply often repeats the chat before it."""
+    key = _first(_REPLIES, fields)
+    if key is None:
+        return asked
+    replies = _turns("assistant", key, fields[key])
+    if not (_has_user(asked) and _has_user(replies) and replies[0]["role"] != "assistant"):
+        return asked + replies
+    lacks_system = asked[0]["role"] == "system" and replies[0]["role"] != "system"
+    return asked[:1] + replies if lacks_system else replies
+
+
+def _variables(fields: Fields) -> dict[str, Any]:
+    """What a chat template gets beside the messages."""
+    variables: dict[str, Any] = {}
+    for key in filter(fields.__contains__, _VARIABLES):
+        value = unpacked_items(fields[key]) if key == "tools" else unpacked(fields[key])
         if not isinstance(value, dict if key == "chat_template_kwargs" else list):
             raise InputError(f"has {key} that cannot be read: {value!r:.40}", "Write them as JSON.")
-    return Chat(messages, variables.pop("chat_template_kwargs", {}) | variables, place, plain)
+        variables[key] = value
+    return {**variables.pop("chat_template_kwargs", {}), **variables}
 
 
-def _record(value: object, place: str) -> str | Chat:
-    if isinstance(value, str):
-        return plain_lines(value)
-    if isinstance(value, list):
-        return Chat(_messages(value), place=place)
-    if not isinstance(value, dict):
-        raise InputError(f"holds {value!r:.40}, which is neither a text nor a chat", _SHAPES)
-    named = {str(key).strip().lower(): item for key, item in value.items()}
-    fields = {key: item for key, item in named.items() if item not in (None, "", [])}
-    chat, asking, replying, text = (
-        next((key for key in keys if key in fields), None) for keys in (_CHATS, _PROMPTS, _REPLIES, _TEXTS)
-    )
-    if chat:
-        return _chat(fields, _messages(fields[chat]), place)
-    if asking and (replying or not text):
-        if not replying and (others := fields.keys() - COLUMNS) and not named.keys() & {*_REPLIES, "prompt"}:
+def _is_column(value: Any) -> bool:
+    """Whether a value is a field's values for many records: a list, or pandas' object by row number."""
+    if isinstance(value, dict):
+        return all(str(key).isdecimal() for key in value)
+    return isinstance(value, list) and not any(isinstance(_turns_or_text(item), dict) for item in value)
+
+
+def split_columns(value: object) -> list[object]:
+    """The records in a value: itself, or many if it is an object of equally long columns."""
+    if not isinstance(value, dict) or is_message(value):
+        return [value]
+    named = {key: item for key, item in by_name(value).items() if not is_empty(item)}
+    known = [item for key, item in named.items() if key in COLUMNS]
+    if not (_first(_MAIN, named) and all(map(_is_column, known)) and len({*map(len, known)}) == 1):
+        return [value]
+    size = len(known[0])
+    columns = {
+        key: [*item.values()] if isinstance(item, dict) else item
+        for key, item in named.items()
+        if _is_column(item) and len(item) == size
+    }
+    return [{key: column[index] for key, column in columns.items()} for index in range(size)]
+
+
+def is_lone_message(value: object) -> bool:
+    """Whether a record is a message, and no chat or prompt."""
+    if not (isinstance(value, dict) and is_message(value)):
+        return False
+    return _first((*_CHATS, *_PROMPTS), _filled(value)) is None
+
+
+@dataclass
+class _Survey:
+    """The `columns` that a file's records name, and those that are `filled` in a record of a known shape."""
+
+    columns: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether a column holds the prompts. Alpaca's "input" does not, if it follows an unknown column."""
+        return any(key in self.columns for key in _PROMPTS if key != "input") or "input" in self.filled
+
+
+class ShapeReader:
+    """Reads the records of one file.
+
+    A record that lacks a part has either an empty cell, or that part under a name that we do not know. Only
+    the file's `other_records` can tell, and they are read when the first such record comes.
+    """
+
+    def __init__(self, path: Path, other_records: Callable[[], Iterator[object]]) -> None:
+        self._path = path
+        self._other_records = other_records
+        self._said_unanswered = False
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        survey = _Survey()
+        for record in islice(self._other_records(), _SURVEYED):
+            if isinstance(record, dict):
+                survey.columns.update(by_name(record))
+                fields = _filled(record)
+                if _first(_MAIN, fields):
+                    survey.filled.update(fields)
+        return survey
+
+    def _check_unanswered(self, fields: Fields, prompt: str) -> None:
+        """Refuses a question whose reply may be in a field that we do not know."""
+        unknown = sorted(fields.keys() - COLUMNS)
+        if not unknown or self._survey.columns.intersection(_REPLIES):
+            return
+        if prompt != "prompt":
             raise InputError(
-                f"has {asking}, but no reply that is known among {listing(sorted(others))}", _SHAPES
+                f"has {prompt}, but no reply that is known among {listing(unknown)}",
+                f'Rename the reply\'s field to "completion" or, if there is none, {prompt} to "prompt".',
             )
-        messages = _exchange(fields, asking, replying)
-        return _chat(fields, messages, place, "".join(message["content"] for message in messages))
-    if is_message(value):
-        raise InputError(
-            "is a single message, and not a chat", 'Put each chat\'s turns in a list of "messages".'
-        )
-    if text or named.keys() & {*_TEXTS}:
-        return plain_lines(_text_of(fields[text])) if text else ""
-    raise InputError(
-        f"is neither a text nor a chat: it has {listing([*map(repr, fields)]) or 'nothing'}", _SHAPES
-    )
+        if not self._said_unanswered:
+            log.info(f"{self._path} has no known field for replies, so {listing(unknown)} is left out")
+            self._said_unanswered = True
 
+    def _chat(self, fields: Fields, messages: list[Message], place: str, plain: str = "") -> Chat:
+        system = _first(_SYSTEMS, fields)
+        if system and messages[0]["role"] != "system":
+            messages = _turns("system", system, fields[system]) + messages
+        listed = _first(attachments.LISTS, fields)
+        images = unpacked(fields[listed]) if listed else []
+        chat = Chat(attachments.with_pictures(messages, images, self._path.parent), _variables(fields), place)
+        return chat if chat.pictures else replace(chat, plain=plain)
 
-def as_record(value: object, place: str, folder: Path) -> str | Chat:
-    """`place` names the file and the line, and paths of pictures start at `folder`."""
-    try:
-        if isinstance(record := _record(value, place), str):
-            return record
-        fields = value.items() if isinstance(value, dict) else ()
-        listed: Any = next(
-            (x for key, x in fields if str(key).strip().lower() in attachments.LISTS and x), []
-        )
-        listed = found if isinstance(found := _unpacked(listed), list) else listed
-        chat = replace(record, messages=attachments.with_pictures(record.messages, listed, folder))
-        return replace(chat, plain="") if chat.pictures else chat
-    except InputError as error:
-        raise InputError(f"{place}, {error}", error.hint) from None
+    def _of_fields(self, fields: Fields, place: str) -> str | Chat:
+        if chat := _first(_CHATS, fields):
+            messages = read_messages(fields[chat])
+            is_answered = messages[-1]["role"] == "assistant"
+            return self._chat(fields, messages if is_answered else _answered(messages, fields), place)
+
+        prompt = _first(_PROMPTS, fields)
+        reply = _first(_REPLIES, fields)
+        text = _first(_TEXTS, fields)
+        if prompt and (reply or not text):
+            if not reply:
+                self._check_unanswered(fields, prompt)
+            messages = _history(fields.get("history", [])) + _answered(_asked(fields, prompt), fields)
+            return self._chat(fields, messages, place, "".join(message["content"] for message in messages))
+
+        if is_message(fields):
+            raise InputError(
+                "is a single message, and not a chat", 'Put each chat\'s turns in a list of "messages".'
+            )
+        if text:
+            return plain_lines(text_of(fields[text]))
+
+        unknown = fields.keys() - COLUMNS
+        if reply:
+            messages = _answered([], fields)
+            if _has_user(messages):
+                return self._chat(fields, messages, place)
+            if not unknown or self._survey.has_prompts:  # it completes an empty prompt
+                return "".join(message["content"] for message in messages)
+        elif not unknown or unknown <= self._survey.filled:
+            return ""
+        names = listing(sorted(map(repr, fields)))
+        raise InputError(f"is neither a text nor a chat: it has {names}", _SHAPES)
+
+    def read(self, value: object, place: str) -> str | Chat:
+        """A record as a text or a chat, and an empty one as "". `place` names the file and the line."""
+        try:
+            if is_empty(value):
+                return ""
+            if isinstance(value, str):
+                return plain_lines(value)
+            if isinstance(value, list):
+                return self._chat({}, read_messages(value), place)
+            if isinstance(value, dict):
+                return self._of_fields(_filled(value), place)
+            raise InputError(f"holds {value!r:.40}, which is neither a text nor a chat", _SHAPES)
+        except InputError as error:
+            raise InputError(f"{place}, {error}", error.hint) from None

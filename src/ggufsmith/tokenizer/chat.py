@@ -1,6 +1,5 @@
 """Chats, rendered by a model's own template as transformers renders them."""
 
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,14 @@ from typing import Any
 from gguf import TokenType
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.inputs import parse_json
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.renderer import render_template
 from ggufsmith.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 Message = dict[str, Any]
-# A message with pictures has their paths under PICTURES, and a MARK in its content for each.
+ImageSource = Path | bytes  # an image's file, or the content that a record holds in its place
+# A message with images has their sources under PICTURES, and a MARK in its content for each.
 PICTURES, MARK = "picture files", "\ufffc"
 
 
@@ -45,7 +46,7 @@ class Chat:
         return replace(self, messages=self.messages[:count], plain="")
 
     @property
-    def pictures(self) -> list[Path]:
+    def pictures(self) -> list[ImageSource]:
         return [path for message in self.messages for path in message.get(PICTURES, ())]
 
     @property
@@ -57,8 +58,8 @@ def _with_parsed_arguments(value: Any) -> Any:
     """OpenAI writes a call's arguments as a string of JSON, which some templates cannot take."""
     match value:
         case {"arguments": str(arguments)}:
-            with suppress(ValueError):
-                return {**value, "arguments": json.loads(arguments)}
+            with suppress(InputError):
+                return {**value, "arguments": parse_json(arguments, "arguments", "")}
         case dict():
             return {key: _with_parsed_arguments(item) for key, item in value.items()}
         case list():

@@ -58,10 +58,15 @@ def _ask(request: str) -> dict[str, str]:
     return {"error": f"it runs for more than {MOST_SECONDS:g} s" if is_late else "its process stopped"}
 
 
+def _plain(value: object) -> object:
+    """What JSON has in place of a value that it cannot hold, such as the bytes in a table's message."""
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
 def _run(template: str, variables: Mapping[str, Any] | None) -> dict[str, str]:
     most = MOST_ADDED + 4 * (len(template) + len(str(variables)))
     with _turn:
-        return _ask(json.dumps([MOST_SECONDS, template, variables, most], default=dict))
+        return _ask(json.dumps([MOST_SECONDS, template, variables, most], default=_plain))
 
 
 def check_template(template: str) -> None:
