@@ -71,6 +71,7 @@ def test_a_template_shows_reasoning_or_is_done_without(editable, template, expec
 
 
 @pytest.mark.parametrize("name", ["llama", "granitemoe"])
+@pytest.mark.usefixtures("any_memory")
 def test_the_default_takes_any_memory_and_gives_the_same_file(gguf_of, tmp_path, monkeypatch, name):
     def make(memory):
         monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / f"cache-{memory}"))

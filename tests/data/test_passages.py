@@ -87,6 +87,7 @@ def test_a_long_text_costs_a_few_bytes_a_token(gguf_of, tmp_path):
     assert peak < 32 * tokens
 
 
+@pytest.mark.usefixtures("any_memory")
 def test_the_figures_do_not_depend_on_memory_or_rounds(gguf_of, text, monkeypatch):
     options = {"context": 300, "chunks": 4, "reference": gguf_of("llama"), "cache_type": "q8_0"}
     expected = measure_perplexity(gguf_of("llama"), text, **options)

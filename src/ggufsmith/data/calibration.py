@@ -1,5 +1,6 @@
 """The chunks that calibration runs, drawn from all of the user's data, and a memory of what they hold."""
 
+import hashlib
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,23 +12,31 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.records import key_of
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder, gathered, too_short, with_bos
+from ggufsmith.data.files import PIECE
+from ggufsmith.data.picture_files import image_digest
 from ggufsmith.data.records import Record, Text, read_records
-from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.data.sampling import record_size, spread, thinned
 from ggufsmith.data.texts import Coverage
-from ggufsmith.tokenizer.chat import Chat
+from ggufsmith.tokenizer.chat import PICTURES, Chat, render_chat
 
 TELLING_RUN = 64  # tokens: texts that share so many in a row are the same text
 _HELD_OUT = 5  # one part in so many, of data that serves for validation too
+_LONG_CHAT = 4 * PIECE  # characters
 
 
-def reply_key(chat: Chat, index: int) -> str:
-    """A reply is known by its chat up to there."""
-    turns = [(m["role"], m["content"], str(m.get("tool_calls"))) for m in chat.messages[: index + 1]]
-    return key_of(turns, [*map(file_digest, chat.pictures)])
+def reply_keys(chat: Chat) -> dict[int, str]:
+    """The key of each reply, by its index. A reply is known by its chat up to there."""
+    keys = {}
+    digest = hashlib.sha256()
+    for index, message in enumerate(chat.messages):
+        images = [image_digest(image) for image in message.get(PICTURES, ())]
+        digest.update(repr((message["role"], message.get("tool_calls"), images)).encode())
+        digest.update(hashlib.sha256(message["content"].encode()).digest())
+        if message["role"] == "assistant":
+            keys[index] = digest.hexdigest()
+    return keys
 
 
 @dataclass(frozen=True)
@@ -56,15 +65,37 @@ def all_seen(paths: Sequence[Path]) -> InputError:
     )
 
 
+@dataclass(frozen=True, slots=True)
+class _Excerpt:
+    """A piece of a long chat as its template prints it. The first `starts` the chat, and all have the keys of
+    all its `replies`."""
+
+    text: str
+    starts: bool
+    replies: tuple[str, ...]
+
+
+def _long_chats_in_pieces(encoder: TextEncoder, records: Iterable[Record]) -> Iterator[Record | _Excerpt]:
+    """The records, with each long chat cut up, so that a sample can take a part of it."""
+    for record in records:
+        if isinstance(record, Text) or record.pictures or record_size(record) <= _LONG_CHAT:
+            yield record
+            continue
+        replies = tuple(reply_keys(record).values())
+        text = render_chat(encoder.tokenizer.vocabulary, record, prompt_reply=False)
+        for start in range(0, len(text), PIECE):
+            yield _Excerpt(text[start : start + PIECE], start == 0, replies)
+
+
 @dataclass(frozen=True)
 class _Tokens:
     """Tokens that follow each other. Where they are `chats`, `ends` says where each stops."""
 
     ids: NDArray[np.integer]
-    chats: Sequence[Chat] = ()
+    chats: Sequence[Chat | _Excerpt] = ()
     ends: Sequence[int] = ()
 
-    def chats_in(self, start: int, stop: int) -> Sequence[Chat]:
+    def chats_in(self, start: int, stop: int) -> Sequence[Chat | _Excerpt]:
         return self.chats[bisect_right(self.ends, start) : bisect_left(self.ends, stop) + 1]
 
 
@@ -75,13 +106,39 @@ def _pooled(streams: Sequence[_Tokens]) -> _Tokens:
     return _Tokens(np.concatenate([np.empty(0, np.intc), *(stream.ids for stream in streams)]), chats, ends)
 
 
-def _streams(encoder: TextEncoder, runs: list[list[Record]]) -> Iterator[_Tokens]:
-    parse = encoder.parses(chain.from_iterable(runs))
-    for run in runs:
-        yield _Tokens(gathered(encoder.texts(run, parse)))
-        chats = [record for record in run if isinstance(record, Chat)]
-        encoded = [np.array(encoder.chat(chat), np.int64) for chat in chats]
-        yield _pooled([_Tokens(ids, [chat], [len(ids)]) for chat, ids in zip(chats, encoded, strict=True)])
+def _encoded_chats(encoder: TextEncoder, run: Iterable[Record | _Excerpt]) -> Iterator[_Tokens]:
+    """Each chat of a run. A long chat's pieces are joined again, so that they have the whole's tokens."""
+    chats: list[Chat | list[_Excerpt]] = []
+    for record in run:
+        if isinstance(record, Chat):
+            chats.append(record)
+        elif isinstance(record, _Excerpt):
+            if record.starts or not chats or isinstance(chats[-1], Chat):
+                chats.append([record])
+            else:
+                chats[-1].append(record)
+    for chat in chats:
+        if isinstance(chat, Chat):
+            ids = encoder.chat(chat)
+            yield _Tokens(np.array(ids, np.int64), [chat], [len(ids)])
+        else:
+            ids = encoder.rendered("".join(excerpt.text for excerpt in chat))
+            yield _Tokens(np.array(ids, np.int64), chat[:1], [len(ids)])
+
+
+def _streams(encoder: TextEncoder, runs: list[list[Record | _Excerpt]]) -> Iterator[_Tokens]:
+    """The tokens of each run's texts, and then those of its chats."""
+    texts = [[record for record in run if isinstance(record, Text)] for run in runs]
+    parse = encoder.parses(chain.from_iterable(texts))
+    for run, own_texts in zip(runs, texts, strict=True):
+        yield _Tokens(gathered(encoder.texts(own_texts, parse)))
+        yield _pooled([*_encoded_chats(encoder, run)])
+
+
+def _replies_in(chats: Iterable[Chat | _Excerpt]) -> frozenset[str]:
+    distinct = {id(chat): chat for chat in chats}.values()  # a chat may fill many chunks
+    keys = (reply_keys(chat).values() if isinstance(chat, Chat) else chat.replies for chat in distinct)
+    return frozenset(chain.from_iterable(keys))
 
 
 def _without_held_out(records: Iterable[Record]) -> Iterator[Record]:
@@ -112,7 +169,9 @@ def read_calibration(
     turns, short, available, estimated, tokens = [], [], 0.0, False, 0
     for path in paths:
         records = encoder.fitted(read_records(path))
-        sample = thinned(_without_held_out(records) if hold_out else records, most, context, seed)
+        if hold_out:
+            records = _without_held_out(records)
+        sample = thinned(_long_chats_in_pieces(encoder, records), most, context, seed)
         streams = [*_streams(encoder, sample.runs)]
         short += [stream for stream in streams if len(stream.ids) < context]
         turns.append(_places(streams, context, seed, hold_out))
@@ -133,5 +192,5 @@ def read_calibration(
     return Calibration(
         chunks.tolist(),
         Coverage(len(chunks), round(available) + len(turns[-1]), estimated),
-        frozenset(reply_key(chat, index) for chat in chats for index in chat.replies),
+        _replies_in(chats),
     )

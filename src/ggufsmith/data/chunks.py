@@ -4,8 +4,8 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, groupby, tee
+from functools import cached_property, partial
+from itertools import accumulate, chain, groupby, tee
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +66,10 @@ class TextEncoder:
             yield Text(plain + "\n") if is_text else record
 
     def rendered(self, text: str) -> list[int]:
-        """Control tokens are parsed, and nothing is added."""
-        return self.original(text) if self.original else self.tokenizer.encode(text, parse_control=True)
+        """The tokens of a rendered chat. Control tokens are parsed, and nothing is added."""
+        encode = self.original or partial(self.tokenizer.encode, parse_control=True)
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        return [*chain.from_iterable(_encode_in_pieces(encode, pieces))]
 
     def chat(self, chat: Chat, *, prompt_reply: bool = False) -> list[int]:
         if chat.pictures:
@@ -77,33 +79,42 @@ class TextEncoder:
 
     def texts(self, records: Iterable[Record], parse: bool) -> Iterator[list[int]]:
         """The tokens of all that is no chat, a few at a time. Each document starts with the model's BOS."""
+        encode = partial(self.tokenizer.encode, parse_control=parse)
         texts, starts = tee(record for record in records if isinstance(record, Text))
         numbered = zip(accumulate(text.starts for text in starts), texts, strict=True)
         for _, document in groupby(numbered, lambda pair: pair[0]):
-            pieces = self._document((text.text for _, text in document), parse)
+            pieces = _encode_in_pieces(encode, (text.text for _, text in document))
             yield self.tokenizer.with_prefix(next(pieces))
             yield from pieces
 
-    def _document(self, pieces: Iterable[str], parse: bool) -> Iterator[list[int]]:
-        """The tokens of the whole. A cut can change only the tokens near it, so it is made where it changes
-        none of those, and the rest is read with the margin before it."""
 
-        def encode(text: str) -> list[int]:
-            return self.tokenizer.encode(text, parse_control=parse)
+def _encode_in_pieces(encode: Encode, pieces: Iterable[str]) -> Iterator[list[int]]:
+    """The tokens of a whole text, without the hundreds of bytes for each character that one call would take.
 
-        text, known, cut = "", 0, 0
-        for piece in pieces:
-            text += piece
-            while found := _WORD_END.search(text, cut + _PIECE, len(text) - _MARGIN):
-                cut = found.start()
-                before = encode(text[cut - _MARGIN : cut])
-                if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
-                    yield encode(text[:cut])[known:]
-                    text, known, cut = text[cut - _MARGIN :], len(before), _MARGIN
-            if len(text) > _LONGEST_WORD:
-                yield encode(text)[known:]
-                text, known, cut = "", 0, 0
-        yield encode(text)[known:]
+    A cut can change only the tokens near it, so it is made where it changes none of those, and the rest is
+    read with the margin before it.
+    """
+    text, known, cut = "", 0, 0
+    for piece in pieces:
+        text += piece
+        while found := _WORD_END.search(text, cut + _PIECE, len(text) - _MARGIN):
+            cut = found.start()
+            before = encode(text[cut - _MARGIN : cut])
+            if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
+                yield encode(text[:cut])[known:]
+                text, known, cut = text[cut - _MARGIN :], len(before), _MARGIN
+        if len(text) > _LONGEST_WORD:
+            yield encode(text)[known:]
+            text, known, cut = "", 0, 0
+    yield encode(text)[known:]
+
+
+def beginning(encode: Encode, text: str, tokens: int) -> str:
+    """A text, or of a very long one a beginning that has more than its first `tokens`."""
+    size = max(_PIECE, 8 * tokens)
+    while size < len(text) and len(encode(text[:size])) <= tokens + _MARGIN:
+        size *= 2
+    return text[:size]
 
 
 def gathered(pieces: Iterable[list[int]], most: int | None = None) -> NDArray[np.intc]:

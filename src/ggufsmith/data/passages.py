@@ -2,60 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, islice, takewhile, zip_longest
+from itertools import accumulate, chain, groupby, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
-from gguf import TokenType
 from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
-from ggufsmith.data.calibration import TELLING_RUN, Calibration, all_seen, reply_key
-from ggufsmith.data.chunks import Ids, TextEncoder, cut, gathered, too_short, with_bos
+from ggufsmith.data.calibration import TELLING_RUN, Calibration, all_seen, reply_keys
+from ggufsmith.data.chunks import Ids, TextEncoder, beginning, cut, gathered, too_short, with_bos
 from ggufsmith.data.records import Record, Text, read_records
-from ggufsmith.data.sampling import spread, thinned
+from ggufsmith.data.replies import find_replies, sequel
+from ggufsmith.data.sampling import message_size, spread, thinned
 from ggufsmith.data.texts import Sample
-from ggufsmith.tokenizer.chat import PICTURES, Chat, Message, render_chat
-
-
-def shared_start(rows: list[list[int]]) -> int:
-    """How many tokens they all begin with."""
-    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))))
-
-
-def find_reply(encoder: TextEncoder, chat: Chat, index: int, ids: list[int]) -> slice | None:
-    """A reply is the tokens that change when it is replaced, and the token that ends its turn.
-
-    Rendering a chat's beginning would not find it: many templates write the last turn differently.
-    """
-    tokenizer, calls = encoder.tokenizer, chat.messages[index].get("tool_calls")
-    # A template may refuse a tool's result that follows no call, so then a user speaks in its place.
-    after: list[Message] = [{"role": "user", "content": "?"}] if calls else [*chat.messages[index + 1 :]]
-    others = [
-        encoder.chat(
-            replace(chat, messages=[*chat.messages[:index], {"role": "assistant", "content": word}, *after])
-        )
-        for word in ("A", "z")
-    ]
-    start = shared_start([ids, *others])
-    if start == len(ids) or others[0] == others[1]:  # the template leaves it out
-        return None
-    if calls:
-        stop = next((at + 1 for at in range(start, len(ids)) if ids[at] in tokenizer.ending_ids), len(ids))
-    else:
-        stop = len(ids) - shared_start([each[start:][::-1] for each in (ids, *others)])
-        ends = [
-            token in tokenizer.stop_ids
-            or (token >= 0 and tokenizer.vocabulary.types[token] == TokenType.CONTROL)
-            for token in ids[stop : stop + 2]  # some templates put a space first
-        ]
-        stop += ends.index(True) + 1 if any(ends) else 0
-    return slice(max(start, 1), stop) if stop > max(start, 1) else None
-
+from ggufsmith.tokenizer.chat import PICTURES, Chat, render_chat
 
 _LOOKED_AT = 64  # records, to tell whether a text that is read in order is rendered chats
 _SHORTEST_CHUNK = 4  # tokens, as for --context
+_CHARACTERS_IN_A_TOKEN = 8  # more than ordinary text has
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,61 +41,101 @@ def second_halves(chunks: Ids) -> list[Passage]:
     return [Passage(chunk, half) for chunk in chunks]
 
 
+def _shortened(encoder: TextEncoder, chat: Chat, budget: int | None, longest: int) -> tuple[Chat, int]:
+    """Enough of a chat for a `budget` of tokens, and how many of its first messages may be scored.
+
+    A very long message keeps only what reaches past the `longest` context.
+    """
+    messages = chat.messages
+    count = len(messages)
+    if budget:
+        sizes = enumerate(accumulate(map(message_size, messages)))
+        enough = (index for index, size in sizes if size >= _CHARACTERS_IN_A_TOKEN * budget)
+        count = next((index + 1 for index in enough if messages[index]["role"] == "assistant"), count)
+    kept = []
+    for message in [*messages[:count], *sequel(messages, count - 1)]:
+        if PICTURES not in message:
+            message = message | {"content": beginning(encoder.rendered, message["content"], longest)}
+        kept.append(message)
+    return replace(chat, messages=kept), count
+
+
 @dataclass
 class _Chooser:
-    """Counts the `chats` that it is shown, those that were too long, and what calibration had seen."""
+    """Takes passages until they have a `budget` of tokens, or all. A chat is taken whole, unless it alone has
+    more than that: it then ends with the reply that fills the budget.
+
+    It counts the `chats` that it is shown, those that were `too_long` for the context, and what calibration
+    had `seen`.
+    """
 
     encoder: TextEncoder
     longest: int
+    budget: int | None
     calibration: Calibration = field(default_factory=Calibration)
     chats: int = 0
     too_long: int = 0
     seen: int = 0
+    took_part_of_a_chat: bool = False
 
     def passage(self, candidate: Chat | Ids) -> Passage | None:
         if isinstance(candidate, Chat):
-            return self._of_chat(candidate)
+            self.chats += 1
+            return self._of_chat(candidate, self.budget)
         (passage,) = second_halves(with_bos(self.encoder.tokenizer, candidate[None]))
         is_seen = self.calibration.saw(passage.tokens[passage.scored[0]])
         self.seen += is_seen
         return None if is_seen else passage
 
-    def _of_chat(self, chat: Chat) -> Passage | None:
-        text = (
-            None
-            if chat.pictures
-            else render_chat(self.encoder.tokenizer.vocabulary, chat, prompt_reply=False)
-        )
-        ids, replies = self.encoder.chat(chat) if text is None else self.encoder.rendered(text), []
-        self.chats, self.too_long = self.chats + 1, self.too_long + (len(ids) > self.longest)
+    def _of_chat(self, whole: Chat, budget: int | None) -> Passage | None:
+        chat, count = _shortened(self.encoder, whole, budget, self.longest)
+        if chat.pictures:
+            text = None
+            ids = self.encoder.chat(chat)
+        else:
+            text = render_chat(self.encoder.tokenizer.vocabulary, chat, prompt_reply=False)
+            ids = self.encoder.rendered(text)
+
+        keys = reply_keys(whole) if self.calibration.replies else {}
+        replies = []
         exchanges = []
-        for index in chat.replies:
-            if PICTURES in chat.messages[index] or not (reply := find_reply(self.encoder, chat, index, ids)):
-                continue
+        ends_early = False
+        for index, reply in find_replies(self.encoder, chat, ids):
             if reply.start >= self.longest:
                 break
+            if index >= count:
+                ends_early = True
+                break
             is_long_and_seen = len(ids[reply]) >= TELLING_RUN and self.calibration.saw(np.array(ids[reply]))
-            if is_long_and_seen or reply_key(chat, index) in self.calibration.replies:
+            if is_long_and_seen or keys.get(index) in self.calibration.replies:
                 self.seen += 1
             else:
                 replies.append(reply)
-                if chat.is_answer(index) and reply.stop <= self.longest:
-                    exchanges.append(chat.up_to(index + 1))
+                if whole.is_answer(index) and reply.stop <= self.longest:
+                    exchanges.append(whole.up_to(index + 1))
+            if self.budget and replies and self.budget <= reply.stop <= self.longest:
+                ends_early = index < whole.replies[-1]
+                break
+
+        if ends_early and not replies:  # calibration saw the beginning, and perhaps not the rest
+            return self._of_chat(whole, None)
+        self.took_part_of_a_chat |= ends_early
+        self.too_long += len(ids) > self.longest and not ends_early
         if not replies:
             return None
-        return Passage(
-            np.array(ids[: min(self.longest, replies[-1].stop)]), replies, text, exchanges=exchanges
-        )
+        tokens = np.array(ids[: min(self.longest, replies[-1].stop)])
+        return Passage(tokens, replies, text, exchanges=exchanges)
 
-    def fill(
-        self, candidates: Iterable[Chat | Ids], tokens: int | None, paths: Sequence[Path]
-    ) -> list[Passage]:
-        """Those that first make up so many tokens."""
-        passages, total, names = [], 0, ", ".join(map(str, paths))
+    def fill(self, candidates: Iterable[Chat | Ids], paths: Sequence[Path]) -> list[Passage]:
+        """The passages of the first candidates that make up the budget."""
+        passages = []
+        tokens = 0
         for passage in filter(None, map(self.passage, candidates)):
             passages.append(passage)
-            if tokens and (total := total + len(passage.tokens)) >= tokens:
+            tokens += len(passage.tokens)
+            if self.budget and tokens >= self.budget:
                 break
+        names = ", ".join(map(str, paths))
         if self.seen and not passages:
             raise all_seen(paths)
         if self.chats and not passages:
@@ -191,7 +196,7 @@ def first_passages(
                 rest = ids[chunks.size :]
                 yield from chunks.astype(np.int64)
 
-    if not (passages := _Chooser(encoder, longest).fill(candidates(), count and count * context, [path])):
+    if not (passages := _Chooser(encoder, longest, count and count * context).fill(candidates(), [path])):
         raise too_short([path], len(rest) - len(encoder.tokenizer.prefix), context)
     return passages
 
@@ -201,6 +206,7 @@ class _Census:
     """Counts what some texts have to score, as their records go by."""
 
     chats: int = 0
+    replies: int = 0
     chunks: float = 0
     estimated: bool = False
 
@@ -208,12 +214,18 @@ class _Census:
         for record in records:
             if isinstance(record, Chat) and record.replies:
                 self.chats += 1
+                self.replies += len(record.replies)
             yield record
 
-    def sample(self, passages: Sequence[Passage]) -> Sample:
-        counts = {"chats": self.chats, "chunks": self.chunks}
+    def sample(self, passages: Sequence[Passage], *, by_replies: bool) -> Sample:
+        if by_replies:
+            used = sum(len(passage.scored) for passage in passages)
+            counts = {"replies": self.replies, "chunks": round(self.chunks)}
+        else:
+            used = len(passages)
+            counts = {"chats": self.chats, "chunks": round(self.chunks)}
         unit = " and ".join(unit for unit, count in counts.items() if count)
-        return Sample(len(passages), self.chats + round(self.chunks), unit, self.estimated)
+        return Sample(used, sum(counts.values()), unit, self.estimated)
 
 
 def _chunks_of_whole(ids: NDArray[np.intc], context: int, path: Path, say_rest: bool) -> list[Ids]:
@@ -262,5 +274,6 @@ def spread_passages(
     candidates = [each for each in chain.from_iterable(zip_longest(*turns)) if each is not None]
     if not any(isinstance(each, Chat) or len(each) == context for each in candidates):
         raise too_short(paths, tokens - len(paths) * len(encoder.tokenizer.prefix), context)
-    passages = _Chooser(encoder, longest, calibration).fill(candidates, count and count * context, paths)
-    return passages, census.sample(passages)
+    chooser = _Chooser(encoder, longest, count and count * context, calibration)
+    passages = chooser.fill(candidates, paths)
+    return passages, census.sample(passages, by_replies=chooser.took_part_of_a_chat)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.data.passages import find_reply
 from ggufsmith.data.records import read_records
+from ggufsmith.data.replies import find_reply
 from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.detokenizer import spelled_out
 from ggufsmith.tokenizer.encoder import Tokenizer

@@ -4,48 +4,64 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import Generic, Protocol, TypeVar
 
-from ggufsmith.data.records import Record, Text
+from ggufsmith.tokenizer.chat import PICTURES, Chat, Message
 
 _BLOCK = 32  # characters for each token of a chunk, so that a block holds a few chunks
 _FEWEST_BLOCKS = 64
 _PICTURE = 2048  # characters that one counts for
 
 
+class HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+R = TypeVar("R", bound=HasText | Chat)
+
+
 @dataclass(frozen=True)
-class Thinned:
+class Thinned(Generic[R]):
     """The records that are kept of some data, in `runs` that follow each other. They are that `share` of the
     data's characters."""
 
-    runs: list[list[Record]]
+    runs: list[list[R]]
     share: float = 1
 
 
-def _size(record: Record) -> int:
-    if isinstance(record, Text):
-        return len(record.text)
-    return sum(len(message["content"]) + 1 for message in record.messages) + _PICTURE * len(record.pictures)
+def message_size(message: Message) -> int:
+    """The characters that a message counts for."""
+    return len(message["content"]) + 1 + _PICTURE * len(message.get(PICTURES, ()))
 
 
-def _blocks(records: Iterable[Record], least: int) -> Iterator[tuple[list[Record], int]]:
-    """And their sizes."""
-    block, size = [], 0
+def record_size(record: HasText | Chat) -> int:
+    """The characters that a record counts for."""
+    return sum(map(message_size, record.messages)) if isinstance(record, Chat) else len(record.text)
+
+
+def _blocks(records: Iterable[R], least: int) -> Iterator[tuple[list[R], int]]:
+    """Runs of records that have at least that many characters, and their sizes."""
+    block: list[R] = []
+    size = 0
     for record in records:
         block.append(record)
-        if (size := size + _size(record)) >= least:
+        size += record_size(record)
+        if size >= least:
             yield block, size
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block, size
 
 
-def thinned(records: Iterable[Record], chunks: int | None, context: int, seed: int) -> Thinned:
-    """Enough for that many chunks, or else all. It keeps blocks at even steps, and doubles the step whenever
-    there are too many."""
+def thinned(records: Iterable[R], chunks: int | None, context: int, seed: int) -> Thinned[R]:
+    """Enough records for that many chunks, or else all. It keeps blocks at even steps, and doubles the step
+    whenever there are too many."""
     if chunks is None:
         return Thinned([list(records)])
     coin, most = random.Random(seed), max(2 * chunks, _FEWEST_BLOCKS)
-    kept: dict[int, tuple[list[Record], int]] = {}
+    kept: dict[int, tuple[list[R], int]] = {}
     step, first, total = 1, 0, 0
     for index, (block, size) in enumerate(_blocks(records, _BLOCK * max(context, 512))):
         total += size

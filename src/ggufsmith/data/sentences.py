@@ -1,6 +1,7 @@
 """The texts that a model embeds, and how it pools them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ggufsmith.base.options import one_or_many
 from ggufsmith.base.progress import log
 from ggufsmith.data.built_in import built_in_lines
 from ggufsmith.data.calibration import Calibration, all_seen
-from ggufsmith.data.chunks import Ids
+from ggufsmith.data.chunks import Ids, beginning
 from ggufsmith.data.files import is_table, text_files
 from ggufsmith.data.records import Record, Text, read_records, read_table
 from ggufsmith.data.sampling import spread, thinned
@@ -99,7 +100,8 @@ def encode_sentence(
 ) -> Ids:
     """As llama-embedding does, or by a checkpoint's `original` tokenizer. A cut to `context` keeps the tokens
     that open and close a text."""
-    ids = tokenizer.with_prefix(original(text) if original else tokenizer.encode(text, parse_control=True))
+    encode = original or partial(tokenizer.encode, parse_control=True)
+    ids = tokenizer.with_prefix(encode(beginning(encode, text, context) if context else text))
     return np.array(ids[: context and context - len(tokenizer.suffix)] + tokenizer.suffix, np.int64)
 
 
@@ -134,7 +136,7 @@ def validation_sentences(
         ids = encode_sentence(tokenizer, found[index], context + 1)
         if calibration.saw(ids[len(tokenizer.prefix) : min(len(ids), context) - len(tokenizer.suffix)]):
             continue
-        texts.append(found[index])
+        texts.append(beginning(tokenizer.encode, found[index], context))
         too_long += len(ids) > context
         tokens += min(len(ids), context)
         if count and tokens >= count * context:

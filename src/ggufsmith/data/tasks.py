@@ -11,7 +11,8 @@ import numpy as np
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import reading, refuse_stand_in
 from ggufsmith.data.files import read_pieces
-from ggufsmith.data.passages import Passage, shared_start
+from ggufsmith.data.passages import Passage
+from ggufsmith.data.replies import shared_start
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 _MOST_ANSWERS = 100
