@@ -7,6 +7,24 @@ from ggufsmith.tokenizer.special import SpecialTokens
 from ggufsmith.tokenizer.split_rules import split_rule
 from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, GEMMA4, SENTENCEPIECE, WORDPIECE, Vocabulary
 
+# llama.cpp ends a text at these fill-in-the-middle tokens. Where no key gives one, it goes by the spelling.
+_FIM_ENDINGS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+
+
+def _fim_ending_ids(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
+    ids = set()
+    for name, spellings in _FIM_ENDINGS.items():
+        stated = metadata.find(f"tokenizer.ggml.{name}_token_id", int)
+        if stated is not None and 0 <= stated < len(vocabulary.tokens):
+            ids.add(stated)
+        else:
+            ids |= {index for index, token in enumerate(vocabulary.tokens) if token in spellings}
+    return ids
+
 
 class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
@@ -29,7 +47,7 @@ class Tokenizer:
         self.suffix = [vocabulary.special_id(last)] if vocabulary.add_eos or model == WORDPIECE else []
         ids = vocabulary.special_ids
         self.stop_ids = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
-        self.ending_ids = self.stop_ids | self._special.ending_ids  # as in llama.cpp
+        self.ending_ids = self.stop_ids | self._special.ending_ids | _fim_ending_ids(metadata, vocabulary)
 
     def encode(self, text: str, *, parse_control: bool = False) -> list[int]:
         """Without BOS or EOS. The spelling of a control token is plain text unless `parse_control`."""
