@@ -169,10 +169,10 @@ def chat(bench):
 
 
 def built_in(bench):
-    heading("The built-in text", "model", *bench.texts, "geometric mean")
-    for run in RUNS[1:3]:
-        ratios = bench.ratios(*run, "measured", True)
-        row(run[0], *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
+    heading("The bare command", "model", *bench.texts, "geometric mean")
+    for model in MODELS:
+        ratios = bench.ratios(model, "Q4_K_M", "measured", True)
+        row(model, *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
 
 
 def plot(bench):

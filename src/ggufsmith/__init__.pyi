@@ -10,6 +10,7 @@ from .batch.results import BatchFile as BatchFile
 from .batch.run import run_batch as run_batch
 from .cache.store import CacheEntry as CacheEntry
 from .data.texts import Coverage as Coverage
+from .data.texts import Sample as Sample
 from .evaluate.score import Accuracy as Accuracy
 from .evaluate.score import ChangedReply as ChangedReply
 from .evaluate.score import Ordering as Ordering

@@ -97,30 +97,6 @@ def test_other_ways_to_save_or_type_it_give_the_same_job(read, old, new, encodin
             "share the folder model",
             "folder =",
         ),
-        ("chunks = 64", "context = 8192", "`context` in the job would have no effect", "Remove"),
-        ("chunks = 64", 'system = "Hi."', "`system` in the job would have no effect", "Remove"),
-        (
-            "chunks = 64",
-            'text = "a.txt"\nvalidate = false',
-            "`text` in the job would have no effect",
-            "Remove",
-        ),
-        (
-            "chunks = 64",
-            "validation_chunks = 2\nvalidate = false",
-            "`validation_chunks` in the job",
-            "Remove",
-        ),
-        (
-            '["texts/a é.txt"]',
-            '"none"\nvalidate = false',
-            "`chunks` in the job would have no effect",
-            "Remove",
-        ),
-        ('calibration = ["texts/a é.txt"]', "parse_special = true", "`parse_special` in the job", "Remove"),
-        ('"org/model"', '"./model"\nrevision = "v2"', "`revision` in model 1 would have no effect", "Remove"),
-        ('effort = "fast"', 'effort = "best"\nimatrix = "a.gguf"', "`imatrix` in model 1 would", "Remove"),
-        ('preset = "Q4_K_M"', 'bpw = 4\ntypes = "preset"', "`types` in the variant Q4_K_L of", "Remove"),
         ('"Q4_K_L"', '"Imp-Q4_K_M"', "`-hf REPO:Q4_K_M` would take the file Imp-Q4_K_M", "Name the variants"),
         ("sizes", 'folder = "../up"\nsizes', "cannot name the folder", "another"),
     ],
@@ -149,3 +125,22 @@ def test_a_later_version_is_refused(read):
 def test_a_job_can_say_all_that_quantize_can():
     of_the_run = {"model", "output", "save_recipe", "dry_run", "threads", "device", "memory", "force"}
     assert {*MODEL, *FILE, *TARGETS} == {*inspect.signature(ggufsmith.quantize_model).parameters} - of_the_run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "setting"),
+    [
+        ("chunks = 64", "context = 8192", "`context` in the job"),
+        ("chunks = 64", 'system = "Hi."', "`system` in the job"),
+        ("chunks = 64", 'text = "a.txt"\nvalidate = false', "`text` in the job"),
+        ("chunks = 64", "validation_chunks = 2\nvalidate = false", "`validation_chunks` in the job"),
+        ('["texts/a é.txt"]', '"none"\nvalidate = false', "`chunks` in the job"),
+        ('calibration = ["texts/a é.txt"]', "parse_special = true", "`parse_special` in the job"),
+        ('"org/model"', '"./model"\nrevision = "v2"', "`revision` in model 1"),
+        ('effort = "fast"', 'effort = "best"\nimatrix = "a.gguf"', "`imatrix` in model 1"),
+        ('preset = "Q4_K_M"', 'bpw = 4\ntypes = "preset"', "`types` in the variant Q4_K_L of model 1"),
+    ],
+)
+def test_a_stored_job_with_an_unused_setting_opens_and_names_it(read, caplog, old, new, setting):
+    assert read(JOB.replace(old, new)).models
+    assert f"{setting} has no effect" in caplog.text

@@ -33,15 +33,16 @@ def test_wait_is_refused_without_a_scheduler(job):
         run_batch(job(), wait=60)
 
 
-def test_a_key_at_the_top_serves_the_models_of_its_kind(seeing, checkpoint, gguf_of, tmp_path):
+def test_a_key_at_the_top_serves_the_models_of_its_kind(seeing, checkpoint, gguf_of, tmp_path, caplog):
     settings = PLAIN | {"presets": "Q8_0", "mmproj_type": "bf16", "pad_embeddings": True}
     text_models = [{"source": checkpoint("llama"), "folder": "text"}, {"source": gguf_of("llama")}]
     job = write_job(tmp_path, {"source": seeing("idefics3")}, *text_models, **settings)
     files = run_batch(job).files
     assert [file.error for file in files] == [None] * 4
     assert files[1].path.name == "mmproj-idefics3-BF16.gguf"
-    with pytest.raises(InputError, match="no model has a projector"):
-        run_batch(write_job(tmp_path, *text_models, **settings))
+    assert "no model has a projector" not in caplog.text
+    run_batch(write_job(tmp_path, *text_models, **settings))
+    assert "no model has a projector" in caplog.text
 
 
 def test_a_dry_run_tries_its_scheduler(job):

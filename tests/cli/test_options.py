@@ -35,7 +35,7 @@ USES = {
     "quantize": [
         "{model} --chunks 1",
         "{model} -t Q4_0 --calibration none --no-validate",
-        "{model} -t Q4_0 --imatrix {imatrix} --text {chats} --validation-chunks 1",
+        "{model} -t Q4_0 --imatrix {imatrix} --text {text} --validation-chunks 1",
     ],
     "convert": ["{checkpoint}", "{model}", "{adapter} --adapter-only"],
     "imatrix": ["{model} -o i.gguf -f {text} --chunks 1", "{imatrix} {imatrix} -o i.gguf"],
@@ -154,7 +154,6 @@ VALUES = {
     "passkey context": "150",
     "rerank context": "9",
     "rerank base": "{reranker}",
-    "rerank lora": "{rerankers_lora}",
     "batch memory": "100MB",
     "rerank override_kv": "modern-bert.attention.layer_norm_epsilon=float:0.5",
     "rerank reference": "{reranker}",
@@ -179,6 +178,7 @@ WHERE_IT_ACTS = {
         "split_rule": f"{{checkpoint}} {_QUICK}",
         "strict": "{odd} -t Q4_K_M --calibration none --no-validate",
         "system": f"{{model}} {_QUICK} --modelfile",
+        "min_expected max_changed": "{model} -t Q4_0 --calibration none --text {few_chats}",
         "validate": "{model} -t Q4_0 --calibration none",
     },
     "convert": {
@@ -204,7 +204,7 @@ WHERE_IT_ACTS = {
         "base": "{quantized} -f {few_chats} -n 4 --reference {adapter}",
         "hellaswag": "{quantized} -f {hellaswag}",
         "max_changed": "{quantized} -f {chats} -n 4 --reference {model}",
-        "mmproj": "{vision} -f {image_chats} -n 4",
+        "mmproj": "{vision} -f {image_chats} -n 16",
     },
     "perplexity": {
         "base": "{adapter} -f {text} --chunks 1",
@@ -214,7 +214,7 @@ WHERE_IT_ACTS = {
     },
     "embed": {"base": "{adapter} -p names"},
     "rerank": {"base": "{rerankers_adapter} -q names -p objects"},
-    "batch": {"dry_run": "job.toml", "force": "job.toml --dry-run"},
+    "batch": {"dry_run memory device": "job.toml", "force": "job.toml --dry-run"},
     "generate": {
         "base": "{adapter} -p names -n 8",
         "context_shift keep": "{model} -p 'the value of' -n 24 --context 12",
@@ -244,7 +244,7 @@ WHERE_IT_ACTS = {
 CONDITIONS = {
     *("force", "strict", "allow_requantize", "accept_differences", "pad_embeddings", "threads", "memory"),
     *("context_shift", "ignore_eos", "mtp", "quantize mmproj", "convert mmproj"),
-    *("keep", "group_size", "convert base", "types"),
+    *("keep", "group_size", "convert base", "types", "batch device"),
 }
 # Their effect needs more than a command line, and other tests show it. Here they need only not be ignored.
 SHOWN_ELSEWHERE = {
@@ -259,8 +259,8 @@ SHOWN_ELSEWHERE = {
     "wait": "batch/test_processes.py",
     "upload": "batch/test_upload.py",
 }
-# These act by refusing.
-REFUSING = "quantize strict", "batch memory"
+# These act by refusing, or cannot act on the tiny models: no encoder takes a GGUF adapter.
+REFUSING = "quantize strict", "batch memory", "rerank lora"
 # They need a cluster or the Hub even to be tried.
 NOT_TRIED = "scheduler", "upload"
 

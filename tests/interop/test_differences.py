@@ -61,7 +61,7 @@ def test_the_reference_follows_the_checkpoint(changed, text, out, name, settings
 
 def test_validation_counts_an_accepted_difference(changed, text, out):
     folder = changed("qwen3moe", norm_topk_prob=False)
-    options = {"preset": "F32", "text": text, "chunks": 1, "accept_differences": "norm_topk_prob"}
+    options = {"preset": "F32", "text": text, "validation_chunks": 1, "accept_differences": "norm_topk_prob"}
     assert not ggufsmith.quantize_model(folder, out, max_kld=1e-4, **options).passed
 
 

@@ -102,7 +102,7 @@ def test_without_a_text_the_default_takes_the_presets_types_and_says_so(gguf_of,
         {"pure": True},
         {"types": "preset"},
         {"tensor_types": [".=Q5_K"]},
-        {"preset": "Q8_0", "types": "measured"},
+        {"preset": "Q8_0", "types": "measured", "chunks": None, "calibration": None},
     ],
 )
 def test_nothing_is_measured_where_there_is_no_choice(quantize, out, monkeypatch, options):

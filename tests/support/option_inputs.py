@@ -123,10 +123,6 @@ class OptionInputs:
         )
         return path
 
-    def rerankers_lora(self, path):
-        options = {"base": self["reranker"], "adapter_only": True}
-        return ggufsmith.convert_model(self["rerankers_adapter"], path.with_suffix(".gguf"), **options).path
-
     def reranker(self, path):
         config = transformers.AutoConfig.from_pretrained(self._copy("modern-bert", path), num_labels=1)
         random_model(config, transformers.AutoModelForSequenceClassification).save_pretrained(path)
@@ -159,7 +155,7 @@ class OptionInputs:
     def other_projector(self, path):
         def change(weights):
             for name in weights:
-                weights[name] *= 5 if "connector" in name else 1
+                weights[name] *= -5 if "connector" in name else 1
 
         edit_weights(shutil.copytree(self["vision"], path), change)
         return ggufsmith.convert_model(path, path).projector.path

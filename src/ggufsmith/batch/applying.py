@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ggufsmith.base.errors import InputError, OptionError
+from ggufsmith.base.errors import OptionError
 from ggufsmith.base.options import take
+from ggufsmith.base.progress import log
 from ggufsmith.batch.settings import BUDGETS, GATE, TARGETS, Options, Table, without
 from ggufsmith.formats.plan import MEASURED
 from ggufsmith.pipeline.options import CalibrationOptions, QuantizeOptions
@@ -131,7 +132,8 @@ class SettingUse:
                 else:
                     self._used.add((table.where, key))
 
-    def refuse_unused(self) -> None:
+    def warn_of_unused(self) -> None:
+        """Names each such setting. It is not refused, since a stored job file must still open."""
         for (where, key), cause in self._causes.items():
             if (where, key) not in self._used:
-                raise InputError(f"`{key}` in {where} would have no effect, since {cause}", "Remove it.")
+                log.warning(f"`{key}` in {where} has no effect, since {cause}")

@@ -273,7 +273,7 @@ def job_of(content: Options, folder: Path) -> Job:
         raise InputError("the job has no models", _EXAMPLE)
     if name := _repeated([model.name for model in models]):
         raise InputError(f"two models would share the folder {name}", 'Give one another: folder = "…".')
-    use.refuse_unused()
+    use.warn_of_unused()
     return Job(folder / as_path(settings.get("output", "quants")), tuple(models))
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from ggufsmith.base.errors import GgufsmithError, InputError, OutputError, explain, require_at_least, writing
+from ggufsmith.base.errors import GgufsmithError, OutputError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import Resources
@@ -86,13 +86,11 @@ def _checked_for_upload(plan: ModelPlan, force: bool) -> ModelPlan:
     return replace(plan, model=replace(plan.model, repo=repo))
 
 
-def _refuse_unused_mmproj_type(job: Job, plans: Mapping[str, ModelPlan]) -> None:
+def _warn_of_unused_mmproj_type(job: Job, plans: Mapping[str, ModelPlan]) -> None:
     """Whether a model has a projector is known only once it is opened."""
     sharing = [plans.get(model.name) for model in job.models if model.shares_mmproj_type]
     if sharing and all(plan and not plan.projector for plan in sharing):
-        raise InputError(
-            "`mmproj_type` in the job would have no effect, since no model has a projector", "Remove it."
-        )
+        log.warning("`mmproj_type` in the job has no effect, since no model has a projector")
 
 
 def _check_room(job: Job, plans: list[ModelPlan], *, on_cluster: bool, dry_run: bool) -> None:
@@ -133,7 +131,7 @@ def run_job(
                 plans[model.name] = plan_model(
                     model, folder, machine, force=force, limits_memory=limits_memory
                 )
-        _refuse_unused_mmproj_type(job, plans)
+        _warn_of_unused_mmproj_type(job, plans)
         _check_room(job, [*plans.values()], on_cluster=on_cluster, dry_run=dry_run)
         if uploads:
             plans = {name: _checked_for_upload(plan, force) for name, plan in plans.items()}

@@ -7,6 +7,7 @@ import torch
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.data.chunks import Ids
+from ggufsmith.evaluate.overflow import overflow_observer
 from ggufsmith.evaluate.score import Similarity
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.pooling import POOLED
@@ -20,7 +21,12 @@ def embed(model: Model, texts: Sequence[Ids], pooling: str, memory: int, title: 
     """[texts, hidden], not normalized. A reranker gives [texts, labels]."""
     batches, members = uneven_batches(texts)
     pooled = np.empty((len(texts), model.settings.hidden), np.float32)
-    for batch, indices, x in zip(batches, members, Sweep(model, batches, memory).finish(title), strict=True):
+    for batch, indices, x in zip(
+        batches,
+        members,
+        Sweep(model, batches, memory).finish(title, overflow_observer(model.source)),
+        strict=True,
+    ):
         pooled[indices] = batch.split(x, -1)[:, POOLED[pooling]].cpu().numpy().mean(1, dtype=float)
     return model.after_pooling(model.ops.place(torch.from_numpy(pooled))).cpu().numpy()
 

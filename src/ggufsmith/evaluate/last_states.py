@@ -13,6 +13,7 @@ from torch import Tensor
 from ggufsmith.cache.arrays import array_writer, is_whole
 from ggufsmith.cache.snapshot import Snapshot, restore_parts, save_parts
 from ggufsmith.data.passages import Passage
+from ggufsmith.evaluate.overflow import overflow_observer
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
@@ -42,7 +43,8 @@ def _only_scored(model: Model, states: States, scored: list[Tensor]) -> States:
 
 
 def scored_states(model: Model, batches: list[TokenBatch], scored: list[Tensor], memory: int) -> States:
-    return _only_scored(model, Sweep(model, batches, memory).finish("Evaluating"), scored)
+    states = Sweep(model, batches, memory).finish("Evaluating", overflow_observer(model.source))
+    return _only_scored(model, states, scored)
 
 
 class OriginalStates:
