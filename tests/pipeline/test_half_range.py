@@ -105,3 +105,13 @@ def test_llama_cpp_runs_those_measured_types(llama, loud_layer, text, out):
     tokens, found = llama.log_probs(out, text, flags=("-ub", 16))  # BLAS takes larger batches in float32
     expected = their_logits(loud_layer, tokens).log_softmax(-1)[:, -found.shape[1] - 1 : -1].numpy()
     assert (np.exp(expected) * (expected - found)).sum(-1).mean() < 1e-3
+
+
+def test_validation_warns_of_a_presets_overflow(loud_layer, out, caplog):
+    quantize_model(loud_layer, out, preset="F16", chunks=1)
+    assert "the inputs of blk.1.ffn_down.weight reach" in caplog.text
+    caplog.clear()
+    quantize_model(
+        loud_layer, out, preset="F16", tensor_types="blk.1.ffn_down.weight=BF16", chunks=1, force=True
+    )
+    assert "llama.cpp" not in caplog.text

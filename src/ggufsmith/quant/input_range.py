@@ -15,7 +15,8 @@ _LARGEST_INT8 = 127
 _HEADROOM = 4  # ranges are measured on a sample, and other inputs go further
 
 
-def _largest_input(type: BlockType) -> float:
+def largest_input(type: BlockType) -> float:
+    """The largest input that stays finite for a matrix of this type."""
     if type in (F16, Q4_1, Q5_1):  # the last two meet Q8_1, which has each block's sum in half precision
         return LARGEST_HALF
     if 1 < type.size < 256:  # these meet Q8_0, whose scale is in half precision
@@ -25,4 +26,4 @@ def _largest_input(type: BlockType) -> float:
 
 def overflows(type: BlockType, amax: float) -> bool:
     """Whether a matrix of this type is unsafe for inputs that were measured to reach `amax`."""
-    return amax * _HEADROOM > _largest_input(type)
+    return amax * _HEADROOM > largest_input(type)

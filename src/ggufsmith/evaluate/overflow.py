@@ -1,0 +1,31 @@
+"""Notices the inputs on which llama.cpp would overflow, and which our runtime computes without harm."""
+
+from torch import Tensor
+
+from ggufsmith.base.progress import log
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.ops import Route
+from ggufsmith.quant.input_range import LARGEST_HALF, largest_input
+from ggufsmith.runtime.basics import Observer
+
+
+def overflow_observer(source: WeightSource) -> Observer | None:
+    """An observer that warns of each matrix whose inputs pass half precision's range, where llama.cpp keeps
+    them in that precision. It is None for a checkpoint, and for a file without such matrices."""
+    watched = {name for name, x in source.tensors.items() if largest_input(x.type) == LARGEST_HALF}
+    if source.original or not watched:
+        return None
+
+    def observe(name: str, x: Tensor, route: Route | None) -> None:
+        if name not in watched or not x.numel():
+            return
+        amax = float(x.abs().max())
+        if amax > LARGEST_HALF:
+            watched.remove(name)
+            log.warning(
+                f"{source.label} will not run soundly in llama.cpp, whatever is measured here: the inputs of "
+                f"{name} reach {amax:.3g}, which overflows beside {source.tensors[name].type}. "
+                f"Make it with `quantize --tensor-type {name}=BF16`."
+            )
+
+    return observe
