@@ -7,12 +7,18 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import edit_json, edit_weights
+from support.ggufs import rewrite
+from support.layouts import only_mtp, only_trunk, rotated
 from support.running import our_logits
 
 import ggufsmith
 from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.prediction import add_prediction_layers
 from ggufsmith.kernels.native import CpuOps
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.quant.planner import Overrides, make_plan
+from ggufsmith.quant.presets import PRESETS
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.model import Model
 
@@ -79,7 +85,7 @@ def our_drafts(path):
         x = model.layer(depth)(x, batch)
     own = f"blk.{model.depth}.nextn.shared_head_head.weight"
     head = model.weights(own if own in model.source.tensors else model.head_name, 0, 1024)
-    return (x[:-1, :256] @ head.T).numpy()
+    return (model.head_input(x[:-1, :256]) @ head.T).numpy()
 
 
 @pytest.mark.full
@@ -148,5 +154,76 @@ def test_without_them_a_file_is_for_older_builds(editable, gguf_of, out, caplog,
 
 def test_a_layer_that_the_config_omits_is_not_taken_for_one_of_prediction(editable):
     edit_json((folder := editable("deepseek3")) / "config.json", {"num_hidden_layers": 1})
-    with pytest.raises(ggufsmith.InputError, match=r"lacks the tensor model\.layers\.1\.enorm"):
+    with pytest.raises(ggufsmith.InputError, match=r"config does not use: model\.layers\.1\."):
         open_model(folder)
+
+
+@pytest.fixture
+def separate_files(editable, tmp_path):
+    """A model with its MTP layer, that layer alone, and the rest alone."""
+
+    def make(name):
+        whole = ggufsmith.convert_model(with_prediction(editable(name), name), tmp_path / "whole.gguf").path
+        drafter = rewrite(whole, tmp_path / "mtp-model.gguf", only_mtp)
+        return whole, drafter, rewrite(whole, tmp_path / "trunk.gguf", only_trunk)
+
+    return make
+
+
+def test_a_file_of_mtp_layers_alone_is_quantized_and_sound(separate_files, text, out):
+    whole, drafter, trunk = separate_files("qwen35")
+    file = ggufsmith.quantize_model(drafter, out)
+    assert {t.type for t in file.tensors if t.name == "blk.2.attn_q.weight"} == {"Q4_K"}
+    for model in (out, trunk):
+        assert ggufsmith.verify_model(model, reference=whole).ok
+    assert torch.equal(our_logits(trunk, TOKENS), our_logits(whole, TOKENS))
+
+    refused = out.with_name("refused.gguf")
+    for options in ({"calibration": text}, {"bpw": 6}, {"max_kld": 1}, {"mtp": False}):
+        with pytest.raises(ggufsmith.OptionError, match="holds only MTP layers"):
+            ggufsmith.quantize_model(drafter, refused, **options)
+    with pytest.raises(ggufsmith.OptionError, match="holds only MTP layers"):
+        ggufsmith.generate_text(drafter, "a")
+    assert [*out.parent.iterdir()] == [out]
+
+    rewrite(drafter, refused, lambda _, tensors: tensors.pop("blk.2.attn_k.weight"))
+    assert not ggufsmith.verify_model(refused).ok
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KEPT)
+def test_a_file_of_mtp_layers_gets_llama_quantizes_types_and_drafts(newest, separate_files, text, out, name):
+    whole, drafter, trunk = separate_files(name)
+    source = read_gguf(ggufsmith.convert_model(drafter, out, type="f16").path)
+    for preset in (PRESETS[key] for key in ("Q4_K_M", "Q4_K_S", "Q3_K_M", "Q2_K", "IQ4_XS", "Q5_K_M")):
+        plan = make_plan(source, preset, Overrides(), has_imatrix=False).tensors
+        assert {key: x.type.name for key, x in plan.items()} == newest.planned_types(out, preset.file_type)
+
+    tokens = TOKENS[0].tolist()
+    expected = newest.draft_logits(whole, tokens)
+    for index, model in enumerate((whole, trunk)):
+        imatrix = ggufsmith.compute_imatrix(model, out.with_name(str(index)), texts=text, chunks=1).path
+        ggufsmith.quantize_model(drafter, out, preset="Q6_K", imatrix=imatrix, force=True)
+        assert np.median(np.abs(newest.draft_logits(whole, tokens, out) - expected)) < 0.1 * expected.std()
+        assert ggufsmith.verify_model(out, reference=whole).ok
+
+
+@pytest.mark.full
+def test_mtp_layers_that_we_do_not_run_are_no_fault(gguf_of, out):
+    def add_a_layer(metadata, tensors):
+        add_prediction_layers(metadata, 1)
+        tensors["blk.3.nextn.enorm.weight"] = tensors["blk.0.attn_norm.weight"]
+
+    rewrite(gguf_of("deepseek4"), out, add_a_layer)
+    assert torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("deepseek4"), TOKENS))
+    assert ggufsmith.verify_model(out).ok
+
+
+@pytest.mark.full
+def test_dropping_rotated_mtp_layers_drops_their_names(newest, separate_files, tmp_path, out):
+    whole, *_ = separate_files("qwen35")
+    file = rewrite(whole, tmp_path / "rotated.gguf", rotated(embedding=True))
+    tokens = TOKENS[0].tolist()
+    assert np.abs(our_drafts(file) - newest.draft_logits(file, tokens)).max() < 0.005
+    ggufsmith.convert_model(file, out, mtp=False)
+    assert np.abs(newest.logits(out, tokens) - newest.logits(whole, tokens)).max() < 0.005

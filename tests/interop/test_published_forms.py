@@ -12,13 +12,12 @@ import torch
 import transformers
 from support.checkpoints import add_token, edit_json, edit_weights, random_model, settings_of, their_logits
 from support.ggufs import rewrite
+from support.layouts import EXPERT_JOIN, joined
 from support.models import DAMPED, MODELS, SLIDING, YARN
 from support.running import our_logits
 from support.tokenizers import save_tokenizer
 
 import ggufsmith
-from ggufsmith.arch.views import join_rows
-from ggufsmith.formats.source import Tensor
 from ggufsmith.pipeline.opening import open_model
 
 TOKENS = torch.randint(800, (1, 70), generator=torch.Generator().manual_seed(0))
@@ -192,16 +191,7 @@ def test_a_setting_that_llama_cpp_cannot_take_is_refused_by_name(editable, name,
         open_model(folder)
 
 
-def fuse(metadata, tensors):
-    for name in [name for name in tensors if "ffn_gate_exps" in name]:
-        gate, up = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
-        experts, rows, columns = gate.shape
-        parts = [
-            Tensor((rows, columns), x.type, lambda a, b, x=x, top=e * rows: x.read(top + a, top + b))
-            for e in range(experts)
-            for x in (gate, up)
-        ]
-        tensors[name.replace("gate", "gate_up")] = join_rows(parts, (experts, 2 * rows, columns))
+fuse = joined(EXPERT_JOIN)
 
 
 def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(judge, gguf_of, out):
@@ -221,10 +211,15 @@ def test_an_imatrix_serves_experts_in_either_layout(llama, gguf_of, text, tmp_pa
         assert not re.search(r"did not find weights for \S+_exps", done.stdout + done.stderr)
 
 
-def test_an_array_of_sliding_layers_is_ignored_as_in_llama_cpp(judge, gguf_of, out):
+def test_verify_says_that_build_9222_ignores_an_array_of_sliding_layers(judge, gguf_of, out):
+    """We obey it, as the newest llama.cpp does in test_gguf_keys.py."""
     key = "olmo2.attention.sliding_window_pattern"
     rewrite(gguf_of("olmo3"), out, lambda metadata, _: metadata.put(key, [False, True] * 2))
-    judge.agrees(out, functools.partial(our_logits, out))
+    judge.agrees(out, functools.partial(our_logits, gguf_of("olmo3")))
+    assert not torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("olmo3"), TOKENS))
+    [warning] = [check.detail for check in ggufsmith.verify_model(out).checks if check.status == "warning"]
+    assert key in warning
+    assert "9222" in warning
 
 
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss"])

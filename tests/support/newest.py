@@ -4,6 +4,7 @@ Run as a program, it answers pickled calls. Each runs in a fork, since llama.cpp
 """
 
 import ctypes
+import functools
 import os
 import pickle
 import re
@@ -50,6 +51,7 @@ def _load(model, *, vocab_only=False, load_mtp=False):
     return loaded
 
 
+@functools.cache  # for one call, since each has its own process
 def _vocabulary(model):
     return lib.llama_model_get_vocab(_load(model, vocab_only=True))
 
@@ -69,6 +71,11 @@ def special_ids(model):
         "ending": {token for token in tokens if lib.llama_vocab_is_eog(vocabulary, token)},
         "suppressed": [suppressed[index] for index in range(count.value)],
     }
+
+
+def reading(model, text):
+    """All that the file's vocabulary decides."""
+    return {"ids": tokenize(model, text), **special_ids(model)}
 
 
 def _context(loaded, length, **settings):
@@ -112,14 +119,16 @@ def logits(model, tokens, lora=None):
     return np.ctypeslib.as_array(lib.llama_get_logits(context), (len(tokens), size)).copy()
 
 
-def draft_logits(model, tokens):
-    """Of the first prediction layer, from each token's last state and the token after it."""
+def draft_logits(model, tokens, drafter=None):
+    """Of the first prediction layer, from each token's last state and the token after it. That layer may be
+    in a file of its own, the `drafter`."""
     main, count = _context(loaded := _load(model, load_mtp=True), len(tokens)), len(tokens) - 1
     lib.llama_set_embeddings_nextn(main, True, False)
     _decode(main, tokens)
     last = np.ctypeslib.as_array(
         lib.llama_get_embeddings_nextn(main), (count, lib.llama_model_n_embd_out(loaded))
     )
+    loaded = _load(os.fsencode(drafter), load_mtp=True) if drafter else loaded
     _decode(draft := _context(loaded, len(tokens), ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP), tokens[1:], last)
     size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
     return np.ctypeslib.as_array(lib.llama_get_logits(draft), (count, size)).copy()
@@ -204,6 +213,73 @@ def planned_types(model, file_type, importance=None):
     log = os.pread(2, 1 << 24, 0).decode(errors="replace")
     lines = re.findall(r"\] (\S+) +- \[.*type = +(\w+), size = [^(\n]*(?:\((\w+)\))?", log)
     return {name: (new or old).upper() for name, old, new in lines}
+
+
+def requested_tensors(model):
+    """The names of all that it looks for, whether the file has them or not."""
+    _load(model, load_mtp=True)
+    log = os.pread(2, 1 << 24, 0).decode(errors="replace")
+    return sorted(set(re.findall(r"create_tensor: loading tensor (\S+)", log)))
+
+
+class _Tensor(ctypes.Structure):
+    """The start of a ggml_tensor."""
+
+
+_Tensor._fields_ = [
+    ("type", ctypes.c_int32),
+    ("buffer", ctypes.c_void_p),
+    ("sizes", ctypes.c_int64 * 4),
+    ("strides", ctypes.c_size_t * 4),
+    ("op", ctypes.c_int32),
+    ("op_params", ctypes.c_int32 * 16),
+    ("flags", ctypes.c_int32),
+    ("sources", ctypes.POINTER(_Tensor) * 10),
+    ("view_source", ctypes.c_void_p),
+    ("view_offset", ctypes.c_size_t),
+    ("data", ctypes.c_void_p),
+    ("name", ctypes.c_char * 64),
+]
+
+
+def _values(tensor, dtype):
+    """In numpy's order, with four axes."""
+    sizes, strides = tensor.sizes[::-1], tensor.strides[::-1]
+    span = 4 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return np.ndarray(sizes, dtype, ctypes.string_at(tensor.data, span), strides=strides)
+
+
+def imatrix(model, tokens):
+    """The entries that llama-imatrix collects with --process-output: the summed squares of each matrix's
+    inputs as [matrices, columns], and the tokens that they are of."""
+    op_name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int32)(("ggml_op_name", lib.llama_cpp._lib))
+    entries = {}
+
+    def collect(address, is_asking, _):
+        node = _Tensor.from_address(address)
+        op = op_name(node.op)
+        if op not in (b"MUL_MAT", b"MUL_MAT_ID"):
+            return not is_asking
+        weight, inputs = node.sources[0].contents, node.sources[1].contents
+        name = weight.name.decode()
+        if is_asking:
+            is_listed = name.startswith("blk.") or name in ("output.weight", "token_embd.weight")
+            return op == b"MUL_MAT_ID" or (is_listed and inputs.sizes[1] >= 16 and inputs.type == 0)
+        squares, matrices = _values(inputs, np.float32) ** 2, weight.sizes[2]
+        if op == b"MUL_MAT_ID":
+            experts = _values(node.sources[2].contents, np.int32)[0, 0]
+            visits = np.broadcast_to(squares[0], (*experts.shape, inputs.sizes[0]))
+            sums = np.stack([visits[experts == expert].sum(0) for expert in range(matrices)])
+            counts = np.bincount(experts.ravel(), minlength=matrices)
+        else:
+            sums = squares.reshape(-1, matrices, *squares.shape[2:]).sum((0, 2)).reshape(1, -1)
+            counts = np.array([squares.size // sums.size])
+        known = entries.get(name, (0, 0))
+        entries[name] = known[0] + sums, known[1] + counts
+        return True
+
+    _run(model, tokens, None, cb_eval=lib.ggml_backend_sched_eval_callback(collect))
+    return entries
 
 
 def _answer(name, arguments, options):

@@ -28,6 +28,11 @@ def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 
+def distance(found, expected):
+    """The root mean square of the difference, for the token where it is largest."""
+    return float((torch.as_tensor(found) - torch.as_tensor(expected)).square().mean(-1).sqrt().max())
+
+
 def run(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False, **options

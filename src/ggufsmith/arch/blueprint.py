@@ -1,10 +1,11 @@
 """A family's parts, with the sizes of one model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeVar
 
+from ggufsmith.arch.hadamard import Hadamard
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.compressed import CompressedAttention
@@ -16,7 +17,8 @@ from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.blocks import I32, OPAQUE, BlockType
 from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER, SplitSource
-from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.prediction import holds_only_prediction, prediction_tensors
+from ggufsmith.formats.roles import Role, is_idle, layer_of
 from ggufsmith.formats.source import WeightSource
 
 BATCH = 512  # llama.cpp's default
@@ -34,12 +36,14 @@ def _within(part: Part) -> Iterator[Part]:
 @dataclass(frozen=True)
 class Blueprint:
     """`blocks` are the steps at each depth, and then those of each block for multi-token prediction. `order`
-    has the layer that each belongs to. A depth is a layer, except in a model that loops."""
+    has the layer that each belongs to. A depth is a layer, except in a model that loops. `rotations` are
+    those of the tensors that a GGUF stores rotated."""
 
     settings: Settings
     stream: Stream
     blocks: tuple[tuple[Sublayer, ...], ...]
     order: tuple[Settings, ...]
+    rotations: Mapping[str, Hadamard] = field(default_factory=dict)
 
     @cached_property
     def depth(self) -> int:
@@ -64,8 +68,19 @@ class Blueprint:
 
     def input_of(self, name: str) -> str:
         """The first of the matrices that are applied to the same input as this one."""
-        slot, layer = self.slots[name]
-        return slot.shares.tensor(layer) if slot.shares else name
+        return self._first_with_input.get(name, name)
+
+    @cached_property
+    def _first_with_input(self) -> dict[str, str]:
+        """A rotated matrix shares its input only with other rotated ones."""
+        firsts: dict[tuple[str, bool], str] = {}
+        found = {}
+        for name, (slot, layer) in self.slots.items():
+            if slot.shares:
+                leader = slot.shares.tensor(layer)
+                firsts.setdefault((leader, leader in self.rotations), leader)
+                found[name] = firsts.setdefault((leader, name in self.rotations), name)
+        return found
 
     def is_hashed(self, name: str) -> bool:
         return name == Role.LAYER_EMBEDDING.tensor() and bool(self._all(NgramInput))
@@ -102,7 +117,8 @@ class Blueprint:
         return any(footprint.state for layer in self._footprints() for footprint in layer)
 
     def check(self, source: WeightSource) -> None:
-        """Refuses a model with an unused, missing or misshapen tensor."""
+        """Refuses a model with an unused, missing or misshapen tensor. MTP layers that are not run are not
+        checked, and a file that holds only MTP layers needs no others."""
         wanted: dict[str, Slot] = {}
         for name, (slot, layer) in self.slots.items():
             wanted[name] = slot
@@ -116,11 +132,15 @@ class Blueprint:
             raise InputError(
                 f"{source.label} has a block count of {self.settings.blocks}, and yet {listing(beyond)}", hint
             )
-        if unused := [name for name in source.tensors if name not in wanted]:
+        unchecked = set(filter(is_idle, source.tensors))
+        if not self.predicting:
+            unchecked |= prediction_tensors(source)
+        if unused := [name for name in source.tensors if name not in wanted and name not in unchecked]:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
+        first_needed = self.settings.layers if holds_only_prediction(source) else 0
         for name, slot in wanted.items():
             if (tensor := source.tensors.get(name)) is None:
-                if slot.need == "always":
+                if slot.need == "always" and (layer_of(name) or 0) >= first_needed:
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
             elif tensor.type != I32 if slot.holds == "integers" else tensor.type in OPAQUE:
                 kind = I32 if slot.holds == "integers" else "weights"
@@ -136,11 +156,11 @@ class Blueprint:
     def _footprints(self) -> list[list[Footprint]]:
         return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.parts]
 
-    def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False) -> int:
+    def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False, batch: int = BATCH) -> int:
         """What one sequence keeps: in our runtime or, if `lean`, in llama.cpp."""
 
         def values(f: Footprint) -> int:
-            kept = min(tokens, f.window + BATCH) if f.window else tokens
+            kept = min(tokens, f.window + batch) if f.window else tokens
             return kept * (f.cached - f.repeated) + tokens * f.indexed if lean else tokens * f.cached
 
         notes = 0 if lean else 4 * tokens * sum(part.notes for layer in self.parts for part in layer)

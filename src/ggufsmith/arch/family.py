@@ -7,6 +7,7 @@ from typing import Any
 
 from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config, Keys
+from ggufsmith.arch.hadamard import hadamard_rotations
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.prediction import predicting
 from ggufsmith.arch.parts.stream import Stream
@@ -16,6 +17,7 @@ from ggufsmith.arch.transforms import Rule
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Difference
+from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
@@ -95,17 +97,22 @@ class Family:
         vocabulary: int,
         present: Callable[[str, str, int], bool],
         exact: Mapping[str, Any],
+        *,
+        with_prediction: bool = True,
     ) -> Blueprint:
         s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
         steps = self.wiring(self.mixer, self.ffn)
         stream, blocks = self.stream.sized(s), []
-        order = stream.loop.order(s) if stream.loop else [*map(s.at, range(s.blocks))]
+        count = s.blocks if with_prediction else s.layers
+        order = stream.loop.order(s) if stream.loop else [*map(s.at, range(count))]
         for layer in order:
             sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else predicting(steps)))
             blocks.append(tuple(step for step in sized if step.parts or step.gain))
         return Blueprint(s, stream, tuple(blocks), tuple(order))
 
     def check(self, source: WeightSource) -> Blueprint:
+        """The blueprint of a GGUF, whose keys and tensors must fit it. The keys may count MTP layers that are
+        in a file of their own."""
         metadata = source.metadata
         tokens = len(metadata.read("tokenizer.ggml.tokens", list, []))
         vocabulary = tokens or metadata.read(f"{metadata.architecture}.vocab_size", int)
@@ -113,6 +120,10 @@ class Family:
         def present(name: str, flag: str, rows: int) -> bool:
             return name in source.tensors and rows in (0, source.tensors[name].rows)
 
-        blueprint = self.blueprint(metadata, vocabulary, present, source.exact)
+        drafting = prediction_tensors(source)
+        drafts = bool(self.prediction_layer and drafting)
+        blueprint = self.blueprint(metadata, vocabulary, present, source.exact, with_prediction=drafts)
+        if drafting and not any(".nextn." in name for name in drafting):
+            raise blueprint.settings.unsupported("nextn_predict_layers")  # it counts ordinary layers
         blueprint.check(source)
-        return blueprint
+        return replace(blueprint, rotations=hadamard_rotations(source))

@@ -47,6 +47,18 @@ def join_rows(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
     return Tensor(shape, parts[0].type, read)
 
 
+def join_each_matrix(parts: Sequence[Tensor]) -> Tensor:
+    """Stacks of equally many matrices as one stack, each of whose matrices has the parts' rows in turn."""
+    first = parts[0]
+    heights = [part.rows // part.matrices for part in parts]
+    pieces = [
+        select_rows(part, np.arange(height), matrix * height)
+        for matrix in range(first.matrices)
+        for part, height in zip(parts, heights, strict=True)
+    ]
+    return join_rows(pieces, (*first.shape[:-2], sum(heights), first.columns))
+
+
 def reshape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A tensor whose rows change in length is read whole, so it should be small."""
     if shape[-1] == tensor.columns:

@@ -136,5 +136,5 @@ class Capture(Sweep):
         if name := self.model.used_head:
             inputs = Inputs([name], self.keep([]))
             for x in self.normed():
-                self._add(inputs, x, None)
+                self._add(inputs, self.model.head_input(x), None)
             yield Captured(None, 0, [inputs])

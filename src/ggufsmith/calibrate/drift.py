@@ -59,7 +59,7 @@ class DriftedHessians(Hessians):
         """What the matrices meet in the rounded model, what is lost, and whether that is of their outputs."""
         original, depth, is_last = self.capture, captured.depth, inputs is captured.inputs[-1]
         if depth is None:
-            met = original.keep(self._drifted.normed())
+            met = original.keep(map(original.model.head_input, self._drifted.normed()))
         elif is_last and original.model.blueprint.blocks[depth][captured.sublayer].direct:
             met, results = self._run(captured, depth, inputs.names[0], stop=False)
             scale, pairs = original.model.stream.residual_scale, zip(original.states, results, strict=True)

@@ -68,7 +68,7 @@ def measure_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str
         snapshot.discard()
     model.check_weights()
     for x in states if head and model.used_head else ():
-        squares.observe(Role.OUTPUT.tensor(), x, None)
+        squares.observe(Role.OUTPUT.tensor(), model.head_input(x), None)
     return Imatrix(COMPUTED, dict(squares.entries()), (dataset,), len(chunks), len(chunks[0]))
 
 

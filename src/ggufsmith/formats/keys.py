@@ -11,6 +11,8 @@ from ggufsmith.formats.metadata import Kind
 
 SHARD_KINDS = {"split.no": Kind.UINT16, "split.count": Kind.UINT16, "split.tensors.count": Kind.INT32}
 
+HADAMARD = "prism.hadamard."  # the prefix of the keys of a rotated file
+
 # An array under such a key has an entry for each layer.
 BY_LAYER = re.compile(
     r"\.(head_count(_kv)?|(expert_)?feed_forward_length|sliding_window_pattern|recurrent_layers|compress_ratios)$"

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.joined import twins
+from ggufsmith.formats.keys import HADAMARD
 from ggufsmith.formats.migration import migrated_adapter
 from ggufsmith.formats.roles import Role, is_quantizable
 from ggufsmith.formats.source import LowRank, WeightSource
@@ -34,6 +36,17 @@ def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource
         a, b = (adapter.tensors.get(f"{name}.lora_{half}") for half in "ab")
         if not (a and b):
             raise InputError(f"{path} lacks one of the two factors of {name}", "Convert the adapter again.")
+        if name not in source.tensors and (others := source.tensors.keys() & twins(name)):
+            raise UnsupportedError(
+                f"{path} changes {name}, and {source.label} holds those weights as {min(others)}, "
+                "to which llama.cpp does not apply it",
+                "Convert the model and the adapter with one converter, or merge the adapter.",
+            )
+        if name in source.metadata.read(HADAMARD + "inverse_weight_names", list, []):
+            raise UnsupportedError(
+                f"{path} changes {name}, which {source.label} stores rotated, and llama.cpp refuses that",
+                "Use a file of the model that is not rotated.",
+            )
         if (weight := source.tensors.get(name)) is None:
             raise InputError(f"{path} changes {name}, which {source.label} lacks", _OTHER_MODEL)
         rank, is_embedding = b.columns, name == Role.EMBEDDING.tensor()

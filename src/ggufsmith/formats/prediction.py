@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from ggufsmith.formats.keys import BY_LAYER
-from ggufsmith.formats.metadata import Metadata, Value
+from ggufsmith.base.errors import OptionError
+from ggufsmith.formats.keys import BY_LAYER, HADAMARD
+from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import WeightSource
 
@@ -17,10 +18,16 @@ def _layers(source: WeightSource) -> int:
 
 
 def prediction_tensors(source: WeightSource) -> set[str]:
-    if _key(source) not in source.metadata:
+    if not source.metadata.find(_key(source), int):
         return set()
     layers = _layers(source)
     return {name for name in source.tensors if (layer_of(name) or 0) >= layers}
+
+
+def holds_only_prediction(source: WeightSource) -> bool:
+    """Whether this is a separate file of MTP layers, such as mtp-*.gguf. It has no other layer."""
+    in_layers = {name for name in source.tensors if layer_of(name) is not None}
+    return bool(in_layers) and in_layers == prediction_tensors(source)
 
 
 def add_prediction_layers(metadata: Metadata, count: int) -> None:
@@ -33,14 +40,27 @@ def add_prediction_layers(metadata: Metadata, count: int) -> None:
     metadata.put(f"{metadata.architecture}.nextn_predict_layers", count)
 
 
-def without_prediction(source: WeightSource) -> WeightSource:
-    if not (dropped := prediction_tensors(source)):
-        return source
+def metadata_without_prediction(source: WeightSource) -> Metadata:
+    """The model's keys as they would be if it had no MTP layers."""
+    if not source.metadata.find(_key(source), int):
+        return source.metadata
     metadata = Metadata({key: value for key, value in source.metadata.items() if key != _key(source)})
     blocks = metadata.read(_key(source, "block_count"), int)
     for key, value in metadata.items():
         if BY_LAYER.search(key) and isinstance(value.data, list) and len(value.data) == blocks:
             metadata[key] = Value(value.kind, value.data[: _layers(source)])
     metadata.put(_key(source, "block_count"), _layers(source))
+    return metadata
+
+
+def without_prediction(source: WeightSource) -> WeightSource:
+    if not (dropped := prediction_tensors(source)):
+        return source
+    if holds_only_prediction(source):
+        raise OptionError(f"{source.label} holds only MTP layers, so nothing would be left", "Drop --no-mtp.")
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
+    metadata = metadata_without_prediction(source)
+    if rotated := metadata.find(HADAMARD + "weight_names", list):
+        kept = [name for name in rotated if name not in dropped]
+        metadata[HADAMARD + "weight_names"] = Value(Kind.STRING, kept)
     return replace(source, metadata=metadata, tensors=tensors)

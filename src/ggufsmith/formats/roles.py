@@ -37,6 +37,7 @@ class Role(StrEnum):
     ATTN_K = "attn_k"
     ATTN_V = "attn_v"
     ATTN_QKV = "attn_qkv"
+    ATTN_QKV_GATE = "attn_qkv_gate"
     ATTN_Q_NORM = "attn_q_norm"
     ATTN_K_NORM = "attn_k_norm"
     ATTN_GATE = "attn_gate"
@@ -98,6 +99,7 @@ class Role(StrEnum):
     SSM_ALPHA = "ssm_alpha"
     SSM_BETA = "ssm_beta"
     SSM_BETA_ALPHA = "ssm_ba"
+    SSM_BETA_THEN_ALPHA = "ssm_beta_alpha"
     SSM_RATES = "ssm_a"
     SSM_SKIP = "ssm_d"
     SSM_NORM = "ssm_norm"
@@ -140,6 +142,7 @@ class Role(StrEnum):
     HC_ATTN_DOWN = "hc_attn_down"
     HC_ATTN_UP = "hc_attn_up"
     HC_ATTN_INJECT = "hc_attn_inject"
+    HC_ATTN_DOWN_INJECT = "hc_attn_down_inject"
     HC_ATTN_FN = "hc_attn_fn"
     HC_ATTN_BASE = "hc_attn_base"
     HC_ATTN_SCALE = "hc_attn_scale"
@@ -147,6 +150,7 @@ class Role(StrEnum):
     HC_FFN_DOWN = "hc_ffn_down"
     HC_FFN_UP = "hc_ffn_up"
     HC_FFN_INJECT = "hc_ffn_inject"
+    HC_FFN_DOWN_INJECT = "hc_ffn_down_inject"
     HC_FFN_FN = "hc_ffn_fn"
     HC_FFN_BASE = "hc_ffn_base"
     HC_FFN_SCALE = "hc_ffn_scale"
@@ -222,6 +226,12 @@ def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
     """False for vectors, routers and the small tables that llama.cpp reads as plain floats."""
     is_matrix = any(size > 1 for size in shape[:-1])
     return is_matrix and name.endswith("weight") and not _UNQUANTIZED.search(name)
+
+
+def is_idle(name: str) -> bool:
+    """Whether llama.cpp loads a tensor that leaves a text's results as they are: a scale for FP8 activations
+    or an FP8 cache, or a router's bias for image tokens."""
+    return name.endswith((".input_scale", ".attn_k.k_scale", ".attn_v.v_scale", ".exp_probs_b_vl.bias"))
 
 
 def is_unmeasurable(name: str) -> bool:

@@ -113,6 +113,7 @@ class WeightSource:
     exact: Mapping[str, Any] = field(default_factory=dict)
     projector: "Callable[[], WeightSource] | None" = None
     repacked: Callable[[BlockType], Mapping[str, Tensor]] | None = None  # of a quantized checkpoint
+    bytes_to_download: Callable[[], int] = lambda: 0  # of weights on the Hub that are not yet in its cache
 
     @property
     def own_tokenizer(self) -> Callable[[str], list[int]] | None:

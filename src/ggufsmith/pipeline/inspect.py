@@ -151,10 +151,10 @@ def _inspect(source: WeightSource) -> Inspection:
 def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
     """What any GGUF or imatrix file holds, or what a checkpoint converts to. No weight is read."""
     place = as_path(model)
-    if not os.path.isfile(place):  # noqa: PTH113 (Path's own raises for a name too long)
-        from ggufsmith.pipeline.opening import open_model  # every family, which a file does without
+    if revision is not None or not os.path.isfile(place):  # noqa: PTH113 (Path's own raises for a long name)
+        from ggufsmith.pipeline.running import open_models  # every family, which a file does without
 
-        return _inspect(open_model(model, revision))
+        return _inspect(open_models([model], revision, None)[0])
     if not is_gguf(place) and is_imatrix(place):
         return Inspection(None, None, 0, 0, 0.0, {}, (), imatrix=_imatrix(place))
     found = _inspect(source := read_gguf(place))

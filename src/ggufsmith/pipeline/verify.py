@@ -15,9 +15,10 @@ from ggufsmith.convert.widening import widened_model
 from ggufsmith.formats.blocks import F32, MINIFLOATS
 from ggufsmith.formats.source import Tensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
-from ggufsmith.pipeline.opening import open_model
+from ggufsmith.pipeline.running import open_models
 from ggufsmith.verify import agreement
 from ggufsmith.verify.deviation import Tile, measure_tile, relative
+from ggufsmith.verify.layouts import in_layout_of
 from ggufsmith.verify.soundness import Faults, Finding, Status, examine, run_check
 
 _MOST_MOVED = 0.4  # of its norm, for a tensor that makes up for others
@@ -112,6 +113,7 @@ def verify_model(
     *,
     reference: StrPath | None = None,
     revision: str | None = None,
+    base: StrPath | None = None,
     threads: int | None = None,
     llama_cpp: StrPath | None = None,
 ) -> Verification:
@@ -128,7 +130,8 @@ def verify_model(
         if is_projector(source):
             raise OptionError(f"{source.label} is a projector, which does not run alone", "Drop --llama-cpp.")
         build = Build.find(as_path(llama_cpp), threads)
-    original = None if reference is None else open_model(reference, revision, wide=True)
+    references = open_models([] if reference is None else [reference], revision, base, wide=True)
+    original = references[0] if references else None
     if original and original.original and original.projector and is_projector(source):
         original = original.projector()
     if original and (theirs := original.metadata.architecture) != source.metadata.architecture:
@@ -143,14 +146,16 @@ def verify_model(
             "Drop --reference, or measure the loss with `perplexity --reference`.",
         )
     source = widened_model(stacked_by_group(source), wide=True)
-    checks, measured = examine(source), _measure(source, original, threads)
+    checks = examine(source)
+    comparable = original and in_layout_of(source, original)
+    measured = _measure(source, comparable, threads)
     checks += run_check("weights", _weights(measured))
-    if original:
+    if original and comparable:
         checks += run_check("settings", agreement.settings(source, original))
         checks += (
             [] if is_projector(source) else run_check("token ids", agreement.token_ids(source, original))
         )
-        checks += run_check("tensor list", agreement.tensor_list(source, original))
+        checks += run_check("tensor list", agreement.tensor_list(source, comparable))
         checks += run_check("tensor errors", _tensor_errors(measured))
     checks += build.judge(source) if build else []
     ok = all(check.status != "failed" for check in checks)

@@ -2,63 +2,80 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-
-from gguf import MODEL_ARCH_NAMES, MODEL_TENSOR, MODEL_TENSORS
+from itertools import product
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.progress import log
-from ggufsmith.formats.imatrix import Entry, Imatrix
+from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.joined import JOINED, optional_joins, twins
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import Layout
 
 Importance = dict[str, Floats]
 
+_HEAD = Role.OUTPUT.tensor()
+_EMBEDDING = Role.EMBEDDING.tensor()
 _OTHER_MODEL = "It was probably made for another model. Run the `imatrix` command on this one."
 
 
-def _twins(name: str) -> list[str]:
-    """Converters differ in whether they join the experts' gate and up, which have the same inputs."""
-    names = [role.tensor(layer_of(name)) for role in (Role.EXPERT_GATE_UP, Role.EXPERT_GATE, Role.EXPERT_UP)]
-    return [] if name not in names else names[1:] if name == names[0] else names[:1]
-
-
-def _with_twins(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    return {twin: entry for name, entry in entries.items() for twin in _twins(name)} | dict(entries)
-
-
 def for_both_layouts(imatrix: Imatrix, architecture: str) -> Imatrix:
-    """llama-quantize goes by a tensor's name alone, so where llama.cpp takes either layout, both are
-    listed."""
-    known = {name: MODEL_TENSORS.get(member, ()) for member, name in MODEL_ARCH_NAMES.items()}
-    if MODEL_TENSOR.FFN_GATE_UP_EXP not in known.get(architecture, ()):
-        return imatrix
-    return replace(imatrix, entries=_with_twins(imatrix.entries))
+    """The imatrix with entries for joined tensors and for their parts, which all have one input.
+    llama-quantize goes by a tensor's name alone."""
+    entries = dict(imatrix.entries)
+    layers = {layer_of(name) for name in entries}
+    for role, layer in product(optional_joins(architecture), layers):
+        names = [each.tensor(layer) for each in (role, *JOINED[role])]
+        if measured := [entries[name] for name in names if name in entries]:
+            entries = dict.fromkeys(names, measured[0]) | entries
+    return replace(imatrix, entries=entries)
+
+
+def _is_of_a_weight(name: str) -> bool:
+    """llama-imatrix also lists views of weights, such as `attn_k_b.weight (reshaped)`, and matrices that a
+    fork makes as it loads."""
+    return any(name == role.tensor(layer_of(name)) for role in Role)
+
+
+def _is_of_another_file(name: str, imatrix: Imatrix, first_layer: int) -> bool:
+    """A model may come without its MTP layers, and those without the model."""
+    layer = layer_of(name)
+    if Role.MTP_PROJECTION.tensor(layer) in imatrix.entries:
+        return True
+    return (layer or 0) < first_layer
 
 
 def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
-    """Each covered tensor's importances, as [matrices, columns]. A tied embedding takes the head's."""
-    importance, foreign = {}, []
-    for name, entry in _with_twins(imatrix.entries).items():
-        if name not in tensors and (name not in imatrix.entries or tensors.keys() & _twins(name)):
+    """Each covered tensor's importances, as [matrices, columns]. A tied embedding takes the head's, and a
+    joined tensor and its parts take each other's."""
+    importance = {}
+    for name, tensor in tensors.items():
+        is_tied = name == _EMBEDDING and _HEAD not in tensors
+        stand_ins = [_HEAD] if is_tied else [twin for twin in twins(name) if twin not in tensors]
+        entry = next((imatrix.entries[key] for key in (name, *stand_ins) if key in imatrix.entries), None)
+        if entry is None:
             continue
-        if name == Role.OUTPUT.tensor() and name not in tensors:
-            name = Role.EMBEDDING.tensor()
-        if (tensor := tensors.get(name)) is None:
-            if Role.MTP_PROJECTION.tensor(layer_of(name)) not in imatrix.entries:  # which may be left out
-                foreign.append(name)
-        elif entry.sums.size != tensor.matrices * tensor.columns:
+        if entry.sums.size != tensor.matrices * tensor.columns:
             raise InputError(
                 f"{imatrix.label} has {entry.sums.size} columns for {name}, "
                 f"but the model has {tensor.matrices * tensor.columns}",
                 _OTHER_MODEL,
             )
-        else:
-            importance[name] = entry.means().reshape(tensor.matrices, tensor.columns)
-    if foreign or not importance:
-        covered = f"{listing(foreign)}, which the model lacks" if foreign else "no tensor"
-        raise InputError(f"{imatrix.label} covers {covered}", _OTHER_MODEL)
+        importance[name] = entry.means().reshape(tensor.matrices, tensor.columns)
+
+    # It is 0, except in a file that holds only MTP layers.
+    first_layer = min((layer for layer in map(layer_of, tensors) if layer is not None), default=0)
+    unused = [name for name in imatrix.entries if tensors.keys().isdisjoint([name, *twins(name)])]
+    foreign = [
+        name
+        for name in unused
+        if name != _HEAD and _is_of_a_weight(name) and not _is_of_another_file(name, imatrix, first_layer)
+    ]
+    if foreign:
+        raise InputError(f"{imatrix.label} covers {listing(foreign)}, which the model lacks", _OTHER_MODEL)
+    if not importance and first_layer == 0:
+        raise InputError(f"{imatrix.label} covers no tensor", _OTHER_MODEL)
     return importance
 
 

@@ -92,11 +92,16 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
     names = sorted((name for name in matrices if source.tensors[name].type not in t.OPAQUE), key=model_order)
     categories = {name: category_of(name) for name in names}
     totals, seen = Counter(categories.values()), Counter[Category]()
+    seen_of_role = Counter[str]()
     facts = {}
     for name, category in categories.items():
         place, places = layer_of(name) or 0, model.layers
         if category == Category.VALUES:  # not every layer has attention, so they are placed among themselves
             place, places = seen[category], totals[category]
+        elif category in (Category.DOWN, Category.GATE_OR_UP) and model.experts <= 1:
+            role = name.split(".", 2)[-1]  # llama-quantize counts them, and layers may lack one
+            place = seen_of_role[role]
+            seen_of_role[role] += 1
         facts[name] = Facts(model, source.tensors[name], category, place, places, seen[category])
         seen[category] += 1
     return facts

@@ -12,7 +12,7 @@ class Category(Enum):
     """The tensors that rules tell apart, by a part of their names. The first match counts."""
 
     EMBEDDING = ("token_embd.weight",)
-    VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+    VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight")
     KEYS = ("attn_k.weight",)
     QUERIES = ("attn_q.weight",)
     ATTENTION_OUTPUT = ("attn_output.weight",)

@@ -1,6 +1,6 @@
 """What every part of a layer is made of. Activations are [tokens, width], sequence after sequence."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.hadamard_transform import HadamardTransform
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.joined import JOINED
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.formats.source import Tensor as Stored
@@ -23,7 +25,8 @@ from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.gallery import Gallery
 from ggufsmith.runtime.scratch import Scratch
 
-# Is shown every matmul's input: the weight's name, the input, and its route among the experts.
+# Is shown every matmul's input: the weight's name, the input after any rotation, and its route among the
+# experts.
 Observer = Callable[[str, Tensor, Route | None], None]
 
 # Is shown the rows that are looked up in a table: its name, the tokens, and their rows.
@@ -94,6 +97,7 @@ class Loader:
     page: int | None = None  # bytes: a larger stack of experts waits on disk
     gallery: Gallery | None = None
     loaded: MutableMapping[str, Weight] | None = None  # which the laps of a loop share
+    rotations: Mapping[str, HadamardTransform[Tensor]] = field(default_factory=dict)
 
     def name(self, role: Role, suffix: str = "weight") -> str:
         return role.tensor(self.settings.layer, suffix)
@@ -168,11 +172,12 @@ class Loader:
             rows = rows + self.ops.matmul(self.whole(low.b), self._picked(low.a, ids)) * low.scale
         if self.lookup_observer:
             self.lookup_observer(name, ids.flatten(), rows)
-        return rows
+        return self.rotations[name].inverse(rows) if name in self.rotations else rows
 
 
 class Linear:
-    """With `rows`, only that range of its outputs."""
+    """A matrix with its bias and adapters or, with `rows`, that range of its outputs. A matrix that is stored
+    rotated gets a rotated input, and its adapters get the plain one."""
 
     def __init__(self, load: Loader, role: Role, rows: tuple[int, int] | None = None) -> None:
         def outputs(tensor: Stored) -> Weight:
@@ -181,15 +186,17 @@ class Linear:
         self.ops, self.observer, self.name = load.ops, load.observer, load.name(role)
         loaded = {} if rows or load.loaded is None else load.loaded
         self.weight = loaded[self.name] = loaded.get(self.name) or outputs(load.source.tensors[self.name])
+        self.rotation = load.rotations.get(self.name)
         bias = load.bias(role)
         self.bias = bias[slice(*rows)] if rows and bias is not None else bias
         additions = load.source.additions.get(self.name, ())
         self.additions = [(load.whole(low.a), outputs(low.b), low.scale) for low in additions]
 
     def __call__(self, x: Tensor, route: Route | None = None) -> Tensor:
+        rotated = self.rotation(x) if self.rotation else x
         if self.observer:
-            self.observer(self.name, x, route)
-        y = self.ops.matmul(self.weight, x, route)
+            self.observer(self.name, rotated, route)
+        y = self.ops.matmul(self.weight, rotated, route)
         for a, b, scale in self.additions:
             y = y + self.ops.matmul(b, self.ops.matmul(a, x, route), route and Route(route.offsets)) * scale
         if self.bias is None:
@@ -197,6 +204,20 @@ class Linear:
         return y + (
             self.bias.repeat_interleave(route.offsets.diff(), 0, output_size=len(y)) if route else self.bias
         )
+
+
+class JoinableLinears:
+    """Matrices with one input, which a GGUF holds apart or as the `joined` tensor. `heights` are theirs."""
+
+    def __init__(self, load: Loader, joined: Role, heights: Sequence[int]) -> None:
+        self.heights = heights
+        self.joined = Linear(load, joined) if load.has(joined) else None
+        self.parts = [] if self.joined else [Linear(load, role) for role in JOINED[joined]]
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        if self.joined:
+            return self.joined(x).split_with_sizes(self.heights, 1)
+        return [linear(x) for linear in self.parts]
 
 
 class Norm:
@@ -227,10 +248,12 @@ def optional_norm(
     return Norm(load, role, epsilon) if role else lambda x: x
 
 
-def plain_norm(load: Loader, size: int) -> Callable[[Tensor], Tensor]:
+def plain_norm(load: Loader, size: int, epsilon: float | None = None) -> Callable[[Tensor], Tensor]:
     """An RMS norm without gains, over each run of so many values."""
     ones = load.constant(size)
-    return lambda x: load.ops.rms_norm(x.reshape(-1, size), ones, load.stream.epsilon).view(x.shape)
+    return lambda x: load.ops.rms_norm(x.reshape(-1, size), ones, epsilon or load.stream.epsilon).view(
+        x.shape
+    )
 
 
 def times(x: Tensor, factor: float) -> Tensor:

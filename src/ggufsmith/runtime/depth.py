@@ -41,7 +41,7 @@ class _Gate:
     """Forgets some of an input, and adds some of its message."""
 
     def __init__(self, load: Loader, message: str) -> None:
-        self.ops, self.norm = load.ops, plain_norm(load, load.settings.hidden)
+        self.ops, self.norm = load.ops, plain_norm(load, load.settings.hidden, _EPSILON)
         self.down, *self.gates = (Linear(load, parts.control(message, x)) for x in ("down", "forget", "gain"))
 
     def __call__(self, x: Tensor, message: Tensor) -> Tensor:

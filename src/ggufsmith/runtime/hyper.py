@@ -7,7 +7,16 @@ from torch import Tensor
 
 from ggufsmith.arch.parts import hyper as parts
 from ggufsmith.kernels.ops import Activation
-from ggufsmith.runtime.basics import Block, ForwardContext, Linear, Loader, Norm, plain_norm, total
+from ggufsmith.runtime.basics import (
+    Block,
+    ForwardContext,
+    JoinableLinears,
+    Linear,
+    Loader,
+    Norm,
+    plain_norm,
+    total,
+)
 
 
 def branching(part: parts.Branching, load: Loader) -> Block:
@@ -18,13 +27,22 @@ class GatedStreams:
     def __init__(self, part: parts.GatedStreams, load: Loader, inner: Block) -> None:
         self.count, self.ops, self.inner = part.count, load.ops, inner
         self.norm = Norm(load, part.role("norm"), run=load.settings.hidden)
-        self.down, self.up = Linear(load, part.role("down")), Linear(load, part.role("up"))
-        self.inject = Linear(load, part.role("inject")) if part.parts else None
+        self.down = (
+            JoinableLinears(load, part.role("down_inject"), (part.rank, part.count))
+            if part.parts
+            else Linear(load, part.role("down"))
+        )
+        self.up = Linear(load, part.role("up"))
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
         activate, count, normed = self.ops.activate, self.count, self.norm(streams)
-        low = activate(Activation.SILU, self.down(normed) / count)
-        shares = activate(Activation.SIGMOID, self.inject(normed) / count) * 2 if self.inject else None
+        if isinstance(self.down, Linear):
+            low = self.down(normed)
+            shares = None
+        else:
+            low, inject = self.down(normed)
+            shares = activate(Activation.SIGMOID, inject / count) * 2
+        low = activate(Activation.SILU, low / count)
         gated = normed * activate(Activation.SIGMOID, self.up(low))
         mixture = total(gated.view(len(streams), count, -1), 1) / count
         if shares is None:

@@ -11,6 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.hadamard import Hadamard
+from ggufsmith.arch.hadamard_transform import HadamardTransform
 from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
@@ -18,6 +20,7 @@ from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
 from ggufsmith.formats.blocks import F16, F32, OPAQUE, BlockType, refuse_clipping
+from ggufsmith.formats.prediction import holds_only_prediction
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, WeightSource, not_finite
 from ggufsmith.formats.source import Tensor as Stored
@@ -45,6 +48,15 @@ from ggufsmith.runtime.reader import LayerReader
 Head = Callable[[Tensor], Tensor]
 
 
+def _transforms(rotations: Mapping[str, Hadamard], ops: Ops) -> dict[str, HadamardTransform[Tensor]]:
+    """The transform of each rotated tensor. Equal ones share their signs on the device."""
+    distinct = {
+        rotation: HadamardTransform(rotation, lambda signs: ops.place(torch.from_numpy(signs)), torch.stack)
+        for rotation in set(rotations.values())
+    }
+    return {name: distinct[rotation] for name, rotation in rotations.items()}
+
+
 class Model:
     """With a limit on its `memory`, it reads ahead in a pass, and pages experts that do not fit. Its
     `followers` are told of each layer that a pass has reached."""
@@ -58,6 +70,11 @@ class Model:
         memory: int | None = None,
         gallery: Gallery | None = None,
     ) -> None:
+        if holds_only_prediction(source):
+            raise OptionError(
+                f"{source.label} holds only MTP layers, which do not run without their model",
+                "Give the model's own file or checkpoint. This one is quantized by a preset, with no text.",
+            )
         self.ops, self.cache_type, self.memory, self.gallery = ops, cache_type, memory, gallery
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
@@ -72,7 +89,14 @@ class Model:
         self.followers: list[Callable[[int], None]] = []
         self._page = memory and min(memory, ops.free_memory() or memory) // PAGES_IN_MEMORY
         self._load = Loader(
-            self.source, self.settings, self.stream, ops, cache_type, None, lookup_observer, gallery=gallery
+            self.source,
+            self.settings,
+            self.stream,
+            ops,
+            cache_type,
+            lookup_observer=lookup_observer,
+            gallery=gallery,
+            rotations=_transforms(self.blueprint.rotations, ops),
         )
         self._checked: set[str] = set()
         self._loaded = WeakValueDictionary[str, Weight]()
@@ -178,6 +202,11 @@ class Model:
 
     def final_norm(self, stream: Tensor) -> Tensor:
         return self._final_norm(stream[:, : self.settings.hidden])
+
+    def head_input(self, normed: Tensor) -> Tensor:
+        """What the head's matrix is multiplied by, for normed states. `head` takes the states themselves."""
+        rotation = self._load.rotations.get(self.require_head())
+        return rotation(normed) if rotation else normed
 
     def require_head(self) -> str:
         if self.head_name is None:

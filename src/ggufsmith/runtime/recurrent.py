@@ -6,7 +6,7 @@ from torch import Tensor
 from ggufsmith.arch.parts import recurrent as parts
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.ops import Activation, Ops, Recurrence
-from ggufsmith.runtime.basics import ForwardContext, Linear, Loader, Norm
+from ggufsmith.runtime.basics import ForwardContext, JoinableLinears, Linear, Loader, Norm
 from ggufsmith.runtime.convolution import Convolution
 
 
@@ -89,23 +89,36 @@ class _Directions:
         )
 
 
+class _BetaAndAlphaByGroup:
+    """One matrix, in which each group's rows for beta are followed by its rows for alpha."""
+
+    def __init__(self, load: Loader, groups: int) -> None:
+        self.linear = Linear(load, Role.SSM_BETA_ALPHA)
+        self.groups = groups
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        by_group = self.linear(x).view(len(x), self.groups, 2, -1)
+        return [half.flatten(1) for half in by_group.unbind(2)]
+
+
 class DeltaNet:
     def __init__(self, part: parts.DeltaNet, load: Loader) -> None:
         self.part, self.ops = part, load.ops
-        self.input, self.gates, self.output = (
-            Linear(load, role) for role in (Role.ATTN_QKV, Role.ATTN_GATE, Role.SSM_OUT)
+        self.qkv_and_gate = JoinableLinears(load, Role.ATTN_QKV_GATE, (part.convolved, part.inner))
+        self.beta_and_alpha = (
+            JoinableLinears(load, Role.SSM_BETA_THEN_ALPHA, (part.rank, part.rank))
+            if part.tiled
+            else _BetaAndAlphaByGroup(load, part.groups)
         )
-        roles = (Role.SSM_BETA, Role.SSM_ALPHA) if part.tiled else (Role.SSM_BETA_ALPHA,)
-        self.controls = [Linear(load, role) for role in roles]
+        self.output = Linear(load, Role.SSM_OUT)
         self.convolve, self.norm = Convolution(load, Role.SSM_CONV), Norm(load, Role.SSM_NORM)
         self.step_bias, self.rates = load.floats(Role.SSM_STEP_BIAS), load.floats(Role.SSM_RATES).view(-1, 1)
         self.directions = _Directions(load, part.state, load.stream.epsilon)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part, ops, split = self.part, self.ops, context.batch.split
-        inputs, gates, controls = self.input(x), self.gates(x), [linear(x) for linear in self.controls]
-        if not part.tiled:
-            controls = [y.flatten(1) for y in controls[0].view(len(x), part.groups, 2, -1).unbind(2)]
+        inputs, gates = self.qkv_and_gate(x)
+        beta, alpha = self.beta_and_alpha(x)
         selected = part.groups * part.state
         q, k, v = ops.activate(Activation.SILU, self.convolve(inputs, context)).split_with_sizes(
             [selected, selected, part.inner], 1
@@ -115,9 +128,9 @@ class DeltaNet:
             queries=q.repeat(1, 1, part.rank // part.groups, 1) if part.tiled else q,
             keys=k.repeat(1, 1, part.rank // part.groups, 1) if part.tiled else k,
             values=split(v, part.rank, -1),
-            steps=split(ops.activate(Activation.SOFTPLUS, controls[1] + self.step_bias), -1),
+            steps=split(ops.activate(Activation.SOFTPLUS, alpha + self.step_bias), -1),
             rates=self.rates,
-            strengths=split(ops.activate(Activation.SIGMOID, controls[0]), -1),
+            strengths=split(ops.activate(Activation.SIGMOID, beta), -1),
         )
         y = self.norm(_scan(ops, recurrence, context)).reshape(gates.shape)
         return self.output(
@@ -128,7 +141,8 @@ class DeltaNet:
 class KimiDelta:
     def __init__(self, part: parts.KimiDelta, load: Loader) -> None:
         self.part, self.ops, self.norm = part, load.ops, Norm(load, Role.SSM_NORM)
-        self.inputs = [Linear(load, role) for role in part.INPUTS]
+        self.qkv = JoinableLinears(load, Role.ATTN_QKV, [part.heads * part.size] * 3)
+        self.controls = [Linear(load, role) for role in part.CONTROLS]
         self.convolutions = [Convolution(load, role, role) for role in part.CONVOLUTIONS]
         self.paces, self.gates, self.output = (
             Linear(load, role) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP, Role.ATTN_OUTPUT)
@@ -138,7 +152,8 @@ class KimiDelta:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, split, heads = self.ops, context.batch.split, self.part.heads
-        *inputs, strengths, paces, gates = (linear(x) for linear in self.inputs)
+        inputs = self.qkv(x)
+        strengths, paces, gates = (linear(x) for linear in self.controls)
         pairs = zip(self.convolutions, inputs, strict=True)
         q, k, v = (ops.activate(Activation.SILU, convolve(y, context)) for convolve, y in pairs)
         q, k = self.directions(q, k)

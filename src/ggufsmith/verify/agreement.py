@@ -6,14 +6,19 @@ from gguf import TokenType
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import listing
 from ggufsmith.formats.metadata import Kind, Value
-from ggufsmith.formats.prediction import without_prediction
-from ggufsmith.formats.roles import Role, layer_of
+from ggufsmith.formats.prediction import (
+    holds_only_prediction,
+    metadata_without_prediction,
+    prediction_tensors,
+)
+from ggufsmith.formats.roles import Role, is_idle
 from ggufsmith.formats.source import Tensor, WeightSource
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.probe import TEXTS
 from ggufsmith.verify.soundness import Faults
 
 _HEAD, _EMBEDDING = Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+_OWN_COPIES = Role.MTP_EMBEDDING.tensor(), Role.MTP_HEAD.tensor()  # of the model's, in an MTP layer
 # Where the last two matter, the shapes of tensors differ too.
 _HARMLESS = ".context_length", ".vocab_size", ".feed_forward_length"
 
@@ -39,14 +44,18 @@ def pairs(source: WeightSource, reference: WeightSource | None) -> dict[str, tup
 
 
 def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
-    ours, theirs = _untied(source, reference), _untied(without_prediction(reference), source)
+    """A file may leave out the MTP layers, or hold no others."""
+    ours = _untied(source, reference)
+    theirs = _untied(reference, source)
     for name in ours:
         if name in theirs and not _fit(ours[name], theirs[name]):
             yield "failed", f"{name} has the shape {list(ours[name].shape)}, not {list(theirs[name].shape)}"
-    if extra := [name for name in ours if name not in theirs and name not in reference.tensors]:
+    if extra := [name for name in ours if name not in theirs and not is_idle(name)]:
         yield "warning", f"the reference has nothing to compare these with: {listing(extra)}"
-    fused = set(map(layer_of, extra)) - {None}  # converters differ in which matrices they join
-    if missing := [name for name in theirs if name not in ours and layer_of(name) not in fused]:
+    drafting = prediction_tensors(reference)
+    needed = drafting if holds_only_prediction(source) else theirs.keys() - drafting
+    needed -= {name for name in drafting if name.endswith(_OWN_COPIES)}
+    if missing := [name for name in theirs if name in needed and name not in ours and not is_idle(name)]:
         yield "failed", f"the file lacks these of the reference: {listing(missing)}"
 
 
@@ -57,20 +66,25 @@ def _alike(one: Value, other: Value) -> bool:
     return len(sizes) < 2 and np.allclose(one.data, other.data, rtol=tolerance, atol=0)
 
 
+def _model_keys(source: WeightSource) -> dict[str, Value]:
+    prefix = f"{source.metadata.architecture}."
+    metadata = metadata_without_prediction(source)
+    return {key: value for key, value in metadata.items() if key.startswith(prefix)}
+
+
 def settings(source: WeightSource, reference: WeightSource) -> Faults:
     """Converters differ in which defaults they spell out, so an absent key counts by its effect."""
-    source, reference = without_prediction(source), without_prediction(reference)
-    prefix = f"{source.metadata.architecture}."
-    ours, theirs = (
-        {k: v for k, v in s.metadata.items() if k.startswith(prefix)} for s in (source, reference)
-    )
+    ours = _model_keys(source)
+    theirs = _model_keys(reference)
     differing = [key for key in ours if key in theirs and not _alike(ours[key], theirs[key])]
     for key in differing:
         detail = f"{key} is {ours[key].data}, and {theirs[key].data} in the reference"
         yield "warning" if key.endswith(_HARMLESS) else "failed", detail
     if not differing and (unshared := sorted(ours.keys() ^ theirs.keys())):
         one, other = (family_of_gguf(s.metadata).check(s) for s in (source, reference))
-        if (one.stream, one.blocks) != (other.stream, other.blocks):
+        compared = slice(one.depth, None) if holds_only_prediction(source) else slice(one.depth)
+        blocks = zip(one.blocks[compared], other.blocks[compared], strict=False)
+        if one.stream != other.stream or any(ours != theirs for ours, theirs in blocks):
             yield "failed", f"the models differ by keys that only one has: {listing(unshared, 8)}"
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES, TokenType
+from gguf import TokenType
 
 from ggufsmith.arch.projectors.registry import is_projector, vision_tower
-from ggufsmith.arch.registry import FAMILIES, family_of_gguf
+from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.keys import BY_LAYER, required_kind
 from ggufsmith.formats.metadata import Kind
@@ -25,12 +25,12 @@ from ggufsmith.tokenizer.vocabulary import (
     SENTENCEPIECE,
     Vocabulary,
 )
+from ggufsmith.verify.builds import build_limits, refused_joins, strays
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 Faults = Iterator[tuple[Status, str]]
 
 _LONGEST_NAME = 63
-_ARCHITECTURES = {name: architecture for architecture, name in MODEL_ARCH_NAMES.items()}
 _POSITIVE = ".rope.freq_base", ".rope.freq_base_swa"
 _ARRAY_KINDS = {
     "tokenizer.ggml.tokens": (Kind.STRING,),
@@ -65,10 +65,8 @@ def run_check(check: str, faults: Faults) -> list[Finding]:
 
 def _keys(source: WeightSource) -> Faults:
     architecture = source.metadata.architecture
-    if architecture not in _ARCHITECTURES or any(
-        family.name == architecture and not family.in_llama_cpp for family in FAMILIES
-    ):
-        yield "warning", f"llama.cpp is not known to load the architecture {architecture!r}"
+    for limit in build_limits(source):
+        yield "warning", limit
     if lacked := lacked_key(source.metadata):
         yield "failed", f"{lacked} is missing, which newer builds of llama.cpp require"
     blocks = source.metadata.get(f"{architecture}.block_count")
@@ -90,17 +88,6 @@ def _keys(source: WeightSource) -> Faults:
                 yield "failed", f"{key} is {value.data:g}"
 
 
-def _strays(source: WeightSource) -> list[str]:
-    """Tensors that no model of this architecture has."""
-    if (architecture := _ARCHITECTURES.get(source.metadata.architecture)) not in MODEL_TENSORS:
-        return []
-    stems = "|".join(
-        TENSOR_NAMES[tensor].format(bid=r"\d+", xid=r"\d+") for tensor in MODEL_TENSORS[architecture]
-    )
-    known = re.compile(rf"({stems})(\.(weight|bias|scale|input_scale))?")
-    return [name for name in source.tensors if not known.fullmatch(name)]
-
-
 def _tensors(source: WeightSource) -> Faults:
     tensors = source.tensors
     if long := [name for name in tensors if len(name.encode(errors="replace")) > _LONGEST_NAME]:
@@ -109,9 +96,14 @@ def _tensors(source: WeightSource) -> Faults:
     try:
         family.check(source)
     except UnsupportedError:
-        if not (strays := _strays(source)):
+        if not (unknown := strays(source)):
             raise
-        yield "failed", f"llama.cpp refuses tensors that the model does not use: {listing(strays)}"
+        yield "failed", f"llama.cpp refuses tensors that the model does not use: {listing(unknown)}"
+    if joined := refused_joins(source):
+        yield (
+            "failed",
+            f"llama.cpp takes these only apart in this architecture: {listing(joined)}",
+        )
 
 
 def lacked_as_phi3(vocabulary: Vocabulary) -> list[str]:

@@ -121,7 +121,7 @@ MODERN_BERT = Family(
     mixer=Attention(
         Rope(scalings=()), fused=True, causal=False, window=SymmetricWindow(3, "none", full_first=True)
     ),
-    ffn=FeedForward("gelu", fused=True),
+    ffn=FeedForward("gelu", fused=True, stated_activation=True),
     tensors=sources("embeddings.", EMBEDDING="tok_embeddings", EMBEDDING_NORM="norm")
     | sources(ATTN_NORM="attn_norm", FFN_NORM="mlp_norm", OUTPUT_NORM="final_norm")
     | sources(ATTN_QKV="attn.Wqkv", ATTN_OUTPUT="attn.Wo", FFN_UP="mlp.Wi", FFN_DOWN="mlp.Wo")

@@ -67,7 +67,7 @@ GEMMA2 = GEMMA.variant(
     | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     spellings={"hidden_act": "hidden_activation"},
     derive=_second,
-    stream=Stream(root_scaled=True, head="tied", softcap=30.0),
+    stream=Stream(root_scaled=True, head="tied", softcap=30.0, always_capped=True),
     wiring=in_turn((Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_NORM)),
     mixer=Attention(any_head_dim=True, window=Window(2, size=4096), softcap=50.0, widely_scaled_at=46),
     tensors=_PLUS_ONE | {Role.ATTN_Q: Scaled(Source("self_attn.q_proj"), _query_factor(46))},

@@ -96,6 +96,7 @@ MINICPM = GRANITE.variant(
     "minicpm",
     "MiniCPMForCausalLM",
     defaults={"tie_word_embeddings": True},
+    stream=replace(GRANITE.stream, required_multipliers=("logit_scale", "embedding_scale", "residual_scale")),
     mixer=LLAMA.mixer,
     derive=lambda config: {
         "embedding_multiplier": config.real("scale_emb", 1.0),

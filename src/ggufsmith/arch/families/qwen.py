@@ -104,7 +104,6 @@ QWEN3_VL = QWEN3.variant(
     "qwen3_vl_text",
     "Qwen3VLForConditionalGeneration",
     defaults=_SEEING_DEFAULTS,
-    stream=PLAIN.stream,
     wiring=with_deepstack,
     mixer=_SEEING,
 )

@@ -76,7 +76,10 @@ DEEPSEEK2 = PLAIN.variant(
         Role.LATENT_V: _of_each_head(keys=False),
         **_SHARED,
         **_CORRECTION,
+        **PREDICTION,
     },
+    prediction_layer="layers.{layer}.",
+    prediction_since=NOVEMBER_2026,
 )
 
 DEEPSEEK3 = DEEPSEEK2.variant(
@@ -88,9 +91,6 @@ DEEPSEEK3 = DEEPSEEK2.variant(
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
     derive=PLAIN.derive,
     ffn=_SIGMOID,
-    tensors=PREDICTION,
-    prediction_layer="layers.{layer}.",
-    prediction_since=NOVEMBER_2026,
 )
 
 

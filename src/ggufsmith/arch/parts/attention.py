@@ -140,7 +140,7 @@ class Attention(Part):
         rope, reach = self.rope and self.rope.sized(s, head_dim), self.window.reach(s) if self.window else 0
         stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
         causal = s.flag("attention.causal", self.causal)
-        if reach and causal == isinstance(self.window, SymmetricWindow):
+        if (reach and causal == isinstance(self.window, SymmetricWindow)) or (causal and not self.causal):
             raise s.unsupported("attention.causal")
         if self.refused_window:
             s.refuse(WINDOW, unless=0)
@@ -306,6 +306,7 @@ class SharingAttention(Attention):
         if not s.count(PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         head_dim = s.count("attention.key_length_swa")
+        s.refuse("rope.dimension_count_swa", unless=head_dim)
         s.refuse("rope.scaling.attn_factor", unless=1)
         s.refuse("attention.causal", unless=True)
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), head_dim)

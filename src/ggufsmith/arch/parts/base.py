@@ -1,6 +1,6 @@
 """What every part does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,7 @@ from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.base.errors import OptionError
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.joined import JOINED
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
@@ -35,6 +36,19 @@ class Slot:
 
 def norm_slot(s: Settings, role: Role, size: int | None = None) -> Slot:
     return Slot(role, (size or s.hidden,), s.norm_bias)
+
+
+def joinable_slots(
+    s: Settings, joined: Role, heights: Sequence[int], columns: int, shares: Role | None = None
+) -> list[Slot]:
+    """The slots of matrices with one input: the `joined` tensor where a GGUF has it, and else its parts."""
+    if s.has(joined):
+        return [Slot(joined, (sum(heights), columns), shares=shares)]
+    first = JOINED[joined][0]
+    return [
+        Slot(role, (height, columns), shares=shares if role == first else shares or first)
+        for role, height in zip(JOINED[joined], heights, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class CompressedAttention(Part):
         if heads % groups:
             raise invalid(f"{heads} heads cannot be {groups} groups")
         rope, indexer = self.rope.sized(s, size), Indexer().sized(s)
+        s.refuse("rope.dimension_count_swa", unless=rope.size)
         compressors = Compressor("attn", block, size), Compressor("indexer", block, indexer.size)
         return replace(
             self,

@@ -21,6 +21,15 @@ _SPELLINGS = {
     "clamped": ("silu", "swiglu"),
     **dict.fromkeys(("limited", "capped"), ("silu",)),
 }
+ACTIVATION = "hidden_activation"
+_STATED_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "geglu": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "swiglu": "silu",
+}
 # The keys that bound the gate and the other half, and their names in a config.
 _BOUNDS = {
     "limited": (("swiglu_clamp_exp", "swiglu_limit"),) * 2,
@@ -44,6 +53,7 @@ class FeedForward(Part):
     up: Role = Role.FFN_UP
     down: Role = Role.FFN_DOWN
     fused: bool = False
+    stated_activation: bool = False  # a file may name another
     stated_times: int = 1  # the width in a config or a file, over the real one
 
     width: int = 0
@@ -62,7 +72,12 @@ class FeedForward(Part):
             yield Difference("hidden_act", text, tolerated=True, settings={"activation": "exact_gelu"})
 
     def sized(self, s: Settings) -> Self | None:
-        return replace(self, width=s.count("feed_forward_length") // self.stated_times)
+        width = s.count("feed_forward_length") // self.stated_times
+        if not (self.stated_activation and s.states(ACTIVATION)):
+            return replace(self, width=width)
+        if (activation := _STATED_ACTIVATIONS.get(s.metadata.read(s.name(ACTIVATION), str))) is None:
+            raise s.unsupported(ACTIVATION)
+        return replace(self, width=width, activation=activation)
 
     def _matrices(self, stack: tuple[int, ...], columns: int, first: Role | None = None) -> Iterator[Slot]:
         """`first` is a matrix that meets their input before they do."""
@@ -258,7 +273,10 @@ class HashedExperts(Experts):
         if s.states(key := "swiglu_clamp_shexp") and s.positive(key) != self.bounds(s)[0]:
             raise s.unsupported(key)
         by_token = s.layer < s.count_or_zero("hash_layer_count")
-        return replace(super().sized(s), by_token=by_token, correction=not by_token)
+        part = super().sized(s)
+        if part.groups > part.groups_used:
+            raise s.unsupported("expert_group_count")
+        return replace(part, by_token=by_token, correction=not by_token)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from super().slots(s)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from ggufsmith.arch.config import Config, Keys
-from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.parts.base import Footprint, Part, Slot, joinable_slots
 from ggufsmith.arch.parts.wiring import FIRST_LAYER, LAST_LAYER, Either, Rewrite, Sublayer, Sum, Test
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
@@ -66,9 +66,10 @@ class GatedStreams(HyperConnection):
     def slots(self, s: Settings) -> Iterator[Slot]:
         width = self.count * s.hidden
         yield Slot(self.role("norm"), (width,))
-        yield Slot(self.role("down"), (self.rank, width))
         if self.parts:
-            yield Slot(self.role("inject"), (self.count, width), shares=self.role("down"))
+            yield from joinable_slots(s, self.role("down_inject"), (self.rank, self.count), width)
+        else:
+            yield Slot(self.role("down"), (self.rank, width))
         yield Slot(self.role("up"), (width, self.rank))
         yield from super().slots(s)
 

@@ -72,6 +72,8 @@ class LatentAttention(Part):
         rope = self.rope.sized(s, size)
         if not rope.yarn and rope.stretch != 1:
             raise s.unsupported("rope.scaling.type")
+        if rope.stretch < 1:
+            raise s.unsupported("rope.scaling.factor")
         return replace(
             self,
             causal=s.flag("attention.causal", True),

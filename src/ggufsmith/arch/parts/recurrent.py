@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from ggufsmith.arch.config import Config, Keys
-from ggufsmith.arch.parts.base import Footprint, Part, Slot
+from ggufsmith.arch.parts.base import Footprint, Part, Slot, joinable_slots
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.formats.roles import Role
 
@@ -145,13 +145,13 @@ class DeltaNet(Scanning):
         return part
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        yield Slot(Role.ATTN_QKV, (self.convolved, s.hidden))
-        yield Slot(Role.ATTN_GATE, (self.inner, s.hidden), shares=Role.ATTN_QKV)
+        inputs = joinable_slots(s, Role.ATTN_QKV_GATE, (self.convolved, self.inner), s.hidden)
+        yield from inputs
+        first = inputs[0].role
         if self.tiled:
-            for role in (Role.SSM_BETA, Role.SSM_ALPHA):
-                yield Slot(role, (self.rank, s.hidden), shares=Role.ATTN_QKV)
+            yield from joinable_slots(s, Role.SSM_BETA_THEN_ALPHA, (self.rank, self.rank), s.hidden, first)
         else:
-            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden), shares=Role.ATTN_QKV)
+            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden), shares=first)
         yield Slot(Role.SSM_CONV, (self.convolved, self.taps))
         yield from (Slot(role, (self.rank,)) for role in (Role.SSM_STEP_BIAS, Role.SSM_RATES))
         yield Slot(Role.SSM_NORM, (self.state,))
@@ -163,7 +163,7 @@ class KimiDelta(Part):
     """A gated delta-net in which each row of a head's state fades at its own pace. Kimi Team, arXiv
     2510.26692."""
 
-    INPUTS: ClassVar = Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V, Role.SSM_BETA, Role.SSM_PACE, Role.SSM_GATE
+    CONTROLS: ClassVar = Role.SSM_BETA, Role.SSM_PACE, Role.SSM_GATE
     CONVOLUTIONS: ClassVar = Role.SSM_Q_CONV, Role.SSM_K_CONV, Role.SSM_V_CONV
 
     taps: int = 0
@@ -182,10 +182,10 @@ class KimiDelta(Part):
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         inner = self.heads * self.size
-        for role, rows in zip(
-            self.INPUTS, (inner, inner, inner, self.heads, self.size, self.size), strict=True
-        ):
-            yield Slot(role, (rows, s.hidden), shares=None if role == Role.ATTN_Q else Role.ATTN_Q)
+        qkv = joinable_slots(s, Role.ATTN_QKV, (inner, inner, inner), s.hidden)
+        yield from qkv
+        for role, rows in zip(self.CONTROLS, (self.heads, self.size, self.size), strict=True):
+            yield Slot(role, (rows, s.hidden), shares=qkv[0].role)
         yield from (Slot(role, (inner, 1, self.taps)) for role in self.CONVOLUTIONS)
         yield from (Slot(role, (inner, self.size)) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP))
         yield Slot(Role.SSM_STEP_BIAS, (inner,))

@@ -196,6 +196,8 @@ class Rope:
             raise invalid(f"a head of {size} values cannot be rotated in pairs")
         if size > head_dim or (size < head_dim and not self.partial):
             raise s.unsupported("rope.dimension_count")
+        if not (self.sections or self.halves) and any(s.metadata.read(s.name(_SECTIONS), list, [])):
+            raise s.unsupported(_SECTIONS)  # with those, llama.cpp pairs GLM-4's values in another way
         scaling = s.metadata.read(s.name("rope.scaling.type"), str, "linear")
         if scaling not in ("none", "linear", "yarn", "longrope"):
             raise s.unsupported("rope.scaling.type")

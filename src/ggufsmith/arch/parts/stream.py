@@ -28,6 +28,7 @@ class Stream(Part):
     centered: bool = False  # layer norm, and not RMS norm
     norm_bias: Wanted = False
     multipliers: bool = False  # of the embeddings, each step's change and the logits
+    required_multipliers: tuple[str, ...] = ("logit_scale",)  # llama.cpp does not take these for 1 if absent
     optional_rope: bool = False  # beside those, a key that turns RoPE off is obeyed
     scaled_logits: bool = False  # `logit_scale` multiplies them
     root_scaled: bool = False  # the embeddings, by the root of their width
@@ -43,6 +44,7 @@ class Stream(Part):
     head: Literal["either", "own", "tied", "none"] = "either"
     head_bias: bool = False
     softcap: float | None = None
+    always_capped: bool = False  # llama.cpp does not take a `softcap` of 0 for none
     both_epsilons: bool = False  # llama.cpp reads the layer norm's key too
     ranker: Ranker | None = None  # where a model of the family may be a reranker
     dense_modules: DenseModules | None = None
@@ -85,12 +87,17 @@ class Stream(Part):
         def multiplier(key: str) -> float:
             return (s.real(key, 0.0) if self.multipliers else 0) or 1.0
 
-        if self.multipliers and not s.states("logit_scale"):
-            raise s.unsupported("logit_scale")
+        for key in self.required_multipliers if self.multipliers else ():
+            if not s.states(key):
+                raise s.unsupported(key)
         if self.multipliers and not self.optional_rope and not s.flag(ROPE_SWITCH, True):
             raise s.unsupported(ROPE_SWITCH)
         if self.scaled_logits and not s.real("logit_scale"):
             raise s.unsupported("logit_scale")
+        if self.multipliers and 0 in s.metadata.read(s.name("deepstack_mapping"), list, []):
+            raise s.unsupported("deepstack_mapping")  # 0 adds a text's own embeddings to a later layer
+        if self.always_capped and not s.real("final_logit_softcapping", self.softcap):
+            raise s.unsupported("final_logit_softcapping")
         s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,

@@ -50,11 +50,11 @@ def local_rope_base(config: Config, default: float) -> float:
 
 @dataclass(frozen=True)
 class Window:
-    """All layers slide but the last of each `period` or, if `full_first`, its first. A `listed` pattern has
-    an entry for each layer instead. `rope` says what sliding layers take of the others' rotation: "all", only
-    the "base", or "none", having a base of their own, and with `own_size` their own share of a head. They
-    "alone" may be rotated. `size` is for a file without one. Unless it is `optional`, llama.cpp needs a layer
-    that slides."""
+    """All layers slide but the last of each `period` or, if `full_first`, its first. A file may have an entry
+    for each layer instead, and we write that if the pattern is `listed`. `rope` says what sliding layers take
+    of the others' rotation: "all", only the "base", or "none", having a base of their own, and with
+    `own_size` their own share of a head. They "alone" may be rotated. `size` is for a file without one.
+    Unless it is `optional`, llama.cpp needs a layer that slides."""
 
     period: int
     rope: Literal["all", "base", "none", "alone"] = "all"
@@ -100,11 +100,13 @@ class Window:
     def reach(self, s: Settings) -> int:
         """Of this layer, or 0 if it sees everything."""
         is_list = s.states(PATTERN) and isinstance(s.metadata[s.name(PATTERN)].data, list)
-        if is_list and self.listed:
+        if is_list:
             slides = s.count(PATTERN, least=0)
-        else:  # llama.cpp ignores a list here
-            period = self.period if is_list else s.count(PATTERN, self.period, least=0)
+        else:
+            period = s.count(PATTERN, self.period, least=0)
             slides = not period or (s.layer + (not self.full_first)) % period
+        if slides and not self.optional and s.states(WINDOW) and not s.count_or_zero(WINDOW):
+            raise s.unsupported(WINDOW)  # llama.cpp then hides every token
         return window_size(s, self.size, least=0) if slides else 0
 
     def rope_of(self, s: Settings, rope: Rope, head_dim: int) -> Rope | None:
