@@ -10,11 +10,12 @@ from harness import heading, row
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.formats.blocks import F16, F32, IQ2_S, IQ4_XS, Q4_K
 from ggufsmith.formats.source import Layout
-from ggufsmith.kernels.backends import choose_gpu, seconds_per_call, visible_gpu
+from ggufsmith.kernels.backends import choose_device, visible_gpu
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
-from ggufsmith.kernels.ops import Scoring
+from ggufsmith.kernels.operands import AttentionParams
+from ggufsmith.kernels.self_check import seconds_per_call
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 
@@ -30,7 +31,7 @@ class Bench:
         return min(seconds_per_call(run, self.gpu) for _ in range(3))
 
     def normal(self, *shape):
-        return self.gpu.place(torch.randn(shape))
+        return self.gpu.to_device(torch.randn(shape))
 
     def weight(self, type):
         some = transcode(torch.randn(251, self.columns).numpy().view(np.uint8), F32, type)[0]
@@ -68,7 +69,7 @@ def matmul(bench):
 
 def attention(bench):
     def measure(tokens, length, goal):
-        q, scoring = bench.normal(1, tokens, HEADS, HEAD_SIZE), Scoring(HEAD_SIZE**-0.5)
+        q, scoring = bench.normal(1, tokens, HEADS, HEAD_SIZE), AttentionParams(HEAD_SIZE**-0.5)
         caches = [bench.ops.new_cache(F16, 1, KV_HEADS, length, HEAD_SIZE) for _ in range(2)]
         for cache in caches:
             bench.ops.store(cache, bench.normal(1, length, KV_HEADS, HEAD_SIZE), 0)
@@ -83,7 +84,10 @@ def attention(bench):
 
 
 def encoding(bench):
-    encoder, values = GpuEncoder(bench.ops), bench.normal(bench.rows // 2, bench.columns)
+    encoder, values = (
+        GpuEncoder(bench.gpu, bench.ops.dequantize),
+        bench.normal(bench.rows // 2, bench.columns),
+    )
     importance = bench.normal(bench.columns).exp()
     for type, goal in ((Q4_K, 5), (IQ2_S, 1)) if bench.gpu.name == "cuda" else ():
         seconds = bench.seconds(lambda type=type: encoder.encode(values, type, importance))
@@ -95,9 +99,11 @@ def main(arguments=None):
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, for a small GPU")
     options = parser.parse_args(arguments)
     try:
-        gpu = choose_gpu(visible_gpu() or "cuda")
+        gpu, failed = choose_device(visible_gpu() or "cuda")
     except GgufsmithError as error:
         sys.exit(f"{error}. {error.hint}")
+    if gpu.without_kernels or failed:
+        sys.exit("Our kernels do not all run on this GPU. `ggufsmith doctor` says why.")
     heading(gpu.description, "figure", "ms", "value", "goal", "reached")
     with torch.inference_mode():
         for part in (matvec, matmul, attention, encoding):

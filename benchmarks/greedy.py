@@ -7,11 +7,11 @@ import torch
 from ggufsmith.base.machine import Resources
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.backend import open_backend
-from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.generating.continuation import Draft, Ending
 from ggufsmith.runtime.generating.generation import Generator
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
+from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.runtime.sweep import Sweep, even_batches
 from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
@@ -74,7 +74,7 @@ def identical_tokens(path, original, threads):
         model = backend.model(open_model(path))
         head = model.head()
         chosen = torch.cat(
-            [head(x).argmax(1) for x in Sweep(model, even_batches(tokens), backend.memory).finish("")]
+            [head(x).argmax(1) for x in Sweep(model, even_batches(tokens)).finish("")]
         ).view_as(tokens)
     same = chosen[:, :-1] == tokens[:, 1:]
     replies = torch.stack(

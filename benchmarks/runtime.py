@@ -9,6 +9,7 @@ from pathlib import Path
 from harness import GGUFSMITH, LLAMA_PERPLEXITY, heading, machine, row, timed, warm
 
 import ggufsmith
+from ggufsmith.base.memory import UNLIMITED
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.runtime.needs import Estimator
 
@@ -38,7 +39,7 @@ def operations(model, tokens):
     """In matmuls. The head meets only the half of the tokens that is scored."""
     source = read_gguf(model)
     head = source.tensors["token_embd.weight"].weights
-    return 2 * tokens * (sum(Estimator(source, 1, 0).active.values()) - head / 2)
+    return 2 * tokens * (sum(Estimator(source, 1, UNLIMITED).active.values()) - head / 2)
 
 
 def perplexity(options):

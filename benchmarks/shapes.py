@@ -21,6 +21,7 @@ from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.source import Layout
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
+from ggufsmith.pipeline.quantize import write_model
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.runtime.needs import Needs
 
@@ -123,11 +124,11 @@ def prepared(path, options):
 
 
 def estimates(space, stages):
-    """As a dry run makes them. The reference runs along with the measuring of types."""
+    """As a dry run makes them. The reference runs along with rounding."""
     estimator, texts = space.estimator(opened=True), stages.load_texts.texts
     groups = {
-        "types": [*stages.make_plan.uses, *stages.validate.uses],
-        "rounding": [*stages.round_layers.uses, stages.round_layers],
+        "types": stages.make_plan.uses,
+        "rounding": [*stages.round_layers.uses, *stages.validate.uses, stages.round_layers],
         "validation": [stages.validate],
     }
     return {
@@ -141,8 +142,7 @@ def timings(space, stages):
     reference = stages.validate.start(space, datasets)
     plan = stages.make_plan.run(space, datasets)
     marks.append(time.perf_counter())
-    with stages.round_layers.run(space, plan, datasets) as tensors:
-        file = stages.write_gguf.run(space, plan, tensors)
+    file = write_model(space, stages, plan, datasets, reference)
     marks.append(time.perf_counter())
     stages.validate.run(reference, file, datasets)
     return np.diff([*marks, time.perf_counter()])

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import checkpoints
-from support.judge import Judge
+from support.evaluator import Evaluator
 from support.llama_cpp import LlamaCpp
-from support.multimodal import build_seeing
+from support.multimodal import build_vision_model
 from support.newest import Newest
 from support.texts import PROSE
 
@@ -73,8 +73,8 @@ def newest(request):
 
 
 @pytest.fixture(scope="session")
-def judge(llama, held_out):
-    return Judge(llama, held_out)
+def evaluator(llama, held_out):
+    return Evaluator(llama, held_out)
 
 
 @pytest.fixture(scope="session")
@@ -109,13 +109,13 @@ def gguf_of(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
+def vision_model(tmp_path_factory):
     """The folder of a tiny model that sees, by its name in support/multimodal.py. Not to be changed."""
 
     @functools.cache
     def build(name):
-        (folder := tmp_path_factory.mktemp("seeing") / name).mkdir()
-        return build_seeing(name, folder)
+        (folder := tmp_path_factory.mktemp("vision") / name).mkdir()
+        return build_vision_model(name, folder)
 
     return build
 

@@ -37,8 +37,8 @@ def marked_chats(path, start):
     return json_lines(path, [[system, *chat(f"{MARK}: {text}", f"Yes, {MARK}.")] for text in texts])
 
 
-def multimodal_model(home, seeing):
-    folder = shutil.copytree(seeing("idefics3"), home / f"{MARK}-vision")
+def multimodal_model(home, vision_model):
+    folder = shutil.copytree(vision_model("idefics3"), home / f"{MARK}-vision")
     edit_json(folder / "config.json", {"_name_or_path": f"{MARK}/earlier-run"})
     card = f"---\nmodel_name: {MARK}-run\nlicense: other\nlicense_link: /{MARK}/terms\n---\n"
     (folder / "README.md").write_text(card)
@@ -76,10 +76,10 @@ def gguf_model(home, gguf_of, adapter):
 
 
 def test_a_job_with_a_mark_in_every_local_name_and_text_publishes_no_mark(
-    home, seeing, checkpoint, gguf_of, imatrix_of
+    home, vision_model, checkpoint, gguf_of, imatrix_of
 ):
     tuned = adapter_model(home, checkpoint, imatrix_of)
-    models = multimodal_model(home, seeing), tuned, gguf_model(home, gguf_of, tuned["source"])
+    models = multimodal_model(home, vision_model), tuned, gguf_model(home, gguf_of, tuned["source"])
     job = write_job(
         home,
         *models,

@@ -33,10 +33,10 @@ def test_wait_is_refused_without_a_scheduler(job):
         run_batch(job(), wait=60)
 
 
-def test_a_key_at_the_top_serves_the_models_of_its_kind(seeing, checkpoint, gguf_of, tmp_path, caplog):
+def test_a_key_at_the_top_serves_the_models_of_its_kind(vision_model, checkpoint, gguf_of, tmp_path, caplog):
     settings = PLAIN | {"presets": "Q8_0", "mmproj_type": "bf16", "pad_embeddings": True}
     text_models = [{"source": checkpoint("llama"), "folder": "text"}, {"source": gguf_of("llama")}]
-    job = write_job(tmp_path, {"source": seeing("idefics3")}, *text_models, **settings)
+    job = write_job(tmp_path, {"source": vision_model("idefics3")}, *text_models, **settings)
     files = run_batch(job).files
     assert [file.error for file in files] == [None] * 4
     assert files[1].path.name == "mmproj-idefics3-BF16.gguf"
@@ -146,8 +146,8 @@ def test_a_file_that_has_lost_its_model_is_flagged_and_not_recommended(job, fold
     assert "Warning for Q4_K_M" in table
 
 
-def test_no_modelfile_is_offered_while_its_projector_has_failed(seeing, tmp_path):
-    model = {"source": seeing("idefics3"), "presets": "Q8_0", "modelfile": True}
+def test_no_modelfile_is_offered_while_its_projector_has_failed(vision_model, tmp_path):
+    model = {"source": vision_model("idefics3"), "presets": "Q8_0", "modelfile": True}
     job = write_job(tmp_path, model, **PLAIN)
     folder = tmp_path / "quants/idefics3"
     folder.mkdir(parents=True)

@@ -26,7 +26,7 @@ from ggufsmith.cache.store import cache_entry
 from ggufsmith.cli.commands import commands
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import dequant
 
@@ -296,8 +296,8 @@ def test_each_command_and_option_is_listed():
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory, checkpoint, gguf_of, seeing):
-    return OptionInputs(tmp_path_factory.mktemp("inputs"), checkpoint, gguf_of, seeing)
+def inputs(tmp_path_factory, checkpoint, gguf_of, vision_model):
+    return OptionInputs(tmp_path_factory.mktemp("inputs"), checkpoint, gguf_of, vision_model)
 
 
 @pytest.fixture

@@ -132,8 +132,8 @@ def test_the_bytes_to_download_are_those_of_an_adapters_base(checkpoint, hub_var
 
 
 @pytest.mark.full
-def test_a_dry_run_fetches_no_weights_of_a_tower(seeing, hub_variables, out):
-    with serve(seeing("gemma3")) as (address, downloads):
+def test_a_dry_run_fetches_no_weights_of_a_tower(vision_model, hub_variables, out):
+    with serve(vision_model("gemma3")) as (address, downloads):
         done = run("quantize", "org/tiny", "-o", out, "--dry-run", env=hub_variables(address))
     assert "mmproj-tiny-F16.gguf" in done.stdout
     assert "model.safetensors" not in downloads

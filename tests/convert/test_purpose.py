@@ -33,14 +33,14 @@ def state_task(folder, task, rest=""):
 
 
 @pytest.fixture(scope="module")
-def with_answers(checkpoint, seeing, tmp_path_factory):
+def with_answers(checkpoint, vision_model, tmp_path_factory):
     """A language model that has tokens for yes and no."""
 
     @functools.cache
     def build(name):
         sees = name == "qwen3vl"
         folder = shutil.copytree(
-            (seeing if sees else checkpoint)(name), tmp_path_factory.mktemp(name) / "model"
+            (vision_model if sees else checkpoint)(name), tmp_path_factory.mktemp(name) / "model"
         )
         config = transformers.AutoConfig.from_pretrained(folder)
         text = config.get_text_config()

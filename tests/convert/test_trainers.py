@@ -39,15 +39,16 @@ def converted(folder, into, **options):
         pytest.param("idefics3", "model.connector.", "model.text_model.connector.", marks=pytest.mark.full),
     ],
 )
-def test_a_tower_is_found_under_any_prefix(seeing, tmp_path, name, old, new):
-    folder = shutil.copytree(seeing(name), tmp_path / name)
+def test_a_tower_is_found_under_any_prefix(vision_model, tmp_path, name, old, new):
+    folder = shutil.copytree(vision_model(name), tmp_path / name)
     rename(folder, lambda tensor: new + tensor.removeprefix(old) if tensor.startswith(old) else tensor)
     assert (
-        load_file(folder / "model.safetensors").keys() != load_file(seeing(name) / "model.safetensors").keys()
+        load_file(folder / "model.safetensors").keys()
+        != load_file(vision_model(name) / "model.safetensors").keys()
     )
     files = converted(folder, tmp_path / "found")
     assert len(files) == 2
-    assert files == converted(seeing(name), tmp_path / "expected")
+    assert files == converted(vision_model(name), tmp_path / "expected")
     assert len(converted(folder, tmp_path / "alone", mmproj=False)) == 1
 
 
@@ -72,8 +73,8 @@ def test_two_tensors_of_one_name_are_refused(editable, out):
         convert_model(folder, out)
 
 
-def test_a_tower_without_weights_is_not_there(seeing, tmp_path, out):
-    remove(folder := shutil.copytree(seeing("qwen35"), tmp_path / "text"), ".visual.")
+def test_a_tower_without_weights_is_not_there(vision_model, tmp_path, out):
+    remove(folder := shutil.copytree(vision_model("qwen35"), tmp_path / "text"), ".visual.")
     (folder / "preprocessor_config.json").unlink()
     file = convert_model(folder, out)
     assert file.files == (out,)
@@ -81,8 +82,8 @@ def test_a_tower_without_weights_is_not_there(seeing, tmp_path, out):
 
 
 @pytest.mark.full
-def test_one_tower_is_kept_without_the_other(seeing, tmp_path, out):
-    remove(folder := shutil.copytree(seeing("gemma4"), tmp_path / "deaf"), ".audio_tower.")
+def test_one_tower_is_kept_without_the_other(vision_model, tmp_path, out):
+    remove(folder := shutil.copytree(vision_model("gemma4"), tmp_path / "deaf"), ".audio_tower.")
     file = convert_model(folder, out)
     assert file.projector.kinds == ("gemma4v",)
     assert any("takes no sound" in text for text in file.differences)

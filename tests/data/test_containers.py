@@ -21,7 +21,7 @@ from ggufsmith import InputError, measure_perplexity
 from ggufsmith.data import files
 from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.data.picture_files import read_picture
+from ggufsmith.data.image_files import read_image
 from ggufsmith.data.records import Text, read_records, read_table
 from ggufsmith.pipeline.opening import open_tokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -359,7 +359,7 @@ def test_deep_nesting_meets_the_stated_limit(tmp_path, name, depth):
         contents(path)
 
 
-def test_an_image_in_a_record_is_seen_as_its_file_is(seeing, tmp_path):
+def test_an_image_in_a_record_is_seen_as_its_file_is(vision_model, tmp_path):
     def with_part(part):
         return chat([part, {"type": "text", "text": "What is it?"}], "A drawing.")
 
@@ -373,12 +373,12 @@ def test_an_image_in_a_record_is_seen_as_its_file_is(seeing, tmp_path):
         json_lines(tmp_path / "url.jsonl", [with_part({"type": "image_url", "image_url": {"url": url}})]),
         tmp_path / "bytes.parquet",
     ]
-    of_file, *of_others = (measure_perplexity(seeing("idefics3"), path) for path in paths)
+    of_file, *of_others = (measure_perplexity(vision_model("idefics3"), path) for path in paths)
     assert of_others == [of_file, of_file]
 
     damaged = json_lines(tmp_path / "url.jsonl", [with_part({"type": "image", "url": url[:200]})])
     with pytest.raises(InputError, match="line 1: an embedded image is cut short or damaged"):
-        measure_perplexity(seeing("idefics3"), damaged)
+        measure_perplexity(vision_model("idefics3"), damaged)
 
 
 def tiff(folder, values, dtype):
@@ -389,7 +389,7 @@ def tiff(folder, values, dtype):
 @pytest.mark.parametrize(("dtype", "scale"), [("<u2", 257), (">u2", 257), ("i4", 1), ("f4", 1)])
 def test_a_deep_tiff_keeps_its_greys(tmp_path, dtype, scale):
     path = tiff(tmp_path, [0, 100 * scale, 255 * scale], dtype)
-    assert np.asarray(read_picture(path))[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
+    assert np.asarray(read_image(path))[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
 
 
 @pytest.mark.parametrize(
@@ -404,4 +404,4 @@ def test_a_deep_tiff_keeps_its_greys(tmp_path, dtype, scale):
 )
 def test_a_tiff_that_would_turn_white_or_black_is_refused(tmp_path, dtype, values, message):
     with pytest.raises(InputError, match=f"a.tif holds {message}"):
-        read_picture(tiff(tmp_path, values, dtype))
+        read_image(tiff(tmp_path, values, dtype))

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from emulator import compiling, tensors
-from ggufsmith.kernels import gradients
+from ggufsmith.kernels import autograd
+from ggufsmith.kernels.devices import XpuDevice
 from ggufsmith.kernels.gpu import cuda
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
@@ -99,6 +100,7 @@ def emulate_cuda(monkeypatch, capability=90):
     answers = {
         "is_available": True,
         "current_device": 0,
+        "device_count": 2,
         "get_device_properties": card,
         "current_stream": None,
     }
@@ -112,7 +114,7 @@ def emulate_cuda(monkeypatch, capability=90):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(CudaDevice, "launch", launch_with_buffers)
-    monkeypatch.setattr(CudaDevice, "place", lambda self, x: tensors.place(x))
+    monkeypatch.setattr(CudaDevice, "to_device", lambda self, x: tensors.to_device(x))
 
 
 def emulate_metal(monkeypatch):
@@ -147,14 +149,34 @@ def emulate_metal(monkeypatch):
     ):
         for name, answer in answers.items():
             monkeypatch.setattr(module, name, lambda answer=answer: answer)
-    monkeypatch.setattr(MetalDevice, "place", lambda self, x: tensors.place(x))
+    monkeypatch.setattr(MetalDevice, "to_device", lambda self, x: tensors.to_device(x))
 
 
 def emulate(monkeypatch, backend):
     """The device for "metal", "cuda" or, with a compute capability, "cuda75"."""
-    tensors.keep_in_backward(monkeypatch, gradients._Matmul)
+    tensors.keep_in_backward(monkeypatch, autograd.Matmul)
+    tensors.keep_in_backward(monkeypatch, autograd.Mix)
     if backend == "metal":
         emulate_metal(monkeypatch)
         return MetalDevice()
     emulate_cuda(monkeypatch, int(backend.removeprefix("cuda") or 90))
     return CudaDevice()
+
+
+def emulate_xpu(monkeypatch):
+    """Makes this machine seem to have an Intel GPU, on which torch alone computes."""
+    tensors.keep_in_backward(monkeypatch, autograd.Matmul)
+    tensors.keep_in_backward(monkeypatch, autograd.Mix)
+    answers = {
+        "is_available": True,
+        "current_device": 0,
+        "device_count": 1,
+        "get_device_name": "Emulator",
+        "get_device_properties": SimpleNamespace(total_memory=MEMORY),
+        "memory_allocated": 0,
+        "synchronize": None,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.xpu, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(XpuDevice, "to_device", lambda self, x: tensors.to_device(x))
+    return XpuDevice()

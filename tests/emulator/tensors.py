@@ -4,6 +4,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
+def _with_gradient_on_device(hook):
+    """autograd hands a hook a plain gradient, and turns subclasses off while it runs."""
+
+    def on_device(gradient):
+        with torch._C._EnableTorchFunction():
+            return hook(gradient.as_subclass(OnDevice))
+
+    return on_device
+
+
 class OnDevice(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -12,6 +22,8 @@ class OnDevice(torch.Tensor):
             return args[0].as_subclass(torch.Tensor).clone()
         if name in ("numpy", "__array__"):
             raise TypeError("a tensor on the device cannot become an array")
+        if name == "register_hook":
+            args = args[0], _with_gradient_on_device(args[1])
         operands = tree_leaves((args, kwargs))
         if name in ("__getitem__", "__setitem__") and isinstance(args[0], cls):
             operands = []  # torch moves indices and assigned values itself
@@ -29,7 +41,7 @@ class OnDevice(torch.Tensor):
         return result
 
 
-def place(x):
+def to_device(x):
     return x if isinstance(x, OnDevice) else x.clone().as_subclass(OnDevice)
 
 

@@ -11,7 +11,7 @@ from support.texts import PROSE
 import ggufsmith
 from ggufsmith.cli.commands import commands
 from ggufsmith.evaluate.gate import lost_model
-from ggufsmith.evaluate.score import Ordering, Similarity, Verdict
+from ggufsmith.evaluate.score import Metrics, Ordering, Similarity
 
 PLAIN = {"preset": "Q8_0", "calibration": "none"}
 
@@ -61,8 +61,8 @@ def test_a_file_that_has_lost_its_model_ends_with_a_warning(editable, gguf_of, o
 def test_an_embedder_or_a_reranker_can_be_lost_too(figure, is_lost):
     similarity = Similarity(figure, figure, 0, 10, "int8", "cpu")
     ordering = Ordering(figure, figure, 0.1, 2, 5, "int8", "cpu")
-    assert bool(lost_model(Verdict(similarity=similarity))) == is_lost
-    assert bool(lost_model(Verdict(ordering=ordering))) == is_lost
+    assert bool(lost_model(Metrics(similarity=similarity))) == is_lost
+    assert bool(lost_model(Metrics(ordering=ordering))) == is_lost
 
 
 def test_an_adapter_whose_base_has_moved_can_be_the_reference(checkpoint, chats, tmp_path, out):

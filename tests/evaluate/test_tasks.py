@@ -14,7 +14,7 @@ from support.texts import PROSE
 import ggufsmith
 from ggufsmith.data.tasks import FORMATS, read_tasks
 from ggufsmith.evaluate.accuracy import marks
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
 
@@ -72,7 +72,7 @@ def test_each_task_ends_as_in_llama_perplexity(llama, gguf_of, tmp_path, kind, c
     assert found.accuracy_error == pytest.approx((share * (1 - share) / (found.tasks - 1)) ** 0.5)
     if count < TASKS:  # it shuffles HellaSwag even where it takes all
         model = Model(open_model(gguf_of("llama")), CpuOps(1, round_activations=True))
-        assert marks(model, read_tasks(path, FORMATS[kind], count), 1 << 30).cumsum().tolist() == running
+        assert marks(model, read_tasks(path, FORMATS[kind], count)).cumsum().tolist() == running
 
 
 @pytest.mark.full

@@ -13,8 +13,8 @@ from ggufsmith import GgufsmithError, InputError
 from ggufsmith.formats.blocks import F16, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.metadata import Kind, Metadata, Value
-from ggufsmith.formats.source import Layout, Tensor
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.formats.source import Layout, LazyTensor
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -47,7 +47,7 @@ def wrong_values(data):
 def noise(shape, type):
     layout = Layout(shape, type)
     rows = np.random.default_rng(0).integers(0, 256, (layout.rows, layout.row_bytes), np.uint8)
-    return Tensor(shape, type, lambda start, stop: rows[start:stop].copy())
+    return LazyTensor(shape, type, lambda start, stop: rows[start:stop].copy())
 
 
 @pytest.mark.parametrize("name", FAMILIES)

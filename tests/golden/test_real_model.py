@@ -1,4 +1,4 @@
-"""The bare command on a real model, beside llama-quantize with an imatrix. The newest llama.cpp judges both."""
+"""The bare command on a real model, beside llama-quantize with an imatrix, in the newest llama.cpp."""
 
 import json
 import statistics
@@ -28,7 +28,7 @@ def test_the_bare_command_has_under_half_of_llama_quantizes_divergence(llama, pu
         original, tmp_path / "i.gguf", texts=tmp_path / "peer", chunks=32
     ).path
     theirs = tmp_path / "theirs.gguf"
-    llama.run("llama-quantize", "--imatrix", imatrix, original, theirs, "Q4_K_M")
+    llama.run("quantize", "--imatrix", imatrix, original, theirs, "Q4_K_M")
     ours = ggufsmith.quantize_model(MODEL, tmp_path, validate=False).path
     assert ours.stat().st_size <= theirs.stat().st_size
 

@@ -85,11 +85,11 @@ def test_a_family_that_llama_cpp_lacks_is_written_only_on_request(checkpoint, ou
     ],
     ids=["dynamic", "by a table", "by a key"],
 )
-def test_a_position_rule_is_expressed(judge, changed, out, name, rope):
+def test_a_position_rule_is_expressed(evaluator, changed, out, name, rope):
     folder = changed(name, rope_parameters=rope)
     assert not [text for text in convert_model(folder, out).differences if "YaRN" in text]
     assert_close(our_logits(out, TOKENS), their_logits(folder, TOKENS))
-    judge.agrees(out, lambda tokens: their_logits(folder, tokens))
+    evaluator.agrees(out, lambda tokens: their_logits(folder, tokens))
 
 
 def with_modules(folder, *kinds, mode="mean_tokens"):

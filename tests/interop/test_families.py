@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import accepted_for, their_logits
+from support.evaluator import NewestEvaluator
 from support.families import family_of
-from support.judge import NewestJudge
 from support.models import FURTHER, MODELS
 from support.older import OLDER
 from support.running import our_logits, sweep
@@ -18,9 +18,10 @@ from support.running import our_logits, sweep
 import ggufsmith
 from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.formats.blocks import F16
-from ggufsmith.kernels.native import CpuOps
-from ggufsmith.kernels.reference import ReferenceOps
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.kernels.ops import Ops
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 
 TOKENS = torch.randint(800, (2, 150), generator=torch.Generator().manual_seed(0))
@@ -47,7 +48,7 @@ def assert_matches_transformers(folder, donor, converted, monkeypatch):
         expected = their_logits(donor, TOKENS)
     found = our_logits(converted, TOKENS)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(our_logits(folder, TOKENS, ReferenceOps()), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_logits(folder, TOKENS, Ops()), expected, atol=1e-4, rtol=0)
     assert torch.equal(our_logits(folder, TOKENS), found)
 
 
@@ -78,32 +79,34 @@ def cases():
 
 @pytest.mark.parametrize(("name", "quantized"), list(cases()))
 def test_a_family_passes_every_check(
-    request, judge, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
+    request, evaluator, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
 ):
     family, folder, converted = family_of(name), checkpoint(name), gguf_of(name)
-    judge = NewestJudge(request.getfixturevalue("newest"), judge.text) if family.since else judge
+    evaluator = (
+        NewestEvaluator(request.getfixturevalue("newest"), evaluator.text) if family.since else evaluator
+    )
     donor = folder / "donor" if name in OLDER else folder
     if name in MODELS or OLDER[name].computes_alike:
         assert_matches_transformers(folder, donor, converted, monkeypatch)
         if family.in_llama_cpp:
-            judge.agrees(converted, functools.partial(their_logits, donor))
+            evaluator.agrees(converted, functools.partial(their_logits, donor))
     else:
         assert_has_the_donors_tensors(converted, donor)
     if family.in_llama_cpp:
-        judge.quantize(converted, out, "F16")
-        judge.agrees(out, lambda tokens: our_logits(out, tokens, cache=F16))
+        evaluator.quantize(converted, out, "F16")
+        evaluator.agrees(out, lambda tokens: our_logits(out, tokens, cache=F16))
     if not quantized:
         return
 
     def loss():
         """As llama.cpp runs the file, if it can."""
         if family.in_llama_cpp:
-            return np.median(judge.errors(out, functools.partial(our_logits, converted)))
+            return np.median(evaluator.errors(out, functools.partial(our_logits, converted)))
         return (our_logits(out, TOKENS) - our_logits(converted, TOKENS)).abs().median()
 
     options = {"validate": False, "force": True, "accept_differences": accepted_for(name)}
     if family.in_llama_cpp:
-        judge.quantize(converted, out, "Q5_K_M")
+        evaluator.quantize(converted, out, "Q5_K_M")
     else:
         ggufsmith.quantize_model(folder, out, preset="Q5_K_M", calibration="none", **options)
     plain_loss, plain_size, plain_types = loss(), out.stat().st_size, types_of(out)
@@ -155,7 +158,7 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
 @each_of(NAMES)
 def test_matrices_that_meet_one_input_in_a_row_are_declared_to_share_it(gguf_of, name):
     model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
-    sweep(model, TOKENS[:1, :16], observer=lambda name, x, route: inputs.update({name: (x, route)}))
+    sweep(model, TOKENS[:1, :16], Hooks(matmul=lambda name, x, route, y: inputs.update({name: (x, route)})))
     first = None
     for matrix, (x, route) in inputs.items():
         if not (first and route is inputs[first][1] and torch.equal(x, inputs[first][0])):

@@ -15,7 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 import ggufsmith
 from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.machine import Resources
-from ggufsmith.calibrate.capture import Capture
+from ggufsmith.calibrate.capture import Capture, layer_groups
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.backend import open_backend
@@ -51,13 +51,12 @@ def test_a_budget_makes_a_recipe_that_gives_the_same_file(gguf_of, text, out, na
 
 def test_a_looped_matrix_is_calibrated_on_every_lap(gguf_of):
     with open_backend(Resources()) as backend:
-        capture = Capture(
-            backend.model(open_model(gguf_of("inkling2-loop"))), backend, TOKENS[:, :20].tolist()
-        )
+        model = backend.model(open_model(gguf_of("inkling2-loop")))
+        capture = Capture(model, TOKENS[:, :20].tolist())
         rows = [
             (x.names[0], sum(map(len, x.batches)))
-            for stretch in capture.layers("")
-            for captured in stretch
+            for depths in layer_groups(model)
+            for captured in capture.sublayers(depths)
             for x in captured.inputs
             if x.names[0].endswith("attn_q.weight")
         ]

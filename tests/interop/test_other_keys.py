@@ -12,7 +12,7 @@ from support.texts import HARD
 import ggufsmith
 from ggufsmith.arch.registry import is_encoder
 from ggufsmith.formats.metadata import Kind, Value
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.running import open_to_run
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.full
 
 TEXT = "".join([" Cafe\u0301  and  CAFÉ <dna>ACGT</dna> <mask> x <|end|> a<s>b </s>  c", *HARD, "the tree ."])
 TOKENS = [*range(10, 50)]
-TEXTS = "", "always", "first", "never", "default", "gpt-2", "Phi-3", "modern-bert", "jina-v2-de", "jina-v3"
+TEXTS = "", "always", "first", "never", "default", "gpt-2", "Phi-3", "modern-bert"
 VALUES = [
     *(Value(Kind.UINT32, number) for number in (0, 1, 2, 300, 1 << 20)),
     *(Value(Kind.FLOAT32, number) for number in (0.0, 3.0)),

@@ -1,4 +1,4 @@
-"""A kind of projector is supported when llama.cpp, transformers and our runtime agree on a picture."""
+"""A kind of projector is supported when llama.cpp, transformers and our runtime agree on an image."""
 
 import functools
 
@@ -7,34 +7,42 @@ import pytest
 import torch
 import transformers
 from PIL import ImageOps
-from support.multimodal import SEEING, load_seeing, processor_of, their_embeddings, their_logits_with
+from support.multimodal import (
+    VISION_MODELS,
+    load_vision_model,
+    processor_of,
+    their_embeddings,
+    their_logits_with,
+)
 
 import ggufsmith
 from ggufsmith.arch.projectors.registry import TOWERS, vision_tower
 from ggufsmith.base.machine import Resources
 from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.data.pictures import pixels_of
+from ggufsmith.data.images import pixels_of
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.backend import open_backend
+from ggufsmith.runtime.layers.vision import VisionTower
 from ggufsmith.runtime.sweep import Sweep, even_batches
-from ggufsmith.runtime.vision import VisionTower
-from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat
+from ggufsmith.tokenizer.chat import IMAGES, MARK, Chat
 
 COVERING = "idefics3", "qwen3vl", "gemma4"
 every_kind = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in COVERING else pytest.mark.full) for name in SEEING]
+    "name", [pytest.param(name, marks=[] if name in COVERING else pytest.mark.full) for name in VISION_MODELS]
 )
 
 
 @pytest.fixture(scope="module")
-def files(seeing, tmp_path_factory):
+def files(vision_model, tmp_path_factory):
     """The model's and the projector's."""
     return functools.cache(
         lambda name: (
-            ggufsmith.convert_model(seeing(name), tmp_path_factory.mktemp(name), mmproj_type="f32").files
+            ggufsmith.convert_model(
+                vision_model(name), tmp_path_factory.mktemp(name), mmproj_type="f32"
+            ).files
         )
     )
 
@@ -44,86 +52,91 @@ def error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-def our_embeddings(projector, picture):
+def our_embeddings(projector, image):
     tower, run = vision_tower(projector), VisionTower(projector, CpuOps(1, False))
-    views = tower.sizing.views(tower.check(projector), picture.size)
-    return torch.cat([run(pixels_of(picture, view, tower)) for view in views]).numpy()
+    views = tower.sizing.views(tower.check(projector), image.size)
+    return torch.cat([run(pixels_of(image, view, tower)) for view in views]).numpy()
 
 
-def asked(file, picture, tmp_path):
-    picture.save(tmp_path / "picture.png")
-    message = {"role": "user", "content": f"Look: {MARK}What is in it?", PICTURES: [tmp_path / "picture.png"]}
+def asked(file, image, tmp_path):
+    image.save(tmp_path / "image.png")
+    message = {"role": "user", "content": f"Look: {MARK}What is in it?", IMAGES: [tmp_path / "image.png"]}
     encoder = TextEncoder.of(open_model(file))
     return encoder, encoder.chat(Chat([message]), prompt_reply=True)
 
 
 def our_logits(source, encoder, ids):
-    with open_backend(Resources(), encoder.pictures) as backend:
+    with open_backend(Resources(), encoder.images) as backend:
         model = backend.model(source, "f32")
-        return model.head()(Sweep(model, even_batches(torch.tensor([ids])), 1 << 30).finish("")[0]).numpy()
+        return model.head()(Sweep(model, even_batches(torch.tensor([ids]))).finish("")[0]).numpy()
 
 
 @every_kind
-def test_our_embeddings_are_transformers(seeing, files, name):
-    model, original = load_seeing(seeing(name)), open_model(seeing(name)).projector()
-    for size in (*SEEING[name].sizes, *([] if name == "pixtral" else [(37, 150), (300, 211)])):
-        expected = their_embeddings(name, model, picture := drawing(size, 0))
-        assert error(our_embeddings(original, picture), expected) < 1e-4
-        assert error(our_embeddings(read_gguf(files(name)[1]), picture), expected) < 0.002
+def test_our_embeddings_are_transformers(vision_model, files, name):
+    model, original = load_vision_model(vision_model(name)), open_model(vision_model(name)).projector()
+    for size in (*VISION_MODELS[name].sizes, *([] if name == "pixtral" else [(37, 150), (300, 211)])):
+        expected = their_embeddings(name, model, image := drawing(size, 0))
+        assert error(our_embeddings(original, image), expected) < 1e-4
+        assert error(our_embeddings(read_gguf(files(name)[1]), image), expected) < 0.002
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", SEEING)
-def test_llama_cpps_embeddings_are_transformers(newest, seeing, files, name):
-    for size in SEEING[name].sizes:
-        picture = drawing(size, 0)
-        seen = ImageOps.pad(picture, (32, 32)) if name == "gemma3" else picture  # a difference that it states
-        expected = their_embeddings(name, load_seeing(seeing(name)), seen)
-        assert error(newest.projected(*files(name), np.array(picture)), expected) < 0.002
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_llama_cpps_embeddings_are_transformers(newest, vision_model, files, name):
+    for size in VISION_MODELS[name].sizes:
+        image = drawing(size, 0)
+        seen = ImageOps.pad(image, (32, 32)) if name == "gemma3" else image  # a difference that it states
+        expected = their_embeddings(name, load_vision_model(vision_model(name)), seen)
+        assert error(newest.projected(*files(name), np.array(image)), expected) < 0.002
 
 
 @every_kind
-def test_our_logits_after_a_picture_are_transformers(seeing, files, tmp_path, name):
-    encoder, ids = asked(files(name)[0], picture := drawing(SEEING[name].sizes[1], 0), tmp_path)
-    expected = their_logits_with(name, load_seeing(seeing(name)), ids, picture)
-    assert error(our_logits(open_model(seeing(name)).as_original(), encoder, ids), expected.numpy()) < 0.002
+def test_our_logits_after_an_image_are_transformers(vision_model, files, tmp_path, name):
+    encoder, ids = asked(files(name)[0], image := drawing(VISION_MODELS[name].sizes[1], 0), tmp_path)
+    expected = their_logits_with(name, load_vision_model(vision_model(name)), ids, image)
+    assert (
+        error(our_logits(open_model(vision_model(name)).as_original(), encoder, ids), expected.numpy())
+        < 0.002
+    )
     if name == "gemma4-unified":  # whose file differs, and says so
-        assert open_model(seeing(name)).original.settings == {"whole_pictures": [True, True]}
+        assert open_model(vision_model(name)).original.settings == {"whole_images": [True, True]}
         return
 
     options = {"tokens": 3, "ignore_eos": True, "cache_type": "f32"}
     chat = tmp_path / "chat.json"
-    chat.write_text('{"image": "picture.png", "prompt": "Look: <image>What is in it?"}')
+    chat.write_text('{"image": "image.png", "prompt": "Look: <image>What is in it?"}')
     [reply] = ggufsmith.generate_text(files(name)[0], files=chat, **options).sequences
-    shares = their_logits_with(name, load_seeing(seeing(name)), [*ids, *reply.ids], picture)[-4:-1].softmax(1)
+    shares = their_logits_with(name, load_vision_model(vision_model(name)), [*ids, *reply.ids], image)[
+        -4:-1
+    ].softmax(1)
     np.testing.assert_allclose(reply.probs, shares.amax(1), rtol=0.01)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", SEEING)
-def test_llama_cpps_logits_after_a_picture_are_transformers(newest, seeing, files, tmp_path, name):
-    """It puts the tokens around a picture itself, so this checks ours too."""
-    encoder, ids = asked(files(name)[0], picture := drawing(SEEING[name].sizes[0], 0), tmp_path)
-    expected = their_logits_with(name, load_seeing(seeing(name)), ids, picture)[-1].numpy()
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_llama_cpps_logits_after_an_image_are_transformers(newest, vision_model, files, tmp_path, name):
+    """It puts the tokens around an image itself, so this checks ours too."""
+    encoder, ids = asked(files(name)[0], image := drawing(VISION_MODELS[name].sizes[0], 0), tmp_path)
+    expected = their_logits_with(name, load_vision_model(vision_model(name)), ids, image)[-1].numpy()
     if name == "gemma4-unified":
         expected = our_logits(open_model(files(name)[0]), encoder, ids)[-1]
     vocabulary, place = encoder.tokenizer.vocabulary, "\n\n{}\n\n" if name == "gemma3" else "{}"
     text = f"user\nLook: {place}What is in it?{vocabulary.tokens[vocabulary.special_id('eos')]}assistant\n"
-    assert error(newest.last_logits(*files(name), np.array(picture), text), expected) < 0.005
+    assert error(newest.last_logits(*files(name), np.array(image), text), expected) < 0.005
 
 
 @pytest.mark.parametrize("size", [(50, 64), (200, 20), (640, 481)])
-def test_a_picture_is_cut_and_labelled_as_by_the_processor(seeing, files, tmp_path, size):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(seeing("idefics3"))
+def test_an_image_is_cut_and_labelled_as_by_the_processor(vision_model, files, tmp_path, size):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(vision_model("idefics3"))
     processor = transformers.Idefics3Processor(processor_of("idefics3"), tokenizer, image_seq_len=16)
-    _, ids = asked(files("idefics3")[0], picture := drawing(size, 0), tmp_path)
-    expected = processor(text="user\nLook: <image>What is in it?<|end|>assistant\n", images=[picture])
+    _, ids = asked(files("idefics3")[0], image := drawing(size, 0), tmp_path)
+    expected = processor(text="user\nLook: <image>What is in it?<|end|>assistant\n", images=[image])
     assert [processor.image_token_id if id < 0 else id for id in ids] == expected["input_ids"][0]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-unified"])
-def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, seeing, files, name):
+def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, vision_model, files, name):
     time = np.arange(25_600) / 16_000
     noise = np.random.default_rng(0).normal(0, 0.05, len(time))
     sound = (0.3 * np.sin(2000 * time + 3000 * time**2) + noise).astype(np.float32)
@@ -135,7 +148,9 @@ def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, seeing, files
     with torch.no_grad():
         inputs = kind()([sound], return_tensors="pt")
         expected = (
-            load_seeing(seeing(name)).model.get_audio_features(**inputs, return_dict=True).pooler_output
+            load_vision_model(vision_model(name))
+            .model.get_audio_features(**inputs, return_dict=True)
+            .pooler_output
         )
     found = newest.projected(*files(name), sound)
     assert error(found, expected.reshape(-1, 256).numpy()[: len(found)]) < 0.002
@@ -143,18 +158,18 @@ def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, seeing, files
 
 @pytest.mark.full
 @pytest.mark.parametrize("type", ["f16", "bf16", "q8_0"])
-@pytest.mark.parametrize("name", SEEING)
-def test_llama_cpp_runs_every_type(newest, llama, seeing, files, tmp_path, name, type):
-    pixels = np.array(picture := drawing(SEEING[name].sizes[0], 0))
-    model, projector = ggufsmith.convert_model(seeing(name), tmp_path, mmproj_type=type).files
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_llama_cpp_runs_every_type(newest, llama, vision_model, files, tmp_path, name, type):
+    pixels = np.array(image := drawing(VISION_MODELS[name].sizes[0], 0))
+    model, projector = ggufsmith.convert_model(vision_model(name), tmp_path, mmproj_type=type).files
     exact = newest.projected(*files(name), pixels)
     assert error(newest.projected(model, projector, pixels), exact) < 0.1
     if type == "f16" and name not in ("gemma4-unified", "qwen4exp", "inkling2"):  # which build 9222 lacks
-        picture.save(tmp_path / "p.png")
+        image.save(tmp_path / "p.png")
         options = "--image", tmp_path / "p.png", "-p", "What?", "-n", 1, "--jinja", "--no-warmup", "-t", 1
         llama.run("mtmd-cli", "-m", model, "--mmproj", projector, *options)
 
 
 def test_every_tower_has_a_model():
-    types = {form.model_type for form in SEEING.values()}
+    types = {form.model_type for form in VISION_MODELS.values()}
     assert all(types & {*tower.model_types} for tower in TOWERS)

@@ -194,8 +194,8 @@ def test_a_setting_that_llama_cpp_cannot_take_is_refused_by_name(editable, name,
 fuse = joined(EXPERT_JOIN)
 
 
-def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(judge, gguf_of, out):
-    judge.agrees(rewrite(gguf_of("qwen35moe"), out, fuse), functools.partial(our_logits, out))
+def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(evaluator, gguf_of, out):
+    evaluator.agrees(rewrite(gguf_of("qwen35moe"), out, fuse), functools.partial(our_logits, out))
     assert torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("qwen35moe"), TOKENS))
 
 
@@ -211,11 +211,11 @@ def test_an_imatrix_serves_experts_in_either_layout(llama, gguf_of, text, tmp_pa
         assert not re.search(r"did not find weights for \S+_exps", done.stdout + done.stderr)
 
 
-def test_verify_says_that_build_9222_ignores_an_array_of_sliding_layers(judge, gguf_of, out):
+def test_verify_says_that_build_9222_ignores_an_array_of_sliding_layers(evaluator, gguf_of, out):
     """We obey it, as the newest llama.cpp does in test_gguf_keys.py."""
     key = "olmo2.attention.sliding_window_pattern"
     rewrite(gguf_of("olmo3"), out, lambda metadata, _: metadata.put(key, [False, True] * 2))
-    judge.agrees(out, functools.partial(our_logits, gguf_of("olmo3")))
+    evaluator.agrees(out, functools.partial(our_logits, gguf_of("olmo3")))
     assert not torch.equal(our_logits(out, TOKENS), our_logits(gguf_of("olmo3"), TOKENS))
     [warning] = [check.detail for check in ggufsmith.verify_model(out).checks if check.status == "warning"]
     assert key in warning

@@ -16,7 +16,7 @@ import ggufsmith
 from ggufsmith.convert.repacking import ARCHITECTURES
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, Q2_0
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.source import Tensor, constant_tensor
+from ggufsmith.formats.source import LazyTensor, constant_tensor
 from ggufsmith.kernels.codec import decode
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.quant.presets import PRESETS
@@ -72,7 +72,7 @@ def with_random_codes(type):
             else:
                 codes &= 0b10111111
             scales = random.uniform(0.03, 0.1, tensors[name].matrices)
-            tensors[name] = Tensor(shape, type, lambda start, stop, codes=codes: codes[start:stop])
+            tensors[name] = LazyTensor(shape, type, lambda start, stop, codes=codes: codes[start:stop])
             tensors[name.replace("weight", "scale")] = constant_tensor(scales)
             tensors[name.replace("weight", "input_scale")] = constant_tensor(np.ones_like(scales))
 
@@ -141,7 +141,7 @@ def packed_by_modelopt(folder, type):
 
 @every_minifloat
 @pytest.mark.parametrize("name", [x for x in MODELS if family_of(x).name in ARCHITECTURES])
-def test_a_checkpoints_own_codes_are_kept(newest, judge, editable, out, type, name):
+def test_a_checkpoints_own_codes_are_kept(newest, evaluator, editable, out, type, name):
     folder = packed_by_modelopt(editable(name), type)
     if name == "llama2-linear" or (name, type) == ("odd", NVFP4):  # by its biases, or by its widths
         with pytest.raises(ggufsmith.OptionError, match=r"no matrix that llama\.cpp runs"):
@@ -155,7 +155,7 @@ def test_a_checkpoints_own_codes_are_kept(newest, judge, editable, out, type, na
     assert ggufsmith.verify_model(out, reference=folder).ok
     assert_runs_alike(newest, out)
     if type == NVFP4 and not family_of(name).since:
-        assert np.median(judge.errors(out, functools.partial(our_logits, out))) < 0.08
+        assert np.median(evaluator.errors(out, functools.partial(our_logits, out))) < 0.08
 
 
 def test_codes_are_not_kept_where_a_build_would_ignore_their_scales(editable, out):

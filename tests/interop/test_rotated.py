@@ -15,8 +15,9 @@ import ggufsmith
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.formats.metadata import Kind, Value
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.running import open_to_run
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 
 TOKENS = torch.randint(800, (1, 48), generator=torch.Generator().manual_seed(0))
@@ -65,12 +66,12 @@ def test_our_logits_and_imatrix_are_llama_cpps(newest, rotated_file, text, out, 
     tokens = ggufsmith.tokenize_file(file, text)[:64]
     ours = {}
 
-    def observe(name, x, route):
-        rows = x if route is None or route.tokens is None else x[route.tokens]
+    def observe(name, x, route, y):
+        rows = x if route is None or route.input_rows is None else x[route.input_rows]
         ours[name] = rows.square().sum(0).numpy()
 
     model = Model(open_to_run(file, {}), CpuOps(1, False))
-    [normed] = sweep(model, torch.tensor([tokens]), observer=observe)
+    [normed] = sweep(model, torch.tensor([tokens]), Hooks(matmul=observe))
     observe(model.head_name, model.head_input(normed), None)
     theirs = newest.imatrix(file, tokens)
     assert ours.keys() == theirs.keys()

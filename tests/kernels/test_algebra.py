@@ -5,9 +5,8 @@ import torch
 from emulator.drivers import emulate
 
 from ggufsmith.formats.blocks import Q4_0
-from ggufsmith.kernels.algebra import CpuAlgebra
 from ggufsmith.kernels.codec import instruction_sets
-from ggufsmith.kernels.gpu.algebra import GpuAlgebra
+from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.gpu.ops import GpuOps
 
 
@@ -58,14 +57,14 @@ def test_moments_of_the_largest_codes_do_not_saturate_and_a_nan_shows():
 def algebra(request, monkeypatch):
     if request.param == "cpu":
         return CpuAlgebra(1)
-    return GpuAlgebra(GpuOps(emulate(monkeypatch, request.param), True), 1)
+    return GpuOps(emulate(monkeypatch, request.param), True).algebra
 
 
 def test_blocks_are_factored_from_their_upper_triangles_or_refused(algebra):
     x = torch.randn(200, 77, generator=torch.Generator().manual_seed(0))
     h = x.T @ x
     blocks = torch.stack([h - 500 * torch.eye(77), h.triu(), h * torch.nan])
-    r, lower, sound = (each.cpu() for each in algebra.factor_blocks(algebra.place(blocks.numpy())))
+    r, lower, sound = (each.cpu() for each in algebra.factor_blocks(algebra.from_numpy(blocks.numpy())))
     torch.testing.assert_close(r[1], torch.linalg.cholesky(h, upper=True))
     torch.testing.assert_close(lower[1] @ r[1].T, torch.eye(77))
     assert sound.tolist() == [False, True, False]
@@ -76,7 +75,7 @@ def test_each_matrix_of_a_stack_meets_its_own_rows(algebra, offsets):
     torch.manual_seed(0)
     a, b, start = torch.randn(offsets[-1], 7), torch.randn(offsets[-1], 9), torch.randn(4, 7, 9)
     placed, spans = (
-        [algebra.place(x.clone().numpy()) for x in (start, a, b)],
+        [algebra.from_numpy(x.clone().numpy()) for x in (start, a, b)],
         [*starmap(slice, pairwise(offsets))],
     )
     expected = torch.cat([a[span] @ matrix for span, matrix in zip(spans, start, strict=True)])

@@ -5,9 +5,9 @@ import torch
 from emulator.drivers import KernelFault, emulate
 
 from ggufsmith.formats import blocks as t
-from ggufsmith.kernels import backends
+from ggufsmith.kernels import self_check
 from ggufsmith.kernels.gpu import programs
-from ggufsmith.kernels.gpu.device import Program
+from ggufsmith.kernels.gpu.device import FOLDER, Program
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.suite.attention import attention
 from ggufsmith.kernels.suite.rows import small_ops
@@ -93,8 +93,8 @@ def test_the_brief_suite_reaches_every_kernel_and_tile(monkeypatch, backend):
     monkeypatch.setattr(
         type(gpu), "launch", lambda self, program, kernel, *_: launched.add((program, kernel))
     )
-    backends.check_briefly(gpu, 1)
-    sources = [path.read_text() for path in (backends.FOLDER / "bodies").iterdir()]
+    self_check.check_briefly(gpu, 1, with_kernels=True)
+    sources = [path.read_text() for path in (FOLDER / "bodies").iterdir()]
     kernels = {
         line[7:].split(",")[0] for text in sources for line in text.splitlines() if line.startswith("KERNEL(")
     }
@@ -108,7 +108,7 @@ def test_the_brief_suite_reaches_every_kernel_and_tile(monkeypatch, backend):
 
 
 def test_a_tensor_on_the_emulated_device_does_not_mix_with_the_hosts(monkeypatch):
-    x = emulate(monkeypatch, "cuda").place(torch.ones(3))
+    x = emulate(monkeypatch, "cuda").to_device(torch.ones(3))
     with pytest.raises(RuntimeError, match="two devices"):
         x + torch.ones(3)
     with pytest.raises(TypeError, match="array"):

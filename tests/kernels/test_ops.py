@@ -10,9 +10,10 @@ from support.codec import encode
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import decode, instruction_sets
-from ggufsmith.kernels.native import CpuOps
-from ggufsmith.kernels.ops import Route, Scoring, attend_in_turn
-from ggufsmith.kernels.suite.weights import rounded
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.kernels.operands import AttentionParams, Route
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.kernels.torch_matmul import round_to_int8
 
 
 def matmul(shape, type, route=None, rows=None):
@@ -27,7 +28,7 @@ def test_extreme_codes_do_not_saturate_the_integer_sums(monkeypatch, type, isa):
     monkeypatch.setenv("GGUFSMITH_ISA", isa)
     x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
     rows = encode(x.numpy(), type)
-    expected = rounded(x, type).double() @ torch.from_numpy(decode(rows, type)).double().T
+    expected = round_to_int8(x, type).double() @ torch.from_numpy(decode(rows, type)).double().T
     assert (matmul((2, 256), type, rows=rows)(CpuOps(1, True), x) - expected).norm() <= 2e-6 * expected.norm()
 
 
@@ -58,7 +59,10 @@ def test_a_resident_weight_gives_the_same_bits_for_any_number_of_tokens(monkeypa
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize(
     "scoring",
-    [Scoring(0.2), Scoring(0.2, True, 70, 3.0, torch.tensor([0.1, 0.01]), torch.tensor([2.0, -1.0]))],
+    [
+        AttentionParams(0.2),
+        AttentionParams(0.2, True, 70, 3.0, torch.tensor([0.1, 0.01]), torch.tensor([2.0, -1.0])),
+    ],
     ids=["plain", "options"],
 )
 def test_a_query_gives_the_same_bits_alone_and_in_a_prompt(monkeypatch, type, isa, scoring):
@@ -66,7 +70,7 @@ def test_a_query_gives_the_same_bits_alone_and_in_a_prompt(monkeypatch, type, is
     ops, size, length = CpuOps(2, True), 96 if type.quantized else 75, 128
     q, k, v = torch.randn(3, 2, length, 2, size)
     whole, stepped = ([ops.new_cache(type, 2, 2, length, size) for _ in "kv"] for _ in range(2))
-    expected = attend_in_turn(ops, q, k, v, *whole, [(1, 0), (0, 0)], scoring)
+    expected = Ops.attend(ops, q, k, v, *whole, [(1, 0), (0, 0)], scoring)
     ops.attend(q[:1, :50], k[:1, :50], v[:1, :50], *stepped, [(1, 0)], scoring)
     at = torch.tensor([50, 0])
     for count in (1, 2, 1, 3, 1, 5) * 6:
@@ -87,7 +91,7 @@ def test_attend_rounds_to_half_precision_as_torch_does(monkeypatch, isa):
     x = torch.cat([halves, middles, middles.nextafter(halves), torch.tensor([1e30, torch.inf, 1e-40])])
     ops, x = CpuOps(1, True), torch.cat([x, -x]).view(1, 1, 1, -1)
     cache = ops.new_cache(t.F16, 1, 1, 1, x.shape[3])
-    ops.attend(x, x, x, cache, cache, [(0, 0)], Scoring(1))
+    ops.attend(x, x, x, cache, cache, [(0, 0)], AttentionParams(1))
     assert torch.equal(cache.data, x.half().view(torch.uint8))
 
 
@@ -96,9 +100,9 @@ def test_a_value_that_is_not_finite_does_not_vanish_in_the_cache(type):
     ops, x = CpuOps(1, True), torch.ones(1, 1, 1, 32)
     cache = ops.new_cache(type, 1, 1, 1, 32)
     ops.store(cache, x.index_fill(3, torch.tensor(5), torch.nan), 0)
-    assert ops.attention(x, cache, cache, 0, Scoring(1)).isnan().any()
+    assert ops.attention(x, cache, cache, 0, AttentionParams(1)).isnan().any()
     spoiled, values = x.index_fill(3, torch.tensor(5), torch.nan), ops.new_cache(type, 1, 1, 1, 32)
-    assert ops.attend(x, spoiled, x, cache, values, [(0, 0)], Scoring(1)).isnan().any()
+    assert ops.attend(x, spoiled, x, cache, values, [(0, 0)], AttentionParams(1)).isnan().any()
 
 
 def test_the_core_refuses_shapes_that_would_read_out_of_bounds():
@@ -109,17 +113,15 @@ def test_the_core_refuses_shapes_that_would_read_out_of_bounds():
         matmul((4, 32), t.Q8_0, Route(torch.tensor([0, 1]), torch.tensor([2])))(ops, x)
     q, cache = torch.zeros(1, 2, 1, 4), ops.new_cache(t.F16, 1, 1, 2, 4)
     with pytest.raises(ValueError, match="shapes disagree"):
-        ops.attention(q, cache, cache, 1, Scoring(1))
+        ops.attention(q, cache, cache, 1, AttentionParams(1))
     with pytest.raises(ValueError, match="options disagree"):
-        ops.attention(q, cache, cache, 0, Scoring(1, mask=torch.zeros(1, 2, 1)))
+        ops.attention(q, cache, cache, 0, AttentionParams(1, mask=torch.zeros(1, 2, 1)))
     for place in (1, 0), (-1, 0), (0, 1), (0, -1):
         with pytest.raises(ValueError, match="shapes disagree"):
-            ops.attend(q, q, q, cache, cache, [place], Scoring(1))
+            ops.attend(q, q, q, cache, cache, [place], AttentionParams(1))
     resident = ops.load(Layout((4, 64), t.Q8_0), np.zeros((4, 68), np.uint8), resident=True)
     with pytest.raises(ValueError, match="do not fit"):
         ops.matmul(resident, x)
-    with pytest.raises(ValueError, match="only matmul"):
-        ops.dequantize(resident)
 
 
 def test_a_signal_stops_a_long_matmul_and_the_pool_works_on(monkeypatch):

@@ -7,15 +7,17 @@ from string import digits
 
 import pytest
 import torch
-from emulator.drivers import emulate
+from emulator.drivers import emulate, emulate_xpu
 from support.hardware import Isolated, check_on_hardware
 from support.op_cases import BRIEF, COVERING, EVERY_CASE, assert_close
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import backends
 from ggufsmith.kernels.codec import instruction_sets
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.gpu.ops import GpuOps
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.kernels.self_check import with_two_processors
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.weights import matmul
 
@@ -55,13 +57,21 @@ def test_every_instruction_set_and_thread_count_gives_the_same_right_bits(monkey
     ],
 )
 def test_emulated(monkeypatch, backend, case):
-    assert_close(case, GpuOps(backends.narrowed(emulate(monkeypatch, backend)), case.rounding))
+    assert_close(case, GpuOps(with_two_processors(emulate(monkeypatch, backend)), case.rounding))
+
+
+@pytest.mark.parametrize(("backend", "case"), cases("torch", BRIEF))
+def test_torch_alone_in_each_precision(monkeypatch, backend, case):
+    """FP16 runs on a stand-in for a GPU, which refuses host tensors and float64."""
+    assert_close(case, Ops(round_activations=case.rounding))
+    assert_close(case, Ops(round_activations=case.rounding, half=torch.bfloat16))
+    assert_close(case, Ops(emulate_xpu(monkeypatch), round_activations=case.rounding, half=torch.float16))
 
 
 @pytest.mark.emulated
 def test_a_consumer_card_gets_tiles_that_fit_its_shared_memory(monkeypatch):
     case = matmul(t.Q4_K, 260, 131, 256, rounding=True)
-    assert_close(case, GpuOps(backends.narrowed(emulate(monkeypatch, "cuda89")), case.rounding))
+    assert_close(case, GpuOps(with_two_processors(emulate(monkeypatch, "cuda89")), case.rounding))
 
 
 @pytest.mark.emulated

@@ -12,7 +12,7 @@ from ggufsmith.export.edits import Edits
 from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.imatrix import read_imatrix
 from ggufsmith.formats.source import constant_tensor
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.model import Model
 
@@ -43,8 +43,8 @@ def adapter_for(model, path, pattern=("blk.", "token_embd", "output.w")):
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_an_adapter_runs_as_in_llama_cpp(judge, gguf_of, out, monkeypatch, name):
-    adapter, run = adapter_for(gguf_of(name), out), judge.llama.run
+def test_an_adapter_runs_as_in_llama_cpp(evaluator, gguf_of, out, monkeypatch, name):
+    adapter, run = adapter_for(gguf_of(name), out), evaluator.llama.run
     model = Model(
         Edits(f"{adapter}:0.7", (), None, None).apply(open_model(gguf_of(name))), CpuOps(1, True), F16
     )
@@ -52,11 +52,11 @@ def test_an_adapter_runs_as_in_llama_cpp(judge, gguf_of, out, monkeypatch, name)
     def logits(tokens):
         return torch.cat([model.head()(x) for x in sweep(model, tokens)]).view(*tokens.shape, -1)
 
-    assert np.median(judge.errors(gguf_of(name), logits)) > 0.1
+    assert np.median(evaluator.errors(gguf_of(name), logits)) > 0.1
     monkeypatch.setattr(
-        judge.llama, "run", lambda *arguments: run(*arguments, "--lora-scaled", f"{adapter}:0.7")
+        evaluator.llama, "run", lambda *arguments: run(*arguments, "--lora-scaled", f"{adapter}:0.7")
     )
-    judge.agrees(gguf_of(name), logits)
+    evaluator.agrees(gguf_of(name), logits)
 
 
 def test_every_command_takes_the_changes(editable, gguf_of, text, tmp_path):

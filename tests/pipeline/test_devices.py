@@ -23,14 +23,16 @@ from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.imatrix import read_imatrix
-from ggufsmith.kernels import backends
+from ggufsmith.kernels import backends, self_check, torch_matmul
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.gpu.device import Program
 from ggufsmith.kernels.gpu.ops import GpuOps
-from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.suite import selections
+from ggufsmith.kernels.suite.backward import backward
+from ggufsmith.kernels.suite.rows import small_ops
 from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.runtime import feed_forward
+from ggufsmith.runtime.layers import feed_forward
 from ggufsmith.runtime.model import Model
 
 REAL = backends.visible_gpu()
@@ -51,7 +53,7 @@ def one_check(monkeypatch):
 
 @pytest.fixture(params=GPUS)
 def gpu(request, monkeypatch, one_check):
-    return backends.GPUS[REAL]() if request.param == "hardware" else emulate(monkeypatch, request.param)
+    return backends.open_device(REAL) if request.param == "hardware" else emulate(monkeypatch, request.param)
 
 
 @pytest.fixture
@@ -128,7 +130,7 @@ def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name, monkeypa
         choice = cpus_choices.pop(0)
         own = top_k(scores, count).cpu()
         flipped.extend((own.sort(1).values != choice.sort(1).values).any(1).tolist())
-        return gpu.place(choice)
+        return gpu.to_device(choice)
 
     monkeypatch.setattr(feed_forward, "best", recording)
     expected = sweep(Model(source, CpuOps(1, False)), tokens)[0]
@@ -157,8 +159,8 @@ def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of
 @pytest.mark.parametrize(
     "name", ["qwen3vl", "gemma3", "gemma4", "gemma4-unified", "pixtral", "qwen4exp", "inkling2"]
 )
-def test_an_answer_about_a_picture_matches_the_cpus(gpu, seeing, tmp_path, name):
-    folder = shutil.copytree(seeing(name), tmp_path / name)
+def test_an_answer_about_an_image_matches_the_cpus(gpu, vision_model, tmp_path, name):
+    folder = shutil.copytree(vision_model(name), tmp_path / name)
     edit_json(folder / "preprocessor_config.json", {"max_soft_tokens": 12})
     drawing((40, 32), 0).save(tmp_path / "p.png")
     ours, expected = (
@@ -220,18 +222,27 @@ def test_gptq_and_a_budget_work_on_the_device(
     gpu, gguf_of, text, held_out, tmp_path, monkeypatch, caplog, name
 ):
     monkeypatch.setattr("ggufsmith.pipeline.options.Texts", functools.partial(Texts, context=64))
-    options = {"bpw": 9, "effort": "best", "calibration": text, "text": held_out, "chunks": 1}
-    ours, expected = (
-        ggufsmith.quantize_model(gguf_of(name), tmp_path / d, device=d, **options) for d in (gpu.name, "cpu")
-    )
-    assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
-    # Error feedback turns a last-bit difference into other codes, so the two files are independent draws. One
-    # chunk is too few to compare them by, so the CPU scores both on many. Its own draws deviate by 3%.
+    # Error feedback turns a last-bit difference into other codes, so two files are independent draws, which
+    # deviate by 3%. The CPU scores three of each, on many chunks.
     scoring = {"context": 64, "chunks": 40, "reference": gguf_of(name)}
-    found, wanted = (
-        ggufsmith.measure_perplexity(file.path, held_out, **scoring) for file in (ours, expected)
-    )
-    assert found.kld == pytest.approx(wanted.kld, rel=0.08)
+    divergences = {gpu.name: 0, "cpu": 0}
+    for seed in range(3):
+        options = {
+            "bpw": 9,
+            "effort": "best",
+            "calibration": text,
+            "text": held_out,
+            "chunks": 1,
+            "seed": seed,
+        }
+        ours, expected = (
+            ggufsmith.quantize_model(gguf_of(name), tmp_path / f"{device}-{seed}", device=device, **options)
+            for device in divergences
+        )
+        assert sum(a.type != b.type for a, b in zip(ours.tensors, expected.tensors, strict=True)) <= 2
+        for device, file in zip(divergences, (ours, expected), strict=True):
+            divergences[device] += ggufsmith.measure_perplexity(file.path, held_out, **scoring).kld
+    assert divergences[gpu.name] == pytest.approx(divergences["cpu"], rel=0.08)
     assert ours.validation.device == gpu.name
     assert "differently" not in caplog.text
 
@@ -249,71 +260,135 @@ def test_a_cuda_encoder_that_errs_does_not_reach_the_file(cuda, gguf_of, quantiz
 @pytest.mark.emulated
 def test_auto_checks_a_cuda_device_once(cuda, caplog):
     caplog.set_level(logging.INFO)
-    assert [backends.choose_gpu("auto").name for _ in range(2)] == ["cuda", "cuda"]
-    assert caplog.text.count("checking the kernels") == 1
+    assert [backends.choose_device("auto")[0].name for _ in range(2)] == ["cuda", "cuda"]
+    assert caplog.text.count("checking Emulator") == 1
 
 
 @pytest.mark.emulated
-def test_a_cuda_device_that_fails_is_left_until_doctor_passes_it(cuda, monkeypatch, caplog):
+def test_a_kernel_that_fails_falls_back_alone_until_doctor_passes_it(
+    cuda, quantized, text, monkeypatch, caplog
+):
     caplog.set_level(logging.INFO)
+    monkeypatch.setattr(selections, "brief", lambda: [dequant(t.Q4_K, 2, 256), *small_ops(2, 32)[:2]])
+    path = quantized("odd", "Q8_0")
+    launched, launch = set(), type(cuda).launch
     with monkeypatch.context() as broken:
-        break_kernels(broken)
-        assert backends.choose_gpu("auto") is None
-        assert "using the CPU: Emulator" in caplog.text
-        with pytest.raises(ggufsmith.UnsupportedError, match="failed 1 of its checks, first dequant Q4_K"):
-            backends.choose_gpu("cuda")
+        break_kernels(broken, "* inverse * ", "* 2 * inverse * ")
+        assert backends.choose_device("auto")[1] == ["rms_norm"]
+        assert "our kernels for rms_norm failed their checks on this GPU, so torch" in caplog.text
+
+        broken.setattr(type(cuda), "launch", lambda *a: launched.add(a[2]) or launch(*a))
+        score = ggufsmith.measure_perplexity(path, text, device="cuda", **SHORT)
+        assert score.ppl == pytest.approx(ggufsmith.measure_perplexity(path, text, **SHORT).ppl, rel=5e-3)
+        assert {"matmul", "attention"} <= launched
+        assert "rms_norm" not in launched
+
         result = CliRunner().invoke(commands, ["doctor"])
-        assert "FAILED  cuda  dequant  Q4_K" in result.stdout
+        assert "FAILED  cuda  rms_norm" in result.stdout
         assert str(result.exception) == "1 of the checks failed, on cuda"
-    assert backends.choose_gpu("auto") is None
+    assert backends.choose_device("auto")[1] == ["rms_norm"]
     assert ggufsmith.check_backends().ok
-    assert backends.choose_gpu("auto").name == "cuda"
+    assert backends.choose_device("auto")[1] == []
+
+
+@pytest.mark.full
+@pytest.mark.emulated
+@pytest.mark.parametrize("override", ["dequantize", "multiply", "store", "attention", "gather_sum", "scan"])
+def test_each_override_can_be_left_to_torch(cuda, quantized, override):
+    source = open_model(quantized("qwen35moe", "Q8_0"))
+    tokens = torch.randint(800, (1, 12), generator=torch.Generator().manual_seed(0))
+    ours = sweep(Model(source, GpuOps(cuda, False, disabled=[override])), tokens)[0].cpu()
+    expected = sweep(Model(source, CpuOps(1, False)), tokens)[0]
+    assert (ours - expected).norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("failed", "overrides"),
+    [
+        ({"gelu", "matmul", "backward"}, ["activate", "multiply"]),
+        ({"attention", "attend"}, ["attention"]),
+        ({"attend"}, ["attention", "store"]),
+        ({"dequant", "encode"}, ["dequantize", "encode"]),
+    ],
+)
+def test_failed_cases_blame_their_own_overrides(failed, overrides):
+    assert selections.overrides_behind(failed) == overrides
+
+
+@pytest.mark.emulated
+def test_a_gpu_on_which_torch_fails_is_not_used(cuda, monkeypatch, caplog):
+    """Here it is the backward pass that is wrong."""
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(selections, "brief", lambda: [backward(t.BF16)])
+    product = torch_matmul.product
+
+    def wrong_way_back(x, matrices, scale, offsets):
+        is_backward = scale is not None and matrices.is_contiguous()
+        return product(x, matrices, scale, offsets) * (2 if is_backward else 1)
+
+    monkeypatch.setattr(torch_matmul, "product", wrong_way_back)
+    assert backends.choose_device("auto")[0].name == "cpu"
+    assert "using the CPU: torch failed 1 of its checks" in caplog.text
+    with pytest.raises(ggufsmith.UnsupportedError, match="first backward BF16"):
+        backends.choose_device("cuda")
 
 
 @pytest.mark.emulated
 def test_a_cuda_kernel_that_does_not_compile_fails_its_check(cuda, monkeypatch):
     break_kernels(monkeypatch, wrong="nonsense")
-    (check,) = ggufsmith.check_backends(device="cuda").checks
-    assert not check.ok
-    assert "nonsense" in check.failure
+    of_torch, of_kernel = ggufsmith.check_backends(device="cuda").checks
+    assert (of_torch.backend, of_torch.ok) == ("cuda/torch", True)
+    assert (of_kernel.backend, of_kernel.ok) == ("cuda", False)
+    assert "nonsense" in of_kernel.failure
 
 
-def test_without_cupy_auto_takes_the_cpu_and_cuda_says_what_to_install(
-    cuda, gguf_of, text, monkeypatch, caplog
-):
-    caplog.set_level(logging.INFO)
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delenv("GGUFSMITH_DEVICE")
-    assert ggufsmith.measure_perplexity(gguf_of("odd"), text, **SHORT).device == "cpu"
-    assert "using the CPU: CUDA needs CuPy" in caplog.text
-    with pytest.raises(ggufsmith.UnsupportedError) as raised:
-        ggufsmith.measure_perplexity(gguf_of("odd"), text, device="cuda")
-    assert "pip install 'cupy-cuda13x[ctk]>=14'" in raised.value.hint
+def failing_to_start(index):
+    raise RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
 
 
 @pytest.mark.emulated
-def test_an_error_at_cupys_start_leaves_auto_the_cpu(cuda, monkeypatch, caplog):
-    def fail(index):
-        raise RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
-
+@pytest.mark.parametrize(
+    ("lack", "note"),
+    [
+        ("CuPy", "pip install 'cupy-cuda13x[ctk]>=14'"),
+        ("a driver for CuPy", "cudaErrorInsufficientDriver"),
+        ("NVIDIA", "we have none for ROCm"),
+    ],
+)
+def test_without_our_kernels_torch_runs_on_the_gpu(cuda, gguf_of, text, monkeypatch, caplog, lack, note):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(sys.modules["cupy"].cuda, "Device", fail)
-    assert backends.choose_gpu("auto") is None
+    if lack == "a driver for CuPy":
+        monkeypatch.setattr(sys.modules["cupy"].cuda, "Device", failing_to_start)
+    else:
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    if lack == "NVIDIA":
+        monkeypatch.setattr(torch.version, "cuda", None)
+        monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.delenv("GGUFSMITH_DEVICE")
+    assert ggufsmith.measure_perplexity(gguf_of("odd"), text, **SHORT).device == "cuda"
+    assert note in caplog.text
+    assert ("pip install" in caplog.text) == (lack != "NVIDIA")
+
+
+@pytest.mark.emulated
+def test_an_error_at_the_drivers_start_leaves_auto_the_cpu(cuda, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", failing_to_start)
+    assert backends.choose_device("auto")[0].name == "cpu"
     assert "using the CPU: the cuda device cannot be started (RuntimeError: cudaErrorIns" in caplog.text
-    with pytest.raises(ggufsmith.UnsupportedError, match="cudaErrorInsufficientDriver"):
-        backends.choose_gpu("cuda")
     assert not ggufsmith.check_backends().backends[1].available
 
 
 @pytest.mark.emulated
-def test_rocm_is_not_told_to_install_cupy(cuda, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr(torch.version, "hip", "7.1")
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    assert backends.choose_gpu("auto") is None
-    with pytest.raises(ggufsmith.UnsupportedError, match="ROCm") as raised:
-        backends.choose_gpu("cuda")
-    assert raised.value.hint == "Use --device cpu."
+def test_a_gpu_is_chosen_by_its_number(cuda, gguf_of, text, monkeypatch):
+    asked, properties = [], torch.cuda.get_device_properties
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda index: asked.append(index) or properties()
+    )
+    assert ggufsmith.measure_perplexity(gguf_of("odd"), text, device="CUDA:1", **SHORT).device == "cuda"
+    assert asked == [1]
+    with pytest.raises(ggufsmith.UnsupportedError, match="there is no cuda:2"):
+        ggufsmith.measure_perplexity(gguf_of("odd"), text, device="cuda:2")
 
 
 @pytest.mark.emulated
@@ -324,15 +399,15 @@ def test_running_out_of_device_memory_is_explained(cuda, gguf_of, text, out, mon
     def refuse(*_):
         raise error
 
-    backends.choose_gpu("cuda")
-    monkeypatch.setattr(GpuOps, "load", refuse)
+    backends.choose_device("cuda")
+    monkeypatch.setattr(GpuOps, "dequantize", refuse)
     with pytest.raises(ggufsmith.GgufsmithError, match="the cuda device ran out of memory"):
         ggufsmith.quantize_model(gguf_of("odd"), out, calibration="none", validate=False, device="cuda")
     assert not list(out.parent.iterdir())
 
 
 @pytest.mark.skipif(REAL, reason="needs a machine without a GPU")
-@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])
 def test_a_device_that_is_not_there_is_an_error_with_the_install_command(gguf_of, text, device):
     done = run("perplexity", gguf_of("odd"), "-f", text, "--device", device)
     error, hint = done.stderr.splitlines()
@@ -343,7 +418,7 @@ def test_a_device_that_is_not_there_is_an_error_with_the_install_command(gguf_of
 @pytest.mark.full
 def test_doctor_lists_the_backends_and_checks_each_type():
     report = json.loads(run("doctor", "--json").stdout)
-    assert [backend["name"] for backend in report["backends"]] == ["cpu", "cuda", "mps"]
+    assert [backend["name"] for backend in report["backends"]] == ["cpu", "cuda", "mps", "xpu"]
     assert report["ok"] and all(check["ok"] for check in report["checks"])
     ours = {(check["op"], check["type"]) for check in report["checks"] if check["backend"] == "cpu"}
     assert {(op, type) for op in ("dequant", "matmul") for type in t.TYPES} < ours
@@ -360,7 +435,7 @@ def test_doctor_times_the_operations(monkeypatch, one_check):
 @pytest.mark.emulated
 def test_the_cuda_benchmark_prints_every_figure(cuda, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    monkeypatch.setattr(backends, "_SECONDS_TO_TIME", 0)
+    monkeypatch.setattr(self_check, "_SECONDS_TO_TIME", 0)
     importlib.import_module("gpu").main(["--shrink", "512"])
     figures = [line.split("|")[1].split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
     assert figures == ["matrix-vector"] * 2 + ["matmul"] * 4 + ["attention,"] * 2 + ["encoding"] * 2

@@ -9,9 +9,9 @@ from support import checkpoints
 from support.models import MODELS
 
 import ggufsmith
+from ggufsmith.calibrate.calibration import InputGroup
 from ggufsmith.data.texts import Texts
 from ggufsmith.kernels.suite import selections
-from ggufsmith.runtime.backend import Backend
 
 pytestmark = pytest.mark.emulated
 
@@ -25,14 +25,14 @@ def quantize(monkeypatch, tmp_path, text, held_out):
     monkeypatch.setattr(selections, "brief", list)
     monkeypatch.setattr("ggufsmith.pipeline.options.Texts", functools.partial(Texts, context=64))
     device, counts = type(drivers.emulate(monkeypatch, "cuda")), Counter()
-    launch, place, call = device.launch, device.place, tensors.OnDevice.__torch_function__.__func__
+    launch, place, call = device.launch, device.to_device, tensors.OnDevice.__torch_function__.__func__
 
     def counted(cls, function, *rest):
         counts[getattr(function, "__name__", "")] += 1
         return call(cls, function, *rest)
 
     monkeypatch.setattr(device, "launch", lambda *a: counts.update(["launch"]) or launch(*a))
-    monkeypatch.setattr(device, "place", lambda *a: counts.update(["upload"]) or place(*a))
+    monkeypatch.setattr(device, "to_device", lambda *a: counts.update(["upload"]) or place(*a))
     monkeypatch.setattr(tensors.OnDevice, "__torch_function__", classmethod(counted))
 
     def run(experts, name, **options):
@@ -56,10 +56,14 @@ def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize):
     assert [few[name] for name in BLOCKING] == [many[name] for name in BLOCKING]
 
 
+def in_slices(group, size, *_):
+    return [slice(start, min(start + size, group.matrices)) for start in range(0, group.matrices, size)]
+
+
 @pytest.mark.full
 def test_stacks_of_any_size_come_as_close_as_the_cpu(quantize, monkeypatch):
     expected = quantize(8, "cpu", device="cpu")[0].validation
     for size in (3, 8):
-        monkeypatch.setattr(Backend, "stack_size", lambda *_, size=size: size)
+        monkeypatch.setattr(InputGroup, "slices", functools.partialmethod(in_slices, size))
         ours = quantize(8, f"{size}")[0].validation
         assert abs(ours.kld - expected.kld) < 3 * expected.kld_error

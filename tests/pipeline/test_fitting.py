@@ -141,9 +141,9 @@ def test_the_command_keeps_no_context_checkpoints(gguf_of, out, name):
         *(pytest.param(name, marks=pytest.mark.full) for name in ("gemma3", "gemma4", "qwen3vl", "pixtral")),
     ],
 )
-def test_the_projectors_compute_buffer_is_counted(llama, seeing, out, name):
-    file = ggufsmith.convert_model(seeing(name), out)
-    fit = replace(Fit.of(open_model(seeing(name)), 10**9), projector=file.projector.size)
+def test_the_projectors_compute_buffer_is_counted(llama, vision_model, out, name):
+    file = ggufsmith.convert_model(vision_model(name), out)
+    fit = replace(Fit.of(open_model(vision_model(name)), 10**9), projector=file.projector.size)
     with serving(llama, fit.command(file.path, file.projector.path), warming_up=True) as (log, _):
         reserved = sum(
             map(float, re.findall(r"alloc_compute_meta: +CPU compute buffer size = +([\d.]+)", log))

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support.checkpoints import edit_weights, their_logits
-from support.multimodal import load_seeing, their_embeddings
+from support.multimodal import load_vision_model, their_embeddings
 
 from ggufsmith import OptionError, convert_model, quantize_model
 from ggufsmith.data.built_in.drawings import drawing
@@ -23,9 +23,9 @@ def amplify(folder, names, factor):
 
 
 @pytest.fixture
-def loud_tower(seeing, tmp_path):
+def loud_tower(vision_model, tmp_path):
     """Its weights are in half precision's range, and the inputs of its last ffn_down are not."""
-    folder = shutil.copytree(seeing("idefics3"), tmp_path / "loud")
+    folder = shutil.copytree(vision_model("idefics3"), tmp_path / "loud")
     amplify(folder, ["model.vision_model.encoder.layers.1.mlp.fc1.weight"], 5e4)
     return folder
 
@@ -55,7 +55,7 @@ def test_llama_cpp_sees_through_such_a_tower(newest, loud_tower, out, type, fact
     file = convert_model(loud_tower, out, mmproj_type=type)
     assert file.projector.size == file.projector.path.stat().st_size
     found = newest.projected(*file.files, np.array(image))
-    expected = their_embeddings("idefics3", load_seeing(loud_tower), image)
+    expected = their_embeddings("idefics3", load_vision_model(loud_tower), image)
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
@@ -72,22 +72,24 @@ def test_build_9222_answers_through_such_a_tower(llama, loud_tower, tmp_path):
 
 
 @pytest.mark.full
-def test_an_audio_matrix_is_bf16_unless_its_clamp_bounds_it(seeing, tmp_path, out):
-    folder = shutil.copytree(seeing("gemma4"), tmp_path / "model")
+def test_an_audio_matrix_is_bf16_unless_its_clamp_bounds_it(vision_model, tmp_path, out):
+    folder = shutil.copytree(vision_model("gemma4"), tmp_path / "model")
     clamp = "model.audio_tower.layers.1.feed_forward1.ffw_layer_2.input_max"
     amplify(folder, [clamp], np.inf)
     assert in_bf16(convert_model(folder, out).projector.path) == {"a.blk.1.ffn_down.weight"}
 
 
 @pytest.mark.full
-def test_torch_is_imported_only_to_run_a_tower(seeing, out):
+def test_torch_is_imported_only_to_run_a_tower(vision_model, out):
     def imports_torch(type):
         script = (
             "import sys, ggufsmith;"
             "ggufsmith.convert_model(*sys.argv[1:3], mmproj_type=sys.argv[3], force=True);"
             "print('torch' in sys.modules)"
         )
-        return subprocess.check_output([sys.executable, "-c", script, seeing("idefics3"), out, type]).strip()
+        return subprocess.check_output(
+            [sys.executable, "-c", script, vision_model("idefics3"), out, type]
+        ).strip()
 
     assert [*map(imports_torch, ("bf16", "f16", "f16"))] == [b"False", b"True", b"False"]
 

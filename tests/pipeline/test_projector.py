@@ -1,4 +1,4 @@
-"""The projector's file, and chats with pictures, through the commands."""
+"""The projector's file, and chats with images, through the commands."""
 
 import json
 import shutil
@@ -11,14 +11,14 @@ from click.testing import CliRunner
 from PIL import Image
 from support.adapters import train
 from support.checkpoints import edit_json, edit_weights
-from support.multimodal import load_seeing, their_embeddings
+from support.multimodal import load_vision_model, their_embeddings
 from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith import InputError, OptionError, OutputError, UnsupportedError, convert_model, quantize_model
 from ggufsmith.cli.commands import commands
 from ggufsmith.data.built_in.drawings import drawing
-from ggufsmith.data.picture_files import read_picture
+from ggufsmith.data.image_files import read_image
 from ggufsmith.data.records import read_table
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix
@@ -28,13 +28,13 @@ QUICKLY = {"preset": "Q8_0", "validate": False}
 
 
 @pytest.fixture
-def model(seeing, tmp_path):
+def model(vision_model, tmp_path):
     """A copy, for a test to damage."""
-    return shutil.copytree(seeing("idefics3"), tmp_path / "Seer")
+    return shutil.copytree(vision_model("idefics3"), tmp_path / "Seer")
 
 
 def chats(folder, first=0, count=12):
-    """Each about a picture of its own."""
+    """Each about an image of its own."""
     folder.mkdir(exist_ok=True)
     with (path := folder / "chats.jsonl").open("w") as file:
         for number in range(first, first + count):
@@ -129,13 +129,11 @@ def test_fit_counts_it(model, out):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3vl"])
-def test_an_adapter_is_merged_into_it(newest, seeing, tmp_path, out, name):
-    picture, base = drawing((64, 64) if name == "idefics3" else (32, 32), 0), seeing(name)
-    merged = train(base, tmp_path / "lora", load_seeing(base)).merge_and_unload()
-    found = newest.projected(
-        *convert_model(tmp_path / "lora", out, mmproj_type="f32").files, np.array(picture)
-    )
-    expected, before = (their_embeddings(name, each, picture) for each in (merged, load_seeing(base)))
+def test_an_adapter_is_merged_into_it(newest, vision_model, tmp_path, out, name):
+    image, base = drawing((64, 64) if name == "idefics3" else (32, 32), 0), vision_model(name)
+    merged = train(base, tmp_path / "lora", load_vision_model(base)).merge_and_unload()
+    found = newest.projected(*convert_model(tmp_path / "lora", out, mmproj_type="f32").files, np.array(image))
+    expected, before = (their_embeddings(name, each, image) for each in (merged, load_vision_model(base)))
     assert (
         np.linalg.norm(found - expected)
         < 0.002 * np.linalg.norm(expected)
@@ -155,11 +153,11 @@ def test_an_adapter_is_merged_into_it(newest, seeing, tmp_path, out, name):
         ),
     ],
 )
-def test_chats_with_pictures_calibrate_and_validate(seeing, tmp_path, out, name, effort):
+def test_chats_with_images_calibrate_and_validate(vision_model, tmp_path, out, name, effort):
     chats(tmp_path / "seen")
     held_out = chats(tmp_path / "held out", 50, 3)
     file = quantize_model(
-        seeing(name),
+        vision_model(name),
         out.parent,
         calibration=tmp_path / "seen",
         text=held_out,
@@ -169,24 +167,24 @@ def test_chats_with_pictures_calibrate_and_validate(seeing, tmp_path, out, name,
     )
     assert file.types == "measured"
     assert 0 < file.validation.kld < 0.2
-    score = ggufsmith.measure_perplexity(file.path, held_out, reference=seeing(name))
+    score = ggufsmith.measure_perplexity(file.path, held_out, reference=vision_model(name))
     assert (score.tokens, score.kld) == (file.validation.tokens, pytest.approx(file.validation.kld, rel=0.01))
     drawing((50, 40), 99).save(tmp_path / "held out/50.png")
     assert (
-        ggufsmith.measure_perplexity(file.path, held_out, reference=seeing(name)).reference_ppl
+        ggufsmith.measure_perplexity(file.path, held_out, reference=vision_model(name)).reference_ppl
         != score.reference_ppl
     )
 
 
 @pytest.mark.full
-def test_the_built_in_text_goes_with_chats_about_pictures(seeing, tmp_path, out):
+def test_the_built_in_text_goes_with_chats_about_images(vision_model, tmp_path, out):
     chats(tmp_path / "seen")
-    ggufsmith.compute_imatrix(seeing("idefics3"), out, texts=tmp_path / "seen", chunks=1)
+    ggufsmith.compute_imatrix(vision_model("idefics3"), out, texts=tmp_path / "seen", chunks=1)
     assert read_imatrix(out).chunks == 2
 
 
 @pytest.mark.full
-def test_a_job_publishes_it_and_follows_its_pictures(model, tmp_path):
+def test_a_job_publishes_it_and_follows_its_images(model, tmp_path):
     chats(tmp_path / "seen")
     job = 'presets = ["Q4_0"]\nchunks = 1\nmodelfile = true\ncalibration = "seen/chats.jsonl"\n'
     (path := tmp_path / "job.toml").write_text(job + '[[models]]\nsource = "Seer"\nfolder = "Renamed"\n')
@@ -207,7 +205,7 @@ def test_a_job_publishes_it_and_follows_its_pictures(model, tmp_path):
     assert [file.reused for file in ggufsmith.run_batch(path).files] == [False, True]
 
 
-def test_generate_answers_about_a_picture(model, gguf_of, tmp_path, out):
+def test_generate_answers_about_an_image(model, gguf_of, tmp_path, out):
     def reply(file, seed, **options):
         drawing((50, 40), seed).save(tmp_path / "p.png")
         options |= {"images": tmp_path / "p.png", "tokens": 2, "temperature": 0.5, "repeat_penalty": 1.1}
@@ -244,22 +242,22 @@ def test_generate_answers_about_a_picture(model, gguf_of, tmp_path, out):
         {"Images": '["a b.png"]', "prompt": "Why?"},
     ],
 )
-def test_the_ways_to_name_a_picture(tmp_path, record):
+def test_the_ways_to_name_an_image(tmp_path, record):
     (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
     [chat] = read_table(path)
-    assert (chat.messages[0]["content"], chat.pictures) == (f"{MARK}Why?", [tmp_path / "a b.png"])
+    assert (chat.messages[0]["content"], chat.images) == (f"{MARK}Why?", [tmp_path / "a b.png"])
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"prompt": "Why?", "image": "https://example.com/a.png"}, "not a file"),
-        ({"prompt": "<image><image>", "image": "a.png"}, "places for 2 pictures, and lists 1"),
+        ({"prompt": "<image><image>", "image": "a.png"}, "places for 2 images, and lists 1"),
         ({"prompt": [{"type": "image"}]}, "type 'image'"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "places for 1 pictures, and lists 0"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "places for 1 images, and lists 0"),
     ],
 )
-def test_a_picture_that_is_named_wrongly(tmp_path, record, message):
+def test_an_image_that_is_named_wrongly(tmp_path, record, message):
     (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
     with pytest.raises(InputError, match=f"line 1, .*{message}"):
         [*read_table(path)]
@@ -275,25 +273,25 @@ def huge(data, side):
     ("damage", "message"),
     [
         (lambda data: data[:200], "cut short or damaged"),
-        (lambda data: b"Not found", "not a picture"),
+        (lambda data: b"Not found", "not an image"),
         (lambda data: huge(data, 9000), "more than 80,000,000 pixels"),
         (lambda data: huge(data, 90_000), "more than 80,000,000 pixels"),
     ],
 )
-def test_a_bad_picture_is_refused_before_calibration(seeing, tmp_path, out, monkeypatch, damage, message):
-    path, picture = chats(tmp_path / "seen"), tmp_path / "seen/7.png"
-    picture.write_bytes(damage(picture.read_bytes()))
+def test_a_bad_image_is_refused_before_calibration(vision_model, tmp_path, out, monkeypatch, damage, message):
+    path, image = chats(tmp_path / "seen"), tmp_path / "seen/7.png"
+    image.write_bytes(damage(image.read_bytes()))
     monkeypatch.setattr("ggufsmith.runtime.sweep.Sweep.__init__", None)
     with pytest.raises(InputError, match=rf"line 8: .*7\.png .*{message}"):
-        quantize_model(seeing("idefics3"), out, calibration=path)
+        quantize_model(vision_model("idefics3"), out, calibration=path)
 
 
-def test_a_picture_is_read_as_it_looks(tmp_path):
+def test_an_image_is_read_as_it_looks(tmp_path):
     upright, exif = drawing((30, 20), 0), Image.Exif()
     exif[0x0112] = 6  # a camera that was held on its side
     upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
-    assert read_picture(tmp_path / "turned.png").tobytes() == upright.tobytes()
+    assert read_image(tmp_path / "turned.png").tobytes() == upright.tobytes()
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
-    assert read_picture(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert read_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
     Image.fromarray(np.full((2, 2), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
-    assert read_picture(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
+    assert read_image(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)

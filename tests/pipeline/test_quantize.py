@@ -139,7 +139,7 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
 def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][2].fill_(torch.inf))
-    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.layers", None)
+    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.sublayers", None)
     with pytest.raises(InputError, match=r"token_embd\.weight .* infinite"):
         quantize_model(folder, out, calibration=text, validate=False)
 
@@ -147,7 +147,7 @@ def test_a_nan_that_no_token_reaches_is_found_before_calibration(editable, text,
 def test_weights_that_a_type_would_clip_are_refused_before_calibration(editable, text, out, monkeypatch):
     folder = editable()
     edit_weights(folder, lambda tensors: tensors["lm_head.weight"][0, 0].fill_(1e9))
-    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.layers", None)
+    monkeypatch.setattr("ggufsmith.calibrate.capture.Capture.sublayers", None)
     with pytest.raises(OptionError, match=r"output.weight has values up to 1e\+09, which F16 would clip"):
         ggufsmith.convert_model(folder, out, type="f16")
     with pytest.raises(OptionError, match="which Q6_K would clip"):

@@ -52,7 +52,7 @@ def test_a_reader_holds_only_what_fits(gguf_of, read):
     stored, name = open_model(gguf_of("llama")), "blk.1.ffn_up.weight"
     layer = sum(tensor.bytes for key, tensor in stored.tensors.items() if key.startswith("blk.0."))
     expected = stored.tensors[name].read(3, 9).tobytes()
-    for memory, layers in ((0, 0), (6 * layer, 1), (12 * layer, 2)):
+    for memory, layers in ((0, 0), (layer, 1), (2 * layer, 2)):
         reader = LayerReader(stored, 2, None, memory)
         read.clear()
         reader.hold(0, 1)

@@ -9,21 +9,21 @@ from ggufsmith import OptionError, manage_cache, quantize_model
 from ggufsmith.base.records import key_of
 from ggufsmith.cache import snapshot
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.quant.efforts import Effort
+from ggufsmith.quant import layerwise
+from ggufsmith.quant.model import QuantizedModel
 
 
 @pytest.fixture
 def rounds(monkeypatch, saving_always):
     """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
-    state, original = {"count": 0, "stop": None}, Effort.round
+    state = {"count": 0, "stop": None}
 
-    def counted(effort, tile):
-        state["count"] += tile.statistics is not None
+    def counted(name, type, amax):
+        state["count"] += 1
         if state["count"] == state["stop"]:
             raise KeyboardInterrupt
-        return original(effort, tile)
 
-    monkeypatch.setattr(Effort, "round", counted)
+    monkeypatch.setattr(layerwise, "refuse_clipping", counted)  # which is asked once for each
     return state
 
 
@@ -45,7 +45,8 @@ def test_a_stopped_run_goes_on_from_its_last_layer(gguf_of, text, tmp_path, roun
     rounds["stop"] = None
     assert make("resumed.gguf") == whole
     assert rounds["count"] == total // 2 + 1
-    assert "resuming after layer 1 of 2" in caplog.text
+    assert "resuming after step 1 of 3" in caplog.text
+    assert not [*tmp_path.glob(".*")]
     assert [entry.kind for entry in manage_cache().entries] == ["costs"]
 
 
@@ -61,18 +62,70 @@ def test_a_run_that_stops_inside_a_loop_gives_the_same_file(gguf_of, text, tmp_p
     assert make("resumed.gguf") == whole
 
 
-def test_layers_after_the_last_saved_states_are_made_again(gguf_of, tmp_path, rounds, caplog, monkeypatch):
-    def make(name):
-        return quantize_model(gguf_of("llama"), tmp_path / name, preset="Q4_0", chunks=1, validate=False).path
+@pytest.mark.parametrize("effort", ["balanced", "best"])
+def test_the_partial_file_is_all_that_resuming_needs(gguf_of, tmp_path, rounds, effort):
+    """Without the snapshot of hidden states, layers are run again, but none is rounded again."""
 
-    caplog.set_level(logging.INFO)
-    whole, rounds["stop"] = make("whole.gguf"), 2 * rounds["count"]  # at the head
-    due = iter([True])
-    monkeypatch.setattr(snapshot.Pace, "is_due", property(lambda self: next(due, False)))
+    def make(name):
+        rounds["count"] = 0
+        options = {"preset": "Q4_0", "chunks": 1, "validate": False, "effort": effort}
+        return quantize_model(gguf_of("llama"), tmp_path / name, **options).path
+
+    whole = make("whole.gguf")
+    rounds["stop"] = rounds["count"]  # at the head
     with pytest.raises(KeyboardInterrupt):
         make("resumed.gguf")
+    assert [path.name for path in Path(os.environ["GGUFSMITH_CACHE"]).glob("resume/*/*.npz")] == [
+        "snapshot.npz"
+    ]
+    manage_cache("clear")
     assert make("resumed.gguf").read_bytes() == whole.read_bytes()
-    assert "resuming after layer 1 of 2" in caplog.text
+    assert rounds["count"] == 1
+
+
+@pytest.mark.parametrize("split", [None, "300kB"])
+def test_fast_goes_on_from_its_last_tensor(gguf_of, imatrix_of, out, saving_always, monkeypatch, split):
+    written, write = [], QuantizedModel.write
+
+    def counted(model, name, start, rows):
+        if len(written) == stop:
+            raise KeyboardInterrupt
+        written.append((name, start))
+        write(model, name, start, rows)
+
+    def make():
+        options = {"imatrix": imatrix_of("llama"), "validate": False, "split_max_size": split}
+        return quantize_model(gguf_of("llama"), out, **options).files
+
+    monkeypatch.setattr(QuantizedModel, "write", counted)
+    stop = None
+    whole = {path: path.read_bytes() for path in make()}
+    tiles = [*written]
+    for path in whole:
+        path.unlink()
+
+    written.clear()
+    stop = len(tiles) // 2
+    with pytest.raises(KeyboardInterrupt):
+        make()
+    assert not [*out.parent.glob("*.gguf")]
+    stop = None
+    assert {path: path.read_bytes() for path in make()} == whole
+    assert written == tiles
+    assert set(out.parent.iterdir()) == whole.keys()
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"preset": "Q5_0"}, {"effort": "best"}])
+def test_another_command_replaces_a_stopped_runs_partial_file(gguf_of, tmp_path, out, rounds, other):
+    options = {"preset": "Q4_0", "chunks": 1, "validate": False}
+    rounds["stop"] = 10
+    with pytest.raises(KeyboardInterrupt):
+        quantize_model(gguf_of("llama"), out, **options)
+    paths = [
+        quantize_model(gguf_of("llama"), path, **options | other).path for path in (out, tmp_path / "b.gguf")
+    ]
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert [*out.parent.iterdir()] == [out]
 
 
 def test_a_stopped_run_larger_than_the_caches_limit_resumes(gguf_of, out, rounds, caplog, monkeypatch):
@@ -82,18 +135,20 @@ def test_a_stopped_run_larger_than_the_caches_limit_resumes(gguf_of, out, rounds
     with pytest.raises(KeyboardInterrupt):
         quantize_model(gguf_of("llama"), out, chunks=1)
     quantize_model(gguf_of("llama"), out, chunks=1)
-    assert "resuming after layer 1 of 2" in caplog.text
+    assert "resuming after step 1 of 3" in caplog.text
 
 
-@pytest.mark.parametrize("pattern", ["resume/*/0.npz", "resume/*/before-1.npz"])
+@pytest.mark.parametrize(
+    "pattern", ["resume/*/snapshot.npz", ".a.gguf.*.0.unfinished", ".*.progress.unfinished"]
+)
 def test_a_damaged_resume_point_is_not_used(gguf_of, text, tmp_path, rounds, pattern):
     options = {"calibration": text, "chunks": 1, "validate": False}
     rounds["stop"] = 10
     with pytest.raises(KeyboardInterrupt):
         quantize_model(gguf_of("llama"), tmp_path / "a.gguf", **options)
-    [path] = Path(os.environ["GGUFSMITH_CACHE"]).glob(pattern)
+    [path] = [*Path(os.environ["GGUFSMITH_CACHE"]).glob(pattern), *tmp_path.glob(pattern)]
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[len(data.rstrip(b"\0")) - 1000 if len(data) > 10_000 else -1] ^= 1  # in what was written last
     path.write_bytes(data)
     a, b = (
         quantize_model(gguf_of("llama"), tmp_path / name, **options).path for name in ("a.gguf", "b.gguf")
@@ -184,7 +239,7 @@ def passes(monkeypatch, saving_always):
 @pytest.mark.parametrize(
     ("name", "options", "steps"),
     [
-        ("llama3", {}, 5),
+        ("llama3", {"validate": False}, 5 + 3),
         ("granitemoe", {"effort": "fast", "preset": "Q4_K_M", "validate": False}, 2),
         ("llama", {"calibration": "none"}, 2),
     ],

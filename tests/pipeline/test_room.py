@@ -36,14 +36,16 @@ def test_the_estimate_counts_the_copy_for_resuming(tmp_path, out, caplog):
 @pytest.mark.parametrize(
     ("command", "options"), [(convert_model, {}), (quantize_model, {"preset": "Q8_0", "validate": False})]
 )
-def test_the_model_and_its_projector_must_fit_together(seeing, tmp_path, out, free_disk, command, options):
-    file = command(seeing("idefics3"), tmp_path / "first.gguf", **options)
+def test_the_model_and_its_projector_must_fit_together(
+    vision_model, tmp_path, out, free_disk, command, options
+):
+    file = command(vision_model("idefics3"), tmp_path / "first.gguf", **options)
     free_disk(file.size + file.projector.size - 1)
     with pytest.raises(OutputError, match=r"for the model, .* for the projector"):
-        command(seeing("idefics3"), out, **options)
+        command(vision_model("idefics3"), out, **options)
     assert not list(out.parent.iterdir())
     free_disk(file.size + file.projector.size)
-    assert command(seeing("idefics3"), out, **options).written
+    assert command(vision_model("idefics3"), out, **options).written
 
 
 def test_memory_that_cannot_be_kept_to_is_refused_with_a_size_that_can(tmp_path, out, caplog, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from ggufsmith import OutputError, convert_model, quantize_model
 from ggufsmith.evaluate.validation import Reference
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.quant.efforts import Effort
+from ggufsmith.quant import layerwise, rounding
 
 
 @pytest.fixture
@@ -30,13 +30,10 @@ def stopped_at(monkeypatch):
 @pytest.fixture
 def rounded(monkeypatch):
     """The names of the tensors that have been rounded."""
-    names, original = [], Effort.round
+    names = []
 
-    def counted(effort, tile):
-        names.append(tile.name)
-        return original(effort, tile)
-
-    monkeypatch.setattr(Effort, "round", counted)
+    for module in (layerwise, rounding):  # each asks this of every tile that it rounds
+        monkeypatch.setattr(module, "refuse_clipping", lambda name, type, amax: names.append(name))
     return names
 
 
@@ -56,7 +53,7 @@ def test_validation_goes_on_and_rounds_nothing_again(gguf_of, out, stopped_at, r
             gguf_of("llama"), out, chunks=1, max_kld=0, save_recipe=recipe, **options | more
         )
 
-    with stopped_at(Reference, "judge"):
+    with stopped_at(Reference, "evaluate"):
         run()
     rounded.clear()
     resumed = run(threads=1)
@@ -75,18 +72,18 @@ def test_validation_goes_on_and_rounds_nothing_again(gguf_of, out, stopped_at, r
     ("command", "options"),
     [(quantize_model, {"preset": "Q4_0", "chunks": 1}), (convert_model, {"type": "q8_0"})],
 )
-def test_the_projector_goes_on(seeing, out, stopped_at, rounded, command, options):
+def test_the_projector_goes_on(vision_model, out, stopped_at, rounded, command, options):
     with stopped_at(Projector, "write"):
-        command(seeing("idefics3"), out, **options)
+        command(vision_model("idefics3"), out, **options)
     rounded.clear()
-    file = command(seeing("idefics3"), out, **options)
+    file = command(vision_model("idefics3"), out, **options)
     assert not [name for name in rounded if name.startswith("blk.")]
     assert set(out.parent.iterdir()) == {out, file.projector.path}
 
 
 def test_shards_that_were_only_partly_named_are_made_again(gguf_of, out, stopped_at):
     options = {"preset": "Q8_0", "split_max_size": "300kB", "chunks": 1}
-    with stopped_at(Reference, "judge"):
+    with stopped_at(Reference, "evaluate"):
         quantize_model(gguf_of("llama"), out, **options)
     [first] = out.parent.glob("*-00001-of-*")
     content = first.read_bytes()
@@ -100,7 +97,7 @@ def test_another_command_does_not_take_the_file_for_its_own(gguf_of, text, tmp_p
     shutil.copy(gguf_of("llama"), paths["model"])
     shutil.copy(text, paths["text"])
     options = {"preset": "Q4_0", "effort": "fast", "calibration": paths["text"], "chunks": 1}
-    with stopped_at(Reference, "judge"):
+    with stopped_at(Reference, "evaluate"):
         quantize_model(paths["model"], out, **options)
     if change == "option":
         options["seed"] = 1

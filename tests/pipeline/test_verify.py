@@ -11,7 +11,7 @@ from support.ggufs import rewrite
 import ggufsmith
 from ggufsmith.formats.blocks import F16
 from ggufsmith.formats.metadata import Kind, Value
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 Q, DOWN, NORM = "blk.1.attn_q.weight", "blk.0.ffn_down_exps.weight", "blk.0.attn_norm.weight"
 
@@ -47,7 +47,7 @@ def halved_scales(data):
 
 def half_norm(_, tensors):
     data = tensors[NORM].read_all().view(np.float32).astype(np.float16).view(np.uint8)
-    tensors[NORM] = Tensor(tensors[NORM].shape, F16, lambda *_: data)
+    tensors[NORM] = LazyTensor(tensors[NORM].shape, F16, lambda *_: data)
 
 
 def swap_tokens(metadata, _):

@@ -5,40 +5,34 @@ import torch
 from support.checkpoints import load
 
 import ggufsmith
-from ggufsmith.base.machine import Resources
 from ggufsmith.cache.snapshot import Snapshot
-from ggufsmith.calibrate.sensitivity import Trace, tamed
+from ggufsmith.calibrate.sensitivity import Trace, clipping_factors
 from ggufsmith.data.calibration import read_calibration
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.formats import blocks as t
-from ggufsmith.kernels.algebra import CpuAlgebra
-from ggufsmith.kernels.codec import Encoder
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.quant.costs import cached_costs
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.runtime.model import Model
 
 
-@pytest.fixture
-def backend():
-    return Backend(CpuOps(2, True), Encoder(2), CpuAlgebra(2), Resources(memory="1.5GB"))
-
-
-def prepared(backend, path, text, context, count):
+def prepared(path, text, context, count):
     source = open_model(path)
-    return backend.model(source), read_calibration(TextEncoder.of(source), [text], context, count, 0).chunks
+    return Model(source, CpuOps(2, True)), read_calibration(
+        TextEncoder.of(source), [text], context, count, 0
+    ).chunks
 
 
 @pytest.mark.parametrize("name", ["granite", "granitemoe"])
 def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
-    backend, checkpoint, text, name, tmp_path
+    checkpoint, text, name, tmp_path
 ):
-    model, chunks = prepared(backend, checkpoint(name), text, 128, 8)
+    model, chunks = prepared(checkpoint(name), text, 128, 8)
     tokens, theirs, seen = torch.tensor(chunks), load(checkpoint(name)), {}
-    trace = Trace(model, backend, chunks)
+    trace = Trace(model, chunks)
     sensitivity = {
         name: trace.sensitivity[name]
-        for inputs in trace.back(Snapshot(tmp_path, {}))
+        for inputs in trace.run(Snapshot(tmp_path, {}))
         for name in inputs.names[-1:]
         if name != "token_embd.weight"
     }
@@ -62,10 +56,10 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
 )
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
-    backend, gguf_of, text, held_out, out, name, tensor, effort
+    gguf_of, text, held_out, out, name, tensor, effort
 ):
-    model, chunks = prepared(backend, gguf_of(name), text, 512, 2)
-    costs = cached_costs(model, backend, chunks, gptq=effort != "fast")
+    model, chunks = prepared(gguf_of(name), text, 512, 2)
+    costs = cached_costs(model, chunks, gptq=effort != "fast")
     options = {"calibration": text, "text": held_out, "chunks": 2, "effort": effort, "activations": "float"}
     report = ggufsmith.quantize_model(
         gguf_of(name), out, preset="F32", tensor_types=[f"^{tensor}=Q3_K"], **options
@@ -76,7 +70,7 @@ def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
 
 def test_one_wild_token_does_not_decide_a_sensitivity():
     tokens = torch.randn(1024, generator=torch.Generator().manual_seed(0)).square()
-    assert (tamed(tokens) == 1).all()
+    assert (clipping_factors(tokens) == 1).all()
     usual, tokens[5] = tokens.sum(), 1e6
-    assert usual < (tokens * tamed(tokens)).sum() < 1.2 * usual
-    assert (tamed(torch.eye(1024)[0]) == 1).all()
+    assert usual < (tokens * clipping_factors(tokens)).sum() < 1.2 * usual
+    assert (clipping_factors(torch.eye(1024)[0]) == 1).all()

@@ -6,11 +6,11 @@ import torch
 from support.codec import encode
 from support.hessians import hessian_of
 
-from ggufsmith.calibrate.hessian import Columns, Hessian
+from ggufsmith.calibrate.hessian import Hessian, HessianDiagonal
 from ggufsmith.formats import blocks as t
-from ggufsmith.kernels.algebra import CpuAlgebra
+from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.suite.weights import oracle_decode
-from ggufsmith.quant.cholesky import Cholesky, nesting
+from ggufsmith.quant.methods.gptq import BlockGeometry, factorize, gptq
 
 COLUMNS = 768
 every_type = pytest.mark.parametrize("type", [type for type in t.TYPES.values() if type.quantized], ids=str)
@@ -22,13 +22,14 @@ def weights():
     return torch.randn(37, COLUMNS)
 
 
-def decoded(blocks, type):
-    return torch.tensor(oracle_decode(blocks.reshape(blocks.shape[1], -1), type))
+def dequantized(weights, hessian, type, correction=None):
+    algebra = CpuAlgebra(2)
+    factor = factorize(hessian, BlockGeometry.of(type), algebra)
+    return torch.tensor(oracle_decode(gptq(weights[None], factor, type, algebra, correction).rows[0], type))
 
 
 def errors(weights, x, type, correction=None):
-    factor = Cholesky(CpuAlgebra(2), hessian_of(x[None]), nesting(type))
-    return decoded(factor.round(weights[None], type, correction), type) - weights
+    return dequantized(weights, hessian_of(x[None]), type, correction) - weights
 
 
 def plain_errors(weights, x, type):
@@ -79,15 +80,14 @@ def test_degenerate_weights_and_statistics_stay_finite_and_close(weights, type):
 
 def test_a_matrix_that_is_not_positive_is_damped_until_it_is(weights):
     ones = np.ones((1, COLUMNS))
-    hessian = Hessian(2 * torch.eye(COLUMNS)[None] - 1, Columns(ones, ones, np.array([1e9])))
-    blocks = Cholesky(CpuAlgebra(1), hessian, nesting(t.Q8_0)).round(weights[None], t.Q8_0)
-    assert (decoded(blocks, t.Q8_0) - weights).norm() < 0.01 * weights.norm()
+    hessian = Hessian(2 * torch.eye(COLUMNS)[None] - 1, HessianDiagonal(ones, ones, np.array([1e9])))
+    assert (dequantized(weights, hessian, t.Q8_0) - weights).norm() < 0.01 * weights.norm()
 
 
-def test_a_correction_moves_the_aim_by_the_regularized_solution(weights):
+def test_a_correction_moves_the_target_by_the_regularized_solution(weights):
     x = correlated(4000, torch.randn(40, COLUMNS))
     hessian, shift = hessian_of(x[None]), torch.randn_like(weights)
-    believed = hessian.products + torch.tensor(hessian.columns.damping * hessian.columns.unit).diag_embed()
+    believed = hessian.products + torch.tensor(hessian.diagonal.damping * hessian.diagonal.unit).diag_embed()
     moved = errors(weights, x, t.Q8_0, (believed @ shift.double().T).float())
     assert (moved - shift).norm() < 0.02 * shift.norm()
 
@@ -98,3 +98,18 @@ def test_a_grid_shrinks_weights_less_than_it_does_without_feedback(weights, type
         (e(weights, torch.zeros(0, COLUMNS), type) * weights).sum() for e in (errors, plain_errors)
     )
     assert 0.3 < ours / plain < 0.7
+
+
+def test_a_stack_is_rounded_as_each_of_its_matrices_is():
+    torch.manual_seed(0)
+    algebra = CpuAlgebra(1)
+    weights = torch.randn(2, 5, 256)
+    inputs = torch.randn(2, 900, 20) @ torch.randn(2, 20, 256)
+
+    def rounded(matrices):
+        factor = factorize(hessian_of(inputs[matrices]), BlockGeometry.of(t.Q4_K), algebra)
+        return gptq(weights[matrices], factor, t.Q4_K, algebra).rows
+
+    np.testing.assert_array_equal(
+        rounded(slice(2)), np.concatenate([rounded(slice(1)), rounded(slice(1, 2))])
+    )

@@ -1,72 +1,68 @@
 """Feedback among a head's rows: its Hessian against transformers' gradients, and its gain."""
 
-import numpy as np
 import pytest
 import torch
 from support.checkpoints import edit_weights, load
 from support.hessians import hessian_of
 
-from ggufsmith.base.machine import Resources
 from ggufsmith.calibrate.capture import Capture
 from ggufsmith.formats import blocks as t
-from ggufsmith.kernels.algebra import CpuAlgebra
-from ggufsmith.kernels.codec import Encoder
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.suite.weights import oracle_decode
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.quant.efforts import BALANCED
-from ggufsmith.quant.heads import HeadFactor
-from ggufsmith.quant.method import Statistics, Tile
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.quant.methods.gptq import BlockGeometry, factorize, gptq
+from ggufsmith.quant.methods.two_sided import HeadFactor, two_sided
+from ggufsmith.runtime.model import Model
 
 HEADS, SIZE, COLUMNS = 3, 60, 256
 
 
 @pytest.fixture
-def backend():
+def ops():
     torch.manual_seed(0)
-    return Backend(CpuOps(1, True), Encoder(1), CpuAlgebra(1), Resources(memory="1.5GB"))
+    return CpuOps(1, True)
 
 
-def errors(backend, weights, hessian, scores, type=t.Q4_K, correction=None):
-    statistics = Statistics(backend, hessian, None, {} if scores is None else {"q": scores})
-    stored = weights[None].numpy().view(np.uint8)
-    tile = Tile(
-        "q", type, slice(0, len(weights)), stored, t.F32, backend.encoder, None, statistics, correction
-    )
-    return torch.tensor(oracle_decode(BALANCED.round(tile).rows, type)) - weights
+def errors(ops, weights, hessian, scores, type=t.Q4_K, correction=None):
+    """Without the Hessians of scores, those of plain GPTQ."""
+    factor = factorize(hessian, BlockGeometry.of(type), ops.algebra)
+    if scores is None:
+        rounded = gptq(weights[None], factor, type, ops.algebra, correction)
+    else:
+        rounded = two_sided(weights[None], factor, HeadFactor(ops.algebra, scores), type, ops, correction)
+    return torch.tensor(oracle_decode(rounded.rows[0], type)) - weights
 
 
 def partners():
     return torch.randn(HEADS, 900, 2) @ torch.randn(HEADS, 2, SIZE) + 0.3 * torch.randn(HEADS, 900, SIZE)
 
 
-def test_scores_are_much_closer_and_by_about_the_share_that_costs_expect(backend):
+def test_scores_are_much_closer_and_by_about_the_share_that_costs_expect(ops):
     weights, x, keys = torch.randn(HEADS * SIZE, COLUMNS), torch.randn(1, 4000, COLUMNS), partners()
     ours, plain = (
-        (keys @ errors(backend, weights, hessian_of(x), scores).view(HEADS, SIZE, -1)).square().sum()
+        (keys @ errors(ops, weights, hessian_of(x), scores).view(HEADS, SIZE, -1)).square().sum()
         for scores in (keys.mT @ keys, None)
     )
     assert ours < 0.25 * plain
-    assert ours / plain < HeadFactor(backend.algebra, keys.mT @ keys).share_left.mean() < 0.4
+    assert ours / plain < HeadFactor(ops.algebra, keys.mT @ keys).fraction_left.mean() < 0.4
 
 
 @pytest.mark.parametrize("fill", [0, torch.inf, torch.nan])
-def test_heads_without_a_usable_hessian_get_plain_gptq(backend, fill):
+def test_heads_without_a_usable_hessian_get_plain_gptq(ops, fill):
     weights, hessian = torch.randn(HEADS * SIZE, COLUMNS), hessian_of(torch.randn(1, 500, COLUMNS))
     scores = torch.full((HEADS, SIZE, SIZE), float(fill))
-    assert torch.equal(errors(backend, weights, hessian, scores), errors(backend, weights, hessian, None))
+    assert torch.equal(errors(ops, weights, hessian, scores), errors(ops, weights, hessian, None))
 
 
-def test_a_correction_moves_the_aim_as_it_does_for_gptq(backend):
+def test_a_correction_moves_the_target_as_it_does_for_gptq(ops):
     weights, hessian = torch.randn(HEADS * SIZE, COLUMNS), hessian_of(torch.randn(1, 500, COLUMNS))
     correction, keys = 1000 * torch.randn(1, COLUMNS, len(weights)), partners()
-    ours, plain = (errors(backend, weights, hessian, x, t.Q8_0, correction) for x in (keys.mT @ keys, None))
+    ours, plain = (errors(ops, weights, hessian, x, t.Q8_0, correction) for x in (keys.mT @ keys, None))
     assert (ours - plain).norm() < 0.03 * plain.norm()
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "phi3"])
-def test_the_hessian_of_scores_lies_along_that_of_transformers_gradients(backend, editable, name):
+def test_the_hessian_of_scores_lies_along_that_of_transformers_gradients(ops, editable, name):
     def give_heads_a_few_directions(tensors):
         for key, x in tensors.items():
             if key.endswith(("q_proj.weight", "k_proj.weight", "qkv_proj.weight")):
@@ -76,8 +72,8 @@ def test_the_hessian_of_scores_lies_along_that_of_transformers_gradients(backend
 
     edit_weights(folder := editable(name), give_heads_a_few_directions)
     tokens, theirs, outputs = torch.randint(50, 250, (16, 64)), load(folder), {}
-    capture = Capture(backend.model(open_model(folder)), backend, tokens.tolist())
-    scores = next(next(capture.layers(""))).inputs[0].scores
+    capture = Capture(Model(open_model(folder), ops), tokens.tolist())
+    scores = next(capture.sublayers(range(1))).inputs[0].score_hessians
     assert len(scores) == (1 if name == "phi3" else 2)
     for key in scores:
         module = getattr(theirs.model.layers[0].self_attn, key.split(".")[2].removeprefix("attn_") + "_proj")

@@ -12,10 +12,10 @@ from support.running import our_logits
 
 from ggufsmith import OptionError, quantize_model
 from ggufsmith.formats.blocks import F16, F32, Q4_0, Q8_0
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.runtime.model import Model
 
 IDS = torch.randint(800, (150,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -6,6 +6,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from gguf import Keys
+
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.metadata import Kind, Metadata, Value
@@ -19,9 +21,9 @@ LOADED_NAMES = [name for name in (*MODELS, *OLDER) if name not in ("gptj", "pers
 
 
 @cache
-def _library_strings():
+def _library_strings(library="libllama"):
     folder = Path(find_spec("llama_cpp").origin).parent / "lib"
-    data = min(folder.glob("libllama.*")).read_bytes()
+    data = min(folder.glob(f"{library}.*")).read_bytes()
     return sorted({match.decode() for match in re.findall(rb"(?<=\0)[\w%.]{2,}(?=\0)", data)})
 
 
@@ -33,6 +35,14 @@ def model_keys(architecture):
 def other_keys():
     """Every other name with a dot, whatever its prefix. Some are of files or tensors, and are never read."""
     return [key for key in _library_strings() if re.fullmatch(r"[a-z]+(\.[a-z\d_]+)+", key)]
+
+
+def projector_keys():
+    """The compiler keeps no copy of some short names, which the gguf package has."""
+    names = [name.replace("%s", "vision") for name in _library_strings("libmtmd")]
+    for group in (Keys.Clip, Keys.ClipVision, Keys.ClipVision.Attention, Keys.ClipVision.Projector):
+        names += [name for name in vars(group).values() if isinstance(name, str)]
+    return sorted({name for name in names if re.fullmatch(r"clip(\.[a-z\d_]+)+", name)})
 
 
 def _noticed(items, complaint_of):

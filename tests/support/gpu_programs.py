@@ -15,14 +15,10 @@ def every_program(limits, encoders):
         *map(programs.stage, (0, 32, 256)),
         *map(programs.store, CACHE_TYPES),
     ]
-    for type in TYPES.values():
-        found += [programs.dequantize(type)] + [
-            programs.encode(type),
-            programs.feedback(type),
-        ] * (encoders and type.quantized)
-        found += [
-            programs.matvec(type, *choice) for choice in product((1, 4), sorted({False, type.quantized}))
-        ]
+    for type in (type for type in TYPES.values() if type.quantized):
+        found.append(programs.dequantize(type))
+        found += [programs.encode(type), programs.feedback(type)] if encoders else []
+        found += [programs.matvec(type, *choice) for choice in product((1, 4), (False, True))]
         found += [programs.matmul(type, limits, *tile) for tile in programs.MATMUL_TILES]
     for type, sizes, tile, extras in product(
         CACHE_TYPES, HEAD_SIZES, programs.ATTENTION_TILES, (False, True)

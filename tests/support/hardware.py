@@ -6,18 +6,21 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 from ggufsmith.kernels import backends
+from ggufsmith.kernels.self_check import with_two_processors
 from support.op_cases import EVERY_CASE, assert_close
 
 
 @cache
 def _gpu(name):
-    return backends.GPUS[name]()
+    return backends.open_device(name or "cpu")
 
 
 def check_on_hardware(name, index, narrow):
     """Without the name of a GPU, on the CPU."""
-    case, gpu = EVERY_CASE[index], name and _gpu(name)
-    assert_close(case, backends.make_ops(backends.narrowed(gpu) if narrow else gpu, 1, case.rounding))
+    case, device = EVERY_CASE[index], _gpu(name)
+    if narrow and not device.without_kernels:
+        device = with_two_processors(device)
+    assert_close(case, backends.make_ops(device, 1, case.rounding))
 
 
 class Isolated:

@@ -1,4 +1,4 @@
-"""Tiny random models that see, with their processors' settings, and what transformers makes of a picture."""
+"""Tiny random models that see, with their processors' settings, and what transformers makes of an image."""
 
 import copy
 import json
@@ -20,8 +20,8 @@ TEMPLATE = (
 
 
 @dataclass(frozen=True)
-class Seeing:
-    """The first of its `tokens` stands for a picture's. `sizes` are of a square and an oblong picture that
+class VisionModel:
+    """The first of its `tokens` stands for an image's. `sizes` are of a square and an oblong image that
     llama.cpp scales as transformers does. `text` are changes to the model of that name."""
 
     model_type: str
@@ -58,8 +58,8 @@ _WHOLE = {"use_bidirectional_attention": "vision"}
 AUDIO = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96}
 AUDIO |= {"subsampling_conv_channels": [128, 8], "initializer_range": 0.1}
 
-SEEING = {
-    "idefics3": Seeing(
+VISION_MODELS = {
+    "idefics3": VisionModel(
         "idefics3",
         "llama",
         _LAYERS | {"image_size": 32},
@@ -69,22 +69,24 @@ SEEING = {
         "<image>",
         ((64, 64), (64, 32)),
     ),
-    "qwen3vl": Seeing(
+    "qwen3vl": VisionModel(
         "qwen3_vl",
         "qwen3vl",
         _QWEN | {"deepstack_visual_indexes": [0, 1]},
         *_QWENS,
         text={"num_hidden_layers": 3},
     ),
-    "qwen3vlmoe": Seeing("qwen3_vl_moe", "qwen3vlmoe", _QWEN | {"deepstack_visual_indexes": [1]}, *_QWENS),
-    "qwen35": Seeing(
+    "qwen3vlmoe": VisionModel(
+        "qwen3_vl_moe", "qwen3vlmoe", _QWEN | {"deepstack_visual_indexes": [1]}, *_QWENS
+    ),
+    "qwen35": VisionModel(
         "qwen3_5",
         "qwen35",
         _QWEN,
         *_QWENS,
         text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [3, 3, 2]}},
     ),
-    "qwen4exp": Seeing(
+    "qwen4exp": VisionModel(
         "qwen4_exp",
         "qwen4exp",
         _QWEN,
@@ -92,7 +94,7 @@ SEEING = {
         text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [11, 11, 10]}}
         | {"indexer_budget": 16},
     ),
-    "inkling2": Seeing(
+    "inkling2": VisionModel(
         "inkling2",
         "inkling2",
         _LAYERS | {"posemb_grid_size": 6, "projection_hidden_dim": 128, "text_hidden_size": 256},
@@ -102,7 +104,7 @@ SEEING = {
         "<|content_image|><|unused_200054|>",
         ((48, 48), (77, 30)),
     ),
-    "gemma3": Seeing(
+    "gemma3": VisionModel(
         "gemma3",
         "gemma3",
         _LAYERS | {"image_size": 32},
@@ -113,7 +115,7 @@ SEEING = {
         ((32, 32), (32, 16)),
         {"mm_tokens_per_image": 16},
     ),
-    "gemma4": Seeing(
+    "gemma4": VisionModel(
         "gemma4",
         "gemma4",
         _GEMMA4 | {"use_clipped_linears": True, "standardize": True},
@@ -123,7 +125,7 @@ SEEING = {
         {"audio_config": AUDIO},
         _WHOLE,
     ),
-    "gemma4-unified": Seeing(
+    "gemma4-unified": VisionModel(
         "gemma4_unified",
         "gemma4-unified",
         {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 40},
@@ -133,7 +135,7 @@ SEEING = {
         {"audio_config": {}},
         _WHOLE | {"sliding_window": 512},
     ),
-    "pixtral": Seeing(
+    "pixtral": VisionModel(
         "mistral3",
         "mistral",
         _LAYERS | {"image_size": 96, "hidden_act": "silu"},
@@ -149,7 +151,9 @@ SEEING = {
 
 
 def processor_of(name):
-    return getattr(transformers, f"{SEEING[name].processor}ImageProcessorPil")(**SEEING[name].preparation)
+    return getattr(transformers, f"{VISION_MODELS[name].processor}ImageProcessorPil")(
+        **VISION_MODELS[name].preparation
+    )
 
 
 def _make_telling(model):
@@ -163,8 +167,8 @@ def _make_telling(model):
             tensor.normal_(1, 0.2)
 
 
-def build_seeing(name, folder):
-    form = SEEING[name]
+def build_vision_model(name, folder):
+    form = VISION_MODELS[name]
     model_type, kind, changes = MODELS[form.name]
     save_tokenizer(folder, kind)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -184,16 +188,16 @@ def build_seeing(name, folder):
     return folder
 
 
-def load_seeing(folder):
+def load_vision_model(folder):
     kind = transformers.AutoModelForImageTextToText
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def _padded_squares(picture):
+def _padded_squares(image):
     """As Inkling's processor gives them, which needs torchvision."""
     pixels = np.pad(
-        np.array(picture, "f4"),
-        [(0, -picture.height % 8), (0, -picture.width % 8), (0, 0)],
+        np.array(image, "f4"),
+        [(0, -image.height % 8), (0, -image.width % 8), (0, 0)],
         constant_values=-1,
     )
     pixels = torch.from_numpy((pixels / 255 - _NORMAL["image_mean"]) / _NORMAL["image_std"]).float()
@@ -201,34 +205,34 @@ def _padded_squares(picture):
     return {"pixel_values": squares.flatten(0, 1), "image_grid_thw": torch.tensor([[1, *squares.shape[:2]]])}
 
 
-def _inputs(name, picture):
+def _inputs(name, image):
     if name == "inkling2":
-        return _padded_squares(picture)
-    inputs = dict(processor_of(name)(images=[picture], return_tensors="pt"))
+        return _padded_squares(image)
+    inputs = dict(processor_of(name)(images=[image], return_tensors="pt"))
     return {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
 
 
 @torch.no_grad()
-def their_embeddings(name, model, picture):
+def their_embeddings(name, model, image):
     """[tokens, width], as llama.cpp gives them: with deepstack's features, and Pixtral's breaks."""
-    found = model.model.get_image_features(**_inputs(name, picture), return_dict=True)
+    found = model.model.get_image_features(**_inputs(name, image), return_dict=True)
     rows = torch.cat([x.reshape(-1, 256) for x in found.pooler_output])
     branches = getattr(found, "deepstack_features", None) or []
     if name == "pixtral":
-        grid, ending = rows.view(picture.height // 8, -1, 256), model.config.image_token_id + 1
+        grid, ending = rows.view(image.height // 8, -1, 256), model.config.image_token_id + 1
         breaks = model.get_input_embeddings().weight[ending].expand(len(grid), 1, -1)
         rows = torch.cat([grid, breaks], 1).flatten(0, 1)[:-1]
     return torch.cat([rows, *(torch.cat([*x]).view(len(rows), -1) for x in branches)], 1).numpy()
 
 
 @torch.no_grad()
-def their_logits_with(name, model, ids, picture):
-    """For our ids, among which the picture's are negative."""
-    tokens, inputs, image = torch.tensor([ids]), _inputs(name, picture), model.config.image_token_id
+def their_logits_with(name, model, ids, image):
+    """For our ids, among which the image's are negative."""
+    tokens, inputs, image = torch.tensor([ids]), _inputs(name, image), model.config.image_token_id
     places = (tokens < 0).nonzero()[:, 1]
     tokens[0, places] = image
     if name == "pixtral":
-        tokens[0, places[picture.width // 8 :: picture.width // 8 + 1]] = image + 1
+        tokens[0, places[image.width // 8 :: image.width // 8 + 1]] = image + 1
     if "gemma" in name or "qwen" in name:
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == image).long()
     return model(input_ids=tokens, use_cache=False, **inputs).logits[0]

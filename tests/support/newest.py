@@ -153,7 +153,7 @@ def score(model, tokens):
 
 
 def _chunks(model, projector, media, text):
-    """`media` is a picture's [height, width, 3] bytes, or a sound's float32 samples."""
+    """`media` is an image's [height, width, 3] bytes, or a sound's float32 samples."""
     loaded, options = _load(model), mtmd.mtmd_context_params_default()
     options.use_gpu, options.warmup, options.flash_attn_type, options.n_threads = False, False, 0, 1
     context = mtmd.mtmd_init_from_file(os.fsencode(projector), loaded, options)
@@ -184,10 +184,12 @@ def projected(model, projector, media):
 
 
 def last_logits(model, projector, media, text):
-    """After a text that has {} for the picture."""
-    loaded, seeing, chunks = _chunks(model, projector, media, text)
+    """After a text that has {} for the image."""
+    loaded, vision_model, chunks = _chunks(model, projector, media, text)
     context, end = _context(loaded, 512), lib.llama_pos()
-    assert mtmd.mtmd_helper_eval_chunks(seeing, context, chunks, 0, 0, 512, True, ctypes.byref(end)) == 0
+    assert (
+        mtmd.mtmd_helper_eval_chunks(vision_model, context, chunks, 0, 0, 512, True, ctypes.byref(end)) == 0
+    )
     size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
     return np.ctypeslib.as_array(lib.llama_get_logits_ith(context, -1), (size,)).copy()
 

@@ -20,11 +20,11 @@ _SENTENCES = [" ".join(PROSE[at : at + 80].split()) for at in range(0, 20_000, 1
 class OptionInputs:
     """`inputs["model"]` is the path that the method `model` makes. The arguments are conftest's fixtures."""
 
-    def __init__(self, folder, checkpoint, gguf_of, seeing):
+    def __init__(self, folder, checkpoint, gguf_of, vision_model):
         self._folder = folder
         self._checkpoint = checkpoint
         self._gguf_of = gguf_of
-        self._seeing = seeing
+        self._vision_model = vision_model
 
     @functools.cache  # noqa: B019 (it lives as long as the tests do)
     def __getitem__(self, name):
@@ -150,7 +150,7 @@ class OptionInputs:
         return path
 
     def vision(self, path):
-        return self._seeing("idefics3")
+        return self._vision_model("idefics3")
 
     def other_projector(self, path):
         def change(weights):

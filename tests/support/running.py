@@ -5,15 +5,17 @@ import sys
 
 import torch
 
+from ggufsmith.base.memory import MemoryBudget
 from ggufsmith.formats.blocks import F32
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.pipeline.opening import open_model
+from ggufsmith.runtime.layers.loader import NO_HOOKS
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import Sweep, even_batches
 
 
-def sweep(model, tokens, memory=1 << 30, observer=None):
-    return Sweep(model, even_batches(tokens), memory).finish("test", observer)
+def sweep(model, tokens, hooks=NO_HOOKS):
+    return Sweep(model, even_batches(tokens)).finish("test", hooks)
 
 
 COMMAND = [sys.executable, "-m", "ggufsmith"]
@@ -22,9 +24,11 @@ COMMAND = [sys.executable, "-m", "ggufsmith"]
 def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original=False):
     tokens, source = torch.as_tensor(tokens), open_model(path)
     model = Model(
-        source.as_original() if as_original else source, ops or CpuOps(2, round_activations=False), cache
+        source.as_original() if as_original else source,
+        ops or CpuOps(2, round_activations=False, memory=MemoryBudget(memory)),
+        cache,
     )
-    states, head = sweep(model, tokens, memory), model.head() if model.head_name else lambda x: x
+    states, head = sweep(model, tokens), model.head() if model.head_name else lambda x: x
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 

@@ -17,7 +17,7 @@ from ggufsmith.arch.settings import Settings
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.blocks import I32, OPAQUE, BlockType
 from ggufsmith.formats.gguf_reader import SHARDS_TOGETHER, SplitSource
-from ggufsmith.formats.prediction import holds_only_prediction, prediction_tensors
+from ggufsmith.formats.mtp import holds_only_mtp, mtp_tensors
 from ggufsmith.formats.roles import Role, is_idle, layer_of
 from ggufsmith.formats.source import WeightSource
 
@@ -50,7 +50,7 @@ class Blueprint:
         return sum(s.layer < s.layers for s in self.order)
 
     @property
-    def predicting(self) -> range:
+    def mtp_depths(self) -> range:
         """The places in `blocks` of the layers for multi-token prediction."""
         return range(self.depth, len(self.blocks))
 
@@ -133,11 +133,11 @@ class Blueprint:
                 f"{source.label} has a block count of {self.settings.blocks}, and yet {listing(beyond)}", hint
             )
         unchecked = set(filter(is_idle, source.tensors))
-        if not self.predicting:
-            unchecked |= prediction_tensors(source)
+        if not self.mtp_depths:
+            unchecked |= mtp_tensors(source)
         if unused := [name for name in source.tensors if name not in wanted and name not in unchecked]:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
-        first_needed = self.settings.layers if holds_only_prediction(source) else 0
+        first_needed = self.settings.layers if holds_only_mtp(source) else 0
         for name, slot in wanted.items():
             if (tensor := source.tensors.get(name)) is None:
                 if slot.need == "always" and (layer_of(name) or 0) >= first_needed:

@@ -9,15 +9,15 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.hadamard import hadamard_rotations
 from ggufsmith.arch.parts.base import Part
-from ggufsmith.arch.parts.prediction import predicting
+from ggufsmith.arch.parts.mtp import predicting
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
 from ggufsmith.arch.settings import Settings
 from ggufsmith.arch.transforms import Rule
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.mtp import mtp_tensors
 from ggufsmith.formats.original import Difference
-from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
@@ -47,8 +47,8 @@ class Family:
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
 
     layer: str = "layers.{layer}."
-    prediction_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
-    prediction_since: str = ""  # the oldest that is known to, where build 9222 does not
+    mtp_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
+    mtp_since: str = ""  # the oldest that is known to, where build 9222 does not
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns, in turn, to what the rules call them
     dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
     spare_tokens: tuple[str, ...] = ()  # that it is published with, though they have no embedding
@@ -98,12 +98,12 @@ class Family:
         present: Callable[[str, str, int], bool],
         exact: Mapping[str, Any],
         *,
-        with_prediction: bool = True,
+        with_mtp: bool = True,
     ) -> Blueprint:
         s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
         steps = self.wiring(self.mixer, self.ffn)
         stream, blocks = self.stream.sized(s), []
-        count = s.blocks if with_prediction else s.layers
+        count = s.blocks if with_mtp else s.layers
         order = stream.loop.order(s) if stream.loop else [*map(s.at, range(count))]
         for layer in order:
             sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else predicting(steps)))
@@ -120,9 +120,9 @@ class Family:
         def present(name: str, flag: str, rows: int) -> bool:
             return name in source.tensors and rows in (0, source.tensors[name].rows)
 
-        drafting = prediction_tensors(source)
-        drafts = bool(self.prediction_layer and drafting)
-        blueprint = self.blueprint(metadata, vocabulary, present, source.exact, with_prediction=drafts)
+        drafting = mtp_tensors(source)
+        drafts = bool(self.mtp_layer and drafting)
+        blueprint = self.blueprint(metadata, vocabulary, present, source.exact, with_mtp=drafts)
         if drafting and not any(".nextn." in name for name in drafting):
             raise blueprint.settings.unsupported("nextn_predict_layers")  # it counts ordinary layers
         blueprint.check(source)

@@ -8,7 +8,7 @@ import numpy as np
 from ggufsmith.arch.hadamard import Hadamard
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import F32, BlockType
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 Array = TypeVar("Array", bound=Any)  # of numpy or of torch
 
@@ -52,8 +52,12 @@ class HadamardTransform(Generic[Array]):
 
 
 def rotated_rows(
-    tensor: Tensor, rotation: Hadamard, decode: Callable[[Bytes, BlockType], Floats], *, inverse: bool = False
-) -> Tensor:
+    tensor: LazyTensor,
+    rotation: Hadamard,
+    decode: Callable[[Bytes, BlockType], Floats],
+    *,
+    inverse: bool = False,
+) -> LazyTensor:
     """A lazy view of a matrix in the rotated basis or, if `inverse`, of a rotated one in the plain basis."""
     transform = HadamardTransform[Floats](rotation, np.asarray, np.stack)
 
@@ -61,4 +65,4 @@ def rotated_rows(
         rows = decode(tensor.read(start, stop), tensor.type)
         return (transform.inverse(rows) if inverse else transform(rows)).view(np.uint8)
 
-    return Tensor(tensor.shape, F32, read)
+    return LazyTensor(tensor.shape, F32, read)

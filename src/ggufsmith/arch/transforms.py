@@ -13,7 +13,7 @@ from ggufsmith.arch.views import Order
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
 from ggufsmith.formats.blocks import F32, BlockType
-from ggufsmith.formats.source import Tensor, constant_tensor
+from ggufsmith.formats.source import LazyTensor, constant_tensor
 
 Shape = tuple[int, ...]
 
@@ -31,7 +31,7 @@ class Request:
     shape: Shape
     config: Config
     has: Callable[[str], bool]
-    take: Callable[[str, Shape], Tensor]
+    take: Callable[[str, Shape], LazyTensor]
     decode: Callable[[Bytes, BlockType], Floats]
     layer: int = 0
 
@@ -48,7 +48,7 @@ class Rule(Protocol):
     def first_name(self, request: Request) -> str:
         """A checkpoint tensor that this rule reads."""
 
-    def build(self, request: Request) -> Tensor: ...
+    def build(self, request: Request) -> LazyTensor: ...
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,11 @@ class Source:
         )
         return ("" if self.outside else request.prefix) + module + suffix
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         return request.take(self.first_name(request), request.shape)
 
 
-def require_one_type(parts: Iterable[Tensor], name: str) -> None:
+def require_one_type(parts: Iterable[LazyTensor], name: str) -> None:
     if len({part.type for part in parts}) > 1:
         raise InputError(f"the tensors like {name} are of mixed types", "Save the model in one type.")
 
@@ -85,7 +85,7 @@ class Stack(Source):
     def first_name(self, request: Request) -> str:
         return super().first_name(request).format(0)
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         pattern = super().first_name(request)
         parts = [
             request.take(pattern.format(index), shape) for index, shape in enumerate(self._shapes(request))
@@ -118,7 +118,7 @@ class Filled:
     def first_name(self, request: Request) -> str:
         return ""
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         return constant_tensor(np.full(request.shape, self.value(request.config), np.float32))
 
 
@@ -134,7 +134,7 @@ class FirstOf:
     def first_name(self, request: Request) -> str:
         return self.present(request).first_name(request)
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         return self.present(request).build(request)
 
 
@@ -152,7 +152,7 @@ class Rows(_Wrapping):
 
     pick: Pick
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         if request.is_flat:
             return Columns(self.rule, self.pick).build(request)
         *stack, rows, columns = request.shape
@@ -166,14 +166,14 @@ class Rows(_Wrapping):
 class Columns(_Wrapping):
     pick: Pick
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         stored, order = self.pick(request.config, request.shape[-1])
         return views.select_columns(self.rule.build(request.shaped(*request.shape[:-1], stored)), order)
 
 
 @dataclass(frozen=True)
 class Transposed(_Wrapping):
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         if request.is_flat:
             return self.rule.build(request)
         *stack, rows, columns = request.shape
@@ -186,7 +186,7 @@ class Reshaped(_Wrapping):
 
     stored: Callable[..., Shape]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         if request.suffix == "bias":
             return self.rule.build(request)
         return views.reshape(self.rule.build(request.shaped(*self.stored(*request.shape))), request.shape)
@@ -198,13 +198,13 @@ class Mapped(_Wrapping):
 
     function: Callable[[Floats], Floats]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         tensor = self.rule.build(request)
 
         def read(start: int, stop: int) -> Bytes:
             return self.function(request.decode(tensor.read(start, stop), tensor.type)).view(np.uint8)
 
-        return Tensor(tensor.shape, F32, read)
+        return LazyTensor(tensor.shape, F32, read)
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ class Scaled(_Wrapping):
 
     factor: Callable[[Config], float]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         factor = np.float32(self.factor(request.config))
         return (self.rule if factor == 1 else Mapped(self.rule, lambda x: x * factor)).build(request)
 
@@ -225,7 +225,7 @@ class Where(_Wrapping):
     flag: str
     then: Callable[[Rule], Rule]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         return (self.then(self.rule) if request.config.flag(self.flag) else self.rule).build(request)
 
 
@@ -233,7 +233,7 @@ class Where(_Wrapping):
 class OverZeros(_Wrapping):
     """One row, and rows of zeros below it."""
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         first = self.rule.build(request.shaped(1, request.shape[1]))
         zeros = replace(first, read=lambda start, stop: np.zeros((1, first.row_bytes), np.uint8))
         return views.join_rows([first, *[zeros] * (request.shape[0] - 1)], request.shape)
@@ -243,7 +243,7 @@ class OverZeros(_Wrapping):
 class EitherWay(_Wrapping):
     """Transposed where only that fits its shape, as transformers loads it."""
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         try:
             return self.rule.build(request)
         except InputError:
@@ -258,17 +258,17 @@ class Rearranged(_Wrapping):
     stored: Callable[..., Shape]
     function: Callable[[Floats], Floats]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         if request.suffix == "bias":
             return self.rule.build(request)
         tensor = self.rule.build(request.shaped(*self.stored(*request.shape)))
 
         @cache
-        def whole() -> Tensor:
+        def whole() -> LazyTensor:
             values = request.decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
             return constant_tensor(self.function(values).reshape(request.shape))
 
-        return Tensor(request.shape, F32, lambda start, stop: whole().read(start, stop))
+        return LazyTensor(request.shape, F32, lambda start, stop: whole().read(start, stop))
 
 
 @dataclass(frozen=True)
@@ -277,10 +277,10 @@ class Unpadded(_Wrapping):
 
     stored: Callable[[Config, int], int]
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         rows, columns = request.shape
         whole = self.rule.build(request.shaped(max(rows, self.stored(request.config, rows)), columns))
-        return Tensor(request.shape, whole.type, whole.read)
+        return LazyTensor(request.shape, whole.type, whole.read)
 
 
 @dataclass(frozen=True)
@@ -289,8 +289,10 @@ class SideBySide(_Wrapping):
 
     other: Rule
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         half = request.shaped(request.shape[0], request.shape[1] // 2)
         halves = self.rule.build(half), self.other.build(half)
         require_one_type(halves, self.first_name(request))
-        return Tensor(request.shape, halves[0].type, lambda *rows: np.hstack([x.read(*rows) for x in halves]))
+        return LazyTensor(
+            request.shape, halves[0].type, lambda *rows: np.hstack([x.read(*rows) for x in halves])
+        )

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 Order = NDArray[np.int64]
 
 
-def select_rows(tensor: Tensor, order: Order, first: int = 0) -> Tensor:
+def select_rows(tensor: LazyTensor, order: Order, first: int = 0) -> LazyTensor:
     """The rows `first + order`."""
 
     def read(start: int, stop: int) -> Bytes:
@@ -23,18 +23,18 @@ def select_rows(tensor: Tensor, order: Order, first: int = 0) -> Tensor:
         top = int(wanted.min())
         return tensor.read(top, int(wanted.max()) + 1)[wanted - top]
 
-    return Tensor((len(order), tensor.columns), tensor.type, read)
+    return LazyTensor((len(order), tensor.columns), tensor.type, read)
 
 
-def select_columns(tensor: Tensor, order: Order) -> Tensor:
+def select_columns(tensor: LazyTensor, order: Order) -> LazyTensor:
     def read(start: int, stop: int) -> Bytes:
         values = tensor.read(start, stop).view(f"u{tensor.type.bytes}")
         return np.take(values, order, 1).view(np.uint8)
 
-    return Tensor((*tensor.shape[:-1], len(order)), tensor.type, read)
+    return LazyTensor((*tensor.shape[:-1], len(order)), tensor.type, read)
 
 
-def join_rows(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+def join_rows(parts: Sequence[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     tops = [0, *accumulate(part.rows for part in parts)]
 
     def read(start: int, stop: int) -> Bytes:
@@ -44,10 +44,10 @@ def join_rows(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
         ]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return Tensor(shape, parts[0].type, read)
+    return LazyTensor(shape, parts[0].type, read)
 
 
-def join_each_matrix(parts: Sequence[Tensor]) -> Tensor:
+def join_each_matrix(parts: Sequence[LazyTensor]) -> LazyTensor:
     """Stacks of equally many matrices as one stack, each of whose matrices has the parts' rows in turn."""
     first = parts[0]
     heights = [part.rows // part.matrices for part in parts]
@@ -59,27 +59,27 @@ def join_each_matrix(parts: Sequence[Tensor]) -> Tensor:
     return join_rows(pieces, (*first.shape[:-2], sum(heights), first.columns))
 
 
-def reshape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def reshape(tensor: LazyTensor, shape: tuple[int, ...]) -> LazyTensor:
     """A tensor whose rows change in length is read whole, so it should be small."""
     if shape[-1] == tensor.columns:
-        return Tensor(shape, tensor.type, tensor.read)
+        return LazyTensor(shape, tensor.type, tensor.read)
     rows = math.prod(shape[:-1])
-    return Tensor(shape, tensor.type, lambda start, stop: tensor.read_all().reshape(rows, -1)[start:stop])
+    return LazyTensor(shape, tensor.type, lambda start, stop: tensor.read_all().reshape(rows, -1)[start:stop])
 
 
 @lru_cache(maxsize=2)  # so that the tiles of a matrix share one reading of it
-def _transposed_matrix(tensor: Tensor, matrix: int) -> Bytes:
+def _transposed_matrix(tensor: LazyTensor, matrix: int) -> Bytes:
     height = tensor.shape[-2]
     values = tensor.read(matrix * height, (matrix + 1) * height).view(f"u{tensor.type.bytes}")
     return np.ascontiguousarray(values.T).view(np.uint8)
 
 
-def transpose(tensor: Tensor) -> Tensor:
+def transpose(tensor: LazyTensor) -> LazyTensor:
     """Each of its matrices."""
     *stack, rows, columns = tensor.shape
 
-    def matrix(index: int) -> Tensor:
-        return Tensor(
+    def matrix(index: int) -> LazyTensor:
+        return LazyTensor(
             (columns, rows), tensor.type, lambda a, b: _transposed_matrix(tensor, index)[a:b].copy()
         )
 

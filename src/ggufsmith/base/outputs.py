@@ -14,6 +14,8 @@ from functools import partial
 from io import FileIO
 from pathlib import Path
 
+import numpy as np
+
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import OutputError, writing
 from ggufsmith.base.locks import acquire
@@ -114,6 +116,17 @@ class OutputFile:
                 # Starts the write to disk now, beside the work, and not all at the final sync.
                 os.posix_fadvise(file.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
 
+    def read(self, offset: int, size: int) -> Bytes:
+        """Reads back what was written."""
+        with self._opened() as file:
+            file.seek(offset)
+            return np.fromfile(file, np.uint8, size)
+
+    def sync(self) -> None:
+        """Waits until what was written is on disk."""
+        with self._opened() as file:
+            os.fsync(file.fileno())
+
     def digest(self) -> bytes:
         """SHA-256 of what has been written."""
         with self._opened() as file:
@@ -129,10 +142,10 @@ class OutputFile:
             os.fsync(file.fileno())
 
 
-def _create(temporary: Path, path: Path, size: int) -> FileIO:
-    """A file that replaces another is private until it is complete."""
+def create_output(temporary: Path, path: Path, size: int) -> FileIO:
+    """Creates an output of zeros under its temporary name. If it replaces a file, it is private until complete."""
     mode = 0o600 if path.exists() else 0o666
-    with ExitStack() as stack:
+    with writing(path), ExitStack() as stack:
         file = stack.enter_context(FileIO(temporary, "x+", opener=partial(os.open, mode=mode)))
         file.truncate(size)
         stack.pop_all()
@@ -157,16 +170,32 @@ def _set_aside(temporaries: Mapping[Path, Path], taken: Path) -> OutputError:
     return OutputError(f"{taken} appeared during the run, and is kept", f"This run's output is in {folder}.")
 
 
+def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record | None = None) -> None:
+    """Renames complete outputs from their temporary names, once all are on disk.
+
+    Without `force` they replace nothing. The first stands for all: it is named last, and an older one is removed
+    before any other is replaced. So a set that is half replaced cannot be opened.
+    """
+    for path, temporary in temporaries.items():
+        OutputFile(path, temporary).complete()
+    if not force and (taken := next(filter(Path.exists, temporaries), None)):
+        raise _set_aside(temporaries, taken)
+    if record:
+        record(temporaries)
+    with ExitStack() as stack:
+        for path, temporary in temporaries.items():
+            stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
+        first, *others = temporaries
+        if any(path.suffix == first.suffix for path in others):
+            with writing(first):
+                first.unlink(missing_ok=True)
+
+
 @contextmanager
 def atomic_outputs(
     sizes: Mapping[Path, int], *, force: bool = True, record: Record | None = None
 ) -> Iterator[dict[Path, OutputFile]]:
-    """Zero-filled files that take their names only if the block ends without an error, and once all are
-    on disk. Without `force` they replace nothing.
-
-    The first stands for all: it is named last, and an older one is removed before any other is replaced.
-    So a set that is half replaced cannot be opened.
-    """
+    """Zero-filled files that take their names by `give_names`, and only if the block ends without an error."""
     temporaries = _temporaries(sizes)
     first, *others = sizes
     with ExitStack() as stack:
@@ -176,26 +205,14 @@ def atomic_outputs(
             while not temporaries[
                 first
             ].exists():  # another run may take it for abandoned before it is locked
-                locked = stack.enter_context(_create(temporaries[first], first, sizes[first]))
+                locked = stack.enter_context(create_output(temporaries[first], first, sizes[first]))
                 with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
                     fcntl.flock(locked, fcntl.LOCK_EX)
         for path in others:
             stack.callback(_discard, temporaries[path])
-            with writing(path):
-                _create(temporaries[path], path, sizes[path]).close()
-        files = {path: OutputFile(path, temporary) for path, temporary in temporaries.items()}
-        yield files
-        for file in files.values():
-            file.complete()
-        if not force and (taken := next(filter(Path.exists, sizes), None)):
-            raise _set_aside(temporaries, taken)
-        if record:
-            record(temporaries)
-        for path, temporary in temporaries.items():
-            stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
-        if any(path.suffix == first.suffix for path in others):
-            with writing(first):
-                first.unlink(missing_ok=True)
+            create_output(temporaries[path], path, sizes[path]).close()
+        yield {path: OutputFile(path, temporary) for path, temporary in temporaries.items()}
+        give_names(temporaries, force=force, record=record)
 
 
 @contextmanager

@@ -45,10 +45,14 @@ def progress_is_shown() -> bool:
     return _shown.get()
 
 
+def no_progress(amount: float) -> None:
+    """Stands for the progress of work that shows none."""
+
+
 def progress(title: str, total: float) -> AbstractContextManager[Advance]:
     """One stage of work. Call what it yields with each amount done."""
-    if not progress_is_shown():
-        return nullcontext(lambda amount: None)
+    if not (total and progress_is_shown()):
+        return nullcontext(no_progress)
     return _bar(title, total) if sys.stderr.isatty() else _lines(title, total)
 
 

@@ -22,7 +22,7 @@ from ggufsmith.pipeline import measurements
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.quantize import quantize, rehearse
+from ggufsmith.pipeline.quantize import plan_only, quantize
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
@@ -95,7 +95,7 @@ def _write(work: _Work) -> None:
     place = {"output": path, "save_recipe": recipe, "force": True}
     # A model gets its name once it is complete. Without a receipt, it is of a run that was killed just then.
     killed = any(path.parent.glob("*.gguf")) and product.receipt().get("key") != key
-    file = rehearse(work.space, work.stages(**place, dry_run=True)) if killed else None
+    file = plan_only(work.space, work.stages(**place, dry_run=True)) if killed else None
     if not (file and all(path.exists() for path in file.files)):
         file = quantize(work.space, work.stages(**place))
     elif work.options.texts.calibration and file.calibration:
@@ -108,7 +108,7 @@ def _write(work: _Work) -> None:
 
 def _score(work: _Work) -> None:
     product, key = work.product, work.step.key
-    if product.verdict(key):
+    if product.metrics(key):
         return
     if not (shards := [path for path in product.current() if path.suffix == ".gguf"]):
         raise InputError(f"a file of {product.work.name} was changed during the run", "Run the job again.")
@@ -117,9 +117,9 @@ def _score(work: _Work) -> None:
             move(path, shards[0].with_name(path.name))
     datasets = work.load("validation")
     reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
-    verdict = reference.judge(read_gguf(shards[0]))
+    metrics = reference.evaluate(read_gguf(shards[0]))
     require_unchanged(work.step.inputs, work.space.source)
-    product.judge(key, verdict.figures | ({"sample": asdict(datasets.sample)} if datasets.sample else {}))
+    product.judge(key, metrics.figures | ({"sample": asdict(datasets.sample)} if datasets.sample else {}))
 
 
 _ACTIONS = {

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.front_matter import front_matter, one_line
 from ggufsmith.data.texts import Sample
-from ggufsmith.evaluate.score import Verdict, figure_cells
+from ggufsmith.evaluate.score import Metrics, figure_cells
 from ggufsmith.formats.plan import MEASURED
 
 PLOT = "quality.png"
@@ -51,7 +51,7 @@ def _row(file: Report) -> dict[str, str]:
         _link(file["name"], _named(file, ".gguf")[0]),
         *(f"({_link('Modelfile', name)})" for name in _named(file, ".Modelfile")),
     ]
-    cells = figure_cells(file["size"], file["bpw"], Verdict.of(file))
+    cells = figure_cells(file["size"], file["bpw"], Metrics.of(file))
     return {"file": " ".join(links), "types": _plain(file["types"]), "effort": file["effort"]} | cells
 
 
@@ -107,10 +107,10 @@ def _running(report: Report) -> Iterator[str]:
 
 def _about_the_projector(projector: Report) -> Iterator[str]:
     link = _link(projector["name"], projector["name"])
-    yield f"For pictures, each file needs the projector {link} ({format_size(projector['size'])}):"
+    yield f"For images, each file needs the projector {link} ({format_size(projector['size'])}):"
     yield "give it to llama.cpp with `--mmproj`."
     if (error := projector["error"]) is not None:
-        yield f"Its embeddings of generated pictures are within {error:.3%} of the original's."
+        yield f"Its embeddings of generated images are within {error:.3%} of the original's."
 
 
 def _figures(report: Report) -> Iterator[str]:

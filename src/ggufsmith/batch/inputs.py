@@ -10,7 +10,7 @@ from ggufsmith.base.records import key_of
 from ggufsmith.batch.settings import Options
 from ggufsmith.cache.keys import source_key
 from ggufsmith.data.files import container_suffix, text_files
-from ggufsmith.data.records import picture_files
+from ggufsmith.data.records import image_files
 from ggufsmith.formats.source import WeightSource
 
 MODEL = "model"
@@ -25,10 +25,10 @@ def input_paths(arguments: Options) -> list[Path]:
 
 
 def path_key(path: Path, source: WeightSource) -> str:
-    """A folder's files count in their order, and a file's suffix says how it is read. So do the pictures that
+    """A folder's files count in their order, and a file's suffix says how it is read. So do the images that
     they refer to, if the model may see them."""
-    pictures = picture_files(path) if source.projector else []
-    return key_of([(container_suffix(file), file_digest(file)) for file in (*text_files(path), *pictures)])
+    images = image_files(path) if source.projector else []
+    return key_of([(container_suffix(file), file_digest(file)) for file in (*text_files(path), *images)])
 
 
 def model_key(source: WeightSource) -> str:

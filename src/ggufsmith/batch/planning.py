@@ -107,7 +107,7 @@ class _Planner:
 
     def require_memory(self, item: Item, stages: Stages) -> None:
         """Fails a file that cannot be made within the memory that is allowed."""
-        estimator = replace(self._estimator, on_gpu=self._resources.device in ("cuda", "mps"))
+        estimator = replace(self._estimator, on_gpu=self._resources.names_gpu)
 
         def peak(allowed: Resources) -> int:
             return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
@@ -172,7 +172,7 @@ def plan_model(
     for item in (item for item in inventory.items if not item.failure):
         if not item.reused:
             planner.write(item, inventory.stages[item])
-        if validates and not (item.reused and item.product.verdict(inventory.validation_key)):
+        if validates and not (item.reused and item.product.metrics(inventory.validation_key)):
             planner.score(item)
     general = {
         key: value for key, value in inventory.source.metadata.items() if not key.startswith("tokenizer.")

@@ -87,7 +87,7 @@ class Product:
         digests = {path.name: file_digest(path) for path in files}
         write_record(self.work / "made.json", key=key, files=digests, facts=facts)
 
-    def verdict(self, key: str) -> dict[str, Any]:
+    def metrics(self, key: str) -> dict[str, Any]:
         """The figures of the files in its receipt, if they were judged under that key."""
         record = read_record(self.work / "judged.json")
         return record["figures"] if record.get("key") == key_of(key, self.receipt().get("files")) else {}

@@ -18,7 +18,7 @@ from ggufsmith.batch.tags import tag_of
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.evaluate.gate import lost_model
 from ggufsmith.evaluate.plot import UNROUNDED
-from ggufsmith.evaluate.score import Verdict
+from ggufsmith.evaluate.score import Metrics
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
@@ -65,7 +65,7 @@ def _filename(item: Item) -> str:
 
 def _entry(plan: ModelPlan, item: Item, source: str, ready: list[Item]) -> dict[str, Any]:
     receipt = item.product.receipt()
-    figures = item.product.verdict(plan.validation_key)
+    figures = item.product.metrics(plan.validation_key)
     imatrix = plan.imatrix.filename if plan.imatrix else ""
     return {
         "name": item.label,
@@ -73,7 +73,7 @@ def _entry(plan: ModelPlan, item: Item, source: str, ready: list[Item]) -> dict[
         **receipt["facts"],
         "sha256": {path.name: receipt["files"][path.name] for path in item.files},
         **figures,
-        "warning": lost_model(Verdict.of(figures)),
+        "warning": lost_model(Metrics.of(figures)),
         "command": command(item.arguments, source, _filename(item), imatrix),
     }
 

@@ -11,7 +11,7 @@ from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
 from ggufsmith.data.texts import Sample
 from ggufsmith.evaluate.gate import Gate, lost_model
-from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity, Verdict
+from ggufsmith.evaluate.score import Metrics, Ordering, Replies, Score, Similarity
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         return BatchFile(name, item.label, "planned", path=plan.folder / item.filename, size=item.size)
     receipt = product.receipt()
     missed = misses_gate(plan, item)
-    figures = product.verdict(plan.validation_key)
-    verdict = Verdict.of(figures)
+    figures = product.metrics(plan.validation_key)
+    metrics = Metrics.of(figures)
     return BatchFile(
         name,
         item.label,
@@ -78,16 +78,16 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
         (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
         receipt["facts"]["size"],
         receipt["facts"].get("bpw"),
-        **verdict._asdict(),
+        **metrics._asdict(),
         same_as=item.same_as,
         sample=Sample(**figures["sample"]) if "sample" in figures else None,
-        warning=lost_model(verdict),
+        warning=lost_model(metrics),
     )
 
 
 def misses_gate(plan: ModelPlan, item: Item) -> bool:
     gate = take(Gate, item.arguments)
-    return bool(gate.flags and gate.miss(Verdict.of(item.product.verdict(plan.validation_key))))
+    return bool(gate.flags and gate.miss(Metrics.of(item.product.metrics(plan.validation_key))))
 
 
 def model_results(

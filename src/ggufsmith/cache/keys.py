@@ -22,8 +22,8 @@ def source_key(source: WeightSource, *, described: bool = False) -> str:
     }
     header = hashlib.sha256(GgufLayout(Metadata(metadata), source.tensors).header).hexdigest()
     adapters = [
-        [(name, low.scale, _factors(low)) for name, lows in additions.items() for low in lows]
-        for additions in (source.additions, source.merged)
+        [(name, low.scale, _factors(low)) for name, lows in by_name.items() for low in lows]
+        for by_name in (source.adapters, source.merged)
     ]
     name = source.metadata.read("general.name", str, "")
     return key_of(header, names_phi3(name), source.contents(), adapters, source.exact)

@@ -1,4 +1,4 @@
-"""Where a pass stands, for one whose results come only at its end."""
+"""Saves where a pass through a model stands, so that a stopped run can go on from there."""
 
 import json
 import time
@@ -17,7 +17,7 @@ _TIMES_ITS_COST = 20  # so that saving takes at most a twentieth of the time
 
 
 class Resumable(Protocol):
-    """Such as hidden states, batch by batch."""
+    """A part of a snapshot, such as the hidden states of each batch."""
 
     def save(self) -> Iterable[Array]: ...
 
@@ -25,6 +25,8 @@ class Resumable(Protocol):
 
 
 class Table(dict[str, Array]):
+    """Arrays by name, which a snapshot can hold."""
+
     def save(self) -> Iterator[Array]:
         yield np.array(json.dumps([*self]))
         yield from self.values()
@@ -47,7 +49,7 @@ def restore_parts(path: Path, parts: Mapping[str, Resumable]) -> None:
 
 
 class Pace:
-    """Says when it is worth saving states again."""
+    """Says when it is worth saving again."""
 
     def __init__(self) -> None:
         self._due = time.monotonic() + _SECONDS_APART
@@ -57,35 +59,38 @@ class Pace:
         return time.monotonic() >= self._due
 
     @contextmanager
-    def saving(self, path: Path) -> Iterator[AddArray]:
+    def saving(self) -> Iterator[None]:
+        """Times one saving, which sets when the next is due."""
         start = time.monotonic()
-        with array_writer(path) as add:
-            yield add
-        self._due = (now := time.monotonic()) + max(_SECONDS_APART, _TIMES_ITS_COST * (now - start))
+        yield
+        end = time.monotonic()
+        self._due = end + max(_SECONDS_APART, _TIMES_ITS_COST * (end - start))
 
 
 class Snapshot:
-    """Of the `parts`, in a cache entry. An earlier run's was taken after `done` steps."""
+    """The `parts` of a pass, in a cache entry. An earlier run took it after `steps_done` steps, or took none."""
 
     def __init__(self, folder: Path, parts: Mapping[str, Resumable]) -> None:
-        self._path, self._parts, self.done = folder / "snapshot.npz", parts, 0
+        self._path = folder / "snapshot.npz"
+        self._parts = parts
         self._pace = Pace()
+        self.steps_done = 0
         if is_whole(self._path):
             with np.load(self._path) as saved:
-                self.done = int(saved["done"])
+                self.steps_done = int(saved["done"])
 
     def resume(self, steps: int) -> int:
-        """Puts the parts back as they were, and gives the steps that are done."""
-        if self.done:
-            log.info(f"resuming after step {self.done} of {steps}")
+        """Puts the parts back as they were, and gives how many of the pass's `steps` are done."""
+        if self.steps_done:
+            log.info(f"resuming after step {self.steps_done} of {steps}")
             restore_parts(self._path, self._parts)
-        return self.done
+        return self.steps_done
 
-    def offer(self, done: int) -> None:
-        """Takes a new one, if the last is old enough."""
+    def offer(self, steps_done: int) -> None:
+        """Takes a new snapshot, if the last one is old enough."""
         if self._pace.is_due:
-            with self._pace.saving(self._path) as add:
-                add("done", np.array(done))
+            with self._pace.saving(), array_writer(self._path) as add:
+                add("done", np.array(steps_done))
                 save_parts(add, self._parts)
 
     def discard(self) -> None:

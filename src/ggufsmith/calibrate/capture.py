@@ -1,140 +1,180 @@
 """Passes text through a model a sublayer at a time, and keeps what each matrix was applied to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain, islice, pairwise
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ggufsmith.base.progress import Advance, no_progress
+from ggufsmith.calibrate.assignments import Assignments, batch_assignments
 from ggufsmith.calibrate.coarse import coarse_tensors
 from ggufsmith.calibrate.scores import score_hessians
-from ggufsmith.calibrate.visits import Visits, batch_visits
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q5_0, Q5_K
 from ggufsmith.formats.roles import layer_of
-from ggufsmith.kernels.ops import Route
-from ggufsmith.runtime.attention import Attention
-from ggufsmith.runtime.backend import Backend
-from ggufsmith.runtime.basics import Observer
+from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.operands import Route
 from ggufsmith.runtime.batch import TokenBatch
-from ggufsmith.runtime.layers import Layer
+from ggufsmith.runtime.layers.attention import Attention
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import Sweep, even_batches
 
-_MEMORY_PARTS = 16
-
 
 @dataclass
 class Inputs:
-    """What the matrices in `names` are all applied to, batch by batch. A row is a token or, unless
-    `by_token`, one token's visit to one expert. `scores` are by name, as calibrate/scores.py gives them."""
+    """What the matrices in `names` were all applied to, batch by batch.
+
+    A row is a token or, unless `by_token`, one assignment of a token to an expert. `score_hessians` are those
+    of calibrate/scores.py, by name.
+    """
 
     names: list[str]
     batches: States
     by_token: bool = True
     matrices: int = 1
     of_experts: bool = False
-    tables: list[NDArray[Any]] = field(default_factory=list)
-    scores: dict[str, Tensor] = field(default_factory=dict)
+    tables: list[NDArray[Any]] = field(default_factory=list)  # each batch's assignments
+    score_hessians: dict[str, Tensor] = field(default_factory=dict)
 
     @cached_property
-    def visits(self) -> Visits:
-        return Visits.of(self.tables, self.matrices)
+    def assignments(self) -> Assignments:
+        return Assignments.of(self.tables, self.matrices)
 
 
 @dataclass(frozen=True)
-class Captured:
-    """Of sublayer `sublayer` of layer `depth` or, with a `depth` of None, of the head. `inputs` are in order
-    of use."""
+class CapturedSublayer:
+    """The `inputs` of a sublayer's matrices, in order of use. With a `depth` of None, it is the head."""
 
     depth: int | None
-    sublayer: int
+    index: int  # within its layer
     inputs: list[Inputs]
 
 
-def stretches(model: Model) -> list[range]:
-    """The depths, in runs after which no layer comes again. The last is the head's, which the prediction
-    layers follow."""
-    loop, starts = model.stream.loop, [*range(model.depth + 2)]
-    if loop:
+def layer_groups(model: Model) -> list[range]:
+    """The model's depths, in groups after which no layer comes again.
+
+    A group is one layer, or all iterations of a loop. The last is the head, with any MTP layers.
+    """
+    starts = [*range(model.depth + 2)]
+    if loop := model.stream.loop:
         del starts[loop.start + 1 : loop.start + loop.count * (loop.end - loop.start)]
     return [range(*bounds) for bounds in pairwise(starts)]
 
 
 class Capture(Sweep):
-    """While a sublayer is the current one, `states` are its results. Unless it is `exact`, the text passes
-    through coarse matrices. They have the most bits that AVX2 multiplies at its full speed."""
+    """The calibration text's pass through the original model.
 
-    def __init__(self, model: Model, backend: Backend, chunks: Chunks, *, exact: bool = False) -> None:
-        batches = even_batches(torch.tensor(chunks))
-        coarse = None if exact else coarse_tensors(model.source, backend, Q5_K, Q5_0)
-        super().__init__(model, batches, backend.memory, _MEMORY_PARTS, instead=coarse, checks=True)
-        self.chunks, self.algebra = chunks, backend.algebra
-        self._found: dict[str, Inputs] = {}
-        self._looping = 1  # the layers whose inputs are kept at once
+    Unless it is `exact`, the text meets coarse matrices, which have the most bits that AVX2 multiplies at its
+    full speed. Each layer's weights are checked first, also against the types that are `planned` for them.
+    """
 
-    def layer(self, depth: int, observer: Observer | None = None) -> Layer:
-        scores = self._record_scores if observer else None
-        return self.model.layer(depth, observer, self.instead, resident=self.packs, score_observer=scores)
+    def __init__(
+        self,
+        model: Model,
+        chunks: Chunks,
+        planned: Mapping[str, Layout] | None = None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        super().__init__(
+            model,
+            even_batches(torch.tensor(chunks)),
+            substitutes=None if exact else coarse_tensors(model, Q5_K, Q5_0),
+            host_bytes=model.memory.captured_inputs,
+        )
+        self.context = len(chunks[0])
+        self.algebra = model.ops.algebra
+        self.planned = planned or {}
 
-    def layers(self, title: str, first: int = 0) -> Iterator[Iterator[Captured]]:
-        """The sublayers of each of the `stretches` from the `first` on. One's inputs are dropped when the
-        next is asked for."""
-        runs = stretches(self.model)[first:]
-        depths = self.depths(title, [depth for run in runs for depth in run])
-        for at, depth in enumerate(depths):
-            self._looping = len(runs[at])
-            run = chain([depth], islice(depths, len(runs[at]) - 1))
-            if depth < self.model.depth:
-                yield self._layers(run)
-            else:
-                yield chain(self._head(), self._layers(self.model.blueprint.predicting, 0))
-        self.model.reader.hold()
+    def sublayers(self, group: range, advance: Advance = no_progress) -> Iterator[CapturedSublayer]:
+        """Moves the states through one of the `layer_groups`, and gives each sublayer when it has run.
 
-    def _record(self, name: str, x: Tensor, route: Route | None) -> None:
-        if (leader := self.model.blueprint.input_of(name)) != name:
-            if name not in self._found[leader].names:
-                self._found[leader].names.append(name)
+        `states` are then that sublayer's results. Its inputs are dropped when the next one is asked for.
+        """
+        model = self.model
+        recorder = InputRecorder(self, sets=len(group))
+        for depth in group:
+            model.read_ahead(depth, depth + 1)
+            model.check_weights(depth, self.planned)
+            if depth < model.depth:
+                yield from self._layer(depth, recorder, len(group) > 1, advance)
+                continue
+            if inputs := self.head_inputs():
+                yield CapturedSublayer(None, 0, [inputs])
+            del inputs
+            for mtp_depth in model.blueprint.mtp_depths:
+                yield from self._layer(mtp_depth, recorder, False, no_progress)
+            advance(1)
+
+    def _layer(
+        self, depth: int, recorder: "InputRecorder", is_looped: bool, advance: Advance
+    ) -> Iterator[CapturedSublayer]:
+        """A layer in a loop gathers the inputs of all its iterations, and gives them at the end of the last."""
+        blueprint = self.model.blueprint
+        sublayers = self.layer(depth, recorder.hooks).sublayers
+        for index, sublayer in enumerate(sublayers):
+            self.forward(sublayer, depth, lambda amount: advance(amount / len(sublayers)))
+            is_complete = not blueprint.recurs(depth) and (not is_looped or index == len(sublayers) - 1)
+            inputs = recorder.take(blueprint.order[depth].layer) if is_complete else []
+            yield CapturedSublayer(depth, index, inputs)
+            inputs.clear()
+
+    def head_inputs(self) -> Inputs | None:
+        """What the head is applied to, once the states have passed the last layer. None without a head."""
+        if not self.model.used_head:
+            return None
+        inputs = Inputs([self.model.used_head], self.keep())
+        for x in self.normed():
+            _append(inputs, self.model.head_input(x), None, self.context)
+        return inputs
+
+
+def _append(inputs: Inputs, x: Tensor, route: Route | None, context: int) -> None:
+    inputs.tables.append(batch_assignments(len(inputs.batches), len(x), route, context))
+    inputs.batches.append(x)
+
+
+class InputRecorder:
+    """Keeps the inputs that its `hooks` are shown. That many `sets` of them share the memory of one."""
+
+    def __init__(self, capture: Capture, sets: int = 1) -> None:
+        self._blueprint = capture.model.blueprint
+        self._algebra = capture.algebra
+        self._context = capture.context
+        self._new_states = partial(capture.keep, sets=sets)
+        self.inputs: dict[str, Inputs] = {}  # by the name of the first matrix that takes each
+
+    @property
+    def hooks(self) -> Hooks:
+        return Hooks(matmul=self.record_matmul, attention=self.record_attention)
+
+    def record_matmul(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
+        first_user = self._blueprint.input_of(name)
+        if first_user != name:
+            if name not in self.inputs[first_user].names:
+                self.inputs[first_user].names.append(name)
             return
-        if name not in self._found:
-            inputs = self._found[name] = Inputs(
-                [name], self.keep([], self._looping), not route or route.tokens is not None
-            )
-            if route and route.owners is not None:
-                inputs.matrices, inputs.of_experts = len(route.offsets) - 1, route.shares is not None
-        self._add(self._found[name], x, route)
+        if name not in self.inputs:
+            inputs = Inputs([name], self._new_states(), by_token=not route or route.input_rows is not None)
+            if route and route.token_indices is not None:
+                inputs.matrices = len(route.offsets) - 1
+                inputs.of_experts = route.weights is not None
+            self.inputs[name] = inputs
+        _append(self.inputs[name], x.detach(), route, self._context)
 
-    def _add(self, inputs: Inputs, x: Tensor, route: Route | None) -> None:
-        inputs.tables.append(batch_visits(len(inputs.batches), len(x), route, len(self.chunks[0])))
-        inputs.batches.append(x)
-
-    def _record_scores(self, attention: Attention, q: Tensor, k: Tensor, batch: TokenBatch) -> None:
-        for name, blocks in score_hessians(self.algebra, attention, q.detach(), k.detach(), batch).items():
-            sums = self._found[self.model.blueprint.input_of(name)].scores
+    def record_attention(self, attention: Attention, q: Tensor, k: Tensor, batch: TokenBatch) -> None:
+        for name, blocks in score_hessians(self._algebra, attention, q.detach(), k.detach(), batch).items():
+            sums = self.inputs[self._blueprint.input_of(name)].score_hessians
             sums[name] = sums[name] + blocks if name in sums else blocks
 
-    def _layers(self, depths: Iterable[int], share: float = 1) -> Iterator[Captured]:
-        """Each is that `share` of a step of progress. One that loops gathers the inputs of all its laps."""
-        for depth in depths:
-            sublayers, blueprint = self.layer(depth, self._record).sublayers, self.model.blueprint
-            layer = blueprint.order[depth].layer
-            for number, sublayer in enumerate(sublayers):
-                self.forward(sublayer, depth, share / len(sublayers))
-                is_whole = not blueprint.recurs(depth) and (
-                    self._looping == 1 or number == len(sublayers) - 1
-                )
-                own = [name for name in self._found if is_whole and layer_of(name) in (layer, None)]
-                yield (captured := Captured(depth, number, [self._found.pop(name) for name in own]))
-                captured.inputs.clear()
-
-    def _head(self) -> Iterator[Captured]:
-        if name := self.model.used_head:
-            inputs = Inputs([name], self.keep([]))
-            for x in self.normed():
-                self._add(inputs, self.model.head_input(x), None)
-            yield Captured(None, 0, [inputs])
+    def take(self, layer: int) -> list[Inputs]:
+        """Removes and gives the inputs of that layer's matrices, and of those outside the layers."""
+        names = [name for name in self.inputs if layer_of(name) in (layer, None)]
+        return [self.inputs.pop(name) for name in names]

@@ -7,33 +7,40 @@ import numpy as np
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import is_quantizable, layer_of
-from ggufsmith.formats.source import Layout, Tensor, WeightSource
+from ggufsmith.formats.source import Layout, LazyTensor
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.runtime.model import Model
 
 _LARGE = 1 << 18  # weights. Smaller tensors take too little time to be worth an error.
 
 
-def _rounded(tensor: Tensor, type: BlockType, threads: int) -> Tensor:
+def _rounded(tensor: LazyTensor, type: BlockType, threads: int) -> LazyTensor:
+    """The tensor in that type. Its rows are rounded when they are read."""
+
     def read(start: int, stop: int) -> Bytes:
-        def rounded(rows: tuple[int, int]) -> Bytes:
-            return transcode(tensor.read(start + rows[0], start + rows[1]), tensor.type, type)[0]
+        def round_tile(rows: tuple[int, int]) -> Bytes:
+            blocks, _ = transcode(tensor.read(start + rows[0], start + rows[1]), tensor.type, type)
+            return blocks
 
+        tiles = Layout((stop - start, tensor.columns), type).tiles()
         with ThreadPoolExecutor(threads) as pool:
-            return np.concatenate([*pool.map(rounded, Layout((stop - start, tensor.columns), type).tiles())])
+            return np.concatenate([*pool.map(round_tile, tiles)])
 
-    return Tensor(tensor.shape, type, read)
+    return LazyTensor(tensor.shape, type, read)
 
 
-def coarse_tensors(source: WeightSource, backend: Backend, *types: BlockType) -> dict[str, Tensor]:
-    """Each in the first of the types that fits it. There are none unless a CPU multiplies in integers, which
-    is up to three times as fast as in floats."""
-    if backend.ops.name != "cpu" or backend.activations != "int8":
+def coarse_tensors(model: Model, *types: BlockType) -> dict[str, LazyTensor]:
+    """Each large matrix of the layers, in the first of the types that fits it.
+
+    There are none unless the CPU core multiplies in integers, which is up to three times as fast as in floats.
+    """
+    if not (isinstance(model.ops, CpuOps) and model.ops.round_activations):
         return {}
-    return {
-        name: _rounded(tensor, fitting[0], backend.encoder.threads)
-        for name, tensor in source.tensors.items()
-        if layer_of(name) is not None and is_quantizable(name, tensor.shape)
-        if tensor.weights >= _LARGE and not tensor.type.quantized
-        if (fitting := [type for type in types if tensor.columns % type.size == 0])
-    }
+    coarse = {}
+    for name, tensor in model.source.tensors.items():
+        is_matrix = layer_of(name) is not None and is_quantizable(name, tensor.shape)
+        fitting = [type for type in types if tensor.columns % type.size == 0]
+        if is_matrix and fitting and tensor.weights >= _LARGE and not tensor.type.quantized:
+            coarse[name] = _rounded(tensor, fitting[0], model.ops.encoder.threads)
+    return coarse

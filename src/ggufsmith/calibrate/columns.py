@@ -12,35 +12,48 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.capture import Inputs
-from ggufsmith.calibrate.hessian import Columns, Hessians, diagonals, overflow
-from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.calibrate.hessian import HessianDiagonal, diagonals, overflow, split_assignments
+from ggufsmith.kernels.algebra import SPAN, Algebra
+from ggufsmith.runtime.model import Model
 
 
-def column_costs(hessians: Hessians, inputs: Inputs, matrix: int, share: float, *, gptq: bool) -> Doubles:
-    """For inputs whose mean squared length is 1. They are of that `share` of the calibration text."""
-    algebra, visits = hessians.algebra, hessians.visits(inputs, slice(matrix, matrix + 1))
-    others, firsts = (each.gather(algebra, inputs.batches, by_token=inputs.by_token) for each in visits)
-    ordinary, rest = (x.square().sum(0, keepdim=True).cpu().double().numpy() for x in (others, firsts))
-    if not np.isfinite(whole := ordinary + rest).all():
+def _sums_of_squares(x: Tensor) -> Doubles:
+    """[1, columns], from x [tokens, columns]."""
+    return x.square().sum(0, keepdim=True).cpu().double().numpy()
+
+
+def column_costs(model: Model, inputs: Inputs, matrix: int, fraction: float, *, gptq: bool) -> Doubles:
+    """Each column's cost, for inputs whose mean squared length is 1.
+
+    The inputs are of that `fraction` of the calibration text, whose whole length sets the damping.
+    """
+    algebra = model.ops.algebra
+    others, firsts = split_assignments(model, inputs, slice(matrix, matrix + 1))
+    x = others.gather(algebra, inputs.batches, by_token=inputs.by_token)
+    ordinary = _sums_of_squares(x)
+    whole = ordinary + _sums_of_squares(firsts.gather(algebra, inputs.batches, by_token=inputs.by_token))
+    if not np.isfinite(whole).all():
         raise overflow(inputs.names[0])
     # GPTQ cancels the error along the first tokens' one large direction.
-    columns = Columns(ordinary if gptq else whole, ordinary, visits[0].effective_tokens / share)
-    costs, damping = (columns.diagonal + columns.damping)[0], columns.damping[0]
+    diagonal = HessianDiagonal(ordinary if gptq else whole, ordinary, others.effective_tokens / fraction)
+    damping = diagonal.damping[0]
+    costs = diagonal.relative[0] + damping
     if gptq:
-        costs = _pivots(algebra, others * float(columns.unit[0, 0] ** -0.5), damping, costs)
-    relative: Doubles = costs / (ordinary / columns.unit + damping).sum()
+        costs = _squared_pivots(algebra, x * float(diagonal.unit[0, 0] ** -0.5), damping, costs)
+    relative: Doubles = costs / (ordinary / diagonal.unit + damping).sum()
     return relative
 
 
-def _pivots(algebra: Algebra, x: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
-    """Squared. In each block the most important column is rounded first, and all others make up for it."""
-    (tokens, width), span = x.shape, algebra.SPAN
-    order, padding = np.lexsort([diagonal, np.arange(width) // span]), -width % span
-    x = torch.nn.functional.pad(x.index_select(1, algebra.place(order)), (0, padding))
-    by_block = x.view(tokens, x.shape[1] // span, span).transpose(0, 1)
+def _squared_pivots(algebra: Algebra, x: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
+    """In each block the most important column is rounded first, and all others make up for it."""
+    tokens, width = x.shape
+    order = np.lexsort([diagonal, np.arange(width) // SPAN])
+    padding = -width % SPAN
+    x = torch.nn.functional.pad(x.index_select(1, algebra.from_numpy(order)), (0, padding))
+    by_block = x.view(tokens, x.shape[1] // SPAN, SPAN).transpose(0, 1)
     blocks = algebra.product(by_block, by_block)
     added = np.pad(damping[order], (0, padding), constant_values=1).astype(np.float32)
-    blocks.diagonal(dim1=1, dim2=2).add_(algebra.place(added.reshape(-1, span)))
-    r, _, sound = algebra.factor_blocks(blocks)
+    blocks.diagonal(dim1=1, dim2=2).add_(algebra.from_numpy(added.reshape(-1, SPAN)))
+    r, _, is_definite = algebra.factor_blocks(blocks)
     pivots: Doubles = np.square(diagonals(r)).ravel()[np.argsort(order)]
-    return pivots if sound.all() else diagonal
+    return pivots if is_definite.all() else diagonal

@@ -1,6 +1,6 @@
 """Measures how large the inputs to each weight matrix are, column by column."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -14,72 +14,88 @@ from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.imatrix import COMPUTED, Entry, Imatrix
 from ggufsmith.formats.roles import Role
-from ggufsmith.kernels.ops import Ops, Route
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.operands import Route
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import Sweep, even_batches
 
 
-class _Squares:
-    """Each matrix's sums, and how many tokens they are of. Both are on the device."""
+class _DeviceTable(dict[str, Tensor]):
+    """Tensors on the device by name, which a snapshot can hold."""
 
     def __init__(self, ops: Ops) -> None:
-        self._ops, self._sums, self._counts = ops, dict[str, Tensor](), dict[str, Tensor]()
-
-    def observe(self, name: str, x: Tensor, route: Route | None) -> None:
-        if name not in self._sums:
-            self._sums[name] = x.new_zeros((len(route.offsets) - 1 if route else 1, x.shape[1]))
-        self._ops.add_squares(self._sums[name], x, route)
-        if route and route.shares is not None:
-            seen = route.offsets.diff()
-        else:
-            seen = x.new_full((1,), len(x) // len(self._sums[name]), dtype=torch.int64)
-        self._counts[name] = self._counts.get(name, 0) + seen
+        super().__init__()
+        self._ops = ops
 
     def save(self) -> Iterator[Array]:
-        for kept in (self._sums, self._counts):
-            yield from Table({name: x.cpu().numpy() for name, x in kept.items()}).save()
+        return Table({name: x.cpu().numpy() for name, x in self.items()}).save()
 
     def restore(self, batches: Iterable[Array]) -> None:
-        arrays = [*batches]
-        for kept, half in zip(
-            (self._sums, self._counts), (arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]), strict=True
-        ):
-            (table := Table()).restore(half)
-            kept.update({name: self._ops.place(torch.from_numpy(x)) for name, x in table.items()})
+        table = Table()
+        table.restore(batches)
+        self.update({name: self._ops.to_device(torch.from_numpy(x)) for name, x in table.items()})
+
+
+class _Squares:
+    """Each tensor's `sums` of squared inputs [matrices, columns], and the `counts` of the tokens in them."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self.sums = _DeviceTable(ops)
+        self.counts = _DeviceTable(ops)
+
+    def add(self, name: str, x: Tensor, route: Route | None, y: Tensor | None = None) -> None:
+        if name not in self.sums:
+            self.sums[name] = x.new_zeros((len(route.offsets) - 1 if route else 1, x.shape[1]))
+        self._ops.add_squares(self.sums[name], x, route)
+        if route and route.weights is not None:
+            tokens = route.offsets.diff()
+        else:
+            tokens = x.new_full((1,), len(x) // len(self.sums[name]), dtype=torch.int64)
+        self.counts[name] = self.counts.get(name, 0) + tokens
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
-        for name, total in self._sums.items():
-            seen = self._counts[name].cpu().float().numpy()
-            entry = Entry(total.cpu().numpy().reshape(len(seen), -1), seen)  # heads make one long row
+        for name, sums in self.sums.items():
+            counts = self.counts[name].cpu().float().numpy()
+            entry = Entry(sums.cpu().numpy().reshape(len(counts), -1), counts)  # heads make one long row
             if not np.isfinite(entry.sums).all():
                 raise overflow(name)
             yield name, entry
 
 
-def measure_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str, *, head: bool) -> Imatrix:
-    """Covers every matmul in the layers, routers too, and with `head` the output head. A run that is stopped
-    goes on from a snapshot."""
-    coarse, squares = coarse_tensors(model.source, backend, Q8_0), _Squares(model.ops)
-    run = Sweep(model, even_batches(torch.tensor(chunks)), backend.memory, instead=coarse, checks=True)
-    with model.cache_entry("resume", "imatrix", chunks, backend.activations) as folder:
-        snapshot = Snapshot(folder, {"states": run, "squares": squares})
-        states = run.finish("Calibrating", squares.observe, snapshot)
+def measure_imatrix(
+    model: Model, chunks: Chunks, dataset: str, *, head: bool, planned: Mapping[str, Layout] | None = None
+) -> Imatrix:
+    """The imatrix of every matmul in the layers, routers too, and with `head` of the output head.
+
+    The weights must fit any types that are `planned` for them. A stopped run goes on from a snapshot.
+    """
+    squares = _Squares(model.ops)
+    sweep = Sweep(model, even_batches(torch.tensor(chunks)), substitutes=coarse_tensors(model, Q8_0))
+    with model.cache_entry("resume", "imatrix", chunks, model.ops.round_activations) as folder:
+        snapshot = Snapshot(folder, {"states": sweep, "sums": squares.sums, "counts": squares.counts})
+        states = sweep.finish("Calibrating", Hooks(matmul=squares.add), snapshot, planned or {})
         snapshot.discard()
-    model.check_weights()
-    for x in states if head and model.used_head else ():
-        squares.observe(Role.OUTPUT.tensor(), model.head_input(x), None)
+    model.check_weights(planned=planned)
+    if head and model.used_head:
+        for x in states:
+            squares.add(Role.OUTPUT.tensor(), model.head_input(x), None)
     return Imatrix(COMPUTED, dict(squares.entries()), (dataset,), len(chunks), len(chunks[0]))
 
 
-def cached_imatrix(model: Model, backend: Backend, chunks: Chunks, dataset: str) -> Imatrix:
-    """It covers the head."""
-    with model.cache_entry("imatrix", chunks, backend.activations) as folder:
-        if is_whole(path := folder / "imatrix.npz"):
+def cached_imatrix(
+    model: Model, chunks: Chunks, dataset: str, planned: Mapping[str, Layout] | None = None
+) -> Imatrix:
+    """The imatrix with the head, from the cache if it is there."""
+    with model.cache_entry("imatrix", chunks, model.ops.round_activations) as folder:
+        path = folder / "imatrix.npz"
+        if is_whole(path):
             with np.load(path) as saved:
                 entries = {name: Entry(rows[:, 1:], rows[:, 0]) for name, rows in saved.items()}
             return Imatrix(COMPUTED, entries, (dataset,), len(chunks), len(chunks[0]))
-        imatrix = measure_imatrix(model, backend, chunks, dataset, head=True)
+        imatrix = measure_imatrix(model, chunks, dataset, head=True, planned=planned)
         with array_writer(path) as add:
             for name, entry in imatrix.entries.items():
                 add(name, np.column_stack([entry.counts, entry.sums]))

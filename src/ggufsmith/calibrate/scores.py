@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ggufsmith.kernels.algebra import Algebra
-from ggufsmith.runtime.attention import Attention
-from ggufsmith.runtime.basics import Norm
 from ggufsmith.runtime.batch import Positions, TokenBatch
-from ggufsmith.runtime.positions import Rotation
+from ggufsmith.runtime.layers.attention import Attention
+from ggufsmith.runtime.layers.norm import Norm
+from ggufsmith.runtime.layers.rope import Rotation
 
 _DISTANCES = np.array([0, 0, 0, 1, 3, 8, 24, 70])  # to the partner, in turn: most attention stays near
 
@@ -38,9 +38,9 @@ def score_hessians(
         gains = (norm.gain if norm.gains is None else norm.gains).view(-1, part.head_dim)
         return blocks * gains[:, :, None] * gains[:, None, :]
 
-    keys = k.index_select(1, algebra.place(earlier)) - k[:, :1]
+    keys = k.index_select(1, algebra.from_numpy(earlier)) - k[:, :1]
     of_queries = hessian(keys, later, attention.q_norm, part.heads)
-    of_keys = hessian(q.index_select(1, algebra.place(later)), earlier, attention.k_norm, part.kv_heads)
+    of_keys = hessian(q.index_select(1, algebra.from_numpy(later)), earlier, attention.k_norm, part.kv_heads)
     if part.gated:
         of_queries = torch.stack([of_queries, torch.zeros_like(of_queries)], 1).flatten(0, 1)
     names = [linear.name for linear in attention.inputs]

@@ -1,29 +1,31 @@
-"""How much the model's predictions depend on each matrix's outputs, from one pass backward.
+"""How much the model's predictions depend on each matrix's outputs, from one backward pass.
 
 The pass starts from noise whose covariance is the Fisher information of the predictions. So if a matmul's
 result moves by d, where its gradient is g, the KL divergence grows by about half the expected square of
 their dot product.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ggufsmith.base.progress import progress
 from ggufsmith.cache.snapshot import Resumable, Snapshot, Table
-from ggufsmith.calibrate.capture import Capture, Inputs
+from ggufsmith.calibrate.capture import Capture, InputRecorder, Inputs
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import Role
-from ggufsmith.kernels.algebra import Algebra
-from ggufsmith.kernels.gradients import GradientOps
-from ggufsmith.kernels.ops import Route
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.operands import Route
+from ggufsmith.kernels.ops import with_gradients
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 
-_HEAD_ROWS = 4096
-_MOST = 20  # that one token counts, in times the 99th percentile of its batch
+_HEAD_ROWS = 4096  # of the head, in one tile
+_MOST_HEAD_TILES = 1024
+_CLIP = 20  # the most that one token counts, in times the 99th percentile of its batch
+_LEAST_EXPONENT = -15  # below which subnormal numbers would make the CPU slow
 
 # For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
 # the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied. A
@@ -31,146 +33,197 @@ _MOST = 20  # that one token counts, in times the 99th percentile of its batch
 Sensitivity = Table
 
 
-@contextmanager
-def _with_gradients() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+def clipping_factors(sensitivities: Tensor) -> Tensor:
+    """A factor for each token, which clips the largest sensitivities.
+
+    A token on the verge of becoming an attention sink can outweigh all others a hundred times, but only to
+    first order: what it can really lose is bounded.
+    """
+    percentile = sensitivities.sort()[0][int(0.99 * (len(sensitivities) - 1))]
+    limit = _CLIP * percentile
+    return torch.where((sensitivities > limit) & (limit > 0), limit / sensitivities, 1)
 
 
-def tamed(sensitivities: Tensor) -> Tensor:
-    """A factor for each token. One on the verge of becoming an attention sink can outweigh all others a
-    hundred times, but only to first order: what it can really lose is bounded."""
-    most = _MOST * sensitivities.sort()[0][int(0.99 * (len(sensitivities) - 1))]
-    return torch.where((sensitivities > most) & (most > 0), most / sensitivities, 1)
+def _sqrt_exp(logits: Tensor, largest: Tensor) -> Tensor:
+    """The square roots of softmax's numerators."""
+    return ((logits - largest) / 2).clamp_(min=_LEAST_EXPONENT).exp_()
 
 
 class _Backward:
-    def __init__(self, model: Model, algebra: Algebra, context: int) -> None:
-        self.ops, self.algebra, self.context = GradientOps(model.ops, algebra), algebra, context
+    """The model under autograd, with the hooks that add up its `sensitivity`."""
+
+    def __init__(self, model: Model, context: int) -> None:
+        self._ops = model.ops.for_autograd()
+        self._context = context
         self.sensitivity = Sensitivity()
         self.model = Model(
-            model.source,
-            self.ops,
-            lookup_observer=self.observe_lookup,
-            memory=model.memory,
-            gallery=model.gallery,
+            model.source, self._ops, hooks=Hooks(lookup=self.watch_lookup), image_cache=model.image_cache
         )
 
-    def add(self, name: str, rows: Tensor) -> None:
+    def _add(self, name: str, rows: Tensor) -> None:
         self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double().numpy()
 
-    def observe(self, name: str, x: Tensor, route: Route | None) -> None:
-        sizes = x.detach().square().sum(1)
-        sizes = sizes if not route or route.tokens is None else sizes[route.tokens]
-        self.ops.on_gradient = partial(self._tally, name, sizes, route)
+    def watch_matmul(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
+        squared_lengths = x.detach().square().sum(1)
+        if route and route.input_rows is not None:
+            squared_lengths = squared_lengths[route.input_rows]
+        if y is not None and y.requires_grad:
+            y.register_hook(partial(self._add_matmul, name, squared_lengths, route))  # type: ignore[no-untyped-call]
 
-    def observe_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
-        def tally(gradient: Tensor) -> None:
-            squares = gradient.as_subclass(Tensor).square().sum(1).cpu()
-            if self.model.blueprint.is_hashed(name):
-                lengths = rows.detach().as_subclass(Tensor).square().sum(1).cpu()
-                self.add(name, (squares * lengths).sum())
-                return
-            firsts = squares[:: self.context]  # one odd first token can outweigh all the rest
-            firsts.clamp_(max=firsts.median())
-            self.add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
-
-        rows.requires_grad_().register_hook(tally)  # type: ignore[no-untyped-call]
-
-    def _tally(self, name: str, sizes: Tensor, route: Route | None, gradient: Tensor) -> None:
-        if route and route.owners is not None:
-            tokens, offsets = route.owners, route.offsets.tolist()
+    def _add_matmul(self, name: str, squared_lengths: Tensor, route: Route | None, gradient: Tensor) -> None:
+        """Adds a matmul's sensitivity, from its inputs' lengths [rows] and its outputs' gradient [rows, outputs]."""
+        if route and route.token_indices is not None:
+            tokens = route.token_indices
+            offsets = route.offsets.tolist()
         else:
-            tokens, offsets = self.ops.place(torch.arange(len(sizes))), [0, len(sizes)]
-        squares, sizes = gradient.square(), sizes * (tokens % self.context > 0)
-        weights = sizes * tamed(squares.sum(1) * sizes)
-        sums = self.algebra.zeros(len(offsets) - 1, 1, gradient.shape[1])
-        self.algebra.add_grouped(sums, weights[:, None], squares, offsets)
-        self.add(name, sums)
+            tokens = self._ops.to_device(torch.arange(len(squared_lengths)))
+            offsets = [0, len(squared_lengths)]
+        squares = gradient.contiguous().square()
+        squared_lengths = squared_lengths * (tokens % self._context > 0)
+        weights = squared_lengths * clipping_factors(squares.sum(1) * squared_lengths)
+        sums = self._ops.algebra.zeros(len(offsets) - 1, 1, gradient.shape[1])
+        self._ops.algebra.add_grouped(sums, weights[:, None], squares, offsets)
+        self._add(name, sums)
+
+    def watch_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
+        hook = partial(self._add_lookup, name, ids, rows.detach())
+        rows.requires_grad_().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def _add_lookup(self, name: str, ids: Tensor, rows: Tensor, gradient: Tensor) -> None:
+        squares = gradient.square().sum(1).cpu()
+        if self.model.blueprint.is_hashed(name):
+            self._add(name, (squares * rows.square().sum(1).cpu()).sum())
+            return
+        firsts = squares[:: self._context]
+        firsts.clamp_(max=firsts.median())  # one odd first token can outweigh all the rest
+        self._add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
 
     def through_head(self, x: Tensor, seed: int) -> Tensor:
-        """The gradient of the last states. For probabilities p and random signs z, that of the logits is
-        sqrt(p) z - p (sqrt(p) . z)."""
-        model, random = self.model, torch.Generator().manual_seed(seed)
+        """The gradient of the last states x [tokens, width]."""
+        random = torch.Generator().manual_seed(seed)
         x = x.clone().requires_grad_()
-        normed = model.final_norm(x)
-        h = normed.detach().requires_grad_()
-        signs = self.ops.place(
-            torch.randint(2, (len(x), _HEAD_ROWS + 1024), generator=random).float() * 2 - 1
-        )
-        if not model.used_head:  # an encoder's cost is 1 less the cosine of its states
-            turns = torch.randn(h.shape, generator=random)
-            return torch.autograd.grad(
-                normed, x, self.ops.place(turns) / h.detach().norm(dim=1, keepdim=True)
-            )[0]
+        normed = self.model.final_norm(x)
+        signs = torch.randint(2, (len(x), _HEAD_ROWS + _MOST_HEAD_TILES), generator=random).float() * 2 - 1
+        if self.model.used_head:
+            gradient = self._through_logits(normed.detach().requires_grad_(), self._ops.to_device(signs))
+        else:  # an encoder's cost is 1 less the cosine of its states
+            noise = self._ops.to_device(torch.randn(normed.shape, generator=random))
+            gradient = noise / normed.detach().norm(dim=1, keepdim=True)
+        return torch.autograd.grad(normed, x, gradient)[0]
 
-        def noise(start: int, logits: Tensor) -> Tensor:  # each slice takes another window of the signs
+    def _through_logits(self, normed: Tensor, signs: Tensor) -> Tensor:
+        """The gradient of the normed states. The head is read twice, a tile at a time.
+
+        For probabilities p and random signs z, the gradient of the logits is sqrt(p) z - p (sqrt(p) . z).
+        """
+        model = self.model
+
+        def signs_of(start: int, logits: Tensor) -> Tensor:
+            """Each tile takes another window of the signs."""
             return signs[:, start // _HEAD_ROWS :][:, : logits.shape[1]]
 
-        top, total, along = (x.new_full((len(x), 1), value) for value in (-1e30, 0, 0))
+        running_max = normed.new_full((len(normed), 1), -1e30)
+        denominator = normed.new_zeros((len(normed), 1))
+        along_signs = normed.new_zeros((len(normed), 1))
         with torch.no_grad():
             for start, head in model.head_tiles(_HEAD_ROWS):
-                logits = head(h)
-                fade, top = ((top - (raised := top.maximum(logits.amax(1, keepdim=True)))) / 2).exp(), raised
-                roots = ((logits - top) / 2).clamp_(min=-15).exp_()
-                total = total * fade.square() + roots.square().sum(1, keepdim=True)
-                along = along * fade + (roots * noise(start, logits)).sum(1, keepdim=True)
-        rows, sizes = [], h.detach().square().sum(1, keepdim=True)
+                logits = head(normed)
+                new_max = torch.maximum(running_max, logits.amax(1, keepdim=True))
+                rescale = ((running_max - new_max) / 2).exp()
+                running_max = new_max
+                roots = _sqrt_exp(logits, running_max)
+                denominator = denominator * rescale.square() + roots.square().sum(1, keepdim=True)
+                along_signs = along_signs * rescale + (roots * signs_of(start, logits)).sum(1, keepdim=True)
+
+        squared_lengths = normed.detach().square().sum(1, keepdim=True)
+        rows = []
         for start, head in model.head_tiles(_HEAD_ROWS):
-            logits = head(h)
-            roots = ((logits.detach() - top) / 2).clamp_(min=-15).exp_() / total.sqrt()
-            gradient = roots * (noise(start, logits) - roots * along / total.sqrt())
-            rows.append((gradient.square() * sizes).sum(0) / model.stream.logit_divisor**2)
+            logits = head(normed)
+            sqrt_p = _sqrt_exp(logits.detach(), running_max) / denominator.sqrt()
+            gradient = sqrt_p * (signs_of(start, logits) - sqrt_p * along_signs / denominator.sqrt())
+            rows.append((gradient.square() * squared_lengths).sum(0) / model.stream.logit_divisor**2)
             logits.backward(gradient)  # type: ignore[no-untyped-call]
-        self.add(Role.OUTPUT.tensor(), torch.cat(rows))
-        return torch.autograd.grad(normed, x, h.grad)[0]
+        self._add(Role.OUTPUT.tensor(), torch.cat(rows))
+        assert normed.grad is not None
+        return normed.grad
 
 
 class Trace(Capture):
-    """Keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
+    """A pass that keeps each layer's inputs on the way forward, and runs that layer again on the way back."""
 
-    def __init__(self, model: Model, backend: Backend, chunks: Chunks) -> None:
-        super().__init__(model, backend, chunks)
-        with _with_gradients():
-            self._back = _Backward(model, backend.algebra, len(chunks[0]))
-        self.sensitivity, self._inputs = self._back.sensitivity, self.keep([])
+    def __init__(self, model: Model, chunks: Chunks, planned: Mapping[str, Layout] | None = None) -> None:
+        super().__init__(model, chunks, planned)
+        with with_gradients():
+            self._backward = _Backward(model, self.context)
+        self.sensitivity = self._backward.sensitivity
+        self._layer_inputs = self.keep()  # each layer's batches, one layer after another
 
     @property
     def parts(self) -> dict[str, Resumable]:
-        """For a snapshot."""
-        return {"states": self, "inputs": self._inputs, "sensitivity": self.sensitivity}
+        """What a snapshot must hold."""
+        return {"states": self, "inputs": self._layer_inputs, "sensitivity": self.sensitivity}
 
-    def back(self, snapshot: Snapshot) -> Iterator[Inputs]:
-        """What each matrix was applied to, as soon as its `sensitivity` is known. That of embeddings is known
-        at the end. The steps are the layers, the head, and the layers again."""
-        back, layers, count = self._back, self.model.depth, len(self.batches)
-        done = snapshot.resume(2 * layers + 1)
-        for depth in self.depths("Keeping inputs", range(done, layers + 1)):
-            if depth < layers:
-                for x in self.states:
-                    self._inputs.append(x)
-                self.forward(self.layer(depth), depth)
-            else:
-                head = [each for captured in self._head() for each in captured.inputs]
-                with _with_gradients():
-                    self.states = self.keep(back.through_head(x, seed) for seed, x in enumerate(self.states))
-                yield from head
-            snapshot.offer(depth + 1)
-        for depth in self.depths("Measuring sensitivity", range(min(layers - 1, 2 * layers - done), -1, -1)):
-            self._through_layer(depth, (self._inputs[depth * count + index] for index in range(count)))
-            if not self.model.blueprint.order[depth].lap:  # the first lap is the last on the way back
-                yield from self._found.values()
-            self._found = {}
-            snapshot.offer(2 * layers + 1 - depth)
-        with _with_gradients():
+    def run(self, snapshot: Snapshot) -> Iterator[Inputs]:
+        """Gives what each matrix was applied to, as soon as its `sensitivity` is known.
+
+        That of embeddings is known at the end. A snapshot's steps are the layers, the head, and the layers again.
+        """
+        steps_done = snapshot.resume(2 * self.model.depth + 1)
+        yield from self._forward_pass(steps_done, snapshot)
+        yield from self._backward_pass(steps_done, snapshot)
+        with with_gradients():
             for batch, gradient in zip(self.batches, self.states, strict=True):
-                back.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
+                self._backward.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
 
-    def _through_layer(self, depth: int, inputs: Iterator[Tensor]) -> None:
-        with _with_gradients():
-            model, scores = self._back.model, self._record_scores
-            self.backward(model.layer(depth, self._observe, self.instead, score_observer=scores), inputs)
+    def _forward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[Inputs]:
+        """Leaves the gradient of the last states in `states`, and gives the head's inputs."""
+        model = self.model
+        depths = range(steps_done, model.depth + 1)
+        with progress("Measuring forward", len(depths)) as advance:
+            for depth in depths:
+                model.read_ahead(depth, depth + 1)
+                model.check_weights(depth, self.planned)
+                if depth < model.depth:
+                    for x in self.states:
+                        self._layer_inputs.append(x)
+                    self.forward(self.layer(depth), depth, advance)
+                else:
+                    head_inputs = self.head_inputs()
+                    with with_gradients():
+                        gradients = (
+                            self._backward.through_head(x, seed) for seed, x in enumerate(self.states)
+                        )
+                        self.states = self.keep(gradients)
+                    if head_inputs:
+                        yield head_inputs
+                    advance(1)
+                snapshot.offer(depth + 1)
 
-    def _observe(self, name: str, x: Tensor, route: Route | None) -> None:
-        self._record(name, x.detach(), route)
-        self._back.observe(name, x, route)
+    def _backward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[Inputs]:
+        model = self.model
+        last_step = 2 * model.depth + 1
+        depths = range(min(model.depth, last_step - steps_done))[::-1]
+        with progress("Measuring backward", len(depths)) as advance:
+            for index, depth in enumerate(depths):
+                model.read_ahead(*depths[index : index + 2])
+                recorder = InputRecorder(self)
+                first = depth * len(self.batches)
+                inputs = (self._layer_inputs[first + batch] for batch in range(len(self.batches)))
+                with with_gradients():
+                    layer = self._backward.model.layer(depth, self._hooks(recorder), self.substitutes)
+                    self.backward(layer, inputs, advance)
+                del layer
+                if not model.blueprint.order[
+                    depth
+                ].lap:  # a loop's first iteration is the last on the way back
+                    yield from recorder.inputs.values()
+                snapshot.offer(last_step - depth)
+
+    def _hooks(self, recorder: InputRecorder) -> Hooks:
+        def on_matmul(name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
+            recorder.record_matmul(name, x, route, y)
+            self._backward.watch_matmul(name, x, route, y)
+
+        return Hooks(
+            matmul=on_matmul, lookup=self._backward.watch_lookup, attention=recorder.record_attention
+        )

@@ -13,7 +13,7 @@ from ggufsmith.batch.run import run_batch
 from ggufsmith.cli.options import MissedGate, command, flag, show
 from ggufsmith.cli.printing import printable, table
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
-from ggufsmith.evaluate.score import Verdict, figure_cells
+from ggufsmith.evaluate.score import Metrics, figure_cells
 from ggufsmith.pipeline.cache import ACTIONS, CacheContents, manage_cache
 from ggufsmith.pipeline.compare import Comparison, compare_models
 from ggufsmith.pipeline.options import GROUPS
@@ -29,7 +29,7 @@ def _batch_row(file: BatchFile) -> dict[str, str]:
     row = {"model": file.model, "file": file.path.name if file.path else file.name}
     remark = f" (same as {file.same_as})" if file.same_as else " (made before)" if file.reused else ""
     row["status"] = file.status + remark
-    return row | (figure_cells(file.size, file.bpw, Verdict.within(file)) if file.size else {})
+    return row | (figure_cells(file.size, file.bpw, Metrics.within(file)) if file.size else {})
 
 
 def _batch_text(batch: Batch) -> Iterator[str]:
@@ -80,7 +80,7 @@ def batch(as_json: bool, **options: Any) -> None:
 
 
 def _comparison_text(comparison: Comparison) -> str:
-    rows = [{"file": m.name} | figure_cells(m.size, m.bpw, Verdict.within(m)) for m in comparison.models]
+    rows = [{"file": m.name} | figure_cells(m.size, m.bpw, Metrics.within(m)) for m in comparison.models]
     notes = [("measured on", comparison.text)]
     if score := comparison.models[0].validation:
         notes = [

@@ -5,9 +5,8 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import GgufsmithError
-from ggufsmith.base.machine import DEVICES
-from ggufsmith.cli import batching, evaluating, files, inspecting, judging, making, printing
-from ggufsmith.cli.options import SETTINGS, choice, command, flag, model, show
+from ggufsmith.cli import batching, evaluating, files, inspecting, making, measuring, printing
+from ggufsmith.cli.options import SETTINGS, command, flag, model, show
 from ggufsmith.pipeline.doctor import check_backends
 from ggufsmith.pipeline.options import GROUPS
 from ggufsmith.pipeline.tokenize import tokenize_file
@@ -26,7 +25,7 @@ def tokenize(as_json: bool, **options: Any) -> None:
 
 @command(check_backends, *GROUPS)
 @flag("--bench", "Time the operations too.")
-@choice("--device", list(DEVICES), "auto checks every backend that is there.")
+@click.option("--device", default="auto", metavar="DEVICE", help="auto checks every backend that is there.")
 def doctor(as_json: bool, **options: Any) -> None:
     """List the backends, and check their kernels on this machine."""
     diagnosis = check_backends(**options)
@@ -34,7 +33,7 @@ def doctor(as_json: bool, **options: Any) -> None:
     if failed := [check.backend for check in diagnosis.checks if not check.ok]:
         raise GgufsmithError(
             f"{len(failed)} of the checks failed, on {' and '.join(dict.fromkeys(failed))}",
-            "Use another --device, and report the output of `ggufsmith doctor --json`.",
+            "On a GPU, torch takes the place of a kernel that fails. Report the output of `ggufsmith doctor --json`.",
         )
 
 
@@ -46,11 +45,11 @@ def doctor(as_json: bool, **options: Any) -> None:
         batching.batch,
         batching.compare,
         evaluating.evaluate,
-        judging.perplexity,
-        judging.embed,
-        judging.rerank,
-        judging.generate,
-        judging.passkey,
+        measuring.perplexity,
+        measuring.embed,
+        measuring.rerank,
+        measuring.generate,
+        measuring.passkey,
         inspecting.inspect,
         files.verify,
         files.split,

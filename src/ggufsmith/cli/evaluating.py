@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import OptionError
-from ggufsmith.cli.judging import cache_type
+from ggufsmith.cli.measuring import cache_type
 from ggufsmith.cli.options import MissedGate, command, flag, mmproj, model, show
 from ggufsmith.cli.printing import printable, reply_counts, table
 from ggufsmith.data.tasks import FORMATS
 from ggufsmith.evaluate.gate import Gate
-from ggufsmith.evaluate.score import Accuracy, ChangedReply, Replies, Verdict
+from ggufsmith.evaluate.score import Accuracy, ChangedReply, Metrics, Replies
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
@@ -87,6 +87,6 @@ def evaluate(as_json: bool, tasks: int | None, **options: Any) -> None:
         raise OptionError("--max-changed compares with the original", "Give it with --reference.")
     found = evaluate_replies(**options)
     show(found, as_json, lambda found: "\n\n".join(_replies_text(found)))
-    if miss := gate.miss(Verdict(replies=found)):
+    if miss := gate.miss(Metrics(replies=found)):
         raise MissedGate(miss, "Try a larger file, or calibrate on chats like these.")
     return None

@@ -12,7 +12,7 @@ from ggufsmith.cli.batching import report_batch
 from ggufsmith.cli.options import MissedGate, choice, command, flag, mmproj, model, show
 from ggufsmith.data.texts import CONTEXT
 from ggufsmith.evaluate.gate import Gate
-from ggufsmith.evaluate.score import Verdict
+from ggufsmith.evaluate.score import Metrics
 from ggufsmith.pipeline.convert import CONVERT_TYPES, convert_model
 from ggufsmith.pipeline.imatrix import compute_imatrix
 from ggufsmith.pipeline.options import GROUPS, OPTIONS
@@ -43,7 +43,7 @@ def quantize(as_json: bool, preset: tuple[str, ...], **options: Any) -> None:
     show(file, as_json, printing.model_file_text)
     if file.passed is False:
         raise MissedGate(
-            take(Gate, options).miss(Verdict.within(file)) or "",
+            take(Gate, options).miss(Metrics.within(file)) or "",
             "The file was kept. For a closer one, allow a larger size or use --effort best.",
         )
 

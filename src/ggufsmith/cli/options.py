@@ -80,6 +80,4 @@ def show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 
 model = click.argument("model")
-mmproj = click.option(
-    "--mmproj", metavar="FILE", help="The projector for pictures. Default: the model's own."
-)
+mmproj = click.option("--mmproj", metavar="FILE", help="The projector for images. Default: the model's own.")

@@ -164,7 +164,7 @@ def model_file_text(file: ModelFile) -> str:
             ("projector", f"{' and '.join(projector.kinds)}, {projector.type}, {format_size(projector.size)}")
         )
     if projector and projector.error is not None:
-        rows.append(("projector error", f"{projector.error:.6f} on generated pictures"))
+        rows.append(("projector error", f"{projector.error:.6f} on generated images"))
     rows += [
         ("difference", text) for text in (*file.differences, *(projector.differences if projector else ()))
     ]

@@ -31,14 +31,14 @@ from ggufsmith.convert.purpose import Purpose, read_purpose
 from ggufsmith.convert.repacking import repacked
 from ggufsmith.convert.reranker import answer_ids, for_pairs, scoring_tensors
 from ggufsmith.convert.sentence_modules import SENTENCE_FILES
-from ggufsmith.convert.stored import Stored, widened
+from ggufsmith.convert.stored import CheckpointTensor, widened
 from ggufsmith.convert.tensor_names import short_name, text_weights
 from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.mtp import add_mtp_layers
 from ggufsmith.formats.original import Difference, Original, require_accepted
-from ggufsmith.formats.prediction import add_prediction_layers
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.tokenizer.files import READERS
 from ggufsmith.tokenizer.huggingface import TOKENIZER_FILES, read_tokenizer
 from ggufsmith.tokenizer.vocabulary import Vocabulary
@@ -52,7 +52,7 @@ class Repairs:
     pad_embeddings: bool = False
     accepted: Sequence[str] = ()
     without_projector: bool = False
-    without_prediction: bool = False
+    without_mtp: bool = False
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
 
 
 def _without_head(
-    label: str, family: Family, config: Config, purpose: Purpose, stored: Mapping[str, Stored]
+    label: str, family: Family, config: Config, purpose: Purpose, stored: Mapping[str, CheckpointTensor]
 ) -> Config:
     """An embedder needs none, and its embedding takes that place in the file."""
     names = {*map(short_name, stored)}
@@ -238,27 +238,31 @@ def _without_head(
 
 
 def _mapped(
-    family: Family, config: Config, stored: Mapping[str, Stored], metadata: Metadata, vocabulary: Vocabulary
-) -> tuple[Mapper, Blueprint, Metadata, dict[str, Tensor]]:
+    family: Family,
+    config: Config,
+    stored: Mapping[str, CheckpointTensor],
+    metadata: Metadata,
+    vocabulary: Vocabulary,
+) -> tuple[Mapper, Blueprint, Metadata, dict[str, LazyTensor]]:
     """The tensors in GGUF layout, and the metadata with what the weights tell. MTP layers are optional, so
     faulty ones are left out if the rest is sound."""
     mapper = Mapper(family, config, stored)
     complete = Metadata(metadata | mapper.constants())
-    extra = mapper.prediction_layers()
+    extra = mapper.mtp_layers()
     if extra:
-        add_prediction_layers(complete, extra)
+        add_mtp_layers(complete, extra)
     blueprint = mapper.blueprint(Metadata(complete | vocabulary.to_metadata()))
     try:
         tensors = mapper.tensors(blueprint)
     except InputError as error:
         if not extra:
             raise
-        mapped = _mapped(replace(family, prediction_layer=None), config, stored, metadata, vocabulary)
+        mapped = _mapped(replace(family, mtp_layer=None), config, stored, metadata, vocabulary)
         log.warning(f"the MTP layers are left out, since {error}")
         return mapped
-    if extra and family.prediction_since:
+    if extra and family.mtp_since:
         log.info(
-            f"llama.cpp is known to load these prediction layers since {family.prediction_since}; "
+            f"llama.cpp is known to load these prediction layers since {family.mtp_since}; "
             "--no-mtp leaves them out"
         )
     return mapper, blueprint, complete, tensors
@@ -284,7 +288,7 @@ def open_checkpoint(
     place = tuned.place if tuned else model
     family, config, whole = _read_config(model)
     _refuse_rotated(place)
-    family = replace(family, prediction_layer=None) if repairs.without_prediction else family
+    family = replace(family, mtp_layer=None) if repairs.without_mtp else family
     if family.since:
         log.info(f"{family.name} is a recent family, which llama.cpp is known to load since {family.since}")
     folders, label = _folders(model, tuned), label_of(place)
@@ -343,7 +347,7 @@ def open_checkpoint(
             tensors[name] = pad_rows(tensors[name], tokens)
 
     @cache
-    def by_short_name() -> dict[str, Stored]:
+    def by_short_name() -> dict[str, CheckpointTensor]:
         """Of two tensors with one short name, transformers loads the one with less before it."""
         of_text = text_weights(weights.tensors)
         others = {name: tensor for name, tensor in weights.tensors.items() if name not in of_text}

@@ -17,18 +17,18 @@ from ggufsmith.arch.views import join_rows, reshape
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.progress import log
-from ggufsmith.convert.stored import MISMATCH, Codes, Stored
+from ggufsmith.convert.stored import MISMATCH, CheckpointTensor, Codes
 from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.metadata import Kind, Metadata, Value
 from ggufsmith.formats.roles import Role, is_quantizable, model_order
-from ggufsmith.formats.source import Tensor, constant_tensor
+from ggufsmith.formats.source import LazyTensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
 _OF_PREDICTION = "eh_proj.weight", "enorm.weight", "hnorm.weight"  # which no ordinary layer has
 
-_Opening = Callable[[Stored, str, Shape, str], Tensor]
+_Opening = Callable[[CheckpointTensor, str, Shape, str], LazyTensor]
 
 
 def end_names(family: Family, config: Config, names: Container[str]) -> tuple[str, str]:
@@ -41,7 +41,7 @@ def end_names(family: Family, config: Config, names: Container[str]) -> tuple[st
 class Mapper:
     """Takes each tensor that a family calls for, and refuses a checkpoint that has more."""
 
-    def __init__(self, family: Family, config: Config, stored: Mapping[str, Stored]) -> None:
+    def __init__(self, family: Family, config: Config, stored: Mapping[str, CheckpointTensor]) -> None:
         self._family, self._config, self._stored = family, config, stored
         self._folder = config.label.removesuffix("/config.json")
         self._names = {family.renamed(short_name(name)): name for name in stored}
@@ -49,11 +49,11 @@ class Mapper:
         self._unused = {
             name for name in stored if not _BUFFERS.match(name) and not dropped.match(short_name(name))
         }
-        if not family.prediction_layer and (unloaded := self._unloaded_prediction()):
+        if not family.mtp_layer and (unloaded := self._unloaded_mtp()):
             log.info("the layers for multi-token prediction are left out")
             self._unused -= unloaded
 
-    def _unloaded_prediction(self) -> set[str]:
+    def _unloaded_mtp(self) -> set[str]:
         """The tensors of MTP layers. Those layers have a prefix of their own, or follow the last layer and
         are told by the tensors that only they have."""
         prefixes = ["mtp."]
@@ -66,12 +66,12 @@ class Mapper:
 
     def _prefix(self, layer: int) -> str:
         extra = layer - self._config.layers
-        pattern = self._family.layer if extra < 0 else self._family.prediction_layer or ""
+        pattern = self._family.layer if extra < 0 else self._family.mtp_layer or ""
         return pattern.format(layer=layer, extra=extra)
 
-    def prediction_layers(self) -> int:
+    def mtp_layers(self) -> int:
         """Counted in the weights. Configs declare some that were never published."""
-        if not self._family.prediction_layer:
+        if not self._family.mtp_layer:
             return 0
         prefixes = ((extra, self._prefix(self._config.layers + extra)) for extra in count())
         return next(extra for extra, prefix in prefixes if not any(n.startswith(prefix) for n in self._names))
@@ -101,12 +101,14 @@ class Mapper:
             metadata[f"{self._family.name}.{key}"] = Value(Kind.UINT64, values.tolist())
         return metadata
 
-    def _take(self, short: str, shape: Shape, opened: _Opening = Stored.shaped) -> Tensor:
+    def _take(self, short: str, shape: Shape, opened: _Opening = CheckpointTensor.shaped) -> LazyTensor:
         return opened(self._stored[name := self._use(short)], name, shape, self._config.label)
 
     def request(self, slot: Slot, layer: int) -> Request:
         prefix = self._prefix(layer) if slot.role.in_layer else ""
-        take = partial(self._take, opened=Stored.integers) if slot.holds == "integers" else self._take
+        take = (
+            partial(self._take, opened=CheckpointTensor.integers) if slot.holds == "integers" else self._take
+        )
         return Request(
             prefix, "weight", slot.shape, self._config, self._names.__contains__, take, decode, layer
         )
@@ -123,8 +125,8 @@ class Mapper:
             metadata, config.count("vocab_size"), lambda name, flag, rows: config.flag(flag), {}
         )
 
-    def tensors(self, blueprint: Blueprint) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
+    def tensors(self, blueprint: Blueprint) -> dict[str, LazyTensor]:
+        tensors: dict[str, LazyTensor] = {}
         for name, rule, request in self.requests(blueprint):
             (slot, layer), tied = blueprint.slots[name], self._config.flag("tie_word_embeddings")
             optional = tied if slot.role == Role.OUTPUT else slot.need != "always"
@@ -151,7 +153,7 @@ class Mapper:
         holds = {name: slot.holds for name, (slot, _) in blueprint.slots.items()}
         return {n: _stored_form(n, tensors[n], holds.get(n)) for n in sorted(tensors, key=model_order)}
 
-    def _settle_head(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> None:
+    def _settle_head(self, blueprint: Blueprint, tensors: dict[str, LazyTensor]) -> None:
         """As in transformers, a head that is stored beside a tied embedding counts if it differs."""
         name, embedding = Role.OUTPUT.tensor(), tensors[Role.EMBEDDING.tensor()]
         if (demand := blueprint.stream.head) == "own":
@@ -168,23 +170,23 @@ class Mapper:
             del tensors[name]
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
+def _equal(a: LazyTensor, b: LazyTensor) -> bool:
     return all(
         np.array_equal(decode(a.read(*tile), a.type), decode(b.read(*tile), b.type)) for tile in a.tiles()
     )
 
 
-def _stored_form(name: str, tensor: Tensor, holds: str | None) -> Tensor:
+def _stored_form(name: str, tensor: LazyTensor, holds: str | None) -> LazyTensor:
     """llama.cpp reads as float32 what it never quantizes, but for one large matrix."""
     is_matrix = is_quantizable(name, tensor.shape) or name == Role.LAYER_PROJECTION.tensor()
     if holds == "integers" or (is_matrix and holds != "floats"):
         return tensor
-    return Tensor(
+    return LazyTensor(
         tensor.shape, F32, lambda start, stop: transcode(tensor.read(start, stop), tensor.type, F32)[0]
     )
 
 
-def pad_rows(tensor: Tensor, rows: int) -> Tensor:
+def pad_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
     """New rows are the mean of the others, so that a new token is neither likely nor strange."""
     if len(tensor.shape) == 1:
         return reshape(pad_rows(reshape(tensor, (tensor.columns, 1)), rows), (rows,))
@@ -194,5 +196,5 @@ def pad_rows(tensor: Tensor, rows: int) -> Tensor:
         mean = constant_tensor(np.asarray(total / tensor.rows, np.float32)).read_all()
         return transcode(mean, F32, tensor.type)[0].repeat(stop - start, 0)
 
-    padding = Tensor((rows - tensor.rows, tensor.columns), tensor.type, read)
+    padding = LazyTensor((rows - tensor.rows, tensor.columns), tensor.type, read)
     return join_rows([tensor, padding], (rows, tensor.columns))

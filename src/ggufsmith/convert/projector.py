@@ -16,11 +16,11 @@ from ggufsmith.arch.transforms import Mapped, Request, Shape, Source
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
-from ggufsmith.convert.stored import MISMATCH, Stored
+from ggufsmith.convert.stored import MISMATCH, CheckpointTensor
 from ggufsmith.convert.tensor_names import top_module
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Difference, Original
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
 
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
@@ -30,14 +30,14 @@ _ROW_BREAK = "[IMG_BREAK]"
 
 
 def _read_processor(folders: Sequence[Path], label: str) -> Config:
-    """The settings for pictures, from the first folder that has any."""
+    """The settings for images, from the first folder that has any."""
     for whole, own in ((folder / PROCESSOR_FILES[0], folder / PROCESSOR_FILES[1]) for folder in folders):
         if whole.exists() and (values := Config(str(whole), read_json(whole)).section("image_processor")):
             return Config(str(whole), values)
         if own.exists():
             return Config(str(own), read_json(own))
     raise InputError(
-        f"{label} has no {PROCESSOR_FILES[1]}, which says how its pictures are prepared",
+        f"{label} has no {PROCESSOR_FILES[1]}, which says how its images are prepared",
         "Copy it from the model that this one was trained from.",
     )
 
@@ -45,12 +45,14 @@ def _read_processor(folders: Sequence[Path], label: str) -> Config:
 class _Mapper:
     """Takes each tensor that a tower calls for, and refuses a checkpoint that has more."""
 
-    def __init__(self, tower: Tower, config: Config, stored: Mapping[str, Stored], label: str) -> None:
+    def __init__(
+        self, tower: Tower, config: Config, stored: Mapping[str, CheckpointTensor], label: str
+    ) -> None:
         self._tower, self._config, self._stored, self._label = tower, config, stored, label
         own = (name for name in stored if name.partition(".")[0] in tower.modules)
         self._unused = {n for n in own if not re.match(rf"{tower.dropped}|.*(position_ids|inv_freq)$", n)}
 
-    def _take(self, name: str, shape: Shape) -> Tensor:
+    def _take(self, name: str, shape: Shape) -> LazyTensor:
         if name not in self._stored:
             raise InputError(f"{self._label} lacks the tensor {name}, which its config calls for", MISMATCH)
         stored = replace(self._stored[name], shape=self._stored[name].shape or (1,))
@@ -58,7 +60,7 @@ class _Mapper:
         self._unused.discard(name)
         return tensor
 
-    def _tensor(self, slot: str, name: str, shape: Shape) -> Tensor:
+    def _tensor(self, slot: str, name: str, shape: Shape) -> LazyTensor:
         rules, layer, end = self._tower.tensors, _LAYER.search(slot), name.rpartition(".")[2]
         rule = rules.get(_LAYER.sub("{}", name)) or rules[_LAYER.sub("{}", slot)]
         prefix, suffix = (
@@ -71,7 +73,7 @@ class _Mapper:
             rule = Mapped(Source(f"{module}.{end}", bare=True, outside=True), np.nan_to_num)
         return rule.build(request)
 
-    def tensors(self, s: TowerSettings) -> dict[str, Tensor]:
+    def tensors(self, s: TowerSettings) -> dict[str, LazyTensor]:
         tensors = {
             name: self._tensor(slot.name, name, shape)
             for slot in self._tower.slots(s)
@@ -83,15 +85,15 @@ class _Mapper:
         return tensors
 
 
-def _picture_attention(towers: Sequence[Tower], text: Config) -> Iterator[Difference]:
-    """In Gemma 4, llama.cpp lets a picture's tokens see each other in the sliding layers alone, and tells by
+def _image_attention(towers: Sequence[Tower], text: Config) -> Iterator[Difference]:
+    """In Gemma 4, llama.cpp lets an image's tokens see each other in the sliding layers alone, and tells by
     the model's width whether they do at all."""
     kinds, whole = {tower.kind for tower in towers}, bool(text.values.get("use_bidirectional_attention"))
     wanted = [whole, whole and "gemma4uv" in kinds]  # in sliding layers, and in the others
     if kinds & {"gemma4v", "gemma4uv"} and wanted != [text.count("hidden_size") not in CAUSAL_WIDTHS, False]:
-        cause = "llama.cpp lets a picture's tokens see each other in other layers than the original does."
+        cause = "llama.cpp lets an image's tokens see each other in other layers than the original does."
         yield Difference(
-            "use_bidirectional_attention", cause, tolerated=True, settings={"whole_pictures": wanted}
+            "use_bidirectional_attention", cause, tolerated=True, settings={"whole_images": wanted}
         )
 
 
@@ -112,7 +114,7 @@ class Multimodal:
     text: Config
     tokens: Sequence[str]
     names: Collection[str]
-    stored: Callable[[], Mapping[str, Stored]]
+    stored: Callable[[], Mapping[str, CheckpointTensor]]
 
     def convertible_towers(self, *, wanted: bool) -> tuple[list[Tower], list[Difference]]:
         """The config's towers that can be converted, and a difference for each of the others. A tower is
@@ -131,12 +133,12 @@ class Multimodal:
                 causes[tower.modality] = "could not be converted"
             else:
                 towers.append(tower)
-        return towers, [*lost_senses(self.whole, towers, causes), *_picture_attention(towers, self.text)]
+        return towers, [*lost_senses(self.whole, towers, causes), *_image_attention(towers, self.text)]
 
     def projector(self, towers: Sequence[Tower]) -> WeightSource:
         """The projector with these towers. No weight is read."""
         metadata = Metadata()
-        tensors: dict[str, Tensor] = {}
+        tensors: dict[str, LazyTensor] = {}
         differences: list[Difference] = []
         exact = {"exact_merger": True}
         metadata.put("general.architecture", "clip")

@@ -14,7 +14,7 @@ from ggufsmith.convert.mapping import Mapper
 from ggufsmith.convert.stored import Codes, held
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor, constant_tensor
+from ggufsmith.formats.source import LazyTensor, constant_tensor
 
 _SCALED = {
     *(Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V, Role.ATTN_QKV, Role.ATTN_GATE, Role.ATTN_OUTPUT),
@@ -41,7 +41,7 @@ def _moves_only_rows(rule: Rule, request: Request) -> bool:
     return isinstance(rule, t.Source)
 
 
-def _scales_by_row(codes: Codes) -> Tensor:
+def _scales_by_row(codes: Codes) -> LazyTensor:
     def read(start: int, stop: int) -> Bytes:
         scales = np.asarray(held(codes.scales), np.float32)
         return scales[np.arange(start, stop) * len(scales) // codes.tensor.rows, None].view(np.uint8)
@@ -49,11 +49,11 @@ def _scales_by_row(codes: Codes) -> Tensor:
     return replace(codes.tensor, read=read)
 
 
-def repacked(mapper: Mapper, blueprint: Blueprint, type: BlockType) -> dict[str, Tensor]:
+def repacked(mapper: Mapper, blueprint: Blueprint, type: BlockType) -> dict[str, LazyTensor]:
     """Those matrices, and their scales."""
 
-    def built(rule: Rule, request: Request, part: Callable[[Codes], Tensor]) -> Tensor:
-        def take(name: str, shape: t.Shape) -> Tensor:
+    def built(rule: Rule, request: Request, part: Callable[[Codes], LazyTensor]) -> LazyTensor:
+        def take(name: str, shape: t.Shape) -> LazyTensor:
             if not (codes := mapper.codes(name)) or codes.tensor.type != type:
                 raise _Decoded
             return part(codes)

@@ -13,7 +13,7 @@ from ggufsmith.convert.rerank_prompt import rerank_prompt
 from ggufsmith.convert.sentence_modules import SentenceModules
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 from ggufsmith.tokenizer.pairs import RERANK_TEMPLATE
 from ggufsmith.tokenizer.vocabulary import WORDPIECE, Vocabulary
 
@@ -36,7 +36,7 @@ def answer_ids(ranker: Ranker, vocabulary: Vocabulary, sentence: SentenceModules
     return [*map(vocabulary.tokens.index, ranker.answers)]
 
 
-def scoring_tensors(tensors: dict[str, Tensor], answers: list[int]) -> dict[str, Tensor]:
+def scoring_tensors(tensors: dict[str, LazyTensor], answers: list[int]) -> dict[str, LazyTensor]:
     """A reranker's tensors, without the head from which it took the rows of its `answers`. llama.cpp gives
     the softmax of two logits, so a lone answer is set against zero, which gives its sigmoid."""
     tensors = {name: tensor for name, tensor in tensors.items() if name != Role.OUTPUT.tensor()}

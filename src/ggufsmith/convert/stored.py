@@ -14,7 +14,7 @@ from ggufsmith.arch.views import join_rows
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.formats.blocks import F32, I32, TYPES, BlockType, refuse_clipping
-from ggufsmith.formats.source import TILE, Layout, Tensor
+from ggufsmith.formats.source import TILE, Layout, LazyTensor
 from ggufsmith.kernels.codec import decode, transcode
 
 Array = NDArray[Any]
@@ -28,29 +28,29 @@ _CODES = {"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "F8_E4M3": "u1", "
 class Codes:
     """A packed weight as it is published, in a GGUF type, and a scale for each of its matrices or for all."""
 
-    tensor: Tensor
+    tensor: LazyTensor
     scales: Callable[[], Array]
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointTensor:
     """A tensor of any dtype. Only one that is used as a weight must be of a GGUF type. One that is `spare`
     may go unused if it is all zeros. One that is decoded may still have its `codes`."""
 
     dtype: str
     shape: tuple[int, ...]
-    open: Callable[[Layout], Tensor]
+    open: Callable[[Layout], LazyTensor]
     spare: bool = False
     codes: Codes | None = None
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> LazyTensor:
         if self.dtype not in TYPES:
             raise UnsupportedError(
                 f"{name} is stored as {self.dtype}", "Start from weights in float32, float16 or bfloat16."
             )
         return self.open(Layout(self.shape, TYPES[self.dtype]))
 
-    def shaped(self, name: str, shape: tuple[int, ...], config: str) -> Tensor:
+    def shaped(self, name: str, shape: tuple[int, ...], config: str) -> LazyTensor:
         """As the config of that name implies."""
         if (tensor := self.tensor(name)).shape != shape:
             raise InputError(
@@ -58,16 +58,16 @@ class Stored:
             )
         return tensor
 
-    def integers(self, name: str, shape: tuple[int, ...], config: str) -> Tensor:
+    def integers(self, name: str, shape: tuple[int, ...], config: str) -> LazyTensor:
         if self.dtype not in ("I32", "I64") or self.shape != shape:
             raise InputError(
                 f"{name} is not a table of {list(shape)} integers, as {config} implies", MISMATCH
             )
-        return Tensor(
+        return LazyTensor(
             shape, I32, lambda *rows: self.rows(*rows).clip(-1, 2**31 - 1).astype("<i4").view(np.uint8)
         )
 
-    def raw(self) -> Tensor:
+    def raw(self) -> LazyTensor:
         type = TYPES.get(self.dtype) or BlockType(self.dtype, -1, 1, np.dtype(_CODES[self.dtype]).itemsize)
         return self.open(Layout(self.shape or (1,), type))
 
@@ -97,7 +97,7 @@ def held(load: Callable[[], Any]) -> Any:
 
 def computed(
     name: str, shape: tuple[int, ...], type: BlockType, values: Callable[[int, int, int], Array]
-) -> Stored:
+) -> CheckpointTensor:
     """`values` gives a range of the rows of one matrix, which are then rounded to the type."""
     height, columns = (1, *shape)[-2:]
     step = max(1, TILE // columns)
@@ -115,16 +115,18 @@ def computed(
                 )
         return out
 
-    parts = [Tensor((height, columns), type, partial(read, index)) for index in range(math.prod(shape[:-2]))]
+    parts = [
+        LazyTensor((height, columns), type, partial(read, index)) for index in range(math.prod(shape[:-2]))
+    ]
     return as_stored(join_rows(parts, shape))
 
 
-def as_stored(tensor: Tensor) -> Stored:
-    return Stored(tensor.type.name, tensor.shape, lambda layout: tensor)
+def as_stored(tensor: LazyTensor) -> CheckpointTensor:
+    return CheckpointTensor(tensor.type.name, tensor.shape, lambda layout: tensor)
 
 
-def widened(stored: Stored) -> Stored:
-    def open(layout: Layout) -> Tensor:
-        return Tensor(layout.shape, F32, lambda start, stop: stored.rows(start, stop).view(np.uint8))
+def widened(stored: CheckpointTensor) -> CheckpointTensor:
+    def open(layout: Layout) -> LazyTensor:
+        return LazyTensor(layout.shape, F32, lambda start, stop: stored.rows(start, stop).view(np.uint8))
 
-    return Stored("F32", stored.shape, open, stored.spare) if stored.dtype in FLOATS else stored
+    return CheckpointTensor("F32", stored.shape, open, stored.spare) if stored.dtype in FLOATS else stored

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from ggufsmith.arch.projectors.registry import TOWERS
-from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.stored import CheckpointTensor
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def top_module(name: str) -> str:
     return short_name(name).partition(".")[0]
 
 
-def text_weights(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def text_weights(stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
     """The tensors of the text model, among those of a checkpoint or an adapter. A known tower is told by its
     module under any prefix, and any other by lying outside the text model's prefix."""
     rest = {name: tensor for name, tensor in stored.items() if top_module(name) not in _TOWER_MODULES}

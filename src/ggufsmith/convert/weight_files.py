@@ -16,10 +16,10 @@ from ggufsmith.base.digests import file_digest, open_digest
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, reading, refuse_stand_in
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.stored import CheckpointTensor
 from ggufsmith.convert.tensor_names import unwrapped
 from ggufsmith.convert.weight_index import entry_points, shard_names, weight_paths
-from ggufsmith.formats.source import Contents, Layout, Tensor, stored_tensor
+from ggufsmith.formats.source import Contents, Layout, LazyTensor, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
 _TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
@@ -31,7 +31,7 @@ class WeightFiles:
     """`contents` gives the SHA-256 of each file, by its name. `format` is what a safetensors file says of the
     library that saved it."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, CheckpointTensor]
     contents: Contents
     format: str = ""
 
@@ -47,7 +47,7 @@ def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
     paths = [folder / name for name in shard_names(folder / entry)] if entry else weight_paths(folder)
     if not paths:
         raise InputError(f"{folder} has no {' or '.join(entry_points(folder))}", DOWNLOAD_AGAIN)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, CheckpointTensor] = {}
     shards = []
     for path in paths:
         if not path.exists():
@@ -79,13 +79,13 @@ def hub_weights(model: HubModel) -> WeightFiles:
         return download()
     downloading, (listed, format) = Lock(), model.list_tensors()
 
-    def open_later(name: str, layout: Layout) -> Tensor:
+    def open_later(name: str, layout: Layout) -> LazyTensor:
         def read(start: int, stop: int) -> Bytes:
             with downloading:
                 tensor = download().tensors[name].open(layout)
             return tensor.read(start, stop)
 
-        return Tensor(layout.shape, layout.type, read)
+        return LazyTensor(layout.shape, layout.type, read)
 
     def contents() -> Mapping[str, str]:
         """A file that is here may have been changed. Of the others, the Hub states it if they are large."""
@@ -95,13 +95,13 @@ def hub_weights(model: HubModel) -> WeightFiles:
         return {name: stated[name] if name in absent else file_digest(folder / name) for name in names}
 
     tensors = {
-        name: Stored(dtype, shape, partial(open_later, name))
+        name: CheckpointTensor(dtype, shape, partial(open_later, name))
         for name, (dtype, shape) in unwrapped(listed).items()
     }
     return WeightFiles(tensors, contents, format)
 
 
-def _read_safetensors(file: InputFile) -> tuple[dict[str, Stored], str]:
+def _read_safetensors(file: InputFile) -> tuple[dict[str, CheckpointTensor], str]:
     from safetensors import SafetensorError, safe_open
 
     path = file.path
@@ -115,14 +115,16 @@ def _read_safetensors(file: InputFile) -> tuple[dict[str, Stored], str]:
     tensors, extents = {}, []
     for name in names:
         (start, stop), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
-        tensors[name] = Stored(header[name]["dtype"], shape, partial(stored_tensor, file, 8 + length + start))
+        tensors[name] = CheckpointTensor(
+            header[name]["dtype"], shape, partial(stored_tensor, file, 8 + length + start)
+        )
         extents.append(Extent(8 + length + start, stop - start, name, shape))
     if not any("lora_" in name for name in names):  # an adapter's factors start as zeros
         refuse_zero_tail(file, extents)
     return tensors, (header.get("__metadata__") or {}).get("format", "")
 
 
-def _read_pickle(file: InputFile) -> dict[str, Stored]:
+def _read_pickle(file: InputFile) -> dict[str, CheckpointTensor]:
     """`weights_only` runs no code from the file. A zip checkpoint is only listed here, and its tensors
     are read from their places in it; one from before torch 1.6 has to be loaded whole."""
     import torch
@@ -140,7 +142,7 @@ def _read_pickle(file: InputFile) -> dict[str, Stored]:
                 f"ggufsmith runs no code from a checkpoint. {DOWNLOAD_AGAIN}",
             ) from error
 
-    def open_tensor(name: str, layout: Layout) -> Tensor:
+    def open_tensor(name: str, layout: Layout) -> LazyTensor:
         listed = tensors[name]
         offset = getattr(listed.untyped_storage(), "_checkpoint_offset", None)
         if offset is not None and listed.is_contiguous():
@@ -150,12 +152,12 @@ def _read_pickle(file: InputFile) -> dict[str, Stored]:
             rows = load("cpu")[name].reshape(-1, layout.columns)[start:stop]
             return np.array(rows.contiguous().view(torch.uint8).numpy())
 
-        return Tensor(layout.shape, layout.type, read)
+        return LazyTensor(layout.shape, layout.type, read)
 
     path, is_zip = file.path, zipfile.is_zipfile(file.path)
     tensors = load("meta" if is_zip else "cpu")
     return {
-        name: Stored(
+        name: CheckpointTensor(
             _TORCH_DTYPES.get(str(value.dtype).removeprefix("torch."), str(value.dtype)),
             tuple(value.shape),
             partial(open_tensor, name),

@@ -9,7 +9,7 @@ from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import BF16, F32, MINIFLOATS, NVFP4, BlockType
 from ggufsmith.formats.minifloats import E2M1, E4M3
 from ggufsmith.formats.roles import Role, layer_of
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
 
 
@@ -23,7 +23,7 @@ def _values(rows: Bytes, type: BlockType) -> Floats:
     return np.asarray(values.reshape(len(rows), -1))
 
 
-def _read(tensor: Tensor, scales: Tensor | None, type: BlockType, start: int, stop: int) -> Bytes:
+def _read(tensor: LazyTensor, scales: LazyTensor | None, type: BlockType, start: int, stop: int) -> Bytes:
     values = _values(tensor.read(start, stop), tensor.type)
     if scales:
         factors = decode(scales.read_all(), scales.type).ravel()
@@ -48,5 +48,5 @@ def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
         )  # Gemma 4's
         folded = scales and not is_gain and scales.weights in (1, tensor.matrices)
         scales = tensors.pop(f"{stem}.scale") if folded else None
-        tensors[name] = Tensor(tensor.shape, type, partial(_read, tensor, scales, type))
+        tensors[name] = LazyTensor(tensor.shape, type, partial(_read, tensor, scales, type))
     return replace(source, tensors=tensors)

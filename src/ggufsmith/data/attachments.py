@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from ggufsmith.base.errors import InputError
-from ggufsmith.tokenizer.chat import MARK, PICTURES, ImageSource, Message
+from ggufsmith.tokenizer.chat import IMAGES, MARK, ImageSource, Message
 
-LISTS = "images", "image"  # the fields of a record that list its pictures
+LISTS = "images", "image"  # the fields of a record that list its images
 _KINDS = "image", "image_url", "input_image"
 # In order of preference: `datasets` keeps a file's old path beside its bytes.
 _SOURCES = "bytes", "image", "image_url", "url", "path", "source"
@@ -20,7 +20,7 @@ _LONGEST_PATH = 4096
 _TAG = re.compile(r"<image>\n?")
 
 
-def is_picture(part: Any) -> bool:
+def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _KINDS
 
 
@@ -68,30 +68,28 @@ def _image(name: Any, folder: Path) -> ImageSource:
 
 
 def named_in(content: Any) -> list[Any]:
-    """For each picture among a content's parts."""
-    return [
-        _named(part) for part in (content if isinstance(content, list) else [content]) if is_picture(part)
-    ]
+    """For each image among a content's parts."""
+    return [_named(part) for part in (content if isinstance(content, list) else [content]) if is_image(part)]
 
 
-def with_pictures(messages: Sequence[Message], listed: Any, folder: Path) -> list[Message]:
-    """The `listed` pictures go to the parts that name none or else to `<image>` tags, as LLaVA's data has
+def with_images(messages: Sequence[Message], listed: Any, folder: Path) -> list[Message]:
+    """The `listed` images go to the parts that name none or else to `<image>` tags, as LLaVA's data has
     them. Without either, they lead the user's first message."""
     names = [*map(_named, listed if isinstance(listed, list) else [listed])]
     messages = [*map(dict, messages)]
-    if names and not any(PICTURES in message for message in messages):
+    if names and not any(IMAGES in message for message in messages):
         asking = next((message for message in messages if message["role"] == "user"), messages[0])
         if not any(_TAG.search(message["content"]) for message in messages):
             asking["content"] = "<image>" * len(names) + asking["content"]
         for message in messages:
             message["content"], count = _TAG.subn(MARK, message["content"].replace(MARK, ""))
-            message.update({PICTURES: [None] * count} if count else {})
-    places = sum(name is None for message in messages for name in message.get(PICTURES, ()))
+            message.update({IMAGES: [None] * count} if count else {})
+    places = sum(name is None for message in messages for name in message.get(IMAGES, ()))
     if places and places != len(names):
         raise InputError(
-            f"has places for {places} pictures, and lists {len(names)}",
+            f"has places for {places} images, and lists {len(names)}",
             'List a path for each under "images".',
         )
-    for message in (message for message in messages if PICTURES in message):
-        message[PICTURES] = [_image(name or names.pop(0), folder) for name in message[PICTURES]]
+    for message in (message for message in messages if IMAGES in message):
+        message[IMAGES] = [_image(name or names.pop(0), folder) for name in message[IMAGES]]
     return messages

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from ggufsmith.base.errors import InputError
 from ggufsmith.data.chunks import Chunks, Ids, TextEncoder, gathered, too_short, with_bos
 from ggufsmith.data.files import PIECE
-from ggufsmith.data.picture_files import image_digest
+from ggufsmith.data.image_files import image_digest
 from ggufsmith.data.records import Record, Text, read_records
 from ggufsmith.data.sampling import record_size, spread, thinned
 from ggufsmith.data.texts import Coverage
-from ggufsmith.tokenizer.chat import PICTURES, Chat, render_chat
+from ggufsmith.tokenizer.chat import IMAGES, Chat, render_chat
 
 TELLING_RUN = 64  # tokens: texts that share so many in a row are the same text
 _HELD_OUT = 5  # one part in so many, of data that serves for validation too
@@ -31,7 +31,7 @@ def reply_keys(chat: Chat) -> dict[int, str]:
     keys = {}
     digest = hashlib.sha256()
     for index, message in enumerate(chat.messages):
-        images = [image_digest(image) for image in message.get(PICTURES, ())]
+        images = [image_digest(image) for image in message.get(IMAGES, ())]
         digest.update(repr((message["role"], message.get("tool_calls"), images)).encode())
         digest.update(hashlib.sha256(message["content"].encode()).digest())
         if message["role"] == "assistant":
@@ -78,7 +78,7 @@ class _Excerpt:
 def _long_chats_in_pieces(encoder: TextEncoder, records: Iterable[Record]) -> Iterator[Record | _Excerpt]:
     """The records, with each long chat cut up, so that a sample can take a part of it."""
     for record in records:
-        if isinstance(record, Text) or record.pictures or record_size(record) <= _LONG_CHAT:
+        if isinstance(record, Text) or record.images or record_size(record) <= _LONG_CHAT:
             yield record
             continue
         replies = tuple(reply_keys(record).values())

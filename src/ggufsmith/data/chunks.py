@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.progress import log
-from ggufsmith.data.pictures import Pictures
+from ggufsmith.data.images import Images
 from ggufsmith.data.records import Record, Text
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.tokenizer.chat import Chat, render_chat, reply_marker
@@ -33,13 +33,13 @@ class TextEncoder:
     control tokens are parsed in a text that is plainly chats."""
 
     tokenizer: Tokenizer
-    pictures: Pictures
+    images: Images
     original: Encode | None = None
     parse_special: bool | None = None
 
     @classmethod
     def of(cls, source: WeightSource, parse_special: bool | None = None) -> "TextEncoder":
-        return cls(Tokenizer(source.metadata), Pictures(source), source.own_tokenizer, parse_special)
+        return cls(Tokenizer(source.metadata), Images(source), source.own_tokenizer, parse_special)
 
     @cached_property
     def _marker(self) -> str:
@@ -72,10 +72,10 @@ class TextEncoder:
         return [*chain.from_iterable(_encode_in_pieces(encode, pieces))]
 
     def chat(self, chat: Chat, *, prompt_reply: bool = False) -> list[int]:
-        if chat.pictures:
-            self.pictures.require_projector()  # a model without one has no template for them either
+        if chat.images:
+            self.images.require_projector()  # a model without one has no template for them either
         text = render_chat(self.tokenizer.vocabulary, chat, prompt_reply=prompt_reply)
-        return self.pictures.encode(chat, text, self.rendered) if chat.pictures else self.rendered(text)
+        return self.images.encode(chat, text, self.rendered) if chat.images else self.rendered(text)
 
     def texts(self, records: Iterable[Record], parse: bool) -> Iterator[list[int]]:
         """The tokens of all that is no chat, a few at a time. Each document starts with the model's BOS."""

@@ -44,8 +44,8 @@ class Datasets:
 
 
 def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
-    """Chats about pictures have few words, and much the same ones. So a chunk of the built-in text goes with
-    each chunk that has a picture, as far as it lasts."""
+    """Chats about images have few words, and much the same ones. So a chunk of the built-in text goes with
+    each chunk that has an image, as far as it lasts."""
     if not (count := min(CALIBRATION_CHUNKS, sum(min(chunk) < 0 for chunk in chunks))):
         return chunks
     text = built_in_chunks(tokenizer, "calibration", count, context, seed)

@@ -26,7 +26,7 @@ from ggufsmith.data.json_stream import json_values
 
 PIECE = 1 << 14  # bytes
 _HIDDEN = "desktop.ini", "thumbs.db"  # by Windows, which does not mark them with a dot
-_PICTURES = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"
+_IMAGES = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"
 _EXCEL_SEPARATOR = re.compile(r"sep=.\n")  # a line that some programs put first, for Excel
 
 # Each value of a file, and where it stands, as in "line 3".
@@ -60,7 +60,7 @@ def text_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = (file for file in path.rglob("*") if file.is_file() and file.name.lower() not in _HIDDEN)
-    found = (file for file in found if file.suffix.lower() not in _PICTURES and not _is_bookkeeping(file))
+    found = (file for file in found if file.suffix.lower() not in _IMAGES and not _is_bookkeeping(file))
     return sorted(
         file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
     )

@@ -7,7 +7,7 @@ from typing import Any
 from ggufsmith.base.errors import InputError
 from ggufsmith.data import attachments
 from ggufsmith.data.cells import is_empty, is_null, unpacked_items
-from ggufsmith.tokenizer.chat import MARK, PICTURES, Message
+from ggufsmith.tokenizer.chat import IMAGES, MARK, Message
 
 _CALLERS = "function_call", "tool_call", "tool_calls"  # roles whose content is the assistant's calls
 _ROLES = {
@@ -46,7 +46,7 @@ def has_content(message: dict[Any, Any]) -> bool:
 def is_part(value: object) -> bool:
     """Whether a value is one of the parts that a content may be a list of."""
     is_text = isinstance(value, dict) and value.get("type") == "text" and "text" in value
-    return is_text or attachments.is_picture(value)
+    return is_text or attachments.is_image(value)
 
 
 def text_of(content: Any) -> str:
@@ -122,10 +122,10 @@ def _message(given: Any) -> tuple[Message, bool]:
     if content is None:
         text = ""
     elif images := attachments.named_in(content):
-        fields[PICTURES] = images
+        fields[IMAGES] = images
         parts = content if isinstance(content, list) else [content]
         text = "".join(
-            MARK if attachments.is_picture(part) else text_of(part).replace(MARK, "") for part in parts
+            MARK if attachments.is_image(part) else text_of(part).replace(MARK, "") for part in parts
         )
     elif role == "tool" and _is_structured(content):
         text = json.dumps(content, ensure_ascii=False, default=str)

@@ -41,7 +41,7 @@ def _matches(ours: list[int], theirs: list[int], scored: Iterable[int]) -> Itera
 
 
 def _paired(passage: Passage, tokenizer: Tokenizer, original: Encode, longest: int) -> Passage | None:
-    if min(tokens := passage.tokens.tolist()) < 0:  # it has a picture
+    if min(tokens := passage.tokens.tolist()) < 0:  # it has an image
         return passage
     if passage.text is None:
         ours, theirs = _read_again(tokenizer, original, tokens)

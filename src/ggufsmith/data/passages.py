@@ -16,7 +16,7 @@ from ggufsmith.data.records import Record, Text, read_records
 from ggufsmith.data.replies import find_replies, sequel
 from ggufsmith.data.sampling import message_size, spread, thinned
 from ggufsmith.data.texts import Sample
-from ggufsmith.tokenizer.chat import PICTURES, Chat, render_chat
+from ggufsmith.tokenizer.chat import IMAGES, Chat, render_chat
 
 _LOOKED_AT = 64  # records, to tell whether a text that is read in order is rendered chats
 _SHORTEST_CHUNK = 4  # tokens, as for --context
@@ -54,7 +54,7 @@ def _shortened(encoder: TextEncoder, chat: Chat, budget: int | None, longest: in
         count = next((index + 1 for index in enough if messages[index]["role"] == "assistant"), count)
     kept = []
     for message in [*messages[:count], *sequel(messages, count - 1)]:
-        if PICTURES not in message:
+        if IMAGES not in message:
             message = message | {"content": beginning(encoder.rendered, message["content"], longest)}
         kept.append(message)
     return replace(chat, messages=kept), count
@@ -89,7 +89,7 @@ class _Chooser:
 
     def _of_chat(self, whole: Chat, budget: int | None) -> Passage | None:
         chat, count = _shortened(self.encoder, whole, budget, self.longest)
-        if chat.pictures:
+        if chat.images:
             text = None
             ids = self.encoder.chat(chat)
         else:

@@ -89,8 +89,8 @@ def read_records(path: Path) -> Iterator[Record]:
     return chain.from_iterable(map(_file_records, text_files(path)))
 
 
-def picture_files(path: Path) -> list[Path]:
+def image_files(path: Path) -> list[Path]:
     """The image files that the chats of a file or a folder refer to."""
     records = chain.from_iterable(map(read_table, filter(is_table, text_files(path))))
-    images = (image for record in records if isinstance(record, Chat) for image in record.pictures)
+    images = (image for record in records if isinstance(record, Chat) for image in record.images)
     return [image for image in images if isinstance(image, Path)]

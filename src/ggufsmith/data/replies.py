@@ -9,7 +9,7 @@ from gguf import TokenType
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.tokenizer.chat import PICTURES, Chat, Message
+from ggufsmith.tokenizer.chat import IMAGES, Chat, Message
 
 _SHORT_CHAT = 9  # messages: an excerpt of so few saves nothing
 
@@ -120,7 +120,7 @@ def find_replies(encoder: TextEncoder, chat: Chat, ids: list[int]) -> Iterator[t
     previous = None
     position = 0
     for index in chat.replies:
-        if PICTURES in chat.messages[index]:
+        if IMAGES in chat.messages[index]:
             continue
         reply = None
         if len(chat.messages) > _SHORT_CHAT:

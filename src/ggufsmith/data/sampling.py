@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
-from ggufsmith.tokenizer.chat import PICTURES, Chat, Message
+from ggufsmith.tokenizer.chat import IMAGES, Chat, Message
 
 _BLOCK = 32  # characters for each token of a chunk, so that a block holds a few chunks
 _FEWEST_BLOCKS = 64
-_PICTURE = 2048  # characters that one counts for
+_IMAGE = 2048  # characters that one counts for
 
 
 class HasText(Protocol):
@@ -32,7 +32,7 @@ class Thinned(Generic[R]):
 
 def message_size(message: Message) -> int:
     """The characters that a message counts for."""
-    return len(message["content"]) + 1 + _PICTURE * len(message.get(PICTURES, ()))
+    return len(message["content"]) + 1 + _IMAGE * len(message.get(IMAGES, ()))
 
 
 def record_size(record: HasText | Chat) -> int:

@@ -226,8 +226,8 @@ class ShapeReader:
             messages = _turns("system", system, fields[system]) + messages
         listed = _first(attachments.LISTS, fields)
         images = unpacked(fields[listed]) if listed else []
-        chat = Chat(attachments.with_pictures(messages, images, self._path.parent), _variables(fields), place)
-        return chat if chat.pictures else replace(chat, plain=plain)
+        chat = Chat(attachments.with_images(messages, images, self._path.parent), _variables(fields), place)
+        return chat if chat.images else replace(chat, plain=plain)
 
     def _of_fields(self, fields: Fields, place: str) -> str | Chat:
         if chat := _first(_CHATS, fields):

@@ -12,12 +12,12 @@ from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
-def marks(model: Model, tasks: Sequence[Task], memory: int) -> Floats:
+def marks(model: Model, tasks: Sequence[Task]) -> Floats:
     """1 for each task that it gets right, and 0 for the others."""
     tokenizer = Tokenizer(model.source.metadata)
     encoded = [encode_task(tokenizer, task) for task in tasks]
     passages = [passage for answers in encoded for answer in answers for passage in answer]
-    predicted = iter(predict(model, passages, memory))
+    predicted = iter(predict(model, passages))
     means = (
         [float(torch.cat([next(predicted).log_probs for _ in answer]).mean()) for answer in answers]
         for answers in encoded

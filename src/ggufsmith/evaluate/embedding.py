@@ -7,28 +7,28 @@ import torch
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.data.chunks import Ids
-from ggufsmith.evaluate.overflow import overflow_observer
+from ggufsmith.evaluate.overflow import overflow_hooks
 from ggufsmith.evaluate.score import Similarity
+from ggufsmith.runtime.layers.pooling import POOLED
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.pooling import POOLED
 from ggufsmith.runtime.sweep import Sweep, uneven_batches
 
 _NEIGHBOURS = 10
 _MOST_QUERIES = 1024  # texts whose neighbours are looked for, among all
 
 
-def embed(model: Model, texts: Sequence[Ids], pooling: str, memory: int, title: str) -> Floats:
+def embed(model: Model, texts: Sequence[Ids], pooling: str, title: str) -> Floats:
     """[texts, hidden], not normalized. A reranker gives [texts, labels]."""
     batches, members = uneven_batches(texts)
     pooled = np.empty((len(texts), model.settings.hidden), np.float32)
     for batch, indices, x in zip(
         batches,
         members,
-        Sweep(model, batches, memory).finish(title, overflow_observer(model.source)),
+        Sweep(model, batches).finish(title, overflow_hooks(model.source)),
         strict=True,
     ):
         pooled[indices] = batch.split(x, -1)[:, POOLED[pooling]].cpu().numpy().mean(1, dtype=float)
-    return model.after_pooling(model.ops.place(torch.from_numpy(pooled))).cpu().numpy()
+    return model.after_pooling(model.ops.to_device(torch.from_numpy(pooled))).cpu().numpy()
 
 
 def normalized(x: Floats) -> Floats:

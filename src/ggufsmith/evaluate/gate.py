@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import option
-from ggufsmith.evaluate.score import Verdict
+from ggufsmith.evaluate.score import Metrics
 
 # Past these figures a file is no longer its model. Files of 1 to 2 bits of large models stay within them.
 _LOST_KLD = 1.5
@@ -12,9 +12,9 @@ _LOST_COSINE = 0.8
 _LOST_ORDER = 0.65  # chance gives 0.5
 
 
-def lost_model(verdict: Verdict) -> str | None:
+def lost_model(metrics: Metrics) -> str | None:
     """A warning for a file that is far from its original, whatever its gate. None for any other."""
-    score, similarity, ordering, _ = verdict
+    score, similarity, ordering, _ = metrics
     if score and score.kld is not None and not score.kld <= _LOST_KLD:
         figures = f"its KL divergence is {score.kld:.2f}, and it keeps {score.same_top:.0%} of the top tokens"
     elif similarity and not similarity.mean >= _LOST_COSINE:
@@ -54,9 +54,9 @@ class Gate:
     def counts_replies(self) -> bool:
         return self.min_expected is not None or self.max_changed is not None
 
-    def miss(self, verdict: Verdict) -> str | None:
+    def miss(self, metrics: Metrics) -> str | None:
         """How the figures fall short, if they do."""
-        score, found = verdict.validation, verdict.replies
+        score, found = metrics.validation, metrics.replies
         if score and self.max_kld is not None and not (score.kld or 0) <= self.max_kld:
             return f"the KL divergence is {score.kld:.6f}, above --max-kld {self.max_kld:g}"
         if not found:

@@ -8,10 +8,10 @@ import numpy as np
 from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.predictions import predict
-from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder, what_fits
-from ggufsmith.runtime.generating.generation import Generator, Prediction
+from ggufsmith.runtime.generating.generation import Generator, Mtp
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
+from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -43,7 +43,7 @@ class _Reply:
             return "token"
         return "length" if len(ids) >= self._guess.limit else ""
 
-    def advance(self, prediction: Prediction, row: int) -> None:
+    def advance(self, prediction: Mtp, row: int) -> None:
         self.tokens.append(self._sampler(prediction.logits[row], self.tokens))
         if self.ended_by:
             self.on_end()
@@ -71,20 +71,16 @@ def _confirmed(guess: list[int], likeliest: list[int], ending: Container[int]) -
     return guess
 
 
-def stays_in_memory(model: Model, length: int, memory: int) -> bool:
+def stays_in_memory(model: Model, length: int) -> bool:
     """Otherwise each token that it writes takes a reading of its weights."""
-    return what_fits(model, length, memory)[1] >= model.depth
+    return what_fits(model, length)[1] >= model.depth
 
 
-def greedy_replies(
-    model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess], memory: int
-) -> list[list[int] | None]:
+def greedy_replies(model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess]) -> list[list[int] | None]:
     """Each with the token that ended it, if one did."""
     passages = _passages(guesses)
     likeliest = (
-        top
-        for each in (predict(model, passages, memory) if passages else ())
-        for top in each.likeliest.tolist()
+        top for each in (predict(model, passages) if passages else ()) for top in each.likeliest.tolist()
     )
     ending, replies = tokenizer.ending_ids, []
     for guess in guesses:
@@ -94,7 +90,7 @@ def greedy_replies(
     wanted = {r: g for r, g in zip(replies, guesses, strict=True) if g.may_write and not r.ended_by}
     if wanted:
         longest = max(len(guess.prompt) + guess.limit for guess in wanted.values())
-        together, resident = what_fits(model, longest, memory)
+        together, resident = what_fits(model, longest)
         cache = KvCache(model, min(together, len(wanted)), longest, longest)
         with progress("Writing replies", len(wanted)) as advance:
             for reply in wanted:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ggufsmith.cache.arrays import array_writer, is_whole
 from ggufsmith.cache.snapshot import Snapshot, restore_parts, save_parts
 from ggufsmith.data.passages import Passage
-from ggufsmith.evaluate.overflow import overflow_observer
+from ggufsmith.evaluate.overflow import overflow_hooks
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
@@ -38,53 +38,62 @@ def scored_batches(passages: Sequence[Passage]) -> tuple[list[TokenBatch], list[
 
 def _only_scored(model: Model, states: States, scored: list[Tensor]) -> States:
     for index, mask in enumerate(scored):
-        states[index] = states[index][model.ops.place(mask.flatten().nonzero()[:, 0] - 1)]
+        states[index] = states[index][model.ops.to_device(mask.flatten().nonzero()[:, 0] - 1)]
     return states
 
 
-def scored_states(model: Model, batches: list[TokenBatch], scored: list[Tensor], memory: int) -> States:
-    states = Sweep(model, batches, memory).finish("Evaluating", overflow_observer(model.source))
+def scored_states(model: Model, batches: list[TokenBatch], scored: list[Tensor]) -> States:
+    states = Sweep(model, batches).finish("Evaluating", overflow_hooks(model.source))
     return _only_scored(model, states, scored)
 
 
 class OriginalStates:
     """Of each passage's original, but in the batches of the passages themselves."""
 
-    def __init__(self, model: Model, passages: Sequence[Passage], memory: int) -> None:
-        self._model, self._passages, self._memory = model, passages, memory
+    def __init__(self, model: Model, passages: Sequence[Passage]) -> None:
+        self._model = model
+        self._passages = passages
+        self._goes_along = False
         self._originals = [passage.original or passage for passage in passages]
         self._batches, self._scored = scored_batches(self._originals)
 
     @cached_property
     def _run(self) -> Sweep:
-        return Sweep(self._model, self._batches, self._memory)
+        return Sweep(self._model, self._batches)
 
     def _entry(self) -> AbstractContextManager[Path]:
         sides = (side for passage in self._passages for side in (passage, passage.original) if side)
         text = [(side.tokens.tolist(), repr(side.scored)) for side in sides]
         return self._model.cache_entry("reference", text, self._model.cache_type.name)
 
-    def follow(self, leader: Model) -> None:
-        """Goes along with the next pass over the same weights, so that they are read once for both."""
+    def _new_states(self) -> States:
+        memory = self._model.memory
+        return States(self._model.ops, memory.last_states, memory.states_on_gpu)
 
-        def step(depth: int) -> None:
-            if depth == self._run.done:
-                self._run.step()
-            if self._run.done == self._model.depth:
-                leader.followers.remove(step)
-                _ = self.cached
-
+    def begin(self) -> None:
+        """Prepares for `advance`, unless the states are in the cache. That embeds any images."""
         with self._entry() as folder:
-            if not is_whole(folder / _FILE):
-                _ = self._run  # which embeds its pictures, before that pass shows its progress
-                leader.followers.append(step)
+            self._goes_along = not is_whole(folder / _FILE)
+        if self._goes_along:
+            _ = self._run
+
+    def advance(self, depths: range) -> None:
+        """Runs those layers while another pass has them in memory, if they are the next ones."""
+        if not self._goes_along or self._run.layers_done != depths.start:
+            return
+        for depth in depths:
+            if depth < self._model.depth:
+                self._run.step()
+            else:
+                _ = self.cached
 
     @cached_property
     def cached(self) -> States:
         """From the cache, where they are left."""
         with self._entry() as folder:
             if is_whole(path := folder / _FILE):
-                restore_parts(path, {"states": (states := States(self._model.ops, self._memory))})
+                states = self._new_states()
+                restore_parts(path, {"states": states})
                 return states
             states = self.compute(snapshot := Snapshot(folder, {"states": self._run}))
             with array_writer(path) as add:
@@ -94,11 +103,11 @@ class OriginalStates:
 
     def compute(self, snapshot: Snapshot | None = None) -> States:
         model, passages, scored = self._model, self._passages, self._scored
-        states = _only_scored(model, self._run.finish("Running reference", None, snapshot), scored)
+        states = _only_scored(model, self._run.finish("Running reference", snapshot=snapshot), scored)
         if not any(passage.original for passage in passages):
             return states
         places: dict[int, tuple[int, slice]] = {}
-        regrouped = States(model.ops, self._memory)
+        regrouped = self._new_states()
         for batch, members in enumerate(uneven_batches([each.tokens for each in self._originals])[1]):
             ends = scored[batch].sum(1).cumsum(0).tolist()
             places |= {

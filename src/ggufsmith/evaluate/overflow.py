@@ -4,19 +4,19 @@ from torch import Tensor
 
 from ggufsmith.base.progress import log
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.kernels.ops import Route
+from ggufsmith.kernels.operands import Route
 from ggufsmith.quant.input_range import LARGEST_HALF, largest_input
-from ggufsmith.runtime.basics import Observer
+from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
 
 
-def overflow_observer(source: WeightSource) -> Observer | None:
-    """An observer that warns of each matrix whose inputs pass half precision's range, where llama.cpp keeps
-    them in that precision. It is None for a checkpoint, and for a file without such matrices."""
+def overflow_hooks(source: WeightSource) -> Hooks:
+    """Hooks that warn of each matrix whose inputs pass half precision's range, where llama.cpp keeps
+    them in that precision. There are none for a checkpoint, and for a file without such matrices."""
     watched = {name for name, x in source.tensors.items() if largest_input(x.type) == LARGEST_HALF}
     if source.original or not watched:
-        return None
+        return NO_HOOKS
 
-    def observe(name: str, x: Tensor, route: Route | None) -> None:
+    def observe(name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
         if name not in watched or not x.numel():
             return
         amax = float(x.abs().max())
@@ -28,4 +28,4 @@ def overflow_observer(source: WeightSource) -> Observer | None:
                 f"Make it with `quantize --tensor-type {name}=BF16`."
             )
 
-    return observe
+    return Hooks(matmul=observe)

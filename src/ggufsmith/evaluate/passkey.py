@@ -7,8 +7,8 @@ import torch
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import Advance
-from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import PROMPT_BATCH, Decoder
+from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.tokenizer.chat import Chat, encode_chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer

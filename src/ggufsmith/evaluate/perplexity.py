@@ -70,7 +70,6 @@ def score(
     model: Model,
     reference: Model | LogitsFile | None,
     passages: Sequence[Passage],
-    memory: int,
     activations: str,
     save: AppendLogits | None = None,
     *,
@@ -83,13 +82,13 @@ def score(
         runner.require_predictions()
     batches, scored = scored_batches(passages)
     counts = [int(mask.sum()) for mask in scored]
-    states = scored_states(model, batches, scored, memory)
+    states = scored_states(model, batches, scored)
     if live and exact_states is None:
-        exact_states = OriginalStates(live, passages, memory).compute()
+        exact_states = OriginalStates(live, passages).compute()
 
     ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
     if save or isinstance(reference, LogitsFile):
-        most = max(1, min(most, min(_MOST_LOGITS, memory // 64) // vocabulary))
+        most = max(1, min(most, min(_MOST_LOGITS, model.memory.logits) // vocabulary))
     rows = head_rows(ops)
     figures = torch.empty(4 if reference else 1, sum(counts))
 

@@ -22,10 +22,10 @@ class Predicted(NamedTuple):
     likeliest: Tensor
 
 
-def predict(model: Model, passages: Sequence[Passage], memory: int) -> list[Predicted]:
+def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
     model.require_predictions()
     batches, scored = scored_batches(passages)
-    states, rows = scored_states(model, batches, scored, memory), head_rows(model.ops)
+    states, rows = scored_states(model, batches, scored), head_rows(model.ops)
     sums = [Softmax(batch.tokens[mask], model.ops) for batch, mask in zip(batches, scored, strict=True)]
     with progress("Scoring", math.ceil(model.settings.vocabulary / rows)) as advance:
         for start, head in model.head_tiles(rows):

@@ -8,19 +8,19 @@ from torch import Tensor
 from ggufsmith.arch.projectors.registry import vision_tower
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import progress
-from ggufsmith.data.built_in.drawings import built_in_pictures
-from ggufsmith.data.pictures import pixels_of
+from ggufsmith.data.built_in.drawings import built_in_images
+from ggufsmith.data.images import pixels_of
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.kernels.native import CpuOps
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.runtime.vision import VisionTower
+from ggufsmith.runtime.layers.vision import VisionTower
 
 
 def _built_in_pixels(projector: WeightSource, title: str) -> Iterator[Floats]:
     """Each built-in image's view of the whole, as the tower takes it."""
     tower = vision_tower(projector)
     settings = tower.check(projector)
-    images = built_in_pictures()
+    images = built_in_images()
     with progress(title, len(images)) as advance:
         for image in images:
             yield pixels_of(image, tower.sizing.views(settings, image.size)[-1], tower)

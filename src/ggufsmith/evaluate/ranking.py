@@ -11,10 +11,10 @@ from ggufsmith.evaluate.score import Ordering
 from ggufsmith.runtime.model import Model
 
 
-def rank(model: Model, pairs: Sequence[Ids], memory: int, title: str) -> Floats:
+def rank(model: Model, pairs: Sequence[Ids], title: str) -> Floats:
     """A score for each. As in llama.cpp's server, it is that of the first label."""
     assert model.stream.ranker
-    return embed(model, pairs, model.stream.ranker.pooling, memory, title)[:, 0]
+    return embed(model, pairs, model.stream.ranker.pooling, title)[:, 0]
 
 
 def ordering(found: Floats, exact: Floats, activations: str, device: str) -> Ordering:

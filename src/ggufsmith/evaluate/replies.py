@@ -26,7 +26,6 @@ class Writing:
     """`tokens` limits each reply. If it is `brief`, only short replies are written, and only by a model that
     stays in memory."""
 
-    memory: int
     tokens: int | None = None
     brief: bool = False
 
@@ -50,7 +49,7 @@ class Asked:
     def _guesses(self, likely: Written) -> list[Guess]:
         model, writing, guesses = self._model, self._writing, []
         longest = max(len(question.prompt) for question in self.questions) + _LEAST_LIMIT
-        fits = stays_in_memory(model, longest, writing.memory)
+        fits = stays_in_memory(model, longest)
         for question, reply in zip(self.questions, likely, strict=True):
             limit = writing.tokens or max(_LEAST_LIMIT, 2 * len(question.reply))
             limit = int(min(limit, model.longest - len(question.prompt)))
@@ -61,7 +60,7 @@ class Asked:
     def replies(self, likely: Written | None = None) -> Written:
         """It is quickest where they are those that are `likely`, or else those that are expected."""
         guesses = self._guesses(likely or [None] * len(self.questions))
-        return greedy_replies(self._model, self._tokenizer, guesses, self._writing.memory)
+        return greedy_replies(self._model, self._tokenizer, guesses)
 
     def cached_replies(self) -> Written:
         guesses = [*map(astuple, self._guesses([None] * len(self.questions)))]

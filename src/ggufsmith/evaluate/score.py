@@ -115,7 +115,7 @@ class Accuracy:
     difference_error: float | None = None
 
 
-class Verdict(NamedTuple):
+class Metrics(NamedTuple):
     """A model that writes gets the first and, on chats, the last. An embedder gets the second, and a reranker
     the third."""
 
@@ -125,12 +125,12 @@ class Verdict(NamedTuple):
     replies: Replies | None = None
 
     @classmethod
-    def within(cls, result: object) -> "Verdict":
+    def within(cls, result: object) -> "Metrics":
         """From a result with the same fields."""
         return cls(*(getattr(result, name) for name in cls._fields))
 
     @classmethod
-    def of(cls, figures: Mapping[str, Any]) -> "Verdict":
+    def of(cls, figures: Mapping[str, Any]) -> "Metrics":
         """From its `figures`, among other keys."""
         kinds = zip(cls._fields, (Score, Similarity, Ordering, Replies), strict=True)
         return cls(**{name: kind(**figures[name]) for name, kind in kinds if name in figures})
@@ -141,9 +141,9 @@ class Verdict(NamedTuple):
         return {name: asdict(found) for name, found in self._asdict().items() if found}
 
 
-def figure_cells(size: int, bpw: float | None, verdict: Verdict) -> dict[str, str]:
+def figure_cells(size: int, bpw: float | None, metrics: Metrics) -> dict[str, str]:
     """One file's row in a table of many, by heading."""
-    score, similarity, ordering, replies = verdict
+    score, similarity, ordering, replies = metrics
     cells = {"size": format_size(size)} | ({"bits per weight": f"{bpw:.2f}"} if bpw else {})
     if score:
         cells["KL divergence"] = f"{score.kld:.6f} ± {score.kld_error:.6f}"

@@ -16,7 +16,7 @@ class Softmax:
     are on the host, since Metal has no float64."""
 
     def __init__(self, targets: Tensor, ops: Ops) -> None:
-        self.targets, self.place = targets, ops.place
+        self.targets, self.place = targets, ops.to_device
         self.target_logit = torch.zeros(len(targets))
         self.top = torch.full((len(targets),), -torch.inf)
         self.top_token = torch.zeros_like(targets)

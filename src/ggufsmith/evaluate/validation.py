@@ -12,17 +12,19 @@ from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.evaluate.perplexity import score
 from ggufsmith.evaluate.ranking import ordering, rank
 from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
-from ggufsmith.evaluate.score import Replies, Verdict
+from ggufsmith.evaluate.score import Metrics, Replies
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.runtime.backend import ComputeBackend
 from ggufsmith.runtime.model import Model
 
 
 class Reference:
     """Unless it is `thorough`, it writes only those replies that take little time."""
 
-    def __init__(self, backend: Backend, source: WeightSource, datasets: Datasets, *, thorough: bool) -> None:
-        self._writing = Writing(backend.memory, brief=not thorough)
+    def __init__(
+        self, backend: ComputeBackend, source: WeightSource, datasets: Datasets, *, thorough: bool
+    ) -> None:
+        self._writing = Writing(brief=not thorough)
         self._backend, self._model, self._datasets = backend, backend.model(source.as_original()), datasets
 
     @cached_property
@@ -32,24 +34,29 @@ class Reference:
     @cached_property
     def _embeddings(self) -> Floats:
         sentences = self._datasets.original_sentences
-        return embed(self._model, sentences, self._pooling, self._backend.memory, "Running reference")
+        return embed(self._model, sentences, self._pooling, "Running reference")
 
     @cached_property
     def _scores(self) -> Floats:
         pairs = self._datasets.original_sentences
-        return rank(self._model, pairs, self._backend.memory, "Running reference")
+        return rank(self._model, pairs, "Running reference")
 
     @cached_property
     def _states(self) -> OriginalStates:
-        return OriginalStates(self._model, self._datasets.passages, self._backend.memory)
+        return OriginalStates(self._model, self._datasets.passages)
 
-    def follow(self, leader: Model) -> None:
-        """It runs along with that model's next pass, if there is one."""
+    def begin(self) -> None:
+        """Prepares for `advance`."""
         if self._datasets.passages:
-            self._states.follow(leader)
+            self._states.begin()
+
+    def advance(self, depths: range) -> None:
+        """Runs the original through those layers, which calibration has in memory just now."""
+        if self._datasets.passages:
+            self._states.advance(depths)
 
     def prepare(self) -> None:
-        """Leaves in the cache what `judge` needs of a model that predicts."""
+        """Leaves in the cache what `evaluate` needs of a model that predicts."""
         if self._datasets.passages:
             _ = self._states.cached
 
@@ -58,22 +65,23 @@ class Reference:
         exchanges, encoder = self._datasets.exchanges, self._datasets.encoder
         if not (exchanges and encoder):
             return None
-        own = replace(TextEncoder.of(copy.source), pictures=encoder.pictures)
+        own = replace(TextEncoder.of(copy.source), images=encoder.images)
         asked = (
             Asked(copy, own, exchanges, self._writing),
             Asked(self._model, encoder, exchanges, self._writing),
         )
         return replace(compare_replies(exchanges, *asked), changed=None)
 
-    def judge(self, source: WeightSource) -> Verdict:
+    def evaluate(self, source: WeightSource) -> Metrics:
         backend, copy, datasets = self._backend, self._backend.model(source), self._datasets
         if passages := datasets.passages:
-            settings = backend.memory, backend.activations
-            found_score = score(copy, self._model, passages, *settings, exact_states=self._states.cached)
-            return Verdict(found_score, replies=self._replies(copy))
+            found_score = score(
+                copy, self._model, passages, backend.activations, exact_states=self._states.cached
+            )
+            return Metrics(found_score, replies=self._replies(copy))
         if datasets.queries:
-            scores = rank(copy, datasets.sentences, backend.memory, "Evaluating"), self._scores
+            scores = rank(copy, datasets.sentences, "Evaluating"), self._scores
             found, exact = (each.reshape(datasets.queries, -1) for each in scores)
-            return Verdict(ordering=ordering(found, exact, backend.activations, backend.ops.name))
-        found = embed(copy, datasets.sentences, self._pooling, backend.memory, "Evaluating")
-        return Verdict(similarity=similarity(found, self._embeddings, backend.activations, backend.ops.name))
+            return Metrics(ordering=ordering(found, exact, backend.activations, backend.ops.name))
+        found = embed(copy, datasets.sentences, self._pooling, "Evaluating")
+        return Metrics(similarity=similarity(found, self._embeddings, backend.activations, backend.ops.name))

@@ -68,6 +68,7 @@ _PARTS_OF_NAME = "general.basename", "general.finetune"
 
 _STRUCTURE = re.compile(
     r"general\.(architecture|type|alignment|quantization_version)|split\..*|tokenizer\.ggml\.model"
+    r"|prism\.hadamard\..*"
 )
 _RECORDS = re.compile(r"general\.file_type|quantize\..*")
 # After the architecture's prefix. Wrong sizes can still fit the tensors, which are then misread.

@@ -1,23 +1,26 @@
 """Writes a model as one file or as shards, perhaps with a Modelfile. Its rows come rounded."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION
 
+from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.options import refuse_unused
-from ggufsmith.base.outputs import check_output, check_room
+from ggufsmith.base.outputs import Record, check_output, check_room, give_names
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.base.unfinished_run import UnfinishedRun
+from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.ollama import modelfile_text, require_plain_name, require_plain_system
-from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, shards_writer
+from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, file_sizes, shards_writer
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import TYPES_KEY, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.quant.model import QuantizedModel, partial_files
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,17 @@ class Destination:
         """The files that a stopped run of the same command wrote. They are in no run's way."""
         return self.run.stopped_files if self.run else set()
 
+    def bytes_to_add(self, size: int) -> int:
+        """The room that a model of that size takes, beyond what a stopped run has written of it."""
+        if self.stopped_files:
+            return 0
+        written = sum(512 * path.stat().st_blocks for path in partial_files(self.path))
+        return max(0, size - written)
+
     def _check(self, files: Iterable[Path], size: int) -> None:
         for path in files:
             check_output(path, self.inputs, force=self.force or path in self.stopped_files)
-        check_room(self.path, 0 if self.stopped_files else size)
+        check_room(self.path, self.bytes_to_add(size))
 
     def check_ahead(self, size: int) -> None:
         """What can be refused while only a size is known. Shards are named by their number, which is not."""
@@ -110,14 +120,17 @@ class Destination:
         """Refuses, before any long work, files that cannot or must not be written."""
         self._check(self.files(layout), self.size(layout))
 
-    def write(self, layout: GgufLayout, tensors: Iterable[TensorRows]) -> None:
-        """Writes the `tensors`, in any order. If a stopped run wrote the files, no tensor is asked for."""
-        if self.run and self.run.has_written(self.files(layout), layout.header):
-            log.info(f"resuming after {self.files(layout)[0]}, which a stopped run of this command wrote")
-            return
+    def is_written(self, layout: GgufLayout) -> bool:
+        """Whether a stopped run of the same command has written the whole model."""
+        if not (self.run and self.run.has_written(self.files(layout), layout.header)):
+            return False
+        log.info(f"resuming after {self.files(layout)[0]}, which a stopped run of this command wrote")
+        return True
+
+    def _begin(self, layout: GgufLayout) -> tuple[dict[Path, GgufLayout], dict[Path, bytes], Record | None]:
+        """Clears the way, and gives the shards, the content of any Modelfile, and what records them as ours."""
         for path in self.stopped_files:  # only some of its shards, or other types under `--fit auto`
             path.unlink()
-        record = partial(self.run.record, header=layout.header) if self.run else None
         shards = self.shards(layout)
         for shard in shards.values():
             if self.splitting.bytes and shard.size > self.splitting.bytes:
@@ -127,9 +140,39 @@ class Destination:
             path: modelfile_text(layout.metadata, list(shards), self.projector, self.system).encode()
             for path in self._beside
         }
+        record = partial(self.run.record, header=layout.header) if self.run else None
+        return shards, texts, record
+
+    def write(self, layout: GgufLayout, tensors: Iterable[TensorRows]) -> None:
+        """Writes the `tensors`, which may come in any order. If it is stopped, nothing is left."""
+        shards, texts, record = self._begin(layout)
         with shards_writer(shards, texts, force=self.force, record=record) as write:
             for rows in tensors:
                 write(*rows)
+
+    @contextmanager
+    def quantized_model(self, layout: GgufLayout, fingerprint: Fingerprint) -> Iterator[QuantizedModel]:
+        """The model to write tensors into, whose files take their names when the block ends.
+
+        If the run is stopped or fails, what it has committed stays for the next run with that fingerprint. If its
+        input is refused, nothing stays.
+        """
+        shards, texts, record = self._begin(layout)
+        quantized = QuantizedModel(self.path, shards, file_sizes(shards, texts), fingerprint)
+        try:
+            quantized.open()
+            yield quantized
+            quantized.commit()
+            for path, content in texts.items():
+                quantized.files[path].write(0, content)
+            quantized.writer.finish()
+            give_names(quantized.temporaries, force=self.force, record=record)
+        except BaseException as error:
+            is_refusal = isinstance(error, InputError | OptionError | UnsupportedError)
+            if is_refusal or not quantized.is_resumable:
+                quantized.discard()
+            raise
+        quantized.discard()
 
     def finish(self) -> None:
         """Ends the run. From now on its files are in the way of the same command, as any others are."""

@@ -11,7 +11,7 @@ from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, reading, refuse_sta
 from ggufsmith.formats.gguf_header import Header
 from ggufsmith.formats.gguf_writer import ALIGNMENT, MAGIC, SHARD_DIGEST, aligned
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.formats.source import Layout, Tensor, WeightSource, stored_tensor
+from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -134,7 +134,7 @@ def read_gguf(path: Path) -> WeightSource:
     if count <= 1:
         return given
     paths = _shard_paths(path, count)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, LazyTensor] = {}
     holders: dict[str, Path] = {}
     shards: list[WeightSource] = []
     for place in paths:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.outputs import Record, atomic_outputs
+from ggufsmith.base.outputs import OutputFile, Record, atomic_outputs
 from ggufsmith.formats.metadata import Metadata, encode_string
 from ggufsmith.formats.source import Layout
 
@@ -57,6 +57,55 @@ class GgufLayout:
         self.size = start + end
 
 
+class ShardWriter:
+    """Fills the files of a model's shards with rows, which may come in any order."""
+
+    def __init__(self, shards: Mapping[Path, GgufLayout], files: Mapping[Path, OutputFile]) -> None:
+        self._shards = shards
+        self._files = files
+        self.homes = {name: path for path, shard in shards.items() for name in shard.tensors}
+        self.missing_rows = {name: shards[path].tensors[name].rows for name, path in self.homes.items()}
+
+    def write_headers(self) -> None:
+        for path, shard in self._shards.items():
+            self._files[path].write(0, shard.header)
+
+    def write(self, name: str, start: int, rows: Bytes) -> None:
+        """Writes a tensor's rows [rows, row_bytes], from row `start` on."""
+        shard = self._shards[self.homes[name]]
+        tensor = shard.tensors[name]
+        if rows.shape[1] != tensor.row_bytes or not 0 <= start <= tensor.rows - len(rows):
+            raise ValueError(f"rows of shape {rows.shape} do not fit {name} at row {start}")
+        self._files[self.homes[name]].write(shard.offsets[name] + start * tensor.row_bytes, rows)
+        self.missing_rows[name] -= len(rows)
+
+    def read(self, name: str, start: int, stop: int) -> Bytes:
+        """Reads back rows that were written."""
+        shard = self._shards[self.homes[name]]
+        row_bytes = shard.tensors[name].row_bytes
+        offset = shard.offsets[name] + start * row_bytes
+        return self._files[self.homes[name]].read(offset, (stop - start) * row_bytes).reshape(-1, row_bytes)
+
+    def finish(self) -> None:
+        """Checks that every row was written, and ties several shards to each other by their digest."""
+        for name, missing in self.missing_rows.items():
+            if missing:
+                raise ValueError(f"{name} was not written exactly once")
+        if len(self._shards) > 1:
+            digest = hashlib.sha256(b"".join(self._files[path].digest() for path in self._shards)).hexdigest()
+            for path, shard in self._shards.items():
+                self._files[path].write(
+                    shard.header.rindex(NO_DIGEST.encode()), digest[: len(NO_DIGEST)].encode()
+                )
+
+
+def file_sizes(shards: Mapping[Path, GgufLayout], beside: Mapping[Path, bytes]) -> dict[Path, int]:
+    """The sizes of the shards, and then of the small files `beside` them."""
+    sizes = {path: shard.size for path, shard in shards.items()}
+    sizes.update({path: len(content) for path, content in beside.items()})
+    return sizes
+
+
 @contextmanager
 def shards_writer(
     shards: Mapping[Path, GgufLayout],
@@ -67,30 +116,13 @@ def shards_writer(
 ) -> Iterator[WriteRows]:
     """Yields write(tensor, first_row, rows). The shards, and the small files `beside` them, appear only
     once every row is written."""
-    homes = {name: path for path, shard in shards.items() for name in shard.tensors}
-    missing = {name: shards[path].tensors[name].rows for name, path in homes.items()}
-    sizes = {path: shard.size for path, shard in shards.items()} | {
-        path: len(beside[path]) for path in beside
-    }
-    with atomic_outputs(sizes, force=force, record=record) as files:
-
-        def write(name: str, start: int, rows: Bytes) -> None:
-            shard = shards[homes[name]]
-            tensor = shard.tensors[name]
-            if rows.shape[1] != tensor.row_bytes or not 0 <= start <= tensor.rows - len(rows):
-                raise ValueError(f"rows of shape {rows.shape} do not fit {name} at row {start}")
-            files[homes[name]].write(shard.offsets[name] + start * tensor.row_bytes, rows)
-            missing[name] -= len(rows)
-
-        for path, file in files.items():
-            file.write(0, shards[path].header if path in shards else beside[path])
-        yield write
-        if unfinished := [name for name, rows in missing.items() if rows]:
-            raise ValueError(f"{unfinished[0]} was not written exactly once")
-        if len(shards) > 1:
-            digest = hashlib.sha256(b"".join(files[path].digest() for path in shards)).hexdigest()
-            for path, shard in shards.items():
-                files[path].write(shard.header.rindex(NO_DIGEST.encode()), digest[: len(NO_DIGEST)].encode())
+    with atomic_outputs(file_sizes(shards, beside), force=force, record=record) as files:
+        writer = ShardWriter(shards, files)
+        writer.write_headers()
+        for path, content in beside.items():
+            files[path].write(0, content)
+        yield writer.write
+        writer.finish()
 
 
 def gguf_writer(path: Path, layout: GgufLayout, *, force: bool = True) -> AbstractContextManager[WriteRows]:

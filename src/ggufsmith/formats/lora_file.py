@@ -18,7 +18,7 @@ def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a GGUF adapter", "Make one with `convert --adapter-only`.")
     adapter = migrated_adapter(read_gguf(path), source.metadata)
-    metadata, additions = adapter.metadata, dict(source.additions)
+    metadata, adapters = adapter.metadata, dict(source.adapters)
     if metadata.find("adapter.type", str) != "lora":
         raise InputError(f"{path} is not a LoRA adapter", "Make one with `convert --adapter-only`.")
     if "adapter.alora.invocation_tokens" in metadata:
@@ -73,5 +73,5 @@ def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource
             raise UnsupportedError(
                 f"{path} changes {name}, which takes no adapter", "Merge the adapter instead."
             )
-        additions[name] = *additions.get(name, ()), LowRank(a, b, scale * (alpha / rank if alpha else 1))
-    return replace(source, additions=additions, files=(*source.files, *adapter.files))
+        adapters[name] = *adapters.get(name, ()), LowRank(a, b, scale * (alpha / rank if alpha else 1))
+    return replace(source, adapters=adapters, files=(*source.files, *adapter.files))

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 
 _EPSILON = "attention.layer_norm_epsilon"
 
 
-def _paired(tensors: dict[str, Tensor], ends: tuple[str, ...], model: Metadata) -> dict[str, Tensor]:
+def _paired(tensors: dict[str, LazyTensor], ends: tuple[str, ...], model: Metadata) -> dict[str, LazyTensor]:
     head_dim = model.read(f"{model.architecture}.attention.key_length", int)
 
-    def pair(tensor: Tensor) -> Tensor:
+    def pair(tensor: LazyTensor) -> LazyTensor:
         if head_dim < 2 or head_dim % 2 or tensor.rows % head_dim:
             return tensor  # its shape is refused later
         order = np.arange(tensor.rows).reshape(-1, 2, head_dim // 2).mT.ravel()

@@ -62,7 +62,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Tensor(Layout):
+class LazyTensor(Layout):
     """`read(start, stop)` gives those rows as [rows, row_bytes], and is safe from any thread."""
 
     read: Callable[[int, int], Bytes]
@@ -71,48 +71,48 @@ class Tensor(Layout):
         return self.read(0, self.rows)
 
 
-def stored_tensor(file: InputFile, offset: int, layout: Layout) -> Tensor:
+def stored_tensor(file: InputFile, offset: int, layout: Layout) -> LazyTensor:
     size = layout.row_bytes
 
     def read(start: int, stop: int) -> Bytes:
         return file.read(offset + start * size, (stop - start) * size).reshape(-1, size)
 
-    return Tensor(layout.shape, layout.type, read)
+    return LazyTensor(layout.shape, layout.type, read)
 
 
-def constant_tensor(values: Floats) -> Tensor:
+def constant_tensor(values: Floats) -> LazyTensor:
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1]).view(np.uint8)
-    return Tensor(values.shape, F32, lambda start, stop: rows[start:stop].copy())
+    return LazyTensor(values.shape, F32, lambda start, stop: rows[start:stop].copy())
 
 
 @dataclass(frozen=True)
 class LowRank:
     """Adds `scale` times b a to each matrix of a weight. For the embedding, that is a b'."""
 
-    a: Tensor
-    b: Tensor
+    a: LazyTensor
+    b: LazyTensor
     scale: float
 
 
 @dataclass(frozen=True)
 class WeightSource:
     """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads.
-    `contents` gives a digest of each input that its tensors come from, by its role and name. `additions` are
+    `contents` gives a digest of each input that its tensors come from, by its role and name. `adapters` are
     applied as it runs, beside the weights of their names, and those `merged` are in the weights. Only a
     checkpoint has an `original`, whose settings are in `exact` where it is to run as that does. A model that
-    takes pictures can open its `projector`."""
+    takes images can open its `projector`."""
 
     label: str
     metadata: Metadata
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, LazyTensor]
     files: tuple[Path, ...]
     contents: Contents
-    additions: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
+    adapters: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
     merged: Mapping[str, tuple[LowRank, ...]] = field(default_factory=dict)
     original: Original | None = None
     exact: Mapping[str, Any] = field(default_factory=dict)
     projector: "Callable[[], WeightSource] | None" = None
-    repacked: Callable[[BlockType], Mapping[str, Tensor]] | None = None  # of a quantized checkpoint
+    repacked: Callable[[BlockType], Mapping[str, LazyTensor]] | None = None  # of a quantized checkpoint
     bytes_to_download: Callable[[], int] = lambda: 0  # of weights on the Hub that are not yet in its cache
 
     @property

@@ -1,141 +1,48 @@
-"""Chooses a backend. A GPU is used only after it has passed the brief suite on this machine."""
+"""Opens the backend that --device asks for. A GPU is used only as far as it has passed the self-check."""
 
-import copy
-import hashlib
-import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
+import os
+from collections.abc import Callable, Collection
 
 import torch
 
-from ggufsmith.base.errors import GgufsmithError, OutputError, UnsupportedError
-from ggufsmith.base.machine import cache_folder
-from ggufsmith.base.progress import log, progress
-from ggufsmith.base.records import read_record, write_record
-from ggufsmith.kernels.checks import Check
+from ggufsmith.base.errors import GgufsmithError, UnsupportedError
+from ggufsmith.base.memory import UNLIMITED, MemoryBudget
+from ggufsmith.base.options import choose
+from ggufsmith.base.progress import log
+from ggufsmith.kernels import self_check
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.kernels.devices import HOST, Device, XpuDevice, explaining_memory
 from ggufsmith.kernels.gpu.cuda import CudaDevice
-from ggufsmith.kernels.gpu.device import FOLDER, Device
+from ggufsmith.kernels.gpu.device import KernelDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
 from ggufsmith.kernels.gpu.ops import GpuOps
-from ggufsmith.kernels.native import CpuOps
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.kernels.suite import selections
-from ggufsmith.kernels.suite.case import Case, Inputs, Run
 
-GPUS: dict[str, Callable[[], Device]] = {"cuda": CudaDevice, "mps": MetalDevice}
-_SECONDS_TO_TIME = 0.2
+GPUS: dict[str, Callable[[int | None], Device]] = {"cuda": CudaDevice, "mps": MetalDevice, "xpu": XpuDevice}
 
 
 def visible_gpu() -> str | None:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+    """The kind of GPU that torch sees, if there is one."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "xpu" if torch.xpu.is_available() else None
 
 
-def make_ops(gpu: Device | None, threads: int, rounding: bool, memory: float = math.inf) -> Ops:
-    return CpuOps(threads, rounding, memory) if gpu is None else GpuOps(gpu, rounding)
+def uses_kernels() -> bool:
+    """Whether our kernels override torch. GGUFSMITH_KERNELS=off leaves everything to torch."""
+    return choose("GGUFSMITH_KERNELS", os.environ.get("GGUFSMITH_KERNELS") or "on", "on", "off") == "on"
 
 
-def narrowed(gpu: Device) -> Device:
-    """The same device, said to have two processors, so that small cases take the tiles of large ones."""
-    gpu = copy.copy(gpu)
-    gpu.limits = replace(gpu.limits, processors=2)
-    return gpu
-
-
-def _out_of_memory(error: Exception) -> bool:
-    """torch's CUDA allocator, its MPS one and the CUDA driver each raise their own type."""
-    return not isinstance(error, GgufsmithError) and "out of memory" in str(error).lower()
-
-
-@contextmanager
-def explaining_memory(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not _out_of_memory(error):
-            raise
-        raise GgufsmithError(
-            f"the {name} device ran out of memory",
-            "It must hold one layer and one batch. Close other programs that use it, "
-            "lower --context or --memory, or use --device cpu.",
-        ) from error
-
-
-def seconds_per_call(run: Run, gpu: Device | None) -> float:
-    calls = 1
-    while True:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        if gpu:
-            gpu.synchronize()
-        if (elapsed := time.perf_counter() - start) > _SECONDS_TO_TIME:
-            return elapsed / calls
-        calls *= 4
-
-
-def run_checks(
-    gpu: Device | None, threads: int, cases: Sequence[Case], *, timed: bool = False
-) -> list[Check]:
-    name = gpu.name if gpu else "cpu"
-
-    def check(case: Case) -> Check:
-        label = name, case.op, case.type.name, case.shape
-        try:
-            ops = make_ops(gpu, threads, case.rounding)
-            error = case.error(case.result(ops))
-            seconds = seconds_per_call(case.prepare(Inputs(ops)), gpu) if timed else None
-        except Exception as failure:  # whatever a driver or a compiler raises
-            if _out_of_memory(failure):
-                raise
-            return Check(*label, ok=False, failure=f"{type(failure).__name__}: {failure}")
-        return Check(*label, error <= case.allowed(ops), error, seconds=seconds)
-
-    checks = []
-    cases = [case for case in cases if selections.applies(case, name)]
-    with (
-        explaining_memory(name),
-        progress(f"{'Timing' if timed else 'Checking'} {name}", len(cases)) as advance,
-    ):
-        for case in cases:
-            checks.append(check(case))
-            advance(1)
-    return checks
-
-
-def check_briefly(gpu: Device | None, threads: int) -> list[Check]:
-    return run_checks(gpu and narrowed(gpu), threads, selections.brief())
-
-
-def _verdict_path(gpu: Device) -> Path:
-    """Another card, library or kernel source has another verdict."""
-    digest = hashlib.sha256(gpu.description.encode())
-    for path in sorted([*FOLDER.parent.rglob("*.h"), *FOLDER.glob("*.py")]):
-        digest.update(path.read_bytes())
-    return cache_folder("devices") / f"{digest.hexdigest()[:32]}.json"
-
-
-def remember(gpu: Device, checks: Sequence[Check]) -> list[str]:
-    """Records and returns the checks that failed."""
-    failed = [f"{check.op} {check.type}" for check in checks if not check.ok]
-    with suppress(OutputError):  # without a cache, the next run checks again
-        write_record(_verdict_path(gpu), failed=failed)
-    return failed
-
-
-def _remembered(gpu: Device) -> list[str] | None:
-    with suppress(OutputError):
-        return read_record(_verdict_path(gpu)).get("failed")
-    return None
-
-
-def open_gpu(name: str) -> Device:
-    """Opens the GPU of that backend. Any failure of its driver or libraries is an UnsupportedError."""
+def open_device(device: str) -> Device:
+    """Opens "cpu", or a GPU such as "cuda:1". Any failure of a driver or a library is an UnsupportedError."""
+    name, _, index = device.partition(":")
+    if name == "cpu":
+        return HOST
     try:
         with explaining_memory(name):
-            return GPUS[name]()
+            return GPUS[name](int(index) if index else None)
     except GgufsmithError:
         raise
     except Exception as error:
@@ -146,29 +53,62 @@ def open_gpu(name: str) -> Device:
         ) from error
 
 
-def _working(name: str, *, again: bool) -> Device:
-    """With `again`, a failure that is remembered is checked once more."""
-    gpu = open_gpu(name)
-    failed = _remembered(gpu)
-    if failed is None or (failed and again):
-        log.info(f"checking the kernels on {gpu.description}; the result is remembered")
-        failed = remember(gpu, check_briefly(gpu, 1))
-    if failed:
+def make_ops(
+    device: Device,
+    threads: int,
+    round_activations: bool,
+    memory: MemoryBudget = UNLIMITED,
+    disabled: Collection[str] = (),
+) -> Ops:
+    """The backend on a device, with all of our kernels that run there but for those that are `disabled`."""
+    if uses_kernels() and device is HOST:
+        return CpuOps(threads, round_activations, memory)
+    if uses_kernels() and isinstance(device, KernelDevice) and not device.without_kernels:
+        return GpuOps(device, round_activations, threads=threads, memory=memory, disabled=disabled)
+    # On a CPU, `--activations float` also asks for products in float32.
+    half = None if device is HOST and not round_activations else device.half
+    return Ops(device, round_activations=round_activations, half=half, threads=threads, memory=memory)
+
+
+def _checked(device: str, *, again: bool) -> tuple[Device, list[str]]:
+    """A GPU on which torch works, and the overrides that failed there.
+
+    With `again`, a GPU that is remembered as failing is checked once more.
+    """
+    gpu = open_device(device)
+    with_kernels = uses_kernels() and not gpu.without_kernels
+    result = self_check.remembered(gpu, with_kernels)
+    if result is None or (result.torch_failures and again):
+        log.info(f"checking {gpu.description}; the result is remembered")
+        result = self_check.remember(gpu, with_kernels, self_check.check_briefly(gpu, 1, with_kernels))
+    if result.torch_failures:
         raise UnsupportedError(
-            f"{gpu.description} failed {len(failed)} of its checks, first {failed[0]}",
+            f"torch failed {len(result.torch_failures)} of its checks on {gpu.description}, "
+            f"first {result.torch_failures[0]}",
             "Run `ggufsmith doctor` to check it again and see the details, or use --device cpu.",
         )
-    return gpu
+    if result.failed_overrides:
+        self_check.require_responding(gpu)
+        log.info(
+            f"our kernels for {', '.join(result.failed_overrides)} failed their checks on this GPU, so torch "
+            "does that work; `ggufsmith doctor` checks again"
+        )
+    elif gpu.without_kernels:
+        log.info(
+            f"torch runs without our kernels on this GPU, and the CPU encodes blocks: {gpu.without_kernels}"
+        )
+    return gpu, result.failed_overrides
 
 
-def choose_gpu(device: str) -> Device | None:
-    """The GPU that a value of --device means, or None for the CPU."""
+def choose_device(device: str) -> tuple[Device, list[str]]:
+    """The device that a value of --device means, and the overrides that must be disabled on it."""
+    if device == "cpu":
+        return HOST, []
     if device != "auto":
-        return None if device == "cpu" else _working(device, again=True)
-    if (name := visible_gpu()) is None:
-        return None
-    try:
-        return _working(name, again=False)
-    except GgufsmithError as error:
-        log.info(f"using the CPU: {error}. {error.hint}")
-        return None
+        return _checked(device, again=True)
+    if (name := visible_gpu()) is not None:
+        try:
+            return _checked(name, again=False)
+        except GgufsmithError as error:
+            log.info(f"using the CPU: {error}. {error.hint}")
+    return HOST, []

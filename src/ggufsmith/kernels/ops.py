@@ -1,195 +1,280 @@
-"""The operations that layers are written over. Activations are float32 torch tensors, on the
-backend's own device."""
+"""The backend: every operation that layers are written over, in torch, on any device, with gradients.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
-from typing import Protocol
+The compiled CPU core (cpu_ops.py) and our GPU kernels (gpu/ops.py) override single operations of it.
+Activations are float32 between operations, and are on the backend's device.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from itertools import pairwise
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.base.memory import UNLIMITED, MemoryBudget
+from ggufsmith.formats.blocks import BF16, F16, F32, BlockType
 from ggufsmith.formats.source import Layout
+from ggufsmith.kernels import autograd, torch_attention, torch_matmul
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.codec import Encoder, decode
+from ggufsmith.kernels.devices import HOST, Device
+from ggufsmith.kernels.operands import (
+    Activation,
+    AttentionParams,
+    Cache,
+    FloatWeight,
+    PagedWeight,
+    Recurrence,
+    Route,
+    SlotStarts,
+    Weight,
+    pages,
+)
+from ggufsmith.kernels.torch_scan import scan_in_chunks
 
-KEY_TILE = 48  # a CPU's attention gives the same bits after any multiple of so many hidden cells
+_DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.SILU: functional.silu,
+    Activation.GELU: partial(functional.gelu, approximate="tanh"),
+    Activation.TANH: torch.tanh,
+    Activation.SOFTPLUS: functional.softplus,
+}
+# These overrides serve under autograd too. kernels/autograd.py has their gradients, or they need none.
+_WITH_GRADIENTS = "dequantize", "multiply", "gather_sum"
 
-
-@dataclass(frozen=True)
-class Weight(Layout):
-    """A matrix or a stack of experts. `data` is [matrices, rows, ...] in the backend's own form."""
-
-    data: Tensor
-
-
-@dataclass(frozen=True)
-class Route:
-    """Rows offsets[e] to offsets[e + 1] of a result come from expert e. Row i takes input row tokens[i],
-    or row i where there are no `tokens`. For those who watch, `owners` say which token each row is of, and
-    `shares` what it counts in that token's result. Without shares, the matrices are heads."""
-
-    offsets: Tensor
-    tokens: Tensor | None = None
-    owners: Tensor | None = None
-    shares: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Cache:
-    """Keys or values of `size` each. `data` is [sequences, kv_heads, capacity, ...] in the backend's form."""
-
-    type: BlockType
-    size: int
-    data: Tensor
-
-    def holds(self, sequences: int, heads: int, length: int) -> bool:
-        return self.data.shape[:2] == (sequences, heads) and length <= self.data.shape[2]
-
-    def slots(self, first: int, count: int) -> "Cache":
-        """Those of its sequences, in the same memory."""
-        return replace(self, data=self.data[first : first + count])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-# For each sequence of a batch: which of a cache's sequences it is, and the cell of its first token.
-Places = Sequence[tuple[int, int]]
+class Ops:
+    """With `round_activations`, a quantized weight meets int8 activations, as in llama.cpp.
 
+    With a `half` type, matmul and attention multiply in it, unless their weights or cache are F32. Otherwise
+    they compute in the precision of their inputs. A subclass leaves the operations that are `disabled` to torch.
+    """
 
-@dataclass(frozen=True)
-class Scoring:
-    """How a query scores a key, in this order: their product times `scale`; softcap * tanh(that /
-    softcap); less its head's ALiBi slope times their distance; plus the `mask`, which is
-    [sequences or 1, tokens, keys].
-
-    A key is hidden where the mask is -inf, at a distance of `window` or more, and with `causal` after
-    the query. A head's sink is one more score in the softmax, which has no value. A query that sees no
-    key gives zeros. A `softcap` or `window` of 0 is none."""
-
-    scale: float
-    causal: bool = True
-    window: int = 0
-    softcap: float = 0.0
-    slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    mask: Tensor | None = None
-
-
-class Activation(IntEnum):
-    SIGMOID = 0
-    SILU = 1
-    GELU = 2  # in its tanh form, as llama.cpp has it
-    TANH = 3
-    SOFTPLUS = 4
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    """Each head keeps a state [state size, head size]. At each token, in this order: the state is multiplied
-    by exp(step * rate); it gains the outer product of key and value; and the query times it is the result.
-    With `strengths`, the value is first replaced by strength * (value - key times state). `paces` multiply
-    the step, for each row of the state.
-
-    Runs of neighbouring heads share a group's query and key. Steps are positive and rates negative."""
-
-    queries: Tensor  # [sequences, tokens, groups, state size]
-    keys: Tensor
-    values: Tensor  # [sequences, tokens, heads, head size]
-    steps: Tensor  # [sequences, tokens, heads]
-    rates: Tensor  # [heads, 1 or state size]
-    strengths: Tensor | None = None  # as the steps
-    paces: Tensor | None = None  # as the keys
+    def __init__(
+        self,
+        device: Device = HOST,
+        *,
+        round_activations: bool = False,
+        half: torch.dtype | None = None,
+        threads: int = 1,
+        memory: MemoryBudget = UNLIMITED,
+        disabled: Collection[str] = (),
+    ) -> None:
+        self.device = device
+        self.name = device.name
+        self.round_activations = round_activations
+        self.half = half
+        self.memory = memory
+        self.disabled = frozenset(disabled)
+        self.keeps_gradients = False
+        self.algebra = Algebra(device, threads)
+        self.encoder = Encoder(threads)
 
     @property
-    def state_shape(self) -> tuple[int, int, int]:
-        return len(self.keys), self.keys.shape[3], self.values.shape[2] * self.values.shape[3]
+    def identity(self) -> str:
+        """What the last bits of its results depend on."""
+        return f"{self.name} {type(self).__name__} {self.half} {sorted(self.disabled)}"
 
+    def for_autograd(self) -> Self:
+        """The same backend for a pass that goes backward too. Its KV cache is not rounded."""
+        ops = copy.copy(self)
+        ops.keeps_gradients = True
+        return ops
 
-def activation_run(type: BlockType) -> int:
-    """How many activations share a scale when llama.cpp rounds them for a weight of this type, or 0."""
-    return 0 if not type.quantized else 256 if type.size == 256 else 32
+    def to_device(self, x: Tensor) -> Tensor:
+        """From the host to the backend's device. `.cpu()` brings a tensor back."""
+        return self.device.to_device(x)
 
+    # Weights
 
-class Ops(Protocol):
-    name: str  # the value of --device
-    round_activations: bool
-
-    def place(self, x: Tensor) -> Tensor:
-        """From the host to the backend's device. `.cpu()` brings it back."""
-
-    def free_memory(self) -> int | None:
-        """Of a GPU."""
+    def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
+        """Exact float32 values [..., columns] on the device, from bytes [..., row_bytes] there or on the host."""
+        if type in _DTYPES:
+            return self.to_device(blocks).view(_DTYPES[type]).to(torch.float32, copy=True)
+        return self.to_device(dequantize_on_host(blocks, type))
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
-        """A `resident` weight serves only `matmul`, many times. A backend may spend time and memory on
-        rearranging it, and gives the same results."""
+        """Loads stored rows for `matmul`. A backend may rearrange a `resident` weight, which is used many times."""
+        blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
+        if layout.type in _DTYPES:
+            values = self.to_device(blocks).view(_DTYPES[layout.type])
+        else:
+            values = self.dequantize(blocks, layout.type)
+        return torch_matmul.float_weight(layout, values, self._dtype_for(layout.type))
+
+    def _dtype_for(self, type: BlockType) -> torch.dtype:
+        return self.half if self.half and type != F32 else torch.float32
 
     def resident_bytes(self, layout: Layout) -> int:
-        """The most that `load` keeps of a resident weight."""
-
-    def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
-        """All rows as [rows, columns], or the picked ones."""
+        """The most bytes that `load` keeps of a resident weight."""
+        return layout.weights * self._dtype_for(layout.type).itemsize
 
     def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
-        """[tokens, columns] to [tokens, rows]."""
+        """x [tokens, columns] times the weight's transpose: [tokens, rows]. A stack needs a route."""
+        if x.requires_grad:
+            return cast(Tensor, autograd.Matmul.apply(x, self, weight, route))  # type: ignore[no-untyped-call]
+        if isinstance(weight, PagedWeight):
+            return self._paged_matmul(weight, x, route)
+        return self.multiply(weight, x, route)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor: ...
+    def _paged_matmul(self, weight: PagedWeight, x: Tensor, route: Route | None) -> Tensor:
+        assert route, "a stack needs a route"
+        offsets = route.offsets.tolist()
+        results = []
+        for first, page in pages(weight):
+            start = offsets[first]
+            stop = offsets[first + page.matrices]
+            if start == stop:
+                continue
+            own_offsets = route.offsets[first : first + page.matrices + 1] - start
+            if route.input_rows is None:
+                results.append(self.multiply(page, x[start:stop], Route(own_offsets)))
+            else:
+                results.append(self.multiply(page, x, Route(own_offsets, route.input_rows[start:stop])))
+        return torch.cat(results)
+
+    def multiply(self, weight: Weight, x: Tensor, route: Route | None) -> Tensor:
+        """`matmul` by a weight that is in memory, without gradients."""
+        assert isinstance(weight, FloatWeight)
+        if self.round_activations:
+            x = torch_matmul.round_to_int8(x, weight.type)
+        rows, offsets = torch_matmul.routed_rows(x, route)
+        return torch_matmul.product(rows, weight.data.mT, weight.scale, offsets)
+
+    # Attention and recurrence
+
+    def rope(self, x: Tensor, cos_sin: Tensor) -> Tensor:
+        """Rotates interleaved pairs of x [sequences, tokens, heads, size] by cos_sin [tokens, size / 2, 2]."""
+        even = x[..., 0::2]
+        odd = x[..., 1::2]
+        cos, sin = cos_sin[:, None].unbind(-1)
+        return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache:
+        if self.keeps_gradients:
+            return Cache(type, size, self.algebra.zeros(sequences, heads, capacity, size))
+        shape = sequences, heads, capacity, type.row_bytes(size)
+        return Cache(type, size, self.algebra.zeros(1).new_empty(shape, dtype=torch.uint8))
+
+    def store(self, cache: Cache, x: Tensor, start: int) -> None:
+        """Rounds x [sequences, tokens, kv_heads, size] into the cache's cells from `start` on."""
+        cells = x if self.keeps_gradients else torch_attention.encode_cells(x, cache.type)
+        cache.data[:, :, start : start + x.shape[1]] = cells.transpose(1, 2)
+
+    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, params: AttentionParams) -> Tensor:
+        """Attention of q [sequences, tokens, heads, size], whose first token is in the cell `start`.
+
+        It reads the cells up to the last token's. Those must be finite, even where they are hidden.
+        """
+        stop = start + q.shape[1]
+        k = torch_attention.decode_cells(keys, stop)
+        v = torch_attention.decode_cells(values, stop)
+        dtype = self.half if self.half and keys.type != F32 and not self.keeps_gradients else q.dtype
+        return torch_attention.attention(q.transpose(1, 2), k, v, params, dtype).transpose(1, 2)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Cache,
+        values: Cache,
+        starts: SlotStarts,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Stores k and v, and then attends, for sequences that each have their own slot and start.
+
+        Sequences that advance together take one call of `attention`, and others one each.
+        """
+        first_slot, first_start = starts[0]
+        together = all(pair == (first_slot + index, first_start) for index, pair in enumerate(starts))
+        count = len(starts) if together else 1
+        results = []
+        for index in range(0, len(starts), count):
+            slot, start = starts[index]
+            sequences = slice(index, index + count)
+            own_keys = keys.slots(slot, count)
+            own_values = values.slots(slot, count)
+            self.store(own_keys, k[sequences], start)
+            self.store(own_values, v[sequences], start)
+            results.append(self.attention(q[sequences], own_keys, own_values, start, params))
+        return results[0] if together else torch.cat(results)
+
+    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The results, shaped as the values, and the last state. The given state is left as it is."""
+        return scan_in_chunks(recurrence, state)
+
+    # Operations on each row of [rows, columns]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
     def center(self, x: Tensor) -> Tensor:
         """Each row less its mean."""
+        return x - x.mean(-1, keepdim=True)
 
     def activate(self, activation: Activation, x: Tensor) -> Tensor:
-        """Of each value in [rows, columns]."""
+        return _ACTIVATIONS[activation](x)
 
-    def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The results, shaped as the values, and the last state. The one given is left as it is."""
-
-    def rope(self, x: Tensor, turns: Tensor) -> Tensor:
-        """Turns adjacent pairs of x [sequences, tokens, heads, size] by the cosines and sines in
-        turns [tokens, size / 2, 2]."""
-
-    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache: ...
-
-    def store(self, cache: Cache, x: Tensor, start: int) -> None:
-        """Rounds x [sequences, tokens, kv_heads, size] into the cells from `start`."""
-
-    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
-        """Of q [sequences, tokens, heads, size], at positions from `start`, over the cells up to the last
-        of them. Those cells must be finite, even where hidden."""
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Cache, values: Cache, places: Places, scoring: Scoring
-    ) -> Tensor:
-        """`store` of k and of v, and then `attention`, for sequences that each have their own place."""
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
 
     def softmax(self, x: Tensor) -> Tensor:
-        """Along each row."""
-
-    def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
-        """Row t is the sum over k of shares[t, k] * x[picks[t, k]]."""
+        return x.softmax(-1)
 
     def cumsum(self, x: Tensor) -> Tensor:
-        """Along each row."""
+        return x.cumsum(1)
 
-    def diagonal(self, x: Tensor) -> Tensor:
-        """Each row as the diagonal of a matrix."""
+    def mix(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        """Row t of the result is the sum over k of weights[t, k] * x[indices[t, k]]."""
+        if x.requires_grad or weights.requires_grad:
+            return cast(Tensor, autograd.Mix.apply(x, self, indices, weights))  # type: ignore[no-untyped-call]
+        return self.gather_sum(x, indices, weights)
+
+    def gather_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        """`mix`, without gradients."""
+        return (x[indices] * weights[..., None]).sum(1)
 
     def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:
         """Adds the squares of the rows that each matrix would meet to sums [matrices, columns]."""
+        rows, offsets = torch_matmul.routed_rows(x, route)
+        sums += torch.stack([rows[start:stop].square().sum(0) for start, stop in pairwise(offsets)])
 
 
-def attend_in_turn(
-    ops: Ops, q: Tensor, k: Tensor, v: Tensor, keys: Cache, values: Cache, places: Places, scoring: Scoring
-) -> Tensor:
-    """`Ops.attend`, with one launch for sequences that advance together, and otherwise one for each."""
-    first, start = places[0]
-    together = all(place == (first + index, start) for index, place in enumerate(places))
-    count, results = len(places) if together else 1, []
-    for index in range(0, len(places), count):
-        (slot, start), rows = places[index], slice(index, index + count)
-        own_keys, own_values = keys.slots(slot, count), values.slots(slot, count)
-        ops.store(own_keys, k[rows], start)
-        ops.store(own_values, v[rows], start)
-        results.append(ops.attention(q[rows], own_keys, own_values, start, scoring))
-    return results[0] if together else torch.cat(results)
+def dequantize_on_host(blocks: Tensor, type: BlockType) -> Tensor:
+    """Values [..., columns] from bytes [..., row_bytes], by the compiled core."""
+    rows = blocks.cpu().flatten(0, -2).contiguous().numpy()
+    return torch.from_numpy(decode(rows, type)).view(*blocks.shape[:-1], -1)
+
+
+def override(kernel: Method) -> Method:
+    """Marks a method that replaces torch's operation of the same name.
+
+    torch's serves where the override is disabled, and under autograd if it has no gradient.
+    """
+    name = kernel.__name__
+    fallback = getattr(Ops, name)
+    has_gradient = name in _WITH_GRADIENTS
+
+    @wraps(kernel)
+    def dispatch(ops: Ops, *arguments: Any) -> Any:
+        if name in ops.disabled or (ops.keeps_gradients and not has_gradient):
+            return fallback(ops, *arguments)
+        return kernel(ops, *arguments)
+
+    return cast(Method, dispatch)
+
+
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """Turns autograd on, within the inference mode that commands run in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield

@@ -80,7 +80,7 @@ def _plot_path(output: StrPath | None, reference: StrPath, force: bool) -> Path:
         paths = (Path(f"{model_name(reference)}-comparison{end}.png") for end in ends)
         return next(path for path in paths if force or not path.exists())
     if (path := as_path(output)).suffix.lower()[1:] not in FORMATS:
-        raise OptionError(f"{path} is not the name of a picture", nearest(path.suffix, FORMATS))
+        raise OptionError(f"{path} is not the name of an image", nearest(path.suffix, FORMATS))
     return path
 
 
@@ -124,12 +124,12 @@ def compare_models(
 
     with Workspace(original, machine) as space:
         datasets = space.load(wanted, ["validation"])
-        judge = space.reference(datasets).judge
+        evaluate = space.reference(datasets).evaluate
         compared = []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")
             size, bpw = _size(source, model), bits_per_weight(source.tensors)
-            compared.append(ComparedModel(name, size, bpw, *judge(source)))
+            compared.append(ComparedModel(name, size, bpw, *evaluate(source)))
     if path:
         points = [
             Point(label, model.size, model.validation.kld or 0, model.bpw)

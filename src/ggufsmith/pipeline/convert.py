@@ -12,7 +12,7 @@ from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.options import choose, options_of, take, taking
 from ggufsmith.base.outputs import claimed
-from ggufsmith.base.unfinished_run import UnfinishedRun
+from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination, file_layout
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, BlockType
@@ -113,7 +113,9 @@ def convert_model(
     path = output_path(output, f"{model_name(model)}-{suffix}.gguf")
     projector = Projector.of(source, opening.mmproj_type, model_name(model))
     inputs = [*source.files, *edits.files]
-    run = UnfinishedRun(path, repr((model, opening, edits, type, splitting, modelfile, system)), inputs)
+    run = UnfinishedRun(
+        path, Fingerprint(repr((model, opening, edits, type, splitting, modelfile, system)), inputs)
+    )
     projector_name = projector.name if projector else None
     destination = Destination(path, inputs, force, splitting, modelfile, projector_name, system, run)
     with output_folder(output):
@@ -122,8 +124,9 @@ def convert_model(
         with claimed(path):
             if projector:
                 projector.check(destination, threads)
-            with closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
-                destination.write(layout, tensors)
+            if not destination.is_written(layout):
+                with closing(round_tensors(source, plan, {}, Encoder(threads))) as tensors:
+                    destination.write(layout, tensors)
             if projector:
                 projector.write(destination, threads)
             destination.finish()

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.base.machine import DEVICES, thread_count
-from ggufsmith.base.options import choose
+from ggufsmith.base.machine import DEVICES, device_named, thread_count
 from ggufsmith.kernels.checks import Check
 from ggufsmith.kernels.codec import instruction_set
 
@@ -30,28 +29,35 @@ class Diagnosis:
 def check_backends(*, bench: bool = False, device: str = "auto", threads: int | None = None) -> Diagnosis:
     """Checks the kernels on every backend that is available, or on one `device`. With `bench` it also
     checks and times larger cases. `device="auto"` in later runs goes by this result."""
-    device, threads = choose("device", device, *DEVICES), thread_count(threads)
+    device = device_named(device)
+    threads = thread_count(threads)
 
-    from ggufsmith.kernels.backends import check_briefly, open_gpu, remember, run_checks
+    from ggufsmith.kernels import self_check
+    from ggufsmith.kernels.backends import open_device, uses_kernels
     from ggufsmith.kernels.suite import selections
-    from ggufsmith.runtime.backend import quiet_torch
+    from ggufsmith.runtime.backend import torch_threads
 
-    backends, checks = [], []
+    backends = []
+    checks = []
     for name in DEVICES[1:] if device == "auto" else [device]:
         try:
-            gpu = None if name == "cpu" else open_gpu(name)
+            opened = open_device(name)
         except UnsupportedError as error:
             if device != "auto":
                 raise
             backends.append(Backend(name, False, f"{error}. {error.hint}"))
             continue
-        backends.append(
-            Backend(name, True, gpu.description if gpu else f"{instruction_set()}, {threads} threads")
-        )
-        with quiet_torch():
-            found = check_briefly(gpu, threads)
-            found += run_checks(gpu, threads, selections.timed(), timed=True) if bench else []
-        if gpu:
-            remember(gpu, found)
+        detail = f"{instruction_set()}, {threads} threads" if name == "cpu" else opened.description
+        if opened.without_kernels:
+            detail += f". torch runs without our kernels: {opened.without_kernels}"
+        backends.append(Backend(name, True, detail))
+
+        with_kernels = uses_kernels() and not opened.without_kernels
+        with torch_threads(1):
+            found = self_check.check_briefly(opened, threads, with_kernels)
+            if bench:
+                found += self_check.run_checks(opened, threads, with_kernels, selections.timed(), timed=True)
+        if name != "cpu":
+            self_check.remember(opened, with_kernels, found)
         checks += found
     return Diagnosis(tuple(backends), tuple(checks), all(check.ok for check in checks))

@@ -83,9 +83,9 @@ def embed_texts(
             )
         check_lengths(ids, tested.settings.context)
         check_lengths(original_ids, exact.settings.context)
-        found, alike = embed(tested, ids, pooling, backend.memory, "Embedding"), None
+        found, alike = embed(tested, ids, pooling, "Embedding"), None
         if original:
-            expected = embed(exact, original_ids, pooling, backend.memory, "Running reference")
+            expected = embed(exact, original_ids, pooling, "Running reference")
             alike = similarity(found, expected, backend.activations, backend.ops.name)
     found = normalized(found) if normalize else found
     return Embeddings(found, pooling, tuple(map(len, ids)), backend.activations, backend.ops.name, alike)

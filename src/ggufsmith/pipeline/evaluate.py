@@ -8,7 +8,7 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import choose, take, taking
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.data.pictures import Pictures
+from ggufsmith.data.images import Images
 from ggufsmith.data.questions import read_exchanges
 from ggufsmith.data.tasks import FORMATS, read_tasks
 from ggufsmith.evaluate.score import Accuracy, Replies, mean_and_error
@@ -32,20 +32,20 @@ def evaluate_replies(
     resources = take(Resources, given)
     require_at_least(1, tokens=tokens)
     source, original = open_with_reference(model, reference, given, mmproj)
-    pictures = Pictures(original if original and original.original and mmproj is None else source)
-    encoder = replace(TextEncoder.of(source), pictures=pictures)
+    images = Images(original if original and original.original and mmproj is None else source)
+    encoder = replace(TextEncoder.of(source), images=images)
     exchanges = read_exchanges(encoder, as_path(file))
-    require_images(mmproj, any(exchange.pictures for exchange in exchanges))
+    require_images(mmproj, any(exchange.images for exchange in exchanges))
 
     from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
     from ggufsmith.runtime.backend import open_backend
 
-    with open_backend(resources, pictures) as backend:
-        writing = Writing(backend.memory, tokens)
+    with open_backend(resources, images) as backend:
+        writing = Writing(tokens)
         copy = Asked(backend.model(source.as_original(), cache_type), encoder, exchanges, writing)
         if original is None:
             return compare_replies(exchanges, copy)
-        encoder = replace(TextEncoder.of(original), pictures=pictures)
+        encoder = replace(TextEncoder.of(original), images=images)
         exact = Asked(backend.model(original.as_original()), encoder, exchanges, writing)
         return compare_replies(exchanges, copy, exact)
 
@@ -72,10 +72,10 @@ def evaluate_tasks(
     from ggufsmith.runtime.backend import open_backend
 
     with open_backend(resources) as backend:
-        found = marks(backend.model(source.as_original(), cache_type), chosen, backend.memory)
+        found = marks(backend.model(source.as_original(), cache_type), chosen)
         if original is None:
             return Accuracy(kind, len(chosen), *mean_and_error(found))
-        exact = marks(backend.model(original.as_original()), chosen, backend.memory)
+        exact = marks(backend.model(original.as_original()), chosen)
     return Accuracy(
         kind, len(chosen), *mean_and_error(found), *mean_and_error(exact), *mean_and_error(found - exact)
     )

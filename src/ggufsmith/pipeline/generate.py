@@ -29,7 +29,7 @@ from ggufsmith.data.records import read_table
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
-from ggufsmith.tokenizer.chat import MARK, PICTURES, Chat
+from ggufsmith.tokenizer.chat import IMAGES, MARK, Chat
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -72,9 +72,9 @@ def _encode(
     if images:
         *earlier, last = asked.messages
         content = MARK * len(images) + (
-            last["content"] if PICTURES in last else last["content"].replace(MARK, "")
+            last["content"] if IMAGES in last else last["content"].replace(MARK, "")
         )
-        last = last | {"content": content, PICTURES: [*images, *last.get(PICTURES, ())]}
+        last = last | {"content": content, IMAGES: [*images, *last.get(IMAGES, ())]}
         asked = replace(asked, messages=[*earlier, last])
     if system is not None and asked.messages[0]["role"] != "system":
         asked = replace(asked, messages=[{"role": "system", "content": system}, *asked.messages])
@@ -157,18 +157,18 @@ def generate_text(
     drafts = []
     for index, ids in enumerate(_encode(encoder, text, chat, system, as_paths(images)) for text in texts):
         if save_state is not None and min(ids, default=0) < 0:
-            raise OptionError("a state file holds no prompt with a picture", "Drop --save-state.")
+            raise OptionError("a state file holds no prompt with an image", "Drop --save-state.")
         sampler = Sampler(sampling, seed, ids, tokenizer.vocabulary.suppressed)
         drafts.append(Draft(ids, sampler, ending, Detokenizer(tokenizer.vocabulary), partial(on_text, index)))
     require_images(mmproj, any(min(draft.tokens, default=0) < 0 for draft in drafts))
 
     from ggufsmith.runtime.backend import open_backend
-    from ggufsmith.runtime.cache import KvCache
     from ggufsmith.runtime.decoder import Decoder, what_fits
     from ggufsmith.runtime.generating.generation import Generator
     from ggufsmith.runtime.generating.saved_state import Saved, conditions, read_state, write_state
+    from ggufsmith.runtime.kv_cache import KvCache
 
-    with open_backend(resources, encoder.pictures) as backend:
+    with open_backend(resources, encoder.images) as backend:
         runner = backend.model(source, cache_type)
         context = context or min(GENERATION_CONTEXT, runner.settings.context)
         runner.require_length(context)
@@ -182,7 +182,7 @@ def generate_text(
 
         saved = read_state(as_path(load_state), stated, replay) if load_state else []
         longest = max(*(draft.prompt_tokens + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
-        together, resident = what_fits(runner, capacity := min(context, longest), backend.memory)
+        together, resident = what_fits(runner, capacity := min(context, longest))
         cache = KvCache(runner, min(together, len(usable)), capacity, context)
         generator = Generator(Decoder(runner, resident), cache, keep if context_shift else None, saved)
         if save_state is not None:

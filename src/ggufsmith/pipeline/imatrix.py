@@ -100,9 +100,7 @@ def compute_imatrix(
         with claimed(path), Workspace(source, resources) as space:
             found = space.load(wanted, ["calibration"])
             require_images(mmproj, any(min(chunk) < 0 for chunk in found.chunks))
-            parts.append(
-                measure_imatrix(space.model, space.backend, found.chunks, found.name, head=process_output)
-            )
+            parts.append(measure_imatrix(space.model, found.chunks, found.name, head=process_output))
         coverage = found.coverage
         parts = [for_both_layouts(part, source.metadata.architecture) for part in parts]
     write_imatrix(imatrix := merge(parts), path, force=force)

@@ -16,7 +16,7 @@ from ggufsmith.formats.imatrix import Entry, holds_imatrix, is_imatrix, read_ima
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.roles import model_order
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.quant.presets import PRESETS
 
 _LONGEST_LIST = 256
@@ -86,8 +86,8 @@ def preset_name(metadata: Metadata) -> str | None:
     return next((p.name for p in PRESETS.values() if stated and p.file_type == stated.data), None)
 
 
-def _roles(tensors: Mapping[str, Tensor]) -> tuple[RoleSummary, ...]:
-    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+def _roles(tensors: Mapping[str, LazyTensor]) -> tuple[RoleSummary, ...]:
+    groups: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         groups[re.sub(r"blk\.\d+\.|\.weight$", "", name)][name] = tensor
     roles = (

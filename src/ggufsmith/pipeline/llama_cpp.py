@@ -62,7 +62,7 @@ class Build:
             raise InputError(f"llama-{name} fails: {cause}")  # it may exit before its log is written
         return done.stdout
 
-    def judge(self, source: WeightSource) -> list[Finding]:
+    def evaluate(self, source: WeightSource) -> list[Finding]:
         with TemporaryDirectory() as name:
             work = Path(name)
             findings = run_check("llama.cpp runs it", _run_model(self, source, work))
@@ -121,10 +121,10 @@ def _probabilities(source: WeightSource, path: Path, threads: int) -> Faults:
         open_backend(Resources(threads, "cpu", None, "float")) as exact,
     ):
         model = rounding.model(source)
-        found = score(model, base, passages, rounding.memory, "int8")
+        found = score(model, base, passages, "int8")
         allowed = _FLOOR
         if not (found.kld or 0) <= allowed:
-            allowed += _TIMES * (score(model, exact.model(source), passages, exact.memory, "int8").kld or 0)
+            allowed += _TIMES * (score(model, exact.model(source), passages, "int8").kld or 0)
     detail = f"KL divergence {found.kld:.6f}, same top token {found.same_top:.1%}, on {found.tokens} tokens"
     yield (
         ("ok", detail)

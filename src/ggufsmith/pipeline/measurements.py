@@ -8,6 +8,7 @@ from functools import partial
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats.imatrix import Imatrix
+from ggufsmith.formats.plan import Plan
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.budget import Costs
 from ggufsmith.runtime.needs import Estimator, Needs
@@ -29,23 +30,23 @@ class Measurement:
         self.measure(space, space.load(texts, [self.purpose]))
 
 
-def imatrix(space: Workspace, datasets: Datasets) -> Imatrix:
+def imatrix(space: Workspace, datasets: Datasets, plan: Plan | None = None) -> Imatrix:
     from ggufsmith.calibrate.imatrix import cached_imatrix
 
-    return cached_imatrix(space.model, space.backend, datasets.chunks, datasets.name)
+    return cached_imatrix(space.model, datasets.chunks, datasets.name, plan.tensors if plan else None)
 
 
-def costs(space: Workspace, datasets: Datasets, *, gptq: bool) -> Costs:
+def costs(space: Workspace, datasets: Datasets, plan: Plan | None = None, *, gptq: bool) -> Costs:
     from ggufsmith.quant.costs import cached_costs
 
-    return cached_costs(space.model, space.backend, datasets.chunks, gptq=gptq)
+    return cached_costs(space.model, datasets.chunks, plan.tensors if plan else None, gptq=gptq)
 
 
 def _hessians(space: Workspace, datasets: Datasets) -> None:
-    from ggufsmith.calibrate.statistics import store_hessians
+    from ggufsmith.calibrate.stored_hessians import store_hessians
 
-    size = Estimator(space.source, 1, space.backend.memory).hessian_bytes
-    store_hessians(space.model, space.backend, datasets.chunks, size)
+    size = Estimator(space.source, 1, space.model.memory).hessian_bytes
+    store_hessians(space.model, datasets.chunks, size)
 
 
 IMATRIX = Measurement("imatrix", "calibration", Estimator.in_eight_bits, imatrix)

@@ -23,7 +23,7 @@ class PlannedTensor:
 @dataclass(frozen=True)
 class ProjectorFile:
     """`kinds` are llama.cpp's names for its towers. `error` is the relative root mean square by which its
-    embeddings of the built-in pictures differ from the original's."""
+    embeddings of the built-in images differ from the original's."""
 
     path: Path
     kinds: tuple[str, ...]

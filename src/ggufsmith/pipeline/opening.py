@@ -26,8 +26,8 @@ from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.migration import migrated_model
+from ggufsmith.formats.mtp import without_mtp
 from ggufsmith.formats.original import require_accepted
-from ggufsmith.formats.prediction import without_prediction
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.presets import NAMES
 from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, refuse_duplicates
@@ -160,7 +160,7 @@ class ModelOptions:
             self.refuse_unused(f"the tokenizer of {source.label} is not byte-level BPE", "split_rule")
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
-        return source if self.mtp else without_prediction(source)
+        return source if self.mtp else without_mtp(source)
 
 
 def open_adapter_alone(model: StrPath, options: ModelOptions) -> WeightSource:

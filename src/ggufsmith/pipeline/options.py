@@ -20,19 +20,18 @@ from ggufsmith.base.options import (
     take,
 )
 from ggufsmith.base.progress import log
-from ggufsmith.convert.lora.merging import merge_additions
+from ggufsmith.convert.lora.merging import merge_adapters
 from ggufsmith.data.texts import Texts, chunk_count
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.edits import Edits
 from ggufsmith.export.writer import require_modelfile
+from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.plan import MEASURED
-from ggufsmith.formats.prediction import holds_only_prediction
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import ModelOptions
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED
-from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort
-from ggufsmith.quant.method import Reads
+from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort, Reads
 from ggufsmith.quant.target import Target, refuse_requantizing
 
 
@@ -215,9 +214,9 @@ class QuantizeOptions:
         source = self.edits.apply(self.opening.open(self.model))
         if not self.target.allow_requantize:
             refuse_requantizing(source, "Or pass --allow-requantize.")
-        if holds_only_prediction(source):
+        if holds_only_mtp(source):
             self._do_without_running(source)
-        return merge_additions(source)
+        return merge_adapters(source)
 
     def _do_without_running(self, source: WeightSource) -> None:
         """A file of MTP layers alone cannot be run, so by default it is rounded as llama-quantize rounds it.

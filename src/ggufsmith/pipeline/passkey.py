@@ -94,7 +94,7 @@ def measure_passkey(
             prompts = [
                 hiding(tokenizer, key, *place, chat=chat) for key, place in zip(keys, plan, strict=True)
             ]
-            decoder = Decoder(runner, what_fits(runner, max(lengths), backend.memory)[1])
+            decoder = Decoder(runner, what_fits(runner, max(lengths))[1])
             with progress(title, sum(map(len, prompts))) as advance:
                 return [
                     reply(decoder, tokenizer, prompt, length, Grouping(group_size, group_width), advance)

@@ -14,9 +14,9 @@ from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import Ids, TextEncoder, with_bos
 from ggufsmith.data.files import text_files
+from ggufsmith.data.images import Images
 from ggufsmith.data.pairing import with_originals
 from ggufsmith.data.passages import first_chunks, first_passages, second_halves
-from ggufsmith.data.pictures import Pictures
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
@@ -81,8 +81,8 @@ def measure_perplexity(
     source, original = open_with_reference(model, reference, given, mmproj)
     # Chats get the tokens of the model that is the standard: the reference, or else this one.
     standard = original or source
-    pictures = Pictures(standard if standard.original and mmproj is None else source)
-    encoder = TextEncoder(Tokenizer(source.metadata), pictures, standard.own_tokenizer, parse_special)
+    images = Images(standard if standard.original and mmproj is None else source)
+    encoder = TextEncoder(Tokenizer(source.metadata), images, standard.own_tokenizer, parse_special)
     tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None
     longest = context or source.metadata.read(f"{source.metadata.architecture}.context_length", int)
     given_context = context
@@ -111,10 +111,10 @@ def measure_perplexity(
 
     with (
         claimed(path) if writer else nullcontext(),
-        open_backend(resources, pictures) as backend,
+        open_backend(resources, images) as backend,
         writer or nullcontext() as save,
     ):
         tested = backend.model(source.as_original(), cache_type)
         tested.warn_of_length(max(len(each.tokens) for each in passages))
         exact = backend.model(original.as_original()) if original else base
-        return score(tested, exact, passages, backend.memory, backend.activations, save)
+        return score(tested, exact, passages, backend.activations, save)

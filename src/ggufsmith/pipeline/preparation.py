@@ -9,7 +9,7 @@ from ggufsmith.base.inputs import as_path
 from ggufsmith.base.options import as_paths
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
-from ggufsmith.base.unfinished_run import UnfinishedRun
+from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
@@ -31,9 +31,8 @@ from ggufsmith.pipeline.stages import (
     WriteGguf,
     provenance_of,
 )
-from ggufsmith.quant.efforts import BALANCED, BEST, FAST
+from ggufsmith.quant.efforts import BALANCED, BEST, FAST, Reads
 from ggufsmith.quant.importance import match_imatrix
-from ggufsmith.quant.method import Reads
 
 
 def prepare_stages(
@@ -86,7 +85,7 @@ def prepare_stages(
     recipe = None if output.save_recipe is None else as_path(output.save_recipe)
     wanted = {"calibration": calibrates or measures, "validation": options.validation.validate}
     return Stages(
-        LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]], plan),
+        LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]]),
         MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),
         RoundLayers(effort, calibrates, imatrix, importance, plan),
         WriteGguf(destination, size, provenance, recipe, effort.name, calibration, fit),
@@ -113,7 +112,9 @@ def _destination(
     run = None
     if resumable:
         # Where one text serves both purposes, calibration holds a part of it out, which changes the file.
-        run = UnfinishedRun(path, f"{options.file_settings} {calibrating} {texts.overlap}", inputs)
+        run = UnfinishedRun(
+            path, Fingerprint(f"{options.file_settings} {calibrating} {texts.overlap}", inputs)
+        )
     read = [*inputs, *(file for text in texts.validation for file in text_files(text))]
     for recipe in as_paths(output.save_recipe):
         if recipe.resolve() == path.resolve():

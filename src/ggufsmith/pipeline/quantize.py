@@ -1,7 +1,7 @@
 """The `quantize` command."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggufsmith.base.allocator import keeping_freed_memory
 from ggufsmith.base.disks import require_room
@@ -12,6 +12,8 @@ from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
+from ggufsmith.export.writer import file_layout
+from ggufsmith.formats.plan import Plan
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
@@ -21,20 +23,38 @@ from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.room import file_claims, scratch_claim
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
-from ggufsmith.quant.method import Reads
+from ggufsmith.quant.efforts import Reads
 from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.needs import Needs
 
+if TYPE_CHECKING:
+    from ggufsmith.evaluate.validation import Reference
+
+
+def write_model(
+    space: Workspace, stages: Stages, plan: Plan, datasets: Datasets, reference: "Reference | None"
+) -> ModelFile:
+    """Rounds the model into its file, as far as no stopped run has done so."""
+    destination = stages.write_gguf.destination
+    rounding = stages.round_layers.prepare(space, plan, datasets)
+    layout = file_layout(space.source, plan, rounding.provenance)
+    destination.check(layout)
+    if not destination.is_written(layout):
+        with destination.quantized_model(layout, rounding.fingerprint) as quantized:
+            stages.round_layers.run(space, plan, datasets, rounding, quantized, reference)
+    return stages.write_gguf.report(space, plan, written=True)
+
 
 def quantize(space: Workspace, stages: Stages, projector: Projector | None = None) -> ModelFile:
-    with claimed((destination := stages.write_gguf.destination).path):
+    """Runs the stages of one file, in turn."""
+    destination = stages.write_gguf.destination
+    with claimed(destination.path):
         datasets = stages.load_texts.run(space)
         if projector:
             projector.check(destination, space.threads)
         reference = stages.validate.start(space, datasets)
         plan = stages.make_plan.run(space, datasets)
-        with stages.round_layers.run(space, plan, datasets) as tensors:
-            file = stages.write_gguf.run(space, plan, tensors)
+        file = write_model(space, stages, plan, datasets, reference)
         if projector:
             projector.write(destination, space.threads)
             file = projector.added_to(file, space if reference else None)
@@ -43,12 +63,12 @@ def quantize(space: Workspace, stages: Stages, projector: Projector | None = Non
         return file
 
 
-def rehearse(space: Workspace, stages: Stages) -> ModelFile:
+def plan_only(space: Workspace, stages: Stages) -> ModelFile:
     """A dry run. The model runs only if its types are to be measured."""
     datasets = Datasets()
     if stages.make_plan.allocator:
         datasets = replace(stages.load_texts, purposes=["calibration"]).run(space)
-    file = stages.write_gguf.rehearse(space, stages.make_plan.run(space, datasets))
+    file = stages.write_gguf.report(space, stages.make_plan.run(space, datasets), written=False)
     return replace(file, coverage=datasets.coverage)
 
 
@@ -111,5 +131,5 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
             log.info("a real run measures its types, within the size of these; `--types measured` shows them")
             stages = stages._replace(make_plan=replace(stages.make_plan, allocator=None))
-        file = rehearse(space, stages)
+        file = plan_only(space, stages)
         return projector.added_to(file) if projector else file

@@ -79,7 +79,7 @@ def rerank_passages(
 
     with open_backend(resources) as backend:
         found, *exact = (
-            rank(backend.model(each.as_original()), ids, backend.memory, title)
+            rank(backend.model(each.as_original()), ids, title)
             for each, ids, title in zip(sources, pairs, ("Scoring", "Running reference"), strict=False)
         )
     where = backend.activations, backend.ops.name

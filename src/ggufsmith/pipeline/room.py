@@ -31,8 +31,7 @@ def file_claims(
     """The claims of the download, the model's `size` and the projector, but for what is there already."""
     folder = destination.path.parent
     claims = download_claims(source)
-    if not destination.stopped_files:
-        claims.append(Claim(folder, size, "the model", _OTHER_OUTPUT))
+    claims.append(Claim(folder, destination.bytes_to_add(size), "the model", _OTHER_OUTPUT))
     if projector and not (folder / projector.name).exists():
         claims.append(Claim(folder, projector.layout.size, "the projector", _OTHER_OUTPUT))
     return claims

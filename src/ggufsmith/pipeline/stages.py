@@ -1,7 +1,7 @@
 """The five stages of `quantize`. A stage is a value, which says what it needs before it runs."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import hashlib
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.options import as_paths
 from ggufsmith.base.progress import log
+from ggufsmith.base.records import key_of
+from ggufsmith.base.unfinished_run import Fingerprint
+from ggufsmith.cache.snapshot import Pace
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import Texts, dataset_names, public_name
 from ggufsmith.evaluate.gate import Gate, lost_model
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.gguf_reader import read_gguf
-from ggufsmith.formats.gguf_writer import TensorRows
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
@@ -25,10 +27,10 @@ from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.options import ValidationOptions
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.budget import Allocator
-from ggufsmith.quant.efforts import Effort
+from ggufsmith.quant.efforts import Effort, Reads
 from ggufsmith.quant.fitting import Fit
 from ggufsmith.quant.importance import Importance, for_both_layouts, match_imatrix
-from ggufsmith.quant.method import Reads
+from ggufsmith.quant.model import QuantizedModel
 from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.needs import Estimator, Needs
 
@@ -51,10 +53,9 @@ class Stage:
 class LoadTexts(Stage):
     texts: Texts
     purposes: list[str]
-    draft: Plan
 
     def run(self, space: Workspace) -> Datasets:
-        return space.load(self.texts, self.purposes, self.draft) if self.purposes else Datasets()
+        return space.load(self.texts, self.purposes) if self.purposes else Datasets()
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,26 @@ class MakePlan(Stage):
     def run(self, space: Workspace, datasets: Datasets) -> Plan:
         if not self.allocator:
             return self.draft
-        return self.allocator.plan(measurements.costs(space, datasets, gptq=self.gptq))
+        return self.allocator.plan(measurements.costs(space, datasets, self.draft, gptq=self.gptq))
 
 
-class Tensors(NamedTuple):
-    """The `rows` are rounded as they are asked for."""
+class Rounding(NamedTuple):
+    """What is known of a file before any of it is rounded.
 
-    rows: Iterator[TensorRows]
+    `importance` is for the tensors that are rounded to nearest. The `fingerprint` covers all that the rounded
+    bytes depend on, besides the file's header.
+    """
+
+    importance: Importance
     provenance: Provenance | None
+    fingerprint: Fingerprint
+
+
+def _digest(importance: Importance) -> str:
+    digest = hashlib.sha256()
+    for name, columns in importance.items():
+        digest.update(name.encode() + columns.tobytes())
+    return digest.hexdigest()
 
 
 def provenance_of(imatrix: Imatrix, source: WeightSource) -> Provenance:
@@ -102,33 +115,49 @@ class RoundLayers(Stage):
     @property
     def uses(self) -> list[Measurement]:
         """Statistics of the rounded model cannot be measured ahead."""
-        by_reads = {Reads.IMATRIX: [IMATRIX], Reads.HESSIANS: [HESSIANS], Reads.DRIFT: []}
+        by_reads = {Reads.IMATRIX: [IMATRIX], Reads.HESSIANS: [HESSIANS], Reads.UPSTREAM_ERROR: []}
         return by_reads[self.effort.reads] if self.calibrates else []
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
-        tokens = texts.tokens("calibration")
-        needs = sum((method.needs(estimator, self.draft, tokens) for method in self.effort.methods), Needs())
-        if self.effort.reads > Reads.IMATRIX:
-            needs += estimator.journal(self.draft, tokens)
-        return needs
+        return self.effort.needs(estimator, self.draft, texts.tokens("calibration"))
 
-    @contextmanager
-    def run(self, space: Workspace, plan: Plan, datasets: Datasets) -> Iterator[Tensors]:
+    def prepare(self, space: Workspace, plan: Plan, datasets: Datasets) -> Rounding:
+        """Measures the imatrix, for an effort that rounds by one."""
         if self.effort.reads > Reads.IMATRIX:
-            from ggufsmith.quant.layerwise import round_layers
+            provenance = Provenance(COMPUTED, datasets.name, len(datasets.chunks))
+            settings = key_of(space.model.key, datasets.chunks, self.effort.name, space.backend.activations)
+            return Rounding({}, provenance, Fingerprint(settings))
+        imatrix = measurements.imatrix(space, datasets, plan) if self.calibrates else self.imatrix
+        is_matched = plan is self.draft and not self.calibrates
+        importance = self.importance if is_matched else match_imatrix(plan, imatrix)
+        provenance_or_none = provenance_of(imatrix, space.source) if imatrix else None
+        # The model's files are known by their stamps, since hashing them could take as long as this rounding.
+        scales = [low.scale for lows in space.source.merged.values() for low in lows]
+        fingerprint = Fingerprint(key_of(_digest(importance), scales), space.source.files)
+        return Rounding(importance, provenance_or_none, fingerprint)
 
-            with round_layers(space.model, space.backend, datasets.chunks, plan, self.effort) as rows:
-                yield Tensors(rows, Provenance(COMPUTED, datasets.name, len(datasets.chunks)))
-            return
-        imatrix, importance = self.imatrix, self.importance
-        if self.calibrates:
-            imatrix = measurements.imatrix(space, datasets)
-        if self.calibrates or plan is not self.draft:
-            importance = match_imatrix(plan, imatrix)
-        with closing(
-            round_tensors(space.source, plan, importance, space.encoder, effort=self.effort)
-        ) as rows:
-            yield Tensors(rows, provenance_of(imatrix, space.source) if imatrix else None)
+    def run(
+        self,
+        space: Workspace,
+        plan: Plan,
+        datasets: Datasets,
+        rounding: Rounding,
+        quantized: QuantizedModel,
+        reference: "Reference | None",
+    ) -> None:
+        """Rounds every tensor that `quantized` lacks. Those that no text reaches are rounded to nearest."""
+        if self.effort.reads > Reads.IMATRIX:
+            from ggufsmith.pipeline.layer_loop import quantize_layers
+
+            quantize_layers(space.model, datasets.chunks, plan, self.effort, quantized, reference)
+        encoder = space.encoder(runs_model=bool(datasets.chunks or reference))
+        pace = Pace()
+        with closing(round_tensors(space.source, plan, rounding.importance, encoder, quantized)) as tiles:
+            for tile in tiles:
+                quantized.write(*tile)
+                if pace.is_due:
+                    with pace.saving():
+                        quantized.commit()
 
 
 @dataclass(frozen=True)
@@ -147,18 +176,12 @@ class WriteGguf(Stage):
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         return Needs(disk=self.size)
 
-    def run(self, space: Workspace, plan: Plan, tensors: Tensors) -> ModelFile:
-        layout = file_layout(space.source, plan, tensors.provenance)
-        self.destination.check(layout)
-        self.destination.write(layout, tensors.rows)
-        return replace(self.rehearse(space, plan), written=True)
-
-    def rehearse(self, space: Workspace, plan: Plan) -> ModelFile:
-        """Writes only the recipe."""
+    def report(self, space: Workspace, plan: Plan, *, written: bool) -> ModelFile:
+        """Describes the file, and writes its recipe."""
         if self.recipe:
             write_recipe(plan, self.recipe, force=self.destination.force)
         report = describe(
-            self.destination, plan, file_layout(space.source, plan, self.expected), written=False
+            self.destination, plan, file_layout(space.source, plan, self.expected), written=written
         )
         if self.fit:
             projector = self.destination.projector
@@ -180,13 +203,13 @@ class Validate(Stage):
         return estimator.in_eight_bits(texts.tokens("validation")) if self.options.validate else Needs()
 
     def start(self, space: Workspace, datasets: Datasets) -> "Reference | None":
-        """The original runs while calibration has each layer in memory."""
+        """Prepares the original's pass, which can then go along with calibration."""
         if not self.options.validate:
             return None
         if self.gate.counts_replies and not datasets.exchanges:
             raise OptionError(f"{self.gate.flags[-1]} counts replies, and --text has none", "Give chats.")
         reference = space.reference(datasets, thorough=self.gate.counts_replies)
-        reference.follow(space.model)
+        reference.begin()
         return reference
 
     def run(self, reference: "Reference | None", file: ModelFile, datasets: Datasets) -> ModelFile:
@@ -194,14 +217,14 @@ class Validate(Stage):
         if not reference:
             return file
         log.info(f"{file.path} is complete; validating it")
-        verdict = reference.judge(read_gguf(file.path))
+        metrics = reference.evaluate(read_gguf(file.path))
         if self.gate.flags:
-            file = replace(file, passed=not self.gate.miss(verdict))
+            file = replace(file, passed=not self.gate.miss(metrics))
         [text] = dataset_names(as_paths(self.options.text))
-        if warning := lost_model(verdict):
+        if warning := lost_model(metrics):
             log.warning(warning)
         return replace(
-            file, **verdict._asdict(), validation_text=text, sample=datasets.sample, warning=warning
+            file, **metrics._asdict(), validation_text=text, sample=datasets.sample, warning=warning
         )
 
 

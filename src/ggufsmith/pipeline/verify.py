@@ -13,17 +13,17 @@ from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.formats.blocks import F32, MINIFLOATS
-from ggufsmith.formats.source import Tensor, WeightSource, not_finite
+from ggufsmith.formats.source import LazyTensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
 from ggufsmith.pipeline.running import open_models
 from ggufsmith.verify import agreement
-from ggufsmith.verify.deviation import Tile, measure_tile, relative
+from ggufsmith.verify.deviation import TileErrors, measure_tile, relative
 from ggufsmith.verify.layouts import in_layout_of
 from ggufsmith.verify.soundness import Faults, Finding, Status, examine, run_check
 
 _MOST_MOVED = 0.4  # of its norm, for a tensor that makes up for others
 
-Measured = Mapping[str, tuple[Tensor, Tensor | None, list[Tile]]]
+Measured = Mapping[str, tuple[LazyTensor, LazyTensor | None, list[TileErrors]]]
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _weights(measured: Measured) -> Faults:
         yield "warning", f"these matrices are all zero: {listing(empty)}"
 
 
-def _errors(tiles: list[Tile]) -> tuple[float, float]:
+def _errors(tiles: list[TileErrors]) -> tuple[float, float]:
     size, errors = sum(tile.original for tile in tiles), sum(tile.errors for tile in tiles)
     return relative(errors, size), relative(sum(tile.expected for tile in tiles), size)
 
@@ -157,6 +157,6 @@ def verify_model(
         )
         checks += run_check("tensor list", agreement.tensor_list(source, comparable))
         checks += run_check("tensor errors", _tensor_errors(measured))
-    checks += build.judge(source) if build else []
+    checks += build.evaluate(source) if build else []
     ok = all(check.status != "failed" for check in checks)
     return Verification(ok, tuple(checks), tuple(_deviations(measured)))

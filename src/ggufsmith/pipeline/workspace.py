@@ -11,61 +11,61 @@ from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.machine import Resources
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets, load_datasets
-from ggufsmith.data.pictures import Pictures
+from ggufsmith.data.images import Images
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.data.texts import Texts
-from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.runtime.needs import Estimator
 
 if TYPE_CHECKING:
     from ggufsmith.evaluate.validation import Reference
-    from ggufsmith.runtime.backend import Backend
+    from ggufsmith.runtime.backend import ComputeBackend
     from ggufsmith.runtime.model import Model
 
 
 class Workspace(ExitStack):
-    """The backend opens at its first use: torch takes seconds to import, and not every run needs it."""
+    """A model's source, and the backend that runs it.
+
+    The backend opens at its first use: torch takes seconds to import, and not every run needs it.
+    """
 
     def __init__(self, source: WeightSource, resources: Resources) -> None:
         super().__init__()
-        self.source, self._resources = source, resources
-        self.threads, self._pictures = resources.thread_count, Pictures(source)
+        self.source = source
+        self.threads = resources.thread_count
+        self._resources = resources
+        self._images = Images(source)
 
     @cached_property
-    def backend(self) -> "Backend":
+    def backend(self) -> "ComputeBackend":
         from ggufsmith.runtime.backend import open_backend
 
-        return self.enter_context(open_backend(self._resources, self._pictures))
+        return self.enter_context(open_backend(self._resources, self._images))
 
     @cached_property
     def model(self) -> "Model":
         return self.backend.model(self.source)
 
-    @property
-    def encoder(self) -> Encoder:
-        """A GPU's, if the model has run on one or one was named."""
-        if "backend" in vars(self) or self._resources.device not in ("auto", "cpu"):
-            return self.backend.encoder
-        return Encoder(self.threads)
+    def _uses_backend(self, runs_model: bool) -> bool:
+        """A run that runs no model opens the backend only for a GPU that was named."""
+        return runs_model or self._resources.names_gpu
+
+    def encoder(self, *, runs_model: bool) -> Encoder:
+        return self.backend.ops.encoder if self._uses_backend(runs_model) else Encoder(self.threads)
 
     def estimator(self, *, opened: bool) -> Estimator:
-        """Until the backend is `opened`, only a GPU that was named counts."""
-        resources = self._resources
-        device = self.backend.ops.name if opened else resources.device
-        return Estimator(
-            self.source, resources.thread_count, resources.working_memory, device in ("cuda", "mps")
-        )
+        """Unless the backend is to be `opened` for this, only a GPU that was named counts."""
+        on_gpu = self.backend.ops.memory.on_gpu if opened else self._resources.names_gpu
+        return Estimator(self.source, self.threads, self._resources.working_memory, on_gpu)
 
     def reference(self, datasets: Datasets, *, thorough: bool = False) -> "Reference":
         from ggufsmith.evaluate.validation import Reference
 
         return Reference(self.backend, self.model.source, datasets, thorough=thorough)
 
-    def load(self, texts: Texts, purposes: Collection[str], plan: Plan | None = None) -> Datasets:
-        """Before any long work, it refuses a model that cannot be run, or whose weights do not fit a
-        `plan`."""
+    def load(self, texts: Texts, purposes: Collection[str]) -> Datasets:
+        """Loads the texts for those purposes. Before any long work, it refuses a model that cannot be run."""
         _ = self.backend  # a device that is missing has a hint of its own
         try:
             model, encoder = self.model, TextEncoder.of(self.source, texts.parse_special)
@@ -74,5 +74,4 @@ class Workspace(ExitStack):
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
             raise UnsupportedError(str(error), hint) from error
-        model.planned = plan.tensors if plan else {}
-        return load_datasets(model, replace(encoder, pictures=self._pictures), texts, purposes)
+        return load_datasets(model, replace(encoder, images=self._images), texts, purposes)

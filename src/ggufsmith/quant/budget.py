@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.base.errors import OptionError, listing
+from ggufsmith.base.memory import UNLIMITED
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.blocks import BF16, F16, Q2_0, Q4_K, TYPES, BlockType
@@ -114,7 +115,7 @@ class Allocator:
     def __init__(
         self, source: WeightSource, plan: Plan, free: list[str], budgets: Sequence[Budget], header: int
     ) -> None:
-        self._active = Estimator(source, 1, 0).active
+        self._active = Estimator(source, 1, UNLIMITED).active
         self._shares = [_Share(source, plan, free, budget, header) for budget in budgets]
         self.expected_size = sum(share.data for share in self._shares) + header
         preset = budgets[0].preset or nearest_preset(source, self.expected_size - header)

@@ -4,11 +4,12 @@ A row's sensitivity is what the divergence would gain if all of its output were 
 (calibrate/sensitivity.py). Rows are sampled in proportion to that, and rounded to nearest. Their errors,
 weighted by what each column costs (calibrate/columns.py), predict the share of their outputs that is lost.
 That share, times the sensitivity of all rows, gives the cost. Of that of queries and keys, two-sided
-feedback leaves a part (quant/heads.py). A type in which llama.cpp would overflow on the matrix's inputs
+feedback leaves a part (quant/methods/two_sided.py). A type in which llama.cpp would overflow on the matrix's inputs
 has an infinite cost (quant/input_range.py).
 """
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,6 @@ from ggufsmith.cache.snapshot import Snapshot, Table
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.calibrate.capture import Inputs
 from ggufsmith.calibrate.columns import column_costs
-from ggufsmith.calibrate.hessian import Hessians
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
@@ -28,9 +28,8 @@ from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unme
 from ggufsmith.formats.source import TILE, Layout
 from ggufsmith.kernels.codec import decode, transcode
 from ggufsmith.quant.budget import Costs, candidates
-from ggufsmith.quant.heads import HeadFactor
 from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.quant.methods.two_sided import HeadFactor
 from ggufsmith.runtime.model import Model
 
 _TRACED_CHUNKS = 8
@@ -41,12 +40,14 @@ _POOLED_GAIN = 64  # other errors are measured in each token, and pooling averag
 _EMBEDDING = Role.EMBEDDING.tensor()
 
 
-def cached_costs(model: Model, backend: Backend, chunks: Chunks, *, gptq: bool) -> Costs:
-    """As `gptq` rounds, or else to nearest."""
-    with model.cache_entry("costs", chunks, gptq, backend.activations) as folder:
+def cached_costs(
+    model: Model, chunks: Chunks, planned: Mapping[str, Layout] | None = None, *, gptq: bool
+) -> Costs:
+    """Each tensor's cost in each type, as `gptq` rounds or else to nearest. Weights must fit `planned` types."""
+    with model.cache_entry("costs", chunks, gptq, model.ops.round_activations) as folder:
         record = read_record(folder / "costs.json")
         if not record.get("costs"):
-            costs, amax = _Survey(model, backend, chunks, gptq).run(folder)
+            costs, amax = _Survey(model, chunks, planned, gptq).run(folder)
             plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
             record = {"costs": plain, "amax": amax}
             with if_cacheable():
@@ -79,11 +80,12 @@ def _sample(sensitivities: Doubles, count: int) -> NDArray[np.int64]:
 
 
 class _Survey:
-    def __init__(self, model: Model, backend: Backend, chunks: Chunks, gptq: bool) -> None:
+    def __init__(
+        self, model: Model, chunks: Chunks, planned: Mapping[str, Layout] | None, gptq: bool
+    ) -> None:
         traced = [chunk[:_TRACED_TOKENS] for chunk in chunks[:_TRACED_CHUNKS]]
         self._model, self._tensors, self._gptq = model, model.source.tensors, gptq
-        self._trace = Trace(model, backend, traced)
-        self._hessians = Hessians(self._trace)
+        self._trace = Trace(model, traced, planned)
         self._tokens = sum(map(len, traced))
         self._share = self._tokens / sum(map(len, chunks))
         self._costs = Table()  # for each of a tensor's candidates but the last
@@ -93,7 +95,7 @@ class _Survey:
     def run(self, folder: Path) -> tuple[Costs, dict[str, float]]:
         """The costs of rounding, and the range of each matrix's inputs."""
         snapshot = Snapshot(folder, {"costs": self._costs, "amax": self._amax, **self._trace.parts})
-        for inputs in self._trace.back(snapshot):
+        for inputs in self._trace.run(snapshot):
             measurable = (name for name in inputs.names if not is_unmeasurable(name))
             if names := [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]:
                 self._try_matrices(inputs, names)
@@ -130,19 +132,22 @@ class _Survey:
         sensitivities = {
             name: self._sensitivities(name, roles[name]).reshape(inputs.matrices, -1) for name in names
         }
-        for name in inputs.scores.keys() & names if self._gptq else ():
-            sensitivities[name] *= HeadFactor(self._trace.algebra, inputs.scores[name]).share_left
+        for name in inputs.score_hessians.keys() & names if self._gptq else ():
+            sensitivities[name] *= HeadFactor(self._trace.algebra, inputs.score_hessians[name]).fraction_left
         chosen = _sample(np.sum([each.sum(1) for each in sensitivities.values()], 0), _EXPERTS)
         for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
-            columns = column_costs(self._hessians, inputs, int(matrix), self._share, gptq=self._gptq)
+            columns = column_costs(self._model, inputs, int(matrix), self._share, gptq=self._gptq)
             for name, each in sensitivities.items():
                 rows = matrix * each.shape[1] + _sample(each[matrix], _ROWS)
                 self._try_rows(name, rows, each.sum() * times / _EXPERTS, columns)
 
     def _lengths(self, name: str) -> Floats:
         """Of the rows, squared."""
-        tensor, on_gpu = self._tensors[name], self._model.ops.free_memory()
-        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles(max(TILE, (on_gpu or 0) // 64))
+        tensor = self._tensors[name]
+        memory = self._model.memory
+        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles(
+            memory.dequantized_weights if memory.on_gpu else TILE
+        )
         return np.concatenate(
             [self._model.weights(name, *rows).square_().sum(1).cpu().numpy() for rows in tiles]
         )

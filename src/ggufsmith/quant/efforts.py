@@ -1,39 +1,41 @@
-"""An effort is a list of methods, which each tile passes through in turn."""
+"""The three efforts: which statistics each rounds by, and what it needs. A dry run asks without torch."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
-from ggufsmith.formats.blocks import refuse_clipping
-from ggufsmith.quant.method import Method, Reads, Rounded, Tile
-from ggufsmith.quant.methods.gptq import GPTQ
-from ggufsmith.quant.methods.rtn import RTN
-from ggufsmith.quant.methods.two_sided import TWO_SIDED
-from ggufsmith.quant.methods.upstream import UPSTREAM
+from ggufsmith.formats.plan import Plan
+from ggufsmith.runtime.needs import Estimator, Needs
+
+
+class Reads(IntEnum):
+    """The statistics that an effort needs. Each includes those before it."""
+
+    IMATRIX = 1
+    HESSIANS = 2
+    UPSTREAM_ERROR = 3
 
 
 @dataclass(frozen=True)
 class Effort:
     name: str
-    methods: tuple[Method, ...]
+    reads: Reads
 
-    @property
-    def reads(self) -> Reads:
-        return max(method.reads for method in self.methods)
-
-    def without_hessians(self) -> "Effort":
-        """For tensors that no text reaches."""
-        methods = (method if method.reads == Reads.IMATRIX else RTN for method in self.methods)
-        return Effort(self.name, (*dict.fromkeys(methods),))
-
-    def round(self, tile: Tile) -> Rounded:
-        for method in self.methods:
-            method.apply(tile)
-        assert tile.rounded, "one of the methods must round"
-        refuse_clipping(tile.name, tile.type, tile.rounded.peak)
-        return tile.rounded
+    def needs(self, estimator: Estimator, plan: Plan, tokens: int) -> Needs:
+        """What rounding a plan needs, with that many tokens of calibration, apart from measuring the original."""
+        needs = estimator.encoding(plan)
+        if self.reads >= Reads.HESSIANS:
+            feedback = sum(x.weights * x.columns / 2 for x in estimator.matrices.values())
+            factoring = sum(x.matrices * x.columns**3 / 3 for x in estimator.inputs)
+            needs += estimator.algebra(2 * (feedback + factoring)) + estimator.snapshots(tokens)
+        if self.reads >= Reads.UPSTREAM_ERROR:
+            # The text passes through the original in floats, and through the rounded model about three times.
+            seconds = 3 * estimator.reference(tokens).seconds
+            needs += Needs(memory=2 * estimator.hessians(tokens).memory, seconds=seconds)
+        return needs
 
 
-FAST = Effort("fast", (RTN,))
-BALANCED = Effort("balanced", (TWO_SIDED, GPTQ))
-BEST = Effort("best", (UPSTREAM, TWO_SIDED, GPTQ))
+FAST = Effort("fast", Reads.IMATRIX)
+BALANCED = Effort("balanced", Reads.HESSIANS)
+BEST = Effort("best", Reads.UPSTREAM_ERROR)
 
 EFFORTS = {effort.name: effort for effort in (FAST, BALANCED, BEST)}

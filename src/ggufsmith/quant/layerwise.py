@@ -1,127 +1,107 @@
-"""Rounds a model a layer at a time, as the calibration text reaches each matrix."""
+"""Rounds the matrices that share an input, by their Hessian. pipeline/layer_loop.py calls it for each group."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from itertools import groupby
 
 import numpy as np
 
-from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.progress import log
-from ggufsmith.cache.journal import Journal
-from ggufsmith.cache.store import free_bytes
-from ggufsmith.calibrate.capture import stretches
-from ggufsmith.calibrate.hessian import Group, Hessians
-from ggufsmith.calibrate.statistics import StoredHessians, open_hessians
-from ggufsmith.data.chunks import Chunks
-from ggufsmith.formats.gguf_writer import TensorRows
+from ggufsmith.cache.snapshot import Table
+from ggufsmith.calibrate.calibration import InputGroup, UpstreamError
+from ggufsmith.formats.blocks import refuse_clipping
 from ggufsmith.formats.plan import Plan
-from ggufsmith.formats.source import Layout, Tensor
-from ggufsmith.quant.efforts import Effort
-from ggufsmith.quant.importance import note_coverage
-from ggufsmith.quant.method import Reads, Statistics, Tile
-from ggufsmith.quant.rounding import round_tensors
-from ggufsmith.runtime.backend import Backend
+from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize, gptq
+from ggufsmith.quant.methods.two_sided import HeadFactor, two_sided
+from ggufsmith.quant.methods.upstream import upstream_correction
+from ggufsmith.quant.model import QuantizedModel
+from ggufsmith.quant.tensor import QuantizedTensor
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.needs import Estimator
 
-_TILE = 1 << 24  # weights, at most
-_MEMORY_FOR_A_WEIGHT = 200  # so that a tile and its copies take about a tenth
+_ROWS_TOGETHER = 32
 
 
-def _in_memory(layout: Layout, by_start: dict[int, Bytes]) -> Tensor:
-    rows = np.concatenate([by_start[start] for start in sorted(by_start)])
-    return Tensor(layout.shape, layout.type, lambda start, stop: rows[start:stop])
+class GroupQuantizer:
+    """Rounds a model's matrices to the plan's types, into `quantized`. Calibration has that many `tokens`.
 
+    `experts_seen` says, for each stack that it has rounded, which experts met a token.
+    """
 
-class _Rounder:
-    def __init__(self, model: Model, backend: Backend, plan: Plan, effort: Effort, tokens: int) -> None:
-        self._source, self._backend, self._plan, self._effort = model.source, backend, plan, effort
+    def __init__(self, model: Model, plan: Plan, quantized: QuantizedModel, tokens: int) -> None:
+        self._model = model
+        self._plan = plan
+        self._quantized = quantized
         self._tokens = tokens
-        self._experts_seen: list[bool] = []
+        self.experts_seen = Table()
 
-    def all_rows(
-        self, hessians: Hessians | StoredHessians, journal: Journal
-    ) -> Generator[TensorRows, None, None]:
-        """Tensors that no text reaches, and those that stay floats, come last."""
-        done = set()
-        for rows in self._layers(hessians, journal):
-            done.add(rows.name)
-            yield rows
-        note_coverage(sum(self._experts_seen), len(self._experts_seen))
-        yield from round_tensors(
-            self._source, self._plan, {}, self._backend.encoder, done, self._effort.without_hessians()
+    def _geometry(self, name: str) -> BlockGeometry:
+        return BlockGeometry.of(self._plan.tensors[name].type)
+
+    def _is_to_be_rounded(self, name: str) -> bool:
+        type = self._plan.tensors[name].type
+        return (
+            type.quantized and type != self._model.source.tensors[name].type and name not in self._quantized
         )
 
-    def _layers(self, hessians: Hessians | StoredHessians, journal: Journal) -> Iterator[TensorRows]:
-        journal.resume()
-        for depth in range(journal.done):
-            with np.load(journal.results(depth)) as saved:
-                self._experts_seen = saved["experts seen"].tolist()
-                for start, _, name in (key.partition(" ") for key in saved if key != "experts seen"):
-                    yield TensorRows(name, int(start), saved[f"{start} {name}"])
-        for groups in hessians.layers("Calibrating" if hessians.sweeps else "Rounding", journal.done):
-            with journal.layer() as add:
-                for rows in (rows for group in groups for rows in self._group(group)):
-                    add(f"{rows.start} {rows.name}", rows.data)
-                    yield rows
-                add("experts seen", np.array(self._experts_seen, bool))
+    def quantize(self, group: InputGroup) -> None:
+        """Rounds those of the group's tensors that get a quantized type, and that no earlier run has rounded."""
+        names = sorted(filter(self._is_to_be_rounded, group.names), key=self._geometry)
+        if not names:
+            return
+        tensors = self._model.source.tensors
+        slices = group.slices(self._model, [tensors[name] for name in names], self._tokens)
+        seen = np.concatenate([self._quantize_slice(group, names, matrices) for matrices in slices])
+        if group.of_experts:
+            self.experts_seen.update(dict.fromkeys(names, seen))
 
-    def _group(self, group: Group) -> Iterator[TensorRows]:
-        choices, stored = self._plan.tensors, self._source.tensors
-        names = [n for n in group.names if choices[n].type.quantized and choices[n].type != stored[n].type]
-        # Types of one geometry come together, so that they share what a method derives for it.
-        names.sort(key=lambda name: (choices[name].type.size, choices[name].type.sub_block))
-        kept: dict[str, dict[int, Bytes]] = {name: {} for name in names}
-        layouts = [stored[name] for name in names]
-        for matrices in group.stacks(self._backend.stack_size(layouts, self._tokens)) if names else ():
-            statistics = Statistics(
-                self._backend,
-                group.hessian(matrices),
-                group.drift(matrices) if group.drift else None,
-                group.scores,
-            )
-            if group.of_experts:
-                self._experts_seen += (statistics.hessian.columns.tokens > 0).tolist() * len(names)
-            for rows in (rows for name in names for rows in self._stack(name, matrices, statistics)):
-                if group.rounded is not None:
-                    kept[rows.name][rows.start] = rows.data
-                yield rows
-        if group.rounded is not None:
-            group.rounded.update({name: _in_memory(choices[name], kept[name]) for name in names})
+    def _quantize_slice(self, group: InputGroup, names: list[str], matrices: slice) -> np.ndarray:
+        """Rounds those matrices of each stack, and gives whether each met a token."""
+        hessian = group.hessian(matrices)
+        upstream_error = group.upstream_error(matrices)
+        for geometry, sharing in groupby(names, self._geometry):
+            factor = factorize(hessian, geometry, self._model.ops.algebra)
+            for name in sharing:
+                for rows in self._tiles(group, name):
+                    self._quantize_tile(group, name, matrices, rows, factor, upstream_error)
+            del factor  # before the next is made, since each is as large as the Hessian
+        return np.asarray(hessian.diagonal.tokens > 0)
 
-    def _stack(self, name: str, matrices: slice, statistics: Statistics) -> Iterator[TensorRows]:
-        tensor, type = self._source.tensors[name], self._plan.tensors[name].type
-        height, encoder = tensor.rows // tensor.matrices, self._backend.encoder
-        tops = range(matrices.start * height, matrices.stop * height, height)
-        importance = statistics.hessian.columns.diagonal.astype(np.float32)
-        together = statistics.scores[name].shape[1] if name in statistics.scores else 32
-        size = min(_TILE, self._backend.memory // _MEMORY_FOR_A_WEIGHT)
-        step = max(1, size // tensor.columns // together) * together
+    def _tiles(self, group: InputGroup, name: str) -> Iterator[slice]:
+        """Ranges of a matrix's rows that fit in memory. Under two-sided feedback, each has whole heads."""
+        tensor = self._model.source.tensors[name]
+        height = tensor.rows // tensor.matrices
+        together = group.score_hessians[name].shape[1] if name in group.score_hessians else _ROWS_TOGETHER
+        step = max(1, self._model.memory.tile_weights // tensor.columns // together) * together
         for start in range(0, height, step):
-            rows = slice(start, min(start + step, height))
-            stored = np.stack([tensor.read(top + start, top + rows.stop) for top in tops])
-            tile = Tile(name, type, rows, stored, tensor.type, encoder, importance, statistics)
-            for top, data in zip(tops, np.split(self._effort.round(tile).rows, len(tops)), strict=True):
-                yield TensorRows(name, top + start, data)
+            yield slice(start, min(start + step, height))
 
+    def _quantize_tile(
+        self,
+        group: InputGroup,
+        name: str,
+        matrices: slice,
+        rows: slice,
+        factor: HessianFactor,
+        upstream_error: UpstreamError | None,
+    ) -> None:
+        ops = self._model.ops
+        tensor = self._model.source.tensors[name]
+        type = self._plan.tensors[name].type
+        height = tensor.rows // tensor.matrices
+        first_rows = [matrix * height + rows.start for matrix in range(matrices.start, matrices.stop)]
+        stored = np.stack([tensor.read(first, first + rows.stop - rows.start) for first in first_rows])
+        weight = QuantizedTensor(tensor.type, stored).dequantize(ops)
+        lowest, highest = weight.aminmax()
+        refuse_clipping(name, type, float(highest.maximum(-lowest)))
 
-@contextmanager
-def round_layers(
-    model: Model, backend: Backend, chunks: Chunks, plan: Plan, effort: Effort
-) -> Iterator[Iterator[TensorRows]]:
-    """All rows of the model. Until the block ends without an error, each finished layer stays in the cache,
-    and the same call goes on from there."""
-    types = {name: choice.type.name for name, choice in plan.tensors.items()}
-    with (
-        open_hessians(model, backend, chunks, drifted=effort.reads == Reads.DRIFT) as hessians,
-        model.cache_entry("resume", chunks, types, effort.name, backend.activations) as folder,
-    ):
-        journal = Journal(folder, len(stretches(model)) - 1, hessians.sweeps)
-        tokens = len(chunks) * len(chunks[0])
-        size = Estimator(model.source, 1, backend.memory).journal(plan, tokens).resume
-        if not journal.done and 2 * size >= free_bytes(folder):
-            log.warning("the cache has no room to keep this run for resuming")
-            journal.broken = True
-        with closing(_Rounder(model, backend, plan, effort, tokens).all_rows(hessians, journal)) as rows:
-            yield rows
-        journal.discard()
+        correction = (
+            upstream_correction(weight, rows, upstream_error, ops.algebra) if upstream_error else None
+        )
+        if name in group.score_hessians:
+            hessians = group.score_hessians[name]
+            head_dim = hessians.shape[1]
+            head_factor = HeadFactor(ops.algebra, hessians[rows.start // head_dim : rows.stop // head_dim])
+            rounded = two_sided(weight, factor, head_factor, type, ops, correction)
+        else:
+            rounded = gptq(weight, factor, type, ops.algebra, correction)
+
+        for first, matrix in zip(first_rows, rounded.rows, strict=True):
+            self._quantized.write(name, first, matrix)

@@ -10,8 +10,8 @@ from ggufsmith.base.progress import log
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import BlockType, block_type
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.mtp import mtp_tensors
 from ggufsmith.formats.plan import Choice, Plan
-from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.roles import (
     AFTER_POOLING,
     Role,
@@ -140,7 +140,7 @@ def _holding(type: BlockType, columns: int) -> BlockType:
 
 def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
     """The tensors whose types a budget chooses."""
-    unseen = prediction_tensors(source)
+    unseen = mtp_tensors(source)
     return [
         name
         for name, facts in _tensor_facts(source, True).items()
@@ -195,7 +195,7 @@ def make_plan(
             "A tied embedding is also the head. Give it a type with --token-embedding-type.",
         )
 
-    choices, misfits, unseen = {}, [], prediction_tensors(source) | AFTER_POOLING
+    choices, misfits, unseen = {}, [], mtp_tensors(source) | AFTER_POOLING
     for name in sorted(source.tensors, key=model_order):
         tensor = source.tensors[name]
         if (facts := all_facts.get(name)) is None:

@@ -1,4 +1,4 @@
-"""Rounds tensors without running the model: in any order, a tile on each thread."""
+"""Rounds tensors to nearest without running the model, a tile on each thread."""
 
 import math
 from collections import deque
@@ -6,14 +6,16 @@ from collections.abc import Container, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from ggufsmith.base.progress import progress
-from ggufsmith.formats.blocks import F32, MINIFLOATS, OPAQUE
+from ggufsmith.formats.blocks import F32, MINIFLOATS, OPAQUE, refuse_clipping
 from ggufsmith.formats.gguf_writer import TensorRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.source import WeightSource, not_finite
 from ggufsmith.kernels.codec import Encoder
-from ggufsmith.quant.efforts import FAST, Effort
 from ggufsmith.quant.importance import Importance
-from ggufsmith.quant.method import Tile
+from ggufsmith.quant.methods.rtn import round_to_nearest
+from ggufsmith.quant.tensor import QuantizedTensor
+
+_TILES_FOR_A_THREAD = 4  # that may wait in memory
 
 
 def round_tensors(
@@ -22,36 +24,38 @@ def round_tensors(
     importance: Importance,
     encoder: Encoder,
     done: Container[str] = (),
-    effort: Effort = FAST,
     title: str = "Writing",
 ) -> Generator[TensorRows, None, None]:
-    """All that are not `done`. Only a few tiles are in memory at a time."""
+    """The rows of all tensors that are not `done`, in the plan's types. Each weight is checked on the way."""
 
     def round_tile(name: str, start: int, stop: int) -> TensorRows:
-        tensor, type = source.tensors[name], plan.tensors[name].type
-        rows, (matrix, first) = tensor.read(start, stop), divmod(start, tensor.rows // tensor.matrices)
-        if type == tensor.type:
-            peak = 0 if type in (*OPAQUE, *MINIFLOATS) else encoder.transcode(rows, type, F32, None)[1]
+        tensor = source.tensors[name]
+        type = plan.tensors[name].type
+        rows = tensor.read(start, stop)
+        if type != tensor.type:
+            matrix = start // (tensor.rows // tensor.matrices)
+            columns = importance[name][matrix] if name in importance else None
+            rounded, amax = round_to_nearest(QuantizedTensor(tensor.type, rows[None]), type, columns, encoder)
+            [rows] = rounded.rows
+            refuse_clipping(name, type, amax)
+        elif type in (*OPAQUE, *MINIFLOATS):
+            amax = 0
         else:
-            columns = importance[name][matrix : matrix + 1] if name in importance else None
-            tile = Tile(
-                name, type, slice(first, first + len(rows)), rows[None], tensor.type, encoder, columns
-            )
-            rounded = effort.round(tile)
-            rows, peak = rounded.rows, rounded.peak
-        if not math.isfinite(peak):
+            _, amax = encoder.transcode(rows, type, F32, None)
+        if not math.isfinite(amax):
             raise not_finite(source, name)
         return TensorRows(name, start, rows)
 
     source.download()  # here, and not in a worker
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in done}
-    pool, pending = ThreadPoolExecutor(encoder.threads), deque[Future[TensorRows]]()
+    pool = ThreadPoolExecutor(encoder.threads)
+    pending = deque[Future[TensorRows]]()
     try:
         with progress(title, sum(tensor.weights for tensor in tensors.values())) as advance:
             for name, tensor in tensors.items():
                 for start, stop in tensor.tiles(encoder.tile):
                     pending.append(pool.submit(round_tile, name, start, stop))
-                    if len(pending) > 4 * encoder.threads:
+                    if len(pending) > _TILES_FOR_A_THREAD * encoder.threads:
                         yield pending.popleft().result()
                     advance((stop - start) * tensor.columns)
         while pending:

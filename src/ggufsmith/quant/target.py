@@ -13,8 +13,8 @@ from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
 from ggufsmith.formats.blocks import F16, Q4_0, Q8_0, BlockType, block_type
 from ggufsmith.formats.joined import twins
+from ggufsmith.formats.mtp import mtp_tensors
 from ggufsmith.formats.plan import MEASURED, PRESET, Plan
-from ggufsmith.formats.prediction import prediction_tensors
 from ggufsmith.formats.recipe import Recipe, read_recipe
 from ggufsmith.formats.roles import Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import WeightSource
@@ -134,7 +134,7 @@ class Target:
         """For a budget, only the overridden types are final."""
         listed = _recipe_types(self._recipe, source) if self._recipe else None
         if self.is_budget:
-            unseen = prediction_tensors(source)  # which cannot be measured, so take the default's types
+            unseen = mtp_tensors(source)  # which cannot be measured, so take the default's types
             listed = {
                 name: min(x.type, Q8_0, key=lambda type: type.bits) if is_unmeasurable(name) else x.type
                 for name, x in source.tensors.items()

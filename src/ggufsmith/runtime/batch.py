@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.formats.picture_ids import place_of, view_of
+from ggufsmith.formats.image_ids import place_of, view_of
 
 Positions = NDArray[np.int64]
 
@@ -53,13 +53,13 @@ class TokenBatch:
         return np.add.outer(self.starts, np.arange(self.tokens.shape[1]))
 
     @cached_property
-    def has_pictures(self) -> bool:
+    def has_images(self) -> bool:
         return bool((self.tokens < 0).any())
 
     @cached_property
     def grid_positions(self) -> Positions:
-        """[sequences, count, 3], for models that place a picture's tokens in time, row and column. What
-        follows a picture goes on from the largest of those."""
+        """[sequences, count, 3], for models that place an image's tokens in time, row and column. What
+        follows an image goes on from the largest of those."""
         positions = []
         for cursor, ids in zip(self.cursors, self.tokens.tolist(), strict=True):
             start = cursor.position

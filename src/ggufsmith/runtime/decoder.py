@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ggufsmith.formats.picture_ids import view_of
-from ggufsmith.runtime.cache import KvCache
+from ggufsmith.formats.image_ids import view_of
+from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.runtime.model import Model
 
 MOST_SEQUENCES = 64
@@ -22,11 +22,11 @@ def sequence_bytes(model: Model, length: int) -> int:
     return model.blueprint.cache_bytes(model.cache_type, length) + 12 * model.settings.vocabulary
 
 
-def what_fits(model: Model, length: int, memory: int) -> tuple[int, int]:
+def what_fits(model: Model, length: int) -> tuple[int, int]:
     """How many sequences to run together, and how many layers to keep loaded."""
     weights, each, layers = weight_bytes(model), sequence_bytes(model, length), model.settings.layers
-    on_gpu = (model.ops.free_memory() or 0) * 7 // 8
-    room = on_gpu or memory
+    on_gpu = model.memory.on_gpu
+    room = model.memory.generation
     if weights + each * (MOST_SEQUENCES if on_gpu else 1) <= room:
         return min(MOST_SEQUENCES, (room - weights) // each), model.depth
     # The other layers are read again at every step, from the system's cache of the files.
@@ -61,7 +61,7 @@ class Decoder:
         )
 
     def read(self, cache: KvCache, slot: int, ids: Sequence[int]) -> None:
-        """Adds any number of tokens to one sequence. No batch ends inside a view of a picture."""
+        """Adds any number of tokens to one sequence. No batch ends inside a view of an image."""
         start = 0
         while start < len(ids):
             stop = start + PROMPT_BATCH

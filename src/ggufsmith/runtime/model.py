@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,29 +21,22 @@ from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
 from ggufsmith.formats.blocks import F16, F32, OPAQUE, BlockType, refuse_clipping
-from ggufsmith.formats.prediction import holds_only_prediction
+from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Layout, WeightSource, not_finite
-from ggufsmith.formats.source import Tensor as Stored
+from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.kernels.ops import Activation, Ops, Weight
-from ggufsmith.runtime.basics import (
-    LayerCache,
-    Linear,
-    Loader,
-    LookupObserver,
-    Observer,
-    ScoreObserver,
-    optional_norm,
-    plain_norm,
-    times,
-)
+from ggufsmith.kernels.operands import Activation, Weight
+from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
-from ggufsmith.runtime.gallery import Gallery
-from ggufsmith.runtime.layers import Layer
-from ggufsmith.runtime.needs import PAGES_IN_MEMORY
-from ggufsmith.runtime.pooling import after_pooling
-from ggufsmith.runtime.positions import Rotation
+from ggufsmith.runtime.image_cache import ImageEmbeddingCache
+from ggufsmith.runtime.layers.context import LayerCache
+from ggufsmith.runtime.layers.functional import times
+from ggufsmith.runtime.layers.layer import Layer
+from ggufsmith.runtime.layers.linear import Linear
+from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks, Loader
+from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
+from ggufsmith.runtime.layers.pooling import after_pooling
+from ggufsmith.runtime.layers.rope import Rotation
 from ggufsmith.runtime.reader import LayerReader
 
 Head = Callable[[Tensor], Tensor]
@@ -51,31 +45,37 @@ Head = Callable[[Tensor], Tensor]
 def _transforms(rotations: Mapping[str, Hadamard], ops: Ops) -> dict[str, HadamardTransform[Tensor]]:
     """The transform of each rotated tensor. Equal ones share their signs on the device."""
     distinct = {
-        rotation: HadamardTransform(rotation, lambda signs: ops.place(torch.from_numpy(signs)), torch.stack)
+        rotation: HadamardTransform(
+            rotation, lambda signs: ops.to_device(torch.from_numpy(signs)), torch.stack
+        )
         for rotation in set(rotations.values())
     }
     return {name: distinct[rotation] for name, rotation in rotations.items()}
 
 
 class Model:
-    """With a limit on its `memory`, it reads ahead in a pass, and pages experts that do not fit. Its
-    `followers` are told of each layer that a pass has reached."""
+    """A model on a backend. It reads ahead in a pass, and pages experts that do not fit the backend's memory.
+
+    `hooks` are for the tensors outside the layers.
+    """
 
     def __init__(
         self,
         source: WeightSource,
         ops: Ops,
         cache_type: BlockType = F16,
-        lookup_observer: LookupObserver | None = None,
-        memory: int | None = None,
-        gallery: Gallery | None = None,
+        hooks: Hooks = NO_HOOKS,
+        image_cache: ImageEmbeddingCache | None = None,
     ) -> None:
-        if holds_only_prediction(source):
+        if holds_only_mtp(source):
             raise OptionError(
                 f"{source.label} holds only MTP layers, which do not run without their model",
                 "Give the model's own file or checkpoint. This one is quantized by a preset, with no text.",
             )
-        self.ops, self.cache_type, self.memory, self.gallery = ops, cache_type, memory, gallery
+        self.ops = ops
+        self.memory = ops.memory
+        self.cache_type = cache_type
+        self.image_cache = image_cache
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
         head = next((x for x in (Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()) if x in source.tensors), None)
@@ -84,23 +84,20 @@ class Model:
         is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
         self.used_head = None if is_idle else self.head_name
         self.depth = self.blueprint.depth
-        self.reader = LayerReader(source, self.settings.layers, self.used_head, memory or 0)
+        self.reader = LayerReader(source, self.settings.layers, self.used_head, self.memory.read_ahead)
         self.source = self.reader.source
-        self.followers: list[Callable[[int], None]] = []
-        self._page = memory and min(memory, ops.free_memory() or memory) // PAGES_IN_MEMORY
         self._load = Loader(
             self.source,
             self.settings,
             self.stream,
             ops,
             cache_type,
-            lookup_observer=lookup_observer,
-            gallery=gallery,
+            hooks=hooks,
+            image_cache=image_cache,
             rotations=_transforms(self.blueprint.rotations, ops),
         )
-        self._checked: set[str] = set()
+        self._amax: dict[str, float] = {}
         self._loaded = WeakValueDictionary[str, Weight]()
-        self.planned: Mapping[str, Layout] = {}  # types that its weights must fit
         self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
         if self.stream.plain_embedding_norm:
             self._first_norm = plain_norm(self._load, self.settings.hidden)
@@ -110,7 +107,7 @@ class Model:
     def key(self) -> str:
         """Of all that its results depend on. A GPU's differ from the CPU's."""
         quantized = any(tensor.type.quantized for tensor in self.source.tensors.values())
-        return key_of(source_key(self.source), self.ops.name, quantized and self.ops.round_activations)
+        return key_of(source_key(self.source), self.ops.identity, quantized and self.ops.round_activations)
 
     def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
         return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)
@@ -141,9 +138,9 @@ class Model:
             x = x + look_up(Role.TOKEN_TYPES, self._token_types(tokens))
         if self.stream.positions:
             x = x + look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
-        if self.stream.normed_pictures or not batch.has_pictures:
+        if self.stream.normed_images or not batch.has_images:
             return self._first_norm(x)
-        return self._first_norm(x).where(self.ops.place(tokens.view(-1, 1) >= 0), x)
+        return self._first_norm(x).where(self.ops.to_device(tokens.view(-1, 1) >= 0), x)
 
     def _token_types(self, tokens: Tensor) -> Tensor:
         """llama.cpp has only the first. In a reranker's original, the passage has the second."""
@@ -157,34 +154,37 @@ class Model:
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """Those rows of a tensor, as floats on the device."""
-        return self.ops.dequantize(self._load.rows(self.source.tensors[name], start, stop))
+        tensor = self.source.tensors[name]
+        return self.ops.dequantize(torch.from_numpy(tensor.read(start, stop)), tensor.type)
 
     def layer(
         self,
         depth: int,
-        observer: Observer | None = None,
-        instead: Mapping[str, Stored] | None = None,
+        hooks: Hooks = NO_HOOKS,
+        substitutes: Mapping[str, LazyTensor] | None = None,
         *,
         resident: bool = False,
         whole: bool = False,
-        score_observer: ScoreObserver | None = None,
     ) -> Layer:
-        """Some tensors may be given `instead` of the source's. One that is `whole` pages no experts."""
-        source = replace(self.source, tensors={**self.source.tensors, **instead}) if instead else self.source
+        """Loads a layer, with `substitutes` in place of the source's tensors. If `whole`, it pages no experts."""
+        source = (
+            replace(self.source, tensors={**self.source.tensors, **substitutes})
+            if substitutes
+            else self.source
+        )
         load = replace(
             self._load,
             source=source,
             settings=self.blueprint.order[depth],
-            observer=observer,
+            hooks=hooks,
             resident=resident,
-            score_observer=score_observer,
-            page=None if whole else self._page,
+            page=None if whole else self.memory.expert_page,
             loaded=self._loaded if whole else None,
         )
         return Layer(self.blueprint.blocks[depth], load)
 
-    def hold(self, *depths: int) -> None:
-        """Reads those ahead. The head is the one after the last."""
+    def read_ahead(self, *depths: int) -> None:
+        """Holds the weights at those depths in memory, and no others. The head is the one after the last."""
         self.reader.hold(*dict.fromkeys(map(self._layer_at, depths)))
 
     def _layer_at(self, depth: int) -> int:
@@ -242,17 +242,25 @@ class Model:
         for start in range(0, self.settings.vocabulary, rows):
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
-    def check_weights(self, depth: int | None = None) -> None:
-        """At one depth, or of all. It names a tensor with a value that is not finite, even one that no token
-        would reach. It reads each once, however often it is called."""
-        for name in self.source.tensors if depth is None else self.reader.names[self._layer_at(depth)]:
+    def _amax_of(self, name: str) -> float:
+        """A tensor's largest magnitude. The tensor is read once, however often this is asked for."""
+        if name not in self._amax:
             tensor = self.source.tensors[name]
-            for start, stop in () if name in self._checked or tensor.type in OPAQUE else tensor.tiles():
-                if not math.isfinite(peak := transcode(tensor.read(start, stop), tensor.type, F32)[1]):
-                    raise not_finite(self.source, name)
-                if (type := self.planned.get(name, tensor).type) != tensor.type:
-                    refuse_clipping(name, type, peak)
-            self._checked.add(name)
+            tiles = () if tensor.type in OPAQUE else tensor.tiles()
+            largest = [transcode(tensor.read(*rows), tensor.type, F32)[1] for rows in tiles]
+            self._amax[name] = float(np.max(largest, initial=0))
+        return self._amax[name]
+
+    def check_weights(self, depth: int | None = None, planned: Mapping[str, Layout] | None = None) -> None:
+        """Refuses a weight that is not finite, even one that no token would reach, or that its `planned` type
+        would clip. It checks one layer or, at the head or without a depth, all tensors."""
+        is_layer = depth is not None and depth < self.depth
+        for name in self.reader.names[self._layer_at(depth or 0)] if is_layer else self.source.tensors:
+            amax = self._amax_of(name)
+            if not math.isfinite(amax):
+                raise not_finite(self.source, name)
+            if planned and name in planned and planned[name].type != self.source.tensors[name].type:
+                refuse_clipping(name, planned[name].type, amax)
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
         """Passes finite values on, and otherwise finds the cause."""

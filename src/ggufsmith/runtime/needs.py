@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.machine import TORCH_BYTES
+from ggufsmith.base.memory import MemoryBudget
 from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of
@@ -37,15 +38,12 @@ _TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
 _DRIVER_BYTES = 1_500_000_000  # on the host, and again on the card
 _WRITING_BYTES = 100_000_000
 
-READER_PARTS = 6  # of memory: the layers that are read ahead get one
-PAGES_IN_MEMORY = 8  # a stack of experts that is larger than one is paged
-
 
 @dataclass(frozen=True)
 class Needs:
     """The bytes of disk, of memory and of a GPU's memory that some work takes, and its seconds.
 
-    `disk` is for outputs, which stay. `scratch` is for tensors that wait on disk, and `resume` for the copy
+    `disk` is for outputs, which stay. `scratch` is for tensors that wait on disk, and `resume` for the snapshots
     from which a stopped run goes on. In a sum, the parts run one after another.
     """
 
@@ -83,7 +81,7 @@ class Needs:
 class Estimator:
     source: WeightSource
     threads: int
-    memory: int
+    memory: MemoryBudget
     on_gpu: bool = False
 
     @cached_property
@@ -131,7 +129,7 @@ class Estimator:
         """The bytes that each takes once it is loaded."""
         layers: dict[int | None, int] = {}
         for name, x in self.source.tensors.items():
-            size = min(x.bytes, self.memory // PAGES_IN_MEMORY) if x.matrices > 1 else x.bytes
+            size = min(x.bytes, self.memory.expert_page) if x.matrices > 1 else x.bytes
             layers[layer_of(name)] = layers.get(layer_of(name), 0) + size
         return [size for layer, size in layers.items() if layer is not None] or [0]
 
@@ -144,7 +142,7 @@ class Estimator:
         the host."""
         layer = max(self._layers)
         working += layer + (1 << 15) * self._widest
-        host = TORCH_BYTES + min(2 * layer, self.memory // READER_PARTS) + kept
+        host = TORCH_BYTES + min(2 * layer, self.memory.read_ahead) + kept
         if self.on_gpu:
             return Needs(0, host + _DRIVER_BYTES, seconds, working + _DRIVER_BYTES)
         return Needs(0, host + working, seconds)
@@ -154,7 +152,7 @@ class Estimator:
         """The most bytes of one layer's experts that wait on disk."""
         layers = Counter[int | None]()
         for name, x in self.source.tensors.items():
-            if x.matrices > 1 and x.bytes > self.memory // PAGES_IN_MEMORY:
+            if x.matrices > 1 and x.bytes > self.memory.expert_page:
                 layers[layer_of(name)] += x.bytes
         return max(layers.values(), default=0)
 
@@ -163,13 +161,13 @@ class Estimator:
         embedding = self.source.tensors.get(Role.EMBEDDING.tensor())
         return 4 * tokens * (embedding.columns if embedding else self._widest)
 
-    def _pass(self, tokens: int, rate: float, working: int = 0, states: int = 0, parts: int = 32) -> Needs:
+    def _pass(self, tokens: int, rate: float, working: int = 0, states: int = 0, sets: int = 0) -> Needs:
         """A pass over a text, a layer at a time. It keeps that many bytes of `states` besides the hidden
-        ones, in one of so many `parts` of memory and the rest on disk."""
+        ones, in that many `sets` of captured inputs. What does not fit their memory waits on disk."""
         seconds = 2 + self._bytes / _READ_BYTES + self._rates.layer * len(self._layers)
         seconds += tokens * sum(self.active.values()) / rate
         states += self._state_bytes(tokens)
-        kept = min(states, self.memory // parts)
+        kept = min(states, sets * self.memory.captured_inputs or self.memory.hidden_states)
         return self._work(seconds, working, kept) + Needs(scratch=states - kept + self._paged_bytes)
 
     def reference(self, tokens: int) -> Needs:
@@ -194,11 +192,11 @@ class Estimator:
         traced = min(tokens // 2, 2048)
         traces = 4 * traced * self._widest * len(self._layers)
         forward = self._pass(2 * traced, self._rates.coarse)
-        return forward + self._pass(traced, self._rates.algebra, (1 << 16) * self._widest, traces, 8)
+        return forward + self._pass(traced, self._rates.algebra, (1 << 16) * self._widest, traces, 2)
 
-    def journal(self, plan: Plan, tokens: int) -> Needs:
-        """The cache keeps a copy of the rounded layers, and up to four of the hidden states, for resuming."""
-        return Needs(resume=sum(x.bytes for x in plan.tensors.values()) + 4 * self._state_bytes(tokens))
+    def snapshots(self, tokens: int) -> Needs:
+        """For resuming, the cache keeps the hidden states of up to two models, and for a moment their last ones."""
+        return Needs(resume=4 * self._state_bytes(tokens))
 
     def encoding(self, plan: Plan) -> Needs:
         seconds = sum(x.weights / x.type.encoded_per_second for x in plan.tensors.values())

@@ -7,8 +7,7 @@ from functools import partial
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.roles import layer_of
-from ggufsmith.formats.source import Tensor, WeightSource
-from ggufsmith.runtime.needs import READER_PARTS
+from ggufsmith.formats.source import LazyTensor, WeightSource
 
 
 class LayerReader:
@@ -16,8 +15,8 @@ class LayerReader:
     layer that is held must not be changed, and a layer too large to hold is read each time that it is asked
     for."""
 
-    def __init__(self, stored: WeightSource, layers: int, head: str | None, memory: int) -> None:
-        self._stored, self._room = stored.tensors, memory // READER_PARTS
+    def __init__(self, stored: WeightSource, layers: int, head: str | None, room: int) -> None:
+        self._stored, self._room = stored.tensors, room
         self.names: dict[int | None, list[str]] = defaultdict(list)
         # The tensors refer to this and not to the reader, so that a layer goes as soon as they do.
         self._held: dict[int | None, Future[dict[str, Bytes]]] = {}
@@ -54,7 +53,7 @@ def _read(
     held: dict[int | None, Future[dict[str, Bytes]]],
     depth: int | None,
     name: str,
-    tensor: Tensor,
+    tensor: LazyTensor,
     start: int,
     stop: int,
 ) -> Bytes:

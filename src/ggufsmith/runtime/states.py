@@ -13,13 +13,16 @@ from ggufsmith.runtime.scratch import Scratch, Spilled
 
 
 class States:
-    """Keeps an eighth of `memory` on a GPU that has room for it, one of its `parts` on the host, and the
-    rest on disk. A batch may be replaced."""
+    """A list of tensors [tokens, width] that may not fit in memory. A batch may be replaced.
 
-    def __init__(self, ops: Ops, memory: int, parts: int = 8) -> None:
-        self._ops, self._room = ops, memory // parts
-        self._device_room = min(memory, ops.free_memory() or 0) // 8
-        self._on_device = 0
+    The first `gpu_bytes` stay on a GPU, the next `host_bytes` on the host, and the rest waits on disk.
+    """
+
+    def __init__(self, ops: Ops, host_bytes: int, gpu_bytes: int) -> None:
+        self._ops = ops
+        self._host_room = host_bytes
+        self._gpu_room = gpu_bytes
+        self._batches_on_gpu = 0
         self._batches: list[Tensor | Spilled] = []
         self._scratch = Scratch()
 
@@ -34,39 +37,42 @@ class States:
         return self._batches[0].shape[1]
 
     def append(self, x: Tensor) -> None:
-        self._device_room -= x.nbytes
-        if self._device_room >= 0:
-            self._on_device += 1
+        self._gpu_room -= x.nbytes
+        if self._gpu_room >= 0:
+            self._batches_on_gpu += 1
             self._batches.append(x)
             return
-        self._room -= x.nbytes
-        self._batches.append(x.cpu() if self._room >= 0 else self._scratch.spill(x))
+        self._host_room -= x.nbytes
+        self._batches.append(x.cpu() if self._host_room >= 0 else self._scratch.spill(x))
 
     def __setitem__(self, index: int, x: Tensor) -> None:
-        place = self._batches[index]
-        if isinstance(place, Tensor):
-            self._batches[index] = x if index < self._on_device else x.cpu()
+        earlier = self._batches[index]
+        if isinstance(earlier, Spilled):
+            self._batches[index] = self._scratch.spill(x, earlier)
         else:
-            self._batches[index] = self._scratch.spill(x, place)
+            self._batches[index] = x if index < self._batches_on_gpu else x.cpu()
 
     def __getitem__(self, index: int) -> Tensor:
-        place = self._batches[index]
-        return self._ops.place(place if isinstance(place, Tensor) else place.read())
+        batch = self._batches[index]
+        return self._ops.to_device(batch.read() if isinstance(batch, Spilled) else batch)
 
     def rows(self, index: int, rows: NDArray[np.int64]) -> Tensor:
-        """Of one batch. Little more than those is read from disk, or sent to a GPU."""
-        place, picks = self._batches[index], torch.from_numpy(rows)
-        if isinstance(place, Spilled):
-            first, last = (int(rows.min()), int(rows.max())) if len(rows) else (0, 0)
-            place, picks = place.rows(first, last + 1).read(), picks - first
-        if index < self._on_device:
-            return place.index_select(0, self._ops.place(picks))
-        return self._ops.place(place.index_select(0, picks))
+        """Some rows of one batch. Little more than those is read from disk, or sent to a GPU."""
+        batch = self._batches[index]
+        indices = torch.from_numpy(rows)
+        if isinstance(batch, Spilled):
+            first = int(rows.min()) if len(rows) else 0
+            last = int(rows.max(initial=0))
+            batch = batch.rows(first, last + 1).read()
+            indices = indices - first
+        if index < self._batches_on_gpu:
+            return batch.index_select(0, self._ops.to_device(indices))
+        return self._ops.to_device(batch.index_select(0, indices))
 
     def save(self) -> Iterator[Floats]:
         return (x.cpu().numpy() for x in self)
 
     def restore(self, batches: Iterable[Floats]) -> None:
-        """Into one that is empty."""
+        """Appends the batches that `save` gave."""
         for x in batches:
-            self.append(self._ops.place(torch.from_numpy(x)))
+            self.append(self._ops.to_device(torch.from_numpy(x)))

@@ -1,8 +1,9 @@
-"""Runs chunks of text through a model with the layers outside and the batches inside, so that one
-layer's weights are in memory at a time and each is read once. Every chunk starts with an empty cache."""
+"""Runs chunks of text through a model, with the layers in the outer loop and the batches in the inner one.
+
+So one layer's weights are in memory at a time, and each is read once. Every chunk starts with an empty cache.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from itertools import groupby
 
 import numpy as np
@@ -11,126 +12,127 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.arrays import Floats
-from ggufsmith.base.progress import Advance, progress
+from ggufsmith.base.progress import Advance, no_progress, progress
 from ggufsmith.cache.snapshot import Snapshot
-from ggufsmith.formats.source import Tensor as Stored
-from ggufsmith.runtime.basics import Observer
+from ggufsmith.formats.source import Layout, LazyTensor
 from ggufsmith.runtime.batch import TokenBatch
-from ggufsmith.runtime.layers import Layer
+from ggufsmith.runtime.layers.layer import Layer
+from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 
 _BATCH_TOKENS = 1024
 _PACKED_FROM = 3  # batches, which repay the packing of a layer
-_MEMORY_PARTS = 32  # the states get one: a sweep reads them once a layer, so spilling costs it little
 
 
 def even_batches(chunks: Tensor) -> list[TokenBatch]:
-    """Whole chunks of [chunks, context], a few at a time."""
-    return [
-        TokenBatch.whole(tokens) for tokens in torch.split(chunks, max(1, _BATCH_TOKENS // chunks.shape[1]))
-    ]
+    """Batches of whole chunks, from tokens [chunks, context]."""
+    chunks_in_a_batch = max(1, _BATCH_TOKENS // chunks.shape[1])
+    return [TokenBatch.whole(tokens) for tokens in torch.split(chunks, chunks_in_a_batch)]
 
 
 def uneven_batches(texts: Sequence[NDArray[np.int64]]) -> tuple[list[TokenBatch], list[list[int]]]:
-    """Batches of texts that are equally long, so that none is padded, and which texts each holds."""
-    batches, members = [], []
-    for length, alike in groupby(np.argsort([*map(len, texts)], kind="stable"), lambda i: len(texts[i])):
-        for indices in torch.split(torch.tensor(list(alike)), max(1, _BATCH_TOKENS // length)):
-            members.append(indices.tolist())
+    """Batches of equally long texts, so that none is padded, and the indices of the texts in each."""
+    batches = []
+    members = []
+    by_length = np.argsort([len(text) for text in texts], kind="stable").tolist()
+    for length, equally_long in groupby(by_length, lambda index: len(texts[index])):
+        indices = list(equally_long)
+        texts_in_a_batch = max(1, _BATCH_TOKENS // length)
+        for start in range(0, len(indices), texts_in_a_batch):
+            members.append(indices[start : start + texts_in_a_batch])
             batches.append(TokenBatch.whole(torch.from_numpy(np.stack([texts[i] for i in members[-1]]))))
     return batches, members
 
 
 class Sweep:
-    """The one layer loop. `states` are those of each batch, [tokens, width], as far as it has come. Any set
-    of states that it keeps takes one of so many `parts` of `memory`, and the rest goes to disk. Tensors may
-    be given `instead` of the model's. Where it `checks`, the weights are checked as they are read."""
+    """A text on its way through a model. `states` are each batch's hidden states [tokens, width] so far.
+
+    `substitutes` take the place of the model's tensors of the same names. Each set of states that the sweep
+    keeps may take `host_bytes` of memory, and the rest of it goes to disk.
+    """
 
     def __init__(
         self,
         model: Model,
         batches: list[TokenBatch],
-        memory: int,
-        parts: int = _MEMORY_PARTS,
         *,
-        instead: Mapping[str, Stored] | None = None,
-        checks: bool = False,
+        substitutes: Mapping[str, LazyTensor] | None = None,
+        host_bytes: int | None = None,
     ) -> None:
-        self.model, self.batches, self._memory, self._parts = model, batches, memory, parts
-        self.instead, self._checks = instead, checks
-        if model.gallery and any(batch.has_pictures for batch in batches):
-            model.gallery.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
+        self.model = model
+        self.batches = batches
+        self.substitutes = substitutes
+        self._host_bytes = model.memory.hidden_states if host_bytes is None else host_bytes
+        if model.image_cache and any(batch.has_images for batch in batches):
+            model.image_cache.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
         self.states = self.keep(map(model.embed, batches))
-        self.done = 0  # layers, of those that `step` and `finish` take it through
-        self._advance: Advance = lambda amount: None
+        self.layers_done = 0  # by `step` and `finish`
 
-    def keep(self, values: Iterable[Tensor], among: int = 1) -> States:
-        """They may be one `among` several sets, which share the memory of one."""
-        states = States(self.model.ops, self._memory // among, self._parts)
-        for x in values:
+    def keep(self, batches: Iterable[Tensor] = (), sets: int = 1) -> States:
+        """A set of states. It is one of that many `sets`, which together have the memory of one."""
+        states = States(self.model.ops, self._host_bytes // sets, self.model.memory.states_on_gpu // sets)
+        for x in batches:
             states.append(x)
         return states
 
-    def depths(self, title: str, depths: Sequence[int]) -> Iterator[int]:
-        """Gives each in turn once it is read, and shows the progress through them. The head is the one after
-        the last layer."""
-        model = self.model
-        with progress(title, len(depths)) if depths else nullcontext(self._advance) as self._advance:
-            for at, depth in enumerate(depths):
-                model.hold(*depths[at : at + 2])
-                if self._checks:
-                    model.check_weights(depth if depth < model.depth else None)
-                for follow in model.followers:
-                    follow(depth)
-                yield depth
+    def layer(self, depth: int, hooks: Hooks = NO_HOOKS) -> Layer:
+        return self.model.layer(depth, hooks, self.substitutes, resident=len(self.batches) >= _PACKED_FROM)
 
-    @property
-    def packs(self) -> bool:
-        return len(self.batches) >= _PACKED_FROM
-
-    def layer(self, depth: int, observer: Observer | None = None) -> Layer:
-        return self.model.layer(depth, observer, self.instead, resident=self.packs)
-
-    def forward(self, block: Callable[[Tensor, TokenBatch], Tensor], depth: int, share: float = 1) -> None:
-        """Moves the states through a layer, or through that `share` of one."""
+    def forward(
+        self, module: Callable[[Tensor, TokenBatch], Tensor], depth: int, advance: Advance = no_progress
+    ) -> None:
+        """Moves the states through a layer or a sublayer. That advances the progress by 1 in all."""
         for index, batch in enumerate(self.batches):
-            self.states[index] = self.model.require_finite(block(self.states[index], batch), depth)
-            self._advance(share / len(self.batches))
+            self.states[index] = self.model.require_finite(module(self.states[index], batch), depth)
+            advance(1 / len(self.batches))
 
-    def backward(self, layer: Layer, inputs: Iterable[Tensor]) -> None:
-        """Turns the states from gradients of a layer's outputs into those of its `inputs`."""
+    def backward(self, layer: Layer, inputs: Iterable[Tensor], advance: Advance) -> None:
+        """Turns the states from the gradients of a layer's outputs into those of its `inputs`."""
         for index, (batch, given) in enumerate(zip(self.batches, inputs, strict=True)):
             x = given.clone().requires_grad_()
             layer(x, batch).backward(self.states[index])  # type: ignore[no-untyped-call]
             assert x.grad is not None
             self.states[index] = x.grad
-            self._advance(1 / len(self.batches))
+            advance(1 / len(self.batches))
 
     def normed(self) -> Iterator[Tensor]:
-        """What the head meets."""
+        """Each batch's states after the final norm, as the head takes them."""
         return (self.model.require_finite(self.model.final_norm(x)) for x in self.states)
 
-    def step(self, observer: Observer | None = None) -> None:
-        self.forward(self.layer(self.done, observer), self.done)
-        self.done += 1
+    def step(self, hooks: Hooks = NO_HOOKS, advance: Advance = no_progress) -> None:
+        """Moves the states through the next layer."""
+        self.forward(self.layer(self.layers_done, hooks), self.layers_done, advance)
+        self.layers_done += 1
 
     def finish(
-        self, title: str, observer: Observer | None = None, snapshot: Snapshot | None = None
+        self,
+        title: str,
+        hooks: Hooks = NO_HOOKS,
+        snapshot: Snapshot | None = None,
+        checked_for: Mapping[str, Layout] | None = None,
     ) -> States:
-        """The normed last states of each batch, as [tokens, hidden]. An observer is shown the prediction
-        layers too."""
-        layers = self.model.depth
-        if snapshot and self.done < snapshot.done:
-            self.done = snapshot.resume(layers)
-        for _ in self.depths(title, range(self.done, layers)):
-            self.step(observer)
-            if snapshot:
-                snapshot.offer(self.done)
-        self.model.reader.hold()
-        drafts = self.states
-        for depth in self.model.blueprint.predicting if observer else ():
-            drafts = self.keep(map(self.layer(depth, observer), drafts, self.batches))
+        """Runs the remaining layers, and gives each batch's normed last states, [tokens, hidden].
+
+        With hooks, the MTP layers run too. With `checked_for`, each layer's weights must be finite, and must
+        fit any type that is given for them there.
+        """
+        model = self.model
+        if snapshot and self.layers_done < snapshot.steps_done:
+            self.layers_done = snapshot.resume(model.depth)
+        with progress(title, model.depth - self.layers_done) as advance:
+            for depth in range(self.layers_done, model.depth):
+                model.read_ahead(*range(depth, model.depth)[:2])
+                if checked_for is not None:
+                    model.check_weights(depth, checked_for)
+                self.step(hooks, advance)
+                if snapshot:
+                    snapshot.offer(self.layers_done)
+        model.read_ahead()
+        if hooks is not NO_HOOKS:
+            drafts = self.states
+            for depth in model.blueprint.mtp_depths:
+                drafts = self.keep(map(self.layer(depth, hooks), drafts, self.batches))
         for index, x in enumerate(self.normed()):
             self.states[index] = x
         return self.states
@@ -139,5 +141,5 @@ class Sweep:
         return self.states.save()
 
     def restore(self, batches: Iterable[Floats]) -> None:
-        self.states = self.keep([])
+        self.states = self.keep()
         self.states.restore(batches)

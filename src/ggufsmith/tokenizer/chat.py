@@ -18,8 +18,8 @@ from ggufsmith.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 Message = dict[str, Any]
 ImageSource = Path | bytes  # an image's file, or the content that a record holds in its place
-# A message with images has their sources under PICTURES, and a MARK in its content for each.
-PICTURES, MARK = "picture files", "\ufffc"
+# A message with images has their sources under IMAGES, and a MARK in its content for each.
+IMAGES, MARK = "image files", "\ufffc"
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,14 @@ class Chat:
 
     def is_answer(self, index: int) -> bool:
         """A greeting before the user has spoken is none, and some templates refuse to prompt for it."""
-        return PICTURES not in self.messages[index] and any(
-            x["role"] == "user" for x in self.messages[:index]
-        )
+        return IMAGES not in self.messages[index] and any(x["role"] == "user" for x in self.messages[:index])
 
     def up_to(self, count: int) -> "Chat":
         return replace(self, messages=self.messages[:count], plain="")
 
     @property
-    def pictures(self) -> list[ImageSource]:
-        return [path for message in self.messages for path in message.get(PICTURES, ())]
+    def images(self) -> list[ImageSource]:
+        return [path for message in self.messages for path in message.get(IMAGES, ())]
 
     @property
     def replies(self) -> list[int]:
@@ -68,17 +66,17 @@ def _with_parsed_arguments(value: Any) -> Any:
 
 
 def _in_parts(message: Message) -> Message:
-    first, *others = message["content"].split(MARK) if PICTURES in message else [message["content"]]
+    first, *others = message["content"].split(MARK) if IMAGES in message else [message["content"]]
     parts = [{"type": "text", "text": first}]
     for text in others:
         parts += [{"type": "image"}, {"type": "text", "text": text}]
     content = [part for part in parts if part.get("text") != ""] or parts
-    return {key: value for key, value in message.items() if key != PICTURES} | {"content": content}
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": content}
 
 
 def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> str:
-    """Some templates for pictures print a content only if it is a list of parts."""
-    if not chat.pictures:
+    """Some templates for images print a content only if it is a list of parts."""
+    if not chat.images:
         text = _render(vocabulary, chat, prompt_reply)
         if any(message["content"].strip() in text for message in chat.messages):
             return text

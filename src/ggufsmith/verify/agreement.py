@@ -6,13 +6,13 @@ from gguf import TokenType
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import listing
 from ggufsmith.formats.metadata import Kind, Value
-from ggufsmith.formats.prediction import (
-    holds_only_prediction,
-    metadata_without_prediction,
-    prediction_tensors,
+from ggufsmith.formats.mtp import (
+    holds_only_mtp,
+    metadata_without_mtp,
+    mtp_tensors,
 )
 from ggufsmith.formats.roles import Role, is_idle
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.probe import TEXTS
 from ggufsmith.verify.soundness import Faults
@@ -23,17 +23,19 @@ _OWN_COPIES = Role.MTP_EMBEDDING.tensor(), Role.MTP_HEAD.tensor()  # of the mode
 _HARMLESS = ".context_length", ".vocab_size", ".feed_forward_length"
 
 
-def _fit(one: Tensor, other: Tensor) -> bool:
+def _fit(one: LazyTensor, other: LazyTensor) -> bool:
     return (one.rows, one.columns) == (other.rows, other.columns)
 
 
-def _untied(source: WeightSource, other: WeightSource) -> dict[str, Tensor]:
+def _untied(source: WeightSource, other: WeightSource) -> dict[str, LazyTensor]:
     """Where only the other has a head, the embedding stands for this one's."""
     tied = _HEAD in other.tensors and _HEAD not in source.tensors and _EMBEDDING in source.tensors
     return dict(source.tensors) | ({_HEAD: source.tensors[_EMBEDDING]} if tied else {})
 
 
-def pairs(source: WeightSource, reference: WeightSource | None) -> dict[str, tuple[Tensor, Tensor | None]]:
+def pairs(
+    source: WeightSource, reference: WeightSource | None
+) -> dict[str, tuple[LazyTensor, LazyTensor | None]]:
     """Each tensor, and its original if there is one of its shape."""
     tensors = _untied(source, reference) if reference else source.tensors
     originals = _untied(reference, source) if reference else {}
@@ -52,8 +54,8 @@ def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
             yield "failed", f"{name} has the shape {list(ours[name].shape)}, not {list(theirs[name].shape)}"
     if extra := [name for name in ours if name not in theirs and not is_idle(name)]:
         yield "warning", f"the reference has nothing to compare these with: {listing(extra)}"
-    drafting = prediction_tensors(reference)
-    needed = drafting if holds_only_prediction(source) else theirs.keys() - drafting
+    drafting = mtp_tensors(reference)
+    needed = drafting if holds_only_mtp(source) else theirs.keys() - drafting
     needed -= {name for name in drafting if name.endswith(_OWN_COPIES)}
     if missing := [name for name in theirs if name in needed and name not in ours and not is_idle(name)]:
         yield "failed", f"the file lacks these of the reference: {listing(missing)}"
@@ -68,7 +70,7 @@ def _alike(one: Value, other: Value) -> bool:
 
 def _model_keys(source: WeightSource) -> dict[str, Value]:
     prefix = f"{source.metadata.architecture}."
-    metadata = metadata_without_prediction(source)
+    metadata = metadata_without_mtp(source)
     return {key: value for key, value in metadata.items() if key.startswith(prefix)}
 
 
@@ -82,7 +84,7 @@ def settings(source: WeightSource, reference: WeightSource) -> Faults:
         yield "warning" if key.endswith(_HARMLESS) else "failed", detail
     if not differing and (unshared := sorted(ours.keys() ^ theirs.keys())):
         one, other = (family_of_gguf(s.metadata).check(s) for s in (source, reference))
-        compared = slice(one.depth, None) if holds_only_prediction(source) else slice(one.depth)
+        compared = slice(one.depth, None) if holds_only_mtp(source) else slice(one.depth)
         blocks = zip(one.blocks[compared], other.blocks[compared], strict=False)
         if one.stream != other.stream or any(ours != theirs for ours, theirs in blocks):
             yield "failed", f"the models differ by keys that only one has: {listing(unshared, 8)}"

@@ -15,7 +15,7 @@ from ggufsmith.arch.registry import FAMILIES
 from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.formats.joined import JOINED, RECENT_JOINS, optional_joins
 from ggufsmith.formats.metadata import Metadata
-from ggufsmith.formats.prediction import holds_only_prediction, prediction_tensors
+from ggufsmith.formats.mtp import holds_only_mtp, mtp_tensors
 from ggufsmith.formats.roles import Role, is_idle, layer_of
 from ggufsmith.formats.source import WeightSource
 
@@ -51,20 +51,20 @@ def build_limits(source: WeightSource) -> Iterator[str]:
     """Each reason why a sound file does not run in every llama.cpp from build 9222 on."""
     architecture = source.metadata.architecture
     family = next((family for family in FAMILIES if family.name == architecture), None)
-    drafting = prediction_tensors(source)
+    drafting = mtp_tensors(source)
     if not (family.in_llama_cpp if family else architecture in _ARCHITECTURES):
         yield f"llama.cpp is not known to load the architecture {architecture!r}"
     if family and family.since:
         yield f"llama.cpp is known to load the architecture {architecture!r} since {family.since}"
     elif family and (ignored := _keys_for_newer_builds(source, family)):
         yield f"llama.cpp is known to obey {listing(ignored)} since {NOVEMBER_2026}; build 9222 does not"
-    if holds_only_prediction(source):
+    if holds_only_mtp(source):
         yield (
             f"the file holds only MTP layers, which llama.cpp is known to load since {NOVEMBER_2026}, "
             "as a draft beside the model's own file"
         )
-    elif family and family.prediction_since and drafting:
-        yield f"llama.cpp is known to load these MTP layers since {family.prediction_since}"
+    elif family and family.mtp_since and drafting:
+        yield f"llama.cpp is known to load these MTP layers since {family.mtp_since}"
     if joined := _tensors_of(source, set(RECENT_JOINS.get(architecture, ()))):
         yield f"llama.cpp is known to load these joined tensors since {NOVEMBER_2026}: {listing(joined, 2)}"
     if scales := [name for name in source.tensors if name.endswith((".k_scale", ".v_scale"))]:

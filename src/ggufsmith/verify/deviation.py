@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.blocks import F32, MXFP4, OPAQUE, BlockType
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 from ggufsmith.kernels.codec import decode, transcode
 
 _SAMPLE = 1 << 13  # weights of a tile that are rounded to see what its type gives
@@ -16,7 +16,7 @@ _FLOOR = 2**-8  # for a pass through BF16 on the way
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileErrors:
     """Sums of squares: of the original's values, of the errors, and of those that plain rounding gives."""
 
     start: int
@@ -48,24 +48,24 @@ def _rounding(values: Floats, type: BlockType) -> float:
     return relative(_squares(decode(rounded, type) - values), _squares(values))
 
 
-def measure_tile(tensor: Tensor, reference: Tensor | None, start: int, stop: int) -> Tile:
+def measure_tile(tensor: LazyTensor, reference: LazyTensor | None, start: int, stop: int) -> TileErrors:
     rows = tensor.read(start, stop)
     if tensor.type in OPAQUE:
         is_copy = reference is None or np.array_equal(rows, reference.read(start, stop))
-        return Tile(start, stop, True, False, 1, float(not is_copy))
+        return TileErrors(start, stop, True, False, 1, float(not is_copy))
     values = decode(rows, tensor.type)
     finite = bool(np.isfinite(values).all())
     if tensor.type == MXFP4:  # its scale is a bare exponent, whose last value means NaN
         finite &= not (rows[:, :: MXFP4.bytes] == 255).any()
     zero = not values.any()
     if reference is None or not finite:
-        return Tile(start, stop, finite, zero)
+        return TileErrors(start, stop, finite, zero)
     original = decode(reference.read(start, stop), reference.type)
     size, errors = _squares(original), _squares(values - original)
     for step in (max(1, values.size // _SAMPLE), 1):  # a sample may clear a tile, but not condemn it
         expected = _rounding(original[::step], tensor.type)
         if reference.type.quantized:
             expected = math.hypot(expected, _rounding(values[::step], reference.type))
-        if (tile := Tile(start, stop, finite, zero, size, errors, expected**2 * size)).explained:
+        if (tile := TileErrors(start, stop, finite, zero, size, errors, expected**2 * size)).explained:
             break
     return tile

@@ -12,7 +12,7 @@ from ggufsmith.arch.views import join_each_matrix, reshape, select_rows
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.joined import parts_of
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
 
 _HEAD = Role.OUTPUT.tensor()
@@ -41,23 +41,23 @@ def in_layout_of(source: WeightSource, reference: WeightSource) -> WeightSource:
     return replace(reference, tensors=tensors)
 
 
-def _can_join(whole: Tensor, parts: Sequence[Tensor]) -> bool:
+def _can_join(whole: LazyTensor, parts: Sequence[LazyTensor]) -> bool:
     if len(whole.shape) == 1:
         return all(len(part.shape) == 1 for part in parts) and whole.columns == sum(p.columns for p in parts)
     alike = all((part.matrices, part.columns) == (whole.matrices, whole.columns) for part in parts)
     return alike and whole.rows == sum(part.rows for part in parts)
 
 
-def _as_floats(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.shape, F32, lambda *rows: decode(tensor.read(*rows), tensor.type).view(np.uint8))
+def _as_floats(tensor: LazyTensor) -> LazyTensor:
+    return LazyTensor(tensor.shape, F32, lambda *rows: decode(tensor.read(*rows), tensor.type).view(np.uint8))
 
 
-def _as_column(bias: Tensor) -> Tensor:
+def _as_column(bias: LazyTensor) -> LazyTensor:
     """A bias with a row for each value, so that it is joined and split as its matrix is."""
     return reshape(bias, (bias.columns, 1))
 
 
-def _split(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
+def _split(tensors: dict[str, LazyTensor], wanted: Mapping[str, LazyTensor]) -> None:
     """Replaces each joined tensor whose parts are wanted by those."""
     for name in [name for name in tensors if name not in wanted]:
         names = parts_of(name)
@@ -73,7 +73,7 @@ def _split(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
             rows = rows[:, height:]
 
 
-def _join(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
+def _join(tensors: dict[str, LazyTensor], wanted: Mapping[str, LazyTensor]) -> None:
     """Replaces the parts of each joined tensor that is wanted by that."""
     for name in [name for name in wanted if name not in tensors]:
         names = parts_of(name)

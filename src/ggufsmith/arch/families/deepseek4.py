@@ -17,7 +17,7 @@ from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 from ggufsmith.formats.blocks import MXFP4
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 _BLOCKS = {"compressed_sparse_attention": FINE, "heavily_compressed_attention": COARSE}
 
@@ -77,7 +77,7 @@ def _compressor(owner: str, module: str) -> dict[Role, Rule]:
 
 @dataclass(frozen=True)
 class _ExpertNumbers(Source):
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         table = super().build(request)
 
         def read(start: int, stop: int) -> Bytes:

@@ -96,7 +96,7 @@ GEMMA3 = GEMMA2.variant(
         qk_norm=True,
         window=Window(6, rope="none", optional=True),
         widely_scaled_at=62,
-        whole_pictures=True,
+        whole_images=True,
     ),
     tensors={
         Role.ATTN_Q: Source("self_attn.q_proj"),

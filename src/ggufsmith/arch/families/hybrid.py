@@ -11,7 +11,7 @@ from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, pi
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
-from ggufsmith.arch.parts.prediction import PREDICTS
+from ggufsmith.arch.parts.mtp import PREDICTS
 from ggufsmith.arch.parts.recurrent import Mamba, Mamba2, ShortConvolution
 from ggufsmith.arch.parts.stream import ROPE_SWITCH, Stream
 from ggufsmith.arch.parts.wiring import (
@@ -219,8 +219,8 @@ NEMOTRON_H_MOE = NEMOTRON_H.variant(
     wiring=depending(PREDICTS, in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)), _one_block),
     ffn=Sum((_ROUTED, SharedExpert("relu2", gate=None))),
     # A prediction layer is stored as two: its attention, and its experts.
-    prediction_layer="mtp.layers.{extra}.",
-    prediction_since=NOVEMBER_2026,
+    mtp_layer="mtp.layers.{extra}.",
+    mtp_since=NOVEMBER_2026,
     renames={r"^mtp.layers.1.norm\.": "mtp.layers.0.post_norm.", r"^mtp.layers.1\.": "mtp.layers.0."},
     tensors={
         **PREDICTION,

@@ -25,7 +25,7 @@ from ggufsmith.arch.transforms import (
 )
 from ggufsmith.arch.views import join_rows, select_rows
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 
 def _derived(config: Config) -> dict[str, Any]:
@@ -71,9 +71,7 @@ _LOADED_AS |= {
     "relative_position_bias.linear": "wr_du",
 }
 _LOADED_AS |= {"([kv])_proj.sconv.weight_proj.weight": r"\1_sconv.weight_proj"}
-_STREAM = Stream(
-    embedding_norm=Role.EMBEDDING_NORM, normed_pictures=False, padded=True, head="own", softcap=30
-)
+_STREAM = Stream(embedding_norm=Role.EMBEDDING_NORM, normed_images=False, padded=True, head="own", softcap=30)
 _EXPERTS = Experts(
     "capped",
     up=Role.EXPERT_GATE_UP,
@@ -179,7 +177,7 @@ class _MessageQueries:
     def first_name(self, request: Request) -> str:
         return "middle_cycle_cross_pass_queries"
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         start, end = (request.config.count(f"loop_layer_index_{x}") for x in ("start", "end"))
         shape, row = (2 * (end - start), request.shape[1]), 2 * (request.layer - start)
         outer, inner = (request.take(f"middle_cycle_cross_pass_{x}queries", shape) for x in ("", "kv_"))

@@ -51,7 +51,7 @@ GLM_DSA = DEEPSEEK3.variant(
         **sources("self_attn.indexer.", INDEXER_Q_UP="wq_b", INDEXER_K="wk", INDEXER_K_NORM="k_norm"),
         **sources("self_attn.indexer.", INDEXER_WEIGHTS="weights_proj"),
     },
-    prediction_since="",
+    mtp_since="",
     since=OCTOBER_2026,
 )
 
@@ -108,7 +108,7 @@ KIMI_LINEAR = DEEPSEEK3.variant(
         ),
     },
     renames={r"forget_gate\.": ""},
-    prediction_layer=None,
+    mtp_layer=None,
 )
 
 FAMILIES = GLM_DSA, KIMI_LINEAR

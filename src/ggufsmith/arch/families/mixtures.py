@@ -134,7 +134,7 @@ HY_V3 = PLAIN.variant(
             Source("mlp.expert_bias", bare=True), Source("mlp.e_score_correction_bias", bare=True)
         ),
     },
-    prediction_layer="layers.{layer}.",
+    mtp_layer="layers.{layer}.",
     since=OCTOBER_2026,
 )
 

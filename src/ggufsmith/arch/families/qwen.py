@@ -215,8 +215,8 @@ QWEN3_NEXT = PLAIN.variant(
         Role.MTP_STATE_NORM: plus_one("mtp.pre_fc_norm_hidden", outside=True),
         Role.MTP_HEAD_NORM: plus_one("mtp.norm", outside=True),
     },
-    prediction_layer="mtp.layers.{extra}.",
-    prediction_since=NOVEMBER_2026,
+    mtp_layer="mtp.layers.{extra}.",
+    mtp_since=NOVEMBER_2026,
 )
 
 
@@ -237,7 +237,7 @@ QWEN35_MOE = QWEN3_NEXT.variant(
         Role.SSM_RATES: Rows(_RATES, _tiled()),
         Role.SSM_OUT: Columns(Source("linear_attn.out_proj"), _tiled()),
     },
-    prediction_since="",
+    mtp_since="",
 )
 
 QWEN35 = QWEN35_MOE.variant(

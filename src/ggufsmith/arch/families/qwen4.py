@@ -98,7 +98,7 @@ QWEN4_EXP = QWEN35_MOE.variant(
             _padded_table,
         ),
     },
-    prediction_since=NOVEMBER_2026,
+    mtp_since=NOVEMBER_2026,
     fixed_vocabulary=True,
     since=OCTOBER_2026,
 )

@@ -78,8 +78,8 @@ DEEPSEEK2 = PLAIN.variant(
         **_CORRECTION,
         **PREDICTION,
     },
-    prediction_layer="layers.{layer}.",
-    prediction_since=NOVEMBER_2026,
+    mtp_layer="layers.{layer}.",
+    mtp_since=NOVEMBER_2026,
 )
 
 DEEPSEEK3 = DEEPSEEK2.variant(
@@ -130,7 +130,7 @@ GLM4_MOE = PLAIN.variant(
         **_SHARED,
         **_CORRECTION,
     },
-    prediction_layer="layers.{layer}.",
+    mtp_layer="layers.{layer}.",
 )
 
 

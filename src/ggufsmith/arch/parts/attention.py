@@ -22,7 +22,7 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 CHUNK, UNNORMED_EXPERTS = 8192, 128  # of Llama 4, whose queries and keys llama.cpp norms by that count
-CAUSAL_WIDTHS = 1536, 2560  # of the Gemma 4 models that llama.cpp takes to read a picture token by token
+CAUSAL_WIDTHS = 1536, 2560  # of the Gemma 4 models that llama.cpp takes to read an image token by token
 
 
 def causality(config: Config, *, by_distance: bool = False) -> Keys:
@@ -60,7 +60,7 @@ class Attention(Part):
     indexer: BlockIndexer | None = None
     sinks: bool = False
     causal: bool = True
-    whole_pictures: bool = False  # a picture's tokens all see each other
+    whole_images: bool = False  # an image's tokens all see each other
     window: Window | None = None
     ignored_window: Sliding | None = None  # the config may have one, which llama.cpp does not apply
     refused_window: bool = False  # a file may have one, which ggufsmith does not apply
@@ -301,8 +301,8 @@ class SharingAttention(Attention):
         }
 
     def _alone(self, s: Settings) -> Attention:
-        whole_pictures, in_full_layers = s.exact.get("whole_pictures", (s.hidden not in CAUSAL_WIDTHS, False))
-        part = replace(super().sized(s), scale=1, value_norm=True, whole_pictures=in_full_layers)
+        whole_images, in_full_layers = s.exact.get("whole_images", (s.hidden not in CAUSAL_WIDTHS, False))
+        part = replace(super().sized(s), scale=1, value_norm=True, whole_images=in_full_layers)
         if not s.count(PATTERN, least=0):
             return replace(part, keys_as_values=not s.has(Role.ATTN_V, "has_global_values"))
         head_dim = s.count("attention.key_length_swa")
@@ -310,9 +310,7 @@ class SharingAttention(Attention):
         s.refuse("rope.scaling.attn_factor", unless=1)
         s.refuse("attention.causal", unless=True)
         rope = Rope().unscaled(s.real("rope.freq_base_swa", 10000.0), head_dim)
-        return replace(
-            part, head_dim=head_dim, rope=rope, reach=window_size(s), whole_pictures=whole_pictures
-        )
+        return replace(part, head_dim=head_dim, rope=rope, reach=window_size(s), whole_images=whole_images)
 
     def sized(self, s: Settings) -> Attention:
         part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")

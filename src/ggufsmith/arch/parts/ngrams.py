@@ -22,7 +22,7 @@ class NgramInput(Part):
     streams: int = 0
     taps: int = 0
     end: int = 0
-    picture: int = 0  # the id that stands for a picture's tokens
+    image: int = 0  # the id that stands for an image's tokens
     multipliers: tuple[int, ...] = ()  # of the token, and of each one before it
     offsets: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
@@ -36,14 +36,14 @@ class NgramInput(Part):
         if length < 2:
             raise config.invalid("ngram_size", "at least 2")
         ends = config.plus({"ends": e if isinstance(e := config.values.get("eos_token_id"), list) else [e]})
-        picture = config.count_or_zero("image_token_id")
+        image = config.count_or_zero("image_token_id")
         return {
             "ple.layers": [int(layers[0]) - 1],
             "ple.ngram_size": length,
             "ple.heads_per_ngram": heads,
             "ple.conv_kernel": config.count("ple_conv_kernel_size"),
             "ple.eos_token_id": int(replace(ends, spellings={"ends": "eos_token_id"}).numbers("ends")[0]),
-            **({"ple.image_token_id": picture} if picture else {}),
+            **({"ple.image_token_id": image} if image else {}),
             _WIDTH: config.one_of("ple_embed_dim", config.count("hidden_size")) // (length - 1) // heads,
         }
 
@@ -59,7 +59,7 @@ class NgramInput(Part):
             streams=stream_count(s),
             taps=s.count("ple.conv_kernel"),
             end=end,
-            picture=s.count_or_zero("ple.image_token_id") or end,
+            image=s.count_or_zero("ple.image_token_id") or end,
             multipliers=tuple(s.at(i).count(MULTIPLIERS, least=0) for i in range(length)),
             offsets=tuple(s.at(head).count(OFFSETS, least=0) for head in range(heads)),
             sizes=tuple(s.at(head).count(SIZES) for head in range(heads)),

@@ -21,7 +21,7 @@ Ramp = tuple[float, float, bool]
 _USUAL_RAMP: Ramp = 32.0, 1.0, True
 _BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
 _SECTIONS = "rope.dimension_sections"
-_FELT_WAVE = 1e-5  # radians for each position. A slower one hardly turns across a picture.
+_FELT_WAVE = 1e-5  # radians for each position. A slower one hardly turns across an image.
 _TABLES = {
     "llama3": (Role.ROPE_DIVISORS,),
     "proportional": (Role.ROPE_DIVISORS,),
@@ -54,8 +54,8 @@ def rope_parameters(config: Config) -> Config:
 @dataclass(frozen=True)
 class Rope:
     """`scalings` are those that llama.cpp applies for the family. It reads YaRN's mscale_all_dim, times
-    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`. With `sections`, a
-    picture's tokens have three positions, and the pairs take turns among time, row and column: that many
+    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`. With `sections`, an
+    image's tokens have three positions, and the pairs take turns among time, row and column: that many
     each."""
 
     halves: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
@@ -111,7 +111,7 @@ class Rope:
         sections = (*map(int, rope.numbers("mrope_section", [*self.sections])), 0, 0, 0)[:3]
         moved = replace(self, size=size, base=2, sections=sections).axes() != np.arange(size // 2) % 3
         if (_waves(rope.real("rope_theta", 10000.0), size)[: len(moved)][moved] > _FELT_WAVE).any():
-            text = "llama.cpp turns more of a picture's pairs by row and column than the original does."
+            text = "llama.cpp turns more of an image's pairs by row and column than the original does."
             yield Difference("mrope_section", text, tolerated=True, settings={"sections": sections})
 
     def keys(self, config: Config, head_dim: int) -> Keys:

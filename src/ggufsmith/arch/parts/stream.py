@@ -36,7 +36,7 @@ class Stream(Part):
     token_types: bool = False
     embedding_norm: Role | None = None
     plain_embedding_norm: bool = False  # without gains
-    normed_pictures: bool = True  # as the embeddings are
+    normed_images: bool = True  # as the embeddings are
     padded: bool = False  # the embedding and the head may have rows past the vocabulary
     centered_drafts: bool = False  # a prediction layer ends in a layer norm
     loop: Loop | None = None

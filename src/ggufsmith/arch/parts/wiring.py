@@ -164,7 +164,7 @@ def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
 
 @dataclass(frozen=True)
 class Deepstack(Part):
-    """After each of the first layers, a picture's tokens gain what a branch of its tower made."""
+    """After each of the first layers, an image's tokens gain what a branch of its tower made."""
 
     def keys(self, config: Config) -> Keys:
         return {"n_deepstack_layers": config.count_or_zero("deepstack_layers")}

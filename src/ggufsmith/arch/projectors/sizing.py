@@ -1,4 +1,4 @@
-"""How a picture is scaled and cut before a tower sees it, as the model's processor does."""
+"""How an image is scaled and cut before a tower sees it, as the model's processor does."""
 
 import math
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ from ggufsmith.formats.original import Difference
 Size = tuple[int, int]  # width and height
 
 _LEAST, _MOST, _EDGE = "image_min_pixels", "image_max_pixels", "preproc_image_size"
-_OWN_SIZE = Difference("size", "llama.cpp may scale a picture to another size.", tolerated=True)
+_OWN_SIZE = Difference("size", "llama.cpp may scale an image to another size.", tolerated=True)
 
 
 @dataclass(frozen=True)
 class View:
-    """What a tower sees at once: a picture that is scaled to each of the `sizes` in turn, and then cut to a
+    """What a tower sees at once: an image that is scaled to each of the `sizes` in turn, and then cut to a
     `box` of left, top, right and bottom. The `label` stands before its tokens. What the box has beyond the
-    picture is one step darker than black."""
+    image is one step darker than black."""
 
     sizes: tuple[Size, ...]
     box: tuple[int, int, int, int] | None = None
@@ -40,7 +40,7 @@ class Sizing:
 
     def differences(self, processor: Config) -> Iterator[Difference]:
         yield Difference(
-            "size", "llama.cpp pads an oblong picture, where the original stretches it.", tolerated=True
+            "size", "llama.cpp pads an oblong image, where the original stretches it.", tolerated=True
         )
         if processor.flag("do_pan_and_scan"):
             yield _OWN_SIZE
@@ -152,7 +152,7 @@ class Padded(WithinArea):
 
     def differences(self, processor: Config) -> Iterator[Difference]:
         yield Difference(
-            "size", f"llama.cpp shrinks a picture of over {self.most_tokens} tokens.", tolerated=True
+            "size", f"llama.cpp shrinks an image of over {self.most_tokens} tokens.", tolerated=True
         )
 
     def views(self, s: TowerSettings, size: Size) -> list[View]:

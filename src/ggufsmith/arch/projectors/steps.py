@@ -39,7 +39,7 @@ class TowerSettings(Settings):
     @property
     def side(self) -> int:
         """In patches, of the square that the tower was trained on."""
-        return self.count("image_size") // self.patch
+        return self.count("image_size", least=self.patch) // self.patch
 
     @property
     def merge(self) -> int:
@@ -103,7 +103,7 @@ def slots_of(steps: Sequence[Step], s: TowerSettings, width: int) -> Iterator[To
 
 @dataclass(frozen=True)
 class Patches(Step):
-    """From pixels, by a kernel for each of a still picture's `frames`. If `signed`, they run from -1 to 1."""
+    """From pixels, by a kernel for each of a still image's `frames`. If `signed`, they run from -1 to 1."""
 
     bias: bool = False
     frames: int = 1
@@ -245,6 +245,7 @@ class Blocks(Step):
     fused: bool = False
     sandwich: bool = False
     classed: bool = False
+    always_gelu: bool = False  # llama.cpp ignores the keys that name another activation
     rope: GridRope | None = None
     branch: tuple[Step, ...] = ()
 
@@ -255,7 +256,8 @@ class Blocks(Step):
         if self.rope:
             rope = Config(config.label, {**config.values, **config.section("rope_parameters")})
             rope.one_of("rope_theta", self.rope.base)
-        activation = config.one_of("hidden_act", *_TANH_GELU, "gelu", "silu")
+        others = () if self.always_gelu else ("silu",)
+        activation = config.one_of("hidden_act", *_TANH_GELU, "gelu", *others)
         keys: Keys = {
             "block_count": config.layers,
             "feed_forward_length": config.count("intermediate_size"),

@@ -15,7 +15,7 @@ from ggufsmith.formats.source import WeightSource
 
 @dataclass(frozen=True)
 class Framing:
-    """A chat template prints the `placeholder` for a picture, whose tokens then come between the other
+    """A chat template prints the `placeholder` for an image, whose tokens then come between the other
     two."""
 
     placeholder: str = ""

@@ -26,7 +26,7 @@ from ggufsmith.arch.projectors.steps import (
 from ggufsmith.arch.projectors.tower import Framing, Tower
 from ggufsmith.arch.transforms import Columns, Rearranged, Request, Reshaped, Rows, Rule, Source
 from ggufsmith.arch.views import Order
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 _HALF = [0.5] * 3, [0.5] * 3
 _CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
@@ -119,7 +119,7 @@ class _Merger:
         index = request.config.numbers("deepstack_visual_indexes").index(layer)
         return f"visual.deepstack_merger_list.{index}.{self.module}.{request.suffix}"
 
-    def build(self, request: Request) -> Tensor:
+    def build(self, request: Request) -> LazyTensor:
         return request.take(self.first_name(request), request.shape)
 
 
@@ -199,7 +199,7 @@ GEMMA4 = Tower(
     (
         Patches(signed=True),
         Positions(axes=True),
-        Blocks(sandwich=True, rope=GridRope("quarter", 100, columns_first=True)),
+        Blocks(sandwich=True, always_gelu=True, rope=GridRope("quarter", 100, columns_first=True)),
         Pool(root_scaled=True),
         Standardize(),
         Norm(),
@@ -331,7 +331,7 @@ INKLING2 = Tower(
     (
         Patches(),
         Positions(edges=True),
-        Blocks(classic=True, classed=True, rope=GridRope("neighbour", columns_first=True)),
+        Blocks(classic=True, classed=True, always_gelu=True, rope=GridRope("neighbour", columns_first=True)),
         Merge(),
         Dense("mm.1", "own", "projector_bias"),
         Gelu(),

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError, listing
-from ggufsmith.convert.stored import FLOATS, Array, Stored
+from ggufsmith.convert.stored import FLOATS, Array, CheckpointTensor
 from ggufsmith.formats.source import Contents
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.codec import instruction_set
@@ -29,7 +29,7 @@ class Update:
 
     name: str
     factors: Callable[[], Factors]
-    magnitudes: Stored | None = None
+    magnitudes: CheckpointTensor | None = None
     by_input: bool = False
     flipped: Callable[[bool], bool] | None = None
 
@@ -60,10 +60,10 @@ class Adapter:
     revision: str | None = None
     tied: bool = False
     updates: dict[str, Update] = field(default_factory=dict)
-    saved: dict[str, Stored] = field(default_factory=dict)
-    trained: dict[str, Stored] = field(default_factory=dict)
+    saved: dict[str, CheckpointTensor] = field(default_factory=dict)
+    trained: dict[str, CheckpointTensor] = field(default_factory=dict)
     shifts: dict[str, Callable[[], Floats]] = field(default_factory=dict)
-    rows: dict[str, tuple[list[int], Stored]] = field(default_factory=dict)
+    rows: dict[str, tuple[list[int], CheckpointTensor]] = field(default_factory=dict)
     contents: Contents = dict
     towers: "Adapter | None" = None
 
@@ -89,7 +89,7 @@ class Adapter:
         )
 
 
-def part(label: str, tensors: dict[str, Stored], name: str, *dimensions: int) -> Stored:
+def part(label: str, tensors: dict[str, CheckpointTensor], name: str, *dimensions: int) -> CheckpointTensor:
     """Takes out a tensor, which must have one of those numbers of dimensions."""
     tensor = tensors.pop(name, None)
     if (

@@ -13,11 +13,11 @@ from ggufsmith.base.errors import UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD, Tracer
 from ggufsmith.convert.mapping import Mapper, end_names
-from ggufsmith.convert.stored import Array, Stored, computed, held
+from ggufsmith.convert.stored import Array, CheckpointTensor, computed, held
 from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.roles import Role, model_order
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 from ggufsmith.kernels.codec import transcode
 
 # llama.cpp loads an update of any tensor. These it then ignores without a word or, in GLM, may abort on.
@@ -35,10 +35,10 @@ _NOT_APPLIED_IN = {
 }
 
 
-Base = Callable[[], Mapping[str, Stored]]
+Base = Callable[[], Mapping[str, CheckpointTensor]]
 
 
-def _is_copy(saved: Stored, name: str, own: Stored | None) -> bool:
+def _is_copy(saved: CheckpointTensor, name: str, own: CheckpointTensor | None) -> bool:
     """In the type that the base is stored in, which a trainer may have widened."""
     if own is None or own.shape != saved.shape:
         return False
@@ -78,7 +78,7 @@ def _refuse_whole_tensors(adapter: Adapter, family: Family, config: Config, base
         )
 
 
-def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> dict[str, Tensor]:
+def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> dict[str, LazyTensor]:
     def sides() -> dict[str, Array]:
         left, right = cast(Factors, factors())
         return {"a": left, "b": right.T} if embeds else {"a": right, "b": left}
@@ -95,10 +95,10 @@ def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> 
 
 def adapter_tensors(
     adapter: Adapter, family: Family, config: Config, mapper: Mapper, blueprint: Blueprint, base: Base
-) -> dict[str, Tensor]:
+) -> dict[str, LazyTensor]:
     """Each update's scale is in its tensors."""
     _refuse_whole_tensors(adapter, family, config, base)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, LazyTensor] = {}
     tracer, refused = Tracer(adapter.updates), []
     applied = set(Role) - _NEVER_APPLIED - _NOT_APPLIED_IN.get(family.name, set())
     tied = config.flag("tie_word_embeddings") or blueprint.stream.head == "tied"

@@ -17,11 +17,11 @@ from ggufsmith.base.errors import InputError
 from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update, add_product
 from ggufsmith.convert.lora.factors import Tracer
 from ggufsmith.convert.mapping import Mapper, end_names
-from ggufsmith.convert.stored import FLOATS, Array, Stored, as_stored, computed, held
+from ggufsmith.convert.stored import FLOATS, Array, CheckpointTensor, as_stored, computed, held
 from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.roles import Role
-from ggufsmith.formats.source import LowRank, Tensor, WeightSource
+from ggufsmith.formats.source import LazyTensor, LowRank, WeightSource
 from ggufsmith.kernels.codec import decode
 
 
@@ -31,7 +31,9 @@ def resized(config: Config, family: Family, adapter: Adapter) -> Config:
     return config.plus({"vocab_size": embedding.shape[0]}) if embedding and embedding.shape else config
 
 
-def _sum(base: Stored, factors: Callable[[], Factors | None], matrix: int, start: int, stop: int) -> Floats:
+def _sum(
+    base: CheckpointTensor, factors: Callable[[], Factors | None], matrix: int, start: int, stop: int
+) -> Floats:
     left, right = (x.reshape(-1, *x.shape[-2:])[matrix] for x in held(factors))
     top = matrix * len(left)
     return add_product(base.rows(top + start, top + stop), left[start:stop], right)
@@ -41,7 +43,7 @@ def _lengths(squares: Array) -> Array:
     return np.asarray(np.sqrt(squares), np.float32)
 
 
-def _updated(base: Stored, update: Update, *, inputs_first: bool) -> Stored:
+def _updated(base: CheckpointTensor, update: Update, *, inputs_first: bool) -> CheckpointTensor:
     tensor = base.tensor(update.name)
 
     def factors() -> Factors:
@@ -72,7 +74,7 @@ def _updated(base: Stored, update: Update, *, inputs_first: bool) -> Stored:
     return computed(update.name, base.shape, tensor.type, values)
 
 
-def _replaced(name: str, base: Stored, new: Stored) -> Stored:
+def _replaced(name: str, base: CheckpointTensor, new: CheckpointTensor) -> CheckpointTensor:
     """In the type of the base's, since trainers keep what they train in float32."""
     type = base.tensor(name).type
     if new.dtype not in FLOATS or not new.shape or 0 in new.shape:
@@ -83,13 +85,15 @@ def _replaced(name: str, base: Stored, new: Stored) -> Stored:
     )
 
 
-def _shifted(name: str, base: Stored, shift: Floats) -> Stored:
+def _shifted(name: str, base: CheckpointTensor, shift: Floats) -> CheckpointTensor:
     if shift.shape != base.shape:
         raise InputError(f"the adapter's shift of {name} does not fit it", WRONG_BASE)
     return computed(name, base.shape, base.tensor(name).type, lambda *tile: base.rows(0, 1) + shift)
 
 
-def _with_rows(name: str, base: Stored, tokens: list[int], new: Stored) -> Stored:
+def _with_rows(
+    name: str, base: CheckpointTensor, tokens: list[int], new: CheckpointTensor
+) -> CheckpointTensor:
     if new.shape[1:] != base.shape[1:] or not all(0 <= token < base.shape[0] for token in tokens):
         raise InputError(f"the adapter's rows of {name} do not fit it", WRONG_BASE)
     ids = np.array(tokens)
@@ -104,8 +108,8 @@ def _with_rows(name: str, base: Stored, tokens: list[int], new: Stored) -> Store
 
 
 def merge_by_name(
-    adapter: Adapter, family: Family, config: Config, stored: Mapping[str, Stored]
-) -> tuple[dict[str, Stored], dict[str, Update]]:
+    adapter: Adapter, family: Family, config: Config, stored: Mapping[str, CheckpointTensor]
+) -> tuple[dict[str, CheckpointTensor], dict[str, Update]]:
     """The merged tensors, and the updates that the checkpoint has under other names or in another layout."""
     merged, names = dict(stored), {short_name(name): name for name in stored}
     embedding, head = ends = end_names(family, config, names)
@@ -149,12 +153,12 @@ def merge_by_rule(
     updates: Mapping[str, Update],
     mapper: Mapper,
     blueprint: Blueprint,
-    tensors: dict[str, Tensor],
+    tensors: dict[str, LazyTensor],
 ) -> None:
     """transformers stacks experts as it loads them, so their updates meet the weights in GGUF layout."""
     tracer = Tracer({name: update for name, update in updates.items() if not update.magnitudes})
 
-    def add(name: str, factors: Callable[[], Factors | None], type: BlockType) -> Tensor:
+    def add(name: str, factors: Callable[[], Factors | None], type: BlockType) -> LazyTensor:
         base = as_stored(tensors[name])
         return computed(name, base.shape, type, partial(_sum, base, factors)).tensor(name)
 
@@ -173,21 +177,21 @@ def _scaled_factors(name: str, low: LowRank) -> Factors:
     return (a, b.T) if name == Role.EMBEDDING.tensor() else (b, a)
 
 
-def merge_additions(source: WeightSource) -> WeightSource:
+def merge_adapters(source: WeightSource) -> WeightSource:
     """Those of GGUF adapters. A merged tensor is float32, so that it is rounded only once."""
     tensors = dict(source.tensors)
-    rotations = hadamard_rotations(source) if source.additions else {}
-    for name, additions in source.additions.items():
-        for given in additions:
+    rotations = hadamard_rotations(source) if source.adapters else {}
+    for name, adapters in source.adapters.items():
+        for given in adapters:
             low = given
             if name in rotations:  # an adapter is for the plain inputs, and this matrix for rotated ones
                 low = replace(given, a=rotated_rows(given.a, rotations[name], decode))
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
-    return replace(source, tensors=tensors, additions={}, merged=source.additions)
+    return replace(source, tensors=tensors, adapters={}, merged=source.adapters)
 
 
-def merge_towers(adapter: Adapter, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def merge_towers(adapter: Adapter, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
     """`stored` is by short names."""
     if unmet := dict.fromkeys(adapter.names - stored.keys()):
         raise adapter.unmet(unmet)

@@ -5,13 +5,19 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors, Update, part
-from ggufsmith.convert.stored import Array, Stored
+from ggufsmith.convert.stored import Array, CheckpointTensor
 from ggufsmith.convert.tensor_names import short_name, text_weights
 
 _EMBEDDINGS = "embed_tokens", "embed_in", "wte", "wpe", "embeddings", "embed_tokens_per_layer"
 
 
-def _linear(name: str, a: Stored, b: Stored, scale: np.float32, magnitudes: Stored | None) -> Update:
+def _linear(
+    name: str,
+    a: CheckpointTensor,
+    b: CheckpointTensor,
+    scale: np.float32,
+    magnitudes: CheckpointTensor | None,
+) -> Update:
     def factors() -> Factors:
         left, right = a.array(), b.array() * scale
         return (left, right) if name.removesuffix(".weight").endswith(_EMBEDDINGS) else (right.T, left.T)
@@ -19,14 +25,14 @@ def _linear(name: str, a: Stored, b: Stored, scale: np.float32, magnitudes: Stor
     return Update(name, factors, magnitudes)
 
 
-def _expert(name: str, a: Stored, b: Stored, scale: np.float32, index: int) -> Update:
-    def own(x: Stored) -> Array:
+def _expert(name: str, a: CheckpointTensor, b: CheckpointTensor, scale: np.float32, index: int) -> Update:
+    def own(x: CheckpointTensor) -> Array:
         return x.rows(index * x.shape[1], (index + 1) * x.shape[1])
 
     return Update(name, lambda: (own(b) * scale, own(a)))
 
 
-def read_mlx(label: str, config: Config, stored: dict[str, Stored]) -> Adapter:
+def read_mlx(label: str, config: Config, stored: dict[str, CheckpointTensor]) -> Adapter:
     is_dora = config.one_of("fine_tune_type", "lora", "dora") == "dora" or config.flag("use_dora")
     scale = np.float32(Config(config.label, config.section("lora_parameters")).real("scale"))
     adapter = Adapter(label, str(config.values.get("model") or "") or None, tied=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.convert.lora.adapter import Adapter, Factors, Update, part
-from ggufsmith.convert.stored import Stored
+from ggufsmith.convert.stored import CheckpointTensor
 from ggufsmith.convert.tensor_names import short_name, text_weights
 
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and convert the result."
@@ -66,7 +66,9 @@ def _flipped(config: Config, inputs_first: bool) -> bool:
     return version == (0, 19, 0) or (version < (0, 19) and not inputs_first)
 
 
-def _read_update(adapter: Adapter, config: Config, tensors: dict[str, Stored], stem: str, name: str) -> None:
+def _read_update(
+    adapter: Adapter, config: Config, tensors: dict[str, CheckpointTensor], stem: str, name: str
+) -> None:
     """`name` is the weight's, in full."""
     embeds = f"{stem}.lora_embedding_A" in tensors
     form = "{}.lora_embedding_{}" if embeds else "{}.lora_{}.weight"
@@ -98,7 +100,7 @@ def _read_update(adapter: Adapter, config: Config, tensors: dict[str, Stored], s
     adapter.updates[short_name(name)] = update
 
 
-def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, Stored], name: str) -> None:
+def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, CheckpointTensor], name: str) -> None:
     """PEFT calls them deltas, and they are the new rows themselves."""
     module, rows = name.removesuffix(_TOKEN_ROWS), part(adapter.label, tensors, name, 2)
     if isinstance(tokens := config.values.get(key := "trainable_token_indices"), dict):
@@ -108,14 +110,14 @@ def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, Stored], nam
     adapter.rows[short_name(f"{module}.weight")] = tokens, rows
 
 
-def read_peft(label: str, config: Config, tensors: dict[str, Stored]) -> Adapter:
+def read_peft(label: str, config: Config, tensors: dict[str, CheckpointTensor]) -> Adapter:
     _check(config)
     of_text = text_weights(tensors)
     others = {name: tensor for name, tensor in tensors.items() if name not in of_text}
     return replace(_read(label, config, of_text), towers=_read(label, config, others) if others else None)
 
 
-def _read(label: str, config: Config, tensors: dict[str, Stored]) -> Adapter:
+def _read(label: str, config: Config, tensors: dict[str, CheckpointTensor]) -> Adapter:
     base, revision = (config.values.get(key) for key in ("base_model_name_or_path", "revision"))
     adapter = Adapter(
         label, base and str(base), revision and str(revision), config.flag("ensure_weight_tying")

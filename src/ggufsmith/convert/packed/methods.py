@@ -13,7 +13,7 @@ from ggufsmith.convert.packed.grouped import awq, gptq
 from ggufsmith.convert.packed.mxfp4 import mxfp4
 from ggufsmith.convert.packed.scaled import compressed_tensors, fp8, modelopt
 from ggufsmith.convert.packed.weights import Weights
-from ggufsmith.convert.stored import FLOATS, Stored
+from ggufsmith.convert.stored import FLOATS, CheckpointTensor
 from ggufsmith.formats.blocks import F32, TYPES
 
 MODELOPT_FILE = "hf_quant_config.json"  # which its older versions write, and nothing in config.json
@@ -52,8 +52,8 @@ def packing_of(config: Config, folder: Path) -> Config | None:
 
 
 def unpack(
-    label: str, stored: Mapping[str, Stored], packing: Config | None, *, wide: bool
-) -> dict[str, Stored]:
+    label: str, stored: Mapping[str, CheckpointTensor], packing: Config | None, *, wide: bool
+) -> dict[str, CheckpointTensor]:
     """Decoded weights are in float32 if `wide`, or else in the type of the largest plain one."""
     if packing is None:
         if name := next((name for name in stored if name.endswith((".qweight", ".scales"))), None):

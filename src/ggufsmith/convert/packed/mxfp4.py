@@ -9,12 +9,12 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 from ggufsmith.convert.packed.weights import Weights, fields
-from ggufsmith.convert.stored import Stored, as_stored
+from ggufsmith.convert.stored import CheckpointTensor, as_stored
 from ggufsmith.formats.blocks import MXFP4
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 
-def _repacked(label: str, packed: Stored, scales: Stored) -> Stored:
+def _repacked(label: str, packed: CheckpointTensor, scales: CheckpointTensor) -> CheckpointTensor:
     """The checkpoint has neighbours in a byte. A GGUF block is its scale, then codes k and k + 16 in each."""
     each = math.prod(packed.shape[:-1]) // math.prod(scales.shape[:-1])  # stored rows for one of weights
 
@@ -25,7 +25,7 @@ def _repacked(label: str, packed: Stored, scales: Stored) -> Stored:
         codes = fields(packed.rows(start * each, stop * each), 4).reshape(-1, 32)
         return np.hstack([exponents, codes[:, :16] | codes[:, 16:] << 4]).reshape(stop - start, -1)
 
-    return as_stored(Tensor((*scales.shape[:-1], 32 * scales.shape[-1]), MXFP4, read))
+    return as_stored(LazyTensor((*scales.shape[:-1], 32 * scales.shape[-1]), MXFP4, read))
 
 
 def mxfp4(weights: Weights, config: Config) -> None:

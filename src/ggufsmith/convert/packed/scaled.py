@@ -10,11 +10,11 @@ from ggufsmith.arch.config import Config
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.convert.packed.mxfp4 import fp4_expert
 from ggufsmith.convert.packed.weights import Weights, fields
-from ggufsmith.convert.stored import FLOATS, Array, Stored, held
+from ggufsmith.convert.stored import FLOATS, Array, CheckpointTensor, held
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4
 from ggufsmith.formats.minifloats import E2M1, E4M3, E8M0
 
-Block = tuple[int, int]
+BlockShape = tuple[int, int]
 
 _OF_ACTIVATIONS = re.compile(
     r".*(\.(input|output|[qkv]|kv|prob)_(scale|global_scale|scale_ub|zero_point)|[._]activation_scale|\.qscale_act)"
@@ -24,8 +24,8 @@ _SCALE_CODES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0}
 
 
 def _grid(
-    weights: Weights, name: str, scales: Stored, shape: Sequence[int], stated: Sequence[Block]
-) -> Block:
+    weights: Weights, name: str, scales: CheckpointTensor, shape: Sequence[int], stated: Sequence[BlockShape]
+) -> BlockShape:
     """The rows and columns that share a scale."""
     *stack, rows, columns = shape
     given = list(scales.shape)
@@ -48,8 +48,8 @@ def _put(
     shape: tuple[int, ...],
     bits: int,
     codes: Callable[[int, int], Array],
-    blocks: Sequence[Block],
-) -> Stored:
+    blocks: Sequence[BlockShape],
+) -> CheckpointTensor:
     """Gives the scales."""
     spellings = f"{name}_scale_inv", *(name.removesuffix("weight") + x for x in ("qscale_weight", "scale"))
     scale_name = next((known for known in spellings if known in weights.tensors), f"{name}_scale")
@@ -88,7 +88,7 @@ def _put(
     return scales
 
 
-def _bytes(weights: Weights, name: str, blocks: Sequence[Block], bits: int = 8) -> None:
+def _bytes(weights: Weights, name: str, blocks: Sequence[BlockShape], bits: int = 8) -> None:
     codes = weights.take(name, "F8_E4M3", "I8")
     if len(codes.shape) < 2:
         raise weights.misfit(name, codes)
@@ -99,7 +99,7 @@ def _bytes(weights: Weights, name: str, blocks: Sequence[Block], bits: int = 8) 
         weights.keep_codes(name, F8_E4M3, codes.rows, lambda: scales.array().ravel())
 
 
-def _words(weights: Weights, name: str, blocks: Sequence[Block], sizes: set[int]) -> None:
+def _words(weights: Weights, name: str, blocks: Sequence[BlockShape], sizes: set[int]) -> None:
     words = weights.take(f"{name}_packed", "I32", shape=(None, None))
     stated, bits = weights.take(f"{name}_shape", "I64", "I32", shape=(2,)), min(sizes)
     rows, count = words.shape
@@ -113,7 +113,7 @@ def _words(weights: Weights, name: str, blocks: Sequence[Block], sizes: set[int]
     _put(weights, name, (rows, count * 32 // bits), bits, read, blocks)
 
 
-def _nvfp4(weights: Weights, name: str, codes: Stored, powers: Mapping[str, int]) -> None:
+def _nvfp4(weights: Weights, name: str, codes: CheckpointTensor, powers: Mapping[str, int]) -> None:
     """Besides the scale of each 16 weights, a matrix has overall ones, by their suffixes. Each multiplies or
     divides."""
     if len(codes.shape) < 2:
@@ -152,7 +152,7 @@ def _drop_activation_scales(weights: Weights) -> None:
     weights.tensors = {name: x for name, x in weights.tensors.items() if not _OF_ACTIVATIONS.fullmatch(name)}
 
 
-def _block(config: Config, key: str) -> Block:
+def _block(config: Config, key: str) -> BlockShape:
     sizes = config.numbers(key, [128, 128])
     if len(sizes) != 2 or min(sizes) < 1:
         raise config.invalid(key, "two sizes")

@@ -7,9 +7,9 @@ import numpy as np
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
-from ggufsmith.convert.stored import Array, Codes, Stored, computed
+from ggufsmith.convert.stored import Array, CheckpointTensor, Codes, computed
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.formats.source import Tensor
+from ggufsmith.formats.source import LazyTensor
 
 DAMAGED = "The checkpoint is damaged, or its quantization_config is of another. Start from 16-bit weights."
 
@@ -19,14 +19,14 @@ class Weights:
     """Decoded weights have the given `type`. `bits` are the sizes of the codes that they came from."""
 
     label: str
-    tensors: dict[str, Stored]
+    tensors: dict[str, CheckpointTensor]
     type: BlockType
     bits: set[int] = field(default_factory=set)
 
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.tensors if name.endswith(suffix)]
 
-    def take(self, name: str, *dtypes: str, shape: tuple[int | None, ...] | None = None) -> Stored:
+    def take(self, name: str, *dtypes: str, shape: tuple[int | None, ...] | None = None) -> CheckpointTensor:
         """None in a shape stands for any size."""
         if (tensor := self.tensors.pop(name, None)) is None:
             raise InputError(f"{self.label} lacks the tensor {name}, which its packing calls for", DAMAGED)
@@ -38,7 +38,7 @@ class Weights:
             raise self.misfit(name, tensor)
         return tensor
 
-    def misfit(self, name: str, tensor: Stored) -> InputError:
+    def misfit(self, name: str, tensor: CheckpointTensor) -> InputError:
         found = f"{tensor.dtype} {list(tensor.shape)}"
         return InputError(f"{name} in {self.label} is {found}, which does not fit its packing", DAMAGED)
 
@@ -59,7 +59,9 @@ class Weights:
             return read(start, stop)
 
         if decoded.shape[-1] % type.size == 0:
-            self.tensors[name] = replace(decoded, codes=Codes(Tensor(decoded.shape, type, checked), scales))
+            self.tensors[name] = replace(
+                decoded, codes=Codes(LazyTensor(decoded.shape, type, checked), scales)
+            )
 
     def groups(self, name: str, index: Array, count: int) -> Array:
         """Each column's group, checked."""

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 
 from ggufsmith.kernels.gpu import programs
-from ggufsmith.kernels.gpu.device import Device, Limits
-from ggufsmith.kernels.gpu.programs import pieces
-from ggufsmith.kernels.ops import Cache, Scoring
+from ggufsmith.kernels.gpu.device import KernelDevice, Limits
+from ggufsmith.kernels.gpu.programs import cdiv
+from ggufsmith.kernels.operands import AttentionParams, Cache
 
 _EVERY_KEY = 1 << 30
 _WARPS_FOR_EACH_PROCESSOR = 8
-_LEAST_SHARE = 128  # keys
+_LEAST_SPLIT = 128  # keys
 
 
 def _tile(limits: Limits, count: int, heads: int, key_size: int, extras: bool) -> tuple[int, int]:
-    """For `count` queries on each of `heads` KV heads."""
+    """The warps of a block and the strips of a warp, for `count` queries on each of `heads` KV heads."""
     few, many, most = programs.ATTENTION_TILES
     if count <= 16:
         return few
@@ -33,24 +33,27 @@ def _visible_tiles(mask: Tensor, group: int, queries: int, keys: int) -> Tensor:
     return any_of_each(by_query.transpose(1, 2), queries).to(torch.uint8).contiguous()
 
 
-def attention(device: Device, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+def attention(
+    device: KernelDevice, q: Tensor, keys: Cache, values: Cache, start: int, params: AttentionParams
+) -> Tensor:
     sequences, tokens, heads, _ = q.shape
     kv_heads, capacity = keys.data.shape[1:3]
-    mask, slopes, sinks = (
-        x if x is None else x.contiguous() for x in (scoring.mask, scoring.slopes, scoring.sinks)
-    )
-    extras, count = mask is not None or slopes is not None or scoring.softcap != 0, tokens * heads // kv_heads
+    mask = None if params.mask is None else params.mask.contiguous()
+    slopes = None if params.slopes is None else params.slopes.contiguous()
+    sinks = None if params.sinks is None else params.sinks.contiguous()
+    extras = mask is not None or slopes is not None or params.softcap != 0
+    count = tokens * heads // kv_heads  # queries for each KV head
     warps, strips = _tile(device.limits, count, sequences * kv_heads, keys.size, extras)
     program = programs.attention(keys.type, device.limits, keys.size, values.size, warps, strips, extras)
-    columns = sequences * kv_heads * pieces(values.size, program["PANEL"])
-    blocks = pieces(count, 16 * warps * strips)
+    columns = sequences * kv_heads * cdiv(values.size, program["PANEL"])
+    blocks = cdiv(count, 16 * warps * strips)
 
-    # Where the queries alone would leave processors idle, the keys are shared out too.
-    window = scoring.window or _EVERY_KEY
+    # Where the queries alone would leave processors idle, the keys are split among them too.
+    window = params.window or _EVERY_KEY
     wanted = _WARPS_FOR_EACH_PROCESSOR * device.limits.processors // (columns * blocks * warps)
-    shares = max(1, min(wanted, min(start + tokens, window) // _LEAST_SHARE, programs.MERGE.threads))
-    results = q.new_empty((shares, sequences, tokens, heads, values.size))
-    tallies = q.new_empty((shares, sequences, tokens, heads, 2)) if shares > 1 else None
+    kv_splits = max(1, min(wanted, min(start + tokens, window) // _LEAST_SPLIT, programs.MERGE.threads))
+    results = q.new_empty((kv_splits, sequences, tokens, heads, values.size))
+    softmax_statistics = q.new_empty((kv_splits, sequences, tokens, heads, 2)) if kv_splits > 1 else None
 
     visible = None
     if mask is not None:
@@ -58,14 +61,17 @@ def attention(device: Device, q: Tensor, keys: Cache, values: Cache, start: int,
     device.launch(
         program,
         "attention",
-        (columns, blocks, shares),
-        *(q, keys.data, values.data, mask, visible, slopes, sinks, results, tallies),
-        *(sequences, tokens, heads, kv_heads, capacity, start, window, 1 if scoring.causal else window),
-        *(0 if mask is None else len(mask), int(slopes is not None), int(sinks is not None), shares),
-        *(float(scoring.scale), float(scoring.softcap)),
+        (columns, blocks, kv_splits),
+        *(q, keys.data, values.data, mask, visible, slopes, sinks, results, softmax_statistics),
+        *(sequences, tokens, heads, kv_heads, capacity, start, window, 1 if params.causal else window),
+        *(0 if mask is None else len(mask), int(slopes is not None), int(sinks is not None), kv_splits),
+        *(float(params.scale), float(params.softcap)),
     )
-    if shares == 1:
+    if kv_splits == 1:
         return results[0]
-    out, rows = q.new_empty(results.shape[1:]), sequences * tokens * heads
-    device.launch(programs.MERGE, "merge", (rows, 1, 1), results, tallies, out, rows, values.size, shares)
+    out = q.new_empty(results.shape[1:])
+    rows = sequences * tokens * heads
+    device.launch(
+        programs.MERGE, "merge", (rows, 1, 1), results, softmax_statistics, out, rows, values.size, kv_splits
+    )
     return out

@@ -1,4 +1,4 @@
-"""A CUDA device. torch owns its memory and stream, and CuPy compiles and launches."""
+"""A GPU that torch calls CUDA, which includes AMD's. torch owns its memory and stream, and CuPy launches."""
 
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -8,27 +8,16 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.errors import UnsupportedError
-from ggufsmith.kernels.gpu.device import Argument, Grid, Limits, Program
+from ggufsmith.kernels.devices import require_index
+from ggufsmith.kernels.gpu.device import Argument, Grid, KernelDevice, Limits, Program
 
 # A multiplication is fused only where the source says so, or the encoders would leave the CPU's bytes.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 def limits_of(capability: int, shared: int, processors: int) -> Limits:
-    """`capability` is 75 for 7.5. Older cards use wmma, with its stricter alignment and opaque tiles."""
+    """`capability` is 75 for 7.5. Older GPUs use wmma, with its stricter alignment and opaque tiles."""
     return Limits(shared, processors, 8, 16) if capability >= 75 else Limits(shared, processors, 16, 1024)
-
-
-def _import_cupy() -> Any:
-    try:
-        import cupy
-    except Exception as error:  # besides ImportError, whatever a mismatched driver or library raises
-        major = str(torch.version.cuda).split(".")[0]
-        raise UnsupportedError(
-            f"CUDA needs CuPy, which cannot be imported ({' '.join(str(error).split())[:200]})",
-            f"Run: pip install 'cupy-cuda{major}x[ctk]>=14'",
-        ) from error
-    return cupy
 
 
 def _scalar(argument: Argument) -> np.generic:
@@ -39,41 +28,53 @@ def _scalar(argument: Argument) -> np.generic:
     return np.float32(argument) if isinstance(argument, float) else np.int32(argument)
 
 
-class CudaDevice:
+class CudaDevice(KernelDevice):
     name = "cuda"
 
-    def __init__(self) -> None:
-        if torch.version.hip:  # ROCm's torch calls its GPUs cuda too
-            raise UnsupportedError(
-                f"torch {torch.__version__} is built for ROCm, and our kernels are not", "Use --device cpu."
-            )
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__()
         if not torch.cuda.is_available():
-            cause = "finds no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"
+            cause = "finds no GPU" if torch.version.cuda or torch.version.hip else "was built without CUDA"
             raise UnsupportedError(
                 f"torch {torch.__version__} {cause}",
                 "Use --device cpu. Or, with an NVIDIA driver in place, install a CUDA build of torch and "
                 "CuPy: pip install --force-reinstall torch 'cupy-cuda13x[ctk]>=14' "
-                "(cupy-cuda12x for CUDA 12).",
+                "(cupy-cuda12x for CUDA 12). An AMD GPU needs the ROCm build of torch, from pytorch.org.",
             )
-        self._cupy, self._index = _import_cupy(), torch.cuda.current_device()
-        card = torch.cuda.get_device_properties(self._index)
-        if card.major < 7:
-            raise UnsupportedError(
-                f"{card.name} has compute capability {card.major}.{card.minor}, below 7.0",
-                "Use --device cpu.",
-            )
-        self.description = f"{card.name}, torch {torch.__version__}, CuPy {self._cupy.__version__}"
-        shared = self._cupy.cuda.Device(self._index).attributes["MaxSharedMemoryPerBlockOptin"]
-        self.limits = limits_of(10 * card.major + card.minor, shared, card.multi_processor_count)
+        self._index = torch.cuda.current_device() if index is None else index
+        require_index(self.name, self._index, torch.cuda.device_count())
+        properties = torch.cuda.get_device_properties(self._index)
+        self.description = f"{properties.name}, torch {torch.__version__}"
         torch.set_float32_matmul_precision("highest")  # NVIDIA's containers choose TF32, which has 11 bits
         self._kernels: dict[tuple[Program, str], Any] = {}
+        self.without_kernels = self._start_cupy(properties)
 
-    def place(self, x: Tensor) -> Tensor:
+    def _start_cupy(self, properties: Any) -> str | None:
+        """Prepares to launch our kernels, or says why they cannot run."""
+        if torch.version.hip:
+            return "we have none for ROCm"
+        if properties.major < 7:
+            return f"they need compute capability 7.0, and it has {properties.major}.{properties.minor}"
+        try:
+            import cupy
+
+            shared = cupy.cuda.Device(self._index).attributes["MaxSharedMemoryPerBlockOptin"]
+        except Exception as error:  # besides ImportError, whatever a mismatched driver or library raises
+            cause = " ".join(str(error).split())[:200]
+            major = str(torch.version.cuda).split(".")[0]
+            return f"they need CuPy, which does not start ({cause}). Run: pip install 'cupy-cuda{major}x[ctk]>=14'"
+        self._cupy = cupy
+        self.description += f", CuPy {cupy.__version__}"
+        capability = 10 * properties.major + properties.minor
+        self.limits = limits_of(capability, shared, properties.multi_processor_count)
+        return None
+
+    def to_device(self, x: Tensor) -> Tensor:
         return x.to(torch.device("cuda", self._index))
 
     def free_memory(self) -> int:
-        kept = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)
-        return torch.cuda.mem_get_info(self._index)[0] + kept
+        cached = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)
+        return torch.cuda.mem_get_info(self._index)[0] + cached
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
@@ -86,7 +87,8 @@ class CudaDevice:
 
     def launch(self, program: Program, kernel: str, grid: Grid, *arguments: Argument) -> None:
         with self._on_torchs_stream():
-            if (function := self._kernels.get((program, kernel))) is None:
+            function = self._kernels.get((program, kernel))
+            if function is None:
                 function = self._cupy.RawKernel(program.source("cuda"), kernel, options=OPTIONS)
                 function.max_dynamic_shared_size_bytes = program.shared
                 self._kernels[program, kernel] = function

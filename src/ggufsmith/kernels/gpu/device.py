@@ -1,11 +1,16 @@
 """What the launchers need of a GPU, and the source of what they launch."""
 
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
+import torch
 from torch import Tensor
+
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.codebooks import codebook
+from ggufsmith.kernels.devices import Device
 
 FOLDER = Path(__file__).parent
 
@@ -40,11 +45,10 @@ class Program:
     def source(self, prelude: str) -> str:
         """The constants follow the prelude, out of the way of the system's headers."""
         constants = ("THREADS", self.threads), ("SHARED_BYTES", self.shared), *self.constants
-        head, *bodies = f"preludes/{prelude}.h", "bodies/common.h", f"bodies/{self.body}.h"
-        defines = [f"#define {name} {value}\n" for name, value in constants]
-        return "".join(
-            [_with_includes(FOLDER / head), *defines, *(_with_includes(FOLDER / f) for f in bodies)]
-        )
+        defines = "".join(f"#define {name} {value}\n" for name, value in constants)
+        head = _with_includes(FOLDER / f"preludes/{prelude}.h")
+        common = _with_includes(FOLDER / "bodies/common.h")
+        return head + defines + common + _with_includes(FOLDER / f"bodies/{self.body}.h")
 
 
 def _with_includes(path: Path) -> str:
@@ -52,18 +56,24 @@ def _with_includes(path: Path) -> str:
     return re.sub(r'(?m)^#include "(.+)"$', lambda found: _with_includes(path.parent / found[1]), text)
 
 
-class Device(Protocol):
-    """`name` is the value of --device. `description` tells hardware and software versions apart."""
+class KernelDevice(Device, ABC):
+    """A GPU that can launch our kernels, unless it says why not in `without_kernels`."""
 
-    name: str
-    description: str
+    half = torch.float16
     limits: Limits
 
-    def place(self, x: Tensor) -> Tensor: ...
+    def __init__(self) -> None:
+        self._codebooks: dict[BlockType, Tensor] = {}
 
-    def free_memory(self) -> int: ...
+    def codebook(self, type: BlockType) -> Tensor:
+        """A type's codebook on the device. A type without one gets a byte, since a kernel needs some buffer."""
+        if type not in self._codebooks:
+            values = (
+                torch.from_numpy(codebook(type)) if codebook(type).size else torch.zeros(1, dtype=torch.uint8)
+            )
+            self._codebooks[type] = self.to_device(values)
+        return self._codebooks[type]
 
-    def synchronize(self) -> None: ...
-
+    @abstractmethod
     def launch(self, program: Program, kernel: str, grid: Grid, *arguments: Argument) -> None:
-        """Tensors are contiguous, and integers fit 32 bits."""
+        """Launches a kernel. Its tensors must be contiguous, and its integers must fit 32 bits."""

@@ -1,28 +1,38 @@
-"""The operations on a GPU. Weights and caches stay in their stored types there."""
+"""Our CUDA and Metal kernels, as overrides of the backend.
 
-import numpy as np
+Quantized weights stay in their blocks on the GPU. Weights in floats go to the vendor's BLAS.
+"""
+
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
+from ggufsmith.base.memory import UNLIMITED, MemoryBudget
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
-from ggufsmith.kernels.codebooks import codebook
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.kernels.gpu import programs
+from ggufsmith.kernels.gpu.algebra import CudaAlgebra
 from ggufsmith.kernels.gpu.attention import attention
-from ggufsmith.kernels.gpu.device import Argument, Device
+from ggufsmith.kernels.gpu.device import Argument, KernelDevice
+from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.matmul import matmul
-from ggufsmith.kernels.ops import (
+from ggufsmith.kernels.gpu.programs import cdiv
+from ggufsmith.kernels.operands import (
     Activation,
+    AttentionParams,
     Cache,
+    FloatWeight,
     Recurrence,
     Route,
-    Scoring,
     Weight,
-    activation_run,
-    attend_in_turn,
+    activation_block,
 )
-from ggufsmith.kernels.paging import Paged, paged_matmul
+from ggufsmith.kernels.ops import Ops, override
+
+_MOST_FEEDING_THREADS = 3  # that read tiles for the GPU's encoder, each with one in the GPU's memory
 
 
 def _require(holds: bool) -> None:
@@ -31,137 +41,173 @@ def _require(holds: bool) -> None:
         raise ValueError("shapes disagree")
 
 
-class GpuOps:
-    """With `round_activations`, a quantized weight meets int8 activations, as on the CPU."""
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
 
-    def __init__(self, device: Device, round_activations: bool) -> None:
-        self.device, self.name = device, device.name
-        self.round_activations = round_activations
-        self._books: dict[BlockType, Tensor] = {}
-        self._like = device.place(torch.zeros(1, dtype=torch.uint8))
 
-    def place(self, x: Tensor) -> Tensor:
-        return self.device.place(x)
+class GpuOps(Ops):
+    """On CUDA, blocks are encoded on the GPU too, unless "encode" or "feedback" is `disabled`."""
 
-    def free_memory(self) -> int | None:
-        return self.device.free_memory()
+    device: KernelDevice
 
-    def book(self, type: BlockType) -> Tensor:
-        if type not in self._books:
-            self._books[type] = (
-                self.place(torch.from_numpy(codebook(type))) if codebook(type).size else self._like
-            )
-        return self._books[type]
+    def __init__(
+        self,
+        device: KernelDevice,
+        round_activations: bool,
+        *,
+        threads: int = 1,
+        memory: MemoryBudget = UNLIMITED,
+        disabled: Collection[str] = (),
+    ) -> None:
+        super().__init__(
+            device,
+            round_activations=round_activations,
+            half=device.half,
+            threads=threads,
+            memory=memory,
+            disabled=disabled,
+        )
+        if device.name != "cuda":
+            return
+        encoder = GpuEncoder(device, self.dequantize)
+        if "encode" not in disabled:
+            self.encoder = Encoder(min(threads, _MOST_FEEDING_THREADS), encoder.transcode, GPU_TILE)
+        if "feedback" not in disabled:
+            self.algebra = CudaAlgebra(encoder, threads)
+
+    @override
+    def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
+        if not type.quantized:
+            return super().dequantize(blocks, type)
+        blocks = self.to_device(blocks).contiguous()
+        columns = blocks.shape[-1] // type.bytes * type.size
+        out = blocks.new_empty((*blocks.shape[:-1], columns), dtype=torch.float32)
+        grid = out.numel() // columns, 1, 1
+        arguments = blocks, self.device.codebook(type), out, columns
+        self.device.launch(programs.dequantize(type), "dequantize", grid, *arguments)
+        return out
+
+    def _keeps_blocks(self, type: BlockType) -> bool:
+        return type.quantized and "multiply" not in self.disabled
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
-        if short := -layout.columns % 32:
-            rows = np.pad(rows, ((0, 0), (0, layout.type.row_bytes(short))))
-        data = torch.from_numpy(rows).view(layout.matrices, -1, rows.shape[1])
-        return Weight(layout.shape, layout.type, self.place(data))
+        if not self._keeps_blocks(layout.type):
+            return super().load(layout, rows)
+        blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
+        return Weight(layout.shape, layout.type, self.to_device(blocks))
 
     def resident_bytes(self, layout: Layout) -> int:
-        return layout.bytes
+        return layout.bytes if self._keeps_blocks(layout.type) else super().resident_bytes(layout)
 
-    def dequantize(self, weight: Weight, picks: Tensor | None = None) -> Tensor:
-        count, columns = weight.rows if picks is None else len(picks), programs.padded(weight.columns, 32)
-        out = self._like.new_empty((count, columns), dtype=torch.float32)
-        picks = None if picks is None else picks.contiguous()
-        arguments = weight.data, self.book(weight.type), picks, out, columns, int(picks is not None)
-        self.device.launch(programs.dequantize(weight.type), "dequantize", (count, 1, 1), *arguments)
-        return out[:, : weight.columns].contiguous()
+    @override
+    def multiply(self, weight: Weight, x: Tensor, route: Route | None) -> Tensor:
+        if isinstance(weight, FloatWeight):
+            return super().multiply(weight, x, route)
+        _require(x.shape[1] == weight.columns)
+        _require(weight.matrices == (len(route.offsets) - 1 if route else 1))
+        block = activation_block(weight.type) if self.round_activations else 0
+        return matmul(self.device, weight, x.contiguous(), route, block)
 
-    def matmul(self, weight: Weight, x: Tensor, route: Route | None = None) -> Tensor:
-        if isinstance(weight, Paged):
-            return paged_matmul(self, weight, x, route)
-        _require(x.shape[1] == weight.columns and weight.matrices == (len(route.offsets) - 1 if route else 1))
-        run = activation_run(weight.type) if self.round_activations else 0
-        return matmul(self.device, weight, self.book(weight.type), x.contiguous(), route, run)
+    @override
+    def rope(self, x: Tensor, cos_sin: Tensor) -> Tensor:
+        sequences, tokens, heads, size = x.shape
+        _require(cos_sin.shape == (tokens, size / 2, 2))
+        return self._by_rows("rope", sequences * tokens, heads * size, [x, cos_sin], tokens, size).view(
+            x.shape
+        )
 
-    def new_cache(self, type: BlockType, sequences: int, heads: int, capacity: int, size: int) -> Cache:
-        return Cache(type, size, self._like.new_empty((sequences, heads, capacity, type.row_bytes(size))))
-
+    @override
     def store(self, cache: Cache, x: Tensor, start: int) -> None:
         sequences, tokens, heads, size = x.shape
         _require(cache.holds(sequences, heads, start + tokens) and size == cache.size)
         arguments = x.contiguous(), cache.data, tokens, heads, size, cache.data.shape[2], start
         self.device.launch(programs.store(cache.type), "store", (sequences * tokens, 1, 1), *arguments)
 
-    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, scoring: Scoring) -> Tensor:
+    @override
+    def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, params: AttentionParams) -> Tensor:
         sequences, tokens, heads, size = q.shape
-        kv_heads, mask = keys.data.shape[1], scoring.mask
-        _require(
-            keys.holds(sequences, kv_heads, start + tokens) and size == keys.size and heads % kv_heads == 0
-        )
+        kv_heads = keys.data.shape[1]
+        _require(keys.holds(sequences, kv_heads, start + tokens))
+        _require(size == keys.size and heads % kv_heads == 0)
         _require(values.data.shape[:3] == keys.data.shape[:3] and values.type == keys.type)
-        _require(all(x is None or len(x) == heads for x in (scoring.slopes, scoring.sinks)))
-        _require(mask is None or (len(mask) in (1, sequences) and mask.shape[1:] == (tokens, start + tokens)))
-        return attention(self.device, q.contiguous(), keys, values, start, scoring)
+        _require(all(x is None or len(x) == heads for x in (params.slopes, params.sinks)))
+        if params.mask is not None:
+            _require(len(params.mask) in (1, sequences) and params.mask.shape[1:] == (tokens, start + tokens))
+        return attention(self.device, q.contiguous(), keys, values, start, params)
 
-    def _by_rows(self, kernel: str, rows: int, columns: int, inputs: list[Tensor], *rest: Argument) -> Tensor:
-        out, buffers = inputs[0].new_empty((rows, columns)), [x.contiguous() for x in inputs]
-        self.device.launch(programs.ROWS, kernel, (rows, 1, 1), *buffers, out, columns, *rest)
-        return out
-
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        _require(len(gain) == x.shape[1])
-        return self._by_rows("rms_norm", len(x), x.shape[1], [x, gain], float(epsilon))
-
-    def center(self, x: Tensor) -> Tensor:
-        return self._by_rows("center", len(x), x.shape[1], [x])
-
-    def activate(self, activation: Activation, x: Tensor) -> Tensor:
-        return self._by_rows("activate", len(x), x.shape[1], [x], int(activation))
-
+    @override
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
-        r = recurrence
-        (sequences, tokens, heads, head_dim), (groups, size) = r.values.shape, r.keys.shape[2:]
-        _require(r.queries.shape == r.keys.shape == (sequences, tokens, groups, size) and heads % groups == 0)
-        _require(all(x is None or x.shape == r.values.shape[:3] for x in (r.steps, r.strengths)))
-        _require(r.paces is None or r.paces.shape == r.keys.shape)
-        _require(r.rates.shape in ((heads, 1), (heads, size)) and state.shape == r.state_shape)
-        out, last = state.new_empty(r.values.shape), state.contiguous().clone()
-        given = r.queries, r.keys, r.values, r.steps, r.strengths, r.paces, r.rates
+        sequences, tokens, heads, head_dim = recurrence.values.shape
+        groups, d_state = recurrence.keys.shape[2:]
+        by_group = recurrence.queries, recurrence.keys, recurrence.g
+        _require(all(x is None or x.shape == (sequences, tokens, groups, d_state) for x in by_group))
+        _require(
+            all(x is None or x.shape == (sequences, tokens, heads) for x in (recurrence.dt, recurrence.beta))
+        )
+        _require(heads % groups == 0 and recurrence.A.shape in ((heads, 1), (heads, d_state)))
+        _require(state.shape == recurrence.state_shape)
+        out = state.new_empty(recurrence.values.shape)
+        last_state = state.contiguous().clone()
         self.device.launch(
             programs.SCAN,
             "scan",
-            (programs.pieces(heads * head_dim, programs.SCAN.threads), sequences, 1),
-            *(x if x is None else x.contiguous() for x in given),
-            *(last, out, tokens, groups, heads, head_dim, size, r.rates.shape[1]),
-            *(int(x is not None) for x in (r.strengths, r.paces)),
+            (cdiv(heads * head_dim, programs.SCAN.threads), sequences, 1),
+            *map(_contiguous, (recurrence.queries, recurrence.keys, recurrence.values)),
+            *map(_contiguous, (recurrence.dt, recurrence.beta, recurrence.g, recurrence.A)),
+            *(last_state, out, tokens, groups, heads, head_dim, d_state, recurrence.A.shape[1]),
+            int(recurrence.beta is not None),
+            int(recurrence.g is not None),
         )
-        return out, last
+        return out, last_state
 
-    def rope(self, x: Tensor, turns: Tensor) -> Tensor:
-        sequences, tokens, heads, size = x.shape
-        _require(turns.shape == (tokens, size / 2, 2))
-        return self._by_rows("rope", sequences * tokens, heads * size, [x, turns], tokens, size).view(x.shape)
+    def _by_rows(self, kernel: str, rows: int, columns: int, inputs: list[Tensor], *rest: Argument) -> Tensor:
+        """Launches one of the kernels of bodies/rows.h, with a block of threads for each row of the result."""
+        out = inputs[0].new_empty((rows, columns))
+        self.device.launch(
+            programs.ROWS, kernel, (rows, 1, 1), *map(_contiguous, inputs), out, columns, *rest
+        )
+        return out
 
-    attend = attend_in_turn
+    @override
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        _require(len(weight) == x.shape[1])
+        return self._by_rows("rms_norm", len(x), x.shape[1], [x, weight], float(epsilon))
 
+    @override
+    def center(self, x: Tensor) -> Tensor:
+        return self._by_rows("center", len(x), x.shape[1], [x])
+
+    @override
+    def activate(self, activation: Activation, x: Tensor) -> Tensor:
+        return self._by_rows("activate", len(x), x.shape[1], [x], int(activation))
+
+    @override
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         _require(gate.shape == up.shape)
         return self._by_rows("swiglu", len(gate), gate.shape[1], [gate, up])
 
+    @override
     def softmax(self, x: Tensor) -> Tensor:
         return self._by_rows("softmax", len(x), x.shape[1], [x])
 
-    def mix(self, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
-        _require(picks.shape == shares.shape)
-        return self._by_rows("mix", len(picks), x.shape[1], [x, picks, shares], picks.shape[1])
-
+    @override
     def cumsum(self, x: Tensor) -> Tensor:
         return self._by_rows("cumsum", len(x), x.shape[1], [x])
 
-    def diagonal(self, x: Tensor) -> Tensor:
-        return self._by_rows("diagonal", x.numel(), x.shape[1], [x]).view(*x.shape, -1)
+    @override
+    def gather_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        _require(indices.shape == weights.shape)
+        return self._by_rows("mix", len(indices), x.shape[1], [x, indices, weights], indices.shape[1])
 
+    @override
     def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:
-        offsets, sources = (route.offsets, route.tokens) if route else (None, None)
+        offsets = route.offsets if route else None
+        input_rows = _contiguous(route.input_rows) if route else None
         _require(sums.is_contiguous() and sums.shape == (len(route.offsets) - 1 if route else 1, x.shape[1]))
         self.device.launch(
             programs.ROWS,
             "add_squares",
-            (programs.pieces(x.shape[1], 32), len(sums), 1),
-            *(x.contiguous(), offsets, None if sources is None else sources.contiguous(), sums),
-            *(x.shape[1], len(x), len(sums) if route else 0, int(sources is not None)),
+            (cdiv(x.shape[1], 32), len(sums), 1),
+            *(x.contiguous(), offsets, input_rows, sums),
+            *(x.shape[1], len(x), len(sums) if route else 0, int(input_rows is not None)),
         )

@@ -12,12 +12,13 @@ MATMUL_TILES = (64, 32), (64, 128), (128, 256)
 ATTENTION_TILES = (1, 1), (4, 1), (4, 2)
 
 
-def pieces(total: int, size: int) -> int:
+def cdiv(total: int, size: int) -> int:
+    """Division, rounded up."""
     return -(-total // size)
 
 
 def padded(total: int, size: int) -> int:
-    return pieces(total, size) * size
+    return cdiv(total, size) * size
 
 
 def _program(body: str, threads: int, shared: int = 0, **constants: int | str) -> Program:
@@ -61,8 +62,7 @@ def stage(run: int) -> Program:
 
 @cache
 def matvec(type: BlockType, tokens: int, rounded: bool) -> Program:
-    rows = 4 if type.quantized else 2
-    return _reading(type, "matvec", 64, ROWS=rows, TOKENS=tokens, ROUNDED=int(rounded))
+    return _reading(type, "matvec", 64, ROWS=4, TOKENS=tokens, ROUNDED=int(rounded))
 
 
 @cache

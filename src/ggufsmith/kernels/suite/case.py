@@ -1,4 +1,4 @@
-"""A case of the suite, and how it is judged."""
+"""A case of the suite, and the error that it may have."""
 
 import math
 from collections.abc import Callable
@@ -8,30 +8,31 @@ import torch
 from torch import Tensor
 
 from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.kernels.reference import ReferenceOps
 
 # Errors are the norm of the difference over the norm of the reference.
 FLOAT32 = 2e-6
 
 
-class Inputs:
-    """Gives each backend the same random values, in its own form."""
+class CaseInputs:
+    """Gives each backend the same random values, in its own form. `exact` inputs are float64."""
 
-    def __init__(self, ops: Ops) -> None:
-        self.ops, self.exact = ops, isinstance(ops, ReferenceOps)
+    def __init__(self, ops: Ops, *, exact: bool = False) -> None:
+        self.ops = ops
+        self.exact = exact
         self._random = torch.Generator().manual_seed(0)
 
     def on_host(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random)
 
     def put(self, x: Tensor) -> Tensor:
-        return x.double() if self.exact and x.is_floating_point() else self.ops.place(x)
+        return x.double() if self.exact and x.is_floating_point() else self.ops.to_device(x)
 
     def normal(self, *shape: int, spread: float = 1) -> Tensor:
         return self.put(self.on_host(*shape) * spread)
 
-    def picks(self, below: int, *shape: int) -> Tensor:
+    def indices(self, below: int, *shape: int) -> Tensor:
         return self.put(torch.randint(below, shape, generator=self._random))
 
 
@@ -40,13 +41,13 @@ Run = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class Case:
-    """`prepare` makes the inputs and gives the operation. `on_gpu` is the error that a GPU may have,
+    """`prepare` makes the inputs and gives the operation. `on_gpu` is the error that FP16 may have,
     and `rounding` whether the backend is to round activations."""
 
     op: str
     type: BlockType
     shape: str
-    prepare: Callable[[Inputs], Run]
+    prepare: Callable[[CaseInputs], Run]
     on_gpu: float = FLOAT32
     rounding: bool = False
 
@@ -54,13 +55,17 @@ class Case:
         return f"{self.op}-{self.type}-{self.shape}"
 
     def allowed(self, ops: Ops) -> float:
-        return 0 if self.on_gpu == 0 else FLOAT32 if ops.name == "cpu" else self.on_gpu
+        if self.on_gpu == 0:
+            return 0
+        if isinstance(ops, CpuOps) or self.on_gpu == FLOAT32:
+            return FLOAT32
+        return 8 * self.on_gpu if ops.half == torch.bfloat16 else self.on_gpu  # BF16 has three bits fewer
 
     def result(self, ops: Ops) -> Tensor:
-        return self.prepare(Inputs(ops))().cpu()
+        return self.prepare(CaseInputs(ops))().cpu()
 
     def error(self, result: Tensor) -> float:
-        expected = self.result(ReferenceOps()).double()
+        expected = self.prepare(CaseInputs(Ops(), exact=True))().double()
         if result.shape != expected.shape:
             return math.inf
         return float(((result - expected).norm() / expected.norm()).nan_to_num(math.inf, math.inf))

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from ggufsmith.formats.blocks import F32
-from ggufsmith.kernels.ops import Activation, Recurrence, Route
-from ggufsmith.kernels.suite.case import Case, Inputs, Run
+from ggufsmith.kernels.operands import Activation, Recurrence, Route
+from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
 
 
 def small_ops(rows: int, columns: int) -> list[Case]:
-    """RoPE takes the even width at or below `columns`, and the diagonal at most 150."""
+    """A case of each operation on rows. RoPE takes the even width at or below `columns`."""
     even = max(2, columns // 2 * 2)
 
-    def squares(given: Inputs) -> Run:
-        x, offsets = given.normal(rows, columns), given.put(torch.tensor([0, rows // 3, rows // 3, rows]))
-        routes = Route(offsets), Route(offsets, given.picks(rows, rows))
+    def squares(given: CaseInputs) -> Run:
+        x = given.normal(rows, columns)
+        offsets = given.put(torch.tensor([0, rows // 3, rows // 3, rows]))
+        routes = Route(offsets), Route(offsets, given.indices(rows, rows))
         sums = given.normal(3, columns)
 
         def run() -> Tensor:
@@ -28,10 +29,10 @@ def small_ops(rows: int, columns: int) -> list[Case]:
 
         return run
 
-    def along(activation: Activation, given: Inputs) -> Run:
+    def along(activation: Activation, given: CaseInputs) -> Run:
         return partial(given.ops.activate, activation, given.normal(rows, columns, spread=2))
 
-    preparations: dict[str, Callable[[Inputs], Run]] = {
+    preparations: dict[str, Callable[[CaseInputs], Run]] = {
         "rms_norm": lambda g: partial(g.ops.rms_norm, g.normal(rows, columns), g.normal(columns), 0.01),
         "center": lambda g: partial(g.ops.center, g.normal(rows, columns + 1)),
         **{activation.name.lower(): partial(along, activation) for activation in Activation},
@@ -41,28 +42,29 @@ def small_ops(rows: int, columns: int) -> list[Case]:
         ),
         "softmax": lambda g: partial(g.ops.softmax, g.normal(rows, columns, spread=4)),
         "mix": lambda g: partial(
-            g.ops.mix, g.normal(rows, columns), g.picks(rows, rows, 3), g.normal(rows, 3)
+            g.ops.mix, g.normal(rows, columns), g.indices(rows, rows, 3), g.normal(rows, 3)
         ),
         "cumsum": lambda g: partial(g.ops.cumsum, g.normal(rows, columns)),
-        "diagonal": lambda g: partial(g.ops.diagonal, g.normal(rows, min(columns, 150))),
         "add_squares": squares,
     }
     return [Case(op, F32, f"{rows}x{columns}", prepare) for op, prepare in preparations.items()]
 
 
 def scan(tokens: int, groups: int, heads: int, head_dim: int, size: int, *, kind: str) -> Case:
-    """Of the `kind` "mamba1", with a rate for each cell, "mamba2", "delta", or "kda", with paces. The last
-    state counts too."""
+    """A scan of the `kind` "mamba1" (with an A for each row of the state), "mamba2", "delta" or "kda" (with g).
 
-    def prepare(g: Inputs) -> Run:
+    The last state is compared too.
+    """
+
+    def prepare(g: CaseInputs) -> Run:
         recurrence = Recurrence(
             queries=g.normal(2, tokens, groups, size),
             keys=g.normal(2, tokens, groups, size, spread=size**-0.5),
             values=g.normal(2, tokens, heads, head_dim),
-            steps=g.normal(2, tokens, heads).abs(),
-            rates=-g.normal(heads, size if kind == "mamba1" else 1).square(),
-            strengths=g.put(g.on_host(2, tokens, heads).sigmoid()) if kind in ("delta", "kda") else None,
-            paces=g.normal(2, tokens, groups, size).abs() if kind == "kda" else None,
+            dt=g.normal(2, tokens, heads).abs(),
+            A=-g.normal(heads, size if kind == "mamba1" else 1).square(),
+            beta=g.put(g.on_host(2, tokens, heads).sigmoid()) if kind in ("delta", "kda") else None,
+            g=g.normal(2, tokens, groups, size).abs() if kind == "kda" else None,
         )
         state = g.normal(*recurrence.state_shape)
         return lambda: torch.cat([x.flatten() for x in g.ops.scan(recurrence, state)])

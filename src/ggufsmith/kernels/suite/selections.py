@@ -1,12 +1,25 @@
 """The cases that `doctor` runs: the brief ones, and those that are large enough to time."""
 
+from collections.abc import Collection
+
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import CACHE_TYPES, TYPES, BlockType
+from ggufsmith.kernels.operands import Activation
 from ggufsmith.kernels.suite.algebra import factor, products
 from ggufsmith.kernels.suite.attention import attend, attention, store
+from ggufsmith.kernels.suite.backward import backward
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import scan, small_ops
 from ggufsmith.kernels.suite.weights import dequant, encode, feedback, matmul
+
+# The overrides that a case checks, where its op does not name them.
+_OVERRIDES = {
+    "dequant": ["dequantize"],
+    "matmul": ["multiply"],
+    "mix": ["gather_sum"],
+    **{activation.name.lower(): ["activate"] for activation in Activation},
+}
+_COMPOSED = {"attend": ["store", "attention"], "backward": ["multiply", "dequantize", "gather_sum"]}
 
 
 def odd_width(type: BlockType, blocks: int) -> int:
@@ -14,14 +27,26 @@ def odd_width(type: BlockType, blocks: int) -> int:
 
 
 def applies(case: Case, backend: str) -> bool:
-    """The CPU's encoders are the reference, and Metal has none."""
+    """Whether a backend runs a case. Only CUDA has encoders besides the CPU's, which are the reference."""
     return case.op not in ("encode", "feedback") or backend == "cuda"
+
+
+def overrides_behind(failed_ops: Collection[str]) -> list[str]:
+    """The overrides that are at fault where the cases of those ops have failed with our kernels."""
+    overrides = set()
+    for op in failed_ops:
+        overrides.update(_OVERRIDES.get(op, [op]))
+    # A case that uses several overrides blames them all, unless one of them has failed a case of its own.
+    for op, used in _COMPOSED.items():
+        if op in failed_ops and not overrides & set(used):
+            overrides.update(used)
+    return sorted(overrides - _COMPOSED.keys())
 
 
 def brief() -> list[Case]:
     """Each type is read in each way, and each kernel runs."""
     return [
-        *(dequant(type, 5, odd_width(type, 3), picked=7) for type in TYPES.values()),
+        *(dequant(type, 5, odd_width(type, 3)) for type in TYPES.values()),
         *(
             matmul(type, tokens, 45, odd_width(type, 3), rounding=True)
             for type in TYPES.values()
@@ -46,6 +71,8 @@ def brief() -> list[Case]:
         feedback(t.Q4_K, 5),
         products(3, 256, 128),
         factor(3, 256),
+        backward(t.BF16),
+        backward(t.Q4_K),
     ]
 
 

@@ -5,17 +5,18 @@ from itertools import accumulate
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import F32, Q1_0, Q2_0, BlockType
 from ggufsmith.formats.source import Layout
-from ggufsmith.kernels.algebra import CpuAlgebra
+from ggufsmith.kernels.algebra import SPAN
 from ggufsmith.kernels.codec import transcode
+from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
-from ggufsmith.kernels.ops import Route, activation_run
-from ggufsmith.kernels.suite.case import Case, Inputs, Run
+from ggufsmith.kernels.operands import Route
+from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
+from ggufsmith.kernels.torch_matmul import round_to_int8
 
 # Tiles round both factors to half precision, each by at most 2^-11.
 _HALF_TILES = 2**-10
@@ -23,7 +24,7 @@ _DISTINCT_ROWS = 251  # more would only make a benchmark slow to set up
 
 
 def oracle_decode(rows: Bytes, type: BlockType) -> Floats:
-    """By the gguf package. It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
+    """Rows as the gguf package decodes them. It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
     2."""
     if type not in (Q1_0, Q2_0):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType(type.id))
@@ -33,33 +34,20 @@ def oracle_decode(rows: Bytes, type: BlockType) -> Floats:
     return (blocks[:, :2].copy().view(np.float16).astype(np.float32) * levels).reshape(len(rows), -1)
 
 
-def rounded(x: Tensor, type: BlockType) -> Tensor:
-    """Activations as llama.cpp rounds them for a weight of this type."""
-    if not (run := activation_run(type)):
-        return x
-    runs = x.view(len(x), -1, run)
-    peak = runs.abs().amax(-1, keepdim=True)
-    step = peak / 127 if run == 256 else (peak / 127).half().float()
-    return ((runs * torch.div(torch.tensor(127.0), peak)).round() * step).view_as(x)
-
-
-def _stored(given: Inputs, layout: Layout) -> Bytes:
+def random_rows(given: CaseInputs, layout: Layout) -> Bytes:
     values = given.on_host(min(layout.rows, _DISTINCT_ROWS), layout.columns).numpy()
     return transcode(values.view(np.uint8), F32, layout.type)[0][np.arange(layout.rows) % len(values)]
 
 
-def dequant(type: BlockType, rows: int, columns: int, picked: int = 0) -> Case:
-    def prepare(given: Inputs) -> Run:
-        layout = Layout((rows, columns), type)
-        stored, picks = _stored(given, layout), given.picks(rows, picked) if picked else None
+def dequant(type: BlockType, rows: int, columns: int) -> Case:
+    def prepare(given: CaseInputs) -> Run:
+        stored = random_rows(given, Layout((rows, columns), type))
         if given.exact:
-            return lambda: torch.tensor(oracle_decode(stored, type))[slice(None) if picks is None else picks]
-        weight = given.ops.load(layout, stored)
-        return lambda: given.ops.dequantize(weight, picks)
+            return lambda: torch.tensor(oracle_decode(stored, type))
+        blocks = given.put(torch.from_numpy(stored))
+        return lambda: given.ops.dequantize(blocks, type)
 
-    return Case(
-        "dequant", type, f"{rows}x{columns}" + (f",gather{picked}" if picked else ""), prepare, on_gpu=0
-    )
+    return Case("dequant", type, f"{rows}x{columns}", prepare, on_gpu=0)
 
 
 def matmul(
@@ -74,13 +62,15 @@ def matmul(
 ) -> Case:
     """With `counts`, each expert meets that many tokens: in order if they add up, or else at random."""
 
-    def prepare(given: Inputs) -> Run:
+    def prepare(given: CaseInputs) -> Run:
         layout = Layout((max(1, len(counts)), rows, columns), type)
-        weight, x = given.ops.load(layout, _stored(given, layout)), given.on_host(tokens, columns) * spread
-        x, route = given.put(rounded(x, type) if rounding and given.exact else x), None
+        weight = given.ops.load(layout, random_rows(given, layout))
+        x = given.on_host(tokens, columns) * spread
+        x = given.put(round_to_int8(x, type) if rounding and given.exact else x)
+        route = None
         if counts:
-            sources = None if sum(counts) == tokens else given.picks(tokens, sum(counts))
-            route = Route(given.put(torch.tensor([0, *accumulate(counts)])), sources)
+            input_rows = None if sum(counts) == tokens else given.indices(tokens, sum(counts))
+            route = Route(given.put(torch.tensor([0, *accumulate(counts)])), input_rows)
         return lambda: given.ops.matmul(weight, x, route)
 
     shape = f"{tokens}x{rows}x{columns},{'int8' if rounding else 'float'}"
@@ -92,11 +82,12 @@ def matmul(
 def encode(type: BlockType, rows: int, columns: int, *, weighted: bool) -> Case:
     """A GPU must give the CPU's bytes. Rows run from large values to those whose scales are subnormal."""
 
-    def prepare(given: Inputs) -> Run:
+    def prepare(given: CaseInputs) -> Run:
         values = given.on_host(rows, columns) * torch.logspace(1, -5, rows)[:, None]
         importance = given.on_host(columns).exp() if weighted else None
         if isinstance(given.ops, GpuOps):
-            encoder, placed = GpuEncoder(given.ops), given.put(values)
+            encoder = GpuEncoder(given.ops.device, given.ops.dequantize)
+            placed = given.put(values)
             weights = None if importance is None else given.put(importance)
             return lambda: encoder.encode(placed, type, weights)
         array = None if importance is None else importance.numpy()
@@ -108,14 +99,14 @@ def encode(type: BlockType, rows: int, columns: int, *, weighted: bool) -> Case:
 def feedback(type: BlockType, rows: int) -> Case:
     """A span of two matrices, rounded under made-up tables of feedback. A GPU must give the CPU's bytes."""
 
-    def prepare(given: Inputs) -> Run:
-        span = CpuAlgebra.SPAN
-        groups = torch.arange(span, dtype=torch.int32).view(-1, 8) % type.size
-        values, column = given.on_host(2, span, rows), torch.stack([groups.flip(0), groups]).flatten(1)
-        tables = column, given.on_host(2, span).exp(), given.on_host(2, span, span) / 50
+    def prepare(given: CaseInputs) -> Run:
+        groups = torch.arange(SPAN, dtype=torch.int32).view(-1, 8) % type.size
+        values = given.on_host(2, SPAN, rows)
+        column = torch.stack([groups.flip(0), groups]).flatten(1)
+        tables = column, given.on_host(2, SPAN).exp(), given.on_host(2, SPAN, SPAN) / 50
         if isinstance(given.ops, GpuOps):
-            encoder = GpuEncoder(given.ops)
+            encoder = GpuEncoder(given.ops.device, given.ops.dequantize)
             return lambda: encoder.encode_with_feedback(type, *map(given.put, (values, *tables)))
         return lambda: CpuAlgebra(1).round_span(type, values.clone(), *tables)
 
-    return Case("feedback", type, f"2x{rows}x{CpuAlgebra.SPAN}", prepare, on_gpu=0)
+    return Case("feedback", type, f"2x{rows}x{SPAN}", prepare, on_gpu=0)

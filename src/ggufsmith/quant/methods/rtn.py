@@ -1,24 +1,18 @@
-"""Round to nearest (RTN): each weight on its own, under the block scales that leave the least error. A
-column's errors count by its importance, as llama-quantize weighs them with an imatrix."""
+"""Round to nearest (RTN): each weight on its own, under the block scales that leave the least error."""
 
-import numpy as np
-
-from ggufsmith.formats.plan import Plan
-from ggufsmith.quant.method import Method, Reads, Tile
-from ggufsmith.runtime.needs import Estimator, Needs
+from ggufsmith.base.arrays import Floats
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.codec import Encoder
+from ggufsmith.quant.tensor import QuantizedTensor
 
 
-def round_to_nearest(tile: Tile) -> None:
-    importance = [None] * len(tile.stored) if tile.importance is None else tile.importance
-    results = [
-        tile.encoder.transcode(rows, tile.stored_type, tile.type, columns)
-        for rows, columns in zip(tile.stored, importance, strict=True)
-    ]
-    tile.finish(np.stack([rows for rows, _ in results]), float(np.max([peak for _, peak in results])))
+def round_to_nearest(
+    stored: QuantizedTensor, type: BlockType, importance: Floats | None, encoder: Encoder
+) -> tuple[QuantizedTensor, float]:
+    """Rows of one matrix in that type, and their largest magnitude, which is not finite if a weight is not.
 
-
-def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:
-    return estimator.encoding(plan)
-
-
-RTN = Method(round_to_nearest, Reads.IMATRIX, _needs)
+    A column's errors count by its importance [columns], as llama-quantize weighs them with an imatrix.
+    """
+    [rows] = stored.rows
+    rounded, amax = encoder.transcode(rows, stored.type, type, importance)
+    return QuantizedTensor(type, rounded[None]), amax

@@ -2,35 +2,94 @@
 
 This is YAQA's rounding (Tseng et al., arXiv 2505.22988), under a Hessian of attention's scores as in BoA (Kim
 et al., arXiv 2406.13474). The loss is the trace of E H E' G, for the Hessian H of the inputs and G of the
-outputs. Rows are taken in steps, and GPTQ rounds each. Other matrices have a G that is nearly diagonal, and
-are left to the next method.
+outputs. Rows are taken in steps, and GPTQ rounds each step. Other matrices have a G that is nearly diagonal,
+and gain nothing by it.
 """
 
+import math
+
 import numpy as np
+from torch import Tensor
 
-from ggufsmith.quant.method import Method, Reads, Tile
-from ggufsmith.quant.methods.gptq import input_factor
-from ggufsmith.runtime.needs import Needs
+from ggufsmith.base.arrays import Doubles
+from ggufsmith.calibrate.hessian import diagonals
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.quant.methods.gptq import HessianFactor, gptq
+from ggufsmith.quant.tensor import QuantizedTensor
+
+_STEPS = 8  # Rows that are rounded at once cannot make up for each other. One at a time gains little more.
+_SHRINKAGE = 0.1
+_DAMPING = 0.05
 
 
-def round_two_sided(tile: Tile) -> None:
-    from ggufsmith.quant.heads import HeadFactor
+class HeadFactor:
+    """The Cholesky factors of the score Hessians [heads, head_dim, head_dim] of a matrix's heads.
 
-    if (blocks := tile.measured.scores.get(tile.name)) is None:
-        return
-    algebra, size, columns = tile.measured.backend.algebra, blocks.shape[1], tile.weights.shape[2]
-    factor = HeadFactor(algebra, blocks[tile.rows.start // size : tile.rows.stop // size])
-    rows = factor.order + size * np.arange(len(factor.order))[:, None]  # [heads, size]
-    errors = tile.weights[0][algebra.place(rows)]  # the weights, until their step is rounded
-    corrections = None if tile.correction is None else tile.correction[0].T[algebra.place(rows)]
-    result = np.empty((1, rows.size, columns // tile.type.size, tile.type.bytes), np.uint8)
-    for step in factor.steps:
-        aims, correction = (errors[:, step] + factor.push(step, errors)).view(1, -1, columns), None
+    `order` sorts each head's rows with the most important last. They are rounded from there back, in `steps`.
+    """
+
+    def __init__(self, algebra: Algebra, hessians: Tensor) -> None:
+        self._algebra = algebra
+        diagonal = diagonals(hessians)
+        unit = diagonal.mean(1, keepdims=True)
+        is_usable = (unit > 1e-30) & (unit < 1e30)  # any other head gets no feedback
+        unit = np.where(is_usable, unit, np.inf)
+        diagonal = np.where(is_usable, diagonal, 0)
+        self.order = np.argsort(diagonal, 1, kind="stable")
+
+        indices = algebra.from_numpy(self.order)[:, None].expand_as(hessians)
+        h = hessians.nan_to_num().gather(2, indices).gather(1, indices.mT)
+        h /= algebra.from_numpy(unit[..., None].astype(np.float32))
+        damping = _SHRINKAGE * (np.take_along_axis(diagonal, self.order, 1) / unit) + _DAMPING
+        h.diagonal(dim1=1, dim2=2).add_(algebra.from_numpy(damping.astype(np.float32)))
+        self._trace = diagonals(h).sum(1)
+        self._r, self._lower, _ = algebra.factor_blocks(h)  # the damping is far above float32's errors
+
+        head_dim = hessians.shape[1]
+        step = math.ceil(head_dim / _STEPS)
+        self.steps = [slice(start, min(start + step, head_dim)) for start in range(0, head_dim, step)][::-1]
+
+    def feedback(self, step: slice, errors: Tensor) -> Tensor:
+        """How far the step's rows should move, for the errors [heads, head_dim, columns] of those after it."""
+        later = slice(step.stop, None)
+        coefficients = self._algebra.product(self._r[:, step, later], self._lower[:, step, step])
+        return self._algebra.product(coefficients, errors[:, later])
+
+    @property
+    def fraction_left(self) -> Doubles:
+        """The fraction of each row's loss that the feedback leaves."""
+        left = sum(self._r[:, step, step].square().sum((1, 2)).cpu().numpy() for step in self.steps)
+        fractions: Doubles = (left / self._trace).repeat(self.order.shape[1])
+        return fractions
+
+
+def two_sided(
+    weight: Tensor,
+    factor: HessianFactor,
+    head_factor: HeadFactor,
+    type: BlockType,
+    ops: Ops,
+    correction: Tensor | None = None,
+) -> QuantizedTensor:
+    """Rounds weight [1, heads * head_dim, columns]. A `correction` is as `gptq` takes it."""
+    heads, head_dim = head_factor.order.shape
+    columns = weight.shape[2]
+    rows = head_factor.order + head_dim * np.arange(heads)[:, None]  # [heads, head_dim]
+    indices = ops.algebra.from_numpy(rows)
+    # [heads, head_dim, columns]. A step holds its weights until it is rounded, and then its errors.
+    errors = weight[0][indices]
+    corrections = None if correction is None else correction[0].T[indices]
+
+    result = np.empty((1, rows.size, type.row_bytes(columns)), np.uint8)
+    for step in head_factor.steps:
+        target = errors[:, step] + head_factor.feedback(step, errors)
+        step_correction = None
         if corrections is not None:
-            correction = (corrections[:, step] + factor.push(step, corrections)).reshape(1, -1, columns).mT
-        result[:, rows[:, step].ravel()] = rounded = input_factor(tile).round(aims, tile.type, correction)
-        errors[:, step] -= tile.decoded(rounded, tile.type).view(len(rows), -1, columns)
-    tile.finish(result, tile.peak)
-
-
-TWO_SIDED = Method(round_two_sided, Reads.HESSIANS, lambda *_: Needs())
+            step_correction = corrections[:, step] + head_factor.feedback(step, corrections)
+            step_correction = step_correction.reshape(1, -1, columns).mT
+        rounded = gptq(target.view(1, -1, columns), factor, type, ops.algebra, step_correction)
+        result[:, rows[:, step].ravel()] = rounded.rows
+        errors[:, step] -= rounded.dequantize(ops).view(heads, -1, columns)
+    return QuantizedTensor(type, result)

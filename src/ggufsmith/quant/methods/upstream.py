@@ -1,31 +1,22 @@
-"""Corrects upstream error: aims a matrix at the original model's outputs, given the inputs that it will meet
-in the rounded one.
+"""Corrects upstream error: a matrix is fitted to the original's outputs, from its inputs in the rounded model.
 
 This is the asymmetric calibration of GPTAQ, arXiv 2504.02692. For the rounded model's inputs X and the
 original's X + D, the weights that restore the outputs are W + W D' X / H, where H = X' X. The last matrix of
-a sublayer restores the whole residual stream instead: W + Y' X / H, for what the stream lacks, Y. The method
-that rounds next divides by H.
+a sublayer restores the whole residual stream instead: W + Y' X / H, for what the stream lacks, Y.
 """
 
-from ggufsmith.formats.plan import Plan
-from ggufsmith.quant.method import Method, Reads, Tile
-from ggufsmith.runtime.needs import Estimator, Needs
+from torch import Tensor
 
-_SHARE = 0.5  # of the error. All of it would fit the calibration text too closely.
+from ggufsmith.calibrate.calibration import UpstreamError
+from ggufsmith.kernels.algebra import Algebra
 
-
-def correct_upstream(tile: Tile) -> None:
-    algebra, drift = tile.measured.backend.algebra, tile.measured.drift
-    assert drift, "the effort reads it"
-    whole = (
-        drift.cross[:, :, tile.rows] if drift.of_outputs else algebra.product(drift.cross.mT, tile.weights.mT)
-    )
-    tile.correction = whole * _SHARE
+_STRENGTH = 0.5  # Correcting all of the error would fit the calibration text too closely.
 
 
-def _needs(estimator: Estimator, plan: Plan, tokens: int) -> Needs:
-    """The text passes through the original in floats, and through the rounded model about three times."""
-    return Needs(0, 2 * estimator.hessians(tokens).memory, 3 * estimator.reference(tokens).seconds)
+def upstream_correction(weight: Tensor, rows: slice, error: UpstreamError, algebra: Algebra) -> Tensor:
+    """The correction [matrices, columns, rows] for weight [matrices, rows, columns], which `gptq` divides by H.
 
-
-UPSTREAM = Method(correct_upstream, Reads.DRIFT, _needs)
+    The weight is those `rows` of its matrices.
+    """
+    whole = error.cross[:, :, rows] if error.of_outputs else algebra.product(error.cross.mT, weight.mT)
+    return whole * _STRENGTH

@@ -9,7 +9,7 @@ from ggufsmith.runtime.generating.samplers import Sampler
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from ggufsmith.runtime.generating.generation import Prediction
+    from ggufsmith.runtime.generating.generation import Mtp
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Draft:
         self.ended_by = ""
         self.error: GgufsmithError | None = None
 
-    def advance(self, prediction: "Prediction", row: int) -> None:
+    def advance(self, prediction: "Mtp", row: int) -> None:
         token = self._sampler(prediction.logits[row], self.tokens)
         self.add(token, float(prediction.probabilities[row, token]))
 

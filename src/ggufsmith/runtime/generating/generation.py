@@ -12,12 +12,12 @@ from torch import Tensor
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import GgufsmithError, OptionError
 from ggufsmith.kernels.ops import Ops
-from ggufsmith.runtime.cache import KvCache
 from ggufsmith.runtime.decoder import Decoder
 from ggufsmith.runtime.generating.saved_state import Saved
+from ggufsmith.runtime.kv_cache import KvCache
 
 
-class Prediction:
+class Mtp:
     """Of the next tokens, as [sequences, vocabulary]. Only what is asked for leaves the device."""
 
     def __init__(self, ops: Ops, logits: Tensor) -> None:
@@ -40,7 +40,7 @@ class Growing(Protocol):
     @property
     def ended_by(self) -> str: ...
 
-    def advance(self, prediction: Prediction, row: int) -> None: ...
+    def advance(self, prediction: Mtp, row: int) -> None: ...
 
     def end(self, cause: GgufsmithError) -> None: ...
 
@@ -56,7 +56,7 @@ class Generator:
         self._known: dict[int, list[int]] = {}  # the tokens that a slot starts with
 
     def _shared(self, tokens: Sequence[int], ids: list[int]) -> int:
-        """Up to the first picture, from where positions may no longer count the tokens."""
+        """Up to the first image, from where positions may no longer count the tokens."""
         count = sum(
             1 for _ in takewhile(lambda pair: pair[0] == pair[1] >= 0, zip(tokens, ids, strict=False))
         )
@@ -114,7 +114,7 @@ class Generator:
 
     def _step(self, running: dict[int, Growing]) -> None:
         model, tokens = self._decoder.model, [sequence.tokens[-1:] for sequence in running.values()]
-        prediction = Prediction(model.ops, self._decoder.step(self._cache, [*running], torch.tensor(tokens)))
+        prediction = Mtp(model.ops, self._decoder.step(self._cache, [*running], torch.tensor(tokens)))
         if model.blueprint.is_recurrent:  # their states have moved past their prompts
             self._known.clear()
         for row, sequence in enumerate(running.values()):

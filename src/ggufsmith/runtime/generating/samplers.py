@@ -114,7 +114,7 @@ class Sampler:
     def _penalized(self, scores: Doubles, history: Sequence[int]) -> Doubles:
         s = self._s
         recent = history[max(0, len(history) - s.repeat_window) :]
-        for token, count in Counter(token for token in recent if token >= 0).items():  # and not of pictures
+        for token, count in Counter(token for token in recent if token >= 0).items():  # and not of images
             scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
             scores[token] -= count * s.frequency_penalty + s.presence_penalty
         return scores

@@ -1,8 +1,8 @@
-// Stored rows as floats, a block for each: all in order, or those that `picks` names.
+// Stored rows as floats, a block for each.
 #include "stored.h"
 
-KERNEL(dequantize, IN(unsigned char) weights, IN(signed char) book, IN(Offset) picks, OUT(float4) out, INT columns, INT picked) {
-    Bytes row = weights + (picked ? picks[BLOCK_X] : Offset(BLOCK_X)) * row_bytes(columns);
+KERNEL(dequantize, IN(unsigned char) weights, IN(signed char) book, OUT(float4) out, INT columns) {
+    Bytes row = weights + Offset(BLOCK_X) * row_bytes(columns);
     for (int group = THREAD; group < columns / 32; group += THREADS) {
         Held held;
         fetch(row, group, book, held);

@@ -91,10 +91,6 @@ KERNEL(cumsum, IN(float) x, OUT(float) out, INT columns) {
     }
 }
 
-KERNEL(diagonal, IN(float) x, OUT(float) out, INT columns) {
-    EACH_COLUMN(i) out[ROW + i] = i == BLOCK_X % columns ? x[BLOCK_X] : 0.0f;
-}
-
 struct ColumnSums { float of_thread[THREADS]; };
 
 // A block takes 32 columns of the matrix along y, and its warps take the rows in turn.

@@ -1,0 +1,97 @@
+"""What GPTQ asks of calibration: a layer's matrices, in groups that share an input, with their Hessians."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ggufsmith.base.progress import Advance
+from ggufsmith.cache.snapshot import Resumable
+from ggufsmith.calibrate.capture import Capture, Inputs
+from ggufsmith.calibrate.hessian import Hessian, measure_hessian
+from ggufsmith.formats.source import Layout
+from ggufsmith.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class UpstreamError:
+    """How far a stack's inputs are from the original's, in a model whose earlier matrices are rounded.
+
+    `cross` is the sum of x' y, for the stack's inputs x there. y is what those lack of the original's inputs or,
+    with `of_outputs`, what the stack would have to add to its outputs to restore the original's stream.
+    """
+
+    cross: Tensor  # [matrices, columns, columns or rows]
+    of_outputs: bool
+
+
+class InputGroup(ABC):
+    """Tensors that share their input. Each is a stack of that many `matrices`.
+
+    Statistics are computed when they are asked for, and for a slice of the stack, since they are large.
+    """
+
+    def __init__(
+        self, names: list[str], matrices: int, of_experts: bool, score_hessians: Mapping[str, Tensor]
+    ) -> None:
+        self.names = names
+        self.matrices = matrices
+        self.of_experts = of_experts
+        self.score_hessians = score_hessians
+
+    @abstractmethod
+    def hessian(self, matrices: slice) -> Hessian: ...
+
+    def upstream_error(self, matrices: slice) -> UpstreamError | None:
+        """None where the text has passed through the original model alone."""
+        return None
+
+    def slices(self, model: Model, tensors: list[Layout], tokens: int) -> list[slice]:
+        """The stack in slices that are measured and rounded at once, for those of the group's tensors.
+
+        A CPU gains nothing by more than one expert. A GPU takes as many as fit, if each met every token.
+        """
+        columns = tensors[0].columns
+        rows = max(tensor.rows // tensor.matrices for tensor in tensors)
+        bytes_for_an_expert = 4 * columns * (3 * columns + 2 * tokens + 5 * rows)
+        size = max(1, model.memory.expert_stack // bytes_for_an_expert)
+        return [slice(start, min(start + size, self.matrices)) for start in range(0, self.matrices, size)]
+
+
+class Calibration(ABC):
+    """A source of Hessians, which goes through a model's `layer_groups` in order."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> dict[str, Resumable]:
+        """What a snapshot must hold for it to go on from between two layer groups."""
+
+    @abstractmethod
+    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
+        """Goes through one layer group. Each input group is good only until the next is asked for."""
+
+
+class MeasuredGroup(InputGroup):
+    def __init__(self, model: Model, inputs: Inputs) -> None:
+        super().__init__(inputs.names, inputs.matrices, inputs.of_experts, inputs.score_hessians)
+        self.model = model
+        self.inputs = inputs
+
+    def hessian(self, matrices: slice) -> Hessian:
+        return measure_hessian(self.model, self.inputs, self.inputs.batches, matrices)
+
+
+class OriginalCalibration(Calibration):
+    """The Hessians of the original model, measured as a text passes through it."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    @property
+    def parts(self) -> dict[str, Resumable]:
+        return {"original": self._capture}
+
+    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
+        for sublayer in self._capture.sublayers(depths, progress):
+            yield from (MeasuredGroup(self._capture.model, inputs) for inputs in sublayer.inputs)

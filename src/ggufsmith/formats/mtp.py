@@ -1,0 +1,66 @@
+"""The blocks for multi-token prediction. They follow a model's layers, and do not change its results."""
+
+from dataclasses import replace
+
+from ggufsmith.base.errors import OptionError
+from ggufsmith.formats.keys import BY_LAYER, HADAMARD
+from ggufsmith.formats.metadata import Kind, Metadata, Value
+from ggufsmith.formats.roles import layer_of
+from ggufsmith.formats.source import WeightSource
+
+
+def _key(source: WeightSource, name: str = "nextn_predict_layers") -> str:
+    return f"{source.metadata.architecture}.{name}"
+
+
+def _layers(source: WeightSource) -> int:
+    return source.metadata.read(_key(source, "block_count"), int) - source.metadata.read(_key(source), int)
+
+
+def mtp_tensors(source: WeightSource) -> set[str]:
+    if not source.metadata.find(_key(source), int):
+        return set()
+    layers = _layers(source)
+    return {name for name in source.tensors if (layer_of(name) or 0) >= layers}
+
+
+def holds_only_mtp(source: WeightSource) -> bool:
+    """Whether this is a separate file of MTP layers, such as mtp-*.gguf. It has no other layer."""
+    in_layers = {name for name in source.tensors if layer_of(name) is not None}
+    return bool(in_layers) and in_layers == mtp_tensors(source)
+
+
+def add_mtp_layers(metadata: Metadata, count: int) -> None:
+    """Where layers differ, these have attention and a feed-forward block, at their largest."""
+    layers = metadata.read(blocks := f"{metadata.architecture}.block_count", int)
+    for key, value in metadata.items():
+        if BY_LAYER.search(key) and isinstance(value.data, list):
+            metadata[key] = Value(value.kind, value.data + [max(value.data)] * count)
+    metadata.put(blocks, layers + count)
+    metadata.put(f"{metadata.architecture}.nextn_predict_layers", count)
+
+
+def metadata_without_mtp(source: WeightSource) -> Metadata:
+    """The model's keys as they would be if it had no MTP layers."""
+    if not source.metadata.find(_key(source), int):
+        return source.metadata
+    metadata = Metadata({key: value for key, value in source.metadata.items() if key != _key(source)})
+    blocks = metadata.read(_key(source, "block_count"), int)
+    for key, value in metadata.items():
+        if BY_LAYER.search(key) and isinstance(value.data, list) and len(value.data) == blocks:
+            metadata[key] = Value(value.kind, value.data[: _layers(source)])
+    metadata.put(_key(source, "block_count"), _layers(source))
+    return metadata
+
+
+def without_mtp(source: WeightSource) -> WeightSource:
+    if not (dropped := mtp_tensors(source)):
+        return source
+    if holds_only_mtp(source):
+        raise OptionError(f"{source.label} holds only MTP layers, so nothing would be left", "Drop --no-mtp.")
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
+    metadata = metadata_without_mtp(source)
+    if rotated := metadata.find(HADAMARD + "weight_names", list):
+        kept = [name for name in rotated if name not in dropped]
+        metadata[HADAMARD + "weight_names"] = Value(Kind.STRING, kept)
+    return replace(source, metadata=metadata, tensors=tensors)

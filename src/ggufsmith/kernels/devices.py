@@ -1,0 +1,95 @@
+"""The devices that torch computes on. kernels/gpu has those that can also launch our own kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ggufsmith.base.errors import GgufsmithError, UnsupportedError
+
+
+class Device:
+    """The CPU, and the base of every GPU.
+
+    `name` is the kind of device, as in --device. `description` tells versions of hardware and software apart.
+    `half` is the type in which torch multiplies there. A `unified` device has no memory but the host's.
+    """
+
+    name = "cpu"
+    description = "CPU"
+    half = torch.bfloat16
+    unified = False
+    # Why our kernels cannot run there, and what to do about it. None where they can.
+    without_kernels: str | None = None
+
+    def to_device(self, x: Tensor) -> Tensor:
+        return x
+
+    def free_memory(self) -> int | None:
+        """The free bytes of a GPU."""
+        return None
+
+    def synchronize(self) -> None:
+        """Waits for all work that was queued."""
+
+
+HOST = Device()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CUDA allocator, its MPS one and the CUDA driver each raise their own type of error."""
+    return not isinstance(error, GgufsmithError) and "out of memory" in str(error).lower()
+
+
+@contextmanager
+def explaining_memory(name: str) -> Iterator[None]:
+    """Turns a device's running out of memory into an error with a hint."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise GgufsmithError(
+            f"the {name} device ran out of memory",
+            "It must hold one layer and one batch. Close other programs that use it, "
+            "lower --context or --memory, or use --device cpu.",
+        ) from error
+
+
+def require_index(name: str, index: int, count: int) -> None:
+    """Refuses a GPU's number that is past those that torch sees."""
+    if index >= count:
+        raise UnsupportedError(
+            f"there is no {name}:{index}, since torch sees {count} such GPUs",
+            f"They are numbered from {name}:0.",
+        )
+
+
+class XpuDevice(Device):
+    """An Intel GPU."""
+
+    name = "xpu"
+    half = torch.float16
+    without_kernels = "we have none for Intel GPUs"
+
+    def __init__(self, index: int | None = None) -> None:
+        if not torch.xpu.is_available():
+            raise UnsupportedError(
+                f"torch {torch.__version__} finds no Intel GPU",
+                "Use --device cpu. Or, with an Intel GPU, pip install the XPU build of torch from pytorch.org.",
+            )
+        self._index = torch.xpu.current_device() if index is None else index
+        require_index(self.name, self._index, torch.xpu.device_count())
+        self.description = f"{torch.xpu.get_device_name(self._index)}, torch {torch.__version__}"
+
+    def to_device(self, x: Tensor) -> Tensor:
+        return x.to(torch.device("xpu", self._index))
+
+    def free_memory(self) -> int:
+        """Not every driver tells what other programs have taken, so that is not counted."""
+        total: int = torch.xpu.get_device_properties(self._index).total_memory
+        return total - torch.xpu.memory_allocated(self._index)
+
+    def synchronize(self) -> None:
+        torch.xpu.synchronize(self._index)

@@ -1,0 +1,147 @@
+"""Runs the op suite on the user's hardware, and remembers what failed there."""
+
+import copy
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ggufsmith.base.errors import OutputError, UnsupportedError
+from ggufsmith.base.machine import cache_folder
+from ggufsmith.base.progress import progress
+from ggufsmith.base.records import read_record, write_record
+from ggufsmith.kernels.checks import Check
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.kernels.devices import HOST, Device, explaining_memory, is_out_of_memory
+from ggufsmith.kernels.gpu.device import KernelDevice
+from ggufsmith.kernels.gpu.ops import GpuOps
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.kernels.suite import selections
+from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
+
+_SECONDS_TO_TIME = 0.2
+_TORCH = "/torch"  # ends the name of a backend without our kernels
+
+MakeOps = Callable[[bool], Ops]  # from whether activations are rounded
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """What failed on a GPU. With any `torch_failures` the GPU is not used, and `failed_overrides` are disabled."""
+
+    torch_failures: list[str]
+    failed_overrides: list[str]
+
+
+def with_two_processors(gpu: KernelDevice) -> KernelDevice:
+    """The same GPU, said to have two processors, so that small cases take the tiles of large ones."""
+    gpu = copy.copy(gpu)
+    gpu.limits = replace(gpu.limits, processors=2)
+    return gpu
+
+
+def seconds_per_call(run: Run, device: Device) -> float:
+    calls = 1
+    while True:
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        device.synchronize()
+        elapsed = time.perf_counter() - start
+        if elapsed > _SECONDS_TO_TIME:
+            return elapsed / calls
+        calls *= 4
+
+
+def _check(backend: str, make_ops: MakeOps, case: Case, timed: bool) -> Check:
+    label = backend, case.op, case.type.name, case.shape
+    try:
+        ops = make_ops(case.rounding)
+        error = case.error(case.result(ops))
+        seconds = seconds_per_call(case.prepare(CaseInputs(ops)), ops.device) if timed else None
+    except Exception as failure:  # whatever a driver or a compiler raises
+        if is_out_of_memory(failure):
+            raise
+        return Check(*label, ok=False, failure=f"{type(failure).__name__}: {failure}")
+    return Check(*label, error <= case.allowed(ops), error, seconds=seconds)
+
+
+def _run(backend: str, make_ops: MakeOps, cases: Sequence[Case], timed: bool) -> list[Check]:
+    checks = []
+    with progress(f"{'Timing' if timed else 'Checking'} {backend}", len(cases)) as advance:
+        for case in cases:
+            checks.append(_check(backend, make_ops, case, timed))
+            advance(1)
+    return checks
+
+
+def run_checks(
+    device: Device, threads: int, with_kernels: bool, cases: Sequence[Case], *, timed: bool = False
+) -> list[Check]:
+    """Checks torch alone on a GPU, and then our kernels. The CPU core needs nothing of torch to fall back on."""
+
+    def torch_alone(rounding: bool) -> Ops:
+        return Ops(device, round_activations=rounding, half=device.half, threads=threads)
+
+    checks = []
+    with explaining_memory(device.name):
+        if device is not HOST or not with_kernels:
+            backend = device.name + _TORCH
+            checks += _run(backend, torch_alone, [x for x in cases if selections.applies(x, backend)], timed)
+        if with_kernels:
+            make_ops = (
+                partial(GpuOps, device) if isinstance(device, KernelDevice) else partial(CpuOps, threads)
+            )
+            checks += _run(
+                device.name, make_ops, [x for x in cases if selections.applies(x, device.name)], timed
+            )
+    return checks
+
+
+def check_briefly(device: Device, threads: int, with_kernels: bool) -> list[Check]:
+    if with_kernels and isinstance(device, KernelDevice):
+        device = with_two_processors(device)
+    return run_checks(device, threads, with_kernels, selections.brief())
+
+
+def require_responding(gpu: Device) -> None:
+    """Refuses a GPU that a faulty kernel has spoiled for the rest of this process."""
+    try:
+        gpu.to_device(torch.zeros(1)).cpu()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            f"one of our kernels crashed on {gpu.description}",
+            "Run the command again. It will use that GPU without the kernel.",
+        ) from error
+
+
+def _record_path(gpu: Device, with_kernels: bool) -> Path:
+    """Another GPU, library or version of the backend's source has another record."""
+    digest = hashlib.sha256(f"{gpu.description} {with_kernels}".encode())
+    folder = Path(__file__).parent
+    for path in sorted([*folder.rglob("*.h"), *folder.rglob("*.py")]):
+        digest.update(path.read_bytes())
+    return cache_folder("devices") / f"{digest.hexdigest()[:32]}.json"
+
+
+def remember(gpu: Device, with_kernels: bool, checks: Sequence[Check]) -> CheckResult:
+    """Records what failed among the checks."""
+    failed = [check for check in checks if not check.ok]
+    torch_failures = [f"{check.op} {check.type}" for check in failed if check.backend.endswith(_TORCH)]
+    failed_ops = {check.op for check in failed if not check.backend.endswith(_TORCH)}
+    result = CheckResult(torch_failures, selections.overrides_behind(failed_ops))
+    with suppress(OutputError):  # without a cache, the next run checks again
+        write_record(_record_path(gpu, with_kernels), result=asdict(result))
+    return result
+
+
+def remembered(gpu: Device, with_kernels: bool) -> CheckResult | None:
+    with suppress(OutputError):
+        if result := read_record(_record_path(gpu, with_kernels)).get("result"):
+            return CheckResult(**result)
+    return None

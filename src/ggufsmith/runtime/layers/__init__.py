@@ -1,0 +1,1 @@
+"""The layers that models are built from, each written once over the backend's operations."""
