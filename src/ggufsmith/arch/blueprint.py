@@ -76,8 +76,8 @@ class Blueprint:
         firsts: dict[tuple[str, bool], str] = {}
         found = {}
         for name, (slot, layer) in self.slots.items():
-            if slot.shares:
-                leader = slot.shares.tensor(layer)
+            if slot.same_input_as:
+                leader = slot.same_input_as.tensor(layer)
                 firsts.setdefault((leader, leader in self.rotations), leader)
                 found[name] = firsts.setdefault((leader, name in self.rotations), name)
         return found
@@ -163,7 +163,7 @@ class Blueprint:
             kept = min(tokens, f.window + batch) if f.window else tokens
             return kept * (f.cached - f.repeated) + tokens * f.indexed if lean else tokens * f.cached
 
-        notes = 0 if lean else 4 * tokens * sum(part.notes for layer in self.parts for part in layer)
+        notes = 0 if lean else 4 * tokens * sum(part.extra_cached for layer in self.parts for part in layer)
         return notes + sum(
             type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer
         )

@@ -9,9 +9,9 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.hadamard import hadamard_rotations
 from ggufsmith.arch.parts.base import Part
-from ggufsmith.arch.parts.mtp import predicting
+from ggufsmith.arch.parts.mtp import as_mtp_layer
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Sum, Wiring, in_turn
+from ggufsmith.arch.parts.wiring import Sum, Wiring, sequential
 from ggufsmith.arch.settings import Settings
 from ggufsmith.arch.transforms import Rule
 from ggufsmith.formats.blocks import BlockType
@@ -36,7 +36,7 @@ class Family:
     ffn: Part
     tensors: Mapping[Role, Rule]
     stream: Stream = field(default_factory=Stream)
-    wiring: Wiring = field(default_factory=in_turn)
+    wiring: Wiring = field(default_factory=sequential)
 
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers takes for absent keys
     spellings: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's keys
@@ -106,8 +106,8 @@ class Family:
         count = s.blocks if with_mtp else s.layers
         order = stream.loop.order(s) if stream.loop else [*map(s.at, range(count))]
         for layer in order:
-            sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else predicting(steps)))
-            blocks.append(tuple(step for step in sized if step.parts or step.gain))
+            sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else as_mtp_layer(steps)))
+            blocks.append(tuple(step for step in sized if step.parts or step.scale))
         return Blueprint(s, stream, tuple(blocks), tuple(order))
 
     def check(self, source: WeightSource) -> Blueprint:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.transforms import FirstOf, Mapped, Pick, Reshaped, Rows, Rule, Source, Stack
+from ggufsmith.arch.transforms import FirstOf, Mapped, Pick, Reshaped, Rule, SelectRows, Source, Stack
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -16,7 +16,9 @@ def sources(prefix: str = "", **modules: str) -> dict[Role, Rule]:
 def paired(rule: Rule) -> Rule:
     """Queries or keys. transformers rotates row j of a head with row j + size / 2, and for some families
     llama.cpp rotates neighbours, so the two halves of each head are interleaved."""
-    return Rows(rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_dim // 2).mT.ravel()))
+    return SelectRows(
+        rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_dim // 2).mT.ravel())
+    )
 
 
 def piece(index: int, count: int) -> Pick:
@@ -34,7 +36,7 @@ def by_group(config: Config) -> list[Order]:
 
 def regrouped(module: str) -> Rule:
     """Such a matrix with all queries first, then all keys, then all values."""
-    return Rows(Source(module), lambda config, rows: (rows, np.concatenate(by_group(config))))
+    return SelectRows(Source(module), lambda config, rows: (rows, np.concatenate(by_group(config))))
 
 
 def plus_one(module: str, *, outside: bool = False) -> Rule:
@@ -42,7 +44,7 @@ def plus_one(module: str, *, outside: bool = False) -> Rule:
     return Mapped(Source(module, outside=outside), lambda x: x + np.float32(1))
 
 
-def decay_rates(rule: Rule) -> Rule:
+def from_a_log(rule: Rule) -> Rule:
     """Stored as the logarithm of their size. Rounding from float64 gives the same bits on every machine."""
     return Mapped(rule, lambda x: -np.exp(x.astype(np.float64)).astype(np.float32))
 
@@ -58,8 +60,8 @@ def experts(
     gate, up, down = (Stack(f"{singly or module}.{{}}.{name}") for name in names)
     fused = Source(f"{module}.gate_up_proj", bare=True)
     return {
-        Role.EXPERT_GATE: FirstOf(gate, Rows(fused, piece(0, 2))),
-        Role.EXPERT_UP: FirstOf(up, Rows(fused, piece(1, 2))),
+        Role.EXPERT_GATE: FirstOf(gate, SelectRows(fused, piece(0, 2))),
+        Role.EXPERT_UP: FirstOf(up, SelectRows(fused, piece(1, 2))),
         Role.EXPERT_DOWN: FirstOf(down, Source(f"{module}.down_proj", bare=True)),
     }
 

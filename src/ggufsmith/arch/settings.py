@@ -33,10 +33,10 @@ class Settings:
     norm_bias: Wanted
     exact: Mapping[str, Any]
     layer: int = 0
-    lap: int = 0  # how often a looped model has been through that layer before
+    iteration: int = 0  # how often a looped model has been through that layer before
 
-    def at(self, layer: int, lap: int = 0) -> "Settings":
-        return replace(self, layer=layer, lap=lap)
+    def at(self, layer: int, iteration: int = 0) -> "Settings":
+        return replace(self, layer=layer, iteration=iteration)
 
     def has(self, role: Role, wanted: Wanted = "", rows: int = 0) -> bool:
         """Without a flag, only a GGUF can have it: it belongs to a layout that other converters write."""

@@ -147,14 +147,14 @@ class _Wrapping:
 
 
 @dataclass(frozen=True)
-class Rows(_Wrapping):
+class SelectRows(_Wrapping):
     """Some of the rows of each matrix, in some order."""
 
     pick: Pick
 
     def build(self, request: Request) -> LazyTensor:
         if request.is_flat:
-            return Columns(self.rule, self.pick).build(request)
+            return SelectColumns(self.rule, self.pick).build(request)
         *stack, rows, columns = request.shape
         stored, order = self.pick(request.config, rows)
         whole = self.rule.build(request.shaped(*stack, stored, columns))
@@ -163,7 +163,7 @@ class Rows(_Wrapping):
 
 
 @dataclass(frozen=True)
-class Columns(_Wrapping):
+class SelectColumns(_Wrapping):
     pick: Pick
 
     def build(self, request: Request) -> LazyTensor:

@@ -215,7 +215,7 @@ class Trace(Capture):
                 del layer
                 if not model.blueprint.order[
                     depth
-                ].lap:  # a loop's first iteration is the last on the way back
+                ].iteration:  # a loop's first iteration is the last on the way back
                     yield from recorder.inputs.values()
                 snapshot.offer(last_step - depth)
 

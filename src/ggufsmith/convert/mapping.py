@@ -26,7 +26,7 @@ from ggufsmith.formats.source import LazyTensor, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
 
 _BUFFERS = re.compile(r".*rotary_emb\.(\w+_)?inv_freq$")
-_OF_PREDICTION = "eh_proj.weight", "enorm.weight", "hnorm.weight"  # which no ordinary layer has
+_MTP_ONLY = "eh_proj.weight", "enorm.weight", "hnorm.weight"  # which no ordinary layer has
 
 _Opening = Callable[[CheckpointTensor, str, Shape, str], LazyTensor]
 
@@ -59,7 +59,7 @@ class Mapper:
         prefixes = ["mtp."]
         for layer in count(self._config.layers):
             prefix = self._family.layer.format(layer=layer)
-            if not any(prefix + name in self._names for name in _OF_PREDICTION):
+            if not any(prefix + name in self._names for name in _MTP_ONLY):
                 break
             prefixes.append(prefix)
         return {name for short, name in self._names.items() if short.startswith(tuple(prefixes))}

@@ -36,7 +36,7 @@ def _moves_only_rows(rule: Rule, request: Request) -> bool:
     match rule:
         case t.FirstOf():
             return _moves_only_rows(rule.present(request), request)
-        case t.Rows():
+        case t.SelectRows():
             return _moves_only_rows(rule.rule, request)
     return isinstance(rule, t.Source)
 

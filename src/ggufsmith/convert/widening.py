@@ -44,7 +44,7 @@ def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
         tensors.pop(f"{stem}.input_scale", None)
         scales = tensors.get(f"{stem}.scale")
         is_gain = (
-            stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_GAIN.tensor(layer_of(name)) in tensors
+            stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_SCALE.tensor(layer_of(name)) in tensors
         )  # Gemma 4's
         folded = scales and not is_gain and scales.weights in (1, tensor.matrices)
         scales = tensors.pop(f"{stem}.scale") if folded else None

@@ -8,21 +8,21 @@ from numpy.typing import NDArray
 
 T = TypeVar("T", int, NDArray[Any])
 
-_PLACE_BITS = 13
-_PLACE = (1 << _PLACE_BITS) - 1
-VIEWS = 1 << (63 - 2 * _PLACE_BITS)
+_POSITION_BITS = 13
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
+VIEWS = 1 << (63 - 2 * _POSITION_BITS)
 
 
 def image_id(view: int, row: int, column: int) -> int:
-    return ~((view << _PLACE_BITS | row) << _PLACE_BITS | column)
+    return ~((view << _POSITION_BITS | row) << _POSITION_BITS | column)
 
 
 def view_of(ids: T) -> T:
     """Negative for a token of text."""
-    views: T = ~ids >> 2 * _PLACE_BITS
+    views: T = ~ids >> 2 * _POSITION_BITS
     return views
 
 
-def place_of(ids: T) -> tuple[T, T]:
+def position_of(ids: T) -> tuple[T, T]:
     """Its row and column."""
-    return ~ids >> _PLACE_BITS & _PLACE, ~ids & _PLACE
+    return ~ids >> _POSITION_BITS & _POSITION_MASK, ~ids & _POSITION_MASK

@@ -89,18 +89,18 @@ class Role(StrEnum):
     SSM_Q_CONV = "ssm_conv1d_q"
     SSM_K_CONV = "ssm_conv1d_k"
     SSM_V_CONV = "ssm_conv1d_v"
-    SSM_PACE = "ssm_f_a"
-    SSM_PACE_UP = "ssm_f_b"
+    SSM_F_DOWN = "ssm_f_a"
+    SSM_F_UP = "ssm_f_b"
     SSM_GATE = "ssm_g_a"
     SSM_GATE_UP = "ssm_g_b"
     SSM_X = "ssm_x"
-    SSM_STEP = "ssm_dt"
-    SSM_STEP_BIAS = "ssm_dt.bias"
+    SSM_DT = "ssm_dt"
+    SSM_DT_BIAS = "ssm_dt.bias"
     SSM_ALPHA = "ssm_alpha"
     SSM_BETA = "ssm_beta"
     SSM_BETA_ALPHA = "ssm_ba"
     SSM_BETA_THEN_ALPHA = "ssm_beta_alpha"
-    SSM_RATES = "ssm_a"
+    SSM_A = "ssm_a"
     SSM_SKIP = "ssm_d"
     SSM_NORM = "ssm_norm"
     SSM_OUT = "ssm_out"
@@ -116,7 +116,7 @@ class Role(StrEnum):
     FFN_DEPTH_QUERY = "ffn_res_query"
     DENSE_POST_NORM = "post_ffw_norm_1"
     ROUTER = "ffn_gate_inp"
-    ROUTER_GAIN = "ffn_gate_inp.scale"
+    ROUTER_SCALE = "ffn_gate_inp.scale"
     ROUTER_CORRECTION = "exp_probs_b.bias"
     BARE_ROUTER_CORRECTION = "exp_probs_b"
     EXPERTS_BY_TOKEN = "ffn_gate_tid2eid"
@@ -125,10 +125,10 @@ class Role(StrEnum):
     EXPERT_UP = "ffn_up_exps"
     EXPERT_GATE_UP = "ffn_gate_up_exps"
     EXPERT_DOWN = "ffn_down_exps"
-    EXPERT_GAIN = "ffn_down_exps.scale"
+    EXPERT_SCALE = "ffn_down_exps.scale"
     EXPERT_POST_NORM = "post_ffw_norm_2"
-    EXPERT_NARROWING = "ffn_latent_down"
-    EXPERT_WIDENING = "ffn_latent_up"
+    EXPERT_LATENT_DOWN = "ffn_latent_down"
+    EXPERT_LATENT_UP = "ffn_latent_up"
     SHARED_SWITCH = "ffn_gate_inp_shexp"
     SHARED_GATE = "ffn_gate_shexp"
     SHARED_UP = "ffn_up_shexp"
@@ -137,7 +137,7 @@ class Role(StrEnum):
     LAYER_INPUT_OUT = "proj"
     LAYER_INPUT_NORM = "post_norm"
     LAYER_NORM = "layer_output_norm"
-    LAYER_GAIN = "layer_output_scale"
+    LAYER_SCALE = "layer_output_scale"
     HC_ATTN_NORM = "hc_attn_norm"
     HC_ATTN_DOWN = "hc_attn_down"
     HC_ATTN_UP = "hc_attn_up"
@@ -189,7 +189,7 @@ class Role(StrEnum):
 
     def tensor(self, layer: int | None = None, suffix: str = "weight") -> str:
         whole = self.endswith((".bias", ".scale")) or self in (
-            Role.SSM_RATES,
+            Role.SSM_A,
             Role.SSM_SKIP,
             Role.BARE_ROUTER_CORRECTION,
         )

@@ -33,7 +33,7 @@ def _plan(source: WeightSource, type: str) -> Plan:
     preset = find_preset(type)
     choices = {name: Choice(tensor.shape, F32, "never quantized") for name, tensor in source.tensors.items()}
     for slot in multiplied_slots(source):
-        unfit = slot.shape[-1] % preset.base.size or (slot.turned and preset.base != F32)
+        unfit = slot.shape[-1] % preset.base.size or (slot.transposed and preset.base != F32)
         choices[slot.weight] = Choice(slot.shape, F16 if unfit else preset.base, "--mmproj-type")
     return Plan(preset.name, preset.file_type, choices)
 

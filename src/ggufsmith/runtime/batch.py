@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.formats.image_ids import place_of, view_of
+from ggufsmith.formats.image_ids import position_of, view_of
 
 Positions = NDArray[np.int64]
 
@@ -64,7 +64,7 @@ class TokenBatch:
         for cursor, ids in zip(self.cursors, self.tokens.tolist(), strict=True):
             start = cursor.position
             for view, run in groupby(ids, view_of):
-                offsets = [(at,) * 3 if view < 0 else (0, *place_of(id)) for at, id in enumerate(run)]
+                offsets = [(at,) * 3 if view < 0 else (0, *position_of(id)) for at, id in enumerate(run)]
                 positions.append(start + np.array(offsets))
                 start = positions[-1].max() + 1
         return np.concatenate(positions).reshape(*self.tokens.shape, 3)

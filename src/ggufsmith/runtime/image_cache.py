@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import progress
-from ggufsmith.formats.image_ids import place_of, view_of
+from ggufsmith.formats.image_ids import position_of, view_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.layers.vision import VisionTower
@@ -47,7 +47,7 @@ class ImageEmbeddingCache:
         ids = tokens.flatten().numpy()
         views, rows = view_of(ids), np.zeros((len(ids), width), np.float32)
         for view in np.unique(views[views >= 0]).tolist():
-            row, column = place_of(ids[views == view])
+            row, column = position_of(ids[views == view])
             embedded = self._embedded[view].read().numpy()[row * self._views.columns(view) + column]
             rows[views == view] = embedded[:, branch * width :][:, :width]
         return self._ops.to_device(torch.from_numpy(rows))

@@ -195,9 +195,9 @@ class Model:
         for part in self.blueprint.parts[depth]:
             if cells := part.cells:
                 cache.keys_and_values = self._load.keys_and_values(cells, slots, capacity)
-                cache.turn = Rotation(self._load, cells.rope, cells.turned_from).move if cells.rope else None
-            if part.notes:
-                cache.notes = self._load.constant(1).new_zeros((slots, 1, capacity, part.notes))
+                cache.turn = Rotation(self._load, cells.rope, cells.rope_offset).move if cells.rope else None
+            if part.extra_cached:
+                cache.notes = self._load.constant(1).new_zeros((slots, 1, capacity, part.extra_cached))
         return cache
 
     def final_norm(self, stream: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.window import SymmetricWindow
 from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Test, norming_the_stream
-from ggufsmith.arch.transforms import Rows, Source
+from ggufsmith.arch.transforms import SelectRows, Source
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -86,7 +86,7 @@ ROBERTA = BERT.variant(
     derive=_shortened,
     stream=replace(BERT.stream, ranker=Ranker(separated=True)),
     tensors={
-        Role.POSITIONS: Rows(Source("embeddings.position_embeddings"), _used_positions),
+        Role.POSITIONS: SelectRows(Source("embeddings.position_embeddings"), _used_positions),
         **sources("classifier.", RANK_DENSE="dense", RANK_OUTPUT="out_proj"),
     },
     dropped=r"pooler\.|lm_head\.|embeddings\.position_ids",

@@ -5,7 +5,7 @@ from typing import Any
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.hybrid import ATTENDS, LFM2
-from ggufsmith.arch.families.llama import LLAMA, NEIGHBOURS, PLAIN
+from ggufsmith.arch.families.llama import INTERLEAVED, LLAMA, PLAIN
 from ggufsmith.arch.families.routed import dense_layers
 from ggufsmith.arch.family import NOVEMBER_2026, OCTOBER_2026
 from ggufsmith.arch.layouts import plus_one, shared_expert, sources
@@ -15,7 +15,7 @@ from ggufsmith.arch.parts.recurrent import ShortConvolution
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.window import Window
-from ggufsmith.arch.parts.wiring import SANDWICH, Either, depending, having, in_turn
+from ggufsmith.arch.parts.wiring import SANDWICH, Either, depending, having, sequential
 from ggufsmith.arch.transforms import Filled, FirstOf, Source
 from ggufsmith.formats.roles import Role
 
@@ -44,8 +44,8 @@ MUSE_GLIMMER = LLAMA.variant(
     fixed={"attention_bias": False, "post_norm_eps": 1e-8},
     derive=_glimmer,
     stream=Stream(plain_embedding_norm=True, scaled_logits=True, head="own", softcap=30.0),
-    wiring=in_turn(*SANDWICH, after_epsilon=1e-8),
-    mixer=replace(_GATED, rope=replace(NEIGHBOURS, scalings=()), window=Window(4, "alone", listed=True)),
+    wiring=sequential(*SANDWICH, after_epsilon=1e-8),
+    mixer=replace(_GATED, rope=replace(INTERLEAVED, scalings=()), window=Window(4, "alone", listed=True)),
     ffn=PLAIN.ffn,
     tensors={
         Role.ATTN_NORM: plus_one("input_layernorm"),
@@ -138,7 +138,7 @@ LFM3 = LFM2.variant(
     fixed={"attention_bias": False, "use_attention_gate": True},
     derive=_lfm3,
     stream=Stream(),
-    wiring=depending(having(Role.ATTN_POST_NORM, "use_sandwich_norm"), in_turn(*SANDWICH), in_turn()),
+    wiring=depending(having(Role.ATTN_POST_NORM, "use_sandwich_norm"), sequential(*SANDWICH), sequential()),
     mixer=Either(ATTENDS, _LFM3_ATTENTION, ShortConvolution()),
     tensors={
         **sources(

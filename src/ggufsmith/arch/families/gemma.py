@@ -14,7 +14,7 @@ from ggufsmith.arch.parts.pooling import DenseModules
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.window import SymmetricWindow, Window
-from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, having, in_turn
+from ggufsmith.arch.parts.wiring import Either, Normed, Sublayer, Sum, having, sequential
 from ggufsmith.arch.transforms import Scaled, Source
 from ggufsmith.formats.roles import Role
 
@@ -68,7 +68,7 @@ GEMMA2 = GEMMA.variant(
     spellings={"hidden_act": "hidden_activation"},
     derive=_second,
     stream=Stream(root_scaled=True, head="tied", softcap=30.0, always_capped=True),
-    wiring=in_turn((Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_NORM)),
+    wiring=sequential((Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_NORM)),
     mixer=Attention(any_head_dim=True, window=Window(2, size=4096), softcap=50.0, widely_scaled_at=46),
     tensors=_PLUS_ONE | {Role.ATTN_Q: Scaled(Source("self_attn.q_proj"), _query_factor(46))},
 )
@@ -158,7 +158,7 @@ def _fourth(config: Config) -> dict[str, Any]:
 
 def _fourth_wiring(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
     dense = Normed((ffn,), Role.FFN_NORM)
-    routed = Normed((Experts("gelu", gains=True),), after=Role.EXPERT_POST_NORM)
+    routed = Normed((Experts("gelu", learned_scales=True),), after=Role.EXPERT_POST_NORM)
     both = Sum((replace(dense, after=Role.DENSE_POST_NORM), routed))
     return (
         Sublayer((Normed((mixer,), Role.ATTN_NORM, Role.ATTN_POST_NORM),)),
@@ -169,7 +169,7 @@ def _fourth_wiring(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
                 ),
             )
         ),
-        Sublayer((LayerInput(),), gain=Role.LAYER_GAIN),
+        Sublayer((LayerInput(),), scale=Role.LAYER_SCALE),
     )
 
 
@@ -198,9 +198,9 @@ GEMMA4 = PLAIN.variant(
         **sources("per_layer_", LAYER_PROJECTION="model_projection", LAYER_PROJECTION_NORM="projection_norm"),
         **sources("per_layer_", LAYER_INPUT_GATE="input_gate", LAYER_INPUT_OUT="projection"),
         **experts("experts"),
-        Role.ROUTER_GAIN: Source("router.scale", bare=True),
-        Role.EXPERT_GAIN: Source("router.per_expert_scale", bare=True),
-        Role.LAYER_GAIN: Source("layer_scalar", bare=True),
+        Role.ROUTER_SCALE: Source("router.scale", bare=True),
+        Role.EXPERT_SCALE: Source("router.per_expert_scale", bare=True),
+        Role.LAYER_SCALE: Source("layer_scalar", bare=True),
     },
 )
 

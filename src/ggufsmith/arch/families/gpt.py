@@ -12,7 +12,7 @@ from ggufsmith.arch.parts.feed_forward import GELU_MLP
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.window import all_slide
-from ggufsmith.arch.parts.wiring import Test, depending, having, in_turn, normed_apart, side_by_side
+from ggufsmith.arch.parts.wiring import Test, depending, having, normed_apart, sequential, side_by_side
 from ggufsmith.arch.transforms import FirstOf, Source, Transposed
 from ggufsmith.formats.roles import Role
 
@@ -83,7 +83,7 @@ GPTJ = STARCODER.variant(
     ),
     stream=replace(_OWN_HEAD, head_bias=True),
     wiring=side_by_side,
-    mixer=Attention(Rope(halves=False, partial=True, scalings=())),
+    mixer=Attention(Rope(neox=False, partial=True, scalings=())),
     tensors=sources("attn.", ATTN_Q="q_proj", ATTN_K="k_proj", ATTN_V="v_proj", ATTN_OUTPUT="out_proj")
     | sources("mlp.", FFN_UP="fc_in", FFN_DOWN="fc_out"),
     in_llama_cpp=False,
@@ -146,7 +146,7 @@ GPTNEOX = PLAIN.variant(
     fixed={"attention_bias": True},
     derive=lambda config: {"num_key_value_heads": config.heads},
     stream=_OWN_HEAD,
-    wiring=depending(_PARALLEL, normed_apart(Role.ATTN_NORM, Role.FFN_NORM), in_turn()),
+    wiring=depending(_PARALLEL, normed_apart(Role.ATTN_NORM, Role.FFN_NORM), sequential()),
     mixer=replace(_FUSED, rope=_PARTIAL),
     ffn=GELU_MLP,
     tensors={
@@ -163,7 +163,7 @@ PERSIMMON = GPTNEOX.variant(
     "PersimmonForCausalLM",
     defaults={"max_position_embeddings": 16384, "partial_rotary_factor": 0.5, "qk_layernorm": True}
     | {"hidden_act": "relu2"},
-    wiring=in_turn(),
+    wiring=sequential(),
     mixer=replace(_FUSED, rope=_PARTIAL, qk_norm="qk_layernorm"),
     ffn=replace(GELU_MLP, activation="relu2"),
     tensors=sources(EMBEDDING="embed_tokens", OUTPUT_NORM="final_layernorm", OUTPUT="lm_head")

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.families.llama import GRANITE_MOE, NEIGHBOURS, PLAIN
-from ggufsmith.arch.families.routed import PREDICTION
+from ggufsmith.arch.families.llama import GRANITE_MOE, INTERLEAVED, PLAIN
+from ggufsmith.arch.families.routed import MTP_TENSORS
 from ggufsmith.arch.family import NOVEMBER_2026
-from ggufsmith.arch.layouts import convolution, decay_rates, experts, paired, piece, shared_expert, sources
+from ggufsmith.arch.layouts import convolution, experts, from_a_log, paired, piece, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert, dense_at_first
-from ggufsmith.arch.parts.mtp import PREDICTS
+from ggufsmith.arch.parts.mtp import IS_MTP_LAYER
 from ggufsmith.arch.parts.recurrent import Mamba, Mamba2, ShortConvolution
 from ggufsmith.arch.parts.stream import ROPE_SWITCH, Stream
 from ggufsmith.arch.parts.wiring import (
@@ -22,10 +22,10 @@ from ggufsmith.arch.parts.wiring import (
     Test,
     depending,
     having,
-    in_turn,
+    sequential,
     side_by_side,
 )
-from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Scaled, Source, Stack
+from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, Scaled, SelectRows, Source, Stack
 from ggufsmith.formats.roles import Role
 
 ATTENDS = Test(lambda s: s.count_or_zero("attention.head_count_kv") > 0)
@@ -107,9 +107,9 @@ MAMBA = PLAIN.variant(
     tensors={
         Role.EMBEDDING: FirstOf(Source("embeddings"), Source("embedding")),
         **sources(OUTPUT_NORM="norm_f", ATTN_NORM="norm"),
-        **sources("mixer.", SSM_IN="in_proj", SSM_X="x_proj", SSM_STEP="dt_proj", SSM_OUT="out_proj"),
+        **sources("mixer.", SSM_IN="in_proj", SSM_X="x_proj", SSM_DT="dt_proj", SSM_OUT="out_proj"),
         Role.SSM_CONV: convolution("mixer.conv1d"),
-        Role.SSM_RATES: decay_rates(Source("mixer.A_log", bare=True)),
+        Role.SSM_A: from_a_log(Source("mixer.A_log", bare=True)),
         Role.SSM_SKIP: Source("mixer.D", bare=True),
     },
 )
@@ -162,8 +162,8 @@ def _mamba2(module: str) -> dict[Role, Rule]:
     return {
         **sources(f"{module}.", SSM_IN="in_proj", SSM_OUT="out_proj"),
         Role.SSM_CONV: convolution(f"{module}.conv1d"),
-        Role.SSM_STEP_BIAS: Source(f"{module}.dt_bias", bare=True),
-        Role.SSM_RATES: _column(decay_rates(Source(f"{module}.A_log", bare=True))),
+        Role.SSM_DT_BIAS: Source(f"{module}.dt_bias", bare=True),
+        Role.SSM_A: _column(from_a_log(Source(f"{module}.A_log", bare=True))),
         Role.SSM_SKIP: _column(Source(f"{module}.D", bare=True)),
         Role.SSM_NORM: _column(Source(f"{module}.norm")),
     }
@@ -216,17 +216,17 @@ NEMOTRON_H_MOE = NEMOTRON_H.variant(
     fixed={"mlp_bias": False},
     suits=PLAIN.suits,
     stream=Stream(both_epsilons=True, centered_drafts=True),
-    wiring=depending(PREDICTS, in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)), _one_block),
+    wiring=depending(IS_MTP_LAYER, sequential(ffn_norms=(Role.ATTN_POST_NORM, None)), _one_block),
     ffn=Sum((_ROUTED, SharedExpert("relu2", gate=None))),
     # A prediction layer is stored as two: its attention, and its experts.
     mtp_layer="mtp.layers.{extra}.",
     mtp_since=NOVEMBER_2026,
     renames={r"^mtp.layers.1.norm\.": "mtp.layers.0.post_norm.", r"^mtp.layers.1\.": "mtp.layers.0."},
     tensors={
-        **PREDICTION,
+        **MTP_TENSORS,
         **sources(ATTN_POST_NORM="post_norm", MTP_HEAD_NORM="final_layernorm"),
         **sources(
-            "mixer.", ROUTER="gate", EXPERT_NARROWING="fc1_latent_proj", EXPERT_WIDENING="fc2_latent_proj"
+            "mixer.", ROUTER="gate", EXPERT_LATENT_DOWN="fc1_latent_proj", EXPERT_LATENT_UP="fc2_latent_proj"
         ),
         **shared_expert("mixer.shared_experts"),
         Role.ROUTER_CORRECTION: Source("mixer.gate.e_score_correction_bias", bare=True),
@@ -256,13 +256,13 @@ def _granite_sizes(config: Config) -> dict[str, Any]:
     }
 
 
-_GRANITE_ATTENTION = Attention(NEIGHBOURS, "attention_bias", "attention_bias", stated_scale=True)
+_GRANITE_ATTENTION = Attention(INTERLEAVED, "attention_bias", "attention_bias", stated_scale=True)
 _ROTATES = Test(
     lambda s: s.flag(ROPE_SWITCH, True), lambda config: {ROPE_SWITCH: config.flag("rotated")}, "rotated"
 )
 _GRANITE_SHARED = {
-    "GATE": Rows(Source("shared_mlp.input_linear"), piece(0, 2)),
-    "UP": Rows(Source("shared_mlp.input_linear"), piece(1, 2)),
+    "GATE": SelectRows(Source("shared_mlp.input_linear"), piece(0, 2)),
+    "UP": SelectRows(Source("shared_mlp.input_linear"), piece(1, 2)),
     "DOWN": Source("shared_mlp.output_linear"),
 }
 

@@ -16,8 +16,8 @@ from ggufsmith.arch.transforms import (
     FirstOf,
     Rearranged,
     Request,
-    Rows,
     Rule,
+    SelectRows,
     Source,
     Transposed,
     Unpadded,
@@ -143,7 +143,7 @@ INKLING2 = Family(
         **_bare(
             ROUTER="mlp.gate.weight", ROUTER_CORRECTION="mlp.gate.bias", EXPERT_DOWN="mlp.experts.w2_weight"
         ),
-        Role.EXPERT_GATE_UP: Rows(
+        Role.EXPERT_GATE_UP: SelectRows(
             Source("mlp.experts.w13_weight", bare=True),
             lambda config, rows: (rows, np.arange(rows).reshape(-1, 2).T.ravel()),
         ),

@@ -6,7 +6,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.hybrid import ATTENDS
 from ggufsmith.arch.families.routed import DEEPSEEK3, dense_layers
 from ggufsmith.arch.family import OCTOBER_2026
-from ggufsmith.arch.layouts import decay_rates, experts, shared_expert, sources
+from ggufsmith.arch.layouts import experts, from_a_log, shared_expert, sources
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert, dense_at_first
 from ggufsmith.arch.parts.indexer import TokenIndexer
 from ggufsmith.arch.parts.latent import LatentAttention
@@ -100,10 +100,10 @@ KIMI_LINEAR = DEEPSEEK3.variant(
         **{role: FirstOf(rule, DEEPSEEK3.tensors[role]) for role, rule in _KIMI_MLP.items()},
         **experts("mlp.experts", ("w1", "w3", "w2"), singly=f"{_MOE}.experts"),
         **sources("self_attn.", SSM_Q_CONV="q_conv1d", SSM_K_CONV="k_conv1d", SSM_V_CONV="v_conv1d"),
-        **sources("self_attn.", SSM_PACE="f_a_proj", SSM_PACE_UP="f_b_proj", SSM_BETA="b_proj"),
+        **sources("self_attn.", SSM_F_DOWN="f_a_proj", SSM_F_UP="f_b_proj", SSM_BETA="b_proj"),
         **sources("self_attn.", SSM_GATE="g_a_proj", SSM_GATE_UP="g_b_proj", SSM_NORM="o_norm"),
-        Role.SSM_STEP_BIAS: Source("self_attn.dt_bias", bare=True),
-        Role.SSM_RATES: decay_rates(
+        Role.SSM_DT_BIAS: Source("self_attn.dt_bias", bare=True),
+        Role.SSM_A: from_a_log(
             Reshaped(Source("self_attn.A_log", bare=True), lambda heads, one: (1, 1, heads, 1))
         ),
     },

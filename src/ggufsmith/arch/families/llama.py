@@ -10,8 +10,8 @@ from ggufsmith.arch.parts.feed_forward import Experts, FeedForward
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.window import Window, all_slide, by_layer_types
-from ggufsmith.arch.parts.wiring import SANDWICH, Either, Test, depending, having, in_turn, side_by_side
-from ggufsmith.arch.transforms import FirstOf, Rows, Source, Stack
+from ggufsmith.arch.parts.wiring import SANDWICH, Either, Test, depending, having, sequential, side_by_side
+from ggufsmith.arch.transforms import FirstOf, SelectRows, Source, Stack
 from ggufsmith.formats.roles import Role
 
 # The layout that most families share. llama.cpp rotates the halves of a head, as transformers does.
@@ -32,8 +32,8 @@ PLAIN = Family(
     },
 )
 
-NEIGHBOURS = Rope(halves=False)
-_ROPE = replace(NEIGHBOURS, scalings=("linear", "yarn", "llama3", "longrope"))
+INTERLEAVED = Rope(neox=False)
+_ROPE = replace(INTERLEAVED, scalings=("linear", "yarn", "llama3", "longrope"))
 _ATTENTION = Attention(_ROPE, bias="attention_bias", output_bias="attention_bias", any_head_dim=True)
 
 LLAMA = PLAIN.variant(
@@ -113,8 +113,8 @@ GRANITE_MOE = GRANITE.variant(
     ffn=Experts(own_width=False),
     tensors={
         Role.ROUTER: FirstOf(Source("block_sparse_moe.router.layer"), Source("block_sparse_moe.router")),
-        Role.EXPERT_GATE: Rows(_GRANITE_FUSED, piece(0, 2)),
-        Role.EXPERT_UP: Rows(_GRANITE_FUSED, piece(1, 2)),
+        Role.EXPERT_GATE: SelectRows(_GRANITE_FUSED, piece(0, 2)),
+        Role.EXPERT_UP: SelectRows(_GRANITE_FUSED, piece(1, 2)),
         Role.EXPERT_DOWN: FirstOf(
             Source("block_sparse_moe.output_linear"), Source("block_sparse_moe.experts.down_proj", bare=True)
         ),
@@ -132,7 +132,7 @@ def every_fourth_unrotated(config: Config) -> dict[str, int]:
     return {}
 
 
-_SMOL = Attention(NEIGHBOURS, bias="attention_bias", any_head_dim=True)
+_SMOL = Attention(INTERLEAVED, bias="attention_bias", any_head_dim=True)
 
 SMOLLM3 = LLAMA.variant(
     "smollm3",
@@ -155,7 +155,7 @@ OLMO2 = PLAIN.variant(
     defaults={"rms_norm_eps": 1e-5},
     fixed={"attention_bias": False},
     stream=Stream(head="own"),
-    wiring=in_turn((None, Role.ATTN_POST_NORM), (None, Role.FFN_POST_NORM)),
+    wiring=sequential((None, Role.ATTN_POST_NORM), (None, Role.FFN_POST_NORM)),
     mixer=Attention(qk_norm=True, norm_span="all", window=Window(4, rope="base", optional=True)),
     derive=lambda config: {"sliding_window": None},
     tensors=sources(ATTN_POST_NORM="post_attention_layernorm", FFN_POST_NORM="post_feedforward_layernorm"),
@@ -190,9 +190,9 @@ STABLELM = PLAIN.variant(
     defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25}
     | {"num_key_value_heads": 32},
     spellings={"rms_norm_eps": "layer_norm_eps"},
-    derive=lambda config: {"in_turn": not config.flag("use_parallel_residual")},
+    derive=lambda config: {"sequential": not config.flag("use_parallel_residual")},
     stream=replace(LAYER_NORMED, head="own"),
-    wiring=depending(having(Role.FFN_NORM, "in_turn"), in_turn(), side_by_side),
+    wiring=depending(having(Role.FFN_NORM, "sequential"), sequential(), side_by_side),
     mixer=Attention(Rope(partial=True), bias="use_qkv_bias", qk_norm="qk_layernorm", norm_span="each"),
     tensors={
         Role.ATTN_Q_NORM: Stack("self_attn.q_layernorm.norms.{}"),
@@ -211,7 +211,7 @@ SEED_OSS = PLAIN.variant(
         "attention_bias": True,
     },
     fixed={"attention_out_bias": False, "mlp_bias": False},
-    wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
+    wiring=sequential(ffn_norms=(Role.ATTN_POST_NORM, None)),
     mixer=Attention(bias="attention_bias", any_head_dim=True),
     tensors=sources(ATTN_POST_NORM="post_attention_layernorm"),
 )
@@ -222,8 +222,8 @@ GLM4 = PLAIN.variant(
     "Glm4ForCausalLM",
     defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5}
     | {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True},
-    wiring=in_turn(*SANDWICH),
-    mixer=Attention(replace(NEIGHBOURS, partial=True), bias="attention_bias", any_head_dim=True),
+    wiring=sequential(*SANDWICH),
+    mixer=Attention(replace(INTERLEAVED, partial=True), bias="attention_bias", any_head_dim=True),
     ffn=FeedForward(fused=True),
     tensors=sources(
         ATTN_POST_NORM="post_self_attn_layernorm",
@@ -242,7 +242,7 @@ COHERE2 = PLAIN.variant(
     fixed={"attention_bias": False, "tie_word_embeddings": True},
     stream=Stream(centered=True, scaled_logits=True, head="tied"),
     wiring=side_by_side,
-    mixer=Attention(NEIGHBOURS, window=Window(4, rope="alone")),
+    mixer=Attention(INTERLEAVED, window=Window(4, rope="alone")),
 )
 
 FAMILIES: tuple[Family, ...] = (

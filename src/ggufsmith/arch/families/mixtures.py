@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.families.llama import MIXTRAL, NEIGHBOURS, PLAIN, every_fourth_unrotated
-from ggufsmith.arch.families.routed import PREDICTION, dense_layers
+from ggufsmith.arch.families.llama import INTERLEAVED, MIXTRAL, PLAIN, every_fourth_unrotated
+from ggufsmith.arch.families.routed import MTP_TENSORS, dense_layers
 from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.arch.layouts import piece, shared_expert, sources
 from ggufsmith.arch.parts.attention import CHUNK, UNNORMED_EXPERTS, Attention, ChunkedAttention
@@ -13,7 +13,7 @@ from ggufsmith.arch.parts.feed_forward import Experts, FeedForward, SharedExpert
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Either, Sum, Test
-from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Source, Stack, Transposed
+from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, SelectRows, Source, Stack, Transposed
 from ggufsmith.formats.roles import Role
 
 OLMOE = PLAIN.variant(
@@ -86,7 +86,7 @@ ERNIE_MOE = PLAIN.variant(
     | {"interleave_moe_layer_step": "moe_layer_interval"},
     fixed={"use_bias": False},
     derive=_ernie,
-    mixer=Attention(NEIGHBOURS, any_head_dim=True),
+    mixer=Attention(INTERLEAVED, any_head_dim=True),
     ffn=dense_between(Experts(correction=True), SharedExpert(optional=True)),
     tensors={
         **shared_expert("mlp.shared_experts"),
@@ -127,7 +127,7 @@ HY_V3 = PLAIN.variant(
     ffn=Either(_HY_ROUTES, Sum((_HY_EXPERTS, SharedExpert(like_the_routed=True))), FeedForward()),
     tensors={
         **{role: FirstOf(*(names[role] for names in _HY_SHARED)) for role in _HY_SHARED[0]},
-        **PREDICTION,
+        **MTP_TENSORS,
         **sources(MTP_HEAD_NORM="final_layernorm"),
         Role.ROUTER: FirstOf(Source("mlp.router.gate"), Source("mlp.gate")),
         Role.BARE_ROUTER_CORRECTION: FirstOf(
@@ -177,9 +177,9 @@ LLAMA4 = PLAIN.variant(
     fixed={"attention_bias": False, "attention_chunk_size": CHUNK, "floor_scale": CHUNK, "attn_scale": 0.1}
     | {"is_causal": True},
     derive=_llama4,
-    mixer=ChunkedAttention(replace(NEIGHBOURS, scalings=("linear", "llama3")), any_head_dim=True),
+    mixer=ChunkedAttention(replace(INTERLEAVED, scalings=("linear", "llama3")), any_head_dim=True),
     ffn=dense_between(
-        Experts(sigmoid=True, fixed_scoring=True, renormalize=False, shares_first=True),
+        Experts(sigmoid=True, fixed_scoring=True, renormalize=False, weight_before_ffn=True),
         SharedExpert(like_the_routed=True),
     ),
     tensors={
@@ -187,8 +187,10 @@ LLAMA4 = PLAIN.variant(
             "feed_forward.", FFN_GATE="gate_proj", FFN_UP="up_proj", FFN_DOWN="down_proj", ROUTER="router"
         ),
         **shared_expert("feed_forward.shared_expert"),
-        Role.EXPERT_GATE: _llama4_experts("gate_proj", Rows(_inputs_first("gate_up_proj"), piece(0, 2))),
-        Role.EXPERT_UP: _llama4_experts("up_proj", Rows(_inputs_first("gate_up_proj"), piece(1, 2))),
+        Role.EXPERT_GATE: _llama4_experts(
+            "gate_proj", SelectRows(_inputs_first("gate_up_proj"), piece(0, 2))
+        ),
+        Role.EXPERT_UP: _llama4_experts("up_proj", SelectRows(_inputs_first("gate_up_proj"), piece(1, 2))),
         Role.EXPERT_DOWN: _llama4_experts("down_proj", _inputs_first("down_proj")),
     },
 )

@@ -7,13 +7,13 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.gpt import GPT_SPELLINGS, STARCODER, four_times
-from ggufsmith.arch.families.llama import GRANITE, LLAMA, NEIGHBOURS, PLAIN
+from ggufsmith.arch.families.llama import GRANITE, INTERLEAVED, LLAMA, PLAIN
 from ggufsmith.arch.layouts import by_group, paired, piece, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import FeedForward
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.wiring import Either, Test, side_by_side
-from ggufsmith.arch.transforms import Columns, FirstOf, Mapped, Rows, Rule, Source, Where
+from ggufsmith.arch.transforms import FirstOf, Mapped, Rule, SelectColumns, SelectRows, Source, Where
 from ggufsmith.arch.views import Order
 from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.roles import Role
@@ -49,7 +49,7 @@ def _baichuan_settings(config: Config) -> dict[str, Any]:
     return {"normed_head": config.count("vocab_size") == 125696}
 
 
-_PACKED = [Rows(Source("self_attn.W_pack"), piece(index, 3)) for index in range(3)]
+_PACKED = [SelectRows(Source("self_attn.W_pack"), piece(index, 3)) for index in range(3)]
 
 BAICHUAN = _OLDER.variant(
     "baichuan",
@@ -59,7 +59,7 @@ BAICHUAN = _OLDER.variant(
     derive=_baichuan_settings,
     mixer=Either(
         Test(lambda s: s.layers == 32),
-        Attention(NEIGHBOURS),
+        Attention(INTERLEAVED),
         Either(Test(lambda s: s.layers == 40), Attention(None, alibi=8), Attention(None)),
     ),
     tensors={
@@ -72,7 +72,9 @@ BAICHUAN = _OLDER.variant(
 
 
 def _from_groups(index: int) -> Rule:
-    return Rows(Source("attention.wqkv"), lambda c, rows: (sum(map(len, by_group(c))), by_group(c)[index]))
+    return SelectRows(
+        Source("attention.wqkv"), lambda c, rows: (sum(map(len, by_group(c))), by_group(c)[index])
+    )
 
 
 INTERNLM2 = _OLDER.variant(
@@ -80,7 +82,7 @@ INTERNLM2 = _OLDER.variant(
     "internlm2",
     "InternLM2ForCausalLM",
     fixed={"bias": False},
-    mixer=Attention(replace(NEIGHBOURS, scalings=("linear",))),
+    mixer=Attention(replace(INTERLEAVED, scalings=("linear",))),
     tensors={
         **sources(EMBEDDING="tok_embeddings", OUTPUT="output", ATTN_OUTPUT="attention.wo"),
         **sources(ATTN_NORM="attention_norm", FFN_NORM="ffn_norm"),
@@ -131,8 +133,8 @@ PLAMO = _OLDER.variant(
     layer="layers.layers.{layer}.",
     tensors={
         Role.ATTN_NORM: Source("norm"),
-        Role.ATTN_Q: Rows(Source("self_attn.q_proj"), _gathered),
-        Role.ATTN_OUTPUT: Columns(Source("self_attn.o_proj"), _gathered),
+        Role.ATTN_Q: SelectRows(Source("self_attn.q_proj"), _gathered),
+        Role.ATTN_OUTPUT: SelectColumns(Source("self_attn.o_proj"), _gathered),
     },
 )
 
@@ -167,10 +169,10 @@ REFACT = _OLDER.variant(
     tensors={
         **_GPT_NAMES,
         Role.ATTN_Q: Source("attn.q"),
-        Role.ATTN_K: Rows(Source("attn.kv"), piece(0, 2)),
-        Role.ATTN_V: Rows(Source("attn.kv"), piece(1, 2)),
-        Role.FFN_GATE: Rows(Source("mlp.gate_up_proj"), piece(0, 2)),
-        Role.FFN_UP: Rows(Source("mlp.gate_up_proj"), piece(1, 2)),
+        Role.ATTN_K: SelectRows(Source("attn.kv"), piece(0, 2)),
+        Role.ATTN_V: SelectRows(Source("attn.kv"), piece(1, 2)),
+        Role.FFN_GATE: SelectRows(Source("mlp.gate_up_proj"), piece(0, 2)),
+        Role.FFN_UP: SelectRows(Source("mlp.gate_up_proj"), piece(1, 2)),
     },
 )
 

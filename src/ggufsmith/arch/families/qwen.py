@@ -5,7 +5,7 @@ import numpy as np
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.families.llama import PLAIN
 from ggufsmith.arch.family import NOVEMBER_2026
-from ggufsmith.arch.layouts import convolution, decay_rates, piece, plus_one, shared_expert, sources
+from ggufsmith.arch.layouts import convolution, from_a_log, piece, plus_one, shared_expert, sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert
 from ggufsmith.arch.parts.indexer import BlockIndexer
@@ -14,15 +14,15 @@ from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.window import all_slide, by_layer_types
-from ggufsmith.arch.parts.wiring import Either, Sum, Test, in_turn, with_deepstack
+from ggufsmith.arch.parts.wiring import Either, Sum, Test, sequential, with_deepstack
 from ggufsmith.arch.transforms import (
-    Columns,
     EitherWay,
     FirstOf,
     OverZeros,
     Pick,
     Reshaped,
-    Rows,
+    SelectColumns,
+    SelectRows,
     Source,
     Stack,
 )
@@ -78,7 +78,8 @@ QWEN3 = QWEN2.variant(
     stream=Stream(ranker=Ranker("last", dense=False, answers=("yes", "no"))),
     tensors={
         Role.RANK_OUTPUT: FirstOf(
-            OverZeros(Source("score")), Rows(FirstOf(Source("lm_head"), Source("embed_tokens")), _answers)
+            OverZeros(Source("score")),
+            SelectRows(FirstOf(Source("lm_head"), Source("embed_tokens")), _answers),
         )
     },
 )
@@ -120,8 +121,8 @@ QWEN3_VL_MOE = QWEN3_MOE.variant(
     mixer=_SEEING,
     ffn=Experts(),
     tensors={
-        Role.EXPERT_GATE: FirstOf(Stack("mlp.experts.{}.gate_proj"), Rows(_FUSED_EXPERTS, piece(0, 2))),
-        Role.EXPERT_UP: FirstOf(Stack("mlp.experts.{}.up_proj"), Rows(_FUSED_EXPERTS, piece(1, 2))),
+        Role.EXPERT_GATE: FirstOf(Stack("mlp.experts.{}.gate_proj"), SelectRows(_FUSED_EXPERTS, piece(0, 2))),
+        Role.EXPERT_UP: FirstOf(Stack("mlp.experts.{}.up_proj"), SelectRows(_FUSED_EXPERTS, piece(1, 2))),
         Role.EXPERT_DOWN: FirstOf(
             Stack("mlp.experts.{}.down_proj"), EitherWay(Source("mlp.experts.down_proj", bare=True))
         ),
@@ -182,8 +183,8 @@ _NORMS = {
     Role.ATTN_K_NORM: "self_attn.k_norm",
 }
 _CONVOLUTION = convolution("linear_attn.conv1d")
-_STEP_BIAS = Source("linear_attn.dt_bias", bare=True)
-_RATES = decay_rates(Source("linear_attn.A_log", bare=True))
+_DT_BIAS = Source("linear_attn.dt_bias", bare=True)
+_A = from_a_log(Source("linear_attn.A_log", bare=True))
 
 QWEN3_NEXT = PLAIN.variant(
     "qwen3next",
@@ -198,17 +199,17 @@ QWEN3_NEXT = PLAIN.variant(
     },
     spellings=_COUNT,
     fixed={"attention_bias": False, **_ALL_LAYERS},
-    wiring=in_turn(ffn_norms=(Role.ATTN_POST_NORM, None)),
+    wiring=sequential(ffn_norms=(Role.ATTN_POST_NORM, None)),
     mixer=hybrid(DeltaNet(), Rope(partial=True)),
     ffn=Sum((Experts(fixed_norm=True), SharedExpert(switched=True))),
     tensors={
         **{role: plus_one(module) for role, module in _NORMS.items()},
         **sources("linear_attn.", SSM_BETA_ALPHA="in_proj_ba", SSM_NORM="norm", SSM_OUT="out_proj"),
-        Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkvz"), _ungrouped(0, 1, 2)),
-        Role.ATTN_GATE: Rows(Source("linear_attn.in_proj_qkvz"), _ungrouped(3)),
+        Role.ATTN_QKV: SelectRows(Source("linear_attn.in_proj_qkvz"), _ungrouped(0, 1, 2)),
+        Role.ATTN_GATE: SelectRows(Source("linear_attn.in_proj_qkvz"), _ungrouped(3)),
         Role.SSM_CONV: _CONVOLUTION,
-        Role.SSM_STEP_BIAS: _STEP_BIAS,
-        Role.SSM_RATES: _RATES,
+        Role.SSM_DT_BIAS: _DT_BIAS,
+        Role.SSM_A: _A,
         **_SHARED,
         Role.MTP_PROJECTION: Source("mtp.fc", outside=True),
         Role.MTP_TOKEN_NORM: plus_one("mtp.pre_fc_norm_embedding", outside=True),
@@ -228,14 +229,14 @@ QWEN35_MOE = QWEN3_NEXT.variant(
     mixer=hybrid(DeltaNet(tiled=True), Rope(partial=True, sections=(11, 11, 10))),
     ffn=Sum((Experts(), SharedExpert(switched=True))),
     tensors={
-        Role.ATTN_QKV: Rows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),
-        Role.SSM_CONV: Rows(_CONVOLUTION, _tiled(after_keys=True)),
-        Role.ATTN_GATE: Rows(Source("linear_attn.in_proj_z"), _tiled()),
-        Role.SSM_ALPHA: Rows(Source("linear_attn.in_proj_a"), _tiled()),
-        Role.SSM_BETA: Rows(Source("linear_attn.in_proj_b"), _tiled()),
-        Role.SSM_STEP_BIAS: Rows(_STEP_BIAS, _tiled()),
-        Role.SSM_RATES: Rows(_RATES, _tiled()),
-        Role.SSM_OUT: Columns(Source("linear_attn.out_proj"), _tiled()),
+        Role.ATTN_QKV: SelectRows(Source("linear_attn.in_proj_qkv"), _tiled(after_keys=True)),
+        Role.SSM_CONV: SelectRows(_CONVOLUTION, _tiled(after_keys=True)),
+        Role.ATTN_GATE: SelectRows(Source("linear_attn.in_proj_z"), _tiled()),
+        Role.SSM_ALPHA: SelectRows(Source("linear_attn.in_proj_a"), _tiled()),
+        Role.SSM_BETA: SelectRows(Source("linear_attn.in_proj_b"), _tiled()),
+        Role.SSM_DT_BIAS: SelectRows(_DT_BIAS, _tiled()),
+        Role.SSM_A: SelectRows(_A, _tiled()),
+        Role.SSM_OUT: SelectColumns(Source("linear_attn.out_proj"), _tiled()),
     },
     mtp_since="",
 )

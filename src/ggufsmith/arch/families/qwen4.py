@@ -14,7 +14,7 @@ from ggufsmith.arch.parts.ngrams import MULTIPLIERS, OFFSETS, SIZES, NgramInput
 from ggufsmith.arch.parts.recurrent import DeltaNet
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.transforms import FirstOf, Rows, Rule, Shards, SideBySide, Source, Unpadded
+from ggufsmith.arch.transforms import FirstOf, Rule, SelectRows, Shards, SideBySide, Source, Unpadded
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -58,7 +58,7 @@ def _of_the_indexer(*, keys: bool) -> Rule:
         stored = (config.count("index_n_heads") + 1) * config.count("index_head_dim")
         return stored, np.arange(rows) + (stored - rows) * keys
 
-    return Rows(Source("self_attn.indexer.index_qk_proj"), pick)
+    return SelectRows(Source("self_attn.indexer.index_qk_proj"), pick)
 
 
 _TABLE = "layers.<layer>.ple.ple_embedding.ngram_embedding"

@@ -15,8 +15,8 @@ from ggufsmith.arch.parts.latent import LatentAttention
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.window import Window
-from ggufsmith.arch.parts.wiring import in_turn
-from ggufsmith.arch.transforms import FirstOf, Reshaped, Rows, Rule, Source, Transposed
+from ggufsmith.arch.parts.wiring import sequential
+from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, SelectRows, Source, Transposed
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.blocks import MXFP4
 from ggufsmith.formats.roles import Role
@@ -24,7 +24,7 @@ from ggufsmith.formats.roles import Role
 _COUNT = {"num_local_experts": "n_routed_experts"}
 _SHARED = shared_expert("mlp.shared_experts")
 _CORRECTION = {Role.ROUTER_CORRECTION: Source("mlp.gate.e_score_correction_bias", bare=True)}
-PREDICTION = {
+MTP_TENSORS = {
     **sources(MTP_PROJECTION="eh_proj", MTP_TOKEN_NORM="enorm", MTP_STATE_NORM="hnorm"),
     **sources(MTP_EMBEDDING="embed_tokens", MTP_HEAD_NORM="shared_head.norm", MTP_HEAD="shared_head.head"),
 }
@@ -46,7 +46,9 @@ def _of_each_head(*, keys: bool) -> Rule:
         stored = np.arange(config.heads * (plain + config.count("v_head_dim"))).reshape(config.heads, -1)
         return stored.size, (stored[:, :plain] if keys else stored[:, plain:]).ravel()
 
-    return Reshaped(Rows(Source("self_attn.kv_b_proj"), pick), lambda heads, size, rank: (heads * size, rank))
+    return Reshaped(
+        SelectRows(Source("self_attn.kv_b_proj"), pick), lambda heads, size, rank: (heads * size, rank)
+    )
 
 
 def _second_routing(config: Config) -> dict[str, Any]:
@@ -76,7 +78,7 @@ DEEPSEEK2 = PLAIN.variant(
         Role.LATENT_V: _of_each_head(keys=False),
         **_SHARED,
         **_CORRECTION,
-        **PREDICTION,
+        **MTP_TENSORS,
     },
     mtp_layer="layers.{layer}.",
     mtp_since=NOVEMBER_2026,
@@ -111,7 +113,7 @@ GLM4_MOE_LITE = DEEPSEEK3.variant(
     derive=dense_layers,
 )
 
-_POST_ATTENTION = in_turn(ffn_norms=(Role.ATTN_POST_NORM, None))
+_POST_ATTENTION = sequential(ffn_norms=(Role.ATTN_POST_NORM, None))
 
 GLM4_MOE = PLAIN.variant(
     "glm4moe",
@@ -126,7 +128,7 @@ GLM4_MOE = PLAIN.variant(
     ffn=_SIGMOID,
     tensors={
         **sources(ATTN_POST_NORM="post_attention_layernorm"),
-        **PREDICTION,
+        **MTP_TENSORS,
         **_SHARED,
         **_CORRECTION,
     },
@@ -141,7 +143,9 @@ def _oss_experts(name: str) -> Rule:
 
 
 def _alternate(first: int) -> Rule:
-    return Rows(_oss_experts("gate_up_proj"), lambda config, rows: (2 * rows, np.arange(first, 2 * rows, 2)))
+    return SelectRows(
+        _oss_experts("gate_up_proj"), lambda config, rows: (2 * rows, np.arange(first, 2 * rows, 2))
+    )
 
 
 _YARN_32 = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}

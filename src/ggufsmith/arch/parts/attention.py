@@ -181,7 +181,7 @@ class Attention(Part):
             yield Slot(Role.ATTN_Q, (self.widths[0], s.hidden), self.bias)
         roles = () if self.fused else (Role.ATTN_K,) if self.keys_as_values else (Role.ATTN_K, Role.ATTN_V)
         own = [
-            Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True, shares=Role.ATTN_Q)
+            Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True, same_input_as=Role.ATTN_Q)
             for role in roles
         ]
         if self.qk_norm:
@@ -190,7 +190,9 @@ class Attention(Part):
         yield from (slot if self.takes is None else replace(slot, need="leftover") for slot in own)
         if self.output_gate:
             gates = self.heads * (1 if self.output_gate.per_head else self.head_dim)
-            yield Slot(Role.ATTN_GATE, (gates, s.hidden), shares=Role.ATTN_QKV if self.fused else Role.ATTN_Q)
+            yield Slot(
+                Role.ATTN_GATE, (gates, s.hidden), same_input_as=Role.ATTN_QKV if self.fused else Role.ATTN_Q
+            )
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.head_dim), self.output_bias)
         if self.indexer:
             yield from self.indexer.slots(s)
@@ -210,8 +212,8 @@ class Attention(Part):
             yield from self.indexer.footprints(s)
 
     @property
-    def notes(self) -> int:
-        return self.indexer.notes if self.indexer else 0
+    def extra_cached(self) -> int:
+        return self.indexer.extra_cached if self.indexer else 0
 
 
 @dataclass(frozen=True)

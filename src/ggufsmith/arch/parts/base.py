@@ -25,7 +25,7 @@ class Slot:
     bias: Wanted = False
     need: Literal["always", "optional", "leftover"] = "always"
     remembered: bool = False
-    shares: Role | None = None
+    same_input_as: Role | None = None
     padded: bool = False
     holds: Literal["weights", "floats", "integers"] = "weights"
 
@@ -39,14 +39,16 @@ def norm_slot(s: Settings, role: Role, size: int | None = None) -> Slot:
 
 
 def joinable_slots(
-    s: Settings, joined: Role, heights: Sequence[int], columns: int, shares: Role | None = None
+    s: Settings, joined: Role, heights: Sequence[int], columns: int, same_input_as: Role | None = None
 ) -> list[Slot]:
     """The slots of matrices with one input: the `joined` tensor where a GGUF has it, and else its parts."""
     if s.has(joined):
-        return [Slot(joined, (sum(heights), columns), shares=shares)]
+        return [Slot(joined, (sum(heights), columns), same_input_as=same_input_as)]
     first = JOINED[joined][0]
     return [
-        Slot(role, (height, columns), shares=shares if role == first else shares or first)
+        Slot(
+            role, (height, columns), same_input_as=same_input_as if role == first else same_input_as or first
+        )
         for role, height in zip(JOINED[joined], heights, strict=True)
     ]
 
@@ -67,13 +69,13 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Cells:
-    """What attention keeps of a token. `rope` turns each key's values from `turned_from` on."""
+    """What attention keeps of a token. `rope` turns each key's values from `rope_offset` on."""
 
     heads: int
     key_size: int
     value_size: int
     rope: Rope | None
-    turned_from: int = 0
+    rope_offset: int = 0
 
     def require_fit(self, type: BlockType, model: str) -> None:
         """Refuses a type of cache whose blocks do not divide its heads."""
@@ -112,7 +114,7 @@ class Part:
         return None
 
     @property
-    def notes(self) -> int:
+    def extra_cached(self) -> int:
         """How many floats it keeps of a token, besides any cells. They are not turned by its position."""
         return 0
 

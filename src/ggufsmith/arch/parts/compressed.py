@@ -37,7 +37,7 @@ class Compressor:
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         for name in ("kv", "gate"):
-            yield Slot(self.role(name), (self.width, s.hidden), shares=Role.SHARED_KV)
+            yield Slot(self.role(name), (self.width, s.hidden), same_input_as=Role.SHARED_KV)
         yield Slot(self.role("ape"), (self.block, self.width))
         yield Slot(self.role("norm"), (self.size,))
 
@@ -47,7 +47,7 @@ class CompressedAttention(Part):
     """All heads share one vector, which is both key and value. An indexer chooses among fine blocks. The
     results are turned back, and each of some `groups` of heads is narrowed by a matrix of its own."""
 
-    rope: Rope = Rope(halves=False, partial=True, scalings=("yarn",))  # noqa: RUF009
+    rope: Rope = Rope(neox=False, partial=True, scalings=("yarn",))  # noqa: RUF009
 
     heads: int = 0
     size: int = 0
@@ -112,13 +112,15 @@ class CompressedAttention(Part):
         yield Slot(Role.SHARED_KV, (self.size, s.hidden), remembered=True)
         yield Slot(Role.LATENT_NORM, (self.size,))
         yield from (slot for compressor in self.compressors for slot in compressor.slots(s))
-        yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), shares=Role.SHARED_KV)
+        yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), same_input_as=Role.SHARED_KV)
         yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
         yield Slot(Role.LATENT_Q_UP, (self.heads * self.size, self.query_rank))
         if indexer := self.indexer:
-            yield Slot(Role.INDEXER_WEIGHTS, (indexer.heads, s.hidden), shares=Role.SHARED_KV)
+            yield Slot(Role.INDEXER_WEIGHTS, (indexer.heads, s.hidden), same_input_as=Role.SHARED_KV)
             yield Slot(
-                Role.INDEXER_Q_UP, (indexer.heads * indexer.size, self.query_rank), shares=Role.LATENT_Q_UP
+                Role.INDEXER_Q_UP,
+                (indexer.heads * indexer.size, self.query_rank),
+                same_input_as=Role.LATENT_Q_UP,
             )
         yield Slot(Role.ATTN_SINKS, (self.heads,))
         yield Slot(
@@ -127,7 +129,7 @@ class CompressedAttention(Part):
         yield Slot(Role.ATTN_OUTPUT_UP, (s.hidden, self.groups * self.group_rank))
 
     @property
-    def notes(self) -> int:
+    def extra_cached(self) -> int:
         return self.size + sum(2 * compressor.width for compressor in self.compressors)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:

@@ -1,7 +1,7 @@
 """Attention over depth, and loops. Kimi Team, "Attention Residuals".
 
 Layers come in blocks, and the stream holds several states side by side: the sum of the current block so far,
-then each earlier block's, and in a loop's later laps those of the lap before.
+then each earlier block's, and in a loop's later iterations those of the iteration before.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ggufsmith.arch.parts.wiring import LAST_LAYER, Either, Rewrite, Sum, Test, 
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.formats.roles import Role
 
-MESSAGES = "q", "k", "v", "ffn"  # the inputs that hear from the lap before
+MESSAGES = "q", "k", "v", "ffn"  # the inputs that hear from the iteration before
 _BLOCK = "attn_res.block_size"
 _LOOP = {
     "start": "layer_index_start",
@@ -58,19 +58,21 @@ class Loop(Part):
         return replace(self, start=start, end=end, count=count, rank=rank)
 
     def order(self, s: Settings) -> list[Settings]:
-        laps = (s.at(layer, lap) for lap in range(self.count) for layer in range(self.start, self.end))
-        return [*map(s.at, range(self.start)), *laps, *map(s.at, range(self.end, s.layers))]
+        iterations = (
+            s.at(layer, iteration) for iteration in range(self.count) for layer in range(self.start, self.end)
+        )
+        return [*map(s.at, range(self.start)), *iterations, *map(s.at, range(self.end, s.layers))]
 
 
 @dataclass(frozen=True)
-class NextLap(Part):
+class NextIteration(Part):
     """Goes back to the loop's input, which follows the `kept` blocks of the `blocks` so far."""
 
     kept: int = 0
     blocks: int = 0
 
     def sized(self, s: Settings) -> Self | None:
-        if not s.lap or (loop := Loop().sized(s)).start != s.layer:
+        if not s.iteration or (loop := Loop().sized(s)).start != s.layer:
             return None
         return replace(self, kept=loop.start // s.count(_BLOCK), blocks=loop.end // s.count(_BLOCK))
 
@@ -94,7 +96,9 @@ class OverDepth(Sum):
     def sized(self, s: Settings) -> Self:
         part, (whole, rest) = super().sized(s), divmod(s.layer, s.count(_BLOCK))
         if self.query != Role.ATTN_DEPTH_QUERY:
-            return replace(part, blocks=whole + 1, messages=MESSAGES[3:] if s.lap and self.parts else ())
+            return replace(
+                part, blocks=whole + 1, messages=MESSAGES[3:] if s.iteration and self.parts else ()
+            )
         apart = Role.ATTN_Q_INP_NORM, Role.ATTN_K_INP_NORM, Role.ATTN_V_INP_NORM
         return replace(
             part,
@@ -102,7 +106,7 @@ class OverDepth(Sum):
             norms=self.norms if s.count(PATTERN, least=0) else apart,
             blocks=whole + bool(rest),
             opens=not rest,
-            messages=MESSAGES[:3] if s.lap else (),
+            messages=MESSAGES[:3] if s.iteration else (),
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:
@@ -124,10 +128,10 @@ class OverDepth(Sum):
 
 def over_depth(loop: Loop | None = None) -> Wiring:
     def ends(s: Settings) -> bool:
-        return LAST_LAYER.holds(s) and s.lap == (loop.sized(s).order(s)[-1].lap if loop else 0)
+        return LAST_LAYER.holds(s) and s.iteration == (loop.sized(s).order(s)[-1].iteration if loop else 0)
 
     return lambda mixer, ffn: (
-        Rewrite((NextLap(),)),
+        Rewrite((NextIteration(),)),
         Rewrite((OverDepth((mixer,), Role.ATTN_DEPTH_QUERY, (Role.ATTN_NORM,)),)),
         Rewrite((OverDepth((ffn,), Role.FFN_DEPTH_QUERY, (Role.FFN_NORM,)),)),
         Rewrite((Either(Test(ends), OverDepth(())),)),

@@ -82,10 +82,10 @@ class FeedForward(Part):
     def _matrices(self, stack: tuple[int, ...], columns: int, first: Role | None = None) -> Iterator[Slot]:
         """`first` is a matrix that meets their input before they do."""
         if self.gate and not self.fused:
-            yield Slot(self.gate, (*stack, self.width, columns), self.bias, shares=first)
+            yield Slot(self.gate, (*stack, self.width, columns), self.bias, same_input_as=first)
             first = first or self.gate
         rows = 2 * self.width if self.fused else self.width
-        yield Slot(self.up, (*stack, rows, columns), self.bias, shares=first)
+        yield Slot(self.up, (*stack, rows, columns), self.bias, same_input_as=first)
         yield Slot(self.down, (*stack, columns, self.width), self.bias)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
@@ -149,11 +149,11 @@ class Experts(FeedForward):
     renormalize: bool = True
     correction: Wanted = False
     correction_role: Role = Role.ROUTER_CORRECTION
-    shares_first: bool = False  # a share scales its expert's input, and not its result
+    weight_before_ffn: bool = False  # a share scales its expert's input, and not its result
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
     fixed_scoring: bool = False  # whatever the file says
-    gains: bool = False  # they norm their input, the router norms its own, and each has a gain
+    learned_scales: bool = False  # they norm their input, the router norms its own, and each has a gain
 
     count: int = 0
     used: int = 0
@@ -161,7 +161,7 @@ class Experts(FeedForward):
     groups_used: int = 1
     group_leaders: int = 2  # the experts whose scores rank a group
     scale: float = 1
-    narrowed: int = 0  # the width to which their input is mapped, if any
+    latent_size: int = 0  # the width to which their input is mapped, if any
 
     def keys(self, config: Config) -> Keys:
         width = config.count("moe_intermediate_size" if self.own_width else "intermediate_size")
@@ -226,7 +226,7 @@ class Experts(FeedForward):
                 scale=s.real("expert_weights_scale", 0.0) or 1,
                 groups=s.count_or_zero("expert_group_count") or 1,
                 groups_used=s.count_or_zero("expert_group_used_count") or 1,
-                narrowed=s.count_or_zero("moe_latent_size"),
+                latent_size=s.count_or_zero("moe_latent_size"),
             )
         if count % part.groups or part.groups_used > part.groups or 1 < part.groups == count:
             raise invalid(
@@ -240,20 +240,20 @@ class Experts(FeedForward):
         yield Slot(Role.ROUTER, (self.count, s.hidden), self.bias)
         if self.correction:
             yield Slot(self.correction_role, (self.count,))
-        if self.gains:
-            yield from (Slot(role, (s.hidden,)) for role in (Role.EXPERT_NORM, Role.ROUTER_GAIN))
-            yield Slot(Role.EXPERT_GAIN, (self.count,))
-        if self.narrowed:
-            yield Slot(Role.EXPERT_NARROWING, (self.narrowed, s.hidden), shares=Role.ROUTER)
-            yield Slot(Role.EXPERT_WIDENING, (s.hidden, self.narrowed))
-        yield from self._matrices((self.count,), self.narrowed or s.hidden)
+        if self.learned_scales:
+            yield from (Slot(role, (s.hidden,)) for role in (Role.EXPERT_NORM, Role.ROUTER_SCALE))
+            yield Slot(Role.EXPERT_SCALE, (self.count,))
+        if self.latent_size:
+            yield Slot(Role.EXPERT_LATENT_DOWN, (self.latent_size, s.hidden), same_input_as=Role.ROUTER)
+            yield Slot(Role.EXPERT_LATENT_UP, (s.hidden, self.latent_size))
+        yield from self._matrices((self.count,), self.latent_size or s.hidden)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         yield Footprint(working=self.used * (3 * self.width + s.hidden))
 
     @property
     def direct(self) -> bool:
-        return bool(self.narrowed) or (self.renormalize and self.scale == 1 and not self.gains)
+        return bool(self.latent_size) or (self.renormalize and self.scale == 1 and not self.learned_scales)
 
 
 @dataclass(frozen=True)

@@ -62,15 +62,15 @@ class TokenIndexer(Indexer):
     def slots(self, s: Settings) -> Iterator[Slot]:
         rank = s.count("attention.q_lora_rank")
         for slot in (
-            Slot(Role.INDEXER_Q_UP, (self.heads * self.size, rank), shares=Role.LATENT_Q_UP),
+            Slot(Role.INDEXER_Q_UP, (self.heads * self.size, rank), same_input_as=Role.LATENT_Q_UP),
             Slot(Role.INDEXER_K, (self.size, s.hidden)),
-            Slot(Role.INDEXER_WEIGHTS, (self.heads, s.hidden), shares=Role.INDEXER_K),
+            Slot(Role.INDEXER_WEIGHTS, (self.heads, s.hidden), same_input_as=Role.INDEXER_K),
             Slot(Role.INDEXER_K_NORM, (self.size,), "indexer_bias"),
         ):
             yield slot if self.chooses else replace(slot, need="leftover")
 
     @property
-    def notes(self) -> int:
+    def extra_cached(self) -> int:
         return self.size * self.chooses
 
 
@@ -93,13 +93,13 @@ class BlockIndexer(Indexer):
         return replace(part, block=block)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        yield Slot(Role.BLOCK_INDEXER_Q, (self.heads * self.size, s.hidden), shares=Role.ATTN_Q)
-        yield Slot(Role.BLOCK_INDEXER_K, (self.size, s.hidden), shares=Role.ATTN_Q)
+        yield Slot(Role.BLOCK_INDEXER_Q, (self.heads * self.size, s.hidden), same_input_as=Role.ATTN_Q)
+        yield Slot(Role.BLOCK_INDEXER_K, (self.size, s.hidden), same_input_as=Role.ATTN_Q)
         yield from (Slot(role, (self.size,)) for role in (Role.INDEXER_Q_NORM, Role.INDEXER_K_NORM))
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         yield Footprint(indexed=2 * self.size, working=self.heads * self.size)
 
     @property
-    def notes(self) -> int:
+    def extra_cached(self) -> int:
         return self.size + 3

@@ -20,7 +20,7 @@ class LatentAttention(Part):
     """All heads read one short vector for each token, which is both key and value. Each head's queries
     are mapped into that space, and its results out of it."""
 
-    rope: Rope = Rope(halves=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
+    rope: Rope = Rope(neox=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
     rotated: bool = True  # otherwise `rope` gives only the size of the part that all heads share
     indexer: TokenIndexer | None = None
     plain_at: tuple[int, ...] = (26, 27)  # with so many layers, llama.cpp takes queries to have one matrix
@@ -91,11 +91,11 @@ class LatentAttention(Part):
     def slots(self, s: Settings) -> Iterator[Slot]:
         queries = self.heads * (self.plain_size + self.rope.size)
         if self.query_rank:
-            yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), shares=Role.LATENT_DOWN)
+            yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), same_input_as=Role.LATENT_DOWN)
             yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
             yield Slot(Role.LATENT_Q_UP, (queries, self.query_rank))
         else:
-            yield Slot(Role.ATTN_Q, (queries, s.hidden), shares=Role.LATENT_DOWN)
+            yield Slot(Role.ATTN_Q, (queries, s.hidden), same_input_as=Role.LATENT_DOWN)
         yield Slot(Role.LATENT_DOWN, (self.rank + self.rope.size, s.hidden), remembered=True)
         yield Slot(Role.LATENT_NORM, (self.rank,))
         yield Slot(Role.LATENT_K, (self.heads, self.rank, self.plain_size))
@@ -116,5 +116,5 @@ class LatentAttention(Part):
             yield from self.indexer.footprints(s)
 
     @property
-    def notes(self) -> int:
-        return self.indexer.notes if self.indexer else 0
+    def extra_cached(self) -> int:
+        return self.indexer.extra_cached if self.indexer else 0

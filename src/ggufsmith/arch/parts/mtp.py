@@ -13,7 +13,7 @@ from ggufsmith.arch.parts.wiring import Rewrite, Sublayer, Test
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
 
-PREDICTS = Test(lambda s: s.layer >= s.layers)
+IS_MTP_LAYER = Test(lambda s: s.layer >= s.layers)
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,5 @@ class DraftHead(Part):
         yield Slot(Role.MTP_HEAD, (s.vocabulary, s.hidden), need="optional")
 
 
-def predicting(steps: tuple[Sublayer, ...]) -> tuple[Sublayer, ...]:
+def as_mtp_layer(steps: tuple[Sublayer, ...]) -> tuple[Sublayer, ...]:
     return Rewrite((NextToken(),)), *steps, Rewrite((DraftHead(),))

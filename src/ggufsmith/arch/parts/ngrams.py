@@ -69,7 +69,7 @@ class NgramInput(Part):
         rows, width = max(map(sum, zip(self.offsets, self.sizes, strict=True))), self.streams * s.hidden
         yield Slot(Role.LAYER_EMBEDDING, (rows, s.count(_WIDTH)), padded=True)
         yield Slot(Role.NGRAM_KEY, (width, s.hidden))
-        yield Slot(Role.NGRAM_VALUE, (s.hidden, s.hidden), shares=Role.NGRAM_KEY)
+        yield Slot(Role.NGRAM_VALUE, (s.hidden, s.hidden), same_input_as=Role.NGRAM_KEY)
         for role in (Role.NGRAM_NORM_KEY, Role.NGRAM_NORM_QUERY, Role.NGRAM_NORM_CONV):
             yield Slot(role, (width,))
         yield Slot(Role.NGRAM_CONV1D, (width, self.taps))

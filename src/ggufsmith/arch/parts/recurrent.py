@@ -93,8 +93,8 @@ class Mamba(Scanning):
         yield Slot(Role.SSM_IN, (2 * self.inner, s.hidden))
         yield Slot(Role.SSM_CONV, (self.inner, self.taps), True)
         yield Slot(Role.SSM_X, (self.rank + 2 * self.state, self.inner))
-        yield Slot(Role.SSM_STEP, (self.inner, self.rank), True)
-        yield Slot(Role.SSM_RATES, (self.inner, self.state))
+        yield Slot(Role.SSM_DT, (self.inner, self.rank), True)
+        yield Slot(Role.SSM_A, (self.inner, self.state))
         yield Slot(Role.SSM_SKIP, (self.inner,))
         yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
 
@@ -115,8 +115,8 @@ class Mamba2(Scanning):
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.SSM_IN, (self.inner + self.convolved + self.rank, s.hidden))
         yield Slot(Role.SSM_CONV, (self.convolved, self.taps), "use_conv_bias")
-        yield Slot(Role.SSM_STEP_BIAS, (self.rank,))
-        yield Slot(Role.SSM_RATES, (self.rank, 1))
+        yield Slot(Role.SSM_DT_BIAS, (self.rank,))
+        yield Slot(Role.SSM_A, (self.rank, 1))
         yield Slot(Role.SSM_SKIP, (self.rank, 1))
         yield Slot(Role.SSM_NORM, (self.groups, self.inner // self.groups))
         yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
@@ -151,9 +151,9 @@ class DeltaNet(Scanning):
         if self.tiled:
             yield from joinable_slots(s, Role.SSM_BETA_THEN_ALPHA, (self.rank, self.rank), s.hidden, first)
         else:
-            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden), shares=first)
+            yield Slot(Role.SSM_BETA_ALPHA, (2 * self.rank, s.hidden), same_input_as=first)
         yield Slot(Role.SSM_CONV, (self.convolved, self.taps))
-        yield from (Slot(role, (self.rank,)) for role in (Role.SSM_STEP_BIAS, Role.SSM_RATES))
+        yield from (Slot(role, (self.rank,)) for role in (Role.SSM_DT_BIAS, Role.SSM_A))
         yield Slot(Role.SSM_NORM, (self.state,))
         yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
 
@@ -163,7 +163,7 @@ class KimiDelta(Part):
     """A gated delta-net in which each row of a head's state fades at its own pace. Kimi Team, arXiv
     2510.26692."""
 
-    CONTROLS: ClassVar = Role.SSM_BETA, Role.SSM_PACE, Role.SSM_GATE
+    CONTROLS: ClassVar = Role.SSM_BETA, Role.SSM_F_DOWN, Role.SSM_GATE
     CONVOLUTIONS: ClassVar = Role.SSM_Q_CONV, Role.SSM_K_CONV, Role.SSM_V_CONV
 
     taps: int = 0
@@ -185,11 +185,11 @@ class KimiDelta(Part):
         qkv = joinable_slots(s, Role.ATTN_QKV, (inner, inner, inner), s.hidden)
         yield from qkv
         for role, rows in zip(self.CONTROLS, (self.heads, self.size, self.size), strict=True):
-            yield Slot(role, (rows, s.hidden), shares=qkv[0].role)
+            yield Slot(role, (rows, s.hidden), same_input_as=qkv[0].role)
         yield from (Slot(role, (inner, 1, self.taps)) for role in self.CONVOLUTIONS)
-        yield from (Slot(role, (inner, self.size)) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP))
-        yield Slot(Role.SSM_STEP_BIAS, (inner,))
-        yield Slot(Role.SSM_RATES, (self.heads, 1))
+        yield from (Slot(role, (inner, self.size)) for role in (Role.SSM_F_UP, Role.SSM_GATE_UP))
+        yield Slot(Role.SSM_DT_BIAS, (inner,))
+        yield Slot(Role.SSM_A, (self.heads, 1))
         yield Slot(Role.SSM_NORM, (self.size,))
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, inner))
 

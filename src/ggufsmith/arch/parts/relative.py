@@ -109,14 +109,18 @@ class RelativeAttention(Part):
     def slots(self, s: Settings) -> Iterator[Slot]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         yield Slot(Role.ATTN_Q, (queries, s.hidden))
-        yield Slot(Role.ATTN_REL, (self.heads * self.relative_size, s.hidden), shares=Role.ATTN_Q)
-        yield Slot(Role.ATTN_SINK_PROJ, (self.heads, s.hidden), shares=Role.ATTN_Q)
-        yield Slot(Role.ATTN_GATE, (queries, s.hidden), shares=Role.ATTN_Q)
+        yield Slot(Role.ATTN_REL, (self.heads * self.relative_size, s.hidden), same_input_as=Role.ATTN_Q)
+        yield Slot(Role.ATTN_SINK_PROJ, (self.heads, s.hidden), same_input_as=Role.ATTN_Q)
+        yield Slot(Role.ATTN_GATE, (queries, s.hidden), same_input_as=Role.ATTN_Q)
         for role in (Role.ATTN_K, Role.ATTN_V):
-            yield Slot(role, (keys, s.hidden), remembered=True, shares=None if self.apart else Role.ATTN_Q)
+            yield Slot(
+                role, (keys, s.hidden), remembered=True, same_input_as=None if self.apart else Role.ATTN_Q
+            )
             yield Slot(Role(f"{role}_conv"), (keys, self.taps), holds="floats")
             if not self.reach:
-                yield Slot(Role(f"{role}_conv_proj"), (self.kv_heads * self.taps, s.hidden), shares=role)
+                yield Slot(
+                    Role(f"{role}_conv_proj"), (self.kv_heads * self.taps, s.hidden), same_input_as=role
+                )
         yield Slot(Role.ATTN_Q_CLIP, (self.heads, self.head_dim), holds="floats")
         yield Slot(Role.ATTN_REL_CLIP, (self.heads, self.relative_size), holds="floats")
         yield Slot(Role.ATTN_REL_BIAS, (self.extent, self.relative_size), holds="floats")

@@ -58,7 +58,7 @@ class Rope:
     image's tokens have three positions, and the pairs take turns among time, row and column: that many
     each."""
 
-    halves: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
+    neox: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
     partial: bool = False
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
@@ -196,7 +196,7 @@ class Rope:
             raise invalid(f"a head of {size} values cannot be rotated in pairs")
         if size > head_dim or (size < head_dim and not self.partial):
             raise s.unsupported("rope.dimension_count")
-        if not (self.sections or self.halves) and any(s.metadata.read(s.name(_SECTIONS), list, [])):
+        if not (self.sections or self.neox) and any(s.metadata.read(s.name(_SECTIONS), list, [])):
             raise s.unsupported(_SECTIONS)  # with those, llama.cpp pairs GLM-4's values in another way
         scaling = s.metadata.read(s.name("rope.scaling.type"), str, "linear")
         if scaling not in ("none", "linear", "yarn", "longrope"):
@@ -229,7 +229,7 @@ class Rope:
         )
 
     def unscaled(self, base: float, size: int) -> "Rope":
-        return Rope(self.halves, size=size, base=base)
+        return Rope(self.neox, size=size, base=base)
 
     def table(self, context: int) -> Role | None:
         """LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by what is in it."""

@@ -53,21 +53,21 @@ class Normed(Sum):
 
 @dataclass(frozen=True)
 class Sublayer(Sum):
-    """Adds its parts' results to the stream, and may then norm the stream or multiply it by a `gain`."""
+    """Adds its parts' results to the stream, and may then norm the stream or multiply it by a `scale`."""
 
     norm: Role | None = None
-    gain: Role | None = None
+    scale: Role | None = None
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from super().slots(s)
         if self.norm:
             yield norm_slot(s, self.norm)
-        if self.gain:
-            yield Slot(self.gain, (1,))
+        if self.scale:
+            yield Slot(self.scale, (1,))
 
     @property
     def direct(self) -> bool:
-        return not (self.norm or self.gain) and super().direct
+        return not (self.norm or self.scale) and super().direct
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Either(Part):
 Wiring = Callable[[Part, Part], tuple[Sublayer, ...]]
 
 
-def in_turn(
+def sequential(
     mixer_norms: tuple[Role | None, Role | None] = (Role.ATTN_NORM, None),
     ffn_norms: tuple[Role | None, Role | None] = (Role.FFN_NORM, None),
     after_epsilon: float | None = None,
@@ -174,4 +174,4 @@ class Deepstack(Part):
 
 
 def with_deepstack(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
-    return *in_turn()(mixer, ffn), Sublayer((Deepstack(),))
+    return *sequential()(mixer, ffn), Sublayer((Deepstack(),))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.layouts import convolution
-from ggufsmith.arch.projectors.steps import Step, TowerSettings, TowerSlot
+from ggufsmith.arch.projectors.steps import TowerSettings, TowerSlot, TowerStep
 from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.arch.projectors.vision import in_blocks
 from ggufsmith.arch.transforms import Mapped, Source
@@ -17,7 +17,7 @@ _TAPS = 5
 
 
 @dataclass(frozen=True)
-class Conformer(Step):
+class Conformer(TowerStep):
     """Two strided convolutions over a mel spectrogram, and layers of attention and a short convolution
     between two feed-forward blocks."""
 
@@ -60,7 +60,7 @@ class Conformer(Step):
 
 
 @dataclass(frozen=True)
-class Frames(Step):
+class Frames(TowerStep):
     """Each run of raw samples is normed, and mapped to a token."""
 
     def keys(self, config: Config) -> Keys:

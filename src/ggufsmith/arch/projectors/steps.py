@@ -59,14 +59,14 @@ class TowerSettings(Settings):
 class TowerSlot:
     """A tensor without its suffix, unless it is `bare`. A `clamped` matrix has bounds for its inputs and
     outputs. Only one that is `multiplied` may have another type than float32, and it has no blocks if it is
-    `turned` first."""
+    `transposed` first."""
 
     name: str
     shape: tuple[int, ...]
     bias: Wanted = False
     clamped: Wanted = False
     multiplied: bool = False
-    turned: bool = False
+    transposed: bool = False
     bare: bool = False
 
     @property
@@ -82,7 +82,7 @@ class TowerSlot:
 
 
 @dataclass(frozen=True)
-class Step:
+class TowerStep:
     def keys(self, config: Config) -> Keys:
         return {}
 
@@ -95,14 +95,14 @@ class Step:
         return width
 
 
-def slots_of(steps: Sequence[Step], s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+def slots_of(steps: Sequence[TowerStep], s: TowerSettings, width: int) -> Iterator[TowerSlot]:
     for step in steps:
         yield from step.slots(s, width)
         width = step.width(s, width)
 
 
 @dataclass(frozen=True)
-class Patches(Step):
+class Patches(TowerStep):
     """From pixels, by a kernel for each of a still image's `frames`. If `signed`, they run from -1 to 1."""
 
     bias: bool = False
@@ -123,7 +123,7 @@ class Patches(Step):
 
 
 @dataclass(frozen=True)
-class Positions(Step):
+class Positions(TowerStep):
     """Adds a learned vector for each place, from a square that is stretched to the grid, or one for each of
     its two `axes`. The centres of the corner patches keep their places, unless the square's `edges` do."""
 
@@ -139,7 +139,7 @@ class Positions(Step):
 
 
 @dataclass(frozen=True)
-class Norm(Step):
+class TowerNorm(TowerStep):
     """Without a name it has no gain. A `centered` one has a bias too."""
 
     name: str = ""
@@ -152,7 +152,7 @@ class Norm(Step):
 
 
 @dataclass(frozen=True)
-class Merge(Step):
+class Merge(TowerStep):
     """Joins each square of neighbours into one vector, with the values of each together or, `by_channel`,
     those of each channel. Of `pixels`, a square spans as many patches."""
 
@@ -167,27 +167,27 @@ class Merge(Step):
 
 
 @dataclass(frozen=True)
-class Pool(Step):
+class Pool(TowerStep):
     """The mean of each square of neighbours, times the root of its width if `root_scaled`."""
 
     root_scaled: bool = False
 
 
 @dataclass(frozen=True)
-class Dense(Step):
-    """To the text model's width, the tower's, its own or the same. A `turned` matrix has its inputs first."""
+class Dense(TowerStep):
+    """To the text model's width, the tower's, its own or the same. A `transposed` matrix has its inputs first."""
 
     name: str
     to: Literal["text", "tower", "own", "same"] = "text"
     bias: Wanted = False
-    turned: bool = False
+    transposed: bool = False
 
     def keys(self, config: Config) -> Keys:
         return {_MERGER: config.count("projection_hidden_dim")} if self.to == "own" else {}
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        shape = (width, self.width(s, width)) if self.turned else (self.width(s, width), width)
-        yield TowerSlot(self.name, shape, self.bias, multiplied=True, turned=self.turned)
+        shape = (width, self.width(s, width)) if self.transposed else (self.width(s, width), width)
+        yield TowerSlot(self.name, shape, self.bias, multiplied=True, transposed=self.transposed)
 
     def width(self, s: TowerSettings, width: int) -> int:
         return {"text": s.text_width, "tower": s.hidden, "own": s.count_or_zero(_MERGER), "same": width}[
@@ -196,12 +196,12 @@ class Dense(Step):
 
 
 @dataclass(frozen=True)
-class Gelu(Step):
+class Gelu(TowerStep):
     """llama.cpp has its tanh form, and an original the exact one."""
 
 
 @dataclass(frozen=True)
-class Standardize(Step):
+class Standardize(TowerStep):
     """Subtracts a bias and multiplies by a scale, if the tower has those."""
 
     names = "v.std_bias", "v.std_scale"
@@ -212,7 +212,7 @@ class Standardize(Step):
 
 
 @dataclass(frozen=True)
-class RowBreaks(Step):
+class RowBreaks(TowerStep):
     """Puts a token's embedding between the rows."""
 
     name = "v.token_embd.img_break"
@@ -224,17 +224,17 @@ class RowBreaks(Step):
 @dataclass(frozen=True)
 class GridRope:
     """Half of a head's pairs turn by a patch's row, and the others by its column, which is first if
-    `columns_first`. A value's partner is its "neighbour", or lies a "half" or a "quarter" of the head on. If
+    `columns_first`. A value's partner is its "interleaved", or lies a "half" or a "quarter" of the head on. If
     `staggered`, the second axis has the frequencies between those of the first."""
 
-    partner: Literal["neighbour", "half", "quarter"]
+    partner: Literal["interleaved", "half", "quarter"]
     base: float = 10000
     columns_first: bool = False
     staggered: bool = False
 
 
 @dataclass(frozen=True)
-class Blocks(Step):
+class Blocks(TowerStep):
     """Transformer layers in which all patches see each other. `classic` ones have layer norms, biases and no
     gate. A `sandwich` norms queries, keys, values and each sublayer's result, and does not scale its scores.
     After some layers the states also go through a `branch`, whose results follow the tower's own. Its names
@@ -247,7 +247,7 @@ class Blocks(Step):
     classed: bool = False
     always_gelu: bool = False  # llama.cpp ignores the keys that name another activation
     rope: GridRope | None = None
-    branch: tuple[Step, ...] = ()
+    branch: tuple[TowerStep, ...] = ()
 
     def keys(self, config: Config) -> Keys:
         config.one_of("num_key_value_heads", config.heads)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.projectors.sizing import Sizing
-from ggufsmith.arch.projectors.steps import Blocks, RowBreaks, Step, TowerSettings, TowerSlot, slots_of
+from ggufsmith.arch.projectors.steps import Blocks, RowBreaks, TowerSettings, TowerSlot, TowerStep, slots_of
 from ggufsmith.arch.transforms import Rule
 from ggufsmith.base.errors import InputError
 from ggufsmith.formats.metadata import Metadata
@@ -29,7 +29,7 @@ class Tower:
 
     kind: str  # llama.cpp's projector type
     model_types: tuple[str, ...]  # of the whole model
-    steps: tuple[Step, ...]
+    steps: tuple[TowerStep, ...]
     tensors: Mapping[str, Rule]  # by name, with {} for a layer's number
     modules: tuple[str, ...]  # of the checkpoint, whose tensors are all the tower's
     layer: str = ""

@@ -16,15 +16,15 @@ from ggufsmith.arch.projectors.steps import (
     Gelu,
     GridRope,
     Merge,
-    Norm,
     Patches,
     Pool,
     Positions,
     RowBreaks,
     Standardize,
+    TowerNorm,
 )
 from ggufsmith.arch.projectors.tower import Framing, Tower
-from ggufsmith.arch.transforms import Columns, Rearranged, Request, Reshaped, Rows, Rule, Source
+from ggufsmith.arch.transforms import Rearranged, Request, Reshaped, Rule, SelectColumns, SelectRows, Source
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.source import LazyTensor
 
@@ -54,7 +54,7 @@ def _unswapped(config: Config) -> dict[str, Any]:
     return {}
 
 
-_SIGLIP = Patches(bias=True), Positions(), Blocks(classic=True), Norm("v.post_ln", centered=True)
+_SIGLIP = Patches(bias=True), Positions(), Blocks(classic=True), TowerNorm("v.post_ln", centered=True)
 _SIGLIP_DEFAULTS = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
 _SIGLIP_DEFAULTS |= {"num_attention_heads": 12, "patch_size": 16}
 
@@ -83,7 +83,7 @@ def _pooled_to_its_tokens(config: Config) -> dict[str, Any]:
 GEMMA3 = Tower(
     "gemma3",
     ("gemma3",),
-    (*_SIGLIP, Pool(), Norm("mm.soft_emb_norm"), Dense("mm.input_projection", turned=True)),
+    (*_SIGLIP, Pool(), TowerNorm("mm.soft_emb_norm"), Dense("mm.input_projection", transposed=True)),
     {
         **_siglip("vision_tower"),
         "mm.soft_emb_norm": plus_one("multi_modal_projector.mm_soft_emb_norm"),
@@ -130,7 +130,7 @@ def _qwens_grid(config: Config) -> dict[str, Any]:
 
 _DEEPSTACK = (
     Merge(),
-    Norm("v.deepstack.{}.norm", centered=True),
+    TowerNorm("v.deepstack.{}.norm", centered=True),
     Dense("v.deepstack.{}.fc1", "same", bias=True),
     Gelu(),
     Dense("v.deepstack.{}.fc2", bias=True),
@@ -143,7 +143,7 @@ QWEN3VL = Tower(
         Patches(bias=True, frames=2),
         Positions(),
         Blocks(classic=True, fused=True, rope=GridRope("half"), branch=_DEEPSTACK),
-        Norm("v.post_ln", centered=True),
+        TowerNorm("v.post_ln", centered=True),
         Merge(),
         Dense("mm.0", "same", bias=True),
         Gelu(),
@@ -202,7 +202,7 @@ GEMMA4 = Tower(
         Blocks(sandwich=True, always_gelu=True, rope=GridRope("quarter", 100, columns_first=True)),
         Pool(root_scaled=True),
         Standardize(),
-        Norm(),
+        TowerNorm(),
         Dense("mm.input_projection"),
     ),
     {
@@ -242,17 +242,17 @@ GEMMA4_UNIFIED = Tower(
     ("gemma4_unified",),
     (
         Merge(by_channel=True, pixels=True),
-        Norm("v.patch_norm.1", centered=True, epsilon=1e-5),
+        TowerNorm("v.patch_norm.1", centered=True, epsilon=1e-5),
         Dense("v.patch_embd", "tower", bias=True),
-        Norm("v.patch_norm.2", centered=True, epsilon=1e-5),
+        TowerNorm("v.patch_norm.2", centered=True, epsilon=1e-5),
         Positions(axes=True),
-        Norm("v.patch_norm.3", centered=True, epsilon=1e-5),
-        Norm(),
+        TowerNorm("v.patch_norm.3", centered=True, epsilon=1e-5),
+        TowerNorm(),
         Dense("mm.input_projection"),
     ),
     {
-        "v.patch_norm.1": Columns(Source("vision_embedder.patch_ln1"), _by_channel),
-        "v.patch_embd": Columns(Source("vision_embedder.patch_dense"), _by_channel),
+        "v.patch_norm.1": SelectColumns(Source("vision_embedder.patch_ln1"), _by_channel),
+        "v.patch_embd": SelectColumns(Source("vision_embedder.patch_dense"), _by_channel),
         "v.patch_embd.bias": Source("vision_embedder.patch_dense"),
         "v.patch_norm.2": Source("vision_embedder.patch_ln2"),
         "v.position_embd": Rearranged(
@@ -271,7 +271,7 @@ GEMMA4_UNIFIED = Tower(
     | {"hidden_size": "mm_embed_dim", "position_embedding_size": "mm_posemb_size"},
 )
 
-_ROW_BREAK = Rows(
+_ROW_BREAK = SelectRows(
     Source("embed_tokens"), lambda c, rows: (c.count("text_rows"), np.array([c.count("break_id")]))
 )
 
@@ -280,9 +280,9 @@ PIXTRAL = Tower(
     ("mistral3",),
     (
         Patches(),
-        Norm("v.pre_ln"),
-        Blocks(rope=GridRope("neighbour", staggered=True)),
-        Norm("mm.input_norm"),
+        TowerNorm("v.pre_ln"),
+        Blocks(rope=GridRope("interleaved", staggered=True)),
+        TowerNorm("mm.input_norm"),
         Merge(by_channel=True),
         Dense("mm.patch_merger", "tower"),
         Dense("mm.1", bias="multimodal_projector_bias"),
@@ -331,7 +331,9 @@ INKLING2 = Tower(
     (
         Patches(),
         Positions(edges=True),
-        Blocks(classic=True, classed=True, always_gelu=True, rope=GridRope("neighbour", columns_first=True)),
+        Blocks(
+            classic=True, classed=True, always_gelu=True, rope=GridRope("interleaved", columns_first=True)
+        ),
         Merge(),
         Dense("mm.1", "own", "projector_bias"),
         Gelu(),

@@ -24,7 +24,7 @@ from ggufsmith.kernels.codec import transcode
 _NEVER_APPLIED = {
     *(Role.POSITIONS, Role.TOKEN_TYPES, Role.LAYER_EMBEDDING, Role.LAYER_PROJECTION),
     *(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V),
-    *(Role.EXPERT_NARROWING, Role.EXPERT_WIDENING),
+    *(Role.EXPERT_LATENT_DOWN, Role.EXPERT_LATENT_UP),
     *(role for role in Role if role.startswith("indexer")),
 }
 _NOT_APPLIED_IN = {

@@ -61,11 +61,11 @@ class Tracer:
             case t.Transposed():
                 found = self.factors(rule.rule, request.shaped(*stack, columns, rows))
                 return found and (found[1].mT, found[0].mT)
-            case t.Rows():
+            case t.SelectRows():
                 stored, order = rule.pick(config, rows)
                 found = self.factors(rule.rule, request.shaped(*stack, stored, columns))
                 return found and (found[0][..., order, :], found[1])
-            case t.Columns():
+            case t.SelectColumns():
                 stored, order = rule.pick(config, columns)
                 found = self.factors(rule.rule, request.shaped(*stack, rows, stored))
                 return found and (found[0], found[1][..., order])

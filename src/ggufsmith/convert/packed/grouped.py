@@ -8,7 +8,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, held
 
-_AWQ_PLACES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # of eight outputs, in their word
+_AWQ_ORDER = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # of eight outputs, in their word
 
 
 def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> None:
@@ -69,7 +69,7 @@ def _awq(weights: Weights, module: str) -> None:
     def values(matrix: int, start: int, stop: int) -> Array:
         *packed, steps = held(load)
         wanted = np.arange(start, stop)
-        places = (wanted // 8 - start // 8) * 8 + _AWQ_PLACES[wanted % 8]
+        places = (wanted // 8 - start // 8) * 8 + _AWQ_ORDER[wanted % 8]
         codes, points = (fields(x[:, start // 8 : -(-stop // 8)], 4).take(places, 1) for x in packed)
         x: Array = codes.reshape(len(points), size, -1) - points[:, None].astype(np.float32)
         x *= steps[:, None, start:stop]

@@ -17,7 +17,7 @@ from ggufsmith.runtime.layers.norm import Norm, plain_norm
 _EPSILON = 1e-6
 
 
-def next_lap(part: parts.NextLap, load: Loader) -> Block:
+def next_lap(part: parts.NextIteration, load: Loader) -> Block:
     def go_back(stream: Tensor, context: ForwardContext) -> Tensor:
         current, *blocks = stream.tensor_split(stream.shape[1] // load.settings.hidden, 1)[: 1 + part.blocks]
         return torch.cat([blocks[part.kept], *blocks[: part.kept], *blocks[part.kept + 1 :], current], 1)

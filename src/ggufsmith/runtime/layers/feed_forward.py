@@ -81,11 +81,11 @@ class Experts(FeedForward):
         self.part, self.router = part, Linear(load, Role.ROUTER)
         self.numbers = load.ops.to_device(torch.arange(part.count + 1))
         self.correction = load.floats(part.correction_role) if part.correction else None
-        if part.narrowed:
-            self.narrow, self.widen = Linear(load, Role.EXPERT_NARROWING), Linear(load, Role.EXPERT_WIDENING)
-        if part.gains:
-            self.norm, self.router_norm = Norm(load, Role.EXPERT_NORM), Norm(load, Role.ROUTER_GAIN)
-            self.gains = load.floats(Role.EXPERT_GAIN)
+        if part.latent_size:
+            self.narrow, self.widen = Linear(load, Role.EXPERT_LATENT_DOWN), Linear(load, Role.EXPERT_LATENT_UP)
+        if part.learned_scales:
+            self.norm, self.router_norm = Norm(load, Role.EXPERT_NORM), Norm(load, Role.ROUTER_SCALE)
+            self.gains = load.floats(Role.EXPERT_SCALE)
 
     def _choose(self, logits: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares."""
@@ -110,18 +110,18 @@ class Experts(FeedForward):
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part = self.part
         chosen, shares = self._choose(
-            self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.gains else x), context
+            self.router(self.router_norm(x) * x.shape[1] ** -0.5 if part.learned_scales else x), context
         )
-        if part.gains:
+        if part.learned_scales:
             x, shares = self.norm(x), shares * self.gains[chosen]
         shares = times(shares, part.scale)
         experts, order = chosen.flatten().sort(stable=True)  # each expert's tokens together
         tokens = order // part.used
         route = Route(torch.searchsorted(experts, self.numbers), tokens, tokens, shares.flatten()[order])
-        results = self.results(self.narrow(x) if part.narrowed else x, route, shares_first=part.shares_first)
-        shares = torch.ones_like(shares) if part.shares_first else shares
+        results = self.results(self.narrow(x) if part.latent_size else x, route, shares_first=part.weight_before_ffn)
+        shares = torch.ones_like(shares) if part.weight_before_ffn else shares
         mixed = self.ops.mix(results, order.argsort().view(-1, part.used), shares)
-        return self.widen(mixed) if part.narrowed else mixed
+        return self.widen(mixed) if part.latent_size else mixed
 
 
 class HashedExperts(Experts):

@@ -78,7 +78,7 @@ _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
     hyper_parts.Branching: hyper_connections.branching,
     hyper_parts.GatedStreams: _around(hyper_connections.GatedStreams),
     hyper_parts.MixedStreams: _around(hyper_connections.MixedStreams),
-    depth_parts.NextLap: depth.next_lap,
+    depth_parts.NextIteration: depth.next_lap,
     depth_parts.OverDepth: _around(depth.OverDepth),
     relative_parts.Convolved: _around(relative_attention.convolved),
     relative_parts.RelativeAttention: relative_attention.RelativeAttention,
@@ -111,7 +111,7 @@ class Sublayer:
     def __init__(self, part: wiring.Sublayer, load: Loader) -> None:
         self.change = Sum(part, load) if part.parts else None
         self.hidden, self.scale = load.settings.hidden, load.stream.residual_scale
-        self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.gain) if part.gain else None
+        self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.scale) if part.scale else None
 
     def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
         x, context = stream[:, : self.hidden], ForwardContext(batch, cache, stream[:, self.hidden :])

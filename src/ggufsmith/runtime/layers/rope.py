@@ -53,10 +53,10 @@ class Rotation:
     def _turned(self, x: Tensor, table: Floats) -> Tensor:
         size, turns = self.rope.size, self.ops.to_device(torch.from_numpy(table))
         heads = x.reshape(-1, len(table), *x.shape[2:])  # one long sequence, where each has its own positions
-        if not self.rope.halves and size == x.shape[3]:
+        if not self.rope.neox and size == x.shape[3]:
             return self.ops.rope(heads, turns).view(x.shape)
         before, middle, after = heads.tensor_split((self.first, self.first + size), 3)
-        if self.rope.halves:
+        if self.rope.neox:
             (first, second), (cos, sin) = middle.chunk(2, 3), turns[:, None].unbind(-1)
             turned = [first * cos - second * sin, second * cos + first * sin]
         else:

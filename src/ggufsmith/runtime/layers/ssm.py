@@ -37,7 +37,7 @@ class _StateSpace:
         self.part, self.ops = part, load.ops
         self.input, self.output = Linear(load, Role.SSM_IN), Linear(load, Role.SSM_OUT)
         self.convolve = Convolution(load, Role.SSM_CONV)
-        self.rates, self.skip = load.floats(Role.SSM_RATES), load.floats(Role.SSM_SKIP).view(-1, 1)
+        self.rates, self.skip = load.floats(Role.SSM_A), load.floats(Role.SSM_SKIP).view(-1, 1)
 
     def mix(
         self, values: Tensor, keys: Tensor, queries: Tensor, steps: Tensor, context: ForwardContext
@@ -54,7 +54,7 @@ class _StateSpace:
 class Mamba(_StateSpace):
     def __init__(self, part: parts.Mamba, load: Loader) -> None:
         super().__init__(part, load)
-        self.select, self.steps = Linear(load, Role.SSM_X), Linear(load, Role.SSM_STEP)
+        self.select, self.steps = Linear(load, Role.SSM_X), Linear(load, Role.SSM_DT)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         values, gates = self.input(x).chunk(2, 1)
@@ -68,7 +68,7 @@ class Mamba(_StateSpace):
 class Mamba2(_StateSpace):
     def __init__(self, part: parts.Mamba2, load: Loader) -> None:
         super().__init__(part, load)
-        self.step_bias, self.norm = load.floats(Role.SSM_STEP_BIAS), Norm(load, Role.SSM_NORM)
+        self.step_bias, self.norm = load.floats(Role.SSM_DT_BIAS), Norm(load, Role.SSM_NORM)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part, selected = self.part, self.part.groups * self.part.state
@@ -116,7 +116,7 @@ class DeltaNet:
         )
         self.output = Linear(load, Role.SSM_OUT)
         self.convolve, self.norm = Convolution(load, Role.SSM_CONV), Norm(load, Role.SSM_NORM)
-        self.step_bias, self.rates = load.floats(Role.SSM_STEP_BIAS), load.floats(Role.SSM_RATES).view(-1, 1)
+        self.step_bias, self.rates = load.floats(Role.SSM_DT_BIAS), load.floats(Role.SSM_A).view(-1, 1)
         self.directions = _Directions(load, part.state, load.stream.epsilon)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -149,9 +149,9 @@ class KimiDelta:
         self.controls = [Linear(load, role) for role in part.CONTROLS]
         self.convolutions = [Convolution(load, role, role) for role in part.CONVOLUTIONS]
         self.paces, self.gates, self.output = (
-            Linear(load, role) for role in (Role.SSM_PACE_UP, Role.SSM_GATE_UP, Role.ATTN_OUTPUT)
+            Linear(load, role) for role in (Role.SSM_F_UP, Role.SSM_GATE_UP, Role.ATTN_OUTPUT)
         )
-        self.step_bias, self.rates = load.floats(Role.SSM_STEP_BIAS), load.floats(Role.SSM_RATES).view(-1, 1)
+        self.step_bias, self.rates = load.floats(Role.SSM_DT_BIAS), load.floats(Role.SSM_A).view(-1, 1)
         self.directions = _Directions(load, part.size, 1e-6)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -69,11 +69,11 @@ class VisionTower:
             )
         return x
 
-    def _run(self, sequence: Sequence[steps.Step], x: Tensor) -> Tensor:
+    def _run(self, sequence: Sequence[steps.TowerStep], x: Tensor) -> Tensor:
         actions: dict[type, Callable[[Any, Tensor], Tensor]] = {
             steps.Patches: self._patches,
             steps.Positions: self._positions,
-            steps.Norm: self._norm,
+            steps.TowerNorm: self._norm,
             steps.Blocks: self._blocks,
             steps.Merge: self._merge,
             steps.Pool: self._pool,
@@ -114,7 +114,7 @@ class VisionTower:
         return self._biased(name, self._clamped(f"{name}.output", y)).view(*x.shape[:-1], -1)
 
     def _dense(self, step: steps.Dense, x: Tensor) -> Tensor:
-        return self._linear(step.name, x, self._values(f"{step.name}.weight").T if step.turned else None)
+        return self._linear(step.name, x, self._values(f"{step.name}.weight").T if step.transposed else None)
 
     def _patches(self, step: steps.Patches, x: Tensor) -> Tensor:
         kernel = np.sum([self._values(name) for name in step.kernels], 0)
@@ -130,7 +130,7 @@ class VisionTower:
             added = _stretched(square.swapaxes(0, 1), columns, step.edges).swapaxes(0, 1)
         return x + self._ops.to_device(torch.from_numpy(np.ascontiguousarray(added)))
 
-    def _norm(self, step: steps.Norm, x: Tensor) -> Tensor:
+    def _norm(self, step: steps.TowerNorm, x: Tensor) -> Tensor:
         ops, rows = self._ops, x.reshape(-1, x.shape[-1]).contiguous()
         gain = self._placed(f"{step.name}.weight") if step.name else ops.to_device(torch.ones(x.shape[-1]))
         epsilon = step.epsilon or self._s.real("attention.layer_norm_epsilon")
@@ -161,22 +161,22 @@ class VisionTower:
         shape, places = x.shape, np.indices(x.shape[:2]).reshape(2, -1)
         if step.classed:
             first = torch.add(*map(self._placed, steps.CLASS_TOKEN))
-            x = self._norm(steps.Norm("v.pre_ln", True), torch.cat([first[None], x.flatten(0, 1)])[None])
+            x = self._norm(steps.TowerNorm("v.pre_ln", True), torch.cat([first[None], x.flatten(0, 1)])[None])
             places = np.pad(places + 1, ((0, 0), (1, 0)))
         turns = step.rope and _turns(step.rope, places, shape[2] // self._s.heads)
         placed = None if turns is None else self._ops.to_device(torch.from_numpy(turns))
         for layer in range(self._s.depth):
             block = f"v.blk.{layer}."
-            y = self._attention(step, block, self._norm(steps.Norm(f"{block}ln1", step.classic), x), placed)
+            y = self._attention(step, block, self._norm(steps.TowerNorm(f"{block}ln1", step.classic), x), placed)
             y = y * self._placed(f"{block}ls1.weight") if step.classed else y
-            x = x + (self._norm(steps.Norm(f"{block}attn_post_norm"), y) if step.sandwich else y)
-            y = self._feed_forward(step, block, self._norm(steps.Norm(f"{block}ln2", step.classic), x))
+            x = x + (self._norm(steps.TowerNorm(f"{block}attn_post_norm"), y) if step.sandwich else y)
+            y = self._feed_forward(step, block, self._norm(steps.TowerNorm(f"{block}ln2", step.classic), x))
             y = y * self._placed(f"{block}ls2.weight") if step.classed else y
-            x = x + (self._norm(steps.Norm(f"{block}ffn_post_norm"), y) if step.sandwich else y)
+            x = x + (self._norm(steps.TowerNorm(f"{block}ffn_post_norm"), y) if step.sandwich else y)
             if layer in step.branching(self._s):
                 branch = [
                     replace(each, name=each.name.format(layer))
-                    if isinstance(each, steps.Norm | steps.Dense)
+                    if isinstance(each, steps.TowerNorm | steps.Dense)
                     else each
                     for each in step.branch
                 ]
@@ -192,9 +192,9 @@ class VisionTower:
         q, k, v = (y.reshape(1, -1, heads, size).contiguous() for y in projected)
         if step.sandwich:
             names = f"{block}attn_q_norm", f"{block}attn_k_norm", ""
-            q, k, v = (self._norm(steps.Norm(name), y) for name, y in zip(names, (q, k, v), strict=True))
+            q, k, v = (self._norm(steps.TowerNorm(name), y) for name, y in zip(names, (q, k, v), strict=True))
         if step.rope and turns is not None:  # scores do not depend on the order of a head's values
-            runs = {"neighbour": size // 2, "half": 1, "quarter": 2}[step.rope.partner]
+            runs = {"interleaved": size // 2, "half": 1, "quarter": 2}[step.rope.partner]
             pairs = (y.view(*y.shape[:3], runs, 2, -1).transpose(4, 5).reshape(y.shape) for y in (q, k))
             q, k = (ops.rope(y, turns) for y in pairs)
         keys, values = (ops.new_cache(F32, 1, heads, q.shape[1], size) for _ in "kv")
