@@ -21,7 +21,7 @@ pytestmark = pytest.mark.full
 
 TEXT = "".join([" Cafe\u0301  and  CAFÉ <dna>ACGT</dna> <mask> x <|end|> a<s>b </s>  c", *HARD, "the tree ."])
 TOKENS = [*range(10, 50)]
-TEXTS = "", "always", "first", "never", "default", "gpt-2", "Phi-3", "modern-bert"
+TEXTS = "", "always", "first", "never", "default", "gpt-2", "Phi-3", "modern-bert", "jina-v2-de", "jina-v3"
 VALUES = [
     *(Value(Kind.UINT32, number) for number in (0, 1, 2, 300, 1 << 20)),
     *(Value(Kind.FLOAT32, number) for number in (0.0, 3.0)),
@@ -89,6 +89,25 @@ def test_fill_in_the_middle_tokens_end_a_text_by_their_spelling(newest, gguf_of,
     ending = our_reading(file.metadata(changes))["ending"]
     assert len(tokens) - 1 in ending
     assert ending == newest.special_ids(file.write(changes))["ending"]
+
+
+@pytest.mark.parametrize("mask", ["<mask>", "[MASK]"])
+@pytest.mark.parametrize("rule", ["default", "jina-v2-es", "jina-v2-code"])
+@pytest.mark.parametrize("name", ["Modern-BERT", "Phi-3 modern-bert"])
+def test_a_gemma4_mask_swallows_whitespace_by_the_split_rule_and_name(newest, gguf_of, out, mask, rule, name):
+    file = ChangingFile(gguf_of("gemma4"), out)
+    tokens = [*file.source.metadata["tokenizer.ggml.tokens"].data]
+    tokens[tokens.index("<mask>")] = mask
+    tokens[-3:] = "</s>", "<s>", "<|endoftext|>"  # llama.cpp loads no Phi-3 without them
+    changes = {
+        "tokenizer.ggml.tokens": Value(Kind.STRING, tokens),
+        "tokenizer.ggml.pre": Value(Kind.STRING, rule),
+        "general.name": Value(Kind.STRING, name),
+    }
+    text = f"a {mask} b \t{mask} {mask}\n c "
+    tokenizer = Tokenizer(file.metadata(changes))
+    ours = tokenizer.prefix + tokenizer.encode(text, parse_control=True)
+    assert ours == newest.reading(file.write(changes), text)["ids"]
 
 
 def test_each_key_of_an_adapter_is_obeyed_or_refused(newest, checkpoint, gguf_of, tmp_path, out):

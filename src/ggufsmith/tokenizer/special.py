@@ -14,6 +14,7 @@ ALWAYS_CONTROL = (
     *("<｜end▁of▁sentence｜>", "<|eot|>", "[e~[", "<|ifm|im_end|>"),
 )
 ALWAYS_USER_DEFINED = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
+_WHITESPACE = " \t\n\v\f\r"
 
 
 def _types_by_name(tokens: set[str]) -> dict[str, int]:
@@ -28,7 +29,8 @@ def _types_by_name(tokens: set[str]) -> dict[str, int]:
 
 class SpecialTokens:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._strips = vocabulary.strips_after_special
+        self._strips_after = vocabulary.strips_after_special
+        self._strips_before = vocabulary.strips_before
         named = _types_by_name(set(ALWAYS_CONTROL).intersection(vocabulary.tokens))
         types = list(map(named.get, vocabulary.tokens, vocabulary.types))
         spelled = (TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN)
@@ -52,14 +54,22 @@ class SpecialTokens:
         ]
         parts: list[str | int] = [text]
         for token, index in sorted(present, key=lambda entry: -len(entry[0].encode())):
-            blanks = " \t\n\v\f\r" if self._strips and token not in PHI3_KEEP_SPACE else ""
             whole, parts = parts, []
             for part in whole:
                 if isinstance(part, int) or token not in part:
                     parts.append(part)
                     continue
-                first, *rest = part.split(token)
+                first, *rest = self._texts_around(token, part)
                 parts.append(first)
                 for after in rest:
-                    parts += index, after.lstrip(blanks)
+                    parts += index, after
         return [part for part in parts if part != ""]
+
+    def _texts_around(self, token: str, text: str) -> list[str]:
+        """The texts around each occurrence of a token, less the whitespace that the token swallows."""
+        texts = text.split(token)
+        if token == self._strips_before:
+            texts[:-1] = [before.rstrip(_WHITESPACE) for before in texts[:-1]]
+        if self._strips_after and token not in PHI3_KEEP_SPACE:
+            texts[1:] = [after.lstrip(_WHITESPACE) for after in texts[1:]]
+        return texts

@@ -28,6 +28,10 @@ BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
 # the three. It refuses to load such a model without those and </s>.
 PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 _PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE | re.ASCII)
+# llama.cpp's mask token swallows the whitespace before it under these split rules, whatever the kind of
+# tokenizer, and in a model with such a name.
+_JINA_RULE = re.compile("jina-v2-(de|es|code)")
+_MODERN_BERT_NAME = re.compile("modern-bert", re.IGNORECASE | re.ASCII)
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -52,6 +56,15 @@ _INVISIBLE = {byte: 256 + place for place, byte in enumerate([*range(33), *range
 
 def names_phi3(name: str) -> bool:
     return bool(_PHI3_NAME.search(name))
+
+
+def _token_that_strips_before(split_rule: str, model_name: str) -> str:
+    """The special token that swallows the whitespace before it in llama.cpp, or an empty string."""
+    if _JINA_RULE.search(split_rule):
+        return "<mask>"
+    if _MODERN_BERT_NAME.search(model_name) and not names_phi3(model_name):
+        return "[MASK]"
+    return ""
 
 
 def in_byte_alphabet(data: bytes) -> str:
@@ -89,6 +102,7 @@ class Vocabulary:
     add_space_prefix: bool
     templates: Mapping[str, str]
     strips_after_special: bool = False
+    strips_before: str = ""  # the special token that swallows the whitespace before it
     squeeze_spaces: bool = False
     charsmap: bytes = b""
     segments: int = 0
@@ -179,20 +193,23 @@ class Vocabulary:
         keys = {name: f"{_TEMPLATE}.{name}" for name in metadata.read(f"{_TEMPLATE}s", list, [])}
         templates = {name: metadata.find(key, str) for name, key in (keys | {"default": _TEMPLATE}).items()}
         lowercase = metadata.read(_KEY + "normalizer.lowercase", bool, True)
+        split_rule = metadata.read(_KEY + "pre", str, "") or "default"
+        model_name = metadata.read("general.name", str, "")
         return cls(
             model=model,
             tokens=tokens,
             types=types,
             scores=scores,
             merges=_array(metadata, "merges", str) if model in (BYTE_LEVEL, GEMMA4) else [],
-            split_rule=metadata.read(_KEY + "pre", str, "") or "default",
+            split_rule=split_rule,
             special_ids=ids,
             add_bos=metadata.find(_KEY + "add_bos_token", bool),
             add_eos=metadata.read(_KEY + "add_eos_token", bool, model == UNIGRAM),
             add_sep=metadata.find(_KEY + "add_sep_token", bool),
             add_space_prefix=metadata.read(_KEY + "add_space_prefix", bool, model == SENTENCEPIECE),
             templates={name: text for name, text in templates.items() if text},
-            strips_after_special=names_phi3(metadata.read("general.name", str, "")),
+            strips_after_special=names_phi3(model_name) and not _JINA_RULE.search(split_rule),
+            strips_before=_token_that_strips_before(split_rule, model_name),
             squeeze_spaces=metadata.read(_KEY + "remove_extra_whitespaces", bool, False),
             charsmap=bytes(byte % 256 for byte in _array(metadata, "precompiled_charsmap", int, [])),
             segments=metadata.read(_KEY + "token_type_count", int, 0),
