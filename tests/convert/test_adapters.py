@@ -125,7 +125,7 @@ def test_a_multimodal_adapter_gives_its_text_model(editable, folder):
     assert_gives(folder, logits(model.merge_and_unload()))
 
 
-def test_experts_from_an_older_peft_are_turned(checkpoint, folder):
+def test_experts_from_an_older_peft_are_transposed(checkpoint, folder):
     """Mixtral's down_proj is square here, so only the version tells."""
     expected = logits(train(checkpoint("mixtral"), folder, **EXPERTS))
     tensors = load_file(folder / WEIGHTS)

@@ -88,14 +88,14 @@ def bnb4(weight, **options):
 
 def bnb8(weight):
     functional = pytest.importorskip("bitsandbytes.functional")
-    codes, peaks, _ = functional.int8_vectorwise_quant(weight.half())
-    parts = {"weight": codes, "SCB": peaks, "weight_format": torch.tensor(0, dtype=torch.uint8)}
-    return parts, functional.int8_vectorwise_dequant(codes, peaks)
+    codes, amax, _ = functional.int8_vectorwise_quant(weight.half())
+    parts = {"weight": codes, "SCB": amax, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+    return parts, functional.int8_vectorwise_dequant(codes, amax)
 
 
-def words(codes, bits, places=None):
+def words(codes, bits, order=None):
     """Along each row."""
-    shifts = bits * np.array(places or range(32 // bits))
+    shifts = bits * np.array(order or range(32 // bits))
     return torch.from_numpy(
         (codes.numpy().reshape(len(codes), -1, len(shifts)) << shifts).sum(-1).astype("i4")
     )
@@ -125,8 +125,8 @@ def gptq(weight, bits=4, shuffled=True, version=1):
 
 def awq(weight):
     codes, zeros, scales, _, decoded = grouped(weight, 4)
-    places = [0, 4, 1, 5, 2, 6, 3, 7]
-    return {"qweight": words(codes, 4, places), "qzeros": words(zeros, 4, places), "scales": scales}, decoded
+    order = [0, 4, 1, 5, 2, 6, 3, 7]
+    return {"qweight": words(codes, 4, order), "qzeros": words(zeros, 4, order), "scales": scales}, decoded
 
 
 GPTQ, BNB = {"quant_method": "gptq", "group_size": 32}, {"quant_method": "bitsandbytes"}

@@ -38,16 +38,16 @@ def with_answers(checkpoint, vision_model, tmp_path_factory):
 
     @functools.cache
     def build(name):
-        sees = name == "qwen3vl"
+        is_vision = name == "qwen3vl"
         folder = shutil.copytree(
-            (vision_model if sees else checkpoint)(name), tmp_path_factory.mktemp(name) / "model"
+            (vision_model if is_vision else checkpoint)(name), tmp_path_factory.mktemp(name) / "model"
         )
         config = transformers.AutoConfig.from_pretrained(folder)
         text = config.get_text_config()
         for word in sorted({"yes", "no"} - transformers.AutoTokenizer.from_pretrained(folder).vocab.keys()):
             add_token(folder, word, text.vocab_size)
             text.vocab_size += 1
-        random_model(config, transformers.AutoModelForImageTextToText if sees else None).save_pretrained(
+        random_model(config, transformers.AutoModelForImageTextToText if is_vision else None).save_pretrained(
             folder
         )
         return folder

@@ -86,7 +86,7 @@ def test_one_tower_is_kept_without_the_other(vision_model, tmp_path, out):
     remove(folder := shutil.copytree(vision_model("gemma4"), tmp_path / "deaf"), ".audio_tower.")
     file = convert_model(folder, out)
     assert file.projector.kinds == ("gemma4v",)
-    assert any("takes no sound" in text for text in file.differences)
+    assert any("takes no audio" in text for text in file.differences)
 
 
 @pytest.mark.parametrize(

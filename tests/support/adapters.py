@@ -30,7 +30,7 @@ def logits(model):
 
 
 def wearing(llama, adapter):
-    """llama.cpp, with --lora."""
+    """llama.cpp, run with --lora."""
 
     class Wearing(type(llama)):
         def run(self, program, *arguments):

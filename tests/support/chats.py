@@ -32,7 +32,9 @@ def json_lines(path, records):
 
 def their_score(folder, chats, **variables):
     """The number of tokens in the replies, and their perplexity."""
-    tokenizer, model, losses = transformers.AutoTokenizer.from_pretrained(folder), load(folder), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = load(folder)
+    losses = []
     for messages in chats:
         found = tokenizer.apply_chat_template(
             messages,
@@ -41,7 +43,8 @@ def their_score(folder, chats, **variables):
             return_tensors="pt",
             **variables,
         )
-        ids, mask = found["input_ids"][0], found["assistant_masks"][0].bool()
+        ids = found["input_ids"][0]
+        mask = found["assistant_masks"][0].bool()
         logits = model(ids[None]).logits[0, :-1]
         losses += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")[mask[1:]].tolist()
     return len(losses), math.exp(sum(losses) / len(losses))

@@ -17,7 +17,7 @@ ENCODERS = "bert", "nomic-bert", "roberta", "xlm-roberta", "modern-bert", "gemma
 
 @functools.cache
 def _with_a_head(text_model):
-    """transformers has some text models only without one."""
+    """A text model with a head added, since transformers has some only without one."""
 
     class ForCausalLM(text_model.__base__):
         config_class = text_model.config_class
@@ -75,7 +75,7 @@ def random_model(config, kind=None):
 
 
 def settings_of(changes):
-    """False, for a rank, stands for null."""
+    """The config settings for some changes. False, for a rank, stands for null."""
     settings = {key: value for key, value in (BASE | changes).items() if value is not None}
     settings |= {"q_lora_rank": None} if settings.get("q_lora_rank") is False else {}
     return {"pad_token_id": None} | copy.deepcopy(settings)
@@ -118,7 +118,7 @@ def load(folder):
 
 
 def their_logits(folder, tokens):
-    """An encoder's are its last states."""
+    """transformers' logits or, for an encoder, its last states."""
     with torch.no_grad():
         return load(folder)(torch.as_tensor(tokens), use_cache=False)[0]
 

@@ -15,7 +15,8 @@ class Evaluator:
     """Compares them with a function from tokens to logits, or to an encoder's states."""
 
     def __init__(self, llama, text):
-        self.llama, self.text = llama, text
+        self.llama = llama
+        self.text = text
 
     def quantize(self, model, out, preset):
         self.llama.run("quantize", model, out, preset, 1)
@@ -42,7 +43,7 @@ class Evaluator:
 
 
 class NewestEvaluator(Evaluator):
-    """For the families that build 9222 lacks. Its cache is of float32."""
+    """An evaluator for the families that build 9222 lacks. Its cache is of float32."""
 
     def quantize(self, model, out, preset):
         self.llama.quantize(model, out, PRESETS[preset].file_type)

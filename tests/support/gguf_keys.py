@@ -28,7 +28,7 @@ def _library_strings(library="libllama"):
 
 
 def model_keys(architecture):
-    """All that are under an architecture's prefix, whichever architecture they are for."""
+    """All keys under an architecture's prefix, whichever architecture they are for."""
     return [key % architecture for key in _library_strings() if re.fullmatch(r"%s\.[a-z][a-z\d_.]+", key)]
 
 
@@ -60,8 +60,11 @@ def _noticed(items, complaint_of):
 
 
 def keys_read(keys, stated, complaint_of):
-    """Those that are `stated`, and those that llama.cpp looks for. No key takes float64, so it refuses that
-    wherever it looks. `complaint_of` some changes is as in `_noticed`."""
+    """The keys that are `stated`, and those that llama.cpp looks for.
+
+    No key takes float64, so llama.cpp refuses that kind wherever it looks. `complaint_of` is as in
+    `_noticed`.
+    """
     read = {key for key in keys if key in stated}
     for wrong in (Value(Kind.FLOAT64, 0.5), Value(Kind.FLOAT64, [0.5])):
         unread = [key for key in keys if key not in read]
@@ -103,7 +106,10 @@ class ChangingFile:
         return Metadata({key: value for key, value in (self.source.metadata | changes).items() if value})
 
     def write(self, changes):
-        """Only the header is written: a filler key keeps the tensors in their place."""
+        """Writes the file with some keys changed.
+
+        Only the header is written: a filler key keeps the tensors' offsets.
+        """
         metadata = self.metadata(changes)
         metadata.put("filler", "")
         unpadded = GgufLayout(metadata, self.source.tensors).offsets

@@ -67,9 +67,11 @@ def hollow(
     block |= {f"{name}_exps": (experts, *shape) for name, shape in gated.items()} if experts else gated
     block |= {"ffn_gate_inp": (experts, hidden)} if experts else {}
     block |= {f"{name}_shexp": shape for name, shape in gated.items()} if arch == "qwen2moe" else {}
-    shapes = {"token_embd": (64, hidden), "output_norm": (hidden,)} | (
-        {} if tied else {"output": (64, hidden)}
-    )
+    shapes = {
+        "token_embd": (64, hidden),
+        "output_norm": (hidden,),
+        **({} if tied else {"output": (64, hidden)}),
+    }
     shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
     shapes |= more or {}
 

@@ -16,8 +16,9 @@ def _gpu(name):
 
 
 def check_on_hardware(name, index, narrow):
-    """Without the name of a GPU, on the CPU."""
-    case, device = EVERY_CASE[index], _gpu(name)
+    """Checks one case on the named GPU or, without a name, on the CPU."""
+    case = EVERY_CASE[index]
+    device = _gpu(name)
     if narrow and not device.without_kernels:
         device = with_two_processors(device)
     assert_close(case, backends.make_ops(device, 1, case.rounding))

@@ -41,8 +41,13 @@ def serve(folder, repo="org/tiny", *, gated=False, status=None):
                 self.reply(404, X_Error_Code="RevisionNotFound")
             elif "/tree/" in path:
                 tree = [
-                    {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
-                    | ({"lfs": _pointer(d)} if n.endswith(".safetensors") else {})
+                    {
+                        "type": "file",
+                        "path": n,
+                        "size": len(d),
+                        "oid": hashlib.sha1(d).hexdigest(),
+                        **({"lfs": _pointer(d)} if n.endswith(".safetensors") else {}),
+                    }
                     for n, d in files.items()
                 ]
                 self.reply(200, json.dumps(tree).encode())

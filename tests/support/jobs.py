@@ -31,7 +31,7 @@ def stamps(folder, pattern="*"):
 
 
 def steps_in(caplog):
-    """Those that began since the last call."""
+    """The steps that began since the last call."""
     found = [match[1] for text in caplog.messages if (match := re.fullmatch(r"[\w-]+: ([\w .]+)", text))]
     caplog.clear()
     return found

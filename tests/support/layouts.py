@@ -92,7 +92,7 @@ def _keep_layers(metadata, tensors, *, drafting):
 
 
 def only_mtp(metadata, tensors):
-    """As the converter's --mtp writes it."""
+    """Keeps only the MTP layers, as the converter's --mtp does."""
     _keep_layers(metadata, tensors, drafting=True)
     for name in [name for name in tensors if name.startswith(("per_layer_token_embd", "output_hc_"))]:
         del tensors[name]

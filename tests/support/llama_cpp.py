@@ -49,8 +49,10 @@ class LlamaCpp:
         return tokens.astype(np.int64)[None], states.reshape(len(tokens), -1)
 
     def rerank(self, model, query, passages):
-        """By its server, which joins the two texts itself. That listens on a socket in a folder of its
-        own."""
+        """The scores from llama.cpp's server, which joins the two texts itself.
+
+        It listens on a socket in a folder of its own.
+        """
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             address = Path(folder, "server.sock")
             options = "-m", model, "--rerank", "--host", address, "-t", "1", "--no-warmup", "--log-disable"
@@ -61,7 +63,8 @@ class LlamaCpp:
                     connection.sock = socket.socket(socket.AF_UNIX)
                     connection.sock.connect(str(address))
                     connection.request("POST", "/rerank", json.dumps({"query": query, "documents": passages}))
-                    if (response := connection.getresponse()).status != 503:  # it is still loading
+                    response = connection.getresponse()
+                    if response.status != 503:  # it is still loading
                         results = sorted(json.load(response)["results"], key=lambda each: each["index"])
                         return [each["relevance_score"] for each in results]
                 time.sleep(0.1)

@@ -30,7 +30,9 @@ YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 32.0, "original_max_po
 DAMPED = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
 FACTORS = {"long_factor": [1 + i / 4 for i in range(24)], "short_factor": [1 + i / 40 for i in range(24)]}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **FACTORS}
-TIED, MHA, HEAD = {"tie_word_embeddings": True}, {"num_key_value_heads": None}, {"head_dim": 96}
+TIED = {"tie_word_embeddings": True}
+MHA = {"num_key_value_heads": None}
+HEAD = {"head_dim": 96}
 NO_WIDTH = MHA | {"intermediate_size": None}
 
 ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -86,8 +88,11 @@ MODELS = {
     "olmo3": (
         "olmo3",
         "dbrx",
-        {"num_hidden_layers": 4, "sliding_window": 32}
-        | {"rope_scaling": YARN | {"rope_theta": 5e5, "attention_factor": 1.2}},
+        {
+            "num_hidden_layers": 4,
+            "sliding_window": 32,
+            "rope_scaling": YARN | {"rope_theta": 5e5, "attention_factor": 1.2},
+        },
     ),
     "phi3": ("phi3", "phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
     "phi3-short": (
@@ -120,16 +125,29 @@ MODELS = {
     "gemma4": (
         "gemma4_text",
         "gemma4",
-        GEMMA4
-        | {"num_hidden_layers": 4, "layer_types": SLIDING["layer_types"] * 2, "final_logit_softcapping": 5.0}
-        | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        {
+            **GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": SLIDING["layer_types"] * 2,
+            "final_logit_softcapping": 5.0,
+            "hidden_size_per_layer_input": 32,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
     ),
     "gemma4-moe": (
         "gemma4_text",
         "gemma4",
-        GEMMA4
-        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
-        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+        {
+            **GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+        },
     ),
     "gemma4-unified": ("gemma4_unified_text", "gemma4", GEMMA4 | {"vocab_size_per_layer_input": None}),
     "deepseek2": (
@@ -143,9 +161,14 @@ MODELS = {
     "gpt-oss": (
         "gpt_oss",
         "gpt-4o",
-        HEAD
-        | {"sliding_window": 32, "rope_parameters": YARN, "intermediate_size": 256}
-        | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        {
+            **HEAD,
+            "sliding_window": 32,
+            "rope_parameters": YARN,
+            "intermediate_size": 256,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+        },
     ),
     "lfm2": ("lfm2", "llama-bpe", CONVOLVED),
     "lfm2moe": (
@@ -252,8 +275,8 @@ FURTHER = {
     "muse-glimmer": (
         "muse_glimmer_text",
         "gpt-4o",
-        HEAD
-        | {
+        {
+            **HEAD,
             "sliding_window": 32,
             "qk_scale_factor": 1.3,
             "output_multiplier": 0.8,
@@ -263,10 +286,11 @@ FURTHER = {
     "laguna": (
         "laguna",
         "qwen2",
-        HEAD
-        | SHARED
-        | {"sliding_window": 32, "layer_types": ["full_attention", "sliding_attention"]}
-        | {
+        {
+            **HEAD,
+            **SHARED,
+            "sliding_window": 32,
+            "layer_types": ["full_attention", "sliding_attention"],
             "num_attention_heads_per_layer": [4, 6],
             "rope_parameters": LAGUNA_ROPE,
             "moe_routed_scaling_factor": 2.5,
@@ -276,51 +300,98 @@ FURTHER = {
     "lfm3": (
         "lfm3",
         "llama-bpe",
-        HEAD
-        | {"num_hidden_layers": 3, "sliding_window": 32, "layer_types": ["conv", *SLIDING["layer_types"]]},
+        {
+            **HEAD,
+            "num_hidden_layers": 3,
+            "sliding_window": 32,
+            "layer_types": ["conv", *SLIDING["layer_types"]],
+        },
     ),
     "kimi-linear": (
         "kimi_linear",
         "gpt-4o",
-        LATENT
-        | ROUTED
-        | {"q_lora_rank": False, "num_local_experts": 4, "rms_norm_eps": 1e-6}
-        | {"linear_head_dim": 32, "linear_num_heads": 4, "layer_types": DELTA["layer_types"]},
+        {
+            **LATENT,
+            **ROUTED,
+            "q_lora_rank": False,
+            "num_local_experts": 4,
+            "rms_norm_eps": 1e-6,
+            "linear_head_dim": 32,
+            "linear_num_heads": 4,
+            "layer_types": DELTA["layer_types"],
+        },
     ),
     "glm-dsa": (
         "glm_moe_dsa",
         "dbrx",
-        LATENT
-        | ROUTED
-        | {"n_routed_experts": 4, "rms_norm_eps": 1e-6, "indexer_types": ["full", "shared"]}
-        | {"index_topk": 140, "index_n_heads": 32, "index_head_dim": 64},
+        {
+            **LATENT,
+            **ROUTED,
+            "n_routed_experts": 4,
+            "rms_norm_eps": 1e-6,
+            "indexer_types": ["full", "shared"],
+            "index_topk": 140,
+            "index_n_heads": 32,
+            "index_head_dim": 64,
+        },
     ),
     "qwen4exp": (
         "qwen4_exp_text",
         "qwen35",
-        DELTA
-        | SHARED
-        | {"intermediate_size": None, "output_gate_type": "sigmoid", "hc_lowrank": 32}
-        | {"ple_layer_ids": [1], "ngram_vocab_size_base": 300, "heads_per_ngram": 2, "split_ngram_parts": 3}
-        | {"eos_token_id": 44, "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-        | {"indexer_budget": 140, "indexer_compress_ratio": 4},
+        {
+            **DELTA,
+            **SHARED,
+            "intermediate_size": None,
+            "output_gate_type": "sigmoid",
+            "hc_lowrank": 32,
+            "ple_layer_ids": [1],
+            "ngram_vocab_size_base": 300,
+            "heads_per_ngram": 2,
+            "split_ngram_parts": 3,
+            "eos_token_id": 44,
+            "indexer_n_heads": 16,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 64,
+            "indexer_budget": 140,
+            "indexer_compress_ratio": 4,
+        },
     ),
     "deepseek4": (
         "deepseek_v4",
         "deepseek-v3",
-        ROUTED
-        | {"intermediate_size": None, "n_routed_experts": 4, "num_hash_layers": 1, "swiglu_limit": 1.5}
-        | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "sliding_window": 32, "rope_scaling": YARN}
-        | {"num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 32, "q_lora_rank": 96}
-        | {"o_groups": 2, "o_lora_rank": 64, "index_n_heads": 32, "index_head_dim": 64, "index_topk": 35},
+        {
+            **ROUTED,
+            "intermediate_size": None,
+            "n_routed_experts": 4,
+            "num_hash_layers": 1,
+            "swiglu_limit": 1.5,
+            "num_hidden_layers": 3,
+            "compress_ratios": [0, 4, 128],
+            "sliding_window": 32,
+            "rope_scaling": YARN,
+            "num_key_value_heads": 1,
+            "head_dim": 128,
+            "qk_rope_head_dim": 32,
+            "q_lora_rank": 96,
+            "o_groups": 2,
+            "o_lora_rank": 64,
+            "index_n_heads": 32,
+            "index_head_dim": 64,
+            "index_topk": 35,
+        },
     ),
     "inkling2": ("inkling2_text", "gpt-4o", INKLING),
     "inkling2-loop": (
         "inkling2_loop_text",
         "gpt-4o",
-        INKLING
-        | {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
-        | {"loop_gate_rank": 32, "layer_types": ["hybrid", "hybrid_sliding", "hybrid"]},
+        {
+            **INKLING,
+            "n_layers_per_attn_res_block": 1,
+            "loop_layer_index_start": 1,
+            "loop_layer_index_end": 3,
+            "loop_gate_rank": 32,
+            "layer_types": ["hybrid", "hybrid_sliding", "hybrid"],
+        },
     ),
 }
 MODELS |= FURTHER

@@ -91,8 +91,10 @@ VISION_MODELS = {
         "qwen4exp",
         _QWEN,
         *_QWENS,
-        text={"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [11, 11, 10]}}
-        | {"indexer_budget": 16},
+        text={
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [11, 11, 10]},
+            "indexer_budget": 16,
+        },
     ),
     "inkling2": VisionModel(
         "inkling2",
@@ -194,7 +196,7 @@ def load_vision_model(folder):
 
 
 def _padded_squares(image):
-    """As Inkling's processor gives them, which needs torchvision."""
+    """An image's squares as Inkling's processor gives them. That processor needs torchvision."""
     pixels = np.pad(
         np.array(image, "f4"),
         [(0, -image.height % 8), (0, -image.width % 8), (0, 0)],
@@ -219,7 +221,8 @@ def their_embeddings(name, model, image):
     rows = torch.cat([x.reshape(-1, 256) for x in found.pooler_output])
     branches = getattr(found, "deepstack_features", None) or []
     if name == "pixtral":
-        grid, ending = rows.view(image.height // 8, -1, 256), model.config.image_token_id + 1
+        grid = rows.view(image.height // 8, -1, 256)
+        ending = model.config.image_token_id + 1
         breaks = model.get_input_embeddings().weight[ending].expand(len(grid), 1, -1)
         rows = torch.cat([grid, breaks], 1).flatten(0, 1)[:-1]
     return torch.cat([rows, *(torch.cat([*x]).view(len(rows), -1) for x in branches)], 1).numpy()
@@ -227,12 +230,14 @@ def their_embeddings(name, model, image):
 
 @torch.no_grad()
 def their_logits_with(name, model, ids, image):
-    """For our ids, among which the image's are negative."""
-    tokens, inputs, image = torch.tensor([ids]), _inputs(name, image), model.config.image_token_id
-    places = (tokens < 0).nonzero()[:, 1]
-    tokens[0, places] = image
+    """transformers' logits for our ids, among which the image's are negative."""
+    tokens = torch.tensor([ids])
+    inputs = _inputs(name, image)
+    image = model.config.image_token_id
+    positions = (tokens < 0).nonzero()[:, 1]
+    tokens[0, positions] = image
     if name == "pixtral":
-        tokens[0, places[image.width // 8 :: image.width // 8 + 1]] = image + 1
+        tokens[0, positions[image.width // 8 :: image.width // 8 + 1]] = image + 1
     if "gemma" in name or "qwen" in name:
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == image).long()
     return model(input_ids=tokens, use_cache=False, **inputs).logits[0]

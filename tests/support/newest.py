@@ -21,7 +21,7 @@ class Refused(Exception):
 
 
 class Newest:
-    """Its methods are the functions below."""
+    """The newest llama.cpp. Its methods are the functions below."""
 
     def __init__(self):
         command = [sys.executable, "-P", __file__]
@@ -45,7 +45,9 @@ class Newest:
 def _load(model, *, vocab_only=False, load_mtp=False):
     options = lib.llama_model_default_params()
     options.load_mtp = load_mtp
-    options.vocab_only, options.check_tensors, options.use_extra_bufts = vocab_only, True, False
+    options.vocab_only = vocab_only
+    options.check_tensors = True
+    options.use_extra_bufts = False
     loaded = lib.llama_model_load_from_file(model, options)
     assert loaded
     return loaded
@@ -63,7 +65,8 @@ def tokenize(model, text, *, special=True):
 
 
 def special_ids(model):
-    vocabulary, count = _vocabulary(model), ctypes.c_int32()
+    vocabulary = _vocabulary(model)
+    count = ctypes.c_int32()
     suppressed = lib.llama_vocab_get_suppress_tokens(vocabulary, ctypes.byref(count))
     tokens = range(lib.llama_vocab_n_tokens(vocabulary))
     return {
@@ -96,13 +99,17 @@ def _decode(context, tokens, states=None):
     if states is not None:
         batch.embd = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
     for i, token in enumerate(tokens):
-        batch.token[i], batch.pos[i], batch.logits[i] = token, i, True
-        batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+        batch.token[i] = token
+        batch.pos[i] = i
+        batch.logits[i] = True
+        batch.n_seq_id[i] = 1
+        batch.seq_id[i][0] = 0
     assert lib.llama_decode(context, batch) == 0
 
 
 def _run(model, tokens, lora, **settings):
-    context = _context(loaded := _load(model), len(tokens), **settings)
+    loaded = _load(model)
+    context = _context(loaded, len(tokens), **settings)
     if lora:
         adapter = lib.llama_adapter_lora_init(loaded, os.fsencode(lora))
         assert adapter
@@ -120,16 +127,21 @@ def logits(model, tokens, lora=None):
 
 
 def draft_logits(model, tokens, drafter=None):
-    """Of the first prediction layer, from each token's last state and the token after it. That layer may be
-    in a file of its own, the `drafter`."""
-    main, count = _context(loaded := _load(model, load_mtp=True), len(tokens)), len(tokens) - 1
+    """The logits of the first MTP layer, from each token's last state and the token after it.
+
+    That layer may be in a file of its own, the `drafter`.
+    """
+    loaded = _load(model, load_mtp=True)
+    main = _context(loaded, len(tokens))
+    count = len(tokens) - 1
     lib.llama_set_embeddings_nextn(main, True, False)
     _decode(main, tokens)
     last = np.ctypeslib.as_array(
         lib.llama_get_embeddings_nextn(main), (count, lib.llama_model_n_embd_out(loaded))
     )
     loaded = _load(os.fsencode(drafter), load_mtp=True) if drafter else loaded
-    _decode(draft := _context(loaded, len(tokens), ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP), tokens[1:], last)
+    draft = _context(loaded, len(tokens), ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP)
+    _decode(draft, tokens[1:], last)
     size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
     return np.ctypeslib.as_array(lib.llama_get_logits(draft), (count, size)).copy()
 
@@ -153,20 +165,26 @@ def score(model, tokens):
 
 
 def _chunks(model, projector, media, text):
-    """`media` is an image's [height, width, 3] bytes, or a sound's float32 samples."""
-    loaded, options = _load(model), mtmd.mtmd_context_params_default()
-    options.use_gpu, options.warmup, options.flash_attn_type, options.n_threads = False, False, 0, 1
+    """A prompt as llama.cpp's chunks.
+
+    `media` is an image's [height, width, 3] bytes, or float32 audio samples.
+    """
+    loaded = _load(model)
+    options = mtmd.mtmd_context_params_default()
+    options.use_gpu = False
+    options.warmup = False
+    options.flash_attn_type = 0
+    options.n_threads = 1
     context = mtmd.mtmd_init_from_file(os.fsencode(projector), loaded, options)
     assert context
     if media.ndim == 1:
         bitmap = mtmd.mtmd_bitmap_init_from_audio(len(media), np.ctypeslib.as_ctypes(media))
     else:
         bitmap = mtmd.mtmd_bitmap_init(*media.shape[1::-1], np.ctypeslib.as_ctypes(media.ravel()))
-    data, chunks = text.encode().replace(b"{}", mtmd.mtmd_default_marker()), mtmd.mtmd_input_chunks_init()
-    given, bitmaps = (
-        mtmd.mtmd_input_text(data, len(data), False, True),
-        (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap),
-    )
+    data = text.encode().replace(b"{}", mtmd.mtmd_default_marker())
+    chunks = mtmd.mtmd_input_chunks_init()
+    given = mtmd.mtmd_input_text(data, len(data), False, True)
+    bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
     assert mtmd.mtmd_tokenize(context, chunks, ctypes.byref(given), bitmaps, 1) == 0
     return loaded, context, chunks
 
@@ -174,7 +192,8 @@ def _chunks(model, projector, media, text):
 def projected(model, projector, media):
     """[tokens, width]."""
     loaded, context, chunks = _chunks(model, projector, media, "{}")
-    found, width = [], lib.llama_model_n_embd_inp(loaded)
+    found = []
+    width = lib.llama_model_n_embd_inp(loaded)
     for chunk in (mtmd.mtmd_input_chunks_get(chunks, i) for i in range(mtmd.mtmd_input_chunks_size(chunks))):
         if mtmd.mtmd_input_chunk_get_type(chunk):
             assert mtmd.mtmd_encode_chunk(context, chunk) == 0
@@ -184,9 +203,10 @@ def projected(model, projector, media):
 
 
 def last_logits(model, projector, media, text):
-    """After a text that has {} for the image."""
+    """The logits after a text that has {} for the image."""
     loaded, vision_model, chunks = _chunks(model, projector, media, text)
-    context, end = _context(loaded, 512), lib.llama_pos()
+    context = _context(loaded, 512)
+    end = lib.llama_pos()
     assert (
         mtmd.mtmd_helper_eval_chunks(vision_model, context, chunks, 0, 0, 512, True, ctypes.byref(end)) == 0
     )
@@ -196,19 +216,25 @@ def last_logits(model, projector, media, text):
 
 def quantize(model, out, file_type):
     options = lib.llama_model_quantize_default_params()
-    options.ftype, options.nthread = file_type, 1
+    options.ftype = file_type
+    options.nthread = 1
     assert lib.llama_model_quantize(model, os.fsencode(out), ctypes.byref(options)) == 0
     return out
 
 
 def planned_types(model, file_type, importance=None):
-    """`importance` has a float32 array for each tensor that an imatrix covers."""
+    """The types that llama.cpp plans for a model's tensors.
+
+    `importance` has a float32 array for each tensor that an imatrix covers.
+    """
     options = lib.llama_model_quantize_default_params()
-    options.ftype, options.dry_run = file_type, True
+    options.ftype = file_type
+    options.dry_run = True
     if importance:
         entries = (lib.llama_model_imatrix_data * (len(importance) + 1))()
         for entry, (name, values) in zip(entries, importance.items(), strict=False):
-            entry.name, entry.size = name.encode(), values.size
+            entry.name = name.encode()
+            entry.size = values.size
             entry.data = values.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         options.imatrix = entries
     assert lib.llama_model_quantize(model, b"", ctypes.byref(options)) == 0
@@ -245,8 +271,9 @@ _Tensor._fields_ = [
 
 
 def _values(tensor, dtype):
-    """In numpy's order, with four axes."""
-    sizes, strides = tensor.sizes[::-1], tensor.strides[::-1]
+    """A ggml tensor's values in numpy's order, with four axes."""
+    sizes = tensor.sizes[::-1]
+    strides = tensor.strides[::-1]
     span = 4 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     return np.ndarray(sizes, dtype, ctypes.string_at(tensor.data, span), strides=strides)
 
@@ -262,16 +289,18 @@ def imatrix(model, tokens):
         op = op_name(node.op)
         if op not in (b"MUL_MAT", b"MUL_MAT_ID"):
             return not is_asking
-        weight, inputs = node.sources[0].contents, node.sources[1].contents
+        weight = node.sources[0].contents
+        inputs = node.sources[1].contents
         name = weight.name.decode()
         if is_asking:
             is_listed = name.startswith("blk.") or name in ("output.weight", "token_embd.weight")
             return op == b"MUL_MAT_ID" or (is_listed and inputs.sizes[1] >= 16 and inputs.type == 0)
-        squares, matrices = _values(inputs, np.float32) ** 2, weight.sizes[2]
+        squares = _values(inputs, np.float32) ** 2
+        matrices = weight.sizes[2]
         if op == b"MUL_MAT_ID":
             experts = _values(node.sources[2].contents, np.int32)[0, 0]
-            visits = np.broadcast_to(squares[0], (*experts.shape, inputs.sizes[0]))
-            sums = np.stack([visits[experts == expert].sum(0) for expert in range(matrices)])
+            by_assignment = np.broadcast_to(squares[0], (*experts.shape, inputs.sizes[0]))
+            sums = np.stack([by_assignment[experts == expert].sum(0) for expert in range(matrices)])
             counts = np.bincount(experts.ravel(), minlength=matrices)
         else:
             sums = squares.reshape(-1, matrices, *squares.shape[2:]).sum((0, 2)).reshape(1, -1)
@@ -286,7 +315,8 @@ def imatrix(model, tokens):
 
 def _answer(name, arguments, options):
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
             try:

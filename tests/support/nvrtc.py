@@ -15,8 +15,13 @@ def _library():
 
 
 def compile_cuda(source, capability, *more):
-    """To machine code, with the options that CuPy would use. Gives whether it worked, and the log."""
-    nvrtc, program, size = _library(), ctypes.c_void_p(), ctypes.c_size_t()
+    """Compiles to machine code, with the options that CuPy would use.
+
+    Gives whether it worked, and the log.
+    """
+    nvrtc = _library()
+    program = ctypes.c_void_p()
+    size = ctypes.c_size_t()
     options = [text.encode() for text in (*OPTIONS, *more, "-ftz=true", f"-arch=sm_{capability}")]
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))

@@ -24,8 +24,11 @@ GPT_NAMES = {
 
 @dataclass(frozen=True)
 class Older:
-    """`fused` gives each new module's parts, and into how many groups their rows are interleaved. With
-    `computes_alike`, transformers can judge it by the donor."""
+    """A family that transformers has no class for, made from a donor's weights.
+
+    `fused` gives each new module's parts, and into how many groups their rows are interleaved. With
+    `computes_alike`, transformers can evaluate the model as the donor.
+    """
 
     donor: tuple
     config: dict
@@ -48,7 +51,7 @@ class Older:
 
 
 def _plamo(tensors):
-    """Its query head h reads KV head h mod 2, and one norm serves both blocks."""
+    """The tensors in PLaMo's layout: query head h reads KV head h mod 2, and one norm serves both blocks."""
     for name in list(tensors):
         if "q_proj" in name or "o_proj" in name:
             axis = int("o_proj" in name)
@@ -71,9 +74,17 @@ def _baichuan(layers):
 OLDER = {
     "qwen": Older(
         ("qwen2", "tiktoken", {"num_key_value_heads": 4}),
-        SIZES
-        | {"model_type": "qwen", "num_attention_heads": 4, "intermediate_size": 1024, "kv_channels": 64}
-        | {"seq_length": 1024, "layer_norm_epsilon": 1e-6, "rotary_emb_base": 10000, "rotary_pct": 1.0},
+        {
+            **SIZES,
+            "model_type": "qwen",
+            "num_attention_heads": 4,
+            "intermediate_size": 1024,
+            "kv_channels": 64,
+            "seq_length": 1024,
+            "layer_norm_epsilon": 1e-6,
+            "rotary_emb_base": 10000,
+            "rotary_pct": 1.0,
+        },
         GPT_NAMES | {"model.norm": "transformer.ln_f", "up_proj": "w1", "gate_proj": "w2"},
         {"attn.c_attn": (QKV, 1)},
     ),
@@ -81,15 +92,18 @@ OLDER = {
     "baichuan-13b": _baichuan(40),
     "internlm2": Older(
         ("llama", "tokenizer.model", {}),
-        LLAMA
-        | {
+        {
+            **LLAMA,
             "model_type": "internlm2",
             "num_key_value_heads": 2,
             "rope_scaling": {"type": "dynamic", "factor": 2.0},
         },
-        {"embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn.o_proj": "attention.wo"}
-        | {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
-        | {
+        {
+            "embed_tokens": "tok_embeddings",
+            "lm_head": "output",
+            "self_attn.o_proj": "attention.wo",
+            "input_layernorm": "attention_norm",
+            "post_attention_layernorm": "ffn_norm",
             "mlp.gate_proj": "feed_forward.w1",
             "mlp.up_proj": "feed_forward.w3",
             "mlp.down_proj": "feed_forward.w2",
@@ -100,13 +114,22 @@ OLDER = {
         (
             "granite",
             "tokenizer.model",
-            TIED
-            | {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 2**0.5}
-            | {"attention_multiplier": 0.125, "logits_scaling": 2.0},
+            {
+                **TIED,
+                "embedding_multiplier": 3.0,
+                "residual_multiplier": 1.4 / 2**0.5,
+                "attention_multiplier": 0.125,
+                "logits_scaling": 2.0,
+            },
         ),
-        LLAMA
-        | {"architectures": ["MiniCPMForCausalLM"], "num_key_value_heads": 2}
-        | {"scale_emb": 3, "scale_depth": 1.4, "dim_model_base": 128},
+        {
+            **LLAMA,
+            "architectures": ["MiniCPMForCausalLM"],
+            "num_key_value_heads": 2,
+            "scale_emb": 3,
+            "scale_depth": 1.4,
+            "dim_model_base": 128,
+        },
     ),
     "orion": Older(
         ("stablelm", "tokenizer.model", {"partial_rotary_factor": 1.0}),
@@ -114,16 +137,26 @@ OLDER = {
     ),
     "plamo": Older(
         ("qwen3", "tokenizer.model", {"num_attention_heads": 8, "head_dim": 32}),
-        LLAMA
-        | {"model_type": "plamo", "num_attention_heads": 8, "num_key_value_heads": 8, "n_shared_head": 4},
+        {
+            **LLAMA,
+            "model_type": "plamo",
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
+            "n_shared_head": 4,
+        },
         {"model.layers": "model.layers.layers", "input_layernorm": "norm"},
         change=_plamo,
         computes_alike=False,
     ),
     "codeshell": Older(
         ("starcoder2", "smollm", {}),
-        GPT
-        | {"model_type": "codeshell", "n_inner": 512, "group_query_attention": True, "num_query_groups": 2},
+        {
+            **GPT,
+            "model_type": "codeshell",
+            "n_inner": 512,
+            "group_query_attention": True,
+            "num_query_groups": 2,
+        },
         GPT_NAMES | {"model.norm": "transformer.ln_f"},
         {"attn.c_attn": (QKV, 1)},
     ),

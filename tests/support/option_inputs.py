@@ -18,7 +18,10 @@ _SENTENCES = [" ".join(PROSE[at : at + 80].split()) for at in range(0, 20_000, 1
 
 
 class OptionInputs:
-    """`inputs["model"]` is the path that the method `model` makes. The arguments are conftest's fixtures."""
+    """The files that the tests of options need.
+
+    `inputs["model"]` is the path that the method `model` makes. The arguments are conftest's fixtures.
+    """
 
     def __init__(self, folder, checkpoint, gguf_of, vision_model):
         self._folder = folder

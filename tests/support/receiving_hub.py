@@ -113,7 +113,8 @@ def receive():
     class Handler(BaseHTTPRequestHandler):
         def reply(self, status, content):
             self.send_response(status)
-            self.send_header("Content-Length", str(len(body := json.dumps(content).encode())))
+            body = json.dumps(content).encode()
+            self.send_header("Content-Length", str(len(body)))
             if status == 404:
                 self.send_header("X-Error-Code", "RepoNotFound")
             self.end_headers()

@@ -22,13 +22,15 @@ COMMAND = [sys.executable, "-m", "ggufsmith"]
 
 
 def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original=False):
-    tokens, source = torch.as_tensor(tokens), open_model(path)
+    tokens = torch.as_tensor(tokens)
+    source = open_model(path)
     model = Model(
         source.as_original() if as_original else source,
         ops or CpuOps(2, round_activations=False, memory=MemoryBudget(memory)),
         cache,
     )
-    states, head = sweep(model, tokens), model.head() if model.head_name else lambda x: x
+    states = sweep(model, tokens)
+    head = model.head() if model.head_name else lambda x: x
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 
@@ -44,7 +46,10 @@ def run(*arguments, **options):
 
 
 def peak_memory(*command):
-    """In bytes, on Linux. A small process starts it, since a child begins with its parent's peak."""
+    """A command's peak memory in bytes, on Linux.
+
+    A small process starts the command, since a child begins with its parent's peak.
+    """
     starter = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"

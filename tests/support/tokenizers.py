@@ -80,7 +80,9 @@ def _pre_tokenizer(rule):
 
 @functools.cache
 def _trained_merges(rule=None):
-    """By default trained without any split, so that merges cross every boundary and a wrong rule shows."""
+    """Merges that are by default trained without any split, so that they cross every boundary and a wrong
+    rule shows.
+    """
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = _pre_tokenizer(rule) if rule else _BYTES
     trainer = trainers.BpeTrainer(
@@ -98,7 +100,8 @@ def save_byte_level(folder, rule):
     # llama.cpp's forms of these two count on a vocabulary that was trained under them.
     trained = _trained_merges(rule) if rule in ("falcon", "deepseek-llm") else _trained_merges()
     tokenizer = Tokenizer.from_str(trained)
-    tokenizer.pre_tokenizer, tokenizer.decoder = _pre_tokenizer(rule), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = _pre_tokenizer(rule)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(["<tool>"])
     if rule in ("llama-bpe", "tekken"):
         tokenizer.model.ignore_merges = True
@@ -129,7 +132,10 @@ def _trained_pieces(**options):
 
 
 def save_sentencepiece(folder, form, **training):
-    """`form` is the one file that holds the pieces: tokenizer.model or tokenizer.json."""
+    """Saves a SentencePiece tokenizer.
+
+    `form` is the one file that holds the pieces: tokenizer.model or tokenizer.json.
+    """
     (folder / "tokenizer.model").write_bytes(_trained_pieces(**training))
     options = {
         "tokenizer_class": "LlamaTokenizer",
@@ -162,7 +168,8 @@ def _save_unigram(folder):
 
 def _save_roberta(folder):
     tokenizer = Tokenizer.from_str(_trained_merges())
-    tokenizer.pre_tokenizer, tokenizer.decoder = _GPT2, decoders.ByteLevel()
+    tokenizer.pre_tokenizer = _GPT2
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.RobertaProcessing(("<|end|>", 1), ("<|begin|>", 0))
     ends = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "sep_token": "<|end|>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **ends).save_pretrained(folder)
@@ -242,7 +249,10 @@ KINDS = (*RULES, *_OTHERS)
 
 
 def save_tokenizer(folder, kind):
-    """`kind` is one of KINDS, another of llama.cpp's names for a split rule, or a pattern."""
+    """Saves a tiny tokenizer.
+
+    `kind` is one of KINDS, another of llama.cpp's names for a split rule, or a pattern.
+    """
     if kind in _OTHERS:
         _OTHERS[kind](folder)
     else:

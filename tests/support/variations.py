@@ -74,8 +74,9 @@ _ROPE_VALUES = {
 
 
 def keys_read(config):
-    """Those that it has, and those that its model asks it for."""
-    asked, get = set(), type(config).__getattribute__
+    """The keys that a config has, and those that its model asks it for."""
+    asked = set()
+    get = type(config).__getattribute__
     with mock.patch.object(type(config), "__getattribute__", lambda c, key: asked.add(key) or get(c, key)):
         random_model(config)(torch.tensor([[1, 2]]), use_cache=False)
     own = {key for key in asked if not hasattr(type(config), key)} | config.to_dict().keys()

@@ -35,9 +35,12 @@ def _within(part: Part) -> Iterator[Part]:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`blocks` are the steps at each depth, and then those of each block for multi-token prediction. `order`
-    has the layer that each belongs to. A depth is a layer, except in a model that loops. `rotations` are
-    those of the tensors that a GGUF stores rotated."""
+    """A model's structure: the sized parts at each depth, and the tensors that they need.
+
+    `blocks` has the sublayers at each depth, and then those of each MTP layer. `order` has the layer that
+    each block belongs to. A depth is a layer, except in a model that loops. `rotations` are for the tensors
+    that a GGUF stores rotated.
+    """
 
     settings: Settings
     stream: Stream
@@ -51,28 +54,28 @@ class Blueprint:
 
     @property
     def mtp_depths(self) -> range:
-        """The places in `blocks` of the layers for multi-token prediction."""
+        """The indices in `blocks` of the MTP layers."""
         return range(self.depth, len(self.blocks))
 
     def recurs(self, depth: int) -> bool:
-        """Whether its layer is run again."""
+        """Whether the layer at a depth is run again later."""
         return any(later.layer == self.order[depth].layer for later in self.order[depth + 1 :])
 
     @cached_property
     def slots(self) -> dict[str, tuple[Slot, int]]:
         """Every weight by its name, with its layer."""
         found = {slot.role.tensor(): (slot, 0) for slot in self.stream.slots(self.settings)}
-        for s, steps in zip(self.order, self.blocks, strict=True):
-            found |= {slot.role.tensor(s.layer): (slot, s.layer) for slot in Sum(steps).slots(s)}
+        for s, sublayers in zip(self.order, self.blocks, strict=True):
+            found |= {slot.role.tensor(s.layer): (slot, s.layer) for slot in Sum(sublayers).slots(s)}
         return found
 
     def input_of(self, name: str) -> str:
-        """The first of the matrices that are applied to the same input as this one."""
+        """The first of the matrices that are applied to the same input as the named matrix."""
         return self._first_with_input.get(name, name)
 
     @cached_property
     def _first_with_input(self) -> dict[str, str]:
-        """A rotated matrix shares its input only with other rotated ones."""
+        """The table behind `input_of`. A rotated matrix shares its input only with other rotated matrices."""
         firsts: dict[tuple[str, bool], str] = {}
         found = {}
         for name, (slot, layer) in self.slots.items():
@@ -87,8 +90,8 @@ class Blueprint:
 
     @cached_property
     def parts(self) -> list[list[Part]]:
-        """All of those at each depth."""
-        return [list(_within(Sum(steps))) for steps in self.blocks[: self.depth]]
+        """All parts at each depth, nested ones included."""
+        return [list(_within(Sum(sublayers))) for sublayers in self.blocks[: self.depth]]
 
     def _all(self, kind: type[P]) -> list[P]:
         return [part for layer in self.parts for part in layer if isinstance(part, kind)]
@@ -99,7 +102,7 @@ class Blueprint:
 
     @property
     def rope(self) -> Rope | None:
-        """That of full attention, whose scaling may need tensors."""
+        """The RoPE of full attention, whose scaling may need tensors."""
         return next((part.rope for part in self._all(Attention) if part.rope and not part.reach), None)
 
     @property
@@ -139,7 +142,8 @@ class Blueprint:
             raise UnsupportedError(f"{source.label} has tensors that ggufsmith cannot run: {listing(unused)}")
         first_needed = self.settings.layers if holds_only_mtp(source) else 0
         for name, slot in wanted.items():
-            if (tensor := source.tensors.get(name)) is None:
+            tensor = source.tensors.get(name)
+            if tensor is None:
                 if slot.need == "always" and (layer_of(name) or 0) >= first_needed:
                     raise InputError(f"{source.label} lacks the tensor {name}", hint)
             elif tensor.type != I32 if slot.holds == "integers" else tensor.type in OPAQUE:
@@ -148,23 +152,25 @@ class Blueprint:
                     f"{name} in {source.label} is a table of {tensor.type}, and not of {kind}", hint
                 )
             elif not _fits(tensor.shape, slot):
-                place = shards.get(name, source.label)
+                holder = shards.get(name, source.label)
                 raise InputError(
-                    f"{name} in {place} has the shape {list(tensor.shape)}, not {list(slot.shape)}", hint
+                    f"{name} in {holder} has the shape {list(tensor.shape)}, not {list(slot.shape)}", hint
                 )
 
     def _footprints(self) -> list[list[Footprint]]:
         return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.parts]
 
     def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False, batch: int = BATCH) -> int:
-        """What one sequence keeps: in our runtime or, if `lean`, in llama.cpp."""
+        """The size of one sequence's cache: in our runtime or, if `lean`, in llama.cpp."""
 
         def values(f: Footprint) -> int:
             kept = min(tokens, f.window + batch) if f.window else tokens
-            return kept * (f.cached - f.repeated) + tokens * f.indexed if lean else tokens * f.cached
+            if lean:
+                return kept * (f.cached - f.repeated) + tokens * f.indexed
+            return tokens * f.cached
 
-        notes = 0 if lean else 4 * tokens * sum(part.extra_cached for layer in self.parts for part in layer)
-        return notes + sum(
+        extra = 0 if lean else 4 * tokens * sum(part.extra_cached for layer in self.parts for part in layer)
+        return extra + sum(
             type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer
         )
 
@@ -175,7 +181,7 @@ class Blueprint:
 
 
 def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A file may keep or drop leading sizes of 1."""
+    """A shape without leading sizes of 1, which a file may keep or drop."""
     return _trimmed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape
 
 

@@ -77,7 +77,7 @@ class Config:
         return bool(value)
 
     def one_of(self, key: str, *supported: Any) -> Any:
-        """The first supported value is the default."""
+        """The value of a key, which must be a supported one. The first supported value is the default."""
         value = self.values[key] if self.has(key) else supported[0]
         if value not in supported:
             raise self.unsupported(key, f"Supported values: {', '.join(map(str, supported))}.")
@@ -97,7 +97,8 @@ class Config:
 
     @property
     def layers(self) -> int:
-        if (layers := self.count("num_hidden_layers")) > MOST_LAYERS:
+        layers = self.count("num_hidden_layers")
+        if layers > MOST_LAYERS:
             raise self.invalid("num_hidden_layers", f"at most {MOST_LAYERS}")
         return layers
 

@@ -21,13 +21,14 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import WeightSource
 
-OCTOBER_2026, NOVEMBER_2026 = "1 October 2026 (0c1e570)", "23 November 2026 (f5e6915)"
+OCTOBER_2026 = "1 October 2026 (0c1e570)"
+NOVEMBER_2026 = "23 November 2026 (f5e6915)"
 _MERGED = "defaults", "spellings", "fixed", "tensors"
 
 
 @dataclass(frozen=True)
 class Family:
-    """docs/adding-a-family.md explains each field."""
+    """A model family's parts, config keys and tensor names. docs/adding-a-family.md explains each field."""
 
     name: str  # the GGUF architecture
     model_type: str
@@ -47,7 +48,7 @@ class Family:
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
 
     layer: str = "layers.{layer}."
-    mtp_layer: str | None = None  # where llama.cpp loads those of multi-token prediction
+    mtp_layer: str | None = None  # the prefix of an MTP layer, where llama.cpp loads one
     mtp_since: str = ""  # the oldest that is known to, where build 9222 does not
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns, in turn, to what the rules call them
     dropped: str | None = None  # a pattern of tensors that are of no use to llama.cpp
@@ -60,12 +61,12 @@ class Family:
     since: str = ""  # the oldest llama.cpp that is known to load it, where build 9222 does not
 
     def variant(self, name: str, model_type: str, hf_class: str, **changes: Any) -> "Family":
-        """A family that differs as stated. Its mappings are added to this one's."""
+        """A family that differs as stated. The given mappings are added to this family's."""
         changes |= {key: {**getattr(self, key), **changes.get(key, {})} for key in _MERGED}
         return replace(self, name=name, model_type=model_type, hf_class=hf_class, **changes)
 
     def read_config(self, raw: Config) -> Config:
-        """With defaults, under Llama's names, and with the derived values."""
+        """A config with the family's defaults, Llama's names for its keys, and the derived values."""
         spelled = {key: raw.values[own] for key, own in self.spellings.items() if raw.has(own)}
         own = {key: own for key, own in self.spellings.items() if key in spelled or not raw.has(key)}
         config = Config(raw.label, {**self.defaults, **raw.values, **spelled}, own)
@@ -101,13 +102,15 @@ class Family:
         with_mtp: bool = True,
     ) -> Blueprint:
         s = Settings(metadata, vocabulary, present, self.stream.norm_bias, exact)
-        steps = self.wiring(self.mixer, self.ffn)
-        stream, blocks = self.stream.sized(s), []
+        sublayers = self.wiring(self.mixer, self.ffn)
+        stream = self.stream.sized(s)
+        blocks = []
         count = s.blocks if with_mtp else s.layers
         order = stream.loop.order(s) if stream.loop else [*map(s.at, range(count))]
         for layer in order:
-            sized = (step.sized(layer) for step in (steps if layer.layer < s.layers else as_mtp_layer(steps)))
-            blocks.append(tuple(step for step in sized if step.parts or step.scale))
+            own = sublayers if layer.layer < s.layers else as_mtp_layer(sublayers)
+            sized = (sublayer.sized(layer) for sublayer in own)
+            blocks.append(tuple(sublayer for sublayer in sized if sublayer.parts or sublayer.scale))
         return Blueprint(s, stream, tuple(blocks), tuple(order))
 
     def check(self, source: WeightSource) -> Blueprint:

@@ -91,7 +91,8 @@ def _require_known_transform(metadata: Metadata) -> None:
     if version not in (1, 2):
         raise UnsupportedError(f"{HADAMARD}version = {version} is not supported")
     for key, known in _FIXED.items():
-        if (stated := metadata.read(HADAMARD + key, str)) != known:
+        stated = metadata.read(HADAMARD + key, str)
+        if stated != known:
             raise UnsupportedError(f"{HADAMARD}{key} = {stated!r} is not supported")
     if metadata.architecture not in _ARCHITECTURES:
         raise invalid(f"llama.cpp refuses {HADAMARD}* in the architecture {metadata.architecture}")

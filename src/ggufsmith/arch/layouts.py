@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.transforms import FirstOf, Mapped, Pick, Reshaped, Rule, SelectRows, Source, Stack
+from ggufsmith.arch.transforms import FirstOf, Mapped, Reshaped, Rule, Selection, SelectRows, Source, Stack
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.roles import Role
 
@@ -14,14 +14,17 @@ def sources(prefix: str = "", **modules: str) -> dict[Role, Rule]:
 
 
 def paired(rule: Rule) -> Rule:
-    """Queries or keys. transformers rotates row j of a head with row j + size / 2, and for some families
-    llama.cpp rotates neighbours, so the two halves of each head are interleaved."""
+    """Queries or keys, reordered from NeoX to interleaved RoPE.
+
+    transformers rotates row j of a head with row j + size / 2. For some families llama.cpp rotates adjacent
+    rows.
+    """
     return SelectRows(
         rule, lambda c, rows: (rows, np.arange(rows).reshape(-1, 2, c.head_dim // 2).mT.ravel())
     )
 
 
-def piece(index: int, count: int) -> Pick:
+def piece(index: int, count: int) -> Selection:
     """One of several equal runs of rows."""
     return lambda config, rows: (count * rows, np.arange(rows) + index * rows)
 
@@ -35,17 +38,20 @@ def by_group(config: Config) -> list[Order]:
 
 
 def regrouped(module: str) -> Rule:
-    """Such a matrix with all queries first, then all keys, then all values."""
+    """A matrix in the layout of `by_group`, reordered to all queries, then all keys, then all values."""
     return SelectRows(Source(module), lambda config, rows: (rows, np.concatenate(by_group(config))))
 
 
 def plus_one(module: str, *, outside: bool = False) -> Rule:
-    """A norm whose gain is stored less 1."""
+    """A norm whose weight is stored less 1."""
     return Mapped(Source(module, outside=outside), lambda x: x + np.float32(1))
 
 
 def from_a_log(rule: Rule) -> Rule:
-    """Stored as the logarithm of their size. Rounding from float64 gives the same bits on every machine."""
+    """A state-space model's A, from the stored log(-A).
+
+    Rounding from float64 gives the same bits on every machine.
+    """
     return Mapped(rule, lambda x: -np.exp(x.astype(np.float64)).astype(np.float32))
 
 
@@ -56,7 +62,11 @@ def convolution(module: str) -> Rule:
 def experts(
     module: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"), singly: str = ""
 ) -> dict[Role, Rule]:
-    """Stored one by one under those names, perhaps in another module, or stacked, with gate and up fused."""
+    """The rules for a layer's experts.
+
+    A checkpoint has them one by one under `names`, perhaps in the module `singly`, or stacked, with gate and
+    up fused.
+    """
     gate, up, down = (Stack(f"{singly or module}.{{}}.{name}") for name in names)
     fused = Source(f"{module}.gate_up_proj", bare=True)
     return {

@@ -46,13 +46,12 @@ FAMILIES: tuple[Family, ...] = tuple(family for group in _GROUPS for family in g
 
 
 def text_config(config: Config) -> Config:
-    """Of a multimodal model, that of its text model."""
-    if not (text := config.section("text_config")):
+    """The config of a multimodal model's text model."""
+    text = config.section("text_config")
+    if not text:
         return config
-    outer, branches = (
-        config.values,
-        config.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24]),
-    )
+    outer = config.values
+    branches = config.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24])
     return Config(
         config.label,
         {
@@ -82,7 +81,8 @@ def is_known_class(name: str) -> bool:
 
 def family_of_config(config: Config) -> Family:
     """Chosen by model_type, as transformers does, and by class where a config has none."""
-    model_type, classes = config.values.get("model_type"), config.values.get("architectures")
+    model_type = config.values.get("model_type")
+    classes = config.values.get("architectures")
     model_type = "deepseek_v3" if model_type == "kimi_k2" else model_type  # which it is, under another name
     hf_class = str(classes[0]) if isinstance(classes, list) and classes else "no class"
     for family in FAMILIES:
@@ -113,7 +113,8 @@ def family_of_gguf(metadata: Metadata) -> Family:
 
 def is_encoder(source: WeightSource) -> bool:
     """Whether it is for embedding or scoring texts: a decoder that pools, or that looks ahead, is too."""
-    metadata, name = source.metadata, source.metadata.architecture
+    metadata = source.metadata
+    name = source.metadata.architecture
     if metadata.find(f"{name}.pooling_type", int) or not metadata.read(
         f"{name}.attention.causal", bool, True
     ):
@@ -126,6 +127,6 @@ def is_reranker(source: WeightSource) -> bool:
 
 
 def carried_tensors(source: WeightSource) -> set[str]:
-    """Those that the model was published with in blocks, and that would only lose by any other type."""
+    """The tensors that were published in blocks, and that would only lose by any other type."""
     types = {family.carried for family in FAMILIES if family.name == source.metadata.architecture}
     return {name for name, tensor in source.tensors.items() if tensor.type in types and tensor.matrices > 1}

@@ -23,9 +23,12 @@ def invalid(what: str) -> InputError:
 
 @dataclass(frozen=True)
 class Settings:
-    """Keys are without the architecture's prefix, and an array gives its entry for `layer`. `present` says
-    whether a tensor is there, given its name, its config flag, and its rows or 0. `exact` holds a
-    checkpoint's settings that no GGUF can state, where it runs as a reference."""
+    """A model's metadata, as seen from one layer.
+
+    Keys are without the architecture's prefix, and an array gives its entry for `layer`. `present` says
+    whether a tensor is there, given its name, its config flag, and its rows or 0. `exact` holds the settings
+    that no GGUF can state, for a checkpoint that runs as a reference.
+    """
 
     metadata: Metadata
     vocabulary: int
@@ -39,7 +42,10 @@ class Settings:
         return replace(self, layer=layer, iteration=iteration)
 
     def has(self, role: Role, wanted: Wanted = "", rows: int = 0) -> bool:
-        """Without a flag, only a GGUF can have it: it belongs to a layout that other converters write."""
+        """Whether this layer has a tensor.
+
+        Without a flag, only a GGUF can have the tensor: it belongs to a layout that other converters write.
+        """
         return wanted if isinstance(wanted, bool) else self.present(role.tensor(self.layer), wanted, rows)
 
     def name(self, key: str) -> str:
@@ -65,7 +71,8 @@ class Settings:
         return self.count(key, 0, least=0)
 
     def real(self, key: str, default: float | None = None) -> float:
-        if not math.isfinite(value := self.metadata.read(self.name(key), float, default)):
+        value = self.metadata.read(self.name(key), float, default)
+        if not math.isfinite(value):
             raise invalid(f"{self.name(key)} is {value}")
         return value
 
@@ -82,7 +89,7 @@ class Settings:
         return self.metadata.read(self.name(key), bool, default)
 
     def refuse(self, key: str, unless: object) -> None:
-        """For a key that llama.cpp obeys here, and ggufsmith does not."""
+        """Refuses any other value of a key that llama.cpp obeys here and ggufsmith does not."""
         if self.states(key) and self.metadata[self.name(key)].data != unless:
             raise self.unsupported(key)
 
@@ -93,15 +100,17 @@ class Settings:
 
     @cached_property
     def blocks(self) -> int:
-        """The layers, and after them those for multi-token prediction."""
-        if (blocks := self.count("block_count")) > MOST_LAYERS:
+        """The number of layers, MTP layers included."""
+        blocks = self.count("block_count")
+        if blocks > MOST_LAYERS:
             raise invalid(f"it has {blocks} layers")
         return blocks
 
     @cached_property
     def layers(self) -> int:
-        if (layers := self.blocks - self.count_or_zero("nextn_predict_layers")) < 1:
-            raise invalid("all of its layers are for multi-token prediction")
+        layers = self.blocks - self.count_or_zero("nextn_predict_layers")
+        if layers < 1:
+            raise invalid("all of its layers are MTP layers")
         return layers
 
     @cached_property

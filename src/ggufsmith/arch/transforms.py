@@ -18,13 +18,15 @@ from ggufsmith.formats.source import LazyTensor, constant_tensor
 Shape = tuple[int, ...]
 
 # From a config and the number of rows wanted, to the number that is stored and those to take.
-Pick = Callable[[Config, int], tuple[int, Order]]
+Selection = Callable[[Config, int], tuple[int, Order]]
 
 
 @dataclass(frozen=True)
 class Request:
-    """One wanted tensor, whose layer's names start with `prefix`. `take` gives a checkpoint's tensor, after
-    checking its shape."""
+    """One wanted tensor, whose layer's names start with `prefix`.
+
+    `take` gives a checkpoint's tensor, after checking its shape.
+    """
 
     prefix: str
     suffix: str
@@ -40,7 +42,7 @@ class Request:
 
     @property
     def is_flat(self) -> bool:
-        """Whether it has one value where a matrix would have a row."""
+        """Whether the tensor has one value where a matrix would have a row."""
         return self.suffix == "bias" or len(self.shape) == 1
 
 
@@ -53,8 +55,11 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    """A module's tensor as it is. A `bare` one is a parameter, with no suffix. One that is `outside` has no
-    layer's prefix, and may have `<layer>` or `<previous>` for a layer's number."""
+    """A module's tensor as it is.
+
+    A `bare` tensor is a parameter, with no suffix. A tensor that is `outside` has no layer's prefix, and may
+    have `<layer>` or `<previous>` for a layer's number.
+    """
 
     module: str
     bare: bool = False
@@ -150,13 +155,13 @@ class _Wrapping:
 class SelectRows(_Wrapping):
     """Some of the rows of each matrix, in some order."""
 
-    pick: Pick
+    select: Selection
 
     def build(self, request: Request) -> LazyTensor:
         if request.is_flat:
-            return SelectColumns(self.rule, self.pick).build(request)
+            return SelectColumns(self.rule, self.select).build(request)
         *stack, rows, columns = request.shape
-        stored, order = self.pick(request.config, rows)
+        stored, order = self.select(request.config, rows)
         whole = self.rule.build(request.shaped(*stack, stored, columns))
         parts = [views.select_rows(whole, order, first) for first in range(0, whole.rows, stored)]
         return views.join_rows(parts, request.shape)
@@ -164,10 +169,12 @@ class SelectRows(_Wrapping):
 
 @dataclass(frozen=True)
 class SelectColumns(_Wrapping):
-    pick: Pick
+    """Some of the columns of each matrix, in some order."""
+
+    select: Selection
 
     def build(self, request: Request) -> LazyTensor:
-        stored, order = self.pick(request.config, request.shape[-1])
+        stored, order = self.select(request.config, request.shape[-1])
         return views.select_columns(self.rule.build(request.shaped(*request.shape[:-1], stored)), order)
 
 
@@ -182,7 +189,10 @@ class Transposed(_Wrapping):
 
 @dataclass(frozen=True)
 class Reshaped(_Wrapping):
-    """`stored` gives the shape in the checkpoint, from the sizes of the one wanted."""
+    """A tensor in another shape.
+
+    `stored` gives the shape in the checkpoint, from the sizes that are wanted.
+    """
 
     stored: Callable[..., Shape]
 
@@ -209,7 +219,7 @@ class Mapped(_Wrapping):
 
 @dataclass(frozen=True)
 class Scaled(_Wrapping):
-    """Takes in a constant that llama.cpp has no key for."""
+    """A tensor times a constant that llama.cpp has no key for."""
 
     factor: Callable[[Config], float]
 
@@ -241,7 +251,7 @@ class OverZeros(_Wrapping):
 
 @dataclass(frozen=True)
 class EitherWay(_Wrapping):
-    """Transposed where only that fits its shape, as transformers loads it."""
+    """A matrix that is transposed if only then its shape fits, as transformers loads it."""
 
     def build(self, request: Request) -> LazyTensor:
         try:
@@ -285,7 +295,7 @@ class Unpadded(_Wrapping):
 
 @dataclass(frozen=True)
 class SideBySide(_Wrapping):
-    """Two matrices, whose inputs are the halves of this one's."""
+    """Two matrices joined along their columns."""
 
     other: Rule
 

@@ -75,7 +75,7 @@ def _transposed_matrix(tensor: LazyTensor, matrix: int) -> Bytes:
 
 
 def transpose(tensor: LazyTensor) -> LazyTensor:
-    """Each of its matrices."""
+    """A view with each matrix transposed."""
     *stack, rows, columns = tensor.shape
 
     def matrix(index: int) -> LazyTensor:

@@ -87,7 +87,8 @@ def _base_ids(folders: Sequence[Path], card: dict[str, Any]) -> list[str]:
     A relative path such as clients/acme looks like a Hub id, and must not be published as one. PEFT writes
     whatever it was given into its card, so a local adapter's base counts only if it was opened from the Hub.
     """
-    own, base = folders[0], folders[-1]
+    own = folders[0]
+    base = folders[-1]
     named = [text for text in card_texts(card.get("base_model")) if _HUB_ID.fullmatch(text)]
     named = [text for text in named if not _TRAINERS.match(text)]
     is_published = hub_commit(own / CARD) is not None
@@ -113,7 +114,8 @@ def _bases(ids: Sequence[str]) -> Metadata:
 
 
 def _sampling(path: Path) -> Metadata:
-    metadata, settings = Metadata(), read_json(path) if path.exists() else {}
+    metadata = Metadata()
+    settings = read_json(path) if path.exists() else {}
     for field, key in _SAMPLING.items():
         value = settings.get(field)
         if value is None or (settings.get("do_sample") is False and key != "penalty_repeat"):

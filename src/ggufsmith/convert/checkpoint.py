@@ -75,7 +75,8 @@ def _tokenizer(
     """An adapter's own tokenizer comes before its base's. Trainers leave the generation settings with the
     base."""
     own = fetch(tuned.place, _SMALL_FILES) if tuned else folder
-    settings = next((path for f in (own, folder) if (path := f / "generation_config.json").exists()), None)
+    candidates = own / "generation_config.json", folder / "generation_config.json"
+    settings = next((path for path in candidates if path.exists()), None)
     own = own if any(path for pattern in READERS for path in own.glob(pattern)) else folder
     generation = read_json(settings) if settings else {}
     return read_tokenizer(own, config.values, generation, rows, split_rule, **traits)
@@ -93,10 +94,13 @@ def _writes(family: Family, purpose: Purpose) -> bool:
 def checkpoint_vocabulary(model: Path | HubModel, tuned: Tuned | None = None) -> Vocabulary:
     """The tokenizer alone, whatever the model's family."""
     folders = _folders(model, tuned)
-    path, traits = folders[-1] / "config.json", {}
-    config = text_config(whole := Config(str(path), read_json(path) if path.exists() else {}))
+    path = folders[-1] / "config.json"
+    traits = {}
+    whole = Config(str(path), read_json(path) if path.exists() else {})
+    config = text_config(whole)
     with suppress(UnsupportedError):
-        purpose = read_purpose(folders, family := family_of_config(config), config, whole)
+        family = family_of_config(config)
+        purpose = read_purpose(folders, family, config, whole)
         traits = {"writes": _writes(family, purpose), "recent": bool(family.since)}
     return _tokenizer(folders[-1], tuned, config, 0, None, **traits)[0]
 
@@ -118,7 +122,7 @@ def _refuse_without_config(model: Path | HubModel) -> None:
 
 
 def _refuse_rotated(model: Path | HubModel) -> None:
-    """Such a checkpoint has the names and shapes of an ordinary one, and only this file tells."""
+    """Refuses a checkpoint with rotated weights, which has the names and shapes of an ordinary one."""
     if (fetch(model, [_HADAMARD_FILE]) / _HADAMARD_FILE).exists():
         raise UnsupportedError(
             f"{label_of(model)} has {_HADAMARD_FILE}: its weights are stored after a Hadamard rotation, "
@@ -135,7 +139,8 @@ def _read_config(model: Path | HubModel) -> tuple[Family, Config, Config]:
         _refuse_without_config(model)
     _refuse_rotated(model)
     config = Config(f"{label_of(model)}/config.json", read_json(path))
-    family = family_of_config(text := text_config(config))
+    text = text_config(config)
+    family = family_of_config(text)
     return family, family.read_config(text), config
 
 
@@ -159,7 +164,7 @@ def _weights(model: Path | HubModel) -> WeightFiles:
 
 
 def _dense_weights(purpose: Purpose, places: Sequence[Path | HubModel]) -> WeightFiles:
-    """Those of its dense modules, as dense.0.weight and so on."""
+    """The weights of a model's dense modules, as dense.0.weight and so on."""
     for place in places if purpose.dense else ():
         fetch(place, [f"{folder.name}/model.safetensors" for folder in purpose.dense])
     modules = {f"dense.{index}": read_weights(folder) for index, folder in enumerate(purpose.dense)}
@@ -191,7 +196,10 @@ def _as_stored(adapter: Adapter, family: Family) -> Adapter:
 
 
 def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
-    """As the tensors of a GGUF adapter. Its base's weights are read only to compare them with a copy."""
+    """An adapter as the tensors of a GGUF adapter.
+
+    The base's weights are read only to compare them with a copy.
+    """
     family, config, _ = _read_config(model)
     _refuse_rotated(tuned.place)
     if family.stream.head == "none":
@@ -262,8 +270,7 @@ def _mapped(
         return mapped
     if extra and family.mtp_since:
         log.info(
-            f"llama.cpp is known to load these prediction layers since {family.mtp_since}; "
-            "--no-mtp leaves them out"
+            f"llama.cpp is known to load these MTP layers since {family.mtp_since}; --no-mtp leaves them out"
         )
     return mapper, blueprint, complete, tensors
 
@@ -284,21 +291,27 @@ def _description(model: Path | HubModel, tuned: Tuned | None, family: Family) ->
 def open_checkpoint(
     model: Path | HubModel, repairs: Repairs, tuned: Tuned | None = None, *, wide: bool = False
 ) -> WeightSource:
-    """With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type."""
+    """A checkpoint as GGUF metadata and tensors.
+
+    With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type.
+    """
     place = tuned.place if tuned else model
     family, config, whole = _read_config(model)
     _refuse_rotated(place)
     family = replace(family, mtp_layer=None) if repairs.without_mtp else family
     if family.since:
         log.info(f"{family.name} is a recent family, which llama.cpp is known to load since {family.since}")
-    folders, label = _folders(model, tuned), label_of(place)
+    folders = _folders(model, tuned)
+    label = label_of(place)
     packing = packing_of(whole, folders[-1])
     hub_ids = [each.label for each in (place, model) if isinstance(each, HubModel)]
     purpose = read_purpose(folders, family, config, whole, hub_ids)
-    config, ranker = config.plus(purpose.settings), family.stream.ranker if purpose.pooling == RANK else None
+    config = config.plus(purpose.settings)
+    ranker = family.stream.ranker if purpose.pooling == RANK else None
     require_accepted(label, (each for each in purpose.differences if not each.followed), repairs.accepted)
     config = resized(config, family, tuned.adapter) if tuned else config
-    metadata, rows = _metadata(family, config), config.count("vocab_size")
+    metadata = _metadata(family, config)
+    rows = config.count("vocab_size")
     vocabulary, original = _tokenizer(
         folders[-1],
         tuned,
@@ -315,9 +328,11 @@ def open_checkpoint(
     differences = [*family.differences(config), *purpose.differences, *original.differences]
     if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
         vocabulary = vocabulary.first(rows)
-    metadata.put(f"{family.name}.vocab_size", tokens := len(vocabulary.tokens))
+    tokens = len(vocabulary.tokens)
+    metadata.put(f"{family.name}.vocab_size", tokens)
 
-    weights, dense = _weights(model), _dense_weights(purpose, (place, model))
+    weights = _weights(model)
+    dense = _dense_weights(purpose, (place, model))
     stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide) | dense.tensors
     if tuned:
         stored = {name: widened(tensor) for name, tensor in stored.items()} if wide else stored
@@ -348,7 +363,10 @@ def open_checkpoint(
 
     @cache
     def by_short_name() -> dict[str, CheckpointTensor]:
-        """Of two tensors with one short name, transformers loads the one with less before it."""
+        """The tensors by their short names.
+
+        Where two collide, transformers loads the one with the shorter prefix.
+        """
         of_text = text_weights(weights.tensors)
         others = {name: tensor for name, tensor in weights.tensors.items() if name not in of_text}
         everything = stored | unpack(label, others, packing, wide=wide)

@@ -273,7 +273,9 @@ def parse_hub_model(text: str, revision: str | None = None) -> HubModel | None:
 
 def fetch(model: Path | HubModel, files: Sequence[str] = ()) -> Path:
     """A folder with the model's config, and those of the files that it has."""
-    return model if isinstance(model, Path) else model.download(files) if files else model.folder
+    if isinstance(model, Path):
+        return model
+    return model.download(files) if files else model.folder
 
 
 def label_of(model: Path | HubModel) -> str:

@@ -32,7 +32,7 @@ _Opening = Callable[[CheckpointTensor, str, Shape, str], LazyTensor]
 
 
 def end_names(family: Family, config: Config, names: Container[str]) -> tuple[str, str]:
-    """Of the embedding and the head, among those short names or else as the family prefers them."""
+    """The names of the embedding and the head, among the short `names` or else as the family prefers them."""
     request = replace(Mapper(family, config, {}).request(Slot(Role.OUTPUT, ()), 0), has=names.__contains__)
     head = family.tensors.get(Role.OUTPUT, Source("lm_head"))
     return family.tensors[Role.EMBEDDING].first_name(request), head.first_name(request)
@@ -42,7 +42,9 @@ class Mapper:
     """Takes each tensor that a family calls for, and refuses a checkpoint that has more."""
 
     def __init__(self, family: Family, config: Config, stored: Mapping[str, CheckpointTensor]) -> None:
-        self._family, self._config, self._stored = family, config, stored
+        self._family = family
+        self._config = config
+        self._stored = stored
         self._folder = config.label.removesuffix("/config.json")
         self._names = {family.renamed(short_name(name)): name for name in stored}
         dropped = re.compile(family.dropped or "(?!)")
@@ -50,7 +52,7 @@ class Mapper:
             name for name in stored if not _BUFFERS.match(name) and not dropped.match(short_name(name))
         }
         if not family.mtp_layer and (unloaded := self._unloaded_mtp()):
-            log.info("the layers for multi-token prediction are left out")
+            log.info("the MTP layers are left out")
             self._unused -= unloaded
 
     def _unloaded_mtp(self) -> set[str]:
@@ -78,7 +80,8 @@ class Mapper:
 
     def _use(self, short: str) -> str:
         """The checkpoint's name for a tensor."""
-        if (name := self._names.get(short)) is None:
+        name = self._names.get(short)
+        if name is None:
             alike = (
                 name for known, name in self._names.items() if known[:4] == short[:4] and name.endswith(known)
             )
@@ -95,14 +98,16 @@ class Mapper:
     def constants(self) -> Metadata:
         metadata = Metadata()
         for key, short in self._family.constants(self._config).items():
-            stored = self._stored[name := self._use(short)]
+            name = self._use(short)
+            stored = self._stored[name]
             if stored.dtype != "I64" or len(stored.shape) != 1 or (values := stored.array()).min() < 0:
                 raise InputError(f"{name} is not a list of positive 64-bit integers", MISMATCH)
             metadata[f"{self._family.name}.{key}"] = Value(Kind.UINT64, values.tolist())
         return metadata
 
     def _take(self, short: str, shape: Shape, opened: _Opening = CheckpointTensor.shaped) -> LazyTensor:
-        return opened(self._stored[name := self._use(short)], name, shape, self._config.label)
+        name = self._use(short)
+        return opened(self._stored[name], name, shape, self._config.label)
 
     def request(self, slot: Slot, layer: int) -> Request:
         prefix = self._prefix(layer) if slot.role.in_layer else ""
@@ -114,7 +119,7 @@ class Mapper:
         )
 
     def requests(self, blueprint: Blueprint) -> Iterator[tuple[str, Rule, Request]]:
-        """For each weight that has a rule, by its GGUF name."""
+        """The GGUF name, the rule and the request of each weight that has a rule."""
         for name, (slot, layer) in blueprint.slots.items():
             if rule := self._family.tensors.get(slot.role):
                 yield name, rule, self.request(slot, layer)
@@ -128,7 +133,8 @@ class Mapper:
     def tensors(self, blueprint: Blueprint) -> dict[str, LazyTensor]:
         tensors: dict[str, LazyTensor] = {}
         for name, rule, request in self.requests(blueprint):
-            (slot, layer), tied = blueprint.slots[name], self._config.flag("tie_word_embeddings")
+            slot, layer = blueprint.slots[name]
+            tied = self._config.flag("tie_word_embeddings")
             optional = tied if slot.role == Role.OUTPUT else slot.need != "always"
             if not optional or request.has(rule.first_name(request)):
                 built = rule.build(request)
@@ -154,9 +160,14 @@ class Mapper:
         return {n: _stored_form(n, tensors[n], holds.get(n)) for n in sorted(tensors, key=model_order)}
 
     def _settle_head(self, blueprint: Blueprint, tensors: dict[str, LazyTensor]) -> None:
-        """As in transformers, a head that is stored beside a tied embedding counts if it differs."""
-        name, embedding = Role.OUTPUT.tensor(), tensors[Role.EMBEDDING.tensor()]
-        if (demand := blueprint.stream.head) == "own":
+        """Decides whether the file has its own head.
+
+        As in transformers, a head that is stored beside a tied embedding counts if it differs.
+        """
+        name = Role.OUTPUT.tensor()
+        embedding = tensors[Role.EMBEDDING.tensor()]
+        demand = blueprint.stream.head
+        if demand == "own":
             tensors.setdefault(name, embedding)
         elif demand == "tied" and "lm_head.weight" in self._names:
             if not _equal(self._take("lm_head.weight", embedding.shape), embedding):
@@ -177,7 +188,9 @@ def _equal(a: LazyTensor, b: LazyTensor) -> bool:
 
 
 def _stored_form(name: str, tensor: LazyTensor, holds: str | None) -> LazyTensor:
-    """llama.cpp reads as float32 what it never quantizes, but for one large matrix."""
+    """A tensor in the type that llama.cpp needs: float32 for what it never quantizes, but for one large
+    matrix.
+    """
     is_matrix = is_quantizable(name, tensor.shape) or name == Role.LAYER_PROJECTION.tensor()
     if holds == "integers" or (is_matrix and holds != "floats"):
         return tensor

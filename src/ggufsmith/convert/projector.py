@@ -48,7 +48,10 @@ class _Mapper:
     def __init__(
         self, tower: Tower, config: Config, stored: Mapping[str, CheckpointTensor], label: str
     ) -> None:
-        self._tower, self._config, self._stored, self._label = tower, config, stored, label
+        self._tower = tower
+        self._config = config
+        self._stored = stored
+        self._label = label
         own = (name for name in stored if name.partition(".")[0] in tower.modules)
         self._unused = {n for n in own if not re.match(rf"{tower.dropped}|.*(position_ids|inv_freq)$", n)}
 
@@ -61,12 +64,12 @@ class _Mapper:
         return tensor
 
     def _tensor(self, slot: str, name: str, shape: Shape) -> LazyTensor:
-        rules, layer, end = self._tower.tensors, _LAYER.search(slot), name.rpartition(".")[2]
+        rules = self._tower.tensors
+        layer = _LAYER.search(slot)
+        end = name.rpartition(".")[2]
         rule = rules.get(_LAYER.sub("{}", name)) or rules[_LAYER.sub("{}", slot)]
-        prefix, suffix = (
-            self._tower.layer.format(layer[0]) if layer else "",
-            "bias" if end == "bias" else "weight",
-        )
+        prefix = self._tower.layer.format(layer[0]) if layer else ""
+        suffix = "bias" if end == "bias" else "weight"
         request = Request(prefix, suffix, shape, self._config, self._stored.__contains__, self._take, decode)
         if end in BOUNDS:  # one that was never set is infinite
             module = rule.first_name(request).removesuffix(".linear.weight")
@@ -86,9 +89,13 @@ class _Mapper:
 
 
 def _image_attention(towers: Sequence[Tower], text: Config) -> Iterator[Difference]:
-    """In Gemma 4, llama.cpp lets an image's tokens see each other in the sliding layers alone, and tells by
-    the model's width whether they do at all."""
-    kinds, whole = {tower.kind for tower in towers}, bool(text.values.get("use_bidirectional_attention"))
+    """The ways in which llama.cpp's attention among an image's tokens differs from the original's.
+
+    In Gemma 4, llama.cpp lets an image's tokens see each other in the sliding layers alone, and tells by the
+    model's width whether they do at all.
+    """
+    kinds = {tower.kind for tower in towers}
+    whole = bool(text.values.get("use_bidirectional_attention"))
     wanted = [whole, whole and "gemma4uv" in kinds]  # in sliding layers, and in the others
     if kinds & {"gemma4v", "gemma4uv"} and wanted != [text.count("hidden_size") not in CAUSAL_WIDTHS, False]:
         cause = "llama.cpp lets an image's tokens see each other in other layers than the original does."
@@ -144,8 +151,8 @@ class Multimodal:
         metadata.put("general.architecture", "clip")
         metadata.put("general.type", "mmproj")
         for tower in towers:
-            sees = tower.modality == "vision"
-            processor = _read_processor(self.folders, self.label) if sees else Config("", {})
+            is_vision = tower.modality == "vision"
+            processor = _read_processor(self.folders, self.label) if is_vision else Config("", {})
             config = tower.read_config(self.whole, self.text)
             if isinstance(tower.steps[-1], RowBreaks):
                 config = config.plus(_row_break(self.label, self.tokens, self.text))
@@ -154,7 +161,7 @@ class Multimodal:
             for key, value in tower.keys(config, processor).items():
                 metadata.put(s.name(key), value)
             tensors |= _Mapper(tower, config, self.stored(), self.label).tensors(s)
-            differences += tower.sizing.differences(processor) if sees else ()
+            differences += tower.sizing.differences(processor) if is_vision else ()
             exact |= {"exact_blocks": True} if config.values.get("hidden_act") == "gelu" else {}
         metadata |= Original(differences, lambda text: []).to_metadata()
         return WeightSource(f"the projector of {self.label}", metadata, tensors, (), dict, exact=exact)

@@ -49,7 +49,7 @@ class Purpose:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As a family's parts read them from a config."""
+        """The purpose as config values, which a family's parts read."""
         return {"pooling_type": self.pooling, "ranks": self.pooling == RANK, "dense_width": self.dense_width}
 
 
@@ -66,7 +66,7 @@ def _pooling_type(pooling: Config) -> int:
 
 
 def _dense_modules(sentence: SentenceModules, family: Family) -> tuple[list[Path], int]:
-    """Their folders and the width between them, if llama.cpp can run them."""
+    """The folders of the dense modules and the width between them, if llama.cpp can run them."""
     dense = sentence.of_kind("Dense")
     kinds = [module.kind for module in sentence.modules]
     if not family.stream.dense_modules or len(dense) != 2 or kinds[1:4] != ["Pooling", "Dense", "Dense"]:
@@ -103,7 +103,7 @@ def _is_called_a_reranker(folders: Sequence[Path], hub_ids: Sequence[str]) -> bo
 def _answers_pairs(
     sentence: SentenceModules, task: str, folders: Sequence[Path], hub_ids: Sequence[str]
 ) -> bool:
-    """Whether a language model was trained to judge a query and a passage."""
+    """Whether a language model was trained to score a query and a passage."""
     if sentence.is_cross_encoder or task == _RANKING_TASK:
         return True
     if any(pair_templates(chat_templates(folder)) for folder in folders):

@@ -29,7 +29,7 @@ ARCHITECTURES = (
 
 
 class _Decoded(Exception):
-    """The matrix has no such codes."""
+    """Raised for a matrix that has no published codes of the wanted type."""
 
 
 def _moves_only_rows(rule: Rule, request: Request) -> bool:
@@ -50,20 +50,22 @@ def _scales_by_row(codes: Codes) -> LazyTensor:
 
 
 def repacked(mapper: Mapper, blueprint: Blueprint, type: BlockType) -> dict[str, LazyTensor]:
-    """Those matrices, and their scales."""
+    """The matrices that keep their published codes, and their scales."""
 
     def built(rule: Rule, request: Request, part: Callable[[Codes], LazyTensor]) -> LazyTensor:
         def take(name: str, shape: t.Shape) -> LazyTensor:
-            if not (codes := mapper.codes(name)) or codes.tensor.type != type:
+            codes = mapper.codes(name)
+            if not codes or codes.tensor.type != type:
                 raise _Decoded
             return part(codes)
 
         return rule.build(replace(request, take=take))
 
-    tensors, s = {}, blueprint.settings
+    tensors = {}
+    s = blueprint.settings
     for name, rule, request in mapper.requests(blueprint) if s.metadata.architecture in ARCHITECTURES else ():
         slot, layer = blueprint.slots[name]
-        scale = slot.role.tensor(layer, "scale")  # which Gemma 4 has for its experts' gains
+        scale = slot.role.tensor(layer, "scale")  # which Gemma 4 has for its experts' learned scales
         takes_one = slot.role in _SCALED and slot.need == "always" and scale not in blueprint.slots
         is_biased = slot.bias is True or (
             slot.bias and request.config.flag(slot.bias)
@@ -71,10 +73,8 @@ def repacked(mapper: Mapper, blueprint: Blueprint, type: BlockType) -> dict[str,
         if is_biased or not (takes_one and layer < s.layers and _moves_only_rows(rule, request)):
             continue
         with suppress(_Decoded):
-            tensors[name], rows = (
-                built(rule, request, lambda x: x.tensor),
-                built(rule, request, _scales_by_row),
-            )
+            tensors[name] = built(rule, request, lambda x: x.tensor)
+            rows = built(rule, request, _scales_by_row)
             firsts = range(0, rows.rows, rows.rows // rows.matrices)
             scales = np.concatenate([rows.read(first, first + 1).view(np.float32)[0] for first in firsts])
             tensors[scale] = constant_tensor(scales)

@@ -1,6 +1,6 @@
-"""The prompt in which a language model is given a query and a passage to judge.
+"""The prompt in which a language model is given a query and a passage to score.
 
-llama.cpp takes it as plain text, with {query} and {document} in their places.
+llama.cpp takes it as plain text, with {query} and {document} as placeholders.
 """
 
 import re
@@ -40,13 +40,13 @@ _USUAL_PROMPTS = {
 }
 
 
-def _has_both_places(prompt: str) -> bool:
+def _has_both_placeholders(prompt: str) -> bool:
     return _QUERY in prompt and _DOCUMENT in prompt
 
 
 def pair_templates(templates: Mapping[str, str]) -> list[str]:
     """The chat templates that are written for a query and a passage, as llama.cpp's or as Jinja."""
-    if _has_both_places(templates.get(RERANK_TEMPLATE, "")):
+    if _has_both_placeholders(templates.get(RERANK_TEMPLATE, "")):
         return [templates[RERANK_TEMPLATE]]
     return [template for template in templates.values() if _PAIR_ROLES.match(template)]
 
@@ -70,7 +70,7 @@ def _from_template(
         awkward = render(_AWKWARD_TEXT, _AWKWARD_TEXT)
     except InputError as error:
         raise InputError(f"{label} is a reranker, and {error}", hint) from error
-    if not _has_both_places(prompt):
+    if not _has_both_placeholders(prompt):
         raise InputError(f"{label} is a reranker, and its chat template drops the query or the passage", hint)
     if awkward == prompt.replace(_QUERY, _AWKWARD_TEXT).replace(_DOCUMENT, _AWKWARD_TEXT):
         return prompt, []
@@ -96,7 +96,7 @@ def rerank_prompt(
         templates = [vocabulary.templates.get(chosen, chosen)]
     else:
         settings = settings.plus({"add_generation_prompt": True})
-    if templates and _has_both_places(templates[0]):
+    if templates and _has_both_placeholders(templates[0]):
         return templates[0], []
     if templates:
         return _from_template(label, vocabulary, templates[0], settings, sentence.default_prompt)

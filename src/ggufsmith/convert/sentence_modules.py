@@ -53,8 +53,11 @@ def _read_modules(folder: Path) -> list[Module]:
 
 @dataclass(frozen=True)
 class SentenceModules:
-    """All of those files in a folder. `settings` are the whole model's, and `inputs` its first module's. Each
-    is empty for a checkpoint that sentence-transformers did not save."""
+    """The sentence-transformers files of a folder.
+
+    `settings` are the whole model's, and `inputs` its first module's. Both are empty for a checkpoint that
+    sentence-transformers did not save.
+    """
 
     folder: Path
     modules: list[Module]

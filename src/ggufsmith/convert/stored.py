@@ -34,8 +34,11 @@ class Codes:
 
 @dataclass(frozen=True)
 class CheckpointTensor:
-    """A tensor of any dtype. Only one that is used as a weight must be of a GGUF type. One that is `spare`
-    may go unused if it is all zeros. One that is decoded may still have its `codes`."""
+    """A tensor of any dtype.
+
+    Only a tensor that is used as a weight must be of a GGUF type. A `spare` tensor may go unused if it is all
+    zeros. A decoded tensor may still have its `codes`.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -51,8 +54,9 @@ class CheckpointTensor:
         return self.open(Layout(self.shape, TYPES[self.dtype]))
 
     def shaped(self, name: str, shape: tuple[int, ...], config: str) -> LazyTensor:
-        """As the config of that name implies."""
-        if (tensor := self.tensor(name)).shape != shape:
+        """The tensor, which must have the shape that the named config implies."""
+        tensor = self.tensor(name)
+        if tensor.shape != shape:
             raise InputError(
                 f"{name} has the shape {list(self.shape)}, but {config} implies {list(shape)}", MISMATCH
             )
@@ -98,7 +102,10 @@ def held(load: Callable[[], Any]) -> Any:
 def computed(
     name: str, shape: tuple[int, ...], type: BlockType, values: Callable[[int, int, int], Array]
 ) -> CheckpointTensor:
-    """`values` gives a range of the rows of one matrix, which are then rounded to the type."""
+    """A tensor that is computed on demand, and rounded to `type`.
+
+    `values` gives a range of one matrix's rows.
+    """
     height, columns = (1, *shape)[-2:]
     step = max(1, TILE // columns)
 
@@ -106,9 +113,9 @@ def computed(
         out = np.empty((stop - start, type.row_bytes(columns)), np.uint8)
         for top in range(start, stop, step):
             tile: Floats = np.ascontiguousarray(values(matrix, top, min(top + step, stop)), np.float32)
-            out[top - start : top - start + step], peak = transcode(tile.view(np.uint8), F32, type)
-            refuse_clipping(name, type, peak)
-            if not math.isfinite(peak):
+            out[top - start : top - start + step], amax = transcode(tile.view(np.uint8), F32, type)
+            refuse_clipping(name, type, amax)
+            if not math.isfinite(amax):
                 raise InputError(
                     f"{name} has values that are NaN or infinite",
                     "The weights are damaged, or training diverged. Use another copy or an earlier one.",

@@ -28,8 +28,11 @@ _TORCH_DTYPES |= {"uint8": "U8", "int8": "I8", "int32": "I32", "int64": "I64"}
 
 @dataclass(frozen=True)
 class WeightFiles:
-    """`contents` gives the SHA-256 of each file, by its name. `format` is what a safetensors file says of the
-    library that saved it."""
+    """The tensors in a checkpoint's weight files.
+
+    `contents` gives the SHA-256 of each file, by its name. `format` is what a safetensors file says of the
+    library that saved it.
+    """
 
     tensors: dict[str, CheckpointTensor]
     contents: Contents
@@ -52,7 +55,8 @@ def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
     for path in paths:
         if not path.exists():
             raise InputError(f"the shard {path} is missing", DOWNLOAD_AGAIN)
-        shards.append(shard := read_weight_file(path))
+        shard = read_weight_file(path)
+        shards.append(shard)
         if repeated := tensors.keys() & shard.tensors.keys():
             raise InputError(f"{path} repeats {min(repeated)} from another shard", "Save the model again.")
         tensors |= shard.tensors
@@ -77,7 +81,8 @@ def hub_weights(model: HubModel) -> WeightFiles:
         return read_weights(folder, entry)
     if not all(name.endswith(".safetensors") for name in names):
         return download()
-    downloading, (listed, format) = Lock(), model.list_tensors()
+    downloading = Lock()
+    listed, format = model.list_tensors()
 
     def open_later(name: str, layout: Layout) -> LazyTensor:
         def read(start: int, stop: int) -> Bytes:
@@ -112,9 +117,11 @@ def _read_safetensors(file: InputFile) -> tuple[dict[str, CheckpointTensor], str
         raise InputError(f"{path} is cut short or damaged: {error}", DOWNLOAD_AGAIN) from error
     length = int(file.read(0, 8).view("<u8")[0])
     header = json.loads(file.read(8, length).tobytes())
-    tensors, extents = {}, []
+    tensors = {}
+    extents = []
     for name in names:
-        (start, stop), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
+        start, stop = header[name]["data_offsets"]
+        shape = tuple(header[name]["shape"])
         tensors[name] = CheckpointTensor(
             header[name]["dtype"], shape, partial(stored_tensor, file, 8 + length + start)
         )
@@ -125,8 +132,11 @@ def _read_safetensors(file: InputFile) -> tuple[dict[str, CheckpointTensor], str
 
 
 def _read_pickle(file: InputFile) -> dict[str, CheckpointTensor]:
-    """`weights_only` runs no code from the file. A zip checkpoint is only listed here, and its tensors
-    are read from their places in it; one from before torch 1.6 has to be loaded whole."""
+    """The tensors of a torch pickle, read with `weights_only`, which runs no code from the file.
+
+    A zip checkpoint is only listed here, and its tensors are read from their offsets in it. A checkpoint from
+    before torch 1.6 has to be loaded whole.
+    """
     import torch
 
     @cache
@@ -154,7 +164,8 @@ def _read_pickle(file: InputFile) -> dict[str, CheckpointTensor]:
 
         return LazyTensor(layout.shape, layout.type, read)
 
-    path, is_zip = file.path, zipfile.is_zipfile(file.path)
+    path = file.path
+    is_zip = zipfile.is_zipfile(file.path)
     tensors = load("meta" if is_zip else "cpu")
     return {
         name: CheckpointTensor(

@@ -14,7 +14,10 @@ from ggufsmith.kernels.codec import decode
 
 
 def _values(rows: Bytes, type: BlockType) -> Floats:
-    """An NVFP4 block has four scales, and for each 8 bytes: first their low nibbles, then their high ones."""
+    """NVFP4 or F8_E4M3 rows as floats: [rows, columns].
+
+    An NVFP4 block has four scales, and for each 8 bytes: first their low nibbles, then their high ones.
+    """
     if type != NVFP4:
         return np.asarray(E4M3[rows])
     blocks = rows.reshape(-1, type.bytes)
@@ -34,19 +37,21 @@ def _read(tensor: LazyTensor, scales: LazyTensor | None, type: BlockType, start:
 
 
 def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
-    """In float32 if `wide`, or else in BF16, which holds every code exactly and rounds only its product with
-    a tensor's scale."""
-    tensors, type = dict(source.tensors), F32 if wide else BF16
+    """The model with those tensors upcast to float32 if `wide`, and else to BF16.
+
+    BF16 holds every code exactly, and rounds only its product with a tensor's scale.
+    """
+    tensors = dict(source.tensors)
+    type = F32 if wide else BF16
     for name, tensor in source.tensors.items():
         if tensor.type not in MINIFLOATS:
             continue
         stem = name.removesuffix(".weight")
         tensors.pop(f"{stem}.input_scale", None)
         scales = tensors.get(f"{stem}.scale")
-        is_gain = (
-            stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_SCALE.tensor(layer_of(name)) in tensors
-        )  # Gemma 4's
-        folded = scales and not is_gain and scales.weights in (1, tensor.matrices)
+        # Gemma 4's experts have learned scales under the same name.
+        is_learned = stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_SCALE.tensor(layer_of(name)) in tensors
+        folded = scales and not is_learned and scales.weights in (1, tensor.matrices)
         scales = tensors.pop(f"{stem}.scale") if folded else None
         tensors[name] = LazyTensor(tensor.shape, type, partial(_read, tensor, scales, type))
     return replace(source, tensors=tensors)

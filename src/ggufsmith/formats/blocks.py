@@ -13,7 +13,7 @@ _LARGEST_HALF = 65504
 
 @dataclass(frozen=True)
 class BlockType:
-    """`size` weights in `bytes` bytes. A float type is a block of one."""
+    """A ggml type, whose block has `size` weights in `bytes` bytes. A float type is a block of one."""
 
     name: str
     id: int
@@ -41,7 +41,7 @@ class BlockType:
 
     @property
     def alignment(self) -> int:
-        """Of every block in an aligned buffer. A wider load faults on a GPU."""
+        """The alignment of every block in an aligned buffer. A wider load faults on a GPU."""
         return math.gcd(self.bytes, 16)
 
     def row_bytes(self, columns: int) -> int:
@@ -109,10 +109,10 @@ I32 = _known("I32")
 TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *MINIFLOATS, *OPAQUE)}
 
 
-def refuse_clipping(name: str, type: BlockType, peak: float) -> None:
-    if type.clips and _LARGEST_HALF < peak < math.inf:
+def refuse_clipping(name: str, type: BlockType, amax: float) -> None:
+    if type.clips and _LARGEST_HALF < amax < math.inf:
         raise OptionError(
-            f"{name} has values up to {peak:.3g}, which {type} would clip",
+            f"{name} has values up to {amax:.3g}, which {type} would clip",
             f"Keep it in BF16: `convert --type bf16`, or `quantize --tensor-type {name}=BF16`.",
         )
 

@@ -27,7 +27,8 @@ def _plain_strings(window: bytes, most: int) -> tuple[list[str], int]:
     data = np.frombuffer(window, np.uint8)
     starts = np.flatnonzero((data[:-8] != 0) & (data[1:-7] == 0))[:most]
     ends = starts + 8 + data[starts]
-    if not (count := int(np.argmin(np.append(ends <= len(data), False)))):
+    count = int(np.argmin(np.append(ends <= len(data), False)))
+    if not count:
         return [], 0
     starts, ends, end = starts[:count], ends[:count], int(ends[count - 1])
     lengths = np.ndarray(len(data) - 7, "<u8", window, strides=(1,))[starts]
@@ -41,8 +42,10 @@ def _plain_strings(window: bytes, most: int) -> tuple[list[str], int]:
 
 class Header:
     def __init__(self, file: InputFile) -> None:
-        self._file, self.position = file, 0
-        self._window, self._window_start = b"", 0
+        self._file = file
+        self.position = 0
+        self._window = b""
+        self._window_start = 0
         self._items = 0
 
     def damaged(self, what: str) -> InputError:
@@ -64,7 +67,8 @@ class Header:
         if at + size > len(self._window):
             wanted = min(max(size, _WINDOW), self._file.size - self.position)
             self._window = self._file.read(self.position, wanted).tobytes()
-            self._window_start, at = self.position, 0
+            self._window_start = self.position
+            at = 0
         return self._window[at : at + size]
 
     def take(self, size: int) -> bytes:
@@ -94,9 +98,11 @@ class Header:
         return found
 
     def value(self, key: str) -> Value:
-        kind, count = self.number(4), 1
+        kind = self.number(4)
+        count = 1
         if is_array := kind == Kind.ARRAY:
-            kind, count = self.number(4), self.number(8)
+            kind = self.number(4)
+            count = self.number(8)
             self._items = self.limit(self._items + count, f"items in arrays up to {key}", MOST_ITEMS)
         if kind == Kind.STRING:
             items = self._strings(count) if is_array else [self._string()]

@@ -24,7 +24,7 @@ MOST_SHARDS = (1 << 16) - 1
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSource(WeightSource):
-    """`shards` has the file of each tensor."""
+    """A model that is stored in several shards. `shards` has the file of each tensor."""
 
     shards: Mapping[str, Path]
 
@@ -37,7 +37,8 @@ def is_gguf(path: Path) -> bool:
 def _read_metadata(header: Header, count: int) -> Metadata:
     metadata = Metadata()
     for _ in range(count):
-        if (key := header.name()) in metadata:
+        key = header.name()
+        if key in metadata:
             raise header.damaged(
                 f"the key {key} occurs twice" if key else "it has only zeros where keys belong"
             )
@@ -45,32 +46,37 @@ def _read_metadata(header: Header, count: int) -> Metadata:
     return metadata
 
 
-def _read_places(header: Header, count: int, alignment: int) -> tuple[dict[str, tuple[int, Layout]], int]:
+def _read_tensor_infos(
+    header: Header, count: int, alignment: int
+) -> tuple[dict[str, tuple[int, Layout]], int]:
     """Each tensor's offset in the data and its layout, and the size of the data."""
-    places: dict[str, tuple[int, Layout]] = {}
+    infos: dict[str, tuple[int, Layout]] = {}
     end = 0
     for _ in range(count):
-        if not (name := header.name()):
+        name = header.name()
+        if not name:
             raise header.damaged("it has only zeros where a tensor's name belongs")
-        if name in places:
+        if name in infos:
             raise header.damaged(f"the tensor {name} occurs twice")
-        places[name] = end, header.layout(name)
+        infos[name] = end, header.layout(name)
         if header.number(8) != end:
             raise header.damaged(f"{name} does not start where the tensor before it ends")
-        end += aligned(places[name][1].bytes, alignment)
-    return places, end
+        end += aligned(infos[name][1].bytes, alignment)
+    return infos, end
 
 
 def read_gguf_file(path: Path) -> WeightSource:
-    """One file, even if it is a shard."""
+    """Reads one GGUF file, even if it is a shard."""
     refuse_stand_in(path)
     if not is_gguf(path):
         raise InputError(
             f"{path} is not a GGUF file", "Give a GGUF file, a checkpoint's folder or a Hugging Face id."
         )
-    header = Header(file := InputFile(path))
+    file = InputFile(path)
+    header = Header(file)
     header.take(len(MAGIC))
-    if (version := header.number(4)) not in (2, 3):
+    version = header.number(4)
+    if version not in (2, 3):
         raise UnsupportedError(
             f"{path} is GGUF version {version}", "Only little-endian versions 2 and 3 can be read."
         )
@@ -81,10 +87,10 @@ def read_gguf_file(path: Path) -> WeightSource:
     alignment = metadata.read("general.alignment", int, ALIGNMENT)
     if header.limit(alignment, "bytes of alignment", MOST_ALIGNMENT) < 1 or alignment.bit_count() != 1:
         raise header.damaged(f"its alignment is {alignment}")
-    places, size = _read_places(header, tensor_count, alignment)
+    infos, size = _read_tensor_infos(header, tensor_count, alignment)
     start = aligned(header.position, alignment)
 
-    extents = [Extent(start + at, layout.bytes, name, layout.shape) for name, (at, layout) in places.items()]
+    extents = [Extent(start + at, layout.bytes, name, layout.shape) for name, (at, layout) in infos.items()]
     for extent in extents:
         if extent.offset + extent.size > file.size:
             raise InputError(
@@ -93,7 +99,7 @@ def read_gguf_file(path: Path) -> WeightSource:
             )
     if metadata.find("general.type", str) not in ("adapter", "imatrix"):
         refuse_zero_tail(file, extents)
-    tensors = {name: stored_tensor(file, start + offset, layout) for name, (offset, layout) in places.items()}
+    tensors = {name: stored_tensor(file, start + offset, layout) for name, (offset, layout) in infos.items()}
     return WeightSource(str(path), metadata, tensors, (path,), lambda: {"file": open_digest(file)})
 
 
@@ -111,8 +117,11 @@ def _shard_paths(path: Path, count: int) -> tuple[Path, ...]:
 
 def _disagreement(shards: list[WeightSource], earlier: dict[str, Path]) -> str | None:
     """Why the last of these does not belong with those before it."""
-    shard, index, first = shards[-1], len(shards) - 1, shards[0].metadata
-    if (number := shard.metadata.find("split.no", int)) != index:
+    shard = shards[-1]
+    index = len(shards) - 1
+    first = shards[0].metadata
+    number = shard.metadata.find("split.no", int)
+    if number != index:
         return f"its split.no is {number}, not {index}"
     # llama.cpp's tools hand a digest on to the first shard that they write, and to no other.
     digests = {each.metadata.find(SHARD_DIGEST, str) for each in shards[1:2] + shards[1:][-1:]}
@@ -137,17 +146,20 @@ def read_gguf(path: Path) -> WeightSource:
     tensors: dict[str, LazyTensor] = {}
     holders: dict[str, Path] = {}
     shards: list[WeightSource] = []
-    for place in paths:
-        if not place.exists():
-            raise InputError(f"the shard {place} is missing", SHARDS_TOGETHER)
-        shard = given if place == path else read_gguf_file(place)
+    for shard_path in paths:
+        if not shard_path.exists():
+            raise InputError(f"the shard {shard_path} is missing", SHARDS_TOGETHER)
+        shard = given if shard_path == path else read_gguf_file(shard_path)
         shards.append(shard)
         if cause := _disagreement(shards, holders):
-            raise InputError(f"the shard {place} does not belong with the others: {cause}", SHARDS_TOGETHER)
+            raise InputError(
+                f"the shard {shard_path} does not belong with the others: {cause}", SHARDS_TOGETHER
+            )
         tensors.update(shard.tensors)
-        holders.update(dict.fromkeys(shard.tensors, place))
+        holders.update(dict.fromkeys(shard.tensors, shard_path))
     metadata = shards[0].metadata
-    if len(tensors) != (total := metadata.read("split.tensors.count", int)):
+    total = metadata.read("split.tensors.count", int)
+    if len(tensors) != total:
         raise InputError(f"the shards of {path} hold {len(tensors)} tensors, not {total}", SHARDS_TOGETHER)
 
     def contents() -> dict[str, str]:

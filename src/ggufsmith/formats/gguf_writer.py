@@ -14,13 +14,14 @@ from ggufsmith.formats.source import Layout
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
-SHARD_DIGEST, NO_DIGEST = "split.digest", "-" * 32  # of all shards together, which ties them to each other
+SHARD_DIGEST = "split.digest"  # of all shards together, which ties them to each other
+NO_DIGEST = "-" * 32
 
 WriteRows = Callable[[str, int, Bytes], None]
 
 
 class TensorRows(NamedTuple):
-    """Of a tensor, from row `start` on."""
+    """Some rows of a tensor, from row `start` on."""
 
     name: str
     start: int
@@ -45,12 +46,14 @@ class GgufLayout:
         alignment = metadata.read("general.alignment", int, ALIGNMENT)
         parts = [MAGIC, struct.pack("<IQQ", 3, len(tensors), len(metadata))]
         parts += [encode_string(key) + value.encoded for key, value in metadata.items()]
-        offsets, end = {}, 0
+        offsets = {}
+        end = 0
         for name, tensor in tensors.items():
             parts.append(tensor_entry(name, tensor, end))
             offsets[name] = end
             end += aligned(tensor.bytes, alignment)
-        self.metadata, self.tensors = metadata, tensors
+        self.metadata = metadata
+        self.tensors = tensors
         self.header = b"".join(parts)
         start = aligned(len(self.header), alignment)
         self.offsets = {name: start + offset for name, offset in offsets.items()}

@@ -1,6 +1,8 @@
-"""The ids that stand for an image's tokens, among those of a text. They are negative, and tell the view that
-they are of and their place in it. A view's number comes from its content, so that equal ids are equal
-input."""
+"""The ids that stand for an image's tokens, among the ids of a text.
+
+An image id is negative, and holds a view's number and the token's position in that view. A view's number
+comes from its content, so that equal ids are equal input.
+"""
 
 from typing import Any, TypeVar
 
@@ -18,11 +20,11 @@ def image_id(view: int, row: int, column: int) -> int:
 
 
 def view_of(ids: T) -> T:
-    """Negative for a token of text."""
+    """The number of an image id's view, which is negative for a token of text."""
     views: T = ~ids >> 2 * _POSITION_BITS
     return views
 
 
 def position_of(ids: T) -> tuple[T, T]:
-    """Its row and column."""
+    """The row and column of an image id in its view."""
     return ~ids >> _POSITION_BITS & _POSITION_MASK, ~ids & _POSITION_MASK

@@ -28,8 +28,11 @@ COMPUTED = "computed imatrix"
 
 @dataclass(frozen=True)
 class Entry:
-    """`sums` is [matrices, columns], over `counts` [matrices] tokens. A .dat file does not say where
-    one expert ends, so its entries are one long row."""
+    """One tensor's sums of squared inputs.
+
+    `sums` is [matrices, columns], over `counts` [matrices] tokens. A .dat file does not say where one expert
+    ends, so its entries are one long row.
+    """
 
     sums: Floats
     counts: Floats
@@ -58,11 +61,12 @@ class Imatrix:
 
 
 def merge(parts: Sequence[Imatrix]) -> Imatrix:
-    """As if their texts had been one."""
+    """One imatrix from several, as if their texts had been one."""
     entries: dict[str, Entry] = {}
     for part in parts:
         for name, entry in part.entries.items():
-            if (known := entries.get(name)) is not None:
+            known = entries.get(name)
+            if known is not None:
                 fewer, rows = sorted((len(known.counts), len(entry.counts)))
                 if known.sums.size != entry.sums.size or fewer not in (1, rows):
                     raise InputError(
@@ -70,7 +74,8 @@ def merge(parts: Sequence[Imatrix]) -> Imatrix:
                         f"but an earlier input has {known.sums.size}",
                         "Merge only imatrix files of one model.",
                     )
-                known, entry = known.as_rows(rows), entry.as_rows(rows)
+                known = known.as_rows(rows)
+                entry = entry.as_rows(rows)
                 entry = Entry(known.sums + entry.sums, known.counts + entry.counts)
             entries[name] = entry
     datasets = tuple(name for part in parts for name in part.datasets)
@@ -130,7 +135,7 @@ def _require_few(path: Path, count: int, what: str, most: int) -> int:
 
 
 def write_imatrix(imatrix: Imatrix, path: Path, *, force: bool = True) -> None:
-    """In the older form if the name ends in .dat."""
+    """Writes an imatrix as a GGUF, or in the older format if the name ends in .dat."""
     (_write_dat if path.suffix.lower() == ".dat" else _write_gguf)(imatrix, path, force)
 
 
@@ -147,7 +152,8 @@ def _read_gguf(path: Path) -> Imatrix:
 
     entries = {}
     for name in dict.fromkeys(name.rpartition(".")[0] for name in source.tensors):
-        sums, counts = values(f"{name}.in_sum2"), values(f"{name}.counts")
+        sums = values(f"{name}.in_sum2")
+        counts = values(f"{name}.counts")
         if len(sums) % len(counts):
             raise InputError(f"{path} has {len(sums)} sums for {len(counts)} counts in {name}", _MAKE_ONE)
         entries[name] = Entry(sums.reshape(len(counts), -1), counts)
@@ -186,7 +192,8 @@ def _read_dat(path: Path) -> Imatrix:
         return stream.read(count)
 
     def number(what: str, least: int = 0, most: int = 2**31 - 1) -> int:
-        if (value := int.from_bytes(take(4), "little")) < least:
+        value = int.from_bytes(take(4), "little")
+        if value < least:
             raise InputError(
                 f"{path} is damaged, or is not an imatrix: it declares no {what}",
                 f"{DOWNLOAD_AGAIN} {_MAKE_ONE}",
@@ -197,18 +204,23 @@ def _read_dat(path: Path) -> Imatrix:
         return take(number("bytes in a name", least, MOST_DAT_NAME_BYTES)).decode(errors="replace")
 
     entries: dict[str, Entry] = {}
-    chunks, dataset, total = 0, "", 0
+    chunks = 0
+    dataset = ""
+    total = 0
     with stream:
         for _ in range(number("entries", 1, MOST_ENTRIES)):
-            if (name := string(1)) in entries:
+            name = string(1)
+            if name in entries:
                 raise InputError(f"{path} is damaged: the entry {name} occurs twice", _MAKE_ONE)
-            calls, count = number("calls") or 1, number("values", 1)
+            calls = number("calls") or 1
+            count = number("values", 1)
             total = _require_few(path, total + count, "values", MOST_VALUES)
             with np.errstate(all="ignore"):  # bad values are named by the caller
                 sums = np.frombuffer(take(4 * count), np.float32)[None] * np.float32(_DAT_CHUNK_SIZE)
             entries[name] = Entry(sums, np.array([calls * _DAT_CHUNK_SIZE], np.float32))
         if stream.tell() < size:
-            chunks, dataset = number("chunks"), string(0)
+            chunks = number("chunks")
+            dataset = string(0)
         if stream.tell() < size and not (chunks or dataset):
             raise InputError(f"{path} looks like an unfinished download: it ends in zeros", DOWNLOAD_AGAIN)
     return Imatrix(str(path), entries, (dataset,) if dataset else (), chunks, _DAT_CHUNK_SIZE)

@@ -22,7 +22,10 @@ _LOADED = "general.architecture", "general.type", "general.name", "general.file_
 
 @cache
 def standard_kinds(architecture: str) -> dict[str, Kind]:
-    """Of single values. The gguf package states them only in its writer's methods, so each is called."""
+    """The kind of each standard key with a single value.
+
+    The gguf package states the kinds only in its writer's methods, so each method is called.
+    """
     writer = GGUFWriter(None, architecture)
     for name, add in inspect.getmembers(writer, inspect.ismethod):
         if name.startswith("add_") and name != "add_architecture":

@@ -50,7 +50,8 @@ def logits_writer(
             for record, row in zip(records, logits, strict=True):
                 below = row - row.max()
                 floor = max(float(below.min()), -DEPTH)
-                record["step"], record["floor"] = -floor / 65535, floor - np.log(np.exp(below).sum())
+                record["step"] = -floor / 65535
+                record["floor"] = floor - np.log(np.exp(below).sum())
                 if floor:
                     record["codes"][:vocabulary] = np.rint((1 - below.clip(floor) / floor) * 65535)
             file.write(offset, records.view(np.uint8))
@@ -60,13 +61,19 @@ def logits_writer(
 
 
 class LogitsFile:
-    """`chunks` are the tokens, [chunks, context], before a BOS takes the first place in each."""
+    """A base file for KL divergence.
+
+    `chunks` are its tokens, [chunks, context], before a BOS replaces the first of each.
+    """
 
     def __init__(self, path: Path, vocabulary: int) -> None:
-        """`vocabulary` is the size that the model has."""
+        """Opens a base file for a model with `vocabulary` tokens."""
         refuse_stand_in(path)
-        self.path, self.vocabulary, self._file = path, vocabulary, InputFile(path)
-        size, self._record = self._file.size, _record(vocabulary)
+        self.path = path
+        self.vocabulary = vocabulary
+        self._file = InputFile(path)
+        size = self._file.size
+        self._record = _record(vocabulary)
         header = self._file.read(0, min(size, _HEADER.size)).tobytes()
         if not header.startswith(_MAGIC):
             raise InputError(f"{path} is not a --kl-divergence-base file", "Give one that perplexity wrote.")
@@ -80,11 +87,13 @@ class LogitsFile:
                 f"{path} is for a vocabulary of {stated} tokens, but the model has {vocabulary}",
                 "It was made by another model. Write it with the one that this was made from.",
             )
-        if size != (expected := file_size(count, context, vocabulary)):
+        expected = file_size(count, context, vocabulary)
+        if size != expected:
             fault = "is cut short" if size < expected else "is too long"
             raise InputError(f"{path} {fault}: it has {size:,} bytes, and not {expected:,}", _AGAIN)
         tokens = self._file.read(_HEADER.size, 4 * count * context).view("<i4")
-        if len(unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        unknown = tokens[(tokens < 0) | (tokens >= vocabulary)]
+        if len(unknown):
             raise self._damaged(f"it holds the token {unknown[0]}, in a vocabulary of {vocabulary}")
         self.chunks = tokens.astype(np.int64).reshape(count, context)
         self._start = _HEADER.size + tokens.nbytes
@@ -105,7 +114,7 @@ class LogitsFile:
 
     @staticmethod
     def log_probs(records: Records, start: int, stop: int) -> Floats:
-        """Of the tokens start to stop."""
+        """The log-probabilities of the vocabulary's ids from `start` to `stop`: [records, stop - start]."""
         values: Floats = (
             records["floor"][:, None] + records["step"][:, None] * records["codes"][:, start:stop]
         )

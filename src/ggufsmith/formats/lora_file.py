@@ -18,12 +18,14 @@ def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a GGUF adapter", "Make one with `convert --adapter-only`.")
     adapter = migrated_adapter(read_gguf(path), source.metadata)
-    metadata, adapters = adapter.metadata, dict(source.adapters)
+    metadata = adapter.metadata
+    adapters = dict(source.adapters)
     if metadata.find("adapter.type", str) != "lora":
         raise InputError(f"{path} is not a LoRA adapter", "Make one with `convert --adapter-only`.")
     if "adapter.alora.invocation_tokens" in metadata:
         raise UnsupportedError(f"{path} is an activated LoRA, which applies only after certain tokens")
-    if (theirs := metadata.architecture) != source.metadata.architecture:
+    theirs = metadata.architecture
+    if theirs != source.metadata.architecture:
         raise InputError(
             f"{path} is for {theirs}, and the model is {source.metadata.architecture}", _OTHER_MODEL
         )
@@ -47,9 +49,11 @@ def with_adapter(source: WeightSource, path: Path, scale: float) -> WeightSource
                 f"{path} changes {name}, which {source.label} stores rotated, and llama.cpp refuses that",
                 "Use a file of the model that is not rotated.",
             )
-        if (weight := source.tensors.get(name)) is None:
+        weight = source.tensors.get(name)
+        if weight is None:
             raise InputError(f"{path} changes {name}, which {source.label} lacks", _OTHER_MODEL)
-        rank, is_embedding = b.columns, name == Role.EMBEDDING.tensor()
+        rank = b.columns
+        is_embedding = name == Role.EMBEDDING.tensor()
         height = weight.rows // weight.matrices
         fitting = (
             ((height, rank), (weight.columns, rank))

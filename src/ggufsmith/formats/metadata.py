@@ -38,11 +38,16 @@ class Value:
 
     @cached_property
     def encoded(self) -> bytes:
-        """As in a header. It is kept, since a vocabulary would be most of the time of planning each file."""
+        """The value's bytes in a header.
+
+        They are cached, since encoding a vocabulary would dominate planning a file.
+        """
         if isinstance(self.data, list):
-            items, prefix = self.data, struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
+            items = self.data
+            prefix = struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
         else:
-            items, prefix = [self.data], struct.pack("<I", self.kind)
+            items = [self.data]
+            prefix = struct.pack("<I", self.kind)
         if self.kind == Kind.STRING:
             return prefix + b"".join(map(encode_string, items))
         return prefix + np.array(items, DTYPES[self.kind]).tobytes()
@@ -70,7 +75,7 @@ class Metadata(dict[str, Value]):
         return data
 
     def read(self, key: str, expected: type[T], default: T | None = None) -> T:
-        """Without a default, the key is required."""
+        """The value of a key, of the expected type. Without a default, the key is required."""
         data = self.find(key, expected)
         if data is not None:
             return data

@@ -29,7 +29,9 @@ def lacked_key(metadata: Metadata) -> str | None:
 
 
 def migrated_model(source: WeightSource) -> WeightSource:
-    if not (key := lacked_key(metadata := Metadata(source.metadata))):
+    metadata = Metadata(source.metadata)
+    key = lacked_key(metadata)
+    if not key:
         return source
     metadata.put(key, metadata.read(key.replace("norm_", "norm_rms_"), float))
     tensors = _paired(dict(source.tensors), ("attn_q.weight", "attn_k.weight"), metadata)
@@ -37,7 +39,7 @@ def migrated_model(source: WeightSource) -> WeightSource:
 
 
 def migrated_adapter(adapter: WeightSource, model: Metadata) -> WeightSource:
-    """Those adapters alone have no name."""
+    """A Nemotron-H adapter in today's row order. The older adapters are the only ones without a name."""
     if "general.name" in adapter.metadata or not model.architecture.startswith("nemotron_h"):
         return adapter
     ends = "attn_q.weight.lora_b", "attn_k.weight.lora_b"

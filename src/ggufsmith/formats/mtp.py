@@ -1,4 +1,4 @@
-"""The blocks for multi-token prediction. They follow a model's layers, and do not change its results."""
+"""Multi-token prediction (MTP) layers. They follow a model's layers, and do not change its results."""
 
 from dataclasses import replace
 
@@ -31,8 +31,12 @@ def holds_only_mtp(source: WeightSource) -> bool:
 
 
 def add_mtp_layers(metadata: Metadata, count: int) -> None:
-    """Where layers differ, these have attention and a feed-forward block, at their largest."""
-    layers = metadata.read(blocks := f"{metadata.architecture}.block_count", int)
+    """Adds MTP layers to the metadata.
+
+    Where layers differ, MTP layers get the largest attention and feed-forward block.
+    """
+    blocks = f"{metadata.architecture}.block_count"
+    layers = metadata.read(blocks, int)
     for key, value in metadata.items():
         if BY_LAYER.search(key) and isinstance(value.data, list):
             metadata[key] = Value(value.kind, value.data + [max(value.data)] * count)
@@ -54,7 +58,8 @@ def metadata_without_mtp(source: WeightSource) -> Metadata:
 
 
 def without_mtp(source: WeightSource) -> WeightSource:
-    if not (dropped := mtp_tensors(source)):
+    dropped = mtp_tensors(source)
+    if not dropped:
         return source
     if holds_only_mtp(source):
         raise OptionError(f"{source.label} holds only MTP layers, so nothing would be left", "Drop --no-mtp.")

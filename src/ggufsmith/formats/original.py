@@ -12,9 +12,12 @@ _KEY = "ggufsmith.differences"
 
 @dataclass(frozen=True)
 class Difference:
-    """`name` is the setting that causes it. Unless it is `tolerated`, a file is written only if the user
-    accepts it by that name. With its `settings`, our runtime computes what the checkpoint does, if that can
-    be `followed` at all."""
+    """A way in which a GGUF computes something else than its checkpoint.
+
+    `name` is the setting that causes the difference. Unless the difference is `tolerated`, a file is written
+    only if the user accepts it by that name. With `settings`, our runtime computes what the checkpoint does,
+    if the checkpoint can be `followed` at all.
+    """
 
     name: str
     text: str
@@ -25,7 +28,10 @@ class Difference:
 
 @dataclass(frozen=True)
 class Original:
-    """`encode` is the checkpoint's own tokenizer. It parses control tokens, and adds none."""
+    """What a checkpoint has that its GGUF lacks.
+
+    `encode` is its own tokenizer, which parses control tokens and adds none.
+    """
 
     differences: Sequence[Difference]
     encode: Callable[[str], list[int]]

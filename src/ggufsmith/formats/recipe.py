@@ -21,8 +21,11 @@ _KEYS = "version", "preset", "types", "tensors"
 
 @dataclass(frozen=True)
 class Recipe:
-    """`preset` is what to call the file: a name, a GGUF's file type, or None. `origin` is how its types were
-    chosen, which a file made from it states too."""
+    """The types of a model's tensors, in a form that can be saved and applied again.
+
+    `preset` is what to call the file: a name, a GGUF's file type, or None. `origin` is how the types were
+    chosen, which a file made from the recipe states too.
+    """
 
     path: Path
     types: Mapping[str, BlockType]
@@ -69,7 +72,8 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _from_toml(path: Path) -> Recipe:
     example = 'Under [tensors], each line is like: "blk.0.attn_q.weight" = "Q4_K".'
     content = read_toml(path, example)
-    if (version := str(content.get("version", _VERSION))) != str(_VERSION):
+    version = str(content.get("version", _VERSION))
+    if version != str(_VERSION):
         raise UnsupportedError(
             f"{path} is a recipe of version {version}, not {_VERSION}", "Upgrade ggufsmith."
         )
@@ -79,7 +83,8 @@ def _from_toml(path: Path) -> Recipe:
         )
     if not isinstance(content.get("tensors"), dict):
         raise InputError(f"{path} has no table of tensors", example)
-    if (origin := str(content.get("types", RECIPE)).strip().lower()) not in ORIGINS:
+    origin = str(content.get("types", RECIPE)).strip().lower()
+    if origin not in ORIGINS:
         raise InputError(f"{path} says that its types are {origin!r:.60}", nearest(origin, ORIGINS))
     types: dict[str, BlockType] = {}
     for name, value in _flatten(content["tensors"]):

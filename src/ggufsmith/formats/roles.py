@@ -223,7 +223,10 @@ _UNQUANTIZED = re.compile(
 
 
 def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
-    """False for vectors, routers and the small tables that llama.cpp reads as plain floats."""
+    """Whether a tensor may be quantized.
+
+    llama.cpp reads vectors, routers and some small tables as plain floats.
+    """
     is_matrix = any(size > 1 for size in shape[:-1])
     return is_matrix and name.endswith("weight") and not _UNQUANTIZED.search(name)
 
@@ -235,5 +238,5 @@ def is_idle(name: str) -> bool:
 
 
 def is_unmeasurable(name: str) -> bool:
-    """No gradient tells what its error costs: it makes a choice among keys, or is in no matmul."""
+    """Whether no gradient tells the cost of a tensor's error: it chooses among keys, or is in no matmul."""
     return bool(re.search(r"\.indexer[._]|compressor_ape|ple_conv1d", name))

@@ -31,7 +31,7 @@ _BARE_HEADER = len(GgufLayout(_shard_keys(0, 0, 0), {}).header)
 
 
 def as_one_file(metadata: Metadata) -> Metadata:
-    """Without the keys that say how its source was stored."""
+    """Metadata without the keys that say how its source was stored."""
     dropped = "split.", "general.alignment"
     return Metadata({key: value for key, value in metadata.items() if not key.startswith(dropped)})
 
@@ -62,20 +62,26 @@ class Splitting:
     def cut(self, whole: GgufLayout, path: Path) -> dict[Path, GgufLayout]:
         """A model that fits in one shard stays a plain file. A tensor is never divided, so one that fits
         in no shard has its own, and the first shard may hold nothing but the metadata."""
-        most_bytes, most_tensors = self.bytes or math.inf, self.tensors or len(whole.tensors)
+        most_bytes = self.bytes or math.inf
+        most_tensors = self.tensors or len(whole.tensors)
         if whole.size <= most_bytes and len(whole.tensors) <= most_tensors:
             return {path: whole}
         groups: list[dict[str, Layout]] = [{}]
-        header, data = len(GgufLayout(Metadata(whole.metadata | _shard_keys(0, 0, 0)), {}).header), 0
+        header = len(GgufLayout(Metadata(whole.metadata | _shard_keys(0, 0, 0)), {}).header)
+        data = 0
         for name, tensor in whole.tensors.items():
-            entry, size = len(tensor_entry(name, tensor, 0)), aligned(tensor.bytes, ALIGNMENT)
+            entry = len(tensor_entry(name, tensor, 0))
+            size = aligned(tensor.bytes, ALIGNMENT)
             too_large = aligned(header + entry, ALIGNMENT) + data + size > most_bytes
             if too_large or len(groups[-1]) == most_tensors:
                 groups.append({})
-                header, data = _BARE_HEADER, 0
+                header = _BARE_HEADER
+                data = 0
             groups[-1][name] = tensor
-            header, data = header + entry, data + size
-        if (count := len(groups)) > MOST_SHARDS:
+            header = header + entry
+            data = data + size
+        count = len(groups)
+        if count > MOST_SHARDS:
             raise OptionError(f"that makes {count} shards, and the limit is {MOST_SHARDS}", "Allow more.")
         shards = {}
         for index, group in enumerate(groups):

@@ -63,7 +63,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class LazyTensor(Layout):
-    """`read(start, stop)` gives those rows as [rows, row_bytes], and is safe from any thread."""
+    """A tensor whose rows are read on demand.
+
+    `read(start, stop)` gives those rows as [rows, row_bytes], and is safe from any thread.
+    """
 
     read: Callable[[int, int], Bytes]
 
@@ -120,7 +123,7 @@ class WeightSource:
         return self.original.encode if self.original else None
 
     def download(self) -> None:
-        """A Hub model's weights are fetched when the first is read."""
+        """Fetches a Hub model's weights now, by reading the first of them."""
         next(iter(self.tensors.values())).read(0, 1)
 
     def as_original(self) -> "WeightSource":

@@ -43,17 +43,21 @@ def _zeros_at_end(file: InputFile, tensor: Extent) -> int:
 
 
 def _is_padding(tensor: Extent, zeros: int) -> bool:
-    """A sound model may end in whole rows of zeros: spare tokens, unused experts, or a rounded-up width."""
+    """Whether trailing zeros are whole rows, as in spare tokens, unused experts, or a rounded-up width."""
     rows, rest = divmod(zeros, math.ceil(tensor.size / tensor.rows))
     height = tensor.shape[-2]
     return rest < _CHANCE and (rows % height <= height // 16 or bool(_BY_TOKEN.search(tensor.name)))
 
 
 def refuse_zero_tail(file: InputFile, tensors: Iterable[Extent]) -> None:
-    """Any vector may be zero, and so may one whole matrix, as in a layer that is yet to be trained."""
+    """Refuses a file that ends in the zeros of an unfinished download.
+
+    Any vector may be zero, and so may one whole matrix, as in a layer that is yet to be trained.
+    """
     blank = 0
     for tensor in sorted((tensor for tensor in tensors if tensor.size), reverse=True):
-        if (zeros := _zeros_at_end(file, tensor)) < tensor.size:
+        zeros = _zeros_at_end(file, tensor)
+        if zeros < tensor.size:
             break
         blank += tensor.rows > 1
     else:

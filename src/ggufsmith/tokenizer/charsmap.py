@@ -28,10 +28,14 @@ class CharsMap:
         return node ^ (unit >> 10 << (8 if unit & 512 else 0))
 
     def _normalize(self, word: str) -> str:
-        """At each place, the longest rule applies."""
-        data, result, start = word.encode(), bytearray(), 0
+        """A word with the map's rules applied. At each position, the longest rule applies."""
+        data = word.encode()
+        result = bytearray()
+        start = 0
         while start < len(data):
-            replacement, end, node = data[start : start + 1], start + 1, 0
+            replacement = data[start : start + 1]
+            end = start + 1
+            node = 0
             for at in range(start, len(data)):
                 node = self._children(node) ^ data[at]
                 if not data[at] or self._unit(node) & 0x800000FF != data[at]:

@@ -19,13 +19,17 @@ from ggufsmith.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 Message = dict[str, Any]
 ImageSource = Path | bytes  # an image's file, or the content that a record holds in its place
 # A message with images has their sources under IMAGES, and a MARK in its content for each.
-IMAGES, MARK = "image files", "\ufffc"
+IMAGES = "image files"
+MARK = "\ufffc"
 
 
 @dataclass(frozen=True)
 class Chat:
-    """`variables` are for the template, such as its tools. `place` names it in messages. A prompt with its
-    completion is also one `plain` text."""
+    """A list of messages.
+
+    `variables` are for the template, such as its tools. `place` names the chat in error messages. A prompt
+    with its completion is also one `plain` text.
+    """
 
     messages: Sequence[Message]
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -37,7 +41,10 @@ class Chat:
         return cls([{"role": "user", "content": text}])
 
     def is_answer(self, index: int) -> bool:
-        """A greeting before the user has spoken is none, and some templates refuse to prompt for it."""
+        """Whether a message answers the user.
+
+        An opening greeting does not, and some templates refuse to prompt for it.
+        """
         return IMAGES not in self.messages[index] and any(x["role"] == "user" for x in self.messages[:index])
 
     def up_to(self, count: int) -> "Chat":
@@ -75,7 +82,10 @@ def _in_parts(message: Message) -> Message:
 
 
 def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> str:
-    """Some templates for images print a content only if it is a list of parts."""
+    """A chat as text, by the model's template.
+
+    Some templates for images print a content only if it is a list of parts.
+    """
     if not chat.images:
         text = _render(vocabulary, chat, prompt_reply)
         if any(message["content"].strip() in text for message in chat.messages):
@@ -90,7 +100,8 @@ def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> st
 
 
 def _render(vocabulary: Vocabulary, chat: Chat, prompt_reply: bool) -> str:
-    templates, ids = vocabulary.templates, vocabulary.special_ids
+    templates = vocabulary.templates
+    ids = vocabulary.special_ids
     name = "tool_use" if chat.variables.get("tools") and "tool_use" in templates else "default"
     if name not in templates:
         raise InputError("the model has no chat template", "Give plain text instead of messages.")
@@ -107,7 +118,8 @@ def _render(vocabulary: Vocabulary, chat: Chat, prompt_reply: bool) -> str:
     try:
         return render_template(templates[name], variables)
     except InputError as error:
-        if (parsed := _with_parsed_arguments(variables["messages"])) != variables["messages"]:
+        parsed = _with_parsed_arguments(variables["messages"])
+        if parsed != variables["messages"]:
             return _render(vocabulary, replace(chat, messages=parsed), prompt_reply)
         if chat.place:
             raise InputError(f"{chat.place}: {error}", "Correct that chat, or leave it out.") from error
@@ -124,14 +136,16 @@ def turn_joints(vocabulary: Vocabulary) -> list[str]:
     it prints no such chat."""
     chat = Chat([{"role": role, "content": "ZqZ"} for role in ("user", "assistant") * 2])
     with suppress(InputError):
-        if len(joints := render_chat(vocabulary, chat, prompt_reply=False).split("ZqZ")) == 5:
+        joints = render_chat(vocabulary, chat, prompt_reply=False).split("ZqZ")
+        if len(joints) == 5:
             return joints
     return []
 
 
 def reply_marker(tokenizer: Tokenizer) -> str:
     """What leads from a question to any reply, if that has a control token. Only a rendered chat holds it."""
-    if not (joints := turn_joints(tokenizer.vocabulary)):
+    joints = turn_joints(tokenizer.vocabulary)
+    if not joints:
         return ""
     marker = os.path.commonprefix(joints[1::2]).strip()  # noqa: RUF071 (these are no paths)
     types = (tokenizer.vocabulary.types[token] for token in tokenizer.encode(marker, parse_control=True))

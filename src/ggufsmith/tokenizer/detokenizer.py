@@ -11,13 +11,18 @@ _BYTE_OF = {character: byte for byte, character in enumerate(in_byte_alphabet(by
 
 
 class Detokenizer:
-    """For one sequence. A character that is cut between tokens comes with the last of them."""
+    """Turns one sequence's ids into text.
+
+    A character that is cut between tokens comes with the last of them.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._decoder = vocabulary, codecs.getincrementaldecoder("utf-8")("replace")
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def _bytes(self, token: int) -> bytes:
-        text, type = self._vocabulary.tokens[token], self._vocabulary.types[token]
+        text = self._vocabulary.tokens[token]
+        type = self._vocabulary.types[token]
         if type == TokenType.BYTE:
             return bytes.fromhex(text[3:5])
         if type in (TokenType.CONTROL, TokenType.UNUSED):
@@ -37,7 +42,7 @@ class Detokenizer:
 
 
 def spelled_out(vocabulary: Vocabulary, ids: Iterable[int]) -> str:
-    """With the spellings of control tokens."""
+    """The text of some ids, with control tokens spelled out."""
     spell = Detokenizer(vocabulary)
     pieces = (vocabulary.tokens[id] if vocabulary.types[id] == TokenType.CONTROL else spell(id) for id in ids)
     return "".join(pieces) + spell.finish()

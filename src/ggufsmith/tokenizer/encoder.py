@@ -37,7 +37,8 @@ class Tokenizer:
         key = "tokenizer.ggml.metaspace.prepend_scheme"
         if model in (BYTE_LEVEL, GEMMA4) and (scheme := metadata.read(key, str, "never")) != "never":
             raise UnsupportedError(f"{key} = {scheme!r} is not supported")
-        self._encode, self._special = MODELS[model](vocabulary), SpecialTokens(vocabulary)
+        self._encode = MODELS[model](vocabulary)
+        self._special = SpecialTokens(vocabulary)
         add_bos = vocabulary.add_bos
         if add_bos is None:
             is_byte_level = model == BYTE_LEVEL
@@ -50,7 +51,10 @@ class Tokenizer:
         self.ending_ids = self.stop_ids | self._special.ending_ids | _fim_ending_ids(metadata, vocabulary)
 
     def encode(self, text: str, *, parse_control: bool = False) -> list[int]:
-        """Without BOS or EOS. The spelling of a control token is plain text unless `parse_control`."""
+        """The ids of a text, without BOS or EOS.
+
+        A control token's spelling is plain text unless `parse_control`.
+        """
         ids = []
         for part in self._special.split(text, parse_control):
             ids += [part] if isinstance(part, int) else self._encode(part)

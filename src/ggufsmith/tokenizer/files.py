@@ -23,7 +23,8 @@ def _read_model(path: Path, context: Context) -> StoredTokenizer:
 
 def _read_byte_level(path: Path, context: Context) -> StoredTokenizer:
     ids = read_json(path)
-    refuse_stand_in(merges_file := path.with_name("merges.txt"))
+    merges_file = path.with_name("merges.txt")
+    refuse_stand_in(merges_file)
     merges = [line for line in read_text(merges_file).split("\n") if line and not line.startswith("#version")]
     rule = _RULE_OF_CLASS.get(str(context.options.get("tokenizer_class")).removesuffix("Fast"), "gpt-2")
 
@@ -35,7 +36,8 @@ def _read_byte_level(path: Path, context: Context) -> StoredTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        encode, space = library_encoder(tokenizer), " " if context.options.get("add_prefix_space") else ""
+        encode = library_encoder(tokenizer)
+        space = " " if context.options.get("add_prefix_space") else ""
         return lambda text: encode(space + text)
 
     return StoredTokenizer(BYTE_LEVEL, {index: token for token, index in ids.items()}, original, rule, merges)

@@ -34,9 +34,13 @@ def _turn_end(vocabulary: Vocabulary, stops: list[int]) -> int:
 
 
 def _stop_ids(vocabulary: Vocabulary, stops: list[int]) -> dict[str, int]:
-    """A file has two places besides its EOS. Tokens that llama.cpp does not know by name need them most."""
+    """The stop tokens for a file's two keys besides EOS.
+
+    Tokens that llama.cpp does not know by name come first.
+    """
     eos = vocabulary.special_ids.get("eos")
-    if not (others := [stop for stop in dict.fromkeys(stops) if stop != eos]):
+    others = [stop for stop in dict.fromkeys(stops) if stop != eos]
+    if not others:
         return {}
     end = _turn_end(vocabulary, others if eos is None else [eos, *others])
     rest = sorted(
@@ -49,7 +53,8 @@ def _stop_ids(vocabulary: Vocabulary, stops: list[int]) -> dict[str, int]:
 def with_generation_settings(
     vocabulary: Vocabulary, config: Mapping[str, Any], generation: Mapping[str, Any]
 ) -> tuple[Vocabulary, list[Difference]]:
-    tokens, count = vocabulary.tokens, len(vocabulary.tokens)
+    tokens = vocabulary.tokens
+    count = len(vocabulary.tokens)
     stops = listed_ids(generation.get("eos_token_id"), count) or listed_ids(config.get("eos_token_id"), count)
     ids = {**vocabulary.special_ids, **_stop_ids(vocabulary, stops)}
     if str(config.get("model_type")).startswith("glm4"):

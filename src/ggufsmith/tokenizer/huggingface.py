@@ -75,8 +75,11 @@ def read_tokenizer(
     writes: bool = False,
     recent: bool = False,
 ) -> tuple[Vocabulary, Original]:
-    """With at least `rows` tokens: those that the tokenizer lacks are filled in as unused. A model that
-    `writes` text gets no EOS after a prompt, though trainers leave a tokenizer so."""
+    """A checkpoint's tokenizer, as a GGUF vocabulary and as the original.
+
+    The vocabulary has at least `rows` tokens: those that the tokenizer lacks are filled in as unused. A model
+    that `writes` text gets no EOS after a prompt, though trainers leave a tokenizer so.
+    """
     with _well_formed(folder):
         stored, options = _read_stored(folder, str(config.get("model_type")), split_rule, recent)
         records = _added_records(stored, folder, options)
@@ -86,7 +89,8 @@ def read_tokenizer(
         encode = OriginalEncoder(stored, added, options)
     spellings = [record["content"] for record in added.values()]
     for key in ("bos_token", "eos_token"):
-        if (spelled := spelling(options.get(key))) and spelled not in spellings:
+        spelled = spelling(options.get(key))
+        if spelled and spelled not in spellings:
             differences.append(
                 Difference(key, f"The tokenizer's {key} {spelled!r} is not in the vocabulary.")
             )
@@ -137,7 +141,8 @@ def _assemble(
     ids = {token: index for index, token in stored.tokens.items()}
     if stored.model == WORDPIECE:
         _mark_word_starts(stored)
-    require_few_tokens(count := max(rows, max(stored.tokens) + 1), folder)
+    count = max(rows, max(stored.tokens) + 1)
+    require_few_tokens(count, folder)
     tokens = [stored.tokens.get(index, f"[PAD{index}]") for index in range(count)]
     refuse_duplicates(tokens)
     special = _special_ids(ids, count, options, config)
@@ -160,7 +165,8 @@ def _assemble(
     if stored.model == WORDPIECE:  # llama.cpp puts its BOS before every text, and its separator after
         special["bos"] = special["bos"] if stored.around and add_bos else ids[spelling(options["cls_token"])]
         special["seperator"] = special["eos" if stored.around and add_eos else "seperator"]
-        add_bos, add_eos = True, False
+        add_bos = True
+        add_eos = False
     for name, index in special.items():
         if not 0 <= index < count:
             raise InputError(
@@ -212,7 +218,10 @@ def _named_id(token: NamedToken, role: str, ids: Mapping[str, int], count: int, 
 
 
 def _unnamed_tokens(vocabulary: Vocabulary, *, writes: bool) -> Iterator[Difference]:
-    """For a BOS or EOS that is needed and not named, llama.cpp takes a fixed id, which may be any word's."""
+    """The differences from a BOS or EOS that is needed and not named.
+
+    llama.cpp then takes a fixed id, which may be any word's.
+    """
     needed = {"bos": vocabulary.add_bos, "eos": vocabulary.add_eos or writes}
     for name, index in DEFAULT_IDS.get(vocabulary.model, {}).items():
         if not needed.get(name) or name in vocabulary.special_ids or index >= len(vocabulary.tokens):
@@ -226,7 +235,8 @@ def _unnamed_tokens(vocabulary: Vocabulary, *, writes: bool) -> Iterator[Differe
 
 
 def _flag(folder: Path, options: Mapping[str, Any], key: str) -> bool:
-    if (value := options.get(key)) not in (None, True, False):
+    value = options.get(key)
+    if value not in (None, True, False):
         raise InputError(
             f"{folder / 'tokenizer_config.json'} has {key} = {value!r}, which is not true or false",
             "Correct it there.",
@@ -304,7 +314,8 @@ def chat_templates(folder: Path) -> dict[str, str]:
 
 def _templates(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (path := folder / "chat_template.jinja").exists():
+    path = folder / "chat_template.jinja"
+    if path.exists():
         files["default"] = path
     given = (
         options.get("chat_template")

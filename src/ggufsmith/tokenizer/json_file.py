@@ -33,11 +33,11 @@ def library_encoder(tokenizer: Any) -> Encode:
 
 
 def _mend_mistrals_pattern(content: dict[str, Any], tekken: Path) -> None:
-    """Some of Mistral's tokenizer.json files have Llama 3's pattern by mistake, and tekken.json the real
-    one."""
+    """Takes the split pattern from tekken.json, where Mistral's tokenizer.json has Llama 3's by mistake."""
     patterns = split_rule("tekken").patterns
     if tekken.exists() and (read_json(tekken)["config"]["pattern"],) == patterns:
-        content["pre_tokenizer"], content["model"]["ignore_merges"] = byte_level_steps(patterns), True
+        content["pre_tokenizer"] = byte_level_steps(patterns)
+        content["model"]["ignore_merges"] = True
 
 
 def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
@@ -48,7 +48,8 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
 
     content = read_json(path)
     _mend_mistrals_pattern(content, path.with_name("tekken.json"))
-    model, normalizer = content["model"], content.get("normalizer") or {}
+    model = content["model"]
+    normalizer = content.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer":  # transformers lets its own settings win
         options = {"lowercase": "do_lower_case", "strip_accents": "strip_accents"}
         normalizer |= {key: context.options[name] for key, name in options.items() if name in context.options}
@@ -69,14 +70,18 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
         stored.whole_words = bool(model.get("ignore_merges"))
         rule = recognise(content["pre_tokenizer"], stored.whole_words, recent=context.recent)
         own = context.model_type.partition("_")[0] == "lfm2" and rule == split_rule("lfm2")
-        stored.split_rule = "lfm2" if own else rule.names[0] if rule else None
+        if own:
+            stored.split_rule = "lfm2"
+        else:
+            stored.split_rule = rule.names[0] if rule else None
         preparation = steps(content.get("normalizer"))
     elif stored.model == WORDPIECE:
         stored.defaults = BERT_TOKENS | {"unk_token": model["unk_token"]}
         stored.lowercase = stored.strip_accents = False
     else:
         stored.types = {ids[name]: TokenType.BYTE for name in BYTE_TOKENS if name in ids}
-        if (unknown := model.get("unk_id", ids.get(model.get("unk_token")))) is not None:
+        unknown = model.get("unk_id", ids.get(model.get("unk_token")))
+        if unknown is not None:
             stored.types[unknown] = TokenType.UNKNOWN
         if stored.model == UNIGRAM:
             stored.scores = {index: float(score) for index, (_, score) in enumerate(vocab)}
@@ -92,7 +97,12 @@ def read_tokenizer_json(path: Path, context: Context) -> StoredTokenizer:
 
 def _model(path: Path, model: dict[str, Any], preparation: list[dict[str, Any]], model_type: str) -> str:
     """Older files do not name their type."""
-    by_shape = "BPE" if "merges" in model else "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
+    if "merges" in model:
+        by_shape = "BPE"
+    elif isinstance(model["vocab"], list):
+        by_shape = "Unigram"
+    else:
+        by_shape = "WordPiece"
     match model.get("type", by_shape):
         case "BPE" if any(step["type"] == "ByteLevel" for step in preparation):
             return BYTE_LEVEL
@@ -114,7 +124,8 @@ def _model(path: Path, model: dict[str, Any], preparation: list[dict[str, Any]],
 
 def _prepare(stored: StoredTokenizer, step: dict[str, Any], path: Path) -> None:
     """Records what a step does to a text. Refuses one that llama.cpp would not apply."""
-    marks_spaces, is_unigram = stored.model in (SENTENCEPIECE, GEMMA4, UNIGRAM), stored.model == UNIGRAM
+    marks_spaces = stored.model in (SENTENCEPIECE, GEMMA4, UNIGRAM)
+    is_unigram = stored.model == UNIGRAM
     match step:
         case {"type": "NFC" | "NFKC"}:
             stored.normal_form = step["type"]

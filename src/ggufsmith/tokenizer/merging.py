@@ -18,7 +18,8 @@ def by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
     def encode_words(text: str) -> list[int]:
         ids = []
         for word in filter(None, split(text)):
-            if (found := known.get(word)) is None:
+            found = known.get(word)
+            if found is None:
                 found = encode(word)
                 if len(word) <= _SHORT and len(known) < _MOST_WORDS:
                     known[word] = found
@@ -47,7 +48,8 @@ def merged(word: str, ranks: Mapping[str, int], gap: str = "") -> list[str]:
 
 
 def _merged_at_once(word: str, ranks: Mapping[str, int], gap: str) -> list[str]:
-    rank, pieces = ranks.get, list(word)
+    rank = ranks.get
+    pieces = list(word)
     pairs = [rank(left + gap + right, _NEVER) for left, right in pairwise(word)]
     while pairs and (best := min(pairs)) < _NEVER:
         at = pairs.index(best)

@@ -20,7 +20,8 @@ class OriginalEncoder:
     def __init__(
         self, stored: StoredTokenizer, added: Mapping[int, Mapping[str, Any]], options: Mapping[str, Any]
     ) -> None:
-        self._stored, self._legacy = stored, bool(options.get("legacy"))
+        self._stored = stored
+        self._legacy = bool(options.get("legacy"))
         is_llamas = str(options.get("tokenizer_class")).startswith("LlamaTokenizer")
         self._spaces = is_llamas and stored.model == SENTENCEPIECE and stored.add_space_prefix
         self._added = {
@@ -45,7 +46,8 @@ class OriginalEncoder:
         return self._encode(f"\n{space}{text}")[len(self._encode("\n")) :]  # which takes the file's own space
 
     def __call__(self, text: str) -> list[int]:
-        parts, ids = self._pattern.split(text), []
+        parts = self._pattern.split(text)
+        ids = []
         for at in range(1, len(parts), 2):
             record = self._added[parts[at]][1]
             parts[at - 1] = parts[at - 1].rstrip() if record.get("lstrip") else parts[at - 1]

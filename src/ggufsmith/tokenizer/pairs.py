@@ -12,8 +12,11 @@ RERANK_TEMPLATE = "rerank"
 def encode_pair(
     tokenizer: Tokenizer, query: str, passage: str, context: int | None = None, original: Encode | None = None
 ) -> list[int]:
-    """By a checkpoint's `original` tokenizer, if that is given. A cut to `context` takes the passage's end,
-    so a long query may still exceed it."""
+    """The ids of a query and a passage as a reranker reads them.
+
+    A checkpoint's `original` tokenizer is used if it is given. A cut to `context` takes the passage's end, so
+    a long query may still exceed the context.
+    """
     vocabulary = tokenizer.vocabulary
     template = vocabulary.templates.get(RERANK_TEMPLATE)
 
@@ -23,7 +26,8 @@ def encode_pair(
     if template:
         texts = {"{query}": query, "{document}": passage}
         parts = [texts.get(part, part) for part in re.split(r"(\{query\}|\{document\})", template)]
-        ids, after = encode("".join(parts)), encode(parts[-1])
+        ids = encode("".join(parts))
+        after = encode(parts[-1])
         if not context or len(ids) <= context:
             return ids
         before = encode("".join(parts[:-2]).rstrip())

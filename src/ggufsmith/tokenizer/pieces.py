@@ -33,7 +33,7 @@ _IDEOGRAPH = (
 )
 
 
-def _places(items: Sequence[str]) -> dict[str, int]:
+def _indices(items: Sequence[str]) -> dict[str, int]:
     """The first index of each item."""
     return dict(zip(reversed(items), reversed(range(len(items))), strict=True))
 
@@ -53,7 +53,8 @@ def _by_spaces(tokens: Sequence[str], encode: Encode) -> Encode:
 
 def _byte_level(vocabulary: Vocabulary) -> Encode:
     rule = split_rule(vocabulary.split_rule)
-    ids, ranks = _places(vocabulary.tokens), _places(vocabulary.merges)
+    ids = _indices(vocabulary.tokens)
+    ranks = _indices(vocabulary.merges)
 
     def encode(word: str) -> list[int]:
         word = in_byte_alphabet(word.encode())
@@ -87,7 +88,7 @@ def _with_bytes(pieces: Iterable[str], ids: dict[str, int]) -> list[int]:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Encode:
-    ids = _places(vocabulary.tokens)
+    ids = _indices(vocabulary.tokens)
     order = np.unique(-np.array(vocabulary.scores, np.float32), return_inverse=True)[1]
     ranks = dict(zip(vocabulary.tokens, order.tolist(), strict=True))
     encode = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks), ids))
@@ -96,7 +97,8 @@ def _sentencepiece(vocabulary: Vocabulary) -> Encode:
 
 
 def _gemma4(vocabulary: Vocabulary) -> Encode:
-    ids, ranks = _places(vocabulary.tokens), _places(vocabulary.merges)
+    ids = _indices(vocabulary.tokens)
+    ranks = _indices(vocabulary.merges)
     words = _by_spaces(vocabulary.tokens, lambda word: _with_bytes(merged(word, ranks, " "), ids))
     lines = by_words(
         re.compile("(\n+)").split, lambda run: [ids[run]] if run[0] == "\n" and run in ids else words(run)
@@ -106,7 +108,7 @@ def _gemma4(vocabulary: Vocabulary) -> Encode:
 
 @cache
 def _folded(character: str, lowercase: bool, strip_accents: bool) -> str:
-    """Between spaces if it is a word of its own."""
+    """A character as WordPiece normalizes it, between spaces if it is a word of its own."""
     character = unicodedata.normalize("NFD", character)[0] if strip_accents else character
     category = unicodedata.category(character)
     if category[0] == "Z" or character in "\t\n\v\f\r\x85":
@@ -123,11 +125,14 @@ def _folded(character: str, lowercase: bool, strip_accents: bool) -> str:
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Encode:
-    ids, longest = _places(vocabulary.tokens), max(map(len, vocabulary.tokens))
+    ids = _indices(vocabulary.tokens)
+    longest = max(map(len, vocabulary.tokens))
     unknown = vocabulary.special_id("unknown")
 
     def longest_first(word: str) -> list[int]:
-        word, found, start = SPACE + word, [], 0
+        word = SPACE + word
+        found = []
+        start = 0
         while start < len(word):
             piece = word[start : start + longest]
             while piece not in ids and piece:

@@ -82,7 +82,8 @@ def _by_settings(stored: StoredTokenizer, tokenizer: Tokenizer) -> Iterator[Diff
     if stored.whole_words not in (None, rule.whole_words) and (word := _unmerged_word(tokenizer)):
         text = f"llama.cpp cuts some words that are tokens in another way, such as {word!r}."
         yield Difference(_NAME, text, tolerated=rule.names[0] == "gpt-4o")  # which is gpt-oss's lot
-    template, starts = vocabulary.templates.get("default"), [vocabulary.tokens[id] for id in tokenizer.prefix]
+    template = vocabulary.templates.get("default")
+    starts = [vocabulary.tokens[id] for id in tokenizer.prefix]
     if template and starts and "bos_token" not in template and starts[0] not in template:
         yield Difference(
             _NAME, "llama.cpp puts a BOS before a chat, and the template has none.", tolerated=True
@@ -92,9 +93,13 @@ def _by_settings(stored: StoredTokenizer, tokenizer: Tokenizer) -> Iterator[Diff
 def find_differences(
     stored: StoredTokenizer, vocabulary: Vocabulary, original: Encode, added: Sequence[str], *, chosen: bool
 ) -> list[Difference]:
-    """Those in ordinary text are tolerated only where llama.cpp approximates the split rule, or the user has
-    `chosen` it."""
-    is_wordpiece, tokenizer = stored.model == WORDPIECE, Tokenizer(vocabulary.to_metadata())
+    """The ways in which llama.cpp's ids differ from the original tokenizer's.
+
+    Differences in ordinary text are tolerated only where llama.cpp approximates the split rule, or the user
+    has `chosen` the rule.
+    """
+    is_wordpiece = stored.model == WORDPIECE
+    tokenizer = Tokenizer(vocabulary.to_metadata())
     found = [*_by_settings(stored, tokenizer)]
     rule = split_rule(vocabulary.split_rule)
     is_known = chosen or bool(rule.approximation) or stored.whole_words not in (None, rule.whole_words)

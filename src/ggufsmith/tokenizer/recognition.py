@@ -61,7 +61,7 @@ def _patterns(step: dict[str, Any]) -> list[str]:
 
 
 def byte_level_steps(patterns: Iterable[str]) -> dict[str, Any]:
-    """As tokenizer.json would hold that rule."""
+    """The pre-tokenizer that tokenizer.json would hold for those patterns."""
     splits = [
         {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns
     ]
@@ -90,7 +90,8 @@ def recognise(pre_tokenizer: Any, whole_words: bool, *, recent: bool = False) ->
     that is spelled in another way is tried on a text in which all kinds of characters meet."""
     rules = [rule for rule in RULES if recent or not rule.recent]
     found = _spelled(pattern for step in steps(pre_tokenizer) for pattern in _patterns(step))
-    if not (matches := [rule for rule in rules if _spelled(rule.patterns) == found]):
+    matches = [rule for rule in rules if _spelled(rule.patterns) == found]
+    if not matches:
         text = "".join(random.Random(0).choices(_SCRAPS, k=40_000)) + _RUNS
         words = _words(pre_tokenizer, text)
         matches = [rule for rule in rules if _words(byte_level_steps(rule.patterns), text) == words]

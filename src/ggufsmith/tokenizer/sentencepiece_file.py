@@ -41,5 +41,7 @@ def read_sentencepiece(path: Path, context: Context) -> StoredTokenizer:
                 type = TokenType.NORMAL  # else llama.cpp puts a space after it
             else:
                 token = token.replace(SPACE, " ")
-        stored.tokens[index], stored.scores[index], stored.types[index] = token, piece.score, type
+        stored.tokens[index] = token
+        stored.scores[index] = piece.score
+        stored.types[index] = type
     return stored

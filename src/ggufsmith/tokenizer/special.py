@@ -54,7 +54,8 @@ class SpecialTokens:
         ]
         parts: list[str | int] = [text]
         for token, index in sorted(present, key=lambda entry: -len(entry[0].encode())):
-            whole, parts = parts, []
+            whole = parts
+            parts = []
             for part in whole:
                 if isinstance(part, int) or token not in part:
                     parts.append(part)

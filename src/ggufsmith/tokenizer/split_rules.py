@@ -9,11 +9,13 @@ from ggufsmith.base.errors import UnsupportedError, nearest
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Each pattern in turn cuts the pieces at its matches. With `whole_words`, a word that is a token
-    skips the merges. The first name is the one written. Where llama.cpp only approximates the
-    patterns, `approximation` is what it runs. `adds_bos` is for a file that does not say. A rule that is
-    `recent` is unknown to build 9222, or differs there, and is written only by its name, or for a family
-    that is as recent."""
+    """A pre-tokenizer of byte-level BPE, under llama.cpp's names for it.
+
+    Each pattern in turn cuts the pieces at its matches. With `whole_words`, a word that is a token skips the
+    merges. The first name is the one written. Where llama.cpp only approximates the patterns, `approximation`
+    is what it runs. `adds_bos` is for a file that does not say. A rule that is `recent` is unknown to build
+    9222, or differs there, and is written only by its name, or for a family that is as recent.
+    """
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]
@@ -67,12 +69,13 @@ def _by_case(names: str, ending: str, digits: str, **traits: bool) -> SplitRule:
 
 
 def _without_spaces(characters: str) -> str:
-    """In llama.cpp, no range of characters holds a space from beyond ASCII."""
+    """A character class less the non-ASCII spaces, which no range holds in llama.cpp."""
     return rf"(?:(?!\s){characters})+"
 
 
 def _deepseek_llm() -> SplitRule:
-    words, signs = ("[\r\n]", rf"\s?[{_CASED_LETTERS}]+"), "[!-/:-~！-／：-～‘-‟\u3000-。]"
+    words = ("[\r\n]", rf"\s?[{_CASED_LETTERS}]+")
+    signs = "[!-/:-~！-／：-～‘-‟\u3000-。]"
     return SplitRule(
         ("deepseek-llm",),
         (*words, rf"\s?{signs}+", r"\s+$", f"{_EASTERN}+", DIGIT),
@@ -93,7 +96,7 @@ def _deepseek_coder() -> SplitRule:
 
 
 def _kimi() -> SplitRule:
-    """llama.cpp does not cut a word where its case changes."""
+    """Kimi's split rule. llama.cpp does not cut a word where its case changes."""
 
     def pattern(words: str) -> str:
         return rf"\p{{Han}}+|{words}|{_TRIPLES}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"

@@ -38,9 +38,12 @@ class NamedToken(NamedTuple):
 
 @dataclass
 class StoredTokenizer:
-    """`original` loads the checkpoint's own encoder, which adds no BOS or EOS and knows the `added`
-    records, held by id. `around` is the tokens put before and after a text, where the file says.
-    `defaults` is what tokenizer_config.json may leave out. A `split_rule` of None is an unknown one."""
+    """A tokenizer as it was read from a checkpoint's file.
+
+    `original` loads the checkpoint's own encoder, which adds no BOS or EOS and knows the `added` records,
+    held by id. `around` is the tokens put before and after a text, where the file says. `defaults` is what
+    tokenizer_config.json may leave out. A `split_rule` of None is an unknown one.
+    """
 
     model: str
     tokens: dict[int, str]
@@ -65,8 +68,10 @@ class StoredTokenizer:
         self.strip_accents = bool(lowercase if strip_accents is None else strip_accents)
 
     def keep_line_breaks(self) -> None:
-        """llama.cpp's Unigram has no byte fallback. Where line breaks depend on that, merging by score
-        is the smaller loss."""
+        """Changes Unigram to SentencePiece where line breaks depend on byte fallback.
+
+        llama.cpp's Unigram has no byte fallback, and merging by score is the smaller loss.
+        """
         needs_bytes = TokenType.BYTE in self.types.values() and "\n" not in self.tokens.values()
         if self.model == UNIGRAM and needs_bytes:
             self.model = SENTENCEPIECE

@@ -28,7 +28,8 @@ def read_tekken(path: Path, context: Context) -> StoredTokenizer:
             f"{path} splits text by a rule that is not llama.cpp's for it",
             "To accept other tokens for some texts, pass --split-rule tekken.",
         )
-    require_few_tokens(first := config["default_num_special_tokens"], path)
+    first = config["default_num_special_tokens"]
+    require_few_tokens(first, path)
     listed = {entry["rank"]: entry["token_str"] for entry in content["special_tokens"]}
     controls = [listed.get(index, f"<SPECIAL_{index}>") for index in range(first)]
     used = content["vocab"][: config["default_vocab_size"] - first]

@@ -49,7 +49,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
 
 
 def from_ranks(ranks: dict[str, int], rule: str) -> StoredTokenizer:
-    """A token's rank is also its id."""
+    """A tokenizer from tiktoken's ranks. A token's rank is also its id."""
 
     def encode(word: str) -> list[int]:
         word = in_byte_alphabet(word.encode())
@@ -77,7 +77,8 @@ def read_tiktoken(path: Path, context: Context) -> StoredTokenizer:
     ranks = _read_ranks(path)
     names = path.name, context.model_type
     known = (rule for name in names for start, rule in _RULES.items() if name.startswith(start))
-    if not (rule := context.split_rule or next(known, "")):
+    rule = context.split_rule or next(known, "")
+    if not rule:
         if "auto_map" in context.options:
             raise UnsupportedError(
                 f"the rule by which {path} splits text is in the model's own code, which is not run",

@@ -51,7 +51,7 @@ DEFAULT_IDS = {
     WORDPIECE: {"bos": 101, "seperator": 102, "unknown": 100},
     UNIGRAM: {"eos": 1, "unknown": 2},
 }
-_INVISIBLE = {byte: 256 + place for place, byte in enumerate([*range(33), *range(127, 161), 173])}
+_INVISIBLE = {byte: 256 + index for index, byte in enumerate([*range(33), *range(127, 161), 173])}
 
 
 def names_phi3(name: str) -> bool:
@@ -68,7 +68,7 @@ def _token_that_strips_before(split_rule: str, model_name: str) -> str:
 
 
 def in_byte_alphabet(data: bytes) -> str:
-    """As byte-level BPE spells it: one visible character for each byte."""
+    """Bytes as byte-level BPE spells them: one visible character for each byte."""
     return data.decode("latin-1").translate(_INVISIBLE)
 
 
@@ -86,9 +86,12 @@ def _array(
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`scores` belong to SentencePiece and Unigram, `merges` to the other kinds of BPE, `split_rule` to
-    the byte-level one, `squeeze_spaces` and `charsmap` to Unigram, and `lowercase` and `strip_accents` to
-    WordPiece. `segments` is the number of an encoder's token types. A `suppressed` token is never sampled."""
+    """A GGUF's tokens, and the settings of its tokenizer.
+
+    `scores` belong to SentencePiece and Unigram, `merges` to the other kinds of BPE, `split_rule` to the
+    byte-level one, `squeeze_spaces` and `charsmap` to Unigram, and `lowercase` and `strip_accents` to
+    WordPiece. `segments` is the number of an encoder's token types. A `suppressed` token is never sampled.
+    """
 
     model: str
     tokens: Sequence[str]
@@ -176,7 +179,8 @@ class Vocabulary:
     @classmethod
     def from_metadata(cls, metadata: Metadata) -> "Vocabulary":
         """Absent keys take llama.cpp's defaults. That of `add_bos` depends on the split rule."""
-        model, tokens = metadata.read(_KEY + "model", str), _array(metadata, "tokens", str)
+        model = metadata.read(_KEY + "model", str)
+        tokens = _array(metadata, "tokens", str)
         types = _array(metadata, "token_type", int, [TokenType.NORMAL] * len(tokens))
         scores = _array(metadata, "scores", int | float, [0.0] * len(tokens))
         if not len(tokens) == len(types) == len(scores):

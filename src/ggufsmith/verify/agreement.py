@@ -17,7 +17,8 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.probe import TEXTS
 from ggufsmith.verify.soundness import Faults
 
-_HEAD, _EMBEDDING = Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+_HEAD = Role.OUTPUT.tensor()
+_EMBEDDING = Role.EMBEDDING.tensor()
 _OWN_COPIES = Role.MTP_EMBEDDING.tensor(), Role.MTP_HEAD.tensor()  # of the model's, in an MTP layer
 # Where the last two matter, the shapes of tensors differ too.
 _HARMLESS = ".context_length", ".vocab_size", ".feed_forward_length"
@@ -28,7 +29,7 @@ def _fit(one: LazyTensor, other: LazyTensor) -> bool:
 
 
 def _untied(source: WeightSource, other: WeightSource) -> dict[str, LazyTensor]:
-    """Where only the other has a head, the embedding stands for this one's."""
+    """The source's tensors, with the embedding as its head if only the other model has a head."""
     tied = _HEAD in other.tensors and _HEAD not in source.tensors and _EMBEDDING in source.tensors
     return dict(source.tensors) | ({_HEAD: source.tensors[_EMBEDDING]} if tied else {})
 
@@ -46,7 +47,7 @@ def pairs(
 
 
 def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
-    """A file may leave out the MTP layers, or hold no others."""
+    """The faults in a file's list of tensors. A file may leave out the MTP layers, or hold no others."""
     ours = _untied(source, reference)
     theirs = _untied(reference, source)
     for name in ours:
@@ -64,7 +65,8 @@ def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
 def _alike(one: Value, other: Value) -> bool:
     if Kind.STRING in (one.kind, other.kind):
         return bool(one.data == other.data)
-    sizes, tolerance = {np.size(one.data), np.size(other.data)} - {1}, 1e-6 if one.kind == Kind.FLOAT32 else 0
+    sizes = {np.size(one.data), np.size(other.data)} - {1}
+    tolerance = 1e-6 if one.kind == Kind.FLOAT32 else 0
     return len(sizes) < 2 and np.allclose(one.data, other.data, rtol=tolerance, atol=0)
 
 
@@ -91,8 +93,10 @@ def settings(source: WeightSource, reference: WeightSource) -> Faults:
 
 
 def token_ids(source: WeightSource, reference: WeightSource) -> Faults:
-    ours, theirs = Tokenizer(source.metadata), Tokenizer(reference.metadata)
-    own, original = ours.vocabulary, theirs.vocabulary
+    ours = Tokenizer(source.metadata)
+    theirs = Tokenizer(reference.metadata)
+    own = ours.vocabulary
+    original = theirs.vocabulary
     entries = list(zip(own.tokens, original.tokens, original.types, strict=False))
     for id, (token, wanted, type) in enumerate(entries):
         if token != wanted and type == TokenType.NORMAL:

@@ -94,7 +94,8 @@ def refused_joins(source: WeightSource) -> list[str]:
 
 def strays(source: WeightSource) -> list[str]:
     """The tensors that no model of this architecture has."""
-    if (architecture := _ARCHITECTURES.get(source.metadata.architecture)) not in MODEL_TENSORS:
+    architecture = _ARCHITECTURES.get(source.metadata.architecture)
+    if architecture not in MODEL_TENSORS:
         return []
     stems = "|".join(
         TENSOR_NAMES[tensor].format(bid=r"\d+", xid=r"\d+") for tensor in MODEL_TENSORS[architecture]

@@ -30,12 +30,15 @@ class TileErrors:
     @property
     def explained(self) -> bool:
         """However coarse the type, rows must be nearer to their originals than unrelated ones are."""
-        error, expected = relative(self.errors, self.original), relative(self.expected, self.original)
+        error = relative(self.errors, self.original)
+        expected = relative(self.expected, self.original)
         return error <= min(_SLACK * expected + _FLOOR, max(0.9, 1.5 * expected))
 
 
 def relative(squares: float, original: float) -> float:
-    return math.sqrt(squares / original) if original else math.inf if squares else 0.0
+    if original:
+        return math.sqrt(squares / original)
+    return math.inf if squares else 0.0
 
 
 def _squares(values: Floats) -> float:
@@ -61,11 +64,13 @@ def measure_tile(tensor: LazyTensor, reference: LazyTensor | None, start: int, s
     if reference is None or not finite:
         return TileErrors(start, stop, finite, zero)
     original = decode(reference.read(start, stop), reference.type)
-    size, errors = _squares(original), _squares(values - original)
+    size = _squares(original)
+    errors = _squares(values - original)
     for step in (max(1, values.size // _SAMPLE), 1):  # a sample may clear a tile, but not condemn it
         expected = _rounding(original[::step], tensor.type)
         if reference.type.quantized:
             expected = math.hypot(expected, _rounding(values[::step], reference.type))
-        if (tile := TileErrors(start, stop, finite, zero, size, errors, expected**2 * size)).explained:
+        tile = TileErrors(start, stop, finite, zero, size, errors, expected**2 * size)
+        if tile.explained:
             break
     return tile

@@ -43,7 +43,10 @@ _QUESTION = "What is the tallest tree"
 
 @dataclass(frozen=True)
 class Finding:
-    """`status` is "ok", "warning", "failed", or "skipped" where ggufsmith cannot tell."""
+    """The result of one check.
+
+    `status` is "ok", "warning", "failed", or "skipped" where ggufsmith cannot tell.
+    """
 
     check: str
     status: Status
@@ -78,7 +81,8 @@ def _keys(source: WeightSource) -> Faults:
             and len(value.data) != blocks.data
         ):
             yield "failed", f"{key} has {len(value.data)} entries, for {blocks.data} layers"
-        is_array, required = isinstance(value.data, list), required_kind(architecture, key)
+        is_array = isinstance(value.data, list)
+        required = required_kind(architecture, key)
         allowed = _ARRAY_KINDS.get(key) or ((required,) if required and not is_array else (value.kind,))
         if value.kind not in allowed:
             yield "failed", f"{key} is {value.kind.name.lower()}, and must be {allowed[0].name.lower()}"
@@ -96,7 +100,8 @@ def _tensors(source: WeightSource) -> Faults:
     try:
         family.check(source)
     except UnsupportedError:
-        if not (unknown := strays(source)):
+        unknown = strays(source)
+        if not unknown:
             raise
         yield "failed", f"llama.cpp refuses tensors that the model does not use: {listing(unknown)}"
     if joined := refused_joins(source):

@@ -33,25 +33,30 @@ def _ratios(config: Config) -> list[int]:
 def _hash_layers(config: Config) -> dict[str, int]:
     if not config.has("mlp_layer_types"):
         return {}
-    if (kinds := config.layer_types("hash_moe", "moe", key="mlp_layer_types")) != sorted(kinds):
+    kinds = config.layer_types("hash_moe", "moe", key="mlp_layer_types")
+    if kinds != sorted(kinds):
         raise config.unsupported("mlp_layer_types", "llama.cpp needs the hashed layers first.")
     return {"num_hash_layers": kinds.count("hash_moe")}
 
 
 def _ropes(config: Config) -> dict[str, Any]:
-    """Only layers with summaries are scaled. They have a base of their own."""
+    """The two RoPEs. Only layers with compressed KV are scaled, and they have a base of their own."""
     given = Config(config.label, config.section("rope_scaling") or config.section("rope_parameters"))
     main, scaled = (Config(config.label, given.section(key)) for key in ("main", "compress"))
-    share = config.real(
+    rotary_factor = config.real(
         "partial_rotary_factor", config.real("qk_rope_head_dim", config.head_dim / 8) / config.head_dim
     )
     if not (main.values and scaled.values):
         scaled = Config(config.label, {"attention_factor": 1, **given.values, "rope_theta": None})
     main.one_of("rope_type", "default")
-    scaled.one_of("partial_rotary_factor", share := main.real("partial_rotary_factor", share))
+    rotary_factor = main.real("partial_rotary_factor", rotary_factor)
+    scaled.one_of("partial_rotary_factor", rotary_factor)
     if "yarn" in map(scaled.values.get, ("rope_type", "type")) and scaled.values.get("attention_factor") != 1:
         raise scaled.unsupported("attention_factor", "llama.cpp takes it for 1 in this family.")
-    own = {"rope_theta": main.real("rope_theta", config.real("rope_theta")), "partial_rotary_factor": share}
+    own = {
+        "rope_theta": main.real("rope_theta", config.real("rope_theta")),
+        "partial_rotary_factor": rotary_factor,
+    }
     return {
         "rope_scaling": {**scaled.values, **own, **dict.fromkeys(("attention_factor", "mscale"))},
         "compress_rope_theta": scaled.real("rope_theta", config.real("compress_rope_theta")),
@@ -60,11 +65,12 @@ def _ropes(config: Config) -> dict[str, Any]:
 
 def _derived(config: Config) -> dict[str, Any]:
     width = config.count("moe_intermediate_size")
-    return (
-        _ropes(config)
-        | _hash_layers(config)
-        | {"compress_ratios": _ratios(config), "intermediate_size": width}
-    )
+    return {
+        **_ropes(config),
+        **_hash_layers(config),
+        "compress_ratios": _ratios(config),
+        "intermediate_size": width,
+    }
 
 
 def _compressor(owner: str, module: str) -> dict[Role, Rule]:
@@ -81,7 +87,8 @@ class _ExpertNumbers(Source):
         table = super().build(request)
 
         def read(start: int, stop: int) -> Bytes:
-            numbers = (rows := table.read(start, stop)).view("<u4")
+            rows = table.read(start, stop)
+            numbers = rows.view("<u4")
             if numbers.max() >= request.config.count("num_local_experts"):
                 raise InputError(
                     f"{self.first_name(request)} lists experts that the model lacks", DOWNLOAD_AGAIN
@@ -109,20 +116,40 @@ DEEPSEEK4 = Family(
     "deepseek4",
     "deepseek_v4",
     "DeepseekV4ForCausalLM",
-    defaults={"max_position_embeddings": 1 << 20, "rms_norm_eps": 1e-6, "head_dim": 512, "q_lora_rank": 1024}
-    | {
+    defaults={
+        "max_position_embeddings": 1 << 20,
+        "rms_norm_eps": 1e-6,
+        "head_dim": 512,
+        "q_lora_rank": 1024,
         "rope_theta": 1e4,
         "compress_rope_theta": 16e4,
         "sliding_window": 128,
         "o_groups": 8,
         "o_lora_rank": 1024,
-    }
-    | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
-    | {"hc_count": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "swiglu_limit": 10.0, "num_hash_layers": 3}
-    | {"num_experts_per_tok": 6, "routed_scaling_factor": 1.5, "n_shared_experts": 1, "norm_topk_prob": True},
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "hc_count": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        "swiglu_limit": 10.0,
+        "num_hash_layers": 3,
+        "num_experts_per_tok": 6,
+        "routed_scaling_factor": 1.5,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+    },
     spellings={"num_local_experts": "n_routed_experts", "hc_count": "hc_mult"},
-    fixed={"scoring_func": "sqrtsoftplus", "norm_topk_prob": True, "mlp_bias": False, "n_shared_experts": 1}
-    | {"n_group": 1, "hc_count": 4, "compress_rate_csa": FINE, "compress_rate_hca": COARSE},
+    fixed={
+        "scoring_func": "sqrtsoftplus",
+        "norm_topk_prob": True,
+        "mlp_bias": False,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "hc_count": 4,
+        "compress_rate_csa": FINE,
+        "compress_rate_hca": COARSE,
+    },
     derive=_derived,
     stream=Stream(head="own"),
     wiring=lambda mixer, ffn: hyper_connected(

@@ -71,7 +71,8 @@ def _unused_positions(config: Config) -> int:
 
 
 def _used_positions(config: Config, rows: int) -> tuple[int, Order]:
-    return rows + (unused := _unused_positions(config)), unused + np.arange(rows)
+    unused = _unused_positions(config)
+    return rows + unused, unused + np.arange(rows)
 
 
 def _shortened(config: Config) -> dict[str, Any]:
@@ -105,11 +106,21 @@ MODERN_BERT = Family(
     "modern-bert",
     "modernbert",
     "ModernBertModel",
-    defaults={"max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "hidden_act": "gelu"}
-    | {"sliding_window": 128, "rope_theta": 160000.0},
-    spellings={"rms_norm_eps": "norm_eps", "hidden_act": "hidden_activation"}
-    | {"sliding_window": "local_attention", "sliding_window_pattern": "global_attn_every_n_layers"}
-    | {"rope_theta": "global_rope_theta", "rope_local_base_freq": "local_rope_theta"},
+    defaults={
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "hidden_act": "gelu",
+        "sliding_window": 128,
+        "rope_theta": 160000.0,
+    },
+    spellings={
+        "rms_norm_eps": "norm_eps",
+        "hidden_act": "hidden_activation",
+        "sliding_window": "local_attention",
+        "sliding_window_pattern": "global_attn_every_n_layers",
+        "rope_theta": "global_rope_theta",
+        "rope_local_base_freq": "local_rope_theta",
+    },
     fixed=dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias"), False),
     stream=Stream(
         centered=True,

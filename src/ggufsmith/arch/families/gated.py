@@ -20,7 +20,8 @@ from ggufsmith.arch.transforms import Filled, FirstOf, Source
 from ggufsmith.formats.roles import Role
 
 _GATED = Attention(any_head_dim=True, qk_norm=True, output_gate=OutputGate())
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 
 
 def _glimmer(config: Config) -> dict[str, Any]:
@@ -38,8 +39,15 @@ MUSE_GLIMMER = LLAMA.variant(
     "muse-glimmer",
     "muse_glimmer_text",
     "MuseGlimmerForConditionalGeneration",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "sliding_window": 2048}
-    | {"head_dim": 128, "num_key_value_heads": 2, "final_logit_softcapping": 20.0, "logit_scale": 26**-0.5},
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 2048,
+        "head_dim": 128,
+        "num_key_value_heads": 2,
+        "final_logit_softcapping": 20.0,
+        "logit_scale": 26**-0.5,
+    },
     spellings={"logit_scale": "output_multiplier", "hidden_act": "hidden_activation"},
     fixed={"attention_bias": False, "post_norm_eps": 1e-8},
     derive=_glimmer,
@@ -64,7 +72,8 @@ def _laguna(config: Config) -> dict[str, Any]:
     heads = config.numbers("num_attention_heads_per_layer", [config.heads] * config.layers)
     if len(heads) != config.layers or not all(type(count) is int and count for count in heads):
         raise config.invalid("num_attention_heads_per_layer", "a count for each layer")
-    return dense_layers(config) | {
+    return {
+        **dense_layers(config),
         "heads_by_layer": tuple(heads),
         "layer_types": config.values.get("layer_types") or [_FULL] * config.layers,
         "gate_per_head": config.one_of("gating", True, False, "per-head", "per-element")
@@ -79,9 +88,14 @@ LAGUNA = PLAIN.variant(
     "laguna",
     "laguna",
     "LagunaForCausalLM",
-    defaults={"max_position_embeddings": 131072, "sliding_window": 512, "head_dim": 128}
-    | {"num_key_value_heads": 8, "num_experts_per_tok": 8}
-    | {"rope_parameters": {_FULL: {"rope_theta": 5e5, "partial_rotary_factor": 0.5}}},
+    defaults={
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "head_dim": 128,
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 8,
+        "rope_parameters": {_FULL: {"rope_theta": 5e5, "partial_rotary_factor": 0.5}},
+    },
     spellings={"num_local_experts": "num_experts", "routed_scaling_factor": "moe_routed_scaling_factor"},
     fixed={
         "attention_bias": False,
@@ -132,9 +146,14 @@ LFM3 = LFM2.variant(
     "lfm3",
     "lfm3",
     "Lfm3ForCausalLM",
-    defaults={"conv_L_cache": 7, "num_key_value_heads": 4, "head_dim": 128, "sliding_window": 256}
-    | {"use_sandwich_norm": True}
-    | {"rope_parameters": {_FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5}}},
+    defaults={
+        "conv_L_cache": 7,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "sliding_window": 256,
+        "use_sandwich_norm": True,
+        "rope_parameters": {_FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+    },
     fixed={"attention_bias": False, "use_attention_gate": True},
     derive=_lfm3,
     stream=Stream(),

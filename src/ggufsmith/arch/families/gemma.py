@@ -43,7 +43,7 @@ GEMMA = PLAIN.variant(
 
 
 def _query_factor(widely_scaled_at: int) -> Callable[[Config], float]:
-    """llama.cpp has no key for the scale of the scores, so the queries take in any difference."""
+    """The factor that is folded into the queries, since llama.cpp has no key for the scale of the scores."""
 
     def factor(c: Config) -> float:
         size = c.count("hidden_size") // c.heads if c.layers == widely_scaled_at else c.head_dim
@@ -63,8 +63,12 @@ GEMMA2 = GEMMA.variant(
     "gemma2",
     "gemma2",
     "Gemma2ForCausalLM",
-    defaults={"num_key_value_heads": 4, "sliding_window": 4096}
-    | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    defaults={
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
     spellings={"hidden_act": "hidden_activation"},
     derive=_second,
     stream=Stream(root_scaled=True, head="tied", softcap=30.0, always_capped=True),
@@ -84,9 +88,16 @@ GEMMA3 = GEMMA2.variant(
     "gemma3_text",
     "Gemma3ForCausalLM",
     # Multimodal checkpoints leave out every setting that has its default.
-    defaults={"max_position_embeddings": 131072, "rope_theta": 1e6, "final_logit_softcapping": None}
-    | {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
-    | {"num_hidden_layers": 26, "num_attention_heads": 8},
+    defaults={
+        "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "final_logit_softcapping": None,
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+    },
     derive=PLAIN.derive,
     suits=lambda config: not _embeds(config),
     spare_tokens=("<image_soft_token>",),
@@ -136,7 +147,8 @@ def _global_sizes(config: Config, full: list[int]) -> tuple[int, int]:
 
 
 def _fourth(config: Config) -> dict[str, Any]:
-    layers, kinds = range(config.layers), ("sliding_attention", "full_attention")
+    layers = range(config.layers)
+    kinds = ("sliding_attention", "full_attention")
     types = config.layer_types(*kinds) if config.has("layer_types") else [kinds[i % 6 == 5] for i in layers]
     full = [layer for layer in layers if types[layer] == kinds[1] or layer == layers[-1]]
     size, kv_heads = _global_sizes(config, full)
@@ -179,11 +191,19 @@ GEMMA4 = PLAIN.variant(
     "gemma4",
     "gemma4_text",
     "Gemma4ForCausalLM",
-    defaults=_DEFAULTS
-    | {"max_position_embeddings": 131072, "num_key_value_heads": 4, "sliding_window": 512}
-    | {"hidden_size_per_layer_input": 256, "rope_parameters": {"full_attention": _PROPORTIONAL}},
-    spellings={"hidden_act": "hidden_activation"}
-    | {"num_local_experts": "num_experts", "num_experts_per_tok": "top_k_experts"},
+    defaults={
+        **_DEFAULTS,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 4,
+        "sliding_window": 512,
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {"full_attention": _PROPORTIONAL},
+    },
+    spellings={
+        "hidden_act": "hidden_activation",
+        "num_local_experts": "num_experts",
+        "num_experts_per_tok": "top_k_experts",
+    },
     fixed={"attention_bias": False, "use_bidirectional_attention": "vision"},
     derive=_fourth,
     stream=Stream(root_scaled=True, softcap=30.0),

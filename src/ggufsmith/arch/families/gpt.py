@@ -27,7 +27,8 @@ GPT_SPELLINGS = {
 }
 _FUSED = Attention(None, bias=True, output_bias=True, fused=True)
 _MASKS = r"[\w.]+\.(attn|attention)\.(bias|masked_bias)$"
-_PARTIAL, _OWN_HEAD = Rope(partial=True), replace(LAYER_NORMED, head="own")
+_PARTIAL = Rope(partial=True)
+_OWN_HEAD = replace(LAYER_NORMED, head="own")
 
 
 def four_times(config: Config) -> dict[str, Any]:
@@ -46,8 +47,12 @@ STARCODER = Family(
     "starcoder",
     "gpt_bigcode",
     "GPTBigCodeForCausalLM",
-    defaults={"max_position_embeddings": 1024, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-    | {"multi_query": True},
+    defaults={
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "multi_query": True,
+    },
     spellings=GPT_SPELLINGS,
     fixed={"scale_attn_weights": True, "add_cross_attention": False},
     derive=lambda config: _with_kv_heads(config, 1 if config.flag("multi_query") else config.heads),
@@ -93,8 +98,12 @@ STARCODER2 = PLAIN.variant(
     "starcoder2",
     "starcoder2",
     "Starcoder2ForCausalLM",
-    defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-    | {"num_key_value_heads": 2},
+    defaults={
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 2,
+    },
     spellings={"rms_norm_eps": "norm_epsilon"},
     fixed={"use_bias": True},
     stream=LAYER_NORMED,
@@ -139,10 +148,17 @@ GPTNEOX = PLAIN.variant(
     "gptneox",
     "gpt_neox",
     "GPTNeoXForCausalLM",
-    defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25, "use_parallel_residual": True}
-    | {"hidden_act": "gelu"},
-    spellings={"rms_norm_eps": "layer_norm_eps", "partial_rotary_factor": "rotary_pct"}
-    | {"rope_theta": "rotary_emb_base"},
+    defaults={
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.25,
+        "use_parallel_residual": True,
+        "hidden_act": "gelu",
+    },
+    spellings={
+        "rms_norm_eps": "layer_norm_eps",
+        "partial_rotary_factor": "rotary_pct",
+        "rope_theta": "rotary_emb_base",
+    },
     fixed={"attention_bias": True},
     derive=lambda config: {"num_key_value_heads": config.heads},
     stream=_OWN_HEAD,
@@ -161,8 +177,12 @@ PERSIMMON = GPTNEOX.variant(
     "persimmon",
     "persimmon",
     "PersimmonForCausalLM",
-    defaults={"max_position_embeddings": 16384, "partial_rotary_factor": 0.5, "qk_layernorm": True}
-    | {"hidden_act": "relu2"},
+    defaults={
+        "max_position_embeddings": 16384,
+        "partial_rotary_factor": 0.5,
+        "qk_layernorm": True,
+        "hidden_act": "relu2",
+    },
     wiring=sequential(),
     mixer=replace(_FUSED, rope=_PARTIAL, qk_norm="qk_layernorm"),
     ffn=replace(GELU_MLP, activation="relu2"),
@@ -189,13 +209,10 @@ BLOOM = STARCODER.variant(
 
 def _falcon_sizes(config: Config) -> dict[str, Any]:
     new = config.flag("new_decoder_architecture")
-    kv_heads = (
-        config.count("num_kv_heads", config.heads)
-        if new
-        else 1
-        if config.flag("multi_query")
-        else config.heads
-    )
+    if new:
+        kv_heads = config.count("num_kv_heads", config.heads)
+    else:
+        kv_heads = 1 if config.flag("multi_query") else config.heads
     return {
         **_with_kv_heads(config, kv_heads),
         "two_norms": config.count("num_ln_in_parallel_attn", 1 + new) == 2,
@@ -241,8 +258,12 @@ MPT = STARCODER.variant(
     "mpt",
     "MptForCausalLM",
     defaults={"max_position_embeddings": 2048},
-    spellings={"hidden_size": "d_model", "num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"}
-    | {"max_position_embeddings": "max_seq_len"},
+    spellings={
+        "hidden_size": "d_model",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+        "max_position_embeddings": "max_seq_len",
+    },
     fixed={"no_bias": True},
     derive=_mpt_settings,
     stream=Stream(centered=True),

@@ -56,11 +56,21 @@ LFM2 = PLAIN.variant(
     "lfm2",
     "lfm2",
     "Lfm2ForCausalLM",
-    defaults={"max_position_embeddings": 128000, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3}
-    | {"num_key_value_heads": 8, "tie_word_embeddings": True}
-    | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0},
-    spellings={"rms_norm_eps": "norm_eps", "intermediate_size": "block_ff_dim"}
-    | {"tie_word_embeddings": "tie_embedding"},
+    defaults={
+        "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "conv_L_cache": 3,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+    },
+    spellings={
+        "rms_norm_eps": "norm_eps",
+        "intermediate_size": "block_ff_dim",
+        "tie_word_embeddings": "tie_embedding",
+    },
     derive=_lfm2_sizes,
     stream=Stream(final_norm=Role.EMBEDDING_NORM),
     mixer=Either(ATTENDS, Attention(qk_norm=True, refused_window=True), ShortConvolution()),
@@ -79,8 +89,12 @@ LFM2_MOE = LFM2.variant(
     "lfm2moe",
     "lfm2_moe",
     "Lfm2MoeForCausalLM",
-    defaults={"block_auto_adjust_ff_dim": False, "first_k_dense_replace": 2, "num_experts_per_tok": 4}
-    | {"norm_topk_prob": True},
+    defaults={
+        "block_auto_adjust_ff_dim": False,
+        "first_k_dense_replace": 2,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+    },
     spellings={"num_local_experts": "num_experts", "first_k_dense_replace": "num_dense_layers"},
     fixed={"use_expert_bias": True},
     ffn=dense_at_first(Experts(sigmoid=True, correction=True, fixed_norm=True)),
@@ -98,8 +112,13 @@ MAMBA = PLAIN.variant(
     "mamba",
     "mamba",
     "MambaForCausalLM",
-    defaults={"max_position_embeddings": 1 << 20, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-    | {"state_size": 16, "conv_kernel": 4},
+    defaults={
+        "max_position_embeddings": 1 << 20,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "state_size": 16,
+        "conv_kernel": 4,
+    },
     spellings={"rms_norm_eps": "layer_norm_epsilon"},
     fixed={"use_bias": False, "use_conv_bias": True, "hidden_act": "silu"},
     wiring=lambda mixer, ffn: (Sublayer((Normed((mixer,), Role.ATTN_NORM),)),),
@@ -136,9 +155,10 @@ def _pattern(config: Config) -> str:
     return "".join(letters)
 
 
-def _refuse_limited_steps(config: Config) -> None:
-    if (limits := config.values.get("time_step_limit")) and (not isinstance(limits, list) or limits[0]):
-        raise config.unsupported("time_step_limit", "llama.cpp does not limit the steps.")
+def _refuse_limited_dt(config: Config) -> None:
+    limits = config.values.get("time_step_limit")
+    if limits and (not isinstance(limits, list) or limits[0]):
+        raise config.unsupported("time_step_limit", "llama.cpp does not limit dt.")
 
 
 def _nemotron_sizes(config: Config) -> dict[str, Any]:
@@ -146,7 +166,7 @@ def _nemotron_sizes(config: Config) -> dict[str, Any]:
     config.require_layers("*" in pattern, "attention")
     config.require_layers("M" in pattern, "Mamba")
     width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
-    _refuse_limited_steps(config)
+    _refuse_limited_dt(config)
     return {
         "num_hidden_layers": len(pattern),
         "num_key_value_heads": tuple(config.kv_heads if kind == "*" else 0 for kind in pattern),
@@ -182,10 +202,16 @@ NEMOTRON_H = PLAIN.variant(
         "rms_norm_eps": 1e-5,
         "head_dim": 128,
         "num_key_value_heads": 8,
-    }
-    | {"conv_kernel": 4, "use_conv_bias": True},
-    spellings={"rms_norm_eps": "layer_norm_epsilon", "hidden_act": "mlp_hidden_act"}
-    | {"conv_kernel": "mamba_d_conv", "n_groups": "mamba_n_groups", "use_conv_bias": "mamba_conv_bias"},
+        "conv_kernel": 4,
+        "use_conv_bias": True,
+    },
+    spellings={
+        "rms_norm_eps": "layer_norm_epsilon",
+        "hidden_act": "mlp_hidden_act",
+        "conv_kernel": "mamba_d_conv",
+        "n_groups": "mamba_n_groups",
+        "use_conv_bias": "mamba_conv_bias",
+    },
     fixed={"use_bias": False, "use_conv_bias": True, "mamba_hidden_act": "silu"},
     derive=_nemotron_sizes,
     suits=lambda config: "E" not in _pattern(config),
@@ -211,14 +237,16 @@ NEMOTRON_H_MOE = NEMOTRON_H.variant(
     "nemotron_h",
     "NemotronHForCausalLM",
     defaults={"norm_topk_prob": True, "num_experts_per_tok": 2},
-    spellings={"num_local_experts": "n_routed_experts"}
-    | {"shared_expert_intermediate_size": "moe_shared_expert_intermediate_size"},
+    spellings={
+        "num_local_experts": "n_routed_experts",
+        "shared_expert_intermediate_size": "moe_shared_expert_intermediate_size",
+    },
     fixed={"mlp_bias": False},
     suits=PLAIN.suits,
     stream=Stream(both_epsilons=True, centered_drafts=True),
     wiring=depending(IS_MTP_LAYER, sequential(ffn_norms=(Role.ATTN_POST_NORM, None)), _one_block),
     ffn=Sum((_ROUTED, SharedExpert("relu2", gate=None))),
-    # A prediction layer is stored as two: its attention, and its experts.
+    # An MTP layer is stored as two: its attention, and its experts.
     mtp_layer="mtp.layers.{extra}.",
     mtp_since=NOVEMBER_2026,
     renames={r"^mtp.layers.1.norm\.": "mtp.layers.0.post_norm.", r"^mtp.layers.1\.": "mtp.layers.0."},
@@ -245,13 +273,14 @@ def _granite_sizes(config: Config) -> dict[str, Any]:
     ]
     config.require_layers(any(attending), "attention")
     config.require_layers(not all(attending), "Mamba")
-    _refuse_limited_steps(config)
+    _refuse_limited_dt(config)
     shared = config.count("shared_intermediate_size")
+    routed = bool(config.count_or_zero("num_local_experts"))
     return {
         "num_key_value_heads": tuple(config.kv_heads * flag for flag in attending),
         "mamba_head_dim": 2 * config.count("hidden_size") // config.count("mamba_num_heads"),
         "rotated": config.one_of("position_embedding_type", None, "nope", "rope") == "rope",
-        "routed": (routed := bool(config.count_or_zero("num_local_experts"))),
+        "routed": routed,
         "shared_expert_intermediate_size" if routed else "intermediate_size": shared,
     }
 
@@ -270,14 +299,21 @@ GRANITE_HYBRID = GRANITE_MOE.variant(
     "granitehybrid",
     "granitemoehybrid",
     "GraniteMoeHybridForCausalLM",
-    defaults={"conv_kernel": 4, "n_groups": 1, "ssm_state_size": 256, "mamba_num_heads": 128}
-    | {"use_conv_bias": True, "shared_intermediate_size": 1024},
+    defaults={
+        "conv_kernel": 4,
+        "n_groups": 1,
+        "ssm_state_size": 256,
+        "mamba_num_heads": 128,
+        "use_conv_bias": True,
+        "shared_intermediate_size": 1024,
+    },
     spellings={
         "conv_kernel": "mamba_d_conv",
         "n_groups": "mamba_n_groups",
         "use_conv_bias": "mamba_conv_bias",
-    }
-    | {"ssm_state_size": "mamba_d_state", "mamba_num_heads": "mamba_n_heads"},
+        "ssm_state_size": "mamba_d_state",
+        "mamba_num_heads": "mamba_n_heads",
+    },
     fixed={"mamba_expand": 2, "mamba_proj_bias": False, "use_conv_bias": True},
     derive=_granite_sizes,
     stream=Stream(multipliers=True, optional_rope=True),

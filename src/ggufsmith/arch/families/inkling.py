@@ -34,10 +34,13 @@ def _derived(config: Config) -> dict[str, Any]:
         "local_layer_ids",
         [i for i, x in enumerate(config.values.get("layer_types") or types) if x != "hybrid"],
     )
-    if (tokens := config.count("unpadded_vocab_size")) > (rows := config.count("vocab_size")):
+    tokens = config.count("unpadded_vocab_size")
+    rows = config.count("vocab_size")
+    if tokens > rows:
         raise config.invalid("unpadded_vocab_size", "at most vocab_size")
     fixed = {"tie_word_embeddings": False, "norm_topk_prob": True, "n_group": 1, "topk_group": 1}
-    return fixed | {
+    return {
+        **fixed,
         "vocab_size": tokens,
         "padded_rows": rows,
         "layer_types": config.values.get("layer_types") or types,
@@ -87,33 +90,43 @@ INKLING2 = Family(
     "inkling2",
     "inkling2_text",
     "Inkling2ForCausalLM",
-    defaults={"max_position_embeddings": 1 << 20, "rms_norm_eps": 1e-6, "unpadded_vocab_size": 200058}
-    | {
+    defaults={
+        "max_position_embeddings": 1 << 20,
+        "rms_norm_eps": 1e-6,
+        "unpadded_vocab_size": 200058,
         "num_key_value_heads": 8,
         "head_dim": 128,
         "sliding_window_size": 1024,
         "d_rel": 16,
         "rel_extent": 1024,
-    }
-    | {
         "swa_num_attention_heads": 48,
         "swa_num_key_value_heads": 8,
         "swa_head_dim": 128,
         "conv_kernel_size": 4,
-    }
-    | {"log_scaling_n_floor": 128000, "log_scaling_alpha": 0.1, "n_layers_per_attn_res_block": 6}
-    | {"qk_l2_clip_threshold": 512**0.5, "rel_l2_clip_threshold": 8.0, "final_logit_softcapping": 30.0}
-    | {
+        "log_scaling_n_floor": 128000,
+        "log_scaling_alpha": 0.1,
+        "n_layers_per_attn_res_block": 6,
+        "qk_l2_clip_threshold": 512**0.5,
+        "rel_l2_clip_threshold": 8.0,
+        "final_logit_softcapping": 30.0,
         "num_experts_per_tok": 8,
         "routed_scaling_factor": 8.0,
         "mlp_gate_softcap": 4.0,
         "mlp_up_softcap": 25.0,
     },
-    spellings={"num_local_experts": "n_routed_experts", "routed_scaling_factor": "route_scale"}
-    | {"sliding_window_size": "sliding_window", "conv_kernel_size": "sconv_kernel_size"}
-    | {"max_position_embeddings": "model_max_length", "moe_intermediate_size": "intermediate_size"},
-    fixed={"scoring_func": "sigmoid", "n_shared_experts": 0}
-    | dict.fromkeys(("use_value_norm_no_gamma", "attn_res_normalize_values", "use_gate_bias"), True),
+    spellings={
+        "num_local_experts": "n_routed_experts",
+        "routed_scaling_factor": "route_scale",
+        "sliding_window_size": "sliding_window",
+        "conv_kernel_size": "sconv_kernel_size",
+        "max_position_embeddings": "model_max_length",
+        "moe_intermediate_size": "intermediate_size",
+    },
+    fixed={
+        "scoring_func": "sigmoid",
+        "n_shared_experts": 0,
+        **dict.fromkeys(("use_value_norm_no_gamma", "attn_res_normalize_values", "use_gate_bias"), True),
+    },
     derive=_derived,
     more_keys=lambda config: {"vocab_size_unpadded": config.count("vocab_size")},
     stream=_STREAM,
@@ -172,14 +185,18 @@ def _looped(config: Config) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _MessageQueries:
-    """One table has each layer's for queries and experts, and another those for keys and values."""
+    """The rule for a layer's message queries.
+
+    One table has those for queries and experts, and another the rest.
+    """
 
     def first_name(self, request: Request) -> str:
         return "middle_cycle_cross_pass_queries"
 
     def build(self, request: Request) -> LazyTensor:
         start, end = (request.config.count(f"loop_layer_index_{x}") for x in ("start", "end"))
-        shape, row = (2 * (end - start), request.shape[1]), 2 * (request.layer - start)
+        shape = (2 * (end - start), request.shape[1])
+        row = 2 * (request.layer - start)
         outer, inner = (request.take(f"middle_cycle_cross_pass_{x}queries", shape) for x in ("", "kv_"))
         require_one_type((outer, inner), self.first_name(request))
         picked = (outer, [0]), (inner, [0, 1]), (outer, [1])
@@ -190,8 +207,14 @@ INKLING2_LOOP = INKLING2.variant(
     "inkling2_loop",
     "inkling2_loop_text",
     "Inkling2LoopForCausalLM",
-    defaults={"swa_num_attention_heads": 24, "log_scaling_n_floor": 8192}
-    | {"loop_layer_index_start": 6, "loop_layer_index_end": 18, "loop_num_passes": 3, "loop_gate_rank": 64},
+    defaults={
+        "swa_num_attention_heads": 24,
+        "log_scaling_n_floor": 8192,
+        "loop_layer_index_start": 6,
+        "loop_layer_index_end": 18,
+        "loop_num_passes": 3,
+        "loop_gate_rank": 64,
+    },
     fixed={"rms_norm_eps": 1e-6},
     derive=_looped,
     renames={

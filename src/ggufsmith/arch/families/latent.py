@@ -25,9 +25,11 @@ def _dense_layers(config: Config) -> dict[str, Any]:
 
 
 def _indexer_types(config: Config) -> Any:
-    if isinstance(pattern := config.values.get("index_topk_pattern"), str):
+    pattern = config.values.get("index_topk_pattern")
+    if isinstance(pattern, str):
         return [{"F": "full", "S": "shared"}.get(letter) for letter in pattern]
-    every, skipped = config.count("index_topk_freq", 1), config.count_or_zero("index_skip_topk_offset")
+    every = config.count("index_topk_freq", 1)
+    skipped = config.count_or_zero("index_skip_topk_offset")
     return pattern or ["shared" if max(i - skipped + 1, 0) % every else "full" for i in range(config.layers)]
 
 
@@ -42,9 +44,17 @@ GLM_DSA = DEEPSEEK3.variant(
     "glm-dsa",
     "glm_moe_dsa",
     "GlmMoeDsaForCausalLM",
-    defaults=_UNGROUPED
-    | {"max_position_embeddings": 202752, "q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256}
-    | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32, "index_skip_topk_offset": 2},
+    defaults={
+        **_UNGROUPED,
+        "max_position_embeddings": 202752,
+        "q_lora_rank": 2048,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "index_topk": 2048,
+        "index_head_dim": 128,
+        "index_n_heads": 32,
+        "index_skip_topk_offset": 2,
+    },
     derive=_glm_dsa,
     mixer=LatentAttention(indexer=TokenIndexer(), plain_at=()),
     tensors={
@@ -59,7 +69,8 @@ _LINEAR = {"head_dim": "head_dim", "num_heads": "num_heads", "short_conv_kernel_
 
 
 def _kimi_linear(config: Config) -> dict[str, Any]:
-    linear, layers = Config(config.label, config.section("linear_attn_config")), range(config.layers)
+    linear = Config(config.label, config.section("linear_attn_config"))
+    layers = range(config.layers)
     if config.has("layer_types"):
         attending = [x == "full_attention" for x in config.layer_types("linear_attention", "full_attention")]
     else:
@@ -83,12 +94,23 @@ KIMI_LINEAR = DEEPSEEK3.variant(
     "kimi-linear",
     "kimi_linear",
     "KimiLinearForCausalLM",
-    defaults=_UNGROUPED
-    | {"max_position_embeddings": 1 << 20, "q_lora_rank": None, "first_k_dense_replace": 1}
-    | {"routed_scaling_factor": 2.446, "linear_head_dim": 128, "linear_conv_kernel_dim": 4},
-    spellings={"max_position_embeddings": "model_max_length", "norm_topk_prob": "moe_renormalize"}
-    | {"n_group": "num_expert_group", "num_local_experts": "num_experts"}
-    | {"num_experts_per_tok": "num_experts_per_token", "n_shared_experts": "num_shared_experts"},
+    defaults={
+        **_UNGROUPED,
+        "max_position_embeddings": 1 << 20,
+        "q_lora_rank": None,
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 2.446,
+        "linear_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+    spellings={
+        "max_position_embeddings": "model_max_length",
+        "norm_topk_prob": "moe_renormalize",
+        "n_group": "num_expert_group",
+        "num_local_experts": "num_experts",
+        "num_experts_per_tok": "num_experts_per_token",
+        "n_shared_experts": "num_shared_experts",
+    },
     fixed={"q_lora_rank": None, "moe_router_activation_func": "sigmoid", "mla_use_nope": True},
     derive=_kimi_linear,
     stream=Stream(head="own"),

@@ -14,7 +14,7 @@ from ggufsmith.arch.parts.wiring import SANDWICH, Either, Test, depending, havin
 from ggufsmith.arch.transforms import FirstOf, SelectRows, Source, Stack
 from ggufsmith.formats.roles import Role
 
-# The layout that most families share. llama.cpp rotates the halves of a head, as transformers does.
+# The layout that most families share. llama.cpp uses NeoX RoPE, as transformers does.
 PLAIN = Family(
     "",
     "",
@@ -61,8 +61,13 @@ MIXTRAL = MISTRAL.variant(
     "llama",
     "mixtral",
     "MixtralForCausalLM",
-    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
-    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    defaults={
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     mixer=replace(_ATTENTION, ignored_window=all_slide),
     ffn=Experts(own_width=False),
     tensors={
@@ -83,8 +88,8 @@ MISTRAL3 = MISTRAL.variant(
         "rms_norm_eps": 1e-5,
         "head_dim": 128,
         "sliding_window": None,
-    }
-    | {"rope_parameters": _YARN_16 | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
+        "rope_parameters": _YARN_16 | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    },
     mixer=TemperedAttention(
         replace(_ROPE, damping_unit=1, stated_ramp=True), any_head_dim=True, ignored_window=all_slide
     ),
@@ -138,8 +143,13 @@ SMOLLM3 = LLAMA.variant(
     "smollm3",
     "smollm3",
     "SmolLM3ForCausalLM",
-    defaults={"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6}
-    | {"tie_word_embeddings": True, "use_sliding_window": False},
+    defaults={
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+        "use_sliding_window": False,
+    },
     fixed={"attention_bias": False, "mlp_bias": False},
     mixer=Either(
         Test(lambda s: (s.layer + 1) % 4 == 0, every_fourth_unrotated),
@@ -187,8 +197,12 @@ STABLELM = PLAIN.variant(
     "stablelm",
     "stablelm",
     "StableLmForCausalLM",
-    defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.25}
-    | {"num_key_value_heads": 32},
+    defaults={
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.25,
+        "num_key_value_heads": 32,
+    },
     spellings={"rms_norm_eps": "layer_norm_eps"},
     derive=lambda config: {"sequential": not config.flag("use_parallel_residual")},
     stream=replace(LAYER_NORMED, head="own"),
@@ -220,8 +234,14 @@ GLM4 = PLAIN.variant(
     "glm4",
     "glm4",
     "Glm4ForCausalLM",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5}
-    | {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True},
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1.5625e-7,
+        "partial_rotary_factor": 0.5,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "attention_bias": True,
+    },
     wiring=sequential(*SANDWICH),
     mixer=Attention(replace(INTERLEAVED, partial=True), bias="attention_bias", any_head_dim=True),
     ffn=FeedForward(fused=True),
@@ -236,8 +256,13 @@ COHERE2 = PLAIN.variant(
     "cohere2",
     "cohere2",
     "Cohere2ForCausalLM",
-    defaults={"max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "sliding_window": 4096}
-    | {"logit_scale": 0.0625, "tie_word_embeddings": True},
+    defaults={
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": 4096,
+        "logit_scale": 0.0625,
+        "tie_word_embeddings": True,
+    },
     spellings={"rms_norm_eps": "layer_norm_eps"},
     fixed={"attention_bias": False, "tie_word_embeddings": True},
     stream=Stream(centered=True, scaled_logits=True, head="tied"),

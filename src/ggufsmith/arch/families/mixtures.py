@@ -30,10 +30,10 @@ OLMOE = PLAIN.variant(
 
 
 def _minimax(config: Config) -> dict[str, Any]:
-    turned = config.count("rotary_dim", config.head_dim) / config.head_dim
+    rotary_factor = config.count("rotary_dim", config.head_dim) / config.head_dim
     return {
         "moe_intermediate_size": config.count("intermediate_size"),
-        "partial_rotary_factor": config.real("partial_rotary_factor", turned),
+        "partial_rotary_factor": config.real("partial_rotary_factor", rotary_factor),
     }
 
 
@@ -41,8 +41,13 @@ MINIMAX_M2 = PLAIN.variant(
     "minimax-m2",
     "minimax_m2",
     "MiniMaxM2ForCausalLM",
-    defaults={"max_position_embeddings": 196608, "rope_theta": 5e6, "head_dim": 128}
-    | {"num_key_value_heads": 8, "num_experts_per_tok": 8},
+    defaults={
+        "max_position_embeddings": 196608,
+        "rope_theta": 5e6,
+        "head_dim": 128,
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 8,
+    },
     derive=_minimax,
     stream=Stream(head="own"),
     mixer=Attention(Rope(partial=True), any_head_dim=True, qk_norm=True, norm_span="all"),
@@ -70,7 +75,7 @@ def _shared_width(config: Config) -> dict[str, int]:
 def _ernie(config: Config) -> dict[str, int]:
     config.one_of("moe_layer_end_index", -1, *range(config.layers - 1, config.layers + 1))
     if config.real("moe_norm_min", 1e-12) > 1e-6:
-        raise config.unsupported("moe_norm_min", "llama.cpp always scales the experts' shares to sum to 1.")
+        raise config.unsupported("moe_norm_min", "llama.cpp always scales the routing weights to sum to 1.")
     return _shared_width(config)
 
 
@@ -78,12 +83,23 @@ ERNIE_MOE = PLAIN.variant(
     "ernie4_5-moe",
     "ernie4_5_moe",
     "Ernie4_5_MoeForCausalLM",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
-    | {"num_key_value_heads": 4, "tie_word_embeddings": True, "num_experts_per_tok": 6}
-    | {"n_shared_experts": 2, "first_k_dense_replace": 1},
-    spellings={"num_local_experts": "moe_num_experts", "num_experts_per_tok": "moe_k"}
-    | {"n_shared_experts": "moe_num_shared_experts", "first_k_dense_replace": "moe_layer_start_index"}
-    | {"interleave_moe_layer_step": "moe_layer_interval"},
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+        "num_experts_per_tok": 6,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+    },
+    spellings={
+        "num_local_experts": "moe_num_experts",
+        "num_experts_per_tok": "moe_k",
+        "n_shared_experts": "moe_num_shared_experts",
+        "first_k_dense_replace": "moe_layer_start_index",
+        "interleave_moe_layer_step": "moe_layer_interval",
+    },
     fixed={"use_bias": False},
     derive=_ernie,
     mixer=Attention(INTERLEAVED, any_head_dim=True),
@@ -114,11 +130,21 @@ HY_V3 = PLAIN.variant(
     "hy_v3",
     "hy_v3",
     "HYV3ForCausalLM",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 11158840.0}
-    | {"head_dim": 128, "num_key_value_heads": 8, "num_experts_per_tok": 8}
-    | {"n_shared_experts": 1, "routed_scaling_factor": 2.826},
-    spellings={"num_local_experts": "num_experts", "n_shared_experts": "num_shared_experts"}
-    | {"routed_scaling_factor": "router_scaling_factor"},
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 11158840.0,
+        "head_dim": 128,
+        "num_key_value_heads": 8,
+        "num_experts_per_tok": 8,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 2.826,
+    },
+    spellings={
+        "num_local_experts": "num_experts",
+        "n_shared_experts": "num_shared_experts",
+        "routed_scaling_factor": "router_scaling_factor",
+    },
     fixed={"attention_bias": False, "mlp_bias": False},
     derive=lambda config: (
         dense_layers(config) | _shared_width(config) | {"routed": True, "norm_topk_prob": True}
@@ -140,7 +166,8 @@ HY_V3 = PLAIN.variant(
 
 
 def _llama4(config: Config) -> dict[str, Any]:
-    layers, width = range(config.layers), config.count("intermediate_size")
+    layers = range(config.layers)
+    width = config.count("intermediate_size")
     step = config.count("interleave_moe_layer_step", 1)
     config.count("attention_chunk_size")
     if not config.values.get("attn_temperature_tuning", True):  # which early configs give as 4
@@ -167,15 +194,23 @@ LLAMA4 = PLAIN.variant(
     "llama4",
     "llama4_text",
     "Llama4ForCausalLM",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "head_dim": 128}
-    | {
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "head_dim": 128,
         "num_key_value_heads": 8,
         "num_experts_per_tok": 1,
         "use_qk_norm": True,
         "attention_chunk_size": CHUNK,
     },
-    fixed={"attention_bias": False, "attention_chunk_size": CHUNK, "floor_scale": CHUNK, "attn_scale": 0.1}
-    | {"is_causal": True},
+    fixed={
+        "attention_bias": False,
+        "attention_chunk_size": CHUNK,
+        "floor_scale": CHUNK,
+        "attn_scale": 0.1,
+        "is_causal": True,
+    },
     derive=_llama4,
     mixer=ChunkedAttention(replace(INTERLEAVED, scalings=("linear", "llama3")), any_head_dim=True),
     ffn=dense_between(

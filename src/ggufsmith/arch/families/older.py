@@ -28,8 +28,13 @@ QWEN = _OLDER.variant(
     "qwen",
     "QWenLMHeadModel",
     # Past seq_length the original rescales RoPE and queries, which llama.cpp does not.
-    spellings={"max_position_embeddings": "seq_length", "rms_norm_eps": "layer_norm_epsilon"}
-    | {"head_dim": "kv_channels", "rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    spellings={
+        "max_position_embeddings": "seq_length",
+        "rms_norm_eps": "layer_norm_epsilon",
+        "head_dim": "kv_channels",
+        "rope_theta": "rotary_emb_base",
+        "partial_rotary_factor": "rotary_pct",
+    },
     fixed={"no_bias": True, "scale_attn_weights": True},
     mixer=Attention(bias=True, fused=True),
     ffn=FeedForward(stated_times=2),
@@ -44,7 +49,10 @@ def _unit_rows(x: Floats) -> Floats:
 
 
 def _baichuan_settings(config: Config) -> dict[str, Any]:
-    """llama.cpp tells the two sizes by their layers. Baichuan 2 is told by its vocabulary."""
+    """The settings that follow from Baichuan's size and version.
+
+    llama.cpp tells the two sizes by their layers. Baichuan 2 is told by its vocabulary.
+    """
     config.one_of("num_hidden_layers", 32, 40)
     return {"normed_head": config.count("vocab_size") == 125696}
 
@@ -144,8 +152,12 @@ CODESHELL = STARCODER.variant(
     "CodeShellForCausalLM",
     fixed={"position_embedding_type": "rope"},
     derive=lambda c: (
-        four_times(c)
-        | {"num_key_value_heads": c.count("num_query_groups") if c.flag("group_query_attention") else c.heads}
+        {
+            **four_times(c),
+            "num_key_value_heads": c.count("num_query_groups")
+            if c.flag("group_query_attention")
+            else c.heads,
+        }
     ),
     stream=replace(LAYER_NORMED, head="own"),
     mixer=Attention(bias=True, output_bias=True, fused=True),

@@ -19,9 +19,9 @@ from ggufsmith.arch.transforms import (
     EitherWay,
     FirstOf,
     OverZeros,
-    Pick,
     Reshaped,
     SelectColumns,
+    Selection,
     SelectRows,
     Source,
     Stack,
@@ -38,8 +38,14 @@ QWEN2 = PLAIN.variant(
     "qwen2",
     "qwen2",
     "Qwen2ForCausalLM",
-    defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "qkv_bias": True}
-    | {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
+    defaults={
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "qkv_bias": True,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    },
     mixer=Attention(bias="qkv_bias", ignored_window=_LATER_LAYERS),
 )
 
@@ -97,16 +103,16 @@ QWEN3_MOE = QWEN3.variant(
 )
 
 
-_SEEING = Attention(Rope(sections=(24, 20, 20)), any_head_dim=True, qk_norm=True)
-_SEEING_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+_VL_ATTENTION = Attention(Rope(sections=(24, 20, 20)), any_head_dim=True, qk_norm=True)
+_VL_DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 
 QWEN3_VL = QWEN3.variant(
     "qwen3vl",
     "qwen3_vl_text",
     "Qwen3VLForConditionalGeneration",
-    defaults=_SEEING_DEFAULTS,
+    defaults=_VL_DEFAULTS,
     wiring=with_deepstack,
-    mixer=_SEEING,
+    mixer=_VL_ATTENTION,
 )
 
 _FUSED_EXPERTS = EitherWay(Source("mlp.experts.gate_up_proj", bare=True))
@@ -115,10 +121,14 @@ QWEN3_VL_MOE = QWEN3_MOE.variant(
     "qwen3vlmoe",
     "qwen3_vl_moe_text",
     "Qwen3VLMoeForConditionalGeneration",
-    defaults=_SEEING_DEFAULTS
-    | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "tie_word_embeddings": True},
+    defaults={
+        **_VL_DEFAULTS,
+        "num_key_value_heads": 16,
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": True,
+    },
     wiring=with_deepstack,
-    mixer=_SEEING,
+    mixer=_VL_ATTENTION,
     ffn=Experts(),
     tensors={
         Role.EXPERT_GATE: FirstOf(Stack("mlp.experts.{}.gate_proj"), SelectRows(_FUSED_EXPERTS, piece(0, 2))),
@@ -151,28 +161,30 @@ def _heads(config: Config) -> tuple[int, int, int]:
     return groups, config.count("linear_num_value_heads") // groups, config.count("linear_key_head_dim")
 
 
-def _ungrouped(*parts: int) -> Pick:
-    """Each key head has its query, key, values and gates together. This takes some of the four, in turn."""
+def _ungrouped(*parts: int) -> Selection:
+    """Some of the queries, keys, values and gates, from a matrix that has all four together for each key
+    head.
+    """
 
-    def pick(config: Config, rows: int) -> tuple[int, Order]:
+    def select(config: Config, rows: int) -> tuple[int, Order]:
         groups, each, size = _heads(config)
         stored = np.arange(groups * (2 + 2 * each) * size).reshape(groups, -1, size)
         four = np.split(stored, [1, 2, 2 + each], 1)
         return stored.size, np.concatenate([four[part].ravel() for part in parts])
 
-    return pick
+    return select
 
 
-def _tiled(*, after_keys: bool = False) -> Pick:
+def _tiled(*, after_keys: bool = False) -> Selection:
     """Value head j of key head k moves from k * each + j to j * groups + k."""
 
-    def pick(config: Config, rows: int) -> tuple[int, Order]:
+    def select(config: Config, rows: int) -> tuple[int, Order]:
         groups, each, size = _heads(config)
         kept = 2 * groups * size * after_keys
         moved = np.arange(kept, rows).reshape(groups, each, -1).swapaxes(0, 1)
         return rows, np.concatenate([np.arange(kept), moved.ravel()])
 
-    return pick
+    return select
 
 
 _NORMS = {
@@ -190,8 +202,10 @@ QWEN3_NEXT = PLAIN.variant(
     "qwen3next",
     "qwen3_next",
     "Qwen3NextForCausalLM",
-    defaults={"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-    | {
+    defaults={
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
         "num_key_value_heads": 2,
         "linear_conv_kernel_dim": 4,
         "num_experts_per_tok": 10,

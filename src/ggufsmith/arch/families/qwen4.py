@@ -46,7 +46,7 @@ def _padded_table(config: Config, rows: int) -> int:
 
 
 def _gated_streams(prefix: str, module: str, *, outside: bool = False) -> dict[Role, Rule]:
-    """Those that are `outside` a layer end the streams."""
+    """The rules for a hyper-connection's tensors. A hyper-connection `outside` a layer ends the streams."""
     rules = {"norm": plus_one(f"{module}.hc_norm", outside=outside)}
     rules |= {name: Source(f"{module}.input_mix_weight_{name}", outside=outside) for name in ("down", "up")}
     rules |= {} if outside else {"inject": Source(f"{module}.block_inject_weight")}
@@ -54,11 +54,11 @@ def _gated_streams(prefix: str, module: str, *, outside: bool = False) -> dict[R
 
 
 def _of_the_indexer(*, keys: bool) -> Rule:
-    def pick(config: Config, rows: int) -> tuple[int, Order]:
+    def select(config: Config, rows: int) -> tuple[int, Order]:
         stored = (config.count("index_n_heads") + 1) * config.count("index_head_dim")
         return stored, np.arange(rows) + (stored - rows) * keys
 
-    return SelectRows(Source("self_attn.indexer.index_qk_proj"), pick)
+    return SelectRows(Source("self_attn.indexer.index_qk_proj"), select)
 
 
 _TABLE = "layers.<layer>.ple.ple_embedding.ngram_embedding"
@@ -67,10 +67,21 @@ QWEN4_EXP = QWEN35_MOE.variant(
     "qwen4exp",
     "qwen4_exp_text",
     "Qwen4ExpForCausalLM",
-    defaults={"num_experts_per_tok": 10, "partial_rotary_factor": 1.0, "hc_count": 4, "hc_lowrank": 320}
-    | {"ngram_size": 3, "heads_per_ngram": 8, "ple_conv_kernel_size": 4, "split_ngram_parts": 512},
-    spellings={"index_n_heads": "indexer_n_heads", "index_head_dim": "indexer_head_dim"}
-    | {"index_topk": "indexer_budget"},
+    defaults={
+        "num_experts_per_tok": 10,
+        "partial_rotary_factor": 1.0,
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "ngram_size": 3,
+        "heads_per_ngram": 8,
+        "ple_conv_kernel_size": 4,
+        "split_ngram_parts": 512,
+    },
+    spellings={
+        "index_n_heads": "indexer_n_heads",
+        "index_head_dim": "indexer_head_dim",
+        "index_topk": "indexer_budget",
+    },
     derive=_qwen4,
     constants=_hash_constants,
     stream=Stream(final_norm=None),

@@ -39,15 +39,15 @@ _SIGMOID_DEFAULTS = {
 
 
 def _of_each_head(*, keys: bool) -> Rule:
-    """In one matrix, each head has the rows for its keys and then those for its values."""
+    """The key or the value rows of kv_b_proj, in which each head has its keys and then its values."""
 
-    def pick(config: Config, rows: int) -> tuple[int, Order]:
+    def select(config: Config, rows: int) -> tuple[int, Order]:
         plain = config.count("qk_nope_head_dim")
         stored = np.arange(config.heads * (plain + config.count("v_head_dim"))).reshape(config.heads, -1)
         return stored.size, (stored[:, :plain] if keys else stored[:, plain:]).ravel()
 
     return Reshaped(
-        SelectRows(Source("self_attn.kv_b_proj"), pick), lambda heads, size, rank: (heads * size, rank)
+        SelectRows(Source("self_attn.kv_b_proj"), select), lambda heads, size, rank: (heads * size, rank)
     )
 
 
@@ -62,8 +62,14 @@ DEEPSEEK2 = PLAIN.variant(
     "deepseek2",
     "deepseek_v2",
     "DeepseekV2ForCausalLM",
-    defaults={"q_lora_rank": 1536, "kv_lora_rank": 512, "n_shared_experts": 2}
-    | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
+    defaults={
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "n_shared_experts": 2,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    },
     spellings=_COUNT,
     fixed={"attention_bias": False, "mlp_bias": False, "rope_interleave": True},
     derive=_second_routing,
@@ -88,9 +94,14 @@ DEEPSEEK3 = DEEPSEEK2.variant(
     "deepseek2",
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
-    defaults=_SIGMOID_DEFAULTS
-    | {"max_position_embeddings": 4096, "first_k_dense_replace": 3}
-    | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+    defaults={
+        **_SIGMOID_DEFAULTS,
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "routed_scaling_factor": 2.5,
+        "n_group": 8,
+        "topk_group": 4,
+    },
     derive=PLAIN.derive,
     ffn=_SIGMOID,
 )
@@ -98,7 +109,8 @@ DEEPSEEK3 = DEEPSEEK2.variant(
 
 def dense_layers(config: Config) -> dict[str, Any]:
     kinds = config.values.get("mlp_layer_types") or ["dense"] + ["sparse"] * (config.layers - 1)
-    if kinds != ["dense"] * (dense := kinds.count("dense")) + ["sparse"] * (config.layers - dense):
+    dense = kinds.count("dense")
+    if kinds != ["dense"] * dense + ["sparse"] * (config.layers - dense):
         raise config.unsupported("mlp_layer_types", "llama.cpp needs the dense layers first.")
     return {"first_k_dense_replace": dense}
 
@@ -107,9 +119,17 @@ GLM4_MOE_LITE = DEEPSEEK3.variant(
     "deepseek2",
     "glm4_moe_lite",
     "Glm4MoeLiteForCausalLM",
-    defaults={"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "routed_scaling_factor": 1.8}
-    | {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 4}
-    | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256},
+    defaults={
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "routed_scaling_factor": 1.8,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_experts_per_tok": 4,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+    },
     derive=dense_layers,
 )
 
@@ -119,9 +139,14 @@ GLM4_MOE = PLAIN.variant(
     "glm4moe",
     "glm4_moe",
     "Glm4MoeForCausalLM",
-    defaults=_SIGMOID_DEFAULTS
-    | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5}
-    | {"num_key_value_heads": 8, "first_k_dense_replace": 1},
+    defaults={
+        **_SIGMOID_DEFAULTS,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+        "num_key_value_heads": 8,
+        "first_k_dense_replace": 1,
+    },
     spellings=_COUNT,
     wiring=_POST_ATTENTION,
     mixer=Attention(Rope(partial=True), bias="attention_bias", any_head_dim=True, qk_norm="use_qk_norm"),
@@ -137,7 +162,7 @@ GLM4_MOE = PLAIN.variant(
 
 
 def _oss_experts(name: str) -> Rule:
-    """In MXFP4 blocks, or as floats with the inputs before the outputs."""
+    """gpt-oss's experts, which are stored in MXFP4 blocks, or as floats of [experts, inputs, outputs]."""
     name = f"mlp.experts.{name}"
     return FirstOf(Transposed(Source(name, bare=True)), Source(f"{name}_blocks", bare=True))
 
@@ -154,8 +179,11 @@ GPT_OSS = PLAIN.variant(
     "gpt-oss",
     "gpt_oss",
     "GptOssForCausalLM",
-    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "head_dim": 64, "sliding_window": 128}
-    | {
+    defaults={
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "head_dim": 64,
+        "sliding_window": 128,
         "num_key_value_heads": 8,
         "num_experts_per_tok": 4,
         "rope_theta": 150000.0,

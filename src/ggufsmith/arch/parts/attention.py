@@ -21,12 +21,16 @@ from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
-CHUNK, UNNORMED_EXPERTS = 8192, 128  # of Llama 4, whose queries and keys llama.cpp norms by that count
+CHUNK = 8192  # of Llama 4
+UNNORMED_EXPERTS = 128  # llama.cpp norms Llama 4's queries and keys unless it has this many experts
 CAUSAL_WIDTHS = 1536, 2560  # of the Gemma 4 models that llama.cpp takes to read an image token by token
 
 
 def causality(config: Config, *, by_distance: bool = False) -> Keys:
-    """`by_distance` is whether the family has a window or ALiBi."""
+    """The key that marks attention as bidirectional.
+
+    `by_distance` is whether the family has a window or ALiBi.
+    """
     if not config.has("is_causal") or config.flag("is_causal"):
         return {}
     if by_distance:
@@ -36,8 +40,10 @@ def causality(config: Config, *, by_distance: bool = False) -> Keys:
 
 @dataclass(frozen=True)
 class OutputGate:
-    """A matrix of its own makes a gate for each value of attention's result, or one `per_head`. Where that is
-    a config's flag, a GGUF tells by the matrix's height."""
+    """A separate matrix that makes a gate for each value of attention's result, or one gate `per_head`.
+
+    Where `per_head` is a config's flag, a GGUF tells by the matrix's height.
+    """
 
     activation: Literal["sigmoid", "softplus"] = "sigmoid"
     per_head: Wanted = False
@@ -45,8 +51,11 @@ class OutputGate:
 
 @dataclass(frozen=True)
 class Attention(Part):
-    """Queries and keys may be normed: each "head" with one gain, "each" with its own, or "all" as one row.
-    `softcap` is what a file without that key means, and None ignores the key."""
+    """Grouped-query attention.
+
+    Queries and keys may be normed: every "head" with the same weight, "each" with its own, or "all" as one
+    row. `softcap` is the default for a file without that key, and None ignores the key.
+    """
 
     rope: Rope | None = Rope()  # noqa: RUF009
     bias: Wanted = False
@@ -60,7 +69,7 @@ class Attention(Part):
     indexer: BlockIndexer | None = None
     sinks: bool = False
     causal: bool = True
-    whole_images: bool = False  # an image's tokens all see each other
+    whole_images: bool = False  # an image's tokens all attend to each other
     window: Window | None = None
     ignored_window: Sliding | None = None  # the config may have one, which llama.cpp does not apply
     refused_window: bool = False  # a file may have one, which ggufsmith does not apply
@@ -77,15 +86,16 @@ class Attention(Part):
     clamp: float = 0
     temperature: float = 0
     temperature_steps: tuple[int, int] = (1, 0)  # every how many positions it rises, and how many sooner
-    chunk: int = 0  # a token sees only those in its own run of so many positions
-    plain_qk_norm: bool = False  # without gains
+    chunk: int = 0  # a token attends only to those in its own run of so many positions
+    plain_qk_norm: bool = False  # without a weight
     value_norm: bool = False
     keys_as_values: bool = False
     gives: bool = False  # its keys and values go along with the stream, for later layers
     takes: int | None = None  # where they start in what goes along
 
     def keys(self, config: Config) -> Keys:
-        heads, head_dim = config.heads, config.head_dim
+        heads = config.heads
+        head_dim = config.head_dim
         if not self.any_head_dim and heads * head_dim != config.count("hidden_size"):
             raise config.unsupported("head_dim", "llama.cpp needs this family's heads to fill hidden_size.")
         windows = self._ignored_windows(config)
@@ -108,14 +118,15 @@ class Attention(Part):
         return {**keys, "attn_logit_softcapping": config.real("attn_logit_softcapping")}
 
     def _ignored_windows(self, config: Config) -> list[int]:
-        """Of each layer, if any falls short of the context. Up to a window's end, the file is exact."""
+        """Each layer's window, if any falls short of the context. Up to a window's end, the file is exact."""
         if not self.ignored_window:
             return []
         if config.values.get("use_sliding_window") is False:
             if config.has("layer_types"):
                 config.layer_types("full_attention")
             return []
-        window, layers = config.count_or_zero("sliding_window"), self.ignored_window(config)
+        window = config.count_or_zero("sliding_window")
+        layers = self.ignored_window(config)
         is_felt = any(layers) and 0 < window < config.count("max_position_embeddings")
         return [window * slides for slides in layers] if is_felt else []
 
@@ -137,7 +148,8 @@ class Attention(Part):
             raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
         if s.count("attention.value_length", head_dim) != head_dim:
             raise s.unsupported("attention.value_length")
-        rope, reach = self.rope and self.rope.sized(s, head_dim), self.window.reach(s) if self.window else 0
+        rope = self.rope and self.rope.sized(s, head_dim)
+        reach = self.window.reach(s) if self.window else 0
         stated = s.real("attention.scale", 0.0) if self.stated_scale else 0
         causal = s.flag("attention.causal", self.causal)
         if (reach and causal == isinstance(self.window, SymmetricWindow)) or (causal and not self.causal):
@@ -163,7 +175,7 @@ class Attention(Part):
 
     @property
     def widths(self) -> list[int]:
-        """Of queries, keys and values."""
+        """The widths of the queries, the keys and the values."""
         return [self.heads * self.head_dim * (1 + self.gated), *[self.kv_heads * self.head_dim] * 2]
 
     def slots(self, s: Settings) -> Iterator[Slot]:
@@ -177,9 +189,10 @@ class Attention(Part):
 
         if self.fused:
             yield Slot(Role.ATTN_QKV, (sum(self.widths), s.hidden), self.bias, remembered=True)
+            roles = []
         else:
             yield Slot(Role.ATTN_Q, (self.widths[0], s.hidden), self.bias)
-        roles = () if self.fused else (Role.ATTN_K,) if self.keys_as_values else (Role.ATTN_K, Role.ATTN_V)
+            roles = [Role.ATTN_K] if self.keys_as_values else [Role.ATTN_K, Role.ATTN_V]
         own = [
             Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True, same_input_as=Role.ATTN_Q)
             for role in roles
@@ -218,7 +231,7 @@ class Attention(Part):
 
 @dataclass(frozen=True)
 class AlibiAttention(Attention):
-    """The file states the slopes, and a bound on queries, keys and values."""
+    """Attention with ALiBi. The file states the slopes, and a bound on queries, keys and values."""
 
     def keys(self, config: Config) -> Keys:
         clamp = {"attention.clamp_kqv": config.real("clip_qkv")} if config.values.get("clip_qkv") else {}
@@ -226,22 +239,25 @@ class AlibiAttention(Attention):
         return {**super().keys(config), "attention.max_alibi_bias": config.real("alibi_bias_max"), **clamp}
 
     def differences(self, config: Config) -> Iterator[Difference]:
-        if (bias := config.real("alibi_bias_max")) != 8:
+        bias = config.real("alibi_bias_max")
+        if bias != 8:
             text = f"llama.cpp takes alibi_bias_max for {bias:g}, as MPT's code does, and transformers for 8."
             yield Difference("alibi_bias_max", text)
 
     def sized(self, s: Settings) -> Attention:
-        alibi, clamp = s.real("attention.max_alibi_bias", 0.0), s.real("attention.clamp_kqv", 0.0)
+        alibi = s.real("attention.max_alibi_bias", 0.0)
+        clamp = s.real("attention.clamp_kqv", 0.0)
         return replace(super().sized(s), alibi=alibi, clamp=clamp)
 
 
 @dataclass(frozen=True)
 class TemperedAttention(Attention):
-    """Queries grow with the logarithm of how many original contexts have gone by."""
+    """Attention whose queries grow with the logarithm of how many original contexts have gone by."""
 
     def keys(self, config: Config) -> Keys:
         rope = rope_parameters(config)
-        if not (temperature := rope.real_or_zero("llama_4_scaling_beta")):
+        temperature = rope.real_or_zero("llama_4_scaling_beta")
+        if not temperature:
             return super().keys(config)
         return {
             **super().keys(config),
@@ -258,8 +274,10 @@ class TemperedAttention(Attention):
 
 @dataclass(frozen=True)
 class ChunkedAttention(Attention):
-    """Three layers of four are rotated, and stay within a chunk. The fourth sees all, and is tempered. No key
-    states any of this."""
+    """Llama 4's attention, in which three layers of four have RoPE and stay within a chunk.
+
+    The fourth layer attends to all tokens, with a temperature. No key states any of this.
+    """
 
     def sized(self, s: Settings) -> Attention:
         if not s.count(WINDOW, CHUNK, least=0):
@@ -277,15 +295,19 @@ class ChunkedAttention(Attention):
 
 @dataclass(frozen=True)
 class SharingAttention(Attention):
-    """Sliding layers have heads of another size. Values are normed, and scores are not scaled. The last
-    layers take the keys and values of the two before them: a sliding one, and then one that sees all."""
+    """Gemma 4's attention, whose last layers reuse the keys and values of two earlier layers.
+
+    Those two are a sliding layer and then a full one. Sliding layers have heads of another size. Values are
+    normed, and scores are not scaled.
+    """
 
     def keys(self, config: Config) -> Keys:
         sliding = [
             type != "full_attention" for type in config.layer_types("sliding_attention", "full_attention")
         ]
         config.require_layers(any(sliding), "sliding")
-        head_dim, shared = config.count("local_head_dim"), config.count_or_zero("num_kv_shared_layers")
+        head_dim = config.count("local_head_dim")
+        shared = config.count_or_zero("num_kv_shared_layers")
         if shared and sliding[:-shared][-2:] != [True, False]:
             raise config.unsupported(
                 "num_kv_shared_layers",
@@ -315,7 +337,8 @@ class SharingAttention(Attention):
         return replace(part, head_dim=head_dim, rope=rope, reach=window_size(s), whole_images=whole_images)
 
     def sized(self, s: Settings) -> Attention:
-        part, first = self._alone(s), s.layers - s.count_or_zero("attention.shared_kv_layers")
+        part = self._alone(s)
+        first = s.layers - s.count_or_zero("attention.shared_kv_layers")
         if first == s.layers or s.layer < first - 2:
             return part
         givers = [self._alone(s.at(layer)) for layer in range(max(0, first - 2), first)]

@@ -1,4 +1,4 @@
-"""What every part does."""
+"""The interface of a model's parts, and the records in which they describe themselves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,9 +16,12 @@ from ggufsmith.formats.roles import Role
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor and its GGUF shape. A "leftover" may be there and is never read. What a `remembered` matrix
-    makes goes into the KV cache. One that `shares` another's input is applied after that one. A `padded`
-    table may have more rows. llama.cpp needs one that `holds` "floats" in 32 bits."""
+    """A tensor that a part needs, with its GGUF shape.
+
+    A "leftover" tensor may be in the file, and is never read. The output of a `remembered` matrix goes into
+    the KV cache. `same_input_as` names a matrix that is applied to the same input, before this one. A
+    `padded` table may have more rows. llama.cpp needs a tensor that `holds` "floats" in 32 bits.
+    """
 
     role: Role
     shape: tuple[int, ...]
@@ -41,7 +44,7 @@ def norm_slot(s: Settings, role: Role, size: int | None = None) -> Slot:
 def joinable_slots(
     s: Settings, joined: Role, heights: Sequence[int], columns: int, same_input_as: Role | None = None
 ) -> list[Slot]:
-    """The slots of matrices with one input: the `joined` tensor where a GGUF has it, and else its parts."""
+    """The slots of matrices with one input: the `joined` tensor if a GGUF has it, and else its parts."""
     if s.has(joined):
         return [Slot(joined, (sum(heights), columns), same_input_as=same_input_as)]
     first = JOINED[joined][0]
@@ -55,9 +58,12 @@ def joinable_slots(
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of values: `cached` for each token that is kept, `state` for each sequence, and `working` for
-    each token of a batch. llama.cpp keeps only the last `window` tokens, no `repeated` values, and `indexed`
-    ones in place of a part's notes."""
+    """The memory that a part needs, in counts of values.
+
+    `cached` is for each token that is kept, `state` for each sequence, and `working` for each token of a
+    batch. llama.cpp keeps only the last `window` tokens, no `repeated` values, and `indexed` values in place
+    of a part's `extra_cached`.
+    """
 
     cached: int = 0
     repeated: int = 0
@@ -69,7 +75,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Cells:
-    """What attention keeps of a token. `rope` turns each key's values from `rope_offset` on."""
+    """The shape of one token's entry in the KV cache. RoPE applies to a key from `rope_offset` on."""
 
     heads: int
     key_size: int
@@ -78,7 +84,7 @@ class Cells:
     rope_offset: int = 0
 
     def require_fit(self, type: BlockType, model: str) -> None:
-        """Refuses a type of cache whose blocks do not divide its heads."""
+        """Refuses a type of cache whose blocks do not divide the heads."""
         if unfit := [size for size in (self.key_size, self.value_size) if size % type.size]:
             raise OptionError(
                 f"a {type} cache needs heads whose size is a multiple of {type.size}, "
@@ -89,18 +95,22 @@ class Cells:
 
 @dataclass(frozen=True)
 class Part:
-    """A family states a part's options. `sized` gives a copy for one layer of one model, with its sizes
-    filled in, and the runtime is built from that."""
+    """A piece of a model, such as attention or a feed-forward block.
+
+    A family states a part's options. `sized` gives a copy for one layer of one model, with the sizes filled
+    in, and the runtime is built from that copy.
+    """
 
     def keys(self, config: Config) -> Keys:
-        """Its share of a config, as metadata."""
+        """The GGUF metadata that this part takes from a config."""
         return {}
 
     def differences(self, config: Config) -> Iterator[Difference]:
-        """What the config says and those keys cannot."""
+        """The settings of a config that the metadata cannot state."""
         return iter(())
 
     def sized(self, s: Settings) -> "Part | None":
+        """This part with the sizes of one layer, or None if that layer lacks the part."""
         return self
 
     def slots(self, s: Settings) -> Iterator[Slot]:
@@ -115,10 +125,13 @@ class Part:
 
     @property
     def extra_cached(self) -> int:
-        """How many floats it keeps of a token, besides any cells. They are not turned by its position."""
+        """The floats cached for each token besides `cells`: an indexer cache, or compressed KV.
+
+        RoPE is not applied to these floats when a token's position shifts.
+        """
         return 0
 
     @property
     def direct(self) -> bool:
-        """Whether a change in the results of its last matmul is the same change in its own."""
+        """Whether an error in the output of the part's last matmul reaches the part's output unchanged."""
         return True

@@ -1,4 +1,4 @@
-"""DeepSeek V4's attention: a short window of tokens, and before it a summary of each block of them."""
+"""DeepSeek V4's attention: a short window of tokens, and before it one compressed KV entry for each block."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,15 +14,20 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 
-FINE, COARSE = 4, 128  # tokens in a block
+# Tokens in a block.
+FINE = 4
+COARSE = 128
 _GROUPS = "attention.output_group_count"
 _BASE = "attention.compress_rope_freq_base"
 
 
 @dataclass(frozen=True)
 class Compressor:
-    """Each value of a block's summary is a mean of its tokens', weighted by a softmax of their gates. A fine
-    block's also takes in the block before it, through a second half of the values."""
+    """The matrices that compress a block of tokens into one KV entry.
+
+    Each value of the entry is a mean over the tokens, weighted by a softmax of their gates. A fine block's
+    entry also takes in the block before it, through a second half of the values.
+    """
 
     owner: Literal["attn", "indexer"]
     block: int
@@ -44,8 +49,11 @@ class Compressor:
 
 @dataclass(frozen=True)
 class CompressedAttention(Part):
-    """All heads share one vector, which is both key and value. An indexer chooses among fine blocks. The
-    results are turned back, and each of some `groups` of heads is narrowed by a matrix of its own."""
+    """Attention in which all heads share one vector, which is both key and value.
+
+    An indexer chooses among fine blocks. The inverse of RoPE is applied to the results, and each of the
+    `groups` of heads has a down projection of its own.
+    """
 
     rope: Rope = Rope(neox=False, partial=True, scalings=("yarn",))  # noqa: RUF009
 
@@ -90,14 +98,16 @@ class CompressedAttention(Part):
             raise s.unsupported(RATIOS)
         if heads % groups:
             raise invalid(f"{heads} heads cannot be {groups} groups")
-        rope, indexer = self.rope.sized(s, size), Indexer().sized(s)
+        rope = self.rope.sized(s, size)
+        indexer = Indexer().sized(s)
         s.refuse("rope.dimension_count_swa", unless=rope.size)
         compressors = Compressor("attn", block, size), Compressor("indexer", block, indexer.size)
+        rope = (
+            replace(rope, base=s.real(_BASE), magnitude=1) if block else rope.unscaled(rope.base, rope.size)
+        )
         return replace(
             self,
-            rope=replace(rope, base=s.real(_BASE), magnitude=1)
-            if block
-            else rope.unscaled(rope.base, rope.size),
+            rope=rope,
             heads=heads,
             size=size,
             query_rank=s.count("attention.q_lora_rank"),
@@ -133,12 +143,17 @@ class CompressedAttention(Part):
         return self.size + sum(2 * compressor.width for compressor in self.compressors)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
-        summaries = sum(-(-each.size // each.block) for each in self.compressors)
-        yield Footprint(self.size, window=self.window, indexed=summaries, working=3 * self.heads * self.size)
+        compressed_kv = sum(-(-each.size // each.block) for each in self.compressors)
+        yield Footprint(
+            self.size, window=self.window, indexed=compressed_kv, working=3 * self.heads * self.size
+        )
 
 
 def stacked_by_group(source: WeightSource) -> WeightSource:
-    """Other converters write the groups' matrices as one. Apart, each is calibrated on its own inputs."""
+    """The model with the groups' down projections as a stack, so that each is calibrated on its own inputs.
+
+    Other converters write them as one matrix.
+    """
     groups = source.metadata.find(f"{source.metadata.find('general.architecture', str)}.{_GROUPS}", int)
     stacks = {
         name: replace(x, shape=(groups, x.rows // groups, x.columns))

@@ -1,7 +1,7 @@
 """Attention over depth, and loops. Kimi Team, "Attention Residuals".
 
 Layers come in blocks, and the stream holds several states side by side: the sum of the current block so far,
-then each earlier block's, and in a loop's later iterations those of the iteration before.
+then each earlier block's sum, and in a loop's later iterations the sums of the iteration before.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def control(message: str, name: str) -> Role:
 
 @dataclass(frozen=True)
 class Loop(Part):
-    """The layers from `start` to `end` run `count` times, each time from the same input."""
+    """A loop, in which the layers from `start` to `end` run `count` times, each time from the same input."""
 
     start: int = 0
     end: int = 0
@@ -58,6 +58,7 @@ class Loop(Part):
         return replace(self, start=start, end=end, count=count, rank=rank)
 
     def order(self, s: Settings) -> list[Settings]:
+        """The settings of each layer, in the order in which the layers run."""
         iterations = (
             s.at(layer, iteration) for iteration in range(self.count) for layer in range(self.start, self.end)
         )
@@ -66,7 +67,7 @@ class Loop(Part):
 
 @dataclass(frozen=True)
 class NextIteration(Part):
-    """Goes back to the loop's input, which follows the `kept` blocks of the `blocks` so far."""
+    """The return to a loop's input, which follows the first `kept` of the `blocks` so far."""
 
     kept: int = 0
     blocks: int = 0
@@ -79,9 +80,11 @@ class NextIteration(Part):
 
 @dataclass(frozen=True)
 class OverDepth(Sum):
-    """Its parts read a mixture of the current sum and the earlier `blocks`, and add to that sum. There is a
-    mixture for each of the `norms`, side by side. One that `opens` a block sets the sum aside first. One
-    without parts ends the stream, and gives the mixture."""
+    """Parts that read a mixture of the current sum and the earlier `blocks`, and add to the current sum.
+
+    There is a mixture for each of the `norms`, side by side. If it `opens` a block, the current sum is set
+    aside first. Without parts, it ends the stream and returns the mixture.
+    """
 
     query: Role | None = Role.OUTPUT_DEPTH_QUERY
     norms: tuple[Role, ...] = ()
@@ -94,7 +97,8 @@ class OverDepth(Sum):
         return {**super().keys(config), _BLOCK: config.count("n_layers_per_attn_res_block")}
 
     def sized(self, s: Settings) -> Self:
-        part, (whole, rest) = super().sized(s), divmod(s.layer, s.count(_BLOCK))
+        part = super().sized(s)
+        whole, rest = divmod(s.layer, s.count(_BLOCK))
         if self.query != Role.ATTN_DEPTH_QUERY:
             return replace(
                 part, blocks=whole + 1, messages=MESSAGES[3:] if s.iteration and self.parts else ()

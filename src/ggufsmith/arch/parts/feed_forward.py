@@ -38,14 +38,20 @@ _BOUNDS = {
         ("activation.situ_linear_beta", "mlp_up_softcap"),
     ),
 }
-_EXPERT_WIDTH, _SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
-_SOFTMAX, _SIGMOID, _ROOT_OF_SOFTPLUS = 1, 2, 4
+_EXPERT_WIDTH = "expert_feed_forward_length"
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+_SOFTMAX = 1
+_SIGMOID = 2
+_ROOT_OF_SOFTPLUS = 4
 
 
 @dataclass(frozen=True)
 class FeedForward(Part):
-    """Gated, unless its role for the gate is None. If `fused`, the gate is the first half of the up matrix.
-    "clamped" is gpt-oss's activation. "limited" is SwiGLU of clamped inputs, and "capped" has soft caps."""
+    """A dense feed-forward block, which is gated unless `gate` is None.
+
+    If `fused`, the gate is the first half of the up matrix. "clamped" is gpt-oss's activation. "limited" is
+    SwiGLU of clamped inputs, and "capped" has soft caps.
+    """
 
     activation: Activation = "silu"
     bias: Wanted = False
@@ -75,12 +81,16 @@ class FeedForward(Part):
         width = s.count("feed_forward_length") // self.stated_times
         if not (self.stated_activation and s.states(ACTIVATION)):
             return replace(self, width=width)
-        if (activation := _STATED_ACTIVATIONS.get(s.metadata.read(s.name(ACTIVATION), str))) is None:
+        activation = _STATED_ACTIVATIONS.get(s.metadata.read(s.name(ACTIVATION), str))
+        if activation is None:
             raise s.unsupported(ACTIVATION)
         return replace(self, width=width, activation=activation)
 
     def _matrices(self, stack: tuple[int, ...], columns: int, first: Role | None = None) -> Iterator[Slot]:
-        """`first` is a matrix that meets their input before they do."""
+        """The slots of gate, up and down.
+
+        `first` is another matrix that is applied to their input before them.
+        """
         if self.gate and not self.fused:
             yield Slot(self.gate, (*stack, self.width, columns), self.bias, same_input_as=first)
             first = first or self.gate
@@ -100,8 +110,11 @@ GELU_MLP = FeedForward("gelu", bias=True, gate=None)
 
 @dataclass(frozen=True)
 class SharedExpert(FeedForward):
-    """Every token meets it. If `counted`, it is as wide as some number of routed experts. If `switched`, a
-    sigmoid of the input scales its result. An `optional` one is there only if a width is stated."""
+    """An expert that is applied to every token.
+
+    If `counted`, it is as wide as some number of routed experts. If `switched`, a sigmoid of the input scales
+    its result. If `optional`, it exists only where a width is stated.
+    """
 
     gate: Role | None = Role.SHARED_GATE
     up: Role = Role.SHARED_UP
@@ -137,9 +150,12 @@ class SharedExpert(FeedForward):
 
 @dataclass(frozen=True)
 class Experts(FeedForward):
-    """A router scores them for each token, and the best few are mixed by their scores. A `correction` is
-    added to the scores for the choice alone. With `stated` routing, the file says whether the shares sum
-    to 1, by what they are scaled, and whether only the best groups of experts take part."""
+    """A mixture of experts: a router scores them for each token, and the top few are mixed by their scores.
+
+    A `correction` is added to the scores for the choice alone. With `stated` routing, the file says whether
+    the routing weights sum to 1, by what they are scaled, and whether only the best groups of experts take
+    part.
+    """
 
     gate: Role | None = Role.EXPERT_GATE
     up: Role = Role.EXPERT_UP
@@ -149,11 +165,11 @@ class Experts(FeedForward):
     renormalize: bool = True
     correction: Wanted = False
     correction_role: Role = Role.ROUTER_CORRECTION
-    weight_before_ffn: bool = False  # a share scales its expert's input, and not its result
+    weight_before_ffn: bool = False  # a routing weight scales its expert's input, not its result
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
     fixed_scoring: bool = False  # whatever the file says
-    learned_scales: bool = False  # they norm their input, the router norms its own, and each has a gain
+    learned_scales: bool = False  # experts and router each norm the input, and each expert has a scale
 
     count: int = 0
     used: int = 0
@@ -161,7 +177,7 @@ class Experts(FeedForward):
     groups_used: int = 1
     group_leaders: int = 2  # the experts whose scores rank a group
     scale: float = 1
-    latent_size: int = 0  # the width to which their input is mapped, if any
+    latent_size: int = 0  # the width of the down projection of the experts' input, if any
 
     def keys(self, config: Config) -> Keys:
         width = config.count("moe_intermediate_size" if self.own_width else "intermediate_size")
@@ -179,21 +195,22 @@ class Experts(FeedForward):
         if self.stated:
             keys["expert_weights_norm"] = config.flag("norm_topk_prob")
             keys["expert_weights_scale"] = config.real("routed_scaling_factor", 1.0)
-            groups = config.count("n_group", 1), config.count("topk_group", 1)
+            groups = config.count("n_group", 1)
+            groups_used = config.count("topk_group", 1)
             # llama.cpp refuses several groups that are all used.
-            keys["expert_group_count"], keys["expert_group_used_count"] = (
-                groups if len({*groups}) > 1 else (1, 1)
-            )
-            keys |= (
-                {"moe_latent_size": config.count("moe_latent_size")} if config.has("moe_latent_size") else {}
-            )
+            if groups == groups_used:
+                groups = groups_used = 1
+            keys["expert_group_count"] = groups
+            keys["expert_group_used_count"] = groups_used
+            if config.has("moe_latent_size"):
+                keys["moe_latent_size"] = config.count("moe_latent_size")
         return keys
 
     def differences(self, config: Config) -> Iterator[Difference]:
         yield from super().differences(config)
         if self.fixed_norm and (wanted := config.flag("norm_topk_prob")) != self.renormalize:
             text = (
-                f"llama.cpp {'never' if wanted else 'always'} scales the shares "
+                f"llama.cpp {'never' if wanted else 'always'} scales the routing weights "
                 "of this family's experts to sum to 1."
             )
             yield Difference("norm_topk_prob", text, settings={"renormalize": wanted})
@@ -202,7 +219,8 @@ class Experts(FeedForward):
             yield Difference("topk_method", text, tolerated=True, settings={"group_leaders": 1})
 
     def sized(self, s: Settings) -> Self:
-        count, used = s.count("expert_count"), s.count("expert_used_count")
+        count = s.count("expert_count")
+        used = s.count("expert_used_count")
         dense = s.count_or_zero("feed_forward_length")
         part = replace(
             self,
@@ -216,7 +234,8 @@ class Experts(FeedForward):
         if s.has(Role.EXPERT_GATE_UP):
             part = replace(part, up=Role.EXPERT_GATE_UP, fused=True)
         if (self.sigmoid or self.stated) and not self.fixed_scoring:
-            if (function := s.count_or_zero("expert_gating_func")) > _SIGMOID:
+            function = s.count_or_zero("expert_gating_func")
+            if function > _SIGMOID:
                 raise s.unsupported("expert_gating_func")
             part = replace(part, sigmoid=function == _SIGMOID if function else self.sigmoid)
         if self.stated:
@@ -258,7 +277,10 @@ class Experts(FeedForward):
 
 @dataclass(frozen=True)
 class HashedExperts(Experts):
-    """A score is the root of a softplus. In the first layers, a table gives the experts `by_token`."""
+    """Experts whose scores are the root of a softplus.
+
+    In the first layers, a table chooses them `by_token`.
+    """
 
     stated: bool = True
     fixed_scoring: bool = True
@@ -270,7 +292,8 @@ class HashedExperts(Experts):
 
     def sized(self, s: Settings) -> Self:
         s.refuse("expert_gating_func", unless=_ROOT_OF_SOFTPLUS)
-        if s.states(key := "swiglu_clamp_shexp") and s.positive(key) != self.bounds(s)[0]:
+        key = "swiglu_clamp_shexp"
+        if s.states(key) and s.positive(key) != self.bounds(s)[0]:
             raise s.unsupported(key)
         by_token = s.layer < s.count_or_zero("hash_layer_count")
         part = super().sized(s)
@@ -285,7 +308,7 @@ class HashedExperts(Experts):
 
 
 def dense_at_first(*later: Part) -> Part:
-    """The first few layers have a dense block, and the rest these."""
+    """A dense block in the first few layers, and the `later` parts in the rest."""
     first = Test(
         lambda s: s.layer < s.count_or_zero("leading_dense_block_count"),
         lambda config: {"leading_dense_block_count": config.count_or_zero("first_k_dense_replace")},
@@ -294,8 +317,9 @@ def dense_at_first(*later: Part) -> Part:
 
 
 def dense_between(*routed: Part) -> Part:
-    """After the first few layers, every so many have these, and the rest a dense block."""
-    leading, step = "leading_dense_block_count", "interleave_moe_layer_step"
+    """The `routed` parts in every n-th layer after the first few, and a dense block in the rest."""
+    leading = "leading_dense_block_count"
+    step = "interleave_moe_layer_step"
     routes = Test(
         lambda s: s.layer >= s.count_or_zero(leading) and (s.layer + 1) % s.count(step) == 0,
         lambda config: {leading: config.count_or_zero("first_k_dense_replace"), step: config.count(step, 1)},
@@ -305,8 +329,10 @@ def dense_between(*routed: Part) -> Part:
 
 @dataclass(frozen=True)
 class LayerInput(Part):
-    """Each layer has a short embedding of the token, mixed with a projection of its first embedding. The
-    stream gates it."""
+    """A short embedding of the token for each layer, mixed with a projection of the token's main embedding.
+
+    The stream gates the result.
+    """
 
     width: int = 0
 

@@ -10,18 +10,20 @@ from ggufsmith.arch.parts.wiring import FIRST_LAYER, LAST_LAYER, Either, Rewrite
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.roles import Role
 
-_MOST_STREAMS, _MOST_ITERATIONS = 64, 1000
+_MOST_STREAMS = 64
+_MOST_ITERATIONS = 1000
 
 
 def stream_count(s: Settings) -> int:
-    if (count := s.count("hyper_connection.count", least=2)) > _MOST_STREAMS:
+    count = s.count("hyper_connection.count", least=2)
+    if count > _MOST_STREAMS:
         raise s.unsupported("hyper_connection.count")
     return count
 
 
 @dataclass(frozen=True)
 class Branching(Part):
-    """Each stream starts as the embedding."""
+    """The start of the streams, each of which is a copy of the embedding."""
 
     count: int = 0
 
@@ -37,9 +39,11 @@ class Branching(Part):
 
 @dataclass(frozen=True)
 class HyperConnection(Sum):
-    """Its parts read a mixture of the streams, and each stream gains a share of their result. One without
-    parts ends the streams, and gives the mixture, which they follow for the sake of prediction layers. Its
-    tensors' names have the `prefix`."""
+    """Parts that read a mixture of the streams, and whose result is added to each stream with a weight.
+
+    Without parts, it ends the streams and returns the mixture, followed by the streams themselves for the
+    sake of MTP layers. The names of its tensors have the `prefix`.
+    """
 
     prefix: Literal["hc_attn", "hc_ffn", "output_hc", "nextn.hc_head"] = "output_hc"
     count: int = 0
@@ -53,7 +57,7 @@ class HyperConnection(Sum):
 
 @dataclass(frozen=True)
 class GatedStreams(HyperConnection):
-    """The mixture is the mean of the normed streams, each value of which has a gate of low `rank`."""
+    """A hyper-connection whose mixture is the mean of the normed streams, under gates of low `rank`."""
 
     rank: int = 0
 
@@ -76,9 +80,11 @@ class GatedStreams(HyperConnection):
 
 @dataclass(frozen=True)
 class MixedStreams(HyperConnection):
-    """One matrix gives each stream's weight in the mixture, its share of the result, and how the streams
-    pass into each other. Sinkhorn's `iterations` make that doubly stochastic.
-    Xie et al., arXiv 2512.24880."""
+    """A hyper-connection in which one matrix gives all the weights. Xie et al., arXiv 2512.24880.
+
+    Those are each stream's weight in the mixture, its weight for the result, and how the streams pass into
+    each other. Sinkhorn's `iterations` make the last doubly stochastic.
+    """
 
     iterations: int = 0
     epsilon: float = 0
@@ -91,7 +97,9 @@ class MixedStreams(HyperConnection):
         }
 
     def sized(self, s: Settings) -> Self:
-        if (iterations := s.count(key := "hyper_connection.sinkhorn_iterations")) > _MOST_ITERATIONS:
+        key = "hyper_connection.sinkhorn_iterations"
+        iterations = s.count(key)
+        if iterations > _MOST_ITERATIONS:
             raise s.unsupported(key)
         return replace(super().sized(s), iterations=iterations, epsilon=s.real("hyper_connection.epsilon"))
 
@@ -109,9 +117,9 @@ class MixedStreams(HyperConnection):
 def hyper_connected(
     kind: type[HyperConnection], mixer: Part, ffn: Part, *first: Part
 ) -> tuple[Sublayer, ...]:
-    """Any `first` parts rewrite the streams before the mixer reads them."""
+    """The wiring of a layer with several streams. Any `first` parts rewrite them before the mixer."""
     drafting = Test(lambda s: s.layer >= s.layers and kind is GatedStreams)
     ending = Either(LAST_LAYER, kind(()), Either(drafting, kind((), "nextn.hc_head")))
     branching = Either(FIRST_LAYER, Branching())
-    steps = branching, *first, kind((mixer,), "hc_attn"), kind((ffn,), "hc_ffn"), ending
-    return tuple(Rewrite((step,)) for step in steps)
+    parts = branching, *first, kind((mixer,), "hc_attn"), kind((ffn,), "hc_ffn"), ending
+    return tuple(Rewrite((part,)) for part in parts)

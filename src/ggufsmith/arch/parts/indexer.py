@@ -1,4 +1,4 @@
-"""Indexers: small attentions whose scores choose the keys that the real one sees."""
+"""Indexers: small attentions whose scores choose the keys that the real attention attends to."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _SHARING_FROM = 1 << 20  # the context of a file whose layers llama.cpp takes to
 
 @dataclass(frozen=True)
 class Indexer(Part):
-    """It keeps the `count` best keys. Its heads share one key of `size` values."""
+    """An indexer that keeps the `count` best keys. Its heads share one key of `size` values."""
 
     hadamard: bool = True  # llama.cpp rotates its queries and keys so, which leaves the scores as they are
 
@@ -44,7 +44,7 @@ class Indexer(Part):
 
 @dataclass(frozen=True)
 class TokenIndexer(Indexer):
-    """For latent attention. A layer that `chooses` none takes the last choice that was made."""
+    """The indexer of latent attention. Unless a layer `chooses`, it reuses the last layer's choice."""
 
     chooses: bool = True
 
@@ -76,19 +76,22 @@ class TokenIndexer(Indexer):
 
 @dataclass(frozen=True)
 class BlockIndexer(Indexer):
-    """It chooses whole runs of `block` tokens, by the means of their keys."""
+    """An indexer that chooses whole runs of `block` tokens, by the means of their keys."""
 
     hadamard: bool = False
     block: int = 0
 
     def keys(self, config: Config) -> Keys:
         config.one_of("indexer_kv_heads", 1)
-        if (block := config.count("indexer_compress_ratio")) == 1 or config.count("index_topk") % block:
+        block = config.count("indexer_compress_ratio")
+        if block == 1 or config.count("index_topk") % block:
             raise config.unsupported("indexer_compress_ratio", "It must exceed 1, and divide indexer_budget.")
         return {**super().keys(config), RATIOS: [block * attends for attends in config.values["attending"]]}
 
     def sized(self, s: Settings) -> Self:
-        if (part := super().sized(s)).count % (block := s.count(RATIOS, least=2)):
+        part = super().sized(s)
+        block = s.count(RATIOS, least=2)
+        if part.count % block:
             raise invalid(f"an indexer cannot keep {part.count} tokens in blocks of {block}")
         return replace(part, block=block)
 

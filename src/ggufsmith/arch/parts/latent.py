@@ -17,8 +17,10 @@ _EPSILON = 1e-6  # of its norms in transformers, whatever the config says
 
 @dataclass(frozen=True)
 class LatentAttention(Part):
-    """All heads read one short vector for each token, which is both key and value. Each head's queries
-    are mapped into that space, and its results out of it."""
+    """Multi-head latent attention (MLA), in which all heads read one short vector as both key and value.
+
+    Each head's queries are projected into that latent space, and its results out of it.
+    """
 
     rope: Rope = Rope(neox=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
     rotated: bool = True  # otherwise `rope` gives only the size of the part that all heads share
@@ -35,8 +37,9 @@ class LatentAttention(Part):
     epsilon: float | None = None  # of its own norms, if not the stream's
 
     def keys(self, config: Config) -> Keys:
-        rank, turned = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
-        rope = self.rope.keys(config, turned)
+        rank = config.count("kv_lora_rank")
+        rope_size = config.count("qk_rope_head_dim")
+        rope = self.rope.keys(config, rope_size)
         if "rope.scaling.type" in rope and (
             "rope.scaling.attn_factor" in rope or "rope.scaling.yarn_log_multiplier" not in rope
         ):
@@ -48,9 +51,9 @@ class LatentAttention(Part):
             "attention.head_count_kv": config.counts("latent_heads", 1),
             "attention.q_lora_rank": config.count_or_zero("q_lora_rank"),
             "attention.kv_lora_rank": rank,
-            "attention.key_length": rank + turned,
+            "attention.key_length": rank + rope_size,
             "attention.value_length": rank,
-            "attention.key_length_mla": config.count("qk_nope_head_dim") + turned,
+            "attention.key_length_mla": config.count("qk_nope_head_dim") + rope_size,
             "attention.value_length_mla": config.count("v_head_dim"),
             **rope,
             **causality(config),
@@ -59,7 +62,8 @@ class LatentAttention(Part):
 
     def differences(self, config: Config) -> Iterator[Difference]:
         yield from self.rope.differences(config)
-        if (epsilon := config.real("rms_norm_eps")) != _EPSILON:
+        epsilon = config.real("rms_norm_eps")
+        if epsilon != _EPSILON:
             text = f"llama.cpp norms latent attention with an epsilon of {epsilon:g}, and not {_EPSILON:g}."
             yield Difference("rms_norm_eps", text, tolerated=epsilon <= 1e-5, settings={"epsilon": _EPSILON})
 

@@ -1,4 +1,4 @@
-"""What surrounds a layer for multi-token prediction, which only calibration runs.
+"""What surrounds a multi-token prediction (MTP) layer, which only calibration runs.
 
 DeepSeek-AI, arXiv 2412.19437.
 """
@@ -18,7 +18,10 @@ IS_MTP_LAYER = Test(lambda s: s.layer >= s.layers)
 
 @dataclass(frozen=True)
 class NextToken(Part):
-    """Joins a token's last state, or each of its `streams`, to the embedding of the token so far `ahead`."""
+    """The input of an MTP layer: a token's last state, joined to the embedding of the token so far `ahead`.
+
+    With `streams`, each stream is joined separately.
+    """
 
     ahead: int = 0
     streams: int = 0
@@ -38,12 +41,15 @@ class NextToken(Part):
 
 @dataclass(frozen=True)
 class DraftHead(Part):
-    """Gives what the head meets. Without a norm and a head of its own, the layer takes the model's."""
+    """The end of an MTP layer, which gives the head's input.
+
+    Without its own norm and head, it takes the model's.
+    """
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.MTP_HEAD_NORM, (s.hidden,), need="optional")
         yield Slot(Role.MTP_HEAD, (s.vocabulary, s.hidden), need="optional")
 
 
-def as_mtp_layer(steps: tuple[Sublayer, ...]) -> tuple[Sublayer, ...]:
-    return Rewrite((NextToken(),)), *steps, Rewrite((DraftHead(),))
+def as_mtp_layer(sublayers: tuple[Sublayer, ...]) -> tuple[Sublayer, ...]:
+    return Rewrite((NextToken(),)), *sublayers, Rewrite((DraftHead(),))

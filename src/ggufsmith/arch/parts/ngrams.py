@@ -10,14 +10,19 @@ from ggufsmith.arch.parts.hyper import stream_count
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.formats.roles import Role
 
-MULTIPLIERS, OFFSETS, SIZES = "ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"
+MULTIPLIERS = "ple.layer_multipliers"
+OFFSETS = "ple.head_offsets"
+SIZES = "ple.head_vocab_sizes"
 _WIDTH = "embedding_length_per_layer_input"
 
 
 @dataclass(frozen=True)
 class NgramInput(Part):
-    """In one layer, each stream gates the embeddings, and gains them and a convolution of them. Each length
-    of n-gram has several heads, and each head its own range of rows. No n-gram reaches back past an `end`."""
+    """Hashed n-gram embeddings, which one layer adds to each stream.
+
+    The stream gates the embeddings, and a convolution of them is added too. Each length of n-gram has several
+    heads, and each head has its own range of rows. No n-gram reaches back past an `end` token.
+    """
 
     streams: int = 0
     taps: int = 0
@@ -28,11 +33,13 @@ class NgramInput(Part):
     sizes: tuple[int, ...] = ()
 
     def keys(self, config: Config) -> Keys:
-        if not (layers := config.numbers("ple_layer_ids", [])):
+        layers = config.numbers("ple_layer_ids", [])
+        if not layers:
             return {}
         if len(set(layers)) > 1:
             raise config.unsupported("ple_layer_ids", "llama.cpp has n-gram embeddings in only one layer.")
-        length, heads = config.count("ngram_size"), config.count("heads_per_ngram")
+        length = config.count("ngram_size")
+        heads = config.count("heads_per_ngram")
         if length < 2:
             raise config.invalid("ngram_size", "at least 2")
         ends = config.plus({"ends": e if isinstance(e := config.values.get("eos_token_id"), list) else [e]})
@@ -50,7 +57,8 @@ class NgramInput(Part):
     def sized(self, s: Settings) -> Self | None:
         if s.layer not in s.metadata.read(s.name("ple.layers"), list, []):
             return None
-        length, end = s.count("ple.ngram_size", least=2), s.count("ple.eos_token_id", least=0)
+        length = s.count("ple.ngram_size", least=2)
+        end = s.count("ple.eos_token_id", least=0)
         heads = (length - 1) * s.count("ple.heads_per_ngram")
         if heads * s.count(_WIDTH) != s.hidden:
             raise invalid(f"{heads} heads of n-grams do not fill its width")
@@ -66,7 +74,8 @@ class NgramInput(Part):
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        rows, width = max(map(sum, zip(self.offsets, self.sizes, strict=True))), self.streams * s.hidden
+        rows = max(map(sum, zip(self.offsets, self.sizes, strict=True)))
+        width = self.streams * s.hidden
         yield Slot(Role.LAYER_EMBEDDING, (rows, s.count(_WIDTH)), padded=True)
         yield Slot(Role.NGRAM_KEY, (width, s.hidden))
         yield Slot(Role.NGRAM_VALUE, (s.hidden, s.hidden), same_input_as=Role.NGRAM_KEY)

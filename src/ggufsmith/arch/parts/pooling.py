@@ -1,4 +1,4 @@
-"""What a model does with a text's pooled state: it maps it to an embedding, or to a score."""
+"""The heads that map a text's pooled state to an embedding, or to a score."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,7 +24,8 @@ class DenseModules(Part):
     width: int = 0
 
     def keys(self, config: Config) -> Keys:
-        if not (width := config.count_or_zero("dense_width")):
+        width = config.count_or_zero("dense_width")
+        if not width:
             return {}
         outer = dict.fromkeys(("dense_2_feat_in", "dense_3_feat_out"), config.count("hidden_size"))
         return outer | dict.fromkeys(("dense_2_feat_out", "dense_3_feat_in"), width)
@@ -40,10 +41,12 @@ class DenseModules(Part):
 
 @dataclass(frozen=True)
 class Ranker(Part):
-    """Scores a query and a passage that are read as one text. The pooled state may pass a `dense` matrix with
-    its activation, and a norm. With `answers`, the score is the probability of the first of them. If
-    `stated`, the file says how it pools. A `separated` pair has two tokens between its texts, and in a
-    `typed` one the second text has a token type of its own."""
+    """A reranker's head, which scores a query and a passage that are read as one text.
+
+    The pooled state may pass a `dense` matrix with its activation, and a norm. With `answers`, the score is
+    the probability of the first answer. If `stated`, the file says how to pool. A `separated` pair has two
+    tokens between its texts, and in a `typed` pair the second text has a token type of its own.
+    """
 
     pooling: str = "cls"
     dense: Wanted = "ranks"
@@ -73,7 +76,8 @@ class Ranker(Part):
             return None
         s.refuse(_ACTIVATION, unless=self.activation)
         names = {number: name for name, number in POOLING_TYPES.items()}
-        if (pooling := s.count(_POOLING, POOLING_TYPES[self.pooling])) not in names:
+        pooling = s.count(_POOLING, POOLING_TYPES[self.pooling])
+        if pooling not in names:
             raise s.unsupported(_POOLING)
         return replace(
             self,

@@ -12,7 +12,7 @@ from ggufsmith.formats.roles import Role
 
 @dataclass(frozen=True)
 class ShortConvolution(Part):
-    """Gated before and after."""
+    """A short causal convolution, with a gate before it and a gate after it."""
 
     taps: int = 0
 
@@ -45,8 +45,10 @@ def _scan_keys(taps: int, inner: int, state: int, rank: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Scanning(Part):
-    """A convolution, then a recurrence over `inner` channels. `rank` is the number of heads or, in Mamba 1,
-    the width from which the steps are made."""
+    """A convolution, then a recurrence over `inner` channels.
+
+    `rank` is the number of heads or, in Mamba 1, `dt_rank`.
+    """
 
     taps: int = 0
     inner: int = 0
@@ -63,7 +65,7 @@ class Scanning(Part):
 
     @property
     def convolved(self) -> int:
-        """The values, and each group's query and key."""
+        """The number of channels that are convolved: the values, and each group's query and key."""
         return self.inner + 2 * self.groups * self.state
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
@@ -75,7 +77,8 @@ class Scanning(Part):
 @dataclass(frozen=True)
 class Mamba(Scanning):
     def keys(self, config: Config) -> Keys:
-        hidden, automatic = config.count("hidden_size"), config.values.get("time_step_rank", "auto") == "auto"
+        hidden = config.count("hidden_size")
+        automatic = config.values.get("time_step_rank", "auto") == "auto"
         rank = -(-hidden // 16) if automatic else config.count("time_step_rank")
         inner = int(config.one_of("intermediate_size", hidden * config.one_of("expand", 2)))
         return {
@@ -124,14 +127,18 @@ class Mamba2(Scanning):
 
 @dataclass(frozen=True)
 class DeltaNet(Scanning):
-    """Gated. If `tiled`, head h belongs to group h mod groups, and two matrices make the strengths and the
-    steps. Otherwise a group's heads are neighbours, and one matrix makes both, group by group."""
+    """A gated delta-net.
+
+    If `tiled`, head h belongs to group h mod groups, and two matrices make `beta` and `dt`. Otherwise a
+    group's heads are consecutive, and one matrix makes both, group by group.
+    """
 
     tiled: bool = False
     sigmoid: bool = False  # of the gates, and not SiLU
 
     def keys(self, config: Config) -> Keys:
-        size, heads = config.count("linear_key_head_dim"), config.count("linear_num_value_heads")
+        size = config.count("linear_key_head_dim")
+        heads = config.count("linear_num_value_heads")
         config.one_of("linear_value_head_dim", size)
         return {
             **_scan_keys(config.count("linear_conv_kernel_dim"), heads * size, size, heads),
@@ -160,8 +167,10 @@ class DeltaNet(Scanning):
 
 @dataclass(frozen=True)
 class KimiDelta(Part):
-    """A gated delta-net in which each row of a head's state fades at its own pace. Kimi Team, arXiv
-    2510.26692."""
+    """A gated delta-net in which each row of a head's state has its own decay `g`.
+
+    Kimi Team, arXiv 2510.26692.
+    """
 
     CONTROLS: ClassVar = Role.SSM_BETA, Role.SSM_F_DOWN, Role.SSM_GATE
     CONVOLUTIONS: ClassVar = Role.SSM_Q_CONV, Role.SSM_K_CONV, Role.SSM_V_CONV
@@ -173,7 +182,8 @@ class KimiDelta(Part):
     def keys(self, config: Config) -> Keys:
         config.one_of("linear_num_heads", config.heads)
         config.one_of("is_causal", True)
-        taps, size = config.count("linear_conv_kernel_dim"), config.count("linear_head_dim")
+        taps = config.count("linear_conv_kernel_dim")
+        size = config.count("linear_head_dim")
         return {"ssm.conv_kernel": taps, "kda.head_dim": size}
 
     def sized(self, s: Settings) -> Self:

@@ -17,7 +17,7 @@ _TAPS = "shortconv.l_cache"
 
 @dataclass(frozen=True)
 class Convolved(Sum):
-    """Its parts' result gains a short convolution of itself."""
+    """A sum to which a short convolution of itself is added."""
 
     role: Role
     taps: int = 0
@@ -38,10 +38,13 @@ class Convolved(Sum):
 
 @dataclass(frozen=True)
 class RelativeAttention(Part):
-    """Each head has a second, short query, whose products with a table are its biases, up to some `extent`.
-    Queries and keys are clipped by their length, and each token has its own sinks. Keys and values are
-    convolved. In a layer without a window, some of those taps depend on the token, and queries grow with the
-    logarithm of the position. Queries, keys and values may have inputs `apart`."""
+    """Attention with a learned bias for each distance, up to `extent`.
+
+    Each head has a second, short query, whose products with a table are the biases. Queries and keys are
+    clipped by their length, and each token has its own sinks. Keys and values are convolved. In a layer
+    without a window, some of the convolution's taps depend on the token, and queries grow with the logarithm
+    of the position. If `apart`, queries, keys and values have separate inputs.
+    """
 
     loop: Loop | None = None
 
@@ -88,7 +91,8 @@ class RelativeAttention(Part):
         if heads % kv_heads:
             raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
         s.refuse("attention.causal", unless=True)
-        reach, loop = window_size(s) if s.count(PATTERN, least=0) else 0, self.loop and self.loop.sized(s)
+        reach = window_size(s) if s.count(PATTERN, least=0) else 0
+        loop = self.loop and self.loop.sized(s)
         return replace(
             self,
             heads=heads,
@@ -107,7 +111,8 @@ class RelativeAttention(Part):
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
         yield Slot(Role.ATTN_Q, (queries, s.hidden))
         yield Slot(Role.ATTN_REL, (self.heads * self.relative_size, s.hidden), same_input_as=Role.ATTN_Q)
         yield Slot(Role.ATTN_SINK_PROJ, (self.heads, s.hidden), same_input_as=Role.ATTN_Q)

@@ -15,13 +15,13 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
 _ORIGINAL = "original_max_position_embeddings"
-# YaRN keeps the waves with more turns than the first in the original context, and stretches those with fewer
-# than the second. The third is whether the ramp between them ends at whole pairs.
+# YaRN keeps the waves with more rotations than the first in the original context, and stretches those with
+# fewer than the second. The third is whether the ramp between them ends at whole pairs.
 Ramp = tuple[float, float, bool]
 _USUAL_RAMP: Ramp = 32.0, 1.0, True
 _BETAS = "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"
 _SECTIONS = "rope.dimension_sections"
-_FELT_WAVE = 1e-5  # radians for each position. A slower one hardly turns across an image.
+_FELT_WAVE = 1e-5  # radians for each position. A slower one hardly rotates across an image.
 _TABLES = {
     "llama3": (Role.ROPE_DIVISORS,),
     "proportional": (Role.ROPE_DIVISORS,),
@@ -43,7 +43,7 @@ def _ramp(rope: Config) -> Ramp:
 
 
 def rope_parameters(config: Config) -> Config:
-    """Those of full attention, where they vary by layer."""
+    """A config's RoPE parameters. Where they vary by layer, these are the ones for full attention."""
     given = config.section("rope_scaling") or config.section("rope_parameters")
     given = Config(config.label, given).section("full_attention") or given
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
@@ -53,12 +53,15 @@ def rope_parameters(config: Config) -> Config:
 
 @dataclass(frozen=True)
 class Rope:
-    """`scalings` are those that llama.cpp applies for the family. It reads YaRN's mscale_all_dim, times
-    `damping_unit`, for few of them, and the ends of its ramp only with `stated_ramp`. With `sections`, an
-    image's tokens have three positions, and the pairs take turns among time, row and column: that many
-    each."""
+    """A family's rotary position embedding.
 
-    neox: bool = True  # value j of a head turns with j + size / 2, and not with its neighbour
+    `scalings` are the ones that llama.cpp applies for the family. llama.cpp reads YaRN's mscale_all_dim,
+    times `damping_unit`, for few families, and the ends of YaRN's ramp only with `stated_ramp`. With
+    `sections` (M-RoPE), an image's tokens have three positions. The pairs then alternate among time, row and
+    column, and `sections` counts the pairs of each.
+    """
+
+    neox: bool = True  # value j of a head is paired with j + size / 2; otherwise pairs are interleaved
     partial: bool = False
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
@@ -89,7 +92,8 @@ class Rope:
         return str(rope.one_of("rope_type", "default", *self.scalings))
 
     def differences(self, config: Config) -> Iterator[Difference]:
-        scaling = self._scaling(rope := rope_parameters(config))
+        rope = rope_parameters(config)
+        scaling = self._scaling(rope)
         if self.sections:
             yield from self._uneven_sections(config, rope)
         if scaling == "longrope":
@@ -111,7 +115,7 @@ class Rope:
         sections = (*map(int, rope.numbers("mrope_section", [*self.sections])), 0, 0, 0)[:3]
         moved = replace(self, size=size, base=2, sections=sections).axes() != np.arange(size // 2) % 3
         if (_waves(rope.real("rope_theta", 10000.0), size)[: len(moved)][moved] > _FELT_WAVE).any():
-            text = "llama.cpp turns more of an image's pairs by row and column than the original does."
+            text = "llama.cpp rotates more of an image's pairs by row and column than the original does."
             yield Difference("mrope_section", text, tolerated=True, settings={"sections": sections})
 
     def keys(self, config: Config, head_dim: int) -> Keys:
@@ -125,9 +129,8 @@ class Rope:
             "rope.dimension_count": head_dim,
             "rope.freq_base": rope.real("rope_theta", 10000.0),
         }
-        if (
-            self.sections
-        ):  # llama.cpp does not turn a pair that is in none, where transformers turns it by time
+        if self.sections:
+            # llama.cpp does not rotate a pair that is in no section, where transformers rotates it by time.
             keys[_SECTIONS] = [*(len(range(axis, head_dim // 2, 3)) for axis in range(3)), 0]
         original = rope.count(_ORIGINAL)
         reach = config.count("max_position_embeddings") / original
@@ -144,14 +147,16 @@ class Rope:
 
     def _yarn_keys(self, rope: Config, factor: float) -> dict[str, float | str]:
         keys: dict[str, float | str] = {"rope.scaling.type": "yarn", "rope.scaling.factor": factor}
-        amount, damping = rope.real_or_zero("mscale"), rope.real_or_zero("mscale_all_dim")
+        amount = rope.real_or_zero("mscale")
+        damping = rope.real_or_zero("mscale_all_dim")
         usual = _sharpening(factor, amount) / _sharpening(factor, damping) if amount and damping else None
         if self.stated_ramp and (ends := _ramp(rope)[:2]) != _USUAL_RAMP[:2]:
             keys |= zip(_BETAS, ends, strict=True)
         wanted = rope.real("attention_factor", usual or _sharpening(factor, 1))
         if self.damping_unit and damping:
             keys["rope.scaling.yarn_log_multiplier"] = damping * self.damping_unit
-        if not math.isclose(rest := wanted / self._yarn_magnitude(factor, damping), 1, rel_tol=1e-6):
+        rest = wanted / self._yarn_magnitude(factor, damping)
+        if not math.isclose(rest, 1, rel_tol=1e-6):
             keys["rope.scaling.attn_factor"] = rest
         return keys
 
@@ -162,20 +167,23 @@ class Rope:
         return _sharpening(factor, 1) / _sharpening(factor, damping) if self.damping_unit == 1 else 1
 
     def divisors(self, config: Config) -> dict[Role, Floats]:
-        """The scalings that llama.cpp has no keys for are tensors, which divide the frequencies."""
+        """The tensors that divide the frequencies, [size / 2] each, for scalings that llama.cpp has no keys
+        for.
+        """
         rope = rope_parameters(config)
         scaling = self._scaling(rope)
         if scaling == "llama3":  # slows the long waves by `factor`, keeps the short, and blends those between
-            low, high = rope.real("low_freq_factor"), rope.real("high_freq_factor")
-            turns = rope.count(_ORIGINAL) * _waves(self.base, self.size) / (2 * np.pi)
-            kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+            low = rope.real("low_freq_factor")
+            high = rope.real("high_freq_factor")
+            rotations = rope.count(_ORIGINAL) * _waves(self.base, self.size) / (2 * np.pi)
+            kept = np.clip((rotations - low) / (high - low), 0, 1) if high > low else rotations >= low
             tables = [1 / (kept + (1 - kept) / rope.real("factor"))]
         elif scaling == "yarn" and "llama3" in self.scalings and not np.allclose(_ramp(rope), self.ramp):
             ratios = self.frequencies() / replace(self, ramp=_ramp(rope)).frequencies()
             return {Role.ROPE_DIVISORS: ratios.astype(np.float32)}
         elif scaling == "proportional":  # stops all but the first waves
-            turning = int(rope.real("partial_rotary_factor", 1.0) * self.size // 2)
-            tables = [np.where(np.arange(self.size // 2) < turning, rope.real("factor", 1.0), 1e30)]
+            rotated_pairs = int(rope.real("partial_rotary_factor", 1.0) * self.size // 2)
+            tables = [np.where(np.arange(self.size // 2) < rotated_pairs, rope.real("factor", 1.0), 1e30)]
         elif scaling == "longrope":
             tables = [self._factors(rope, key) for key in ("long_factor", "short_factor")]
         else:
@@ -186,7 +194,8 @@ class Rope:
         }
 
     def _factors(self, rope: Config, key: str) -> NDArray[np.float64]:
-        if len(factors := rope.numbers(key)) != self.size // 2 or not all(factors):
+        factors = rope.numbers(key)
+        if len(factors) != self.size // 2 or not all(factors):
             raise rope.invalid(key, f"a list of {self.size // 2} positive numbers")
         return np.array(factors, np.float64)
 
@@ -202,7 +211,8 @@ class Rope:
         if scaling not in ("none", "linear", "yarn", "longrope"):
             raise s.unsupported("rope.scaling.type")
         factor = s.real("rope.scaling.factor", s.real("rope.scale_linear", 0.0))
-        stretch, yarn = factor if factor and scaling != "none" else 1.0, scaling == "yarn"
+        stretch = factor if factor and scaling != "none" else 1.0
+        yarn = scaling == "yarn"
         damping = s.real("rope.scaling.yarn_log_multiplier", 0.0) / (self.damping_unit or math.inf)
         tables = {role: None for scaling in self.scalings for role in _TABLES.get(scaling, ())}
         fast, slow = (
@@ -210,13 +220,12 @@ class Rope:
             for k, usual in zip(_BETAS, _USUAL_RAMP[:2], strict=True)
         )
         if min(fast, slow) <= 0:
-            raise invalid(f"YaRN's ramp is from {fast} to {slow} turns")
+            raise invalid(f"YaRN's ramp is from {fast} to {slow} rotations")
         return replace(
             self,
             ramp=s.exact.get("ramp", (fast, slow, True)),
             context_unit=s.exact.get("context_unit", self.context_unit),
-            sections=self.sections
-            and tuple(s.exact.get("sections") or (s.at(axis).count(_SECTIONS, least=0) for axis in range(3))),
+            sections=self._stated_sections(s),
             size=size,
             base=s.real("rope.freq_base", 10000.0),
             stretch=stretch,
@@ -228,32 +237,45 @@ class Rope:
             tables=tuple(role for role in tables if s.has(role)),
         )
 
+    def _stated_sections(self, s: Settings) -> tuple[int, ...]:
+        if not self.sections:
+            return ()
+        if s.exact.get("sections"):
+            return tuple(s.exact["sections"])
+        return tuple(s.at(axis).count(_SECTIONS, least=0) for axis in range(3))
+
     def unscaled(self, base: float, size: int) -> "Rope":
         return Rope(self.neox, size=size, base=base)
 
     def table(self, context: int) -> Role | None:
-        """LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by what is in it."""
+        """The tensor of divisors that applies at a context size.
+
+        LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by the tokens in it.
+        """
         long = -(-context // self.context_unit) * self.context_unit > self.original_context
         roles = Role.ROPE_DIVISORS, Role.ROPE_LONG if long else Role.ROPE_SHORT
         return next((role for role in roles if role in self.tables), None)
 
     def axes(self) -> NDArray[np.int64]:
-        """For each pair, which of a token's three positions turns it."""
+        """For each pair, which of a token's three positions rotates it: [size / 2]."""
         pairs = np.arange(self.size // 2)
         return np.where(pairs // 3 < np.array(self.sections)[pairs % 3], pairs % 3, 0)
 
     def frequencies(self) -> NDArray[np.float64]:
-        """Radians per position for each pair, before any table divides them."""
+        """Radians per position for each pair, before any table divides them: [size / 2]."""
         waves = _waves(self.base, self.size)
         if not self.yarn:
             return waves / self.stretch
 
-        def pair(turns: float) -> float:
-            return self.size / 2 * math.log(self.original_context / (2 * math.pi * turns), self.base)
+        def pair(rotations: float) -> float:
+            return self.size / 2 * math.log(self.original_context / (2 * math.pi * rotations), self.base)
 
-        low, high = pair(self.ramp[0]), pair(self.ramp[1])
+        low = pair(self.ramp[0])
+        high = pair(self.ramp[1])
         if self.ramp[2]:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(0, low), min(self.size - 1, high)
-        stretched = np.clip((np.arange(len(waves)) - low) / max(high - low, 0.001), 0, 1)
-        return np.asarray(waves * (1 - stretched + stretched / self.stretch))
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(0, low)
+        high = min(self.size - 1, high)
+        interpolated = np.clip((np.arange(len(waves)) - low) / max(high - low, 0.001), 0, 1)
+        return np.asarray(waves * (1 - interpolated + interpolated / self.stretch))

@@ -22,23 +22,26 @@ _MULTIPLIERS = {
 
 @dataclass(frozen=True)
 class Stream(Part):
-    """`head` is what llama.cpp demands: a matrix of its "own", one "tied" to the embedding, or "either". An
-    encoder has "none". `softcap` is what a file without that key means, and None ignores the key."""
+    """The residual stream's two ends, the embeddings and the head, and the kind of norm used throughout.
+
+    `head` is what llama.cpp demands: a matrix of its "own", one "tied" to the embedding, or "either". An
+    encoder has "none". `softcap` is the default for a file without that key, and None ignores the key.
+    """
 
     centered: bool = False  # layer norm, and not RMS norm
     norm_bias: Wanted = False
-    multipliers: bool = False  # of the embeddings, each step's change and the logits
+    multipliers: bool = False  # of the embeddings, each sublayer's result and the logits
     required_multipliers: tuple[str, ...] = ("logit_scale",)  # llama.cpp does not take these for 1 if absent
-    optional_rope: bool = False  # beside those, a key that turns RoPE off is obeyed
+    optional_rope: bool = False  # beside those, a key that disables RoPE is obeyed
     scaled_logits: bool = False  # `logit_scale` multiplies them
     root_scaled: bool = False  # the embeddings, by the root of their width
     positions: bool = False  # learned
     token_types: bool = False
     embedding_norm: Role | None = None
-    plain_embedding_norm: bool = False  # without gains
+    plain_embedding_norm: bool = False  # without a weight
     normed_images: bool = True  # as the embeddings are
     padded: bool = False  # the embedding and the head may have rows past the vocabulary
-    centered_drafts: bool = False  # a prediction layer ends in a layer norm
+    centered_drafts: bool = False  # an MTP layer ends in a layer norm
     loop: Loop | None = None
     final_norm: Role | None = Role.OUTPUT_NORM
     head: Literal["either", "own", "tied", "none"] = "either"

@@ -1,4 +1,4 @@
-"""Sliding windows: which layers have one, and how those turn their queries and keys."""
+"""Sliding windows: which layers have one, and the RoPE that those layers use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,8 @@ from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.metadata import Plain
 
-WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+WINDOW = "attention.sliding_window"
+PATTERN = "attention.sliding_window_pattern"
 _LOCAL_SIZE = "rope.dimension_count_swa"
 
 # From a config to whether each layer has its sliding window.
@@ -32,7 +33,7 @@ def by_layer_types(otherwise: Callable[[Config, int], bool]) -> Sliding:
 
 
 def window_size(s: Settings, default: int | None = None, *, least: int = 1) -> int:
-    """The kernels take no longer one, and no context reaches its end."""
+    """The size of the sliding window, capped at what the kernels take. No context reaches the cap."""
     return min(s.count(WINDOW, default, least=least), 1 << 30)
 
 
@@ -43,18 +44,24 @@ def _local_rope(config: Config) -> Config:
 
 
 def local_rope_base(config: Config, default: float) -> float:
-    """Of the layers with a sliding window."""
-    (local := _local_rope(config)).one_of("rope_type", "default")
+    """The RoPE base of the layers with a sliding window."""
+    local = _local_rope(config)
+    local.one_of("rope_type", "default")
     return local.real("rope_theta", config.real("rope_local_base_freq", default))
 
 
 @dataclass(frozen=True)
 class Window:
-    """All layers slide but the last of each `period` or, if `full_first`, its first. A file may have an entry
-    for each layer instead, and we write that if the pattern is `listed`. `rope` says what sliding layers take
-    of the others' rotation: "all", only the "base", or "none", having a base of their own, and with
-    `own_size` their own share of a head. They "alone" may be rotated. `size` is for a file without one.
-    Unless it is `optional`, llama.cpp needs a layer that slides."""
+    """A family's pattern of sliding-window layers.
+
+    All layers slide but the last of each `period` or, if `full_first`, the first. A file may have an entry
+    for each layer instead, and we write that form if the pattern is `listed`. `size` is the window of a file
+    that states none. Unless the window is `optional`, llama.cpp needs a layer that slides.
+
+    `rope` says what sliding layers take from the RoPE of the full layers: "all" of it, only the "base", or
+    "none", having a base of their own. With "alone", only the sliding layers have RoPE. With `own_size`, the
+    sliding layers rotate their own fraction of a head.
+    """
 
     period: int
     rope: Literal["all", "base", "none", "alone"] = "all"
@@ -78,9 +85,11 @@ class Window:
             return {}
         pattern: int | list[bool]
         if self.listed:
-            slides = any(pattern := [type == "sliding_attention" for type in config.values["layer_types"]])
+            pattern = [type == "sliding_attention" for type in config.values["layer_types"]]
+            slides = any(pattern)
         else:
-            slides = (pattern := self._period(config)) > 1
+            pattern = self._period(config)
+            slides = pattern > 1
         if not slides and self.optional:
             return {}
         config.require_layers(slides, "sliding")
@@ -98,7 +107,7 @@ class Window:
         return keys
 
     def reach(self, s: Settings) -> int:
-        """Of this layer, or 0 if it sees everything."""
+        """The window of this layer, or 0 if the layer attends to all tokens."""
         is_list = s.states(PATTERN) and isinstance(s.metadata[s.name(PATTERN)].data, list)
         if is_list:
             slides = s.count(PATTERN, least=0)
@@ -110,7 +119,7 @@ class Window:
         return window_size(s, self.size, least=0) if slides else 0
 
     def rope_of(self, s: Settings, rope: Rope, head_dim: int) -> Rope | None:
-        """Of this layer, from that which the file states for all."""
+        """The RoPE of this layer, given the `rope` that the file states for all layers."""
         if not self.reach(s):
             return None if self.rope == "alone" else rope
         if not self.own_size:
@@ -135,13 +144,15 @@ class Window:
 
 @dataclass(frozen=True)
 class SymmetricWindow(Window):
-    """Half of it lies on each side of a token."""
+    """A window of which half lies on each side of a token."""
 
     def keys(self, config: Config) -> Keys:
         config.count("sliding_window")
         return super().keys(config)
 
     def reach(self, s: Settings) -> int:
-        s.count(PATTERN, self.period), s.count(WINDOW, least=0)  # both must be sound
+        # Both keys must be valid.
+        s.count(PATTERN, self.period)
+        s.count(WINDOW, least=0)
         size = super().reach(s)
         return size and size // 2 + 1

@@ -13,7 +13,7 @@ from ggufsmith.formats.roles import Role
 
 @dataclass(frozen=True)
 class Sum(Part):
-    """The results of its parts on one input, added up."""
+    """The sum of several parts' results for one input."""
 
     parts: tuple[Part, ...]
 
@@ -36,7 +36,7 @@ class Sum(Part):
 
 @dataclass(frozen=True)
 class Normed(Sum):
-    """With a norm of the input, of the sum, or of both."""
+    """A sum with a norm of its input, of its result, or of both."""
 
     before: Role | None = None
     after: Role | None = None
@@ -53,7 +53,10 @@ class Normed(Sum):
 
 @dataclass(frozen=True)
 class Sublayer(Sum):
-    """Adds its parts' results to the stream, and may then norm the stream or multiply it by a `scale`."""
+    """A residual connection, which adds its parts' results to the stream.
+
+    The stream may then be normed, or multiplied by a learned `scale`.
+    """
 
     norm: Role | None = None
     scale: Role | None = None
@@ -72,7 +75,7 @@ class Sublayer(Sum):
 
 @dataclass(frozen=True)
 class Rewrite(Sublayer):
-    """Its one part reads the whole stream, however wide that is, and gives the next."""
+    """A sublayer whose one part reads the whole stream, however wide, and returns the next stream."""
 
     @property
     def direct(self) -> bool:
@@ -81,14 +84,15 @@ class Rewrite(Sublayer):
 
 @dataclass(frozen=True)
 class Test:
-    """A question about a layer, and the keys that answer it. It never holds where a config lacks `flag`."""
+    """A question about a layer, and the keys that answer it. The answer is no where a config lacks `flag`."""
 
     holds: Callable[[Settings], bool]
     keys: Callable[[Config], Keys] = lambda config: {}
     flag: str = ""
 
 
-FIRST_LAYER, LAST_LAYER = Test(lambda s: s.layer == 0), Test(lambda s: s.layer == s.layers - 1)
+FIRST_LAYER = Test(lambda s: s.layer == 0)
+LAST_LAYER = Test(lambda s: s.layer == s.layers - 1)
 
 
 def having(role: Role, flag: str) -> Test:
@@ -118,7 +122,7 @@ class Either(Part):
         return part.sized(s) if part else None
 
 
-# From a family's mixer and feed-forward block to the steps of a layer.
+# From a family's mixer and feed-forward block to the sublayers of a layer.
 Wiring = Callable[[Part, Part], tuple[Sublayer, ...]]
 
 
@@ -127,7 +131,10 @@ def sequential(
     ffn_norms: tuple[Role | None, Role | None] = (Role.FFN_NORM, None),
     after_epsilon: float | None = None,
 ) -> Wiring:
-    """Each adds to the stream. The norms are those before and after it."""
+    """The usual wiring: the mixer adds to the stream, and then the feed-forward block does.
+
+    Each pair of roles is the norm before that block and the norm after it.
+    """
     return lambda mixer, ffn: (
         Sublayer((Normed((mixer,), *mixer_norms, after_epsilon),)),
         Sublayer((Normed((ffn,), *ffn_norms, after_epsilon),)),
@@ -138,25 +145,29 @@ SANDWICH = (Role.ATTN_NORM, Role.ATTN_POST_NORM), (Role.FFN_NORM, Role.FFN_POST_
 
 
 def side_by_side(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
-    """Both read one norm of the stream. Each may be for other layers."""
+    """The parallel wiring, in which the mixer and the feed-forward block read one norm of the stream.
+
+    Either block may be absent from a layer.
+    """
     return (Sublayer((Normed((mixer, ffn), Role.ATTN_NORM),)),)
 
 
 def normed_apart(mixer_norm: Role, ffn_norm: Role) -> Wiring:
-    """Side by side, each with a norm of its own."""
+    """The parallel wiring, with a separate norm for each block."""
     return lambda mixer, ffn: (Sublayer((Normed((mixer,), mixer_norm), Normed((ffn,), ffn_norm))),)
 
 
 def norming_the_stream(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
+    """The post-norm wiring, which norms the stream after each block has added to it."""
     return Sublayer((mixer,), Role.ATTN_OUTPUT_NORM), Sublayer((ffn,), Role.LAYER_NORM)
 
 
 def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
-    """For a family that comes wired in two ways."""
+    """A wiring for a family that comes wired in two ways, between which `test` chooses."""
 
     def wire(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
-        first = (Either(test, Sum(step.parts)) for step in then(mixer, ffn))
-        second = (Either(test, None, Sum(step.parts)) for step in otherwise(mixer, ffn))
+        first = (Either(test, Sum(sublayer.parts)) for sublayer in then(mixer, ffn))
+        second = (Either(test, None, Sum(sublayer.parts)) for sublayer in otherwise(mixer, ffn))
         return tuple(Sublayer((part,)) for part in (*first, *second))
 
     return wire
@@ -164,7 +175,7 @@ def depending(test: Test, then: Wiring, otherwise: Wiring) -> Wiring:
 
 @dataclass(frozen=True)
 class Deepstack(Part):
-    """After each of the first layers, an image's tokens gain what a branch of its tower made."""
+    """Features from a branch of the vision tower, which the first layers add to image tokens."""
 
     def keys(self, config: Config) -> Keys:
         return {"n_deepstack_layers": config.count_or_zero("deepstack_layers")}

@@ -37,7 +37,9 @@ class Conformer(TowerStep):
         }
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        width, channels, last = s.hidden, s.count("subsampling_channels"), s.count("output_length")
+        width = s.hidden
+        channels = s.count("subsampling_channels")
+        last = s.count("output_length")
         for index, shape in enumerate(((_MEL_BINS, 1), (channels, _MEL_BINS))):
             yield TowerSlot(f"a.conv1d.{index}", (*shape, 3, 3))
             yield TowerSlot(f"a.conv1d.{index}.norm", shape[:1])
@@ -61,7 +63,7 @@ class Conformer(TowerStep):
 
 @dataclass(frozen=True)
 class Frames(TowerStep):
-    """Each run of raw samples is normed, and mapped to a token."""
+    """The embedding of raw audio: each run of samples is normed, and mapped to a token."""
 
     def keys(self, config: Config) -> Keys:
         return {"num_mel_bins": config.count("hidden_size")}
@@ -108,11 +110,20 @@ GEMMA4 = Tower(
         "num_hidden_layers": 12,
         "num_attention_heads": 8,
         "output_proj_dims": 1536,
-    }
-    | {"subsampling_conv_channels": [128, 32], "use_clipped_linears": True, "layer_norm_eps": 1e-6},
-    fixed={"hidden_act": "silu", "conv_kernel_size": _TAPS, "residual_weight": 0.5, "rms_norm_eps": 1e-6}
-    | {"attention_chunk_size": 12, "attention_context_left": 13, "attention_context_right": 0}
-    | {"attention_logit_cap": 50},
+        "subsampling_conv_channels": [128, 32],
+        "use_clipped_linears": True,
+        "layer_norm_eps": 1e-6,
+    },
+    fixed={
+        "hidden_act": "silu",
+        "conv_kernel_size": _TAPS,
+        "residual_weight": 0.5,
+        "rms_norm_eps": 1e-6,
+        "attention_chunk_size": 12,
+        "attention_context_left": 13,
+        "attention_context_right": 0,
+        "attention_logit_cap": 50,
+    },
 )
 
 GEMMA4_UNIFIED = Tower(

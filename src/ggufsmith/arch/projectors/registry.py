@@ -12,7 +12,7 @@ from ggufsmith.formats.original import Difference
 from ggufsmith.formats.source import WeightSource
 
 TOWERS = (*vision.TOWERS, *audio.TOWERS)
-_SENSES = {"vision": "images", "audio": "sound"}
+_INPUTS = {"vision": "images", "audio": "audio"}
 
 
 def towers_of_config(whole: Config) -> list[Tower]:
@@ -23,11 +23,12 @@ def towers_of_config(whole: Config) -> list[Tower]:
 def lost_senses(whole: Config, converted: list[Tower], causes: Mapping[str, str]) -> Iterator[Difference]:
     """A difference for each tower of the model that is not converted. `causes` are by modality."""
     known = {tower.modality for tower in towers_of_config(whole)}
-    for modality, sense in _SENSES.items():
-        if whole.has(key := f"{modality}_config") and all(tower.modality != modality for tower in converted):
+    for modality, inputs in _INPUTS.items():
+        key = f"{modality}_config"
+        if whole.has(key) and all(tower.modality != modality for tower in converted):
             kind = whole.values.get("model_type")
             cause = "is left out" if modality in known else f"is of a kind that ggufsmith lacks, {kind}'s"
-            text = f"The {modality} projector {causes.get(modality, cause)}, so the file takes no {sense}."
+            text = f"The {modality} projector {causes.get(modality, cause)}, so the file takes no {inputs}."
             yield Difference(key, text, tolerated=True)
 
 
@@ -36,11 +37,11 @@ def is_projector(source: WeightSource) -> bool:
 
 
 def kinds_of(metadata: Metadata) -> dict[str, str]:
-    """Of a projector's towers, by modality."""
+    """The kinds of a projector's towers, by modality."""
     return {
         modality: metadata.find("clip.projector_type", str)
         or metadata.read(f"clip.{modality}.projector_type", str)
-        for modality in _SENSES
+        for modality in _INPUTS
         if metadata.find(f"clip.has_{modality}_encoder", bool)
     }
 
@@ -53,7 +54,8 @@ def multiplied_slots(projector: WeightSource) -> list[TowerSlot]:
 
 
 def vision_tower(projector: WeightSource) -> Tower:
-    if not (kind := kinds_of(projector.metadata).get("vision")):
+    kind = kinds_of(projector.metadata).get("vision")
+    if not kind:
         raise InputError(f"{projector.label} is no projector for images", "Give the model's mmproj file.")
     for tower in vision.TOWERS:
         if tower.kind == kind:

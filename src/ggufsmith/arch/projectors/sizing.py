@@ -1,4 +1,4 @@
-"""How an image is scaled and cut before a tower sees it, as the model's processor does."""
+"""How an image is scaled and cut before it enters a tower, as the model's processor does."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,9 @@ from ggufsmith.formats.original import Difference
 
 Size = tuple[int, int]  # width and height
 
-_LEAST, _MOST, _EDGE = "image_min_pixels", "image_max_pixels", "preproc_image_size"
+_LEAST = "image_min_pixels"
+_MOST = "image_max_pixels"
+_EDGE = "preproc_image_size"
 _OWN_SIZE = Difference("size", "llama.cpp may scale an image to another size.", tolerated=True)
 
 
@@ -31,7 +33,7 @@ class View:
 
 @dataclass(frozen=True)
 class Sizing:
-    """To the one square that the tower knows. `filter` is Pillow's name."""
+    """Scaling to the one square that the tower knows. `filter` is Pillow's name."""
 
     filter: str = "BICUBIC"
 
@@ -46,7 +48,8 @@ class Sizing:
             yield _OWN_SIZE
 
     def views(self, s: TowerSettings, size: Size) -> list[View]:
-        return [View(((side := s.count("image_size"), side),))]
+        side = s.count("image_size")
+        return [View(((side, side),))]
 
 
 def _stated(processor: Config, key: str, entry: str, default: int) -> int:
@@ -59,7 +62,10 @@ def _rounded_up(length: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Tiles(Sizing):
-    """To a longest edge, and then to whole tiles. Each is a view, and a last one shows the whole."""
+    """Scaling to a longest edge, and then to whole tiles.
+
+    Each tile is a view, and a last view shows the whole.
+    """
 
     def keys(self, processor: Config, config: Config) -> Keys:
         side = config.count("image_size")
@@ -73,10 +79,13 @@ class Tiles(Sizing):
             yield _OWN_SIZE
 
     def views(self, s: TowerSettings, size: Size) -> list[View]:
-        side, edge, order = s.count("image_size"), s.count(_EDGE), 1 if size[0] >= size[1] else -1
+        side = s.count("image_size")
+        edge = s.count(_EDGE)
+        order = 1 if size[0] >= size[1] else -1
         short = _rounded_up(edge * min(size) // max(size), 2)
         long = _rounded_up(edge, side)
-        fitted, tiled = (edge, short), (long, _rounded_up(long * short // edge, side))
+        fitted = (edge, short)
+        tiled = (long, _rounded_up(long * short // edge, side))
         sizes = tuple(each if order == 1 else (each[1], each[0]) for each in (fitted, tiled))
         columns, rows = (length // side for length in sizes[-1])
         tiles = [
@@ -111,7 +120,7 @@ class WithinEdge(Sizing):
 
 @dataclass(frozen=True)
 class WithinArea(Sizing):
-    """To whole tokens, of which there are between the two counts. If it `fills`, there are as many as fit."""
+    """Scaling to a whole number of tokens between two counts. If it `fills`, there are as many as fit."""
 
     least_tokens: int = 1
     most_tokens: int = 4096  # llama.cpp's limit
@@ -130,7 +139,8 @@ class WithinArea(Sizing):
 
     def views(self, s: TowerSettings, size: Size) -> list[View]:
         unit = s.patch * s.merge
-        least, most = s.count(_LEAST, self.least_tokens * unit**2), s.count(_MOST, self.most_tokens * unit**2)
+        least = s.count(_LEAST, self.least_tokens * unit**2)
+        most = s.count(_MOST, self.most_tokens * unit**2)
         tokens = [round(length / unit) for length in size]
         if self.fills or math.prod(tokens) * unit**2 > most:
             tokens = [math.floor(length * math.sqrt(most / math.prod(size)) / unit) for length in size]
@@ -142,7 +152,7 @@ class WithinArea(Sizing):
 
 @dataclass(frozen=True)
 class Padded(WithinArea):
-    """To whole tokens, without scaling, unless there would be too many."""
+    """Padding to whole tokens. The image is scaled only if there would be too many."""
 
     def keys(self, processor: Config, config: Config) -> Keys:
         unit = config.count("patch_size") * config.count("merge")
@@ -156,7 +166,8 @@ class Padded(WithinArea):
         )
 
     def views(self, s: TowerSettings, size: Size) -> list[View]:
-        width, height = (_rounded_up(length, unit := s.patch * s.merge) for length in size)
+        unit = s.patch * s.merge
+        width, height = (_rounded_up(length, unit) for length in size)
         if width * height > self.most_tokens * unit**2:
             return super().views(s, size)
         return [View((size,), (0, 0, width, height))]

@@ -15,7 +15,7 @@ _TANH_GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 
 @dataclass(frozen=True)
 class TowerSettings(Settings):
-    """Keys are without the tower's prefix, unless they start with a dot."""
+    """A tower's metadata. Keys are without the tower's prefix, unless they start with a dot."""
 
     modality: str = "vision"
     merge_key: str = ""
@@ -28,7 +28,8 @@ class TowerSettings(Settings):
 
     @property
     def depth(self) -> int:
-        if (blocks := self.count_or_zero("block_count")) > MOST_LAYERS:
+        blocks = self.count_or_zero("block_count")
+        if blocks > MOST_LAYERS:
             raise invalid(f"its tower has {blocks} layers")
         return blocks
 
@@ -38,7 +39,7 @@ class TowerSettings(Settings):
 
     @property
     def side(self) -> int:
-        """In patches, of the square that the tower was trained on."""
+        """The side, in patches, of the square that the tower was trained on."""
         return self.count("image_size", least=self.patch) // self.patch
 
     @property
@@ -57,9 +58,11 @@ class TowerSettings(Settings):
 
 @dataclass(frozen=True)
 class TowerSlot:
-    """A tensor without its suffix, unless it is `bare`. A `clamped` matrix has bounds for its inputs and
-    outputs. Only one that is `multiplied` may have another type than float32, and it has no blocks if it is
-    `transposed` first."""
+    """A tensor that a tower needs. `name` is without its suffix, unless the tensor is `bare`.
+
+    A `clamped` matrix has bounds for its inputs and outputs. Only a matrix that is `multiplied` may have
+    another type than float32, and it cannot be quantized if it is `transposed` first.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -75,7 +78,8 @@ class TowerSlot:
 
     def tensors(self, s: TowerSettings) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield self.weight, self.shape
-        if s.holds(bias := f"{self.name}.bias", self.bias):
+        bias = f"{self.name}.bias"
+        if s.holds(bias, self.bias):
             yield bias, self.shape[:1]
         names = (f"{self.name}.{bound}" for bound in BOUNDS)
         yield from ((name, (1,)) for name in names if s.holds(name, self.clamped))
@@ -83,15 +87,17 @@ class TowerSlot:
 
 @dataclass(frozen=True)
 class TowerStep:
+    """One step of a tower, from [rows, columns, width] to another such grid."""
+
     def keys(self, config: Config) -> Keys:
         return {}
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        """For vectors of that width."""
+        """The step's tensors, for input vectors of that width."""
         return iter(())
 
     def width(self, s: TowerSettings, width: int) -> int:
-        """Of the vectors that it gives."""
+        """The width of the step's output vectors."""
         return width
 
 
@@ -103,7 +109,10 @@ def slots_of(steps: Sequence[TowerStep], s: TowerSettings, width: int) -> Iterat
 
 @dataclass(frozen=True)
 class Patches(TowerStep):
-    """From pixels, by a kernel for each of a still image's `frames`. If `signed`, they run from -1 to 1."""
+    """The patch embedding, with a kernel for each of a still image's `frames`.
+
+    `signed` pixels run from -1 to 1.
+    """
 
     bias: bool = False
     frames: int = 1
@@ -124,15 +133,18 @@ class Patches(TowerStep):
 
 @dataclass(frozen=True)
 class Positions(TowerStep):
-    """Adds a learned vector for each place, from a square that is stretched to the grid, or one for each of
-    its two `axes`. The centres of the corner patches keep their places, unless the square's `edges` do."""
+    """Learned position embeddings, from a square that is resized to the grid, or a table for each of two
+    `axes`.
+
+    Resizing aligns the centres of the corner patches or, with `edges`, the edges of the square.
+    """
 
     axes: bool = False
     edges: bool = False
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        places = (2, s.count_or_zero("position_count")) if self.axes else (s.side**2,)
-        yield TowerSlot("v.position_embd", (*places, width))
+        positions = (2, s.count_or_zero("position_count")) if self.axes else (s.side**2,)
+        yield TowerSlot("v.position_embd", (*positions, width))
 
     def keys(self, config: Config) -> Keys:
         return {"position_count": config.count("position_embedding_size")} if self.axes else {}
@@ -140,7 +152,7 @@ class Positions(TowerStep):
 
 @dataclass(frozen=True)
 class TowerNorm(TowerStep):
-    """Without a name it has no gain. A `centered` one has a bias too."""
+    """A norm, which has no weight unless it has a name. A `centered` norm has a bias too."""
 
     name: str = ""
     centered: bool = False
@@ -153,8 +165,11 @@ class TowerNorm(TowerStep):
 
 @dataclass(frozen=True)
 class Merge(TowerStep):
-    """Joins each square of neighbours into one vector, with the values of each together or, `by_channel`,
-    those of each channel. Of `pixels`, a square spans as many patches."""
+    """The joining of each square of adjacent vectors into one vector.
+
+    The values of each vector stay together or, `by_channel`, those of each channel. With `pixels`, the input
+    is pixels, and a square spans that many patches.
+    """
 
     by_channel: bool = False
     pixels: bool = False
@@ -168,14 +183,17 @@ class Merge(TowerStep):
 
 @dataclass(frozen=True)
 class Pool(TowerStep):
-    """The mean of each square of neighbours, times the root of its width if `root_scaled`."""
+    """The mean of each square of adjacent vectors, times the root of their width if `root_scaled`."""
 
     root_scaled: bool = False
 
 
 @dataclass(frozen=True)
 class Dense(TowerStep):
-    """To the text model's width, the tower's, its own or the same. A `transposed` matrix has its inputs first."""
+    """A linear map to the text model's width, the tower's, its own or the same.
+
+    A `transposed` matrix is stored as [inputs, outputs].
+    """
 
     name: str
     to: Literal["text", "tower", "own", "same"] = "text"
@@ -190,14 +208,13 @@ class Dense(TowerStep):
         yield TowerSlot(self.name, shape, self.bias, multiplied=True, transposed=self.transposed)
 
     def width(self, s: TowerSettings, width: int) -> int:
-        return {"text": s.text_width, "tower": s.hidden, "own": s.count_or_zero(_MERGER), "same": width}[
-            self.to
-        ]
+        widths = {"text": s.text_width, "tower": s.hidden, "own": s.count_or_zero(_MERGER), "same": width}
+        return widths[self.to]
 
 
 @dataclass(frozen=True)
 class Gelu(TowerStep):
-    """llama.cpp has its tanh form, and an original the exact one."""
+    """GELU, in its tanh form in llama.cpp, and exact in an original model."""
 
 
 @dataclass(frozen=True)
@@ -223,9 +240,12 @@ class RowBreaks(TowerStep):
 
 @dataclass(frozen=True)
 class GridRope:
-    """Half of a head's pairs turn by a patch's row, and the others by its column, which is first if
-    `columns_first`. A value's partner is its "interleaved", or lies a "half" or a "quarter" of the head on. If
-    `staggered`, the second axis has the frequencies between those of the first."""
+    """2D RoPE: half of a head's pairs are rotated by a patch's row, and the others by its column.
+
+    The column's pairs come first if `columns_first`. A value's partner is adjacent ("interleaved"), or lies a
+    "half" or a "quarter" of the head on. If `staggered`, the second axis has the frequencies between those of
+    the first.
+    """
 
     partner: Literal["interleaved", "half", "quarter"]
     base: float = 10000
@@ -235,11 +255,15 @@ class GridRope:
 
 @dataclass(frozen=True)
 class Blocks(TowerStep):
-    """Transformer layers in which all patches see each other. `classic` ones have layer norms, biases and no
-    gate. A `sandwich` norms queries, keys, values and each sublayer's result, and does not scale its scores.
-    After some layers the states also go through a `branch`, whose results follow the tower's own. Its names
-    have `{}` for the layer. `classed` ones begin with a class token and a norm of all, drop that token
-    at the end, and have gains for each sublayer's result."""
+    """Transformer layers in which all patches attend to each other.
+
+    `classic` layers have layer norms, biases and no gate. A `sandwich` norms queries, keys, values and each
+    sublayer's result, and does not scale its scores. `classed` layers begin with a class token and a norm of
+    all tokens, drop that token at the end, and scale each sublayer's result.
+
+    After some layers the states also go through a `branch`, whose results follow the tower's own. The
+    branch's names have `{}` for the layer.
+    """
 
     classic: bool = False
     fused: bool = False
@@ -282,7 +306,8 @@ class Blocks(TowerStep):
         attention = {"attn_qkv": 3 * width} if self.fused else {f"attn_{side}": width for side in "qkv"}
         matrices = {name: (rows, width) for name, rows in (attention | {"attn_out": width}).items()}
         matrices |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
-        matrices |= {} if self.classic else {"ffn_gate": (inner, width)}
+        if not self.classic:
+            matrices["ffn_gate"] = inner, width
         norms = {"ln1": width, "ln2": width}
         if self.sandwich:
             norms |= {"attn_post_norm": width, "ffn_post_norm": width}

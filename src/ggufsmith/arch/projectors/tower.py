@@ -15,8 +15,10 @@ from ggufsmith.formats.source import WeightSource
 
 @dataclass(frozen=True)
 class Framing:
-    """A chat template prints the `placeholder` for an image, whose tokens then come between the other
-    two."""
+    """The text around an image.
+
+    A chat template prints `placeholder`, and the tokens go between the other two.
+    """
 
     placeholder: str = ""
     opening: str = ""
@@ -25,7 +27,7 @@ class Framing:
 
 @dataclass(frozen=True)
 class Tower:
-    """docs/adding-a-family.md explains each field."""
+    """An encoder of images or audio, with its projection. docs/adding-a-family.md explains each field."""
 
     kind: str  # llama.cpp's projector type
     model_types: tuple[str, ...]  # of the whole model
@@ -45,7 +47,7 @@ class Tower:
     derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}
 
     def read_config(self, whole: Config, text: Config) -> Config:
-        """Its own part of the whole, over that model's other keys."""
+        """The tower's section of a model's config, over the model's other keys."""
         own = whole.section(f"{self.modality}_config")
         outer = {key: value for key, value in whole.values.items() if key in (*self.defaults, *self.fixed)}
         values = {**self.defaults, **outer, **own, "projection_dim": text.count("hidden_size")}
@@ -61,7 +63,9 @@ class Tower:
             "embedding_length": config.count("hidden_size"),
             "projection_dim": config.count("projection_dim"),
             "attention.layer_norm_epsilon": config.real("layer_norm_eps"),
-            **{"block_count": 0, "feed_forward_length": 0, "attention.head_count": 1},
+            "block_count": 0,
+            "feed_forward_length": 0,
+            "attention.head_count": 1,
             **{key: value for step in self.steps for key, value in step.keys(config).items()},
         }
         if self.modality != "vision":
@@ -76,7 +80,7 @@ class Tower:
         }
 
     def _normal(self, processor: Config) -> Keys:
-        """Of pixels from 0 to 1."""
+        """The keys for the mean and deviation of pixels that run from 0 to 1."""
         if abs(processor.real("rescale_factor", 1 / 255) * 255 - 1) > 1e-6:
             raise processor.unsupported("rescale_factor", "llama.cpp divides pixels by 255.")
         processor.one_of("do_rescale", True)
@@ -121,9 +125,10 @@ class Tower:
 
     def grid(self, s: TowerSettings, width: int, height: int) -> list[tuple[int, int]]:
         """The row and column of each token of a view with that many pixels."""
-        unit, breaks = s.patch * s.merge, isinstance(self.steps[-1], RowBreaks)
-        places = [(y, x) for y in range(height // unit) for x in range(width // unit + breaks)]
-        return places[:-1] if breaks else places
+        unit = s.patch * s.merge
+        breaks = isinstance(self.steps[-1], RowBreaks)
+        positions = [(y, x) for y in range(height // unit) for x in range(width // unit + breaks)]
+        return positions[:-1] if breaks else positions
 
     def branches(self, s: TowerSettings) -> int:
         return sum(len(step.branching(s)) for step in self.steps if isinstance(step, Blocks))

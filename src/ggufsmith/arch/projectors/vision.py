@@ -68,8 +68,14 @@ IDEFICS3 = Tower(
     sizing=Tiles("LANCZOS"),
     framing=Framing("<image>", closing="<fake_token_around_image>"),
     normal=_HALF,
-    defaults={**_SIGLIP_DEFAULTS, "hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-    | {"layer_norm_eps": 1e-6, "scale_factor": 2},
+    defaults={
+        **_SIGLIP_DEFAULTS,
+        "hidden_size": 1152,
+        "num_attention_heads": 16,
+        "patch_size": 32,
+        "layer_norm_eps": 1e-6,
+        "scale_factor": 2,
+    },
     spellings={"merge": "scale_factor"},
     derive=_unswapped,
 )
@@ -167,8 +173,15 @@ QWEN3VL = Tower(
     sizing=WithinArea(least_tokens=8),
     framing=Framing("<|image_pad|>"),
     normal=_CLIP,
-    defaults={"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16, "patch_size": 16}
-    | {"num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24]},
+    defaults={
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "depth": 27,
+        "num_heads": 16,
+        "patch_size": 16,
+        "num_position_embeddings": 2304,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
     spellings={"num_hidden_layers": "depth", "num_attention_heads": "num_heads"},
     fixed={"spatial_merge_size": 2, "temporal_patch_size": 2},
     derive=_qwens_grid,
@@ -222,8 +235,11 @@ GEMMA4 = Tower(
     layer="vision_tower.encoder.layers.{}.",
     sizing=_GEMMA4_SIZING,
     framing=_GEMMA4_FRAMING,
-    defaults={**_GEMMA4_DEFAULTS, "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16}
-    | {
+    defaults={
+        **_GEMMA4_DEFAULTS,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 16,
         "num_attention_heads": 12,
         "num_key_value_heads": 12,
         "head_dim": 64,
@@ -257,7 +273,7 @@ GEMMA4_UNIFIED = Tower(
         "v.patch_norm.2": Source("vision_embedder.patch_ln2"),
         "v.position_embd": Rearranged(
             Source("vision_embedder.pos_embedding", bare=True),
-            lambda axes, places, width: (places, axes, width),
+            lambda axes, positions, width: (positions, axes, width),
             lambda x: x.swapaxes(0, 1),
         ),
         "v.patch_norm.3": Source("vision_embedder.pos_norm"),
@@ -267,8 +283,11 @@ GEMMA4_UNIFIED = Tower(
     sizing=_GEMMA4_SIZING,
     framing=_GEMMA4_FRAMING,
     defaults={**_GEMMA4_DEFAULTS, "mm_embed_dim": 3840, "mm_posemb_size": 1120},
-    spellings=_GEMMA4_SPELLINGS
-    | {"hidden_size": "mm_embed_dim", "position_embedding_size": "mm_posemb_size"},
+    spellings={
+        **_GEMMA4_SPELLINGS,
+        "hidden_size": "mm_embed_dim",
+        "position_embedding_size": "mm_posemb_size",
+    },
 )
 
 _ROW_BREAK = SelectRows(
@@ -308,9 +327,17 @@ PIXTRAL = Tower(
     sizing=WithinEdge(),
     framing=Framing("[IMG]", closing="[IMG_END]"),
     normal=_CLIP,
-    defaults={"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "image_size": 1024}
-    | {"num_attention_heads": 16, "patch_size": 16, "hidden_act": "gelu"}
-    | {"spatial_merge_size": 2, "multimodal_projector_bias": False},
+    defaults={
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "image_size": 1024,
+        "num_attention_heads": 16,
+        "patch_size": 16,
+        "hidden_act": "gelu",
+        "spatial_merge_size": 2,
+        "multimodal_projector_bias": False,
+    },
     spellings={"merge": "spatial_merge_size"},
     fixed={"vision_feature_layer": -1, "projector_hidden_act": "gelu"},
     derive=lambda config: {"layer_norm_eps": 1e-5},
@@ -358,9 +385,18 @@ INKLING2 = Tower(
     sizing=Padded(),
     framing=Framing("<|unused_200054|>"),
     normal=_HALF,
-    defaults={"hidden_size": 1024, "num_hidden_layers": 23, "num_attention_heads": 16, "mlp_ratio": 4.0}
-    | {"patch_size": 20, "posemb_grid_size": 32, "spatial_merge_size": 2, "projection_hidden_dim": 4096}
-    | {"layer_norm_eps": 1e-5, "hidden_act": "gelu"},
+    defaults={
+        "hidden_size": 1024,
+        "num_hidden_layers": 23,
+        "num_attention_heads": 16,
+        "mlp_ratio": 4.0,
+        "patch_size": 20,
+        "posemb_grid_size": 32,
+        "spatial_merge_size": 2,
+        "projection_hidden_dim": 4096,
+        "layer_norm_eps": 1e-5,
+        "hidden_act": "gelu",
+    },
     spellings={"patch_size": "native_patch_size", "spatial_merge_size": "adapter_merge_size"},
     fixed={"hidden_act": "gelu"},
     derive=_inklings_sizes,

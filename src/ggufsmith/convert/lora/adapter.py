@@ -22,10 +22,13 @@ Factors = tuple[Floats, Floats]
 
 @dataclass(frozen=True)
 class Update:
-    """`factors` gives [..., outputs, rank] and [..., rank, inputs], whose product is added to a weight. An
+    """A low-rank update of one weight.
+
+    `factors` gives [..., outputs, rank] and [..., rank, inputs], whose product is added to a weight. An
     embedding's outputs are its tokens. With DoRA, each output then gets the length that `magnitudes` gives
     it, or each input if `by_input`. `flipped` tells whether the two are for the transposed weight, from
-    whether that is stored with its inputs first; it is asked only where shapes cannot tell."""
+    whether that is stored with its inputs first; it is asked only where shapes cannot tell.
+    """
 
     name: str
     factors: Callable[[], Factors]
@@ -34,11 +37,12 @@ class Update:
     flipped: Callable[[bool], bool] | None = None
 
     def fitted(self, shape: tuple[int, ...], *, inputs_first: bool) -> Factors:
-        """For a weight of [..., outputs, inputs]."""
+        """The factors, oriented for a weight of [..., outputs, inputs]."""
         left, right = self.factors()
         found = *left.shape[:-1], right.shape[-1]
-        fits, turned = found == shape, (*found[:-2], found[-1], found[-2]) == shape
-        if self.flipped and turned and (not fits or self.flipped(inputs_first)):
+        fits = found == shape
+        fits_transposed = (*found[:-2], found[-1], found[-2]) == shape
+        if self.flipped and fits_transposed and (not fits or self.flipped(inputs_first)):
             return right.mT, left.mT
         if not fits:
             raise InputError(
@@ -50,10 +54,12 @@ class Update:
 
 @dataclass
 class Adapter:
-    """`saved` tensors replace the base's. So do `trained` ones, but apart from any that is tied to them.
-    `shifts` are added to biases, and `rows` replace those of some tokens.
-    If `tied`, a tied head follows all changes of its embedding. What it changes outside a multimodal model's
-    text model is in `towers`."""
+    """All the changes that an adapter makes to its base.
+
+    `saved` tensors replace the base's. So do `trained` tensors, but not in any tensor that is tied to them.
+    `shifts` are added to biases, and `rows` replace the rows of some tokens. If `tied`, a tied head follows
+    all changes of its embedding. `towers` has the changes outside a multimodal model's text model.
+    """
 
     label: str
     base: str | None
@@ -104,6 +110,6 @@ def part(label: str, tensors: dict[str, CheckpointTensor], name: str, *dimension
 
 
 def add_product(x: Array, left: Array, right: Array) -> Floats:
-    """In place, and with the same bits on every machine."""
+    """Adds left @ right to x in place, with the same bits on every machine."""
     _core.Core(instruction_set(), 1).add_products(left.T, np.ascontiguousarray(right), 1, False, x)
     return x

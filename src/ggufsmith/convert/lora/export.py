@@ -39,10 +39,13 @@ Base = Callable[[], Mapping[str, CheckpointTensor]]
 
 
 def _is_copy(saved: CheckpointTensor, name: str, own: CheckpointTensor | None) -> bool:
-    """In the type that the base is stored in, which a trainer may have widened."""
+    """Whether a saved tensor equals the base's, compared in the base's type, since a trainer may have upcast
+    it.
+    """
     if own is None or own.shape != saved.shape:
         return False
-    tensor, copy = own.tensor(name), saved.tensor(name)
+    tensor = own.tensor(name)
+    copy = saved.tensor(name)
     narrowest = min(tensor.type, copy.type, key=lambda type: type.bytes)
     for tile in tensor.tiles():
         ours, theirs = (transcode(x.read(*tile), x.type, narrowest)[0] for x in (tensor, copy))
@@ -96,10 +99,11 @@ def _pair(name: str, factors: Callable[[], Factors | None], *, embeds: bool) -> 
 def adapter_tensors(
     adapter: Adapter, family: Family, config: Config, mapper: Mapper, blueprint: Blueprint, base: Base
 ) -> dict[str, LazyTensor]:
-    """Each update's scale is in its tensors."""
+    """The tensors of a GGUF adapter, with each update's scale folded in."""
     _refuse_whole_tensors(adapter, family, config, base)
     tensors: dict[str, LazyTensor] = {}
-    tracer, refused = Tracer(adapter.updates), []
+    tracer = Tracer(adapter.updates)
+    refused = []
     applied = set(Role) - _NEVER_APPLIED - _NOT_APPLIED_IN.get(family.name, set())
     tied = config.flag("tie_word_embeddings") or blueprint.stream.head == "tied"
     ends = set(end_names(family, config, adapter.names)) & adapter.updates.keys()
@@ -109,7 +113,8 @@ def adapter_tensors(
             MERGE_INSTEAD,
         )
     for name, rule, request in mapper.requests(blueprint):
-        if (factors := partial(tracer.factors, rule, request))():
+        factors = partial(tracer.factors, rule, request)
+        if factors():
             role = blueprint.slots[name][0].role
             refused += [] if role in applied else [rule.first_name(request).removeprefix(request.prefix)]
             tensors |= _pair(name, factors, embeds=role == Role.EMBEDDING)

@@ -15,9 +15,11 @@ MERGE_INSTEAD = "Convert it without --adapter-only, which merges it into its bas
 
 def _stacked(parts: list[Factors | None], shape: tuple[int, ...]) -> Factors | None:
     """Zeros stand for an expert that has no update, or one of a lower rank."""
-    if not (rank := max((len(part[1]) for part in parts if part), default=0)):
+    rank = max((len(part[1]) for part in parts if part), default=0)
+    if not rank:
         return None
-    left, right = np.zeros((*shape[:2], rank), np.float32), np.zeros((shape[0], rank, shape[2]), np.float32)
+    left = np.zeros((*shape[:2], rank), np.float32)
+    right = np.zeros((shape[0], rank, shape[2]), np.float32)
     for index, part in enumerate(parts):
         if part:
             left[index, :, : len(part[1])], right[index, : len(part[1])] = part
@@ -26,7 +28,10 @@ def _stacked(parts: list[Factors | None], shape: tuple[int, ...]) -> Factors | N
 
 @dataclass
 class Tracer:
-    """`met` gathers the names of the updates that a rule has read."""
+    """Follows a rule to the factors of the updates that it reads.
+
+    `met` gathers the names of those updates.
+    """
 
     updates: Mapping[str, Update]
     met: set[str] = field(default_factory=set)
@@ -40,7 +45,8 @@ class Tracer:
     def factors(self, rule: Rule, request: Request) -> Factors | None:
         request = replace(request, has=self.updates.__contains__)
         *stack, rows, columns = request.shape if len(request.shape) > 1 else (1, *request.shape)
-        config, found = request.config, None
+        config = request.config
+        found = None
         match rule:
             case t.Stack():
                 pattern = t.Source.first_name(rule, request)
@@ -62,11 +68,11 @@ class Tracer:
                 found = self.factors(rule.rule, request.shaped(*stack, columns, rows))
                 return found and (found[1].mT, found[0].mT)
             case t.SelectRows():
-                stored, order = rule.pick(config, rows)
+                stored, order = rule.select(config, rows)
                 found = self.factors(rule.rule, request.shaped(*stack, stored, columns))
                 return found and (found[0][..., order, :], found[1])
             case t.SelectColumns():
-                stored, order = rule.pick(config, columns)
+                stored, order = rule.select(config, columns)
                 found = self.factors(rule.rule, request.shaped(*stack, rows, stored))
                 return found and (found[0], found[1][..., order])
             case t.Scaled():
@@ -75,7 +81,8 @@ class Tracer:
             case t.Reshaped() if (flat := rule.stored(*request.shape))[1:] == (columns,):
                 found = self.factors(rule.rule, request.shaped(*flat))
                 return found and (found[0].reshape(*stack, rows, -1), np.tile(found[1], (*stack, 1, 1)))
-        if not request.has(first := rule.first_name(request)):
+        first = rule.first_name(request)
+        if not request.has(first):
             return None
         raise UnsupportedError(
             f"a GGUF holds {first} in a form that a low-rank update cannot follow", MERGE_INSTEAD

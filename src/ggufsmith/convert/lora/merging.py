@@ -26,7 +26,7 @@ from ggufsmith.kernels.codec import decode
 
 
 def resized(config: Config, family: Family, adapter: Adapter) -> Config:
-    """With the vocabulary of an embedding that the adapter holds."""
+    """The config with the vocabulary size of an embedding that the adapter holds."""
     embedding = (adapter.saved | adapter.trained).get(end_names(family, config, adapter.names)[0])
     return config.plus({"vocab_size": embedding.shape[0]}) if embedding and embedding.shape else config
 
@@ -53,29 +53,31 @@ def _updated(base: CheckpointTensor, update: Update, *, inputs_first: bool) -> C
         return (right.T, left.T) if inputs_first else (left, right)
 
     factors()
-    summed, by_column = partial(_sum, base, factors), update.by_input != inputs_first
-    if (magnitudes := update.magnitudes) is None:
+    summed = partial(_sum, base, factors)
+    by_column = update.by_input != inputs_first
+    magnitudes = update.magnitudes
+    if magnitudes is None:
         return computed(update.name, base.shape, tensor.type, summed)
     if magnitudes.shape != (base.shape[by_column],):
         raise InputError(f"the adapter's magnitudes for {update.name} do not fit it", WRONG_BASE)
 
     @cache
-    def column_gains() -> Array:
+    def column_scales() -> Array:
         squares = sum(np.square(summed(0, *tile), dtype=np.float64).sum(0) for tile in tensor.tiles())
         return np.asarray(magnitudes.array() / _lengths(np.asarray(squares)))
 
     def values(matrix: int, start: int, stop: int) -> Array:
         x = summed(matrix, start, stop)
         if by_column:
-            return np.asarray(x * column_gains())
-        gains = magnitudes.array()[start:stop] / _lengths(np.square(x, dtype=np.float64).sum(1))
-        return np.asarray(x * gains[:, None])
+            return np.asarray(x * column_scales())
+        row_scales = magnitudes.array()[start:stop] / _lengths(np.square(x, dtype=np.float64).sum(1))
+        return np.asarray(x * row_scales[:, None])
 
     return computed(update.name, base.shape, tensor.type, values)
 
 
 def _replaced(name: str, base: CheckpointTensor, new: CheckpointTensor) -> CheckpointTensor:
-    """In the type of the base's, since trainers keep what they train in float32."""
+    """A trained tensor in the type of the base's, since trainers keep what they train in float32."""
     type = base.tensor(name).type
     if new.dtype not in FLOATS or not new.shape or 0 in new.shape:
         raise InputError(f"the adapter has {name} as {new.dtype} {list(new.shape)}", "Save it again.")
@@ -99,7 +101,8 @@ def _with_rows(
     ids = np.array(tokens)
 
     def values(matrix: int, start: int, stop: int) -> Array:
-        rows, inside = base.rows(start, stop), (ids >= start) & (ids < stop)
+        rows = base.rows(start, stop)
+        inside = (ids >= start) & (ids < stop)
         if inside.any():
             rows[ids[inside] - start] = new.array()[inside]
         return rows
@@ -111,7 +114,8 @@ def merge_by_name(
     adapter: Adapter, family: Family, config: Config, stored: Mapping[str, CheckpointTensor]
 ) -> tuple[dict[str, CheckpointTensor], dict[str, Update]]:
     """The merged tensors, and the updates that the checkpoint has under other names or in another layout."""
-    merged, names = dict(stored), {short_name(name): name for name in stored}
+    merged = dict(stored)
+    names = {short_name(name): name for name in stored}
     embedding, head = ends = end_names(family, config, names)
     adapter = adapter.renamed(dict(zip(end_names(family, config, adapter.names), ends, strict=True)))
     tied = config.flag("tie_word_embeddings") and family.stream.head != "none"
@@ -121,7 +125,8 @@ def merge_by_name(
         merged[names[embedding]] = _replaced(embedding, stored[names[embedding]], adapter.saved[embedding])
     changed = replace(adapter, rows={name: x for name, x in adapter.rows.items() if name != embedding}).names
     if tied and (head in changed or (embedding in changed and not adapter.tied)):  # they were trained apart
-        merged[head], names[head] = merged[names[embedding]], head
+        merged[head] = merged[names[embedding]]
+        names[head] = head
         if embedding in adapter.rows:  # PEFT gives a tied head the embedding's rows, unless it has its own
             adapter = replace(adapter, rows={head: adapter.rows[embedding]} | adapter.rows)
     whole = adapter.saved | adapter.trained
@@ -134,7 +139,7 @@ def merge_by_name(
     for short, shift in adapter.shifts.items():
         merged[names[short]] = _shifted(short, merged[names[short]], shift())
 
-    turned = tuple(
+    transposed = tuple(
         f".{rule.rule.module}.weight"
         for rule in family.tensors.values()
         if isinstance(rule, Transposed) and isinstance(rule.rule, Source)
@@ -142,7 +147,9 @@ def merge_by_name(
     rest = {}
     for short, update in adapter.updates.items():
         if short in names and not update.flipped:
-            merged[names[short]] = _updated(merged[names[short]], update, inputs_first=short.endswith(turned))
+            merged[names[short]] = _updated(
+                merged[names[short]], update, inputs_first=short.endswith(transposed)
+            )
         else:
             rest[short] = update
     return merged, rest
@@ -155,7 +162,7 @@ def merge_by_rule(
     blueprint: Blueprint,
     tensors: dict[str, LazyTensor],
 ) -> None:
-    """transformers stacks experts as it loads them, so their updates meet the weights in GGUF layout."""
+    """Merges the updates of experts in GGUF layout, since transformers stacks experts as it loads them."""
     tracer = Tracer({name: update for name, update in updates.items() if not update.magnitudes})
 
     def add(name: str, factors: Callable[[], Factors | None], type: BlockType) -> LazyTensor:
@@ -173,12 +180,13 @@ def merge_by_rule(
 
 
 def _scaled_factors(name: str, low: LowRank) -> Factors:
-    a, b = as_stored(low.a).array(), as_stored(low.b).array() * np.float32(low.scale)
+    a = as_stored(low.a).array()
+    b = as_stored(low.b).array() * np.float32(low.scale)
     return (a, b.T) if name == Role.EMBEDDING.tensor() else (b, a)
 
 
 def merge_adapters(source: WeightSource) -> WeightSource:
-    """Those of GGUF adapters. A merged tensor is float32, so that it is rounded only once."""
+    """The model with GGUF adapters merged. A merged tensor is float32, so that it is rounded only once."""
     tensors = dict(source.tensors)
     rotations = hadamard_rotations(source) if source.adapters else {}
     for name, adapters in source.adapters.items():
@@ -192,7 +200,7 @@ def merge_adapters(source: WeightSource) -> WeightSource:
 
 
 def merge_towers(adapter: Adapter, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
-    """`stored` is by short names."""
+    """The towers' tensors with the adapter merged. `stored` is keyed by short names."""
     if unmet := dict.fromkeys(adapter.names - stored.keys()):
         raise adapter.unmet(unmet)
     merged = dict(stored)

@@ -19,7 +19,8 @@ def _linear(
     magnitudes: CheckpointTensor | None,
 ) -> Update:
     def factors() -> Factors:
-        left, right = a.array(), b.array() * scale
+        left = a.array()
+        right = b.array() * scale
         return (left, right) if name.removesuffix(".weight").endswith(_EMBEDDINGS) else (right.T, left.T)
 
     return Update(name, factors, magnitudes)
@@ -36,7 +37,8 @@ def read_mlx(label: str, config: Config, stored: dict[str, CheckpointTensor]) ->
     is_dora = config.one_of("fine_tune_type", "lora", "dora") == "dora" or config.flag("use_dora")
     scale = np.float32(Config(config.label, config.section("lora_parameters")).real("scale"))
     adapter = Adapter(label, str(config.values.get("model") or "") or None, tied=True)
-    if others := sorted(stored.keys() - (tensors := text_weights(stored)).keys()):
+    tensors = text_weights(stored)
+    if others := sorted(stored.keys() - tensors.keys()):
         raise UnsupportedError(
             f"{label} changes more than the text model: {listing(others)}", "Fuse it with MLX first."
         )

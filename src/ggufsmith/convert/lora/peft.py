@@ -35,7 +35,7 @@ def _check(config: Config) -> None:
 
 
 def _patterned(config: Config, key: str, patterns: str, target: str) -> Config:
-    """With the value of the key that is meant for one module or parameter."""
+    """The config with the value of `key` that is meant for one module or parameter."""
     try:
         for pattern, value in config.section(patterns).items():
             if re.match(rf"(.*\.)?({pattern})$", target):
@@ -69,7 +69,7 @@ def _flipped(config: Config, inputs_first: bool) -> bool:
 def _read_update(
     adapter: Adapter, config: Config, tensors: dict[str, CheckpointTensor], stem: str, name: str
 ) -> None:
-    """`name` is the weight's, in full."""
+    """Reads the update of one weight into the adapter. `name` is the weight's full name."""
     embeds = f"{stem}.lora_embedding_A" in tensors
     form = "{}.lora_embedding_{}" if embeds else "{}.lora_{}.weight"
     a, b = (part(adapter.label, tensors, form.format(stem, side), 2) for side in "AB")
@@ -84,7 +84,8 @@ def _read_update(
         )
 
     def factors() -> Factors:
-        left, right = b.array() * scale, a.array()
+        left = b.array() * scale
+        right = a.array()
         if experts:
             return left.reshape(len(left), rank, -1).transpose(2, 0, 1), right.reshape(*experts, rank, -1)
         return (right.T, left.T) if embeds else (left, right)
@@ -102,8 +103,11 @@ def _read_update(
 
 def _read_rows(adapter: Adapter, config: Config, tensors: dict[str, CheckpointTensor], name: str) -> None:
     """PEFT calls them deltas, and they are the new rows themselves."""
-    module, rows = name.removesuffix(_TOKEN_ROWS), part(adapter.label, tensors, name, 2)
-    if isinstance(tokens := config.values.get(key := "trainable_token_indices"), dict):
+    module = name.removesuffix(_TOKEN_ROWS)
+    rows = part(adapter.label, tensors, name, 2)
+    key = "trainable_token_indices"
+    tokens = config.values.get(key)
+    if isinstance(tokens, dict):
         tokens = next((ids for end, ids in tokens.items() if f".{module}".endswith(f".{end}")), None)
     if not isinstance(tokens, list) or [*map(type, tokens)] != [int] * rows.shape[0]:
         raise config.invalid(key, f"a list of the {rows.shape[0]} tokens that {module} has rows for")

@@ -14,14 +14,16 @@ from ggufsmith.convert.weight_files import read_weight_file
 
 
 def read_adapter(model: Path | HubModel) -> Adapter | None:
-    """None for a model that is not an adapter."""
-    path, label = fetch(model) / CONFIG, label_of(model)
+    """The adapter in a folder or repository, or None if the model is not an adapter."""
+    path = fetch(model) / CONFIG
+    label = label_of(model)
     if not path.exists():
         return None
     config = Config(f"{label}/{CONFIG}", read_json(path))
     is_mlx = not config.has("peft_type") and (config.has("lora_parameters") or config.has("fine_tune_type"))
     names = ["adapters.safetensors"] if is_mlx else ["adapter_model.safetensors", "adapter_model.bin"]
-    weights = next((found for name in names if (found := fetch(model, [name]) / name).exists()), None)
+    candidates = (fetch(model, [name]) / name for name in names)
+    weights = next((path for path in candidates if path.exists()), None)
     if weights is None:
         raise InputError(
             f"{label} has {CONFIG}, but no {' or '.join(names)}",

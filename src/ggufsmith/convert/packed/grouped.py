@@ -20,7 +20,8 @@ def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> No
     bits, rest = divmod(32 * zeros.shape[1], rows)  # a config may give some modules sizes of their own
     if rest or bits not in (2, 4, 8):
         raise weights.misfit(f"{module}.qzeros", zeros)
-    columns, index = count * 32 // bits, f"{module}.g_idx"
+    columns = count * 32 // bits
+    index = f"{module}.g_idx"
     order = weights.take(index, "I32", shape=(columns,)) if index in weights.tensors else None
     size = columns if order or scales.shape[0] == 1 else config.count("group_size")
     if not order and (config.flag("desc_act") or -(-columns // size) != scales.shape[0]):
@@ -33,9 +34,9 @@ def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> No
         return words.array().T, points.T.astype(np.float32), scales.array().T, groups
 
     def values(matrix: int, start: int, stop: int) -> Array:
-        codes, points, steps, groups = held(load)
+        codes, points, group_scales, groups = held(load)
         x: Array = fields(codes[start:stop], bits) - points[start:stop].take(groups, 1)
-        x *= steps[start:stop].take(groups, 1)
+        x *= group_scales[start:stop].take(groups, 1)
         return x
 
     weights.put(f"{module}.weight", (rows, columns), bits, values)
@@ -67,12 +68,12 @@ def _awq(weights: Weights, module: str) -> None:
         return [part.array() for part in (words, zeros, scales)]
 
     def values(matrix: int, start: int, stop: int) -> Array:
-        *packed, steps = held(load)
+        *packed, group_scales = held(load)
         wanted = np.arange(start, stop)
-        places = (wanted // 8 - start // 8) * 8 + _AWQ_ORDER[wanted % 8]
-        codes, points = (fields(x[:, start // 8 : -(-stop // 8)], 4).take(places, 1) for x in packed)
+        indices = (wanted // 8 - start // 8) * 8 + _AWQ_ORDER[wanted % 8]
+        codes, points = (fields(x[:, start // 8 : -(-stop // 8)], 4).take(indices, 1) for x in packed)
         x: Array = codes.reshape(len(points), size, -1) - points[:, None].astype(np.float32)
-        x *= steps[:, None, start:stop]
+        x *= group_scales[:, None, start:stop]
         return x.reshape(columns, -1).T
 
     weights.put(f"{module}.weight", (8 * count, columns), 4, values)

@@ -69,8 +69,10 @@ def unpack(
     )
     largest = max(plain, key=lambda tensor: math.prod(tensor.shape), default=None)
     weights = Weights(label, dict(stored), F32 if wide or not largest else TYPES[largest.dtype])
-    _METHODS[method := packing.values["quant_method"]](weights, packing)
-    if (bits := min(weights.bits, default=16)) < 8:
+    method = packing.values["quant_method"]
+    _METHODS[method](weights, packing)
+    bits = min(weights.bits, default=16)
+    if bits < 8:
         log.warning(
             f"{label} was quantized to {bits} bits by {method}, and that loss stays in the result; "
             "the model's 16-bit weights give a better file"

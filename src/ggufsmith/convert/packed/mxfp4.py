@@ -15,7 +15,11 @@ from ggufsmith.formats.source import LazyTensor
 
 
 def _repacked(label: str, packed: CheckpointTensor, scales: CheckpointTensor) -> CheckpointTensor:
-    """The checkpoint has neighbours in a byte. A GGUF block is its scale, then codes k and k + 16 in each."""
+    """MXFP4 weights as GGUF blocks.
+
+    The checkpoint has adjacent codes in a byte. A GGUF block is its scale, then codes k and k + 16 in each
+    byte.
+    """
     each = math.prod(packed.shape[:-1]) // math.prod(scales.shape[:-1])  # stored rows for one of weights
 
     def read(start: int, stop: int) -> Bytes:
@@ -36,11 +40,11 @@ def mxfp4(weights: Weights, config: Config) -> None:
 
 
 def fp4_expert(weights: Weights, name: str) -> None:
-    """One matrix, in a checkpoint whose others are in FP8."""
-    rows, pairs = (packed := weights.take(name, "I8", shape=(None, None))).shape
+    """Reads one FP4 matrix, in a checkpoint whose other matrices are in FP8."""
+    packed = weights.take(name, "I8", shape=(None, None))
+    rows, pairs = packed.shape
     if pairs % 16:
         raise weights.misfit(name, packed)
-    scales = weights.take(
-        own := name.removesuffix("weight") + "scale", "F8_E8M0", "U8", shape=(rows, pairs // 16)
-    )
+    own = name.removesuffix("weight") + "scale"
+    scales = weights.take(own, "F8_E8M0", "U8", shape=(rows, pairs // 16))
     weights.tensors[name] = _repacked(f"{own} in {weights.label}", packed, scales)

@@ -53,11 +53,14 @@ def _put(
     """Gives the scales."""
     spellings = f"{name}_scale_inv", *(name.removesuffix("weight") + x for x in ("qscale_weight", "scale"))
     scale_name = next((known for known in spellings if known in weights.tensors), f"{name}_scale")
-    scales, (rows, columns) = weights.take(scale_name, *FLOATS, *_SCALE_CODES), shape[-2:]
+    scales = weights.take(scale_name, *FLOATS, *_SCALE_CODES)
+    rows, columns = shape[-2:]
     height, width = _grid(weights, scale_name, scales, shape, blocks)
-    down, across = -(-rows // height), -(-columns // width)
+    down = -(-rows // height)
+    across = -(-columns // width)
     zeros = order = None
-    if (zero := weights.tensors.get(f"{name}_zero_point")) and zero.dtype == "I32":
+    zero = weights.tensors.get(f"{name}_zero_point")
+    if zero and zero.dtype == "I32":
         zeros = weights.take(f"{name}_zero_point", "I32", shape=(-(-down * bits // 32), across))
     elif zero:
         zeros = weights.take(f"{name}_zero_point", "I8", "F8_E4M3", shape=scales.shape)
@@ -72,16 +75,18 @@ def _put(
             points = (E4M3[points] if zeros.dtype == "F8_E4M3" else points).reshape(-1, down, across)
         groups = weights.groups(f"{name}_g_idx", order.array(), across) if order else None
         in_order = np.arange(columns) // width
-        steps = _SCALE_CODES[scales.dtype][scales.array()] if scales.dtype in _SCALE_CODES else scales.array()
-        return steps.reshape(-1, down, across), points, in_order if groups is None else groups
+        factors = (
+            _SCALE_CODES[scales.dtype][scales.array()] if scales.dtype in _SCALE_CODES else scales.array()
+        )
+        return factors.reshape(-1, down, across), points, in_order if groups is None else groups
 
     def values(matrix: int, start: int, stop: int) -> Array:
-        steps, points, groups = held(load)
+        factors, points, groups = held(load)
         bands = np.arange(start, stop) // height
         x = codes(matrix * rows + start, matrix * rows + stop).astype(np.float32)
         if points is not None:
             x -= points[matrix, bands].take(groups, 1)
-        x *= steps[matrix, bands].take(groups, 1)
+        x *= factors[matrix, bands].take(groups, 1)
         return x
 
     weights.put(name, shape, bits, values)
@@ -101,7 +106,8 @@ def _bytes(weights: Weights, name: str, blocks: Sequence[BlockShape], bits: int 
 
 def _words(weights: Weights, name: str, blocks: Sequence[BlockShape], sizes: set[int]) -> None:
     words = weights.take(f"{name}_packed", "I32", shape=(None, None))
-    stated, bits = weights.take(f"{name}_shape", "I64", "I32", shape=(2,)), min(sizes)
+    stated = weights.take(f"{name}_shape", "I64", "I32", shape=(2,))
+    bits = min(sizes)
     rows, count = words.shape
     if len(sizes) > 1:  # only then is a tensor read this early
         width = int(stated.array()[1])
@@ -118,7 +124,8 @@ def _nvfp4(weights: Weights, name: str, codes: CheckpointTensor, powers: Mapping
     divides."""
     if len(codes.shape) < 2:
         raise weights.misfit(name, codes)
-    factors, (*stack, rows, half) = {end: weights.take(name + end, *FLOATS) for end in powers}, codes.shape
+    factors = {end: weights.take(name + end, *FLOATS) for end in powers}
+    (*stack, rows, half) = codes.shape
     for end, factor in factors.items():
         if math.prod(factor.shape) not in (1, math.prod(stack)):
             raise weights.misfit(name + end, factor)
@@ -135,11 +142,9 @@ def _nvfp4(weights: Weights, name: str, codes: CheckpointTensor, powers: Mapping
     scales = _put(weights, name, (*stack, rows, 2 * half), 4, read, [(1, 16)])
 
     def blocks(start: int, stop: int) -> Bytes:
-        """Each has four scales, and then codes k and k + 8 of a group in one byte."""
-        own, groups = (
-            scales.rows(start, stop).reshape(-1, 4),
-            fields(codes.rows(start, stop), 4).reshape(-1, 4, 16),
-        )
+        """Rows as NVFP4 blocks: four scales, and then codes k and k + 8 of a group in each byte."""
+        own = scales.rows(start, stop).reshape(-1, 4)
+        groups = fields(codes.rows(start, stop), 4).reshape(-1, 4, 16)
         groups ^= own[..., None] >> 7 << 3  # a GGUF's scales have no sign
         pairs = (groups[..., :8] | groups[..., 8:] << 4).reshape(-1, 32)
         return np.hstack([own & 127, pairs]).reshape(stop - start, -1)
@@ -168,7 +173,7 @@ def fp8(weights: Weights, config: Config) -> None:
 
 
 def modelopt(weights: Weights, config: Config) -> None:
-    """Each tensor tells its own kind."""
+    """Reads ModelOpt's weights, of which each tensor tells its own kind."""
     config.one_of(
         "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"
     )
@@ -186,10 +191,12 @@ def compressed_tensors(weights: Weights, config: Config) -> None:
     Config(config.label, config.section("sparsity_config"), {"format": "sparse format"}).one_of(
         "format", "dense"
     )
-    blocks, sizes = [], set()
+    blocks = []
+    sizes = set()
     groups = Config(config.label, config.section("config_groups"))
     for group in (Config(config.label, groups.section(key)) for key in groups.values):
-        if not (scheme := Config(config.label, group.section("weights"))).values:
+        scheme = Config(config.label, group.section("weights"))
+        if not scheme.values:
             continue
         group.one_of("format", *_FORMATS)
         bits = scheme.one_of(

@@ -27,8 +27,9 @@ class Weights:
         return [name.removesuffix(suffix) for name in self.tensors if name.endswith(suffix)]
 
     def take(self, name: str, *dtypes: str, shape: tuple[int | None, ...] | None = None) -> CheckpointTensor:
-        """None in a shape stands for any size."""
-        if (tensor := self.tensors.pop(name, None)) is None:
+        """Takes a stored tensor, after checking its dtype and shape. None in a shape stands for any size."""
+        tensor = self.tensors.pop(name, None)
+        if tensor is None:
             raise InputError(f"{self.label} lacks the tensor {name}, which its packing calls for", DAMAGED)
         fits = shape is None or (
             len(shape) == len(tensor.shape)
@@ -51,7 +52,7 @@ class Weights:
     def keep_codes(
         self, name: str, type: BlockType, read: Callable[[int, int], Bytes], scales: Callable[[], Array]
     ) -> None:
-        """Of a weight that has been put."""
+        """Records the published codes of a weight that has been `put`."""
         decoded = self.tensors[name]
 
         def checked(start: int, stop: int) -> Bytes:
