@@ -16,7 +16,8 @@ with atheris.instrument_imports(include=["ggufsmith", "tomllib"]):
 if __name__ == "__main__":
     program, reader, *options = sys.argv
     folder = Path(__file__).parents[2] / "build/fuzz" / reader
-    (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
+    corpus = folder / "corpus"
+    corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(seeds(folder)[reader]):
         (corpus / f"seed-{index}").write_bytes(seed)
     limits = ["-max_total_time=60", "-timeout=1", "-malloc_limit_mb=200", f"-artifact_prefix={folder}/"]

@@ -59,7 +59,8 @@ def fault(folder, out, expected, logits_of):
 
 
 def assert_every_key_is_accounted_for(name, folder, out, logits_of):
-    faults, tried = [], set()
+    faults = []
+    tried = set()
     for key, value, settings in variations(name):
         if found := their_model(MODELS[name][0], settings):
             if hasattr(found[0], "lm_head") == (name in ENCODERS):  # the key made it another family's

@@ -22,7 +22,8 @@ GROUPS = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1}
 @pytest.fixture
 def changed(editable):
     def change(name, **settings):
-        edit_json((folder := editable(name)) / "config.json", settings)
+        folder = editable(name)
+        edit_json(folder / "config.json", settings)
         return folder
 
     return change
@@ -107,7 +108,8 @@ def with_modules(folder, *kinds, mode="mean_tokens"):
 @pytest.mark.parametrize(("causal", "mode"), [(False, "mean_tokens"), (True, "lasttoken")])
 def test_a_decoder_embeds_as_its_files_say(request, changed, tmp_path, out, runtime, causal, mode):
     folder = with_modules(changed("qwen3", is_causal=causal), "Pooling", "Normalize", mode=mode)
-    (tmp_path / "t").write_text(sentence := "The first of many words that it reads.")
+    sentence = "The first of many words that it reads."
+    (tmp_path / "t").write_text(sentence)
     ids = ggufsmith.tokenize_file(convert_model(folder, out).path, tmp_path / "t")
     with torch.no_grad():
         states = load(folder).model(torch.tensor([ids]))[0][0]
@@ -150,11 +152,14 @@ _KEYS = {
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in (*MODELS, *OLDER) if name not in ("gptj", "persimmon")])
 def test_a_key_of_a_gguf_that_changes_the_graph_is_obeyed_or_refused(newest, gguf_of, out, name):
-    faults, compared, theirs = [], 0, newest.states if name in ENCODERS else newest.logits
+    faults = []
+    compared = 0
+    theirs = newest.states if name in ENCODERS else newest.logits
     for key, value in _KEYS.items():
         rewrite(gguf_of(name), out, lambda keys, _, k=key, v=value: keys.put(f"{keys.architecture}.{k}", v))
         try:
-            found, expected = our_logits(out, TOKENS)[0], theirs(out, TOKENS[0].tolist())
+            found = our_logits(out, TOKENS)[0]
+            expected = theirs(out, TOKENS[0].tolist())
         except (ggufsmith.GgufsmithError, Refused):
             continue
         compared += 1

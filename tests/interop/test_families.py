@@ -81,7 +81,9 @@ def cases():
 def test_a_family_passes_every_check(
     request, evaluator, checkpoint, gguf_of, text, out, monkeypatch, name, quantized
 ):
-    family, folder, converted = family_of(name), checkpoint(name), gguf_of(name)
+    family = family_of(name)
+    folder = checkpoint(name)
+    converted = gguf_of(name)
     evaluator = (
         NewestEvaluator(request.getfixturevalue("newest"), evaluator.text) if family.since else evaluator
     )
@@ -109,7 +111,9 @@ def test_a_family_passes_every_check(
         evaluator.quantize(converted, out, "Q5_K_M")
     else:
         ggufsmith.quantize_model(folder, out, preset="Q5_K_M", calibration="none", **options)
-    plain_loss, plain_size, plain_types = loss(), out.stat().st_size, types_of(out)
+    plain_loss = loss()
+    plain_size = out.stat().st_size
+    plain_types = types_of(out)
     for effort in ("fast", "balanced", "best"):
         target = {"size": plain_size} if effort == "best" else {"preset": "Q5_K_M"}
         ggufsmith.quantize_model(folder, out, effort=effort, calibration=text, chunks=2, **target, **options)
@@ -148,7 +152,8 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
     sizes = "model_type", "layers_block_type", "n_layer"
     kept = {key: value for key, value in config.items() if key in sizes or usual.get(key, ()) != value}
     (folder / "config.json").write_text(json.dumps(kept))
-    ours, expected = open_model(folder), open_model(checkpoint(name))
+    ours = open_model(folder)
+    expected = open_model(checkpoint(name))
     assert ours.tensors.keys() == expected.tensors.keys()
     assert {k: v for k, v in ours.metadata.items() if not k.startswith("tokenizer")} == {
         k: v for k, v in expected.metadata.items() if not k.startswith("tokenizer")
@@ -157,7 +162,8 @@ def test_a_config_may_leave_out_what_transformers_assumes(editable, checkpoint, 
 
 @each_of(NAMES)
 def test_matrices_that_meet_one_input_in_a_row_are_declared_to_share_it(gguf_of, name):
-    model, inputs = Model(open_model(gguf_of(name)), CpuOps(1, True)), {}
+    model = Model(open_model(gguf_of(name)), CpuOps(1, True))
+    inputs = {}
     sweep(model, TOKENS[:1, :16], Hooks(matmul=lambda name, x, route, y: inputs.update({name: (x, route)})))
     first = None
     for matrix, (x, route) in inputs.items():

@@ -55,7 +55,7 @@ def other_values(stated, layers):
 
 
 class WatchedMetadata(Metadata):
-    """Notes each key that is asked for."""
+    """Records each key that is asked for."""
 
     def __init__(self, metadata):
         super().__init__(metadata)

@@ -49,7 +49,7 @@ def test_a_budget_makes_a_recipe_that_gives_the_same_file(gguf_of, text, out, na
     assert ggufsmith.verify_model(out, reference=gguf_of(name)).ok
 
 
-def test_a_looped_matrix_is_calibrated_on_every_lap(gguf_of):
+def test_a_looped_matrix_is_calibrated_on_every_iteration(gguf_of):
     with open_backend(Resources()) as backend:
         model = backend.model(open_model(gguf_of("inkling2-loop")))
         capture = Capture(model, TOKENS[:, :20].tolist())
@@ -96,16 +96,18 @@ def test_the_layout_of_llama_cpps_converter_is_run_and_quantized(gguf_of, text, 
 
 
 @pytest.mark.full
-def test_pairs_outside_the_sections_still_turn_in_llama_cpp(newest, editable, out):
+def test_pairs_outside_the_sections_still_rotate_in_llama_cpp(newest, editable, out):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [24, 12, 12]}
-    edit_json((folder := editable("qwen3vl")) / "config.json", {"rope_parameters": rope})
+    folder = editable("qwen3vl")
+    edit_json(folder / "config.json", {"rope_parameters": rope})
     found = newest.logits(ggufsmith.convert_model(folder, out).path, TOKENS[1].tolist())
     assert np.abs(found - their_logits(folder, TOKENS)[1].numpy()).max() < 0.005
     assert open_model(folder).original.settings == {"sections": (24, 12, 12)}
 
 
 def test_a_table_of_experts_that_are_not_there_is_refused(editable, out):
-    edit_weights(folder := editable("deepseek4"), lambda x: x["model.layers.0.ffn.gate.tid2eid"][7].fill_(4))
+    folder = editable("deepseek4")
+    edit_weights(folder, lambda x: x["model.layers.0.ffn.gate.tid2eid"][7].fill_(4))
     with pytest.raises(ggufsmith.InputError, match=r"tid2eid.* experts"):
         ggufsmith.convert_model(folder, out)
 
@@ -113,7 +115,8 @@ def test_a_table_of_experts_that_are_not_there_is_refused(editable, out):
 def unpacks_alike(editable, name, pack):
     """`pack` gives a tensor's parts by name and what they stand for, or None."""
     torch.manual_seed(0)
-    folder, decoded = editable(name), {}
+    folder = editable(name)
+    decoded = {}
 
     def packed(tensors):
         for key in [*tensors]:
@@ -131,14 +134,14 @@ def unpacks_alike(editable, name, pack):
 
 def test_deepseek_4s_experts_keep_their_four_bits(editable, out):
     def pack(key, weight):
-        stem, (rows, columns) = key.removesuffix("weight"), weight.shape if weight.ndim == 2 else (0, 0)
+        stem = key.removesuffix("weight")
+        (rows, columns) = weight.shape if weight.ndim == 2 else (0, 0)
         if ".experts." in key:
-            codes, grid = (
-                torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8),
-                (rows, columns // 32),
-            )
+            codes = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+            grid = (rows, columns // 32)
         elif key.endswith("wkv.weight"):
-            codes, grid = (weight * 64).to(torch.float8_e4m3fn), (rows // 128, columns // 128)
+            codes = (weight * 64).to(torch.float8_e4m3fn)
+            grid = (rows // 128, columns // 128)
         else:
             return None
         scales = torch.randint(119, 122, grid, dtype=torch.uint8)
@@ -157,7 +160,8 @@ def test_inklings_experts_are_decoded_as_in_transformers(editable):
         if not key.endswith(("w13_weight", "w2_weight")):
             return None
         names = [key + end for end in ("", "_scale", "_amax", "_outer_scale_denominator")]
-        (experts, rows, columns), byte = weight.shape, {"dtype": torch.uint8}
+        (experts, rows, columns) = weight.shape
+        byte = {"dtype": torch.uint8}
         if "w13" in key:
             scales = torch.randint(1, 9, (experts, rows, columns // 16)).to(torch.float8_e4m3fn)
             factors = 2.0 ** -torch.arange(experts), torch.tensor(64.0)

@@ -38,24 +38,24 @@ KEPT = (
 
 def with_mtp(folder, name):
     """Copies of the last layers, and the tensors that join them to the model."""
-    copied, outer = {".layers.1.": "model.layers.2."}, "model.layers.2."
-    matrices, norms = {"eh_proj": (256, 512)}, {"enorm": 256, "hnorm": 256}
+    copied = {".layers.1.": "model.layers.2."}
+    outer = "model.layers.2."
+    matrices = {"eh_proj": (256, 512)}
+    norms = {"enorm": 256, "hnorm": 256}
     if "qwen" in name:
-        copied, outer = {".layers.1.": "mtp.layers.0."}, "mtp."
-        matrices, norms = (
-            {"fc": (256, 512)},
-            {"pre_fc_norm_embedding": 256, "pre_fc_norm_hidden": 256, "norm": 256},
-        )
+        copied = {".layers.1.": "mtp.layers.0."}
+        outer = "mtp."
+        matrices = {"fc": (256, 512)}
+        norms = {"pre_fc_norm_embedding": 256, "pre_fc_norm_hidden": 256, "norm": 256}
     if name == "qwen4exp":
         copied |= {".hyper_connection_mixer.": "mtp.hyper_connection_mixer."}
         matrices = dict.fromkeys(("fc_embedding", "fc_hidden"), (256, 256))
         norms = {"pre_fc_norm_embedding": 256, "pre_fc_norm_hidden": 1024}
     elif name == "nemotron_h_moe":
-        copied, outer = {".layers.2.": "mtp.layers.0.", ".layers.3.": "mtp.layers.1."}, "mtp.layers."
-        matrices, norms = (
-            {"0.eh_proj": (256, 512)},
-            dict.fromkeys(("0.enorm", "0.hnorm", "1.final_layernorm"), 256),
-        )
+        copied = {".layers.2.": "mtp.layers.0.", ".layers.3.": "mtp.layers.1."}
+        outer = "mtp.layers."
+        matrices = {"0.eh_proj": (256, 512)}
+        norms = dict.fromkeys(("0.enorm", "0.hnorm", "1.final_layernorm"), 256)
     elif "qwen" not in name:
         norms |= {"final_layernorm" if name == "hy_v3" else "shared_head.norm": 256}
         matrices |= (
@@ -79,7 +79,8 @@ def with_mtp(folder, name):
 
 
 def our_drafts(path):
-    model, batch = Model(open_model(path), CpuOps(1, False), F32), TokenBatch.whole(TOKENS)
+    model = Model(open_model(path), CpuOps(1, False), F32)
+    batch = TokenBatch.whole(TOKENS)
     x = model.embed(batch)
     for depth in range(model.depth + 1):
         x = model.layer(depth)(x, batch)
@@ -96,8 +97,9 @@ def test_our_drafts_are_llama_cpps_and_calibration_brings_them_closer(newest, ed
     assert np.abs(our_drafts(file) - expected).max() < 0.005
 
     def error(**options):
-        """With only the prediction layer rounded, on the calibration's own text."""
-        layer, tokens = open_model(file).metadata, ggufsmith.tokenize_file(file, text)[:500]
+        """With only the MTP layer rounded, on the calibration's own text."""
+        layer = open_model(file).metadata
+        tokens = ggufsmith.tokenize_file(file, text)[:500]
         last = layer[f"{layer.architecture}.block_count"].data - 1
         types = [rf"^blk\.{last}\.=Q4_0"]
         ggufsmith.quantize_model(
@@ -114,7 +116,8 @@ def test_our_drafts_are_llama_cpps_and_calibration_brings_them_closer(newest, ed
 def test_they_change_nothing_else_and_are_in_an_imatrix(
     evaluator, editable, gguf_of, text, tmp_path, caplog, name
 ):
-    folder, plain = with_mtp(editable(name), name), open_model(gguf_of(name))
+    folder = with_mtp(editable(name), name)
+    plain = open_model(gguf_of(name))
     kept = ggufsmith.convert_model(folder, tmp_path / "kept.gguf").path
     evaluator.agrees(kept, functools.partial(our_logits, gguf_of(name)))
     assert torch.equal(our_logits(kept, TOKENS), our_logits(gguf_of(name), TOKENS))
@@ -152,8 +155,9 @@ def test_without_them_a_file_is_for_older_builds(editable, gguf_of, out, caplog,
     assert "--no-mtp leaves them out" in caplog.text
 
 
-def test_a_layer_that_the_config_omits_is_not_taken_for_one_of_prediction(editable):
-    edit_json((folder := editable("deepseek3")) / "config.json", {"num_hidden_layers": 1})
+def test_a_layer_that_the_config_omits_is_not_taken_for_an_mtp_layer(editable):
+    folder = editable("deepseek3")
+    edit_json(folder / "config.json", {"num_hidden_layers": 1})
     with pytest.raises(ggufsmith.InputError, match=r"config does not use: model\.layers\.1\."):
         open_model(folder)
 

@@ -140,21 +140,22 @@ def test_files_made_with_feedback_mean_the_same_to_llama_cpp(llama, gguf_of, tex
 def test_llama_cpp_decodes_our_blocks_as_we_do_and_rounds_no_better(
     llama, gguf_of, imatrix_of, tmp_path, type
 ):
-    name, imatrix = "blk.1.ffn_down.weight", imatrix_of("llama")
-    ours, theirs, widened = (tmp_path / f"{stem}.gguf" for stem in ("ours", "theirs", "widened"))
+    name = "blk.1.ffn_down.weight"
+    imatrix = imatrix_of("llama")
+    ours, theirs, dequantized = (tmp_path / f"{stem}.gguf" for stem in ("ours", "theirs", "dequantized"))
     rule = f"{name}={type}"
     quantize_model(
         gguf_of("llama"), ours, preset="Q8_0", tensor_types=[rule], imatrix=imatrix, validate=False
     )
     llama.run("quantize", "--imatrix", imatrix, "--tensor-type", rule, gguf_of("llama"), theirs, "Q8_0")
-    llama.run("quantize", "--allow-requantize", ours, widened, "F32")
+    llama.run("quantize", "--allow-requantize", ours, dequantized, "F32")
 
     def values(path):
         tensor = read_gguf(path).tensors[name]
         assert tensor.type == (type if path in (ours, theirs) else TYPES["F32"])
         return decode(tensor.read_all(), tensor.type)
 
-    np.testing.assert_array_equal(values(ours), values(widened))
+    np.testing.assert_array_equal(values(ours), values(dequantized))
     importance = read_imatrix(imatrix).entries[name].means()
     our_error, their_error = (
         np.sum(importance * (values(path) - values(gguf_of("llama"))) ** 2) for path in (ours, theirs)

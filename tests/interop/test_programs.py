@@ -28,8 +28,10 @@ def test_perplexity_matches_llama_cpp(llama, gguf_of, text, name):
     ],
 )
 def test_our_imatrix_matches_llama_cpps(llama, gguf_of, tmp_path, name, form):
-    theirs, ours = tmp_path / f"theirs.{form}", tmp_path / f"ours.{form}"
-    (text := tmp_path / "t").write_text(PROSE[:1500], encoding="utf-8")
+    theirs = tmp_path / f"theirs.{form}"
+    ours = tmp_path / f"ours.{form}"
+    text = tmp_path / "t"
+    text.write_text(PROSE[:1500], encoding="utf-8")
     llama.run(
         "imatrix",
         "-m",
@@ -46,7 +48,8 @@ def test_our_imatrix_matches_llama_cpps(llama, gguf_of, tmp_path, name, form):
         theirs,
     )
     ggufsmith.compute_imatrix(gguf_of(name), ours, texts=text, context=128, process_output=True)
-    expected, found = read_imatrix(theirs).entries, read_imatrix(ours).entries
+    expected = read_imatrix(theirs).entries
+    found = read_imatrix(ours).entries
     assert {key for key in found if "gate_up" not in key} == expected.keys()
     for key, entry in expected.items():
         np.testing.assert_allclose(found[key].counts, entry.counts, atol=2)

@@ -53,7 +53,8 @@ def error(found, expected):
 
 
 def our_embeddings(projector, image):
-    tower, run = vision_tower(projector), VisionTower(projector, CpuOps(1, False))
+    tower = vision_tower(projector)
+    run = VisionTower(projector, CpuOps(1, False))
     views = tower.sizing.views(tower.check(projector), image.size)
     return torch.cat([run(pixels_of(image, view, tower)) for view in views]).numpy()
 
@@ -73,9 +74,11 @@ def our_logits(source, encoder, ids):
 
 @every_kind
 def test_our_embeddings_are_transformers(vision_model, files, name):
-    model, original = load_vision_model(vision_model(name)), open_model(vision_model(name)).projector()
+    model = load_vision_model(vision_model(name))
+    original = open_model(vision_model(name)).projector()
     for size in (*VISION_MODELS[name].sizes, *([] if name == "pixtral" else [(37, 150), (300, 211)])):
-        expected = their_embeddings(name, model, image := drawing(size, 0))
+        image = drawing(size, 0)
+        expected = their_embeddings(name, model, image)
         assert error(our_embeddings(original, image), expected) < 1e-4
         assert error(our_embeddings(read_gguf(files(name)[1]), image), expected) < 0.002
 
@@ -92,7 +95,8 @@ def test_llama_cpps_embeddings_are_transformers(newest, vision_model, files, nam
 
 @every_kind
 def test_our_logits_after_an_image_are_transformers(vision_model, files, tmp_path, name):
-    encoder, ids = asked(files(name)[0], image := drawing(VISION_MODELS[name].sizes[1], 0), tmp_path)
+    image = drawing(VISION_MODELS[name].sizes[1], 0)
+    encoder, ids = asked(files(name)[0], image, tmp_path)
     expected = their_logits_with(name, load_vision_model(vision_model(name)), ids, image)
     assert (
         error(our_logits(open_model(vision_model(name)).as_original(), encoder, ids), expected.numpy())
@@ -106,22 +110,26 @@ def test_our_logits_after_an_image_are_transformers(vision_model, files, tmp_pat
     chat = tmp_path / "chat.json"
     chat.write_text('{"image": "image.png", "prompt": "Look: <image>What is in it?"}')
     [reply] = ggufsmith.generate_text(files(name)[0], files=chat, **options).sequences
-    shares = their_logits_with(name, load_vision_model(vision_model(name)), [*ids, *reply.ids], image)[
+    probabilities = their_logits_with(name, load_vision_model(vision_model(name)), [*ids, *reply.ids], image)[
         -4:-1
     ].softmax(1)
-    np.testing.assert_allclose(reply.probs, shares.amax(1), rtol=0.01)
+    np.testing.assert_allclose(reply.probs, probabilities.amax(1), rtol=0.01)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_llama_cpps_logits_after_an_image_are_transformers(newest, vision_model, files, tmp_path, name):
     """It puts the tokens around an image itself, so this checks ours too."""
-    encoder, ids = asked(files(name)[0], image := drawing(VISION_MODELS[name].sizes[0], 0), tmp_path)
+    image = drawing(VISION_MODELS[name].sizes[0], 0)
+    encoder, ids = asked(files(name)[0], image, tmp_path)
     expected = their_logits_with(name, load_vision_model(vision_model(name)), ids, image)[-1].numpy()
     if name == "gemma4-unified":
         expected = our_logits(open_model(files(name)[0]), encoder, ids)[-1]
-    vocabulary, place = encoder.tokenizer.vocabulary, "\n\n{}\n\n" if name == "gemma3" else "{}"
-    text = f"user\nLook: {place}What is in it?{vocabulary.tokens[vocabulary.special_id('eos')]}assistant\n"
+    vocabulary = encoder.tokenizer.vocabulary
+    placeholder = "\n\n{}\n\n" if name == "gemma3" else "{}"
+    text = (
+        f"user\nLook: {placeholder}What is in it?{vocabulary.tokens[vocabulary.special_id('eos')]}assistant\n"
+    )
     assert error(newest.last_logits(*files(name), np.array(image), text), expected) < 0.005
 
 
@@ -129,30 +137,31 @@ def test_llama_cpps_logits_after_an_image_are_transformers(newest, vision_model,
 def test_an_image_is_cut_and_labelled_as_by_the_processor(vision_model, files, tmp_path, size):
     tokenizer = transformers.AutoTokenizer.from_pretrained(vision_model("idefics3"))
     processor = transformers.Idefics3Processor(processor_of("idefics3"), tokenizer, image_seq_len=16)
-    _, ids = asked(files("idefics3")[0], image := drawing(size, 0), tmp_path)
+    image = drawing(size, 0)
+    _, ids = asked(files("idefics3")[0], image, tmp_path)
     expected = processor(text="user\nLook: <image>What is in it?<|end|>assistant\n", images=[image])
     assert [processor.image_token_id if id < 0 else id for id in ids] == expected["input_ids"][0]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gemma4", "gemma4-unified"])
-def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, vision_model, files, name):
+def test_llama_cpps_audio_embeddings_are_transformers(newest, vision_model, files, name):
     time = np.arange(25_600) / 16_000
     noise = np.random.default_rng(0).normal(0, 0.05, len(time))
-    sound = (0.3 * np.sin(2000 * time + 3000 * time**2) + noise).astype(np.float32)
+    audio = (0.3 * np.sin(2000 * time + 3000 * time**2) + noise).astype(np.float32)
     kind = (
         transformers.Gemma4AudioFeatureExtractor
         if name == "gemma4"
         else transformers.Gemma4UnifiedAudioFeatureExtractor
     )
     with torch.no_grad():
-        inputs = kind()([sound], return_tensors="pt")
+        inputs = kind()([audio], return_tensors="pt")
         expected = (
             load_vision_model(vision_model(name))
             .model.get_audio_features(**inputs, return_dict=True)
             .pooler_output
         )
-    found = newest.projected(*files(name), sound)
+    found = newest.projected(*files(name), audio)
     assert error(found, expected.reshape(-1, 256).numpy()[: len(found)]) < 0.002
 
 
@@ -160,7 +169,8 @@ def test_llama_cpps_embeddings_of_a_sound_are_transformers(newest, vision_model,
 @pytest.mark.parametrize("type", ["f16", "bf16", "q8_0"])
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_llama_cpp_runs_every_type(newest, llama, vision_model, files, tmp_path, name, type):
-    pixels = np.array(image := drawing(VISION_MODELS[name].sizes[0], 0))
+    image = drawing(VISION_MODELS[name].sizes[0], 0)
+    pixels = np.array(image)
     model, projector = ggufsmith.convert_model(vision_model(name), tmp_path, mmproj_type=type).files
     exact = newest.projected(*files(name), pixels)
     assert error(newest.projected(model, projector, pixels), exact) < 0.1

@@ -1,4 +1,4 @@
-"""The forms in which families are published: multimodal, with prediction layers, or by other converters."""
+"""The forms in which families are published: multimodal, with MTP layers, or by other converters."""
 
 import functools
 import json
@@ -53,16 +53,17 @@ def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, wrapper, name, v
 
 @pytest.mark.full
 def test_qwen3_vls_experts_may_be_stored_with_their_inputs_first(editable, checkpoint):
-    def turn(tensors):
+    def transpose(tensors):
         for name in [
             name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
         ]:
             tensors[name] = tensors[name].mT.contiguous()
-            turned.append(name)
+            transposed.append(name)
 
-    turned = []
-    edit_weights(folder := editable("qwen3vlmoe"), turn)
-    assert len(turned) == 4
+    transposed = []
+    folder = editable("qwen3vlmoe")
+    edit_weights(folder, transpose)
+    assert len(transposed) == 4
     assert torch.equal(our_logits(folder, TOKENS), our_logits(checkpoint("qwen3vlmoe"), TOKENS))
 
 
@@ -84,10 +85,12 @@ def as_inkling_2_mini(config):
     renamed(config, conv_kernel_size="sconv_kernel_size")
     config.update(local_layer_ids=[i for i, x in enumerate(config["layer_types"]) if x != "hybrid"])
     config.update(q_bias=False, o_bias=False, n_shared_experts=0, use_value_norm_no_gamma=True)
-    span = {"core_start": "layer_index_start", "core_end": "layer_index_end"}
-    span |= {"num_passes": "num_passes", "gate_rank": "gate_rank"}
-    config["loop_config"] = {key: config.pop(f"loop_{saved}") for key, saved in span.items()} | {
-        "is_varloop": False
+    config["loop_config"] = {
+        "core_start": config.pop("loop_layer_index_start"),
+        "core_end": config.pop("loop_layer_index_end"),
+        "num_passes": config.pop("loop_num_passes"),
+        "gate_rank": config.pop("loop_gate_rank"),
+        "is_varloop": False,
     }
 
 
@@ -148,7 +151,8 @@ PUBLISHED = {
     ],
 )
 def test_an_older_spelling_of_a_config_gives_the_same_file(editable, gguf_of, out, name, older_config):
-    edit_json((folder := editable(name)) / "config.json", older_config)
+    folder = editable(name)
+    edit_json(folder / "config.json", older_config)
     assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of(name).read_bytes()
 
 
@@ -160,12 +164,14 @@ def test_a_tied_head_that_is_stored_too_is_left_out(editable, gguf_of, out, name
 
 
 def test_a_text_only_gemma3_loses_its_token_for_images(editable, gguf_of, out):
-    add_token(folder := editable("gemma3"), "<image_soft_token>", special=True)
+    folder = editable("gemma3")
+    add_token(folder, "<image_soft_token>", special=True)
     assert ggufsmith.convert_model(folder, out).path.read_bytes() == gguf_of("gemma3").read_bytes()
 
 
 def test_padding_reaches_the_bias_of_the_head(editable, out):
-    add_token(folder := editable("phi2"))
+    folder = editable("phi2")
+    add_token(folder)
     logits = our_logits(ggufsmith.convert_model(folder, out, pad_embeddings=True).path, [[5, 1024, 7]])
     torch.testing.assert_close(logits[..., -1], logits[..., :-1].mean(-1), atol=1e-5, rtol=0)
 
@@ -186,7 +192,8 @@ def test_padding_reaches_the_bias_of_the_head(editable, out):
     ],
 )
 def test_a_setting_that_llama_cpp_cannot_take_is_refused_by_name(editable, name, change, message):
-    edit_json((folder := editable(name)) / "config.json", change)
+    folder = editable(name)
+    edit_json(folder / "config.json", change)
     with pytest.raises(ggufsmith.UnsupportedError, match=f"has {message} = "):
         open_model(folder)
 
@@ -202,7 +209,8 @@ def test_experts_with_gate_and_up_in_one_tensor_run_as_in_llama_cpp(evaluator, g
 def test_an_imatrix_serves_experts_in_either_layout(llama, gguf_of, text, tmp_path, out):
     """IQ2_XS is refused for a matrix that the imatrix lacks."""
     files = gguf_of("qwen35moe"), rewrite(gguf_of("qwen35moe"), tmp_path / "fused.gguf", fuse)
-    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    ours = tmp_path / "ours.gguf"
+    theirs = tmp_path / "theirs.gguf"
     for measured, other in (files, files[::-1]):
         llama.run("imatrix", "-m", measured, "-f", text, "-o", theirs, "--chunks", 1, "--no-ppl", "-t", 1)
         ggufsmith.quantize_model(other, out, preset="IQ2_XS", imatrix=theirs, validate=False, force=True)
@@ -241,7 +249,8 @@ def test_converting_many_experts_holds_a_few_and_not_a_layer(checkpoint, tmp_pat
 
 
 def test_an_encoder_takes_its_pooling_and_says_what_it_cannot_do(editable, text, out):
-    (folder := editable("bert")).joinpath("1_Pooling").mkdir()
+    folder = editable("bert")
+    folder.joinpath("1_Pooling").mkdir()
     flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "include_prompt": True}
     (folder / "1_Pooling/config.json").write_text(json.dumps(flags))
     with pytest.raises(ggufsmith.OptionError, match="an encoder makes none"):
@@ -262,7 +271,8 @@ def test_a_context_past_the_learned_positions_is_refused(gguf_of, text):
 
 @pytest.mark.full
 def test_llama_4_past_the_end_of_its_first_chunk(newest, editable, out):
-    edit_json((folder := editable("llama4")) / "config.json", {"max_position_embeddings": 16384})
+    folder = editable("llama4")
+    edit_json(folder / "config.json", {"max_position_embeddings": 16384})
     tokens = torch.randint(800, (1, 8240), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -275,7 +285,8 @@ def test_llama_4_past_the_end_of_its_first_chunk(newest, editable, out):
 @pytest.mark.full
 def test_kimi_k2_is_deepseek_v3_with_a_ramp_of_its_own(newest, editable, out):
     ramp = DAMPED | {"beta_fast": 1.0, "beta_slow": 1.0}
-    edit_json((folder := editable("deepseek3")) / "config.json", {"rope_parameters": ramp})
+    folder = editable("deepseek3")
+    edit_json(folder / "config.json", {"rope_parameters": ramp})
     expected = their_logits(folder, TOKENS)
     edit_json(folder / "config.json", {"model_type": "kimi_k2"})
     with pytest.raises(ggufsmith.UnsupportedError, match="beta_fast"):

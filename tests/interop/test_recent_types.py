@@ -39,7 +39,8 @@ def values(file, name=UP):
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_q2_0_runs_in_llama_cpp_and_is_closer_than_its_own(newest, gguf_of, text, out, tmp_path, effort):
-    original, theirs = gguf_of("llama"), tmp_path / "theirs.gguf"
+    original = gguf_of("llama")
+    theirs = tmp_path / "theirs.gguf"
     ggufsmith.quantize_model(
         original, out, preset="Q2_0", effort=effort, calibration=text, chunks=2, validate=False
     )
@@ -65,7 +66,8 @@ def with_random_codes(type):
     def change(metadata, tensors):
         random = np.random.default_rng(0)
         for name in [name for name, x in tensors.items() if "ffn_" in name and x.rows > 8]:
-            shape, rows = tensors[name].shape, tensors[name].rows
+            shape = tensors[name].shape
+            rows = tensors[name].rows
             codes = random.integers(0, 256, (rows, type.row_bytes(shape[-1])), np.uint8)
             if type == NVFP4:
                 codes.reshape(-1, type.bytes)[:, :4] = random.integers(0, 64, (codes.size // type.bytes, 4))
@@ -91,7 +93,8 @@ def test_a_file_of_minifloats_runs_as_in_llama_cpp(newest, gguf_of, out, type, n
 @every_minifloat
 def test_their_values_are_those_of_other_decoders(gguf_of, out, type):
     tensors = read_gguf(rewrite(gguf_of("llama"), out, with_random_codes(type))).tensors
-    codes, scale = tensors[UP].read_all(), tensors["blk.0.ffn_up.scale"].read_all().view("f4")
+    codes = tensors[UP].read_all()
+    scale = tensors["blk.0.ffn_up.scale"].read_all().view("f4")
     if type == NVFP4:
         expected = gguf.dequantize(codes, gguf.GGMLQuantizationType.NVFP4)
     else:
@@ -105,7 +108,8 @@ def test_the_commands_on_files_keep_them(gguf_of, out, tmp_path, type):
     assert type.name in {x.type for x in ggufsmith.inspect_model(out).tensors}
     assert ggufsmith.verify_model(out).ok
     ggufsmith.split_model(out, tmp_path / "part.gguf", split_max_tensors=10)
-    ggufsmith.merge_model(min(tmp_path.glob("part-*")), whole := tmp_path / "whole.gguf")
+    whole = tmp_path / "whole.gguf"
+    ggufsmith.merge_model(min(tmp_path.glob("part-*")), whole)
     assert whole.read_bytes() == out.read_bytes()
     ggufsmith.edit_model(whole, metadata=["general.name=other"], in_place=True)
     np.testing.assert_array_equal(
@@ -126,7 +130,8 @@ def packed_by_modelopt(folder, type):
                 or min(weight.shape) < 64
             ):
                 continue
-            scale, (rows, columns) = 2 ** torch.rand(()) / 256, weight.shape
+            scale = 2 ** torch.rand(()) / 256
+            (rows, columns) = weight.shape
             if type == F8_E4M3:
                 tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
             elif columns % 16 == 0:

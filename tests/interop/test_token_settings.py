@@ -38,7 +38,8 @@ def with_pattern(pattern):
 @pytest.mark.parametrize(("lowercase", "strip_accents"), [(False, None), (False, True), (True, False)])
 def test_a_bert_keeps_its_case_and_accents(editable, ids_of, out, lowercase, strip_accents):
     options = {"do_lower_case": lowercase, "strip_accents": strip_accents}
-    edit_json((folder := editable("bert")) / "tokenizer_config.json", options)
+    folder = editable("bert")
+    edit_json(folder / "tokenizer_config.json", options)
     text = "The café and the Default"
     assert ids_of(convert_model(folder, out).path, text) == their_ids(folder, text)
 
@@ -50,10 +51,12 @@ def test_combining_marks_stay_in_their_words(checkpoint, gguf_of, ids_of, name):
 
 
 def test_tekken_json_overrules_a_mistaken_pattern(editable, checkpoint, ids_of, out):
-    edit_json((folder := editable("mistral")) / "tokenizer.json", with_pattern(LLAMA3))
+    folder = editable("mistral")
+    edit_json(folder / "tokenizer.json", with_pattern(LLAMA3))
     (folder / "tekken.json").write_text(json.dumps({"config": {"pattern": TEKKEN}}))
     text = "".join(HARD)
-    assert their_ids(folder, text) != (expected := their_ids(checkpoint("mistral"), text))
+    expected = their_ids(checkpoint("mistral"), text)
+    assert their_ids(folder, text) != expected
     assert ids_of(convert_model(folder, out).path, text) == expected
 
 
@@ -62,14 +65,16 @@ def test_tekken_json_overrules_a_mistaken_pattern(editable, checkpoint, ids_of, 
 )
 def test_another_name_for_a_rule_gives_its_ids(checkpoint, gguf_of, ids_of, out, name, rule):
     rewrite(gguf_of(name), out, lambda metadata, _: metadata.put("tokenizer.ggml.pre", rule))
-    assert ids_of(out, text := "".join(HARD)) == their_ids(checkpoint(name), text)
+    text = "".join(HARD)
+    assert ids_of(out, text) == their_ids(checkpoint(name), text)
 
 
 def test_a_pattern_is_known_by_what_it_does(editable, out):
     spelled = LLAMA3.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)", "'(?i:[sdmt]|ll|ve|re)").replace(
         "]+|\\s+(", "]|\\s+("
     )
-    edit_json((folder := editable("lfm2")) / "tokenizer.json", with_pattern(spelled))
+    folder = editable("lfm2")
+    edit_json(folder / "tokenizer.json", with_pattern(spelled))
     assert inspect_model(convert_model(folder, out).path).metadata["tokenizer.ggml.pre"] == "lfm2"
 
 
@@ -85,7 +90,8 @@ def test_other_ids_in_ordinary_text_are_refused_or_measured(editable, text, out)
 
 def test_suppressed_tokens_are_never_written(editable, gguf_of, tmp_path, out):
     usual = ggufsmith.generate_text(gguf_of("llama"), "Once", tokens=12, ignore_eos=True).sequences[0].ids
-    edit_json((folder := editable()) / "generation_config.json", {"suppress_tokens": [*usual[:3]]})
+    folder = editable()
+    edit_json(folder / "generation_config.json", {"suppress_tokens": [*usual[:3]]})
     (tmp_path / "t").write_text("Once")
     prompt = torch.tensor([ggufsmith.tokenize_file(convert_model(folder, out).path, tmp_path / "t")])
     expected = load(folder).generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
@@ -95,7 +101,8 @@ def test_suppressed_tokens_are_never_written(editable, gguf_of, tmp_path, out):
 
 @pytest.mark.full
 def test_llama_cpp_reads_the_suppressed_tokens(newest, editable, out):
-    edit_json((folder := editable()) / "generation_config.json", {"suppress_tokens": [7, 9]})
+    folder = editable()
+    edit_json(folder / "generation_config.json", {"suppress_tokens": [7, 9]})
     assert newest.special_ids(convert_model(folder, out).path)["suppressed"] == [7, 9]
 
 
@@ -110,7 +117,8 @@ def test_a_tokenizer_left_to_append_eos_gives_a_file_that_chats_and_scores(
             "tokens": ["<|end|>"],
         }
 
-    edit_json((folder := editable("llama3")) / "tokenizer.json", append_eos)
+    folder = editable("llama3")
+    edit_json(folder / "tokenizer.json", append_eos)
     assert their_ids(folder, "a")[-1] == 1
     assert "an EOS after each text" in "".join(convert_model(folder, out).differences)
     assert math.isfinite(llama.log_probs(out, text)[1].sum())
@@ -131,7 +139,8 @@ def test_a_tokenizer_left_to_append_eos_gives_a_file_that_chats_and_scores(
     ids=["Llama 3.1", "Gemma 4"],
 )
 def test_the_end_of_turn_id_is_the_token_that_ends_a_turn(editable, out, stops, turn_end, eos):
-    save_tokenizer(folder := editable("odd"), "gpt-2")
+    folder = editable("odd")
+    save_tokenizer(folder, "gpt-2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_special_tokens({"eos_token": eos, "extra_special_tokens": stops})
     tokenizer.chat_template = tokenizer.chat_template.replace("<|end|>", turn_end)

@@ -32,7 +32,7 @@ from ggufsmith.kernels.suite.backward import backward
 from ggufsmith.kernels.suite.rows import small_ops
 from ggufsmith.kernels.suite.weights import dequant
 from ggufsmith.pipeline.opening import open_model
-from ggufsmith.runtime.layers import feed_forward
+from ggufsmith.runtime.layers import moe
 from ggufsmith.runtime.model import Model
 
 REAL = backends.visible_gpu()
@@ -119,7 +119,7 @@ def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name, monkeypa
     nearly always be the same."""
     source = open_model(gguf_of(name))
     tokens = torch.randint(800, (2, 48), generator=torch.Generator().manual_seed(0))
-    top_k = feed_forward.best
+    top_k = moe.stable_topk
     cpus_choices, flipped = [], []
 
     def recording(scores, count):
@@ -132,9 +132,9 @@ def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name, monkeypa
         flipped.extend((own.sort(1).values != choice.sort(1).values).any(1).tolist())
         return gpu.to_device(choice)
 
-    monkeypatch.setattr(feed_forward, "best", recording)
+    monkeypatch.setattr(moe, "stable_topk", recording)
     expected = sweep(Model(source, CpuOps(1, False)), tokens)[0]
-    monkeypatch.setattr(feed_forward, "best", replaying)
+    monkeypatch.setattr(moe, "stable_topk", replaying)
     ours = sweep(Model(source, GpuOps(gpu, False)), tokens)[0].cpu()
 
     errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)

@@ -31,7 +31,8 @@ def in_full(*names):
 
 @pytest.fixture(scope="module")
 def quantized(gguf_of, tmp_path_factory):
-    options, folder = {"calibration": "none", "validate": False}, tmp_path_factory.mktemp("quantized")
+    options = {"calibration": "none", "validate": False}
+    folder = tmp_path_factory.mktemp("quantized")
     return functools.cache(lambda name: quantize_model(gguf_of(name), folder / name, **options).path)
 
 
@@ -78,7 +79,7 @@ def test_logits_do_not_depend_on_the_slot_or_the_other_sequences(
     decoder, cache = running(quantized(name), type, slots=20)
     texts = [IDS[i : i + length + count] for i, length in enumerate(lengths)]
     for slot, ids in zip(slots, texts, strict=False):
-        decoder.read(cache, slot, ids[:-count])
+        decoder.prefill(cache, slot, ids[:-count])
     together = decoder.step(cache, slots[: len(texts)], torch.tensor([ids[-count:] for ids in texts]))
     for index in {0, len(texts) - 1}:
         assert torch.equal(together[index], afresh(decoder, texts[index]))
@@ -89,7 +90,7 @@ def test_logits_do_not_depend_on_the_slot_or_the_other_sequences(
 )
 def test_removing_a_tail_and_copying_a_head_are_exact(quantized, name):
     decoder, cache = running(quantized(name))
-    decoder.read(cache, 0, IDS[:90])
+    decoder.prefill(cache, 0, IDS[:90])
     cache.copy(0, 2, 0, 60)
     cache.remove(0, 40)
     assert torch.equal(after(decoder, cache, 2, IDS[:3]), afresh(decoder, IDS[:60] + IDS[:3]))
@@ -103,10 +104,11 @@ def test_removing_a_tail_and_copying_a_head_are_exact(quantized, name):
 @pytest.mark.parametrize("name", ["llama3", "qwen35moe", "mamba", *in_full(*RECENT)])
 def test_a_sequence_is_copied_saved_and_restored_whole(quantized, name):
     decoder, cache = running(quantized(name))
-    decoder.read(cache, 0, IDS[:50])
+    decoder.prefill(cache, 0, IDS[:50])
     cache.copy(0, 1)
-    saved, expected = cache.save(0), afresh(decoder, IDS[:55])
-    decoder.read(cache, 2, IDS[70:80])
+    saved = cache.save(0)
+    expected = afresh(decoder, IDS[:55])
+    decoder.prefill(cache, 2, IDS[70:80])
     cache.restore(2, saved)
     for slot in range(3):
         assert torch.equal(after(decoder, cache, slot, IDS[50:55]), expected)
@@ -139,7 +141,7 @@ def first_layer_only(folder):
 )
 def test_a_context_shift_equals_reading_what_is_left(editable, name, type, allowed):
     decoder, cache = running(first_layer_only(editable(name)), type)
-    decoder.read(cache, 1, IDS[:100])
+    decoder.prefill(cache, 1, IDS[:100])
     cache.remove(1, 4, 80)
     cache.shift(1, -76, 80)
     assert cache.view().splitlines()[1] == "slot 1: cells 0-3 at positions 0-3, cells 80-99 at positions 4-23"
@@ -150,8 +152,9 @@ def test_a_context_shift_equals_reading_what_is_left(editable, name, type, allow
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
 def test_divided_positions_match_transformers_given_those_positions(editable, name):
-    decoder, cache = running(folder := first_layer_only(editable(name)), F32)
-    decoder.read(cache, 0, IDS[:100])
+    folder = first_layer_only(editable(name))
+    decoder, cache = running(folder, F32)
+    decoder.prefill(cache, 0, IDS[:100])
     cache.divide(0, 4, 8, 88)
     cache.shift(0, -60, 88)
     positions = torch.tensor([*range(8), *(8 + i // 4 for i in range(80)), *range(28, 45)])
@@ -166,7 +169,7 @@ def test_divided_positions_match_transformers_given_those_positions(editable, na
 @pytest.mark.parametrize("name", ["gemma4", *in_full(*RECENT[:-1])])
 def test_shifting_a_whole_sequence_changes_nothing(gguf_of, name):
     decoder, cache = running(gguf_of(name), F32)
-    decoder.read(cache, 0, IDS[:60])
+    decoder.prefill(cache, 0, IDS[:60])
     cache.shift(0, 37)
     torch.testing.assert_close(
         after(decoder, cache, 0, IDS[60:64]), afresh(decoder, IDS[:64]), atol=1e-4, rtol=0
@@ -189,8 +192,8 @@ def test_shifting_a_whole_sequence_changes_nothing(gguf_of, name):
 )
 def test_a_refusal_leaves_every_sequence_intact(quantized, name, refused, message):
     decoder, cache = running(quantized(name), capacity=50)
-    decoder.read(cache, 0, IDS[:10])
-    decoder.read(cache, 1, IDS[:40])
+    decoder.prefill(cache, 0, IDS[:10])
+    decoder.prefill(cache, 1, IDS[:40])
     positions = cache.positions.copy()
     with pytest.raises(OptionError, match=message):
         refused(decoder, cache)

@@ -36,13 +36,15 @@ def frequencies(sampling, draws=4000):
 )
 def test_draws_follow_the_distribution_that_transformers_gives(options, processors):
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY]), torch.tensor(LOGITS)[None])
-    expected, found = scores.softmax(1)[0].numpy(), frequencies(Sampling(**{"temperature": 1} | options))
+    expected = scores.softmax(1)[0].numpy()
+    found = frequencies(Sampling(**{"temperature": 1} | options))
     np.testing.assert_allclose(found, expected, atol=0.025)
     assert not found[expected == 0].any()
 
 
 def test_penalties_count_only_the_window():
-    logits, history = np.float32([3, 2.5, 1.8, 0]), [0, 1, 0]
+    logits = np.float32([3, 2.5, 1.8, 0])
+    history = [0, 1, 0]
     for options, token in [
         ({}, 0),
         ({"frequency_penalty": 0.6}, 1),
@@ -59,8 +61,8 @@ def test_mirostat_steers_the_entropy_to_its_target(version, bits):
     zipf = (-1.1 * np.log(np.arange(1, 1001))).astype(np.float32)
     sampler = Sampler(Sampling(1, mirostat=version, mirostat_entropy=bits), 0, [])
     counts = np.bincount([sampler(zipf, []) for _ in range(2000)][200:])
-    shares = counts[counts > 0] / counts.sum()
-    assert -(shares * np.log2(shares)).sum() == pytest.approx(bits, abs=0.3)
+    probabilities = counts[counts > 0] / counts.sum()
+    assert -(probabilities * np.log2(probabilities)).sum() == pytest.approx(bits, abs=0.3)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """The Hessian of attention's scores by the outputs of the query and key matrices, a block for each head.
 
 A query's error counts only along the keys that it meets, and a key's only along the queries. Both lie mostly
-in a few directions. Each token is paired with one before it, and the partner is turned back by the token's
-own position, to where the matrix's outputs are. Softmax ignores what all keys share, so they are taken
-relative to the first, which is the attention sink.
+in a few directions. Each token is paired with an earlier one. The partner is rotated back by the token's own
+position, to where the matrix's outputs are before RoPE. Softmax ignores what all keys share, so keys are
+taken relative to the first, which is the attention sink.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.layers.attention import Attention
 from ggufsmith.runtime.layers.norm import Norm
-from ggufsmith.runtime.layers.rope import Rotation
+from ggufsmith.runtime.layers.rope import RotaryEmbedding
 
 _DISTANCES = np.array([0, 0, 0, 1, 3, 8, 24, 70])  # to the partner, in turn: most attention stays near
 
@@ -22,28 +22,35 @@ _DISTANCES = np.array([0, 0, 0, 1, 3, 8, 24, 70])  # to the partner, in turn: mo
 def score_hessians(
     algebra: Algebra, attention: Attention, q: Tensor, k: Tensor, batch: TokenBatch
 ) -> dict[str, Tensor]:
-    """For turned queries and keys of [sequences, tokens, heads, size], each matrix's [blocks, size, size].
-    A block is zero where the rows are not of queries or keys."""
-    part, later = attention.part, np.arange(1, q.shape[1], 2)
-    earlier = np.maximum(later - np.resize(_DISTANCES, len(later)), 1)
+    """Each matrix's Hessian blocks [heads, head_dim, head_dim], by its name.
+
+    q, k: [sequences, tokens, heads, head_dim], after RoPE. The blocks of gates and values are zero.
+    """
+    part = attention.part
 
     def hessian(partners: Tensor, positions: Positions, norm: object, heads: int) -> Tensor:
-        if isinstance(attention.rotate, Rotation):
-            partners = attention.rotate.move(partners, -positions, batch.context)
+        if isinstance(attention.rope, RotaryEmbedding):
+            partners = attention.rope.shift(partners, -positions, batch.context)
         x = partners.reshape(-1, part.kv_heads, partners.shape[2] // part.kv_heads, part.head_dim)
-        x = x.transpose(0, 1).flatten(1, 2)  # [key heads, tokens and their query heads, size]
+        x = x.transpose(0, 1).flatten(1, 2)  # [kv_heads, tokens * heads in a group, head_dim]
         blocks = algebra.product(x, x).repeat_interleave(heads // part.kv_heads, 0)
         if not isinstance(norm, Norm):
             return blocks
-        gains = (norm.gain if norm.gains is None else norm.gains).view(-1, part.head_dim)
-        return blocks * gains[:, :, None] * gains[:, None, :]
+        weight = norm.weight.view(-1, part.head_dim)
+        return blocks * weight[:, :, None] * weight[:, None, :]
 
-    keys = k.index_select(1, algebra.from_numpy(earlier)) - k[:, :1]
-    of_queries = hessian(keys, later, attention.q_norm, part.heads)
-    of_keys = hessian(q.index_select(1, algebra.from_numpy(later)), earlier, attention.k_norm, part.kv_heads)
+    query_positions = np.arange(1, q.shape[1], 2)
+    key_positions = np.maximum(query_positions - np.resize(_DISTANCES, len(query_positions)), 1)
+    keys = k.index_select(1, algebra.from_numpy(key_positions)) - k[:, :1]
+    queries = q.index_select(1, algebra.from_numpy(query_positions))
+    q_hessian = hessian(keys, query_positions, attention.q_norm, part.heads)
+    k_hessian = hessian(queries, key_positions, attention.k_norm, part.kv_heads)
     if part.gated:
-        of_queries = torch.stack([of_queries, torch.zeros_like(of_queries)], 1).flatten(0, 1)
-    names = [linear.name for linear in attention.inputs]
+        q_hessian = torch.stack([q_hessian, torch.zeros_like(q_hessian)], 1).flatten(0, 1)
+
+    names = [linear.name for linear in attention.qkv_projs]
     if part.fused:
-        return {names[0]: torch.cat([of_queries, of_keys, torch.zeros_like(of_keys)])}
-    return {names[0]: of_queries, names[1]: of_keys} if len(names) == 3 else {names[0]: of_queries}
+        return {names[0]: torch.cat([q_hessian, k_hessian, torch.zeros_like(k_hessian)])}
+    if len(names) < 3:  # the keys are another layer's, or serve as the values too
+        return {names[0]: q_hessian}
+    return {names[0]: q_hessian, names[1]: k_hessian}

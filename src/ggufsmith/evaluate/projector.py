@@ -13,6 +13,7 @@ from ggufsmith.data.images import pixels_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.layers.vision import VisionTower
 
 
@@ -44,10 +45,10 @@ def input_ranges(projector: WeightSource, threads: int) -> dict[str, float]:
     chooses the same types."""
     amax: dict[str, float] = {}
 
-    def observe(name: str, x: Tensor) -> None:
+    def observe(name: str, x: Tensor, route: object, y: object) -> None:
         amax[name] = max(amax.get(name, 0), float(x.abs().max()))
 
-    tower = VisionTower(projector, CpuOps(threads, round_activations=False), observe)
+    tower = VisionTower(projector, CpuOps(threads, round_activations=False), Hooks(matmul=observe))
     for pixels in _built_in_pixels(projector, "Measuring projector"):
         tower(pixels)
     return amax

@@ -72,8 +72,9 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[C
         nullcontext() if device is HOST else explaining_memory(device.name),
     ):
         memory = resources.working_memory
-        if (free := device.free_memory()) is not None:
+        free = device.free_memory()
+        if free is not None:
             memory = memory.with_gpu(free, unified=device.unified)
-        rounds = resources.activations == "int8"
-        ops = make_ops(device, resources.thread_count, rounds, memory, failed_overrides)
+        round_activations = resources.activations == "int8"
+        ops = make_ops(device, resources.thread_count, round_activations, memory, failed_overrides)
         yield ComputeBackend(ops, resources, ImageEmbeddingCache(views, ops) if views else None)

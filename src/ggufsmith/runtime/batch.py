@@ -15,8 +15,10 @@ Positions = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Cursor:
-    """A sequence's slot in a cache, and the cell and position of its next token. `earlier` are the
-    positions of the cells before that, unless they count up to it one by one."""
+    """A sequence's slot in a KV cache, and the cell and position of its next token.
+
+    `earlier` are the positions of the cells so far. It is None where they count up to `position` one by one.
+    """
 
     slot: int
     cell: int = 0
@@ -24,14 +26,17 @@ class Cursor:
     earlier: Positions | None = field(default=None, compare=False)
 
     def positions(self, count: int) -> Positions:
-        """Of its cells so far, and of so many more."""
+        """The positions of the cells so far, and of `count` more tokens."""
         earlier = np.arange(-self.cell, 0) + self.position if self.earlier is None else self.earlier
         return np.concatenate([earlier, self.position + np.arange(count)])
 
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """`tokens` are [sequences, count], on the host. `context` is the length that the run was set up for."""
+    """Token ids [sequences, count] on the host, with a cursor for each sequence.
+
+    An image's tokens have negative ids. `context` is the length that the run was set up for.
+    """
 
     tokens: Tensor
     cursors: tuple[Cursor, ...]
@@ -39,17 +44,19 @@ class TokenBatch:
 
     @classmethod
     def whole(cls, tokens: Tensor) -> "TokenBatch":
-        return cls(tokens, tuple(map(Cursor, range(len(tokens)))), tokens.shape[1])
+        """A batch of complete sequences, which need no cache."""
+        cursors = tuple(Cursor(slot) for slot in range(len(tokens)))
+        return cls(tokens, cursors, context=tokens.shape[1])
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
-        """Each sequence's first position, or just one if that is the same for all."""
+        """Each sequence's first position, or a single position if all sequences start there."""
         starts = tuple(cursor.position for cursor in self.cursors)
         return starts[:1] if len(set(starts)) == 1 else starts
 
     @property
     def positions(self) -> Positions:
-        """[sequences or 1, count]."""
+        """Each token's position: [sequences or 1, count]."""
         return np.add.outer(self.starts, np.arange(self.tokens.shape[1]))
 
     @cached_property
@@ -58,17 +65,22 @@ class TokenBatch:
 
     @cached_property
     def grid_positions(self) -> Positions:
-        """[sequences, count, 3], for models that place an image's tokens in time, row and column. What
-        follows an image goes on from the largest of those."""
-        positions = []
+        """Each token's time, row and column for M-RoPE: [sequences, count, 3].
+
+        A text token has the same position on all three axes. Text goes on after an image's largest position.
+        """
+        segments = []
         for cursor, ids in zip(self.cursors, self.tokens.tolist(), strict=True):
             start = cursor.position
-            for view, run in groupby(ids, view_of):
-                offsets = [(at,) * 3 if view < 0 else (0, *position_of(id)) for at, id in enumerate(run)]
-                positions.append(start + np.array(offsets))
-                start = positions[-1].max() + 1
-        return np.concatenate(positions).reshape(*self.tokens.shape, 3)
+            for view, segment in groupby(ids, view_of):
+                if view < 0:
+                    offsets = [(index, index, index) for index, _ in enumerate(segment)]
+                else:
+                    offsets = [(0, *position_of(id)) for id in segment]
+                segments.append(start + np.array(offsets))
+                start = segments[-1].max() + 1
+        return np.concatenate(segments).reshape(*self.tokens.shape, 3)
 
     def split(self, x: Tensor, *sizes: int) -> Tensor:
-        """As [sequences, count, *sizes]."""
+        """Reshapes x from [sequences * count, ...] to [sequences, count, *sizes]."""
         return x.reshape(*self.tokens.shape, *sizes)

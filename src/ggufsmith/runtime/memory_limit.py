@@ -23,7 +23,7 @@ def _least_budget(peak: Peak, resources: Resources) -> int:
 
 
 def require_memory(peak: Peak, resources: Resources, other_remedy: str = "") -> None:
-    """Without --memory, the work may take more than the default share of the machine's, but not all of it."""
+    """Refuses work whose peak exceeds --memory or, without that option, the machine's usable memory."""
     limit = usable_memory() if resources.memory is None else resources.memory_budget
     if peak(resources) <= limit:
         return

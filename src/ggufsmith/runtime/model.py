@@ -25,25 +25,25 @@ from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
 from ggufsmith.kernels.codec import transcode
-from ggufsmith.kernels.operands import Activation, Weight
+from ggufsmith.kernels.operands import Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.image_cache import ImageEmbeddingCache
 from ggufsmith.runtime.layers.context import LayerCache
-from ggufsmith.runtime.layers.functional import times
+from ggufsmith.runtime.layers.functional import scaled, softcap
 from ggufsmith.runtime.layers.layer import Layer
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks, Loader
 from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
 from ggufsmith.runtime.layers.pooling import after_pooling
-from ggufsmith.runtime.layers.rope import Rotation
+from ggufsmith.runtime.layers.rope import RotaryEmbedding
 from ggufsmith.runtime.reader import LayerReader
 
-Head = Callable[[Tensor], Tensor]
+Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logits
 
 
 def _transforms(rotations: Mapping[str, Hadamard], ops: Ops) -> dict[str, HadamardTransform[Tensor]]:
-    """The transform of each rotated tensor. Equal ones share their signs on the device."""
+    """The transform of each rotated tensor. Equal transforms share their signs on the device."""
     distinct = {
         rotation: HadamardTransform(
             rotation, lambda signs: ops.to_device(torch.from_numpy(signs)), torch.stack
@@ -77,8 +77,10 @@ class Model:
         self.cache_type = cache_type
         self.image_cache = image_cache
         self.blueprint = family_of_gguf(source.metadata).check(source)
-        self.settings, self.stream = self.blueprint.settings, self.blueprint.stream
-        head = next((x for x in (Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()) if x in source.tensors), None)
+        self.settings = self.blueprint.settings
+        self.stream = self.blueprint.stream
+        candidates = Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+        head = next((name for name in candidates if name in source.tensors), None)
         self.head_name = None if self.stream.head == "none" else head  # an encoder has none
         # A decoder that pools uses its tied embedding only to look tokens up.
         is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
@@ -87,25 +89,25 @@ class Model:
         self.reader = LayerReader(source, self.settings.layers, self.used_head, self.memory.read_ahead)
         self.source = self.reader.source
         self._load = Loader(
-            self.source,
-            self.settings,
-            self.stream,
-            ops,
-            cache_type,
+            source=self.source,
+            settings=self.settings,
+            stream=self.stream,
+            ops=ops,
+            cache_type=cache_type,
             hooks=hooks,
             image_cache=image_cache,
             rotations=_transforms(self.blueprint.rotations, ops),
         )
         self._amax: dict[str, float] = {}
         self._loaded = WeakValueDictionary[str, Weight]()
-        self._first_norm = optional_norm(self._load, self.stream.embedding_norm)
+        self._embedding_norm = optional_norm(self._load, self.stream.embedding_norm)
         if self.stream.plain_embedding_norm:
-            self._first_norm = plain_norm(self._load, self.settings.hidden)
+            self._embedding_norm = plain_norm(self._load, self.settings.hidden)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
 
     @cached_property
     def key(self) -> str:
-        """Of all that its results depend on. A GPU's differ from the CPU's."""
+        """A digest of all that the model's results depend on. A GPU's results differ from the CPU's."""
         quantized = any(tensor.type.quantized for tensor in self.source.tensors.values())
         return key_of(source_key(self.source), self.ops.identity, quantized and self.ops.round_activations)
 
@@ -114,7 +116,7 @@ class Model:
 
     @property
     def longest(self) -> float:
-        """The most tokens that it can take."""
+        """The most tokens that the model can take. Only learned positions set a limit."""
         return self.settings.context if self.stream.positions else math.inf
 
     def require_length(self, tokens: int) -> None:
@@ -131,29 +133,33 @@ class Model:
             )
 
     def embed(self, batch: TokenBatch) -> Tensor:
-        tokens, look_up = batch.tokens, self._load.look_up
+        """The first layer's input: [tokens, hidden]."""
+        tokens = batch.tokens
         self.require_length(max(batch.starts) + tokens.shape[1])
-        x = times(self._load.embeddings(batch), self.stream.embedding_scale)
+        x = scaled(self._load.embeddings(batch), self.stream.embedding_scale)
         if self.stream.token_types:
-            x = x + look_up(Role.TOKEN_TYPES, self._token_types(tokens))
+            x = x + self._load.look_up(Role.TOKEN_TYPES, self._token_types(tokens))
         if self.stream.positions:
-            x = x + look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
+            x = x + self._load.look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
+        normed = self._embedding_norm(x)
         if self.stream.normed_images or not batch.has_images:
-            return self._first_norm(x)
-        return self._first_norm(x).where(self.ops.to_device(tokens.view(-1, 1) >= 0), x)
+            return normed
+        is_text = self.ops.to_device(tokens.view(-1, 1) >= 0)
+        return torch.where(is_text, normed, x)
 
     def _token_types(self, tokens: Tensor) -> Tensor:
-        """llama.cpp has only the first. In a reranker's original, the passage has the second."""
+        """Each token's type. llama.cpp has only type 0, but an original reranker gives the passage type 1."""
         ends: Tensor = tokens == self.settings.exact.get("query_end", -1)
         return (ends.cumsum(1) > ends).long()
 
     def after_pooling(self, x: Tensor) -> Tensor:
+        """The embeddings or scores for pooled states [texts, hidden]."""
         for step in after_pooling(self._load):
             x = step(x)
         return self.require_finite(x)
 
     def weights(self, name: str, start: int, stop: int) -> Tensor:
-        """Those rows of a tensor, as floats on the device."""
+        """A range of a tensor's rows, as floats on the device."""
         tensor = self.source.tensors[name]
         return self.ops.dequantize(torch.from_numpy(tensor.read(start, stop)), tensor.type)
 
@@ -166,12 +172,10 @@ class Model:
         resident: bool = False,
         whole: bool = False,
     ) -> Layer:
-        """Loads a layer, with `substitutes` in place of the source's tensors. If `whole`, it pages no experts."""
-        source = (
-            replace(self.source, tensors={**self.source.tensors, **substitutes})
-            if substitutes
-            else self.source
-        )
+        """Loads a layer, with `substitutes` for the source's tensors. If `whole`, no expert is paged."""
+        source = self.source
+        if substitutes:
+            source = replace(source, tensors={**source.tensors, **substitutes})
         load = replace(
             self._load,
             source=source,
@@ -191,16 +195,21 @@ class Model:
         return self.blueprint.order[depth].layer if depth < self.depth else self.settings.layers
 
     def layer_cache(self, depth: int, slots: int, capacity: int) -> LayerCache:
+        """An empty cache for the layer at that depth."""
         cache = LayerCache()
         for part in self.blueprint.parts[depth]:
-            if cells := part.cells:
+            cells = part.cells
+            if cells:
                 cache.keys_and_values = self._load.keys_and_values(cells, slots, capacity)
-                cache.turn = Rotation(self._load, cells.rope, cells.rope_offset).move if cells.rope else None
+            if cells and cells.rope:
+                cache.shift_keys = RotaryEmbedding(self._load, cells.rope, cells.rope_offset).shift
             if part.extra_cached:
-                cache.notes = self._load.constant(1).new_zeros((slots, 1, capacity, part.extra_cached))
+                shape = slots, 1, capacity, part.extra_cached
+                cache.indexer_cache = self._load.constant(1).new_zeros(shape)
         return cache
 
     def final_norm(self, stream: Tensor) -> Tensor:
+        """The normed hidden states [tokens, hidden], without any carried columns."""
         return self._final_norm(stream[:, : self.settings.hidden])
 
     def head_input(self, normed: Tensor) -> Tensor:
@@ -224,21 +233,23 @@ class Model:
             )
 
     def head(self, start: int = 0, stop: int | None = None, *, resident: bool = False) -> Head:
-        """From normed states to the logits of the tokens start to stop."""
+        """The output head, for the logits of the token ids from start to stop."""
         role = Role(self.require_head().removesuffix(".weight"))
-        linear = Linear(
-            replace(self._load, resident=resident), role, (start, stop or self.settings.vocabulary)
-        )
-        divisor, cap = self.stream.logit_divisor, self.stream.softcap
+        rows = start, stop or self.settings.vocabulary
+        linear = Linear(replace(self._load, resident=resident), role, rows)
+        divisor = self.stream.logit_divisor
+        cap = self.stream.softcap
 
         def logits(x: Tensor) -> Tensor:
             y = linear(x)
-            y = y if divisor == 1 else y / divisor
-            return self.ops.activate(Activation.TANH, y / cap) * cap if cap else y
+            if divisor != 1:
+                y = y / divisor
+            return softcap(self.ops, y, cap) if cap else y
 
         return logits
 
     def head_tiles(self, rows: int) -> Iterator[tuple[int, Head]]:
+        """The head in tiles of so many rows, each with its first token id."""
         for start in range(0, self.settings.vocabulary, rows):
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
@@ -252,10 +263,15 @@ class Model:
         return self._amax[name]
 
     def check_weights(self, depth: int | None = None, planned: Mapping[str, Layout] | None = None) -> None:
-        """Refuses a weight that is not finite, even one that no token would reach, or that its `planned` type
-        would clip. It checks one layer or, at the head or without a depth, all tensors."""
-        is_layer = depth is not None and depth < self.depth
-        for name in self.reader.names[self._layer_at(depth or 0)] if is_layer else self.source.tensors:
+        """Refuses a weight that is not finite, or that its `planned` type would clip.
+
+        It checks the layer at that depth or, at the head's depth or without one, all tensors. A weight counts
+        even if no token would reach it.
+        """
+        names = list(self.source.tensors)
+        if depth is not None and depth < self.depth:
+            names = self.reader.names[self._layer_at(depth)]
+        for name in names:
             amax = self._amax_of(name)
             if not math.isfinite(amax):
                 raise not_finite(self.source, name)
@@ -263,12 +279,12 @@ class Model:
                 refuse_clipping(name, planned[name].type, amax)
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
-        """Passes finite values on, and otherwise finds the cause."""
+        """Returns x if it is finite, and otherwise raises an error that names the cause."""
         if x.sum().isfinite():
             return x
         self.check_weights()
+        where = "" if layer is None else f" in layer {layer}"
         raise InputError(
-            f"the activations of {self.source.label} overflow"
-            + ("" if layer is None else f" in layer {layer}"),
+            f"the activations of {self.source.label} overflow{where}",
             "Its weights are extreme. To quantize it anyway, pass --calibration none --no-validate.",
         )

@@ -14,33 +14,39 @@ from ggufsmith.base.machine import cache_folder
 
 
 class _File:
-    """A nameless one in that folder."""
+    """A temporary file without a name, which is closed when nothing refers to it any more."""
 
     def __init__(self, folder: Path) -> None:
         with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
             self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
-        self._folder, self.end = folder, 0
+        self._folder = folder
+        self._end = 0
 
-    def write(self, offset: int, x: Tensor) -> None:
+    def write(self, offset: int, x: Tensor) -> "Spilled":
         with writing(self._folder), open(self.descriptor, "wb", closefd=False) as file:
             file.seek(offset)
             file.write(x.cpu().contiguous().numpy().data)
-        self.end = max(self.end, offset + x.nbytes)
+        self._end = max(self._end, offset + x.nbytes)
+        return Spilled(self, offset, x.shape, x.dtype)
+
+    def append(self, x: Tensor) -> "Spilled":
+        return self.write(self._end, x)
 
 
 @dataclass(frozen=True)
 class Spilled:
+    """A tensor in a scratch file."""
+
     file: _File
     offset: int
     shape: torch.Size
     dtype: torch.dtype
 
     def rows(self, start: int, stop: int) -> "Spilled":
-        row = self.shape[1:].numel() * self.dtype.itemsize
-        return replace(
-            self, offset=self.offset + start * row, shape=torch.Size([stop - start, *self.shape[1:]])
-        )
+        row_bytes = self.shape[1:].numel() * self.dtype.itemsize
+        shape = torch.Size([stop - start, *self.shape[1:]])
+        return replace(self, offset=self.offset + start * row_bytes, shape=shape)
 
     def read(self) -> Tensor:
         x = torch.empty(self.shape, dtype=self.dtype)
@@ -51,20 +57,18 @@ class Spilled:
 
 
 class Scratch:
-    """In the cache or, once that fails, in the system's temporary folder."""
+    """Space for tensors in the cache's folder or, once writing there fails, in the system's temporary one."""
 
     def __init__(self) -> None:
         self._file: _File | None = None
 
     def spill(self, x: Tensor, over: Spilled | None = None) -> Spilled:
-        """It takes the place of the one that it is `over`, if it fits there."""
+        """Writes x to disk. It overwrites the tensor `over`, if it fits there."""
         if over and x.numel() <= over.shape.numel():
-            over.file.write(over.offset, x)
-            return replace(over, shape=x.shape)
+            return over.file.write(over.offset, x)
         try:
             self._file = self._file or _File(cache_folder("states"))
-            self._file.write(offset := self._file.end, x)
+            return self._file.append(x)
         except OutputError:
             self._file = _File(Path(tempfile.gettempdir()))
-            self._file.write(offset := 0, x)
-        return Spilled(self._file, offset, x.shape, x.dtype)
+            return self._file.append(x)

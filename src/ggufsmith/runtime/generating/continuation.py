@@ -9,13 +9,16 @@ from ggufsmith.runtime.generating.samplers import Sampler
 from ggufsmith.tokenizer.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from ggufsmith.runtime.generating.generation import Mtp
+    from ggufsmith.runtime.generating.generation import Prediction
 
 
 @dataclass(frozen=True)
 class Continuation:
-    """`probs` are the model's own for each of `ids`, before any sampling. `ended_by` is "length", "token",
-    "text" or "error". A token that stopped it is not among `ids`, and a stop text is cut from `text`."""
+    """The tokens and the text that a model generated after one prompt.
+
+    `probs` are the model's own probabilities of `ids`, before any sampling. `ended_by` is "length", "token",
+    "text" or "error". A stop token is not among `ids`, and a stop text is cut from `text`.
+    """
 
     ids: tuple[int, ...]
     text: str
@@ -27,47 +30,64 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Ending:
+    """The conditions that stop a continuation."""
+
     most_tokens: int
     stop_ids: Container[int]
     stop_texts: Sequence[str] = ()
 
 
 class Draft:
-    """`show` gets the text in pieces, as soon as no stop text can take them back, and then None."""
+    """A continuation that is still being generated.
+
+    `show` gets the text in pieces, as soon as no stop text can take them back, and None at the end.
+    """
 
     def __init__(
         self,
         prompt: list[int],
         sampler: Sampler,
         ending: Ending,
-        spell: Detokenizer,
+        detokenizer: Detokenizer,
         show: Callable[[str | None], None],
     ) -> None:
-        self.tokens, self.prompt_tokens = [*prompt], len(prompt)
-        self._sampler, self._ending, self._spell, self._show = sampler, ending, spell, show
-        self._probs: list[float] = []
-        self._text, self._shown = "", 0
+        self.tokens = [*prompt]
+        self.prompt_tokens = len(prompt)
         self.ended_by = ""
         self.error: GgufsmithError | None = None
+        self._sampler = sampler
+        self._ending = ending
+        self._detokenizer = detokenizer
+        self._show = show
+        self._probs: list[float] = []
+        self._text = ""
+        self._shown = 0  # characters
 
-    def advance(self, prediction: "Mtp", row: int) -> None:
+    def advance(self, prediction: "Prediction", row: int) -> None:
         token = self._sampler(prediction.logits[row], self.tokens)
         self.add(token, float(prediction.probabilities[row, token]))
 
     def add(self, token: int, probability: float) -> None:
         if token in self._ending.stop_ids:
-            return self.end("token")
+            self.end("token")
+            return
         self.tokens.append(token)
         self._probs.append(probability)
-        self._text += self._spell(token)
-        stops = self._ending.stop_texts
-        if found := [at for stop in stops if (at := self._text.find(stop, self._shown)) >= 0]:
+        self._text += self._detokenizer(token)
+        starts = [self._text.find(stop, self._shown) for stop in self._ending.stop_texts]
+        found = [start for start in starts if start >= 0]
+        if found:
             self._text = self._text[: min(found)]
-            return self.end("text")
-        if len(self._probs) == self._ending.most_tokens:
-            return self.end("length")
-        begun = (n for stop in stops for n in range(1, len(stop)) if self._text.endswith(stop[:n]))
-        return self._show_until(len(self._text) - max(begun, default=0))
+            self.end("text")
+        elif len(self._probs) == self._ending.most_tokens:
+            self.end("length")
+        else:
+            self._show_until(len(self._text) - self._partial_stop_length())
+
+    def _partial_stop_length(self) -> int:
+        """How many of the text's last characters may be the beginning of a stop text."""
+        prefixes = (stop[:length] for stop in self._ending.stop_texts for length in range(1, len(stop)))
+        return max((len(prefix) for prefix in prefixes if self._text.endswith(prefix)), default=0)
 
     def _show_until(self, end: int) -> None:
         if end > self._shown:
@@ -75,11 +95,22 @@ class Draft:
             self._shown = end
 
     def end(self, cause: str | GgufsmithError) -> None:
-        self.ended_by, self.error = (cause, None) if isinstance(cause, str) else ("error", cause)
-        self._text += "" if cause == "text" else self._spell.finish()
+        if isinstance(cause, str):
+            self.ended_by = cause
+        else:
+            self.ended_by = "error"
+            self.error = cause
+        if cause != "text":
+            self._text += self._detokenizer.finish()
         self._show_until(len(self._text))
         self._show(None)
 
     def result(self) -> Continuation:
-        ids, error = tuple(self.tokens[self.prompt_tokens :]), str(self.error) if self.error else None
-        return Continuation(ids, self._text, tuple(self._probs), self.prompt_tokens, self.ended_by, error)
+        return Continuation(
+            ids=tuple(self.tokens[self.prompt_tokens :]),
+            text=self._text,
+            probs=tuple(self._probs),
+            prompt_tokens=self.prompt_tokens,
+            ended_by=self.ended_by,
+            error=str(self.error) if self.error else None,
+        )

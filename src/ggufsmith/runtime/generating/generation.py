@@ -1,9 +1,8 @@
-"""Continues many prompts at once. What one gets depends on neither the others nor its slot."""
+"""Continues many prompts at once. A prompt's result depends on neither the other prompts nor its slot."""
 
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import takewhile
 from typing import Protocol
 
 import torch
@@ -17,11 +16,12 @@ from ggufsmith.runtime.generating.saved_state import Saved
 from ggufsmith.runtime.kv_cache import KvCache
 
 
-class Mtp:
-    """Of the next tokens, as [sequences, vocabulary]. Only what is asked for leaves the device."""
+class Prediction:
+    """The next tokens' logits and probabilities: [sequences, vocabulary]. Each leaves the GPU on demand."""
 
     def __init__(self, ops: Ops, logits: Tensor) -> None:
-        self._ops, self._logits = ops, logits
+        self._ops = ops
+        self._logits = logits
 
     @cached_property
     def logits(self) -> Floats:
@@ -40,50 +40,68 @@ class Growing(Protocol):
     @property
     def ended_by(self) -> str: ...
 
-    def advance(self, prediction: Mtp, row: int) -> None: ...
+    def advance(self, prediction: Prediction, row: int) -> None: ...
 
     def end(self, cause: GgufsmithError) -> None: ...
 
 
 class Generator:
-    """A sequence whose slot is full keeps its first `keep` tokens and the later half of the rest or, if
-    `keep` is None, ends with an error. Prompts start from what they share with a `saved` or a running one."""
+    """Generates sequences by continuous batching, each in a slot of the cache.
+
+    A prompt reuses the prefix that it shares with a `saved` or a running sequence. When a slot is full, the
+    context shifts: the first `keep` tokens and the later half of the rest stay. If `keep` is None, the
+    sequence ends with an error instead.
+    """
 
     def __init__(
         self, decoder: Decoder, cache: KvCache, keep: int | None, saved: Sequence[Saved] = ()
     ) -> None:
-        self._decoder, self._cache, self._keep, self._saved = decoder, cache, keep, saved
-        self._known: dict[int, list[int]] = {}  # the tokens that a slot starts with
+        self._decoder = decoder
+        self._cache = cache
+        self._keep = keep
+        self._saved = saved
+        self._prefixes: dict[int, list[int]] = {}  # the tokens that each slot starts with
 
-    def _shared(self, tokens: Sequence[int], ids: list[int]) -> int:
-        """Up to the first image, from where positions may no longer count the tokens."""
-        count = sum(
-            1 for _ in takewhile(lambda pair: pair[0] == pair[1] >= 0, zip(tokens, ids, strict=False))
-        )
-        return count if count == len(tokens) or not self._decoder.model.blueprint.is_recurrent else 0
+    def _reusable(self, cached: Sequence[int], ids: list[int]) -> int:
+        """How many of the `cached` tokens can serve as the start of `ids`.
+
+        The prefix ends at the first image, after which positions may no longer count the tokens. A recurrent
+        state serves only whole.
+        """
+        count = 0
+        for cached_id, id in zip(cached, ids, strict=False):
+            if cached_id != id or id < 0:
+                break
+            count += 1
+        if count < len(cached) and self._decoder.model.blueprint.is_recurrent:
+            return 0
+        return count
 
     def state_after(self, ids: list[int]) -> dict[str, Tensor]:
-        self._read(0, ids)
+        """The cache of a sequence of these tokens, as a state file holds it."""
+        self._prefill(0, ids)
         return self._cache.save(0)
 
-    def _read(self, slot: int, ids: list[int]) -> None:
+    def _prefill(self, slot: int, ids: list[int]) -> None:
         """Makes a slot hold exactly these tokens."""
         cache = self._cache
-        from_slot, source = max(
-            ((self._shared(known, ids), i) for i, known in self._known.items()), default=(0, 0)
-        )
+        in_slots = [(self._reusable(prefix, ids), other) for other, prefix in self._prefixes.items()]
+        reused, source = max(in_slots, default=(0, 0))
         fitting = [saved for saved in self._saved if len(saved.tokens) <= cache.capacity]
-        shares = [self._shared(saved.tokens, ids) for saved in fitting]
-        if (done := max(shares, default=0)) > from_slot:
-            cache.restore(slot, fitting[shares.index(done)].tensors)
-            cache.remove(slot, done)
+        in_saved = [self._reusable(saved.tokens, ids) for saved in fitting]
+        if max(in_saved, default=0) > reused:
+            reused = max(in_saved)
+            cache.restore(slot, fitting[in_saved.index(reused)].tensors)
+            cache.remove(slot, start=reused)
         else:
-            cache.copy(source, slot, 0, done := from_slot)
-        self._decoder.read(cache, slot, ids[done:])
-        self._known[slot] = ids
+            cache.copy(source, slot, stop=reused)
+        self._decoder.prefill(cache, slot, ids[reused:])
+        self._prefixes[slot] = ids
 
     def _make_room(self, slot: int) -> None:
-        cache, keep = self._cache, self._keep
+        """Shifts the context of a slot that is full."""
+        cache = self._cache
+        keep = self._keep
         if cache.used(slot) < cache.capacity:
             return
         if keep is None or cache.capacity - keep < 2 or cache.model.stream.positions:
@@ -93,16 +111,17 @@ class Generator:
         dropped = (cache.capacity - keep) // 2
         cache.remove(slot, keep, keep + dropped)
         cache.shift(slot, -dropped, keep)
-        self._known.pop(slot, None)
+        self._prefixes.pop(slot, None)
 
     def run(self, sequences: Sequence[Growing]) -> None:
-        waiting, slots = deque(sequences), range(len(self._cache.positions))
-        running: dict[int, Growing] = {}
+        """Advances the sequences until all have ended."""
+        waiting = deque(sequences)
+        running: dict[int, Growing] = {}  # by slot
         while waiting or running:
-            for slot in slots:
+            for slot in range(len(self._cache.positions)):
                 if waiting and slot not in running:
                     running[slot] = waiting.popleft()
-                    self._read(slot, running[slot].tokens[:-1])
+                    self._prefill(slot, running[slot].tokens[:-1])
             for slot in list(running):
                 try:
                     self._make_room(slot)
@@ -113,9 +132,11 @@ class Generator:
             running = {slot: sequence for slot, sequence in running.items() if not sequence.ended_by}
 
     def _step(self, running: dict[int, Growing]) -> None:
-        model, tokens = self._decoder.model, [sequence.tokens[-1:] for sequence in running.values()]
-        prediction = Mtp(model.ops, self._decoder.step(self._cache, [*running], torch.tensor(tokens)))
-        if model.blueprint.is_recurrent:  # their states have moved past their prompts
-            self._known.clear()
+        model = self._decoder.model
+        last_tokens = torch.tensor([sequence.tokens[-1:] for sequence in running.values()])
+        logits = self._decoder.step(self._cache, [*running], last_tokens)
+        if model.blueprint.is_recurrent:  # the states have moved past the prompts
+            self._prefixes.clear()
+        prediction = Prediction(model.ops, logits)
         for row, sequence in enumerate(running.values()):
             sequence.advance(prediction, row)

@@ -13,20 +13,34 @@ from ggufsmith.base.errors import OptionError
 from ggufsmith.base.options import changed_flags, option, options_of, refuse_unused
 
 _TRUNCATIONS = "top_k", "top_p", "min_p", "typical"
+_RANGES: dict[str, tuple[float, float]] = {
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "typical": (0, 1),
+    "mirostat": (0, 2),
+    "mirostat_rate": (0, 1),
+    "repeat_penalty": (1e-6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
+    "presence_penalty": (-1e6, 1e6),
+}
+_TINY = 1e-300  # keeps the logarithm of a probability finite
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in llama.cpp's order: penalties, top-k, typical, top-p, min-p, temperature. Mirostat takes the
-    place of the four in the middle. A temperature of 0 takes the likeliest token."""
+    """The options that choose the next token.
+
+    They apply in llama.cpp's order: penalties, top-k, typical, top-p, min-p, temperature. Mirostat replaces
+    the four in the middle. A temperature of 0 takes the likeliest token.
+    """
 
     temperature: float | None = option(
         None, "Default: 0, or 1 with a sampler.", "T", flag="--temperature --temp"
     )
     top_k: int = option(0, "Keep the likeliest few tokens.")
-    top_p: float = option(1, "Keep the likeliest, up to this share.")
+    top_p: float = option(1, "Keep the likeliest, up to this probability.")
     min_p: float = option(0, "Keep those this likely, relative to the first.")
-    typical: float = option(1, "Keep the most typical, up to this share.")
+    typical: float = option(1, "Keep the most typical, up to this probability.")
     mirostat: int = option(0, "Its version, 1 or 2.")
     mirostat_entropy: float = option(5, "Its target, in bits.")
     mirostat_rate: float = option(0.1, "How fast it steers.")
@@ -36,11 +50,8 @@ class Sampling:
     repeat_window: int = option(64, "How many tokens are recent.")
 
     def __post_init__(self) -> None:
-        ranges: dict[str, tuple[float, float]] = {"mirostat": (0, 2), "repeat_penalty": (1e-6, 1e6)}
-        ranges |= dict.fromkeys(("top_p", "min_p", "typical", "mirostat_rate"), (0, 1))
-        ranges |= dict.fromkeys(("frequency_penalty", "presence_penalty"), (-1e6, 1e6))
         for name, value in vars(self).items():
-            low, high = ranges.get(name, (0, 10**9))
+            low, high = _RANGES.get(name, (0, 10**9))
             if value is not None and not low <= value <= high:
                 flag = f"--{name.replace('_', '-')}"
                 raise OptionError(f"{flag} is {value}, but must be from {low:g} to {high:g}", "Correct it.")
@@ -74,72 +85,90 @@ class Sampling:
 
 
 def softmax(logits: Doubles) -> Doubles:
-    shares = np.exp(logits - logits.max())
-    return np.asarray(shares / shares.sum())
+    weights = np.exp(logits - logits.max())
+    return np.asarray(weights / weights.sum())
 
 
-def draw(shares: Doubles | Floats, random: np.random.Generator) -> int:
-    """An index, with a chance in proportion to its share."""
-    cumulative = shares.cumsum(dtype=np.float64)
+def draw(probabilities: Doubles | Floats, random: np.random.Generator) -> int:
+    """A random index, with those probabilities. They need not sum to 1."""
+    cumulative = probabilities.cumsum(dtype=np.float64)
     return int(cumulative.searchsorted(random.random() * cumulative[-1], "right"))
 
 
-def _reaching(shares: Doubles, total: float) -> int:
-    """How many of the first make up that much."""
-    return int(shares.cumsum().searchsorted(total)) + 1
+def _nucleus_size(probabilities: Doubles, mass: float) -> int:
+    """How many of the first probabilities it takes to reach that mass."""
+    return int(probabilities.cumsum().searchsorted(mass)) + 1
 
 
 class Sampler:
-    """For one sequence. Its randomness follows from the seed and the prompt alone."""
+    """Chooses one sequence's tokens. Its randomness follows from the seed and the prompt alone."""
 
     def __init__(
         self, sampling: Sampling, seed: int, prompt: Sequence[int], suppressed: Sequence[int] = ()
     ) -> None:
+        self._options = sampling
         self._suppressed = [*suppressed]
-        self._s, self._random = sampling, np.random.default_rng([seed, len(prompt), *map(abs, prompt)])
+        self._random = np.random.default_rng([seed, len(prompt), *map(abs, prompt)])
         self._temperature = sampling.effective_temperature
-        self._most_surprise = 2 * sampling.mirostat_entropy  # in bits
+        self._mu = 2 * sampling.mirostat_entropy  # Mirostat's bound on a token's surprise, in bits
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
-        s, scores = self._s, self._penalized(logits.astype(np.float64), history)
+        """The token that follows `history`, from logits [vocabulary]."""
+        options = self._options
+        scores = self._penalized(logits.astype(np.float64), history)
         scores[self._suppressed] = -np.inf
         if self._temperature == 0:
             return int(scores.argmax())
-        ids = self._mirostat(scores / self._temperature) if s.mirostat else self._likely(scores)
-        shares = softmax(scores[ids] / self._temperature)
-        pick = draw(shares, self._random)
-        self._most_surprise -= s.mirostat_rate * (-math.log2(shares[pick] or 1e-300) - s.mirostat_entropy)
-        return int(ids[pick])
+        ids = self._mirostat(scores / self._temperature) if options.mirostat else self._truncated(scores)
+        probabilities = softmax(scores[ids] / self._temperature)
+        index = draw(probabilities, self._random)
+        surprise = -math.log2(probabilities[index] or _TINY)
+        self._mu -= options.mirostat_rate * (surprise - options.mirostat_entropy)
+        return int(ids[index])
 
     def _penalized(self, scores: Doubles, history: Sequence[int]) -> Doubles:
-        s = self._s
-        recent = history[max(0, len(history) - s.repeat_window) :]
-        for token, count in Counter(token for token in recent if token >= 0).items():  # and not of images
-            scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
-            scores[token] -= count * s.frequency_penalty + s.presence_penalty
+        options = self._options
+        recent = history[max(0, len(history) - options.repeat_window) :]
+        counts = Counter(token for token in recent if token >= 0)  # an image's tokens are negative
+        for token, count in counts.items():
+            scores[token] *= 1 / options.repeat_penalty if scores[token] > 0 else options.repeat_penalty
+            scores[token] -= count * options.frequency_penalty + options.presence_penalty
         return scores
 
-    def _likely(self, scores: Doubles) -> NDArray[np.int64]:
-        s, ids = self._s, np.arange(len(scores))
-        if 0 < s.top_k < len(ids):
-            ids = np.sort(np.argpartition(-scores, s.top_k - 1)[: s.top_k])
-        if s.typical < 1:  # those whose surprise is nearest to the expected one
-            surprises = -np.log((shares := softmax(scores[ids])) + 1e-300)
-            order = np.abs(surprises - (shares * surprises).sum()).argsort(kind="stable")
-            ids = ids[order[: _reaching(shares[order], s.typical)]]
-        if s.top_p < 1:
+    def _truncated(self, scores: Doubles) -> NDArray[np.int64]:
+        """The ids that top-k, typical, top-p and min-p sampling leave."""
+        options = self._options
+        ids = np.arange(len(scores))
+        if 0 < options.top_k < len(ids):
+            ids = np.sort(np.argpartition(-scores, options.top_k - 1)[: options.top_k])
+        if options.typical < 1:
+            probabilities = softmax(scores[ids])
+            surprises = -np.log(probabilities + _TINY)
+            entropy = (probabilities * surprises).sum()
+            order = np.abs(surprises - entropy).argsort(kind="stable")
+            ids = ids[order[: _nucleus_size(probabilities[order], options.typical)]]
+        if options.top_p < 1:
             ids = ids[(-scores[ids]).argsort(kind="stable")]
-            ids = ids[: _reaching(softmax(scores[ids]), s.top_p)]
-        return ids[scores[ids] >= scores[ids].max() + math.log(s.min_p)] if s.min_p else ids
+            ids = ids[: _nucleus_size(softmax(scores[ids]), options.top_p)]
+        if options.min_p:
+            ids = ids[scores[ids] >= scores[ids].max() + math.log(options.min_p)]
+        return ids
 
     def _mirostat(self, scores: Doubles) -> NDArray[np.int64]:
-        """Basu et al. (2021). Version 1 fits Zipf's law to the first hundred, and version 2 cuts directly."""
-        ids, most = (-scores).argsort(kind="stable"), min(self._most_surprise, 500)
-        logs = np.log(softmax(scores[ids]) + 1e-300)
-        if self._s.mirostat == 2:
-            return ids[: max(1, np.count_nonzero(-logs / math.log(2) <= most))]
-        steps, drops = np.diff(np.log(np.arange(1, len(ids[:100]) + 1))), -np.diff(logs[:100])
-        exponent = max(float((steps * drops).sum() / (steps * steps).sum()), 1e-3)
-        excess = exponent - 1 or 1e-9
-        log_count = (most * math.log(2) + math.log(excess / (1 - len(ids) ** -excess))) / exponent
-        return ids[: max(1, int(math.exp(min(log_count, math.log(len(ids) + 1)))))]
+        """The ids that Mirostat leaves. Basu et al., arXiv 2007.14966."""
+        ids = (-scores).argsort(kind="stable")
+        vocabulary = len(ids)
+        mu = min(self._mu, 500)
+        log_probs = np.log(softmax(scores[ids]) + _TINY)
+        if self._options.mirostat == 2:
+            surprises = -log_probs / math.log(2)
+            return ids[: max(1, np.count_nonzero(surprises <= mu))]
+
+        # Version 1 fits Zipf's exponent s to the first hundred tokens, and derives a top-k from it.
+        t = np.diff(np.log(np.arange(1, min(vocabulary, 100) + 1)))
+        b = -np.diff(log_probs[:100])
+        s = max(float((t * b).sum() / (t * t).sum()), 1e-3)
+        epsilon = s - 1 or 1e-9
+        log_k = (mu * math.log(2) + math.log(epsilon / (1 - vocabulary**-epsilon))) / s
+        k = int(math.exp(min(log_k, math.log(vocabulary + 1))))
+        return ids[: max(1, k)]

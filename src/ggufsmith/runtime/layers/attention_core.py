@@ -11,74 +11,77 @@ from torch import Tensor
 
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.image_ids import view_of
-from ggufsmith.kernels.operands import AttentionParams, Route
-from ggufsmith.kernels.ops import Ops
-from ggufsmith.runtime.batch import Cursor, Positions
+from ggufsmith.kernels.operands import AttentionParams
+from ggufsmith.runtime.batch import Cursor
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.linear import Linear
+from ggufsmith.runtime.layers.functional import additive_mask
 from ggufsmith.runtime.layers.loader import Loader
 
 
-def mask_of(ops: Ops, hidden: NDArray[np.bool_]) -> Tensor:
-    return ops.to_device(torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0))))
+class CachedAttention:
+    """Stores a batch's keys and values in the KV cache, and attends to all that the cache then holds.
 
-
-def by_head(linear: Linear, x: Tensor) -> Tensor:
-    """Each head of x [sequences, tokens, heads, size] meets its own matrix, as if that were an expert."""
-    tokens, heads, place = x.shape[0] * x.shape[1], x.shape[2], linear.ops.to_device
-    offsets, owners = torch.arange(heads + 1) * tokens, torch.arange(tokens).repeat(heads)
-    y = linear(
-        x.permute(2, 0, 1, 3).reshape(heads * tokens, -1), Route(place(offsets), token_indices=place(owners))
-    )
-    return y.view(heads, *x.shape[:2], -1).permute(1, 2, 0, 3)
-
-
-class Attending:
-    """Stores the keys and values of a batch, and attends to them and to those before."""
+    With `whole_images`, the tokens of an image all see each other. With `chunk`, a token sees only its own
+    run of so many positions.
+    """
 
     def __init__(
-        self, load: Loader, cells: Cells, scoring: AttentionParams, whole_images: bool = False, chunk: int = 0
+        self, load: Loader, cells: Cells, params: AttentionParams, whole_images: bool = False, chunk: int = 0
     ) -> None:
-        self.load, self.ops, self.cells, self.scoring = load, load.ops, cells, scoring
-        self.whole_images, self.chunk = whole_images, chunk
+        self.load = load
+        self.ops = load.ops
+        self.cells = cells
+        self.params = params
+        self.whole_images = whole_images
+        self.chunk = chunk
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, context: ForwardContext, masks: Sequence[Tensor] = ()
     ) -> Tensor:
-        """`masks` are an indexer's: [tokens, cells] for each sequence."""
-        cursors, kept = context.batch.cursors, context.cache and context.cache.keys_and_values
-        keys, values = kept or self.load.keys_and_values(self.cells, *q.shape[:2])
-        looks_ahead = self.whole_images and context.batch.has_images
-        by_cells = not self.scoring.window or all(cursor.earlier is None for cursor in cursors)
-        in_one_chunk = not self.chunk or max(context.batch.starts) + q.shape[1] <= self.chunk
-        if not looks_ahead and not masks and by_cells and in_one_chunk:
-            places = [(cursor.slot, cursor.cell) for cursor in cursors]
-            return self.ops.attend(q, k, v, keys, values, places, self.scoring)
-        results = []
-        for i, cursor in enumerate(cursors):
-            new, ids = (q[i, None], k[i, None], v[i, None]), context.batch.tokens[i].numpy()
-            scoring = self._in_images(cursor, ids) if looks_ahead else self._windowed(cursor, len(ids))
-            scoring = replace(scoring, mask=masks[i][None]) if masks else scoring
-            results.append(self.ops.attend(*new, keys, values, [(cursor.slot, cursor.cell)], scoring))
-        return torch.cat(results)
+        """q, k, v: [sequences, tokens, heads, size]. An indexer's `masks` are [tokens, cells] a sequence."""
+        batch = context.batch
+        sequences, length = q.shape[:2]
+        keys, values = context.keys_and_values or self.load.keys_and_values(self.cells, sequences, length)
+        starts = [(cursor.slot, cursor.cell) for cursor in batch.cursors]
 
-    def _in_images(self, cursor: Cursor, ids: Positions) -> AttentionParams:
-        """A token also sees the later ones of its own view."""
+        bidirectional = self.whole_images and batch.has_images
+        window_counts_cells = not self.params.window or all(c.earlier is None for c in batch.cursors)
+        in_one_chunk = not self.chunk or max(batch.starts) + length <= self.chunk
+        if not bidirectional and not masks and window_counts_cells and in_one_chunk:
+            return self.ops.attend(q, k, v, keys, values, starts, self.params)
+
+        outputs = []  # each sequence needs a mask of its own
+        for i, cursor in enumerate(batch.cursors):
+            if bidirectional:
+                params = self._image_params(cursor, batch.tokens[i].numpy())
+            else:
+                params = self._window_params(cursor, length)
+            if masks:
+                params = replace(params, mask=masks[i][None])
+            output = self.ops.attend(q[i, None], k[i, None], v[i, None], keys, values, [starts[i]], params)
+            outputs.append(output)
+        return torch.cat(outputs)
+
+    def _image_params(self, cursor: Cursor, ids: NDArray[np.int64]) -> AttentionParams:
+        """Parameters with which a token also sees the later tokens of its own view of an image."""
         views = view_of(ids)
-        runs = np.cumsum((np.diff(views, prepend=-1) != 0) | (views < 0))
-        hidden = self._too_far(cursor, len(ids))
-        hidden[:, cursor.cell :] |= runs[:, None] < runs
+        starts_a_segment = (np.diff(views, prepend=-1) != 0) | (views < 0)
+        segments = np.cumsum(starts_a_segment)
+        hidden = self._out_of_reach(cursor, len(ids))
+        hidden[:, cursor.cell :] |= segments[:, None] < segments
         return replace(self._masked(hidden), causal=False)
 
-    def _too_far(self, cursor: Cursor, count: int) -> NDArray[np.bool_]:
-        """Windows and chunks are of positions, which cells do not always count."""
-        new = (positions := cursor.positions(count))[-count:, None]
-        reach = new % self.chunk + 1 if self.chunk else self.scoring.window or math.inf
-        return np.asarray(new - positions >= reach)
+    def _window_params(self, cursor: Cursor, length: int) -> AttentionParams:
+        if cursor.earlier is None and not self.chunk:
+            return self.params
+        return self._masked(self._out_of_reach(cursor, length))
+
+    def _out_of_reach(self, cursor: Cursor, length: int) -> NDArray[np.bool_]:
+        """The keys [tokens, cells] outside each token's window or chunk, by positions and not by cells."""
+        key_positions = cursor.positions(length)
+        query_positions = key_positions[-length:, None]
+        reach = query_positions % self.chunk + 1 if self.chunk else self.params.window or math.inf
+        return np.asarray(query_positions - key_positions >= reach)
 
     def _masked(self, hidden: NDArray[np.bool_]) -> AttentionParams:
-        return replace(self.scoring, window=0, mask=mask_of(self.ops, hidden)[None])
-
-    def _windowed(self, cursor: Cursor, count: int) -> AttentionParams:
-        by_cells = cursor.earlier is None and not self.chunk
-        return self.scoring if by_cells else self._masked(self._too_far(cursor, count))
+        return replace(self.params, window=0, mask=additive_mask(self.ops, hidden)[None])

@@ -1,4 +1,10 @@
-"""Attention over a window and over summaries. The cache has only notes, from which each step makes both."""
+"""Attention over a sliding window and over compressed KV, as in DeepSeek V4.
+
+The layer has no KV cache. Its indexer cache holds each token's KV and the compressors' inputs, and every step
+builds both the window and the compressed KV from those rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,121 +15,139 @@ from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import KEY_TILE, AttentionParams
 from ggufsmith.runtime.batch import Positions
-from ggufsmith.runtime.layers.attention_core import by_head, mask_of
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.indexer import choose, only
+from ggufsmith.runtime.layers.functional import additive_mask, row_sums
+from ggufsmith.runtime.layers.indexer import topk_keys, topk_mask
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
-from ggufsmith.runtime.layers.norm import Norm, plain_norm
-from ggufsmith.runtime.layers.rope import Rotation
+from ggufsmith.runtime.layers.norm import load_norm, plain_norm
+from ggufsmith.runtime.layers.rope import RotaryEmbedding
 
-_UNSEEN = -1e30
+_MASKED_SCORE = -1e30
+
+
+class _IndexerQuery(NamedTuple):
+    q: Tensor  # [tokens, heads, head_dim]
+    weights: Tensor  # [tokens, heads]
 
 
 class _Compressor:
-    def __init__(self, part: parts.Compressor, load: Loader, rotate: Rotation) -> None:
-        self.part, self.ops, self.rotate = part, load.ops, rotate
-        self.inputs = [Linear(load, part.role(name)) for name in ("kv", "gate")]
-        self.bias, self.norm = load.floats(part.role("ape")), Norm(load, part.role("norm"))
+    """Pools each block of tokens into one KV, with a softmax over the block for each channel."""
 
-    def __call__(self, notes: Tensor, positions: Positions, context: int) -> Tensor:
-        """[whole blocks, size], each turned by its first position."""
-        block, size, blocks = self.part.block, self.part.size, len(notes) // self.part.block
-        values, gates = notes[: blocks * block].reshape(blocks, block, -1).chunk(2, 2)
+    def __init__(self, part: parts.Compressor, load: Loader, rope: RotaryEmbedding) -> None:
+        self.part = part
+        self.ops = load.ops
+        self.rope = rope
+        self.kv_proj = Linear(load, part.role("kv"))
+        self.gate_proj = Linear(load, part.role("gate"))
+        self.position_bias = load.floats(part.role("ape"))
+        self.norm = load_norm(load, part.role("norm"))
 
-        def by_value(x: Tensor, before_all: float) -> Tensor:
-            if self.part.width > size:
-                before = torch.cat([torch.full_like(x[:1], before_all), x[:-1]])
-                x = torch.cat([before[..., :size], x[..., size:]], 1)
-            return x.mT.reshape(blocks * size, -1)
+    def __call__(self, cached: Tensor, positions: Positions, context: int) -> Tensor:
+        """The compressed KV [whole blocks, head_dim], each with RoPE at its block's first position."""
+        ratio = self.part.block
+        blocks = len(cached) // ratio
+        kv, gate = cached[: blocks * ratio].reshape(blocks, ratio, -1).chunk(2, 2)
+        weights = self.ops.softmax(self._by_channel(gate + self.position_bias, _MASKED_SCORE))
+        pooled = row_sums(self.ops, weights * self._by_channel(kv, 0))
+        compressed = self.norm(pooled.reshape(1, blocks, 1, self.part.size))
+        return self.rope.at(compressed, positions[::ratio][:blocks], context)[0, :, 0]
 
-        weighted = self.ops.softmax(by_value(gates + self.bias, _UNSEEN)) * by_value(values, 0)
-        summaries = self.norm(self.ops.cumsum(weighted)[:, -1].reshape(1, blocks, 1, size))
-        return self.rotate.at(summaries, positions[::block][:blocks], context)[0, :, 0]
+    def _by_channel(self, x: Tensor, padding: float) -> Tensor:
+        """From [blocks, ratio, width] to [blocks * head_dim, the tokens that a block pools].
+
+        Where blocks overlap, a block also pools the first half of the channels of the block before it.
+        """
+        head_dim = self.part.size
+        if self.part.width > head_dim:
+            previous = torch.cat([torch.full_like(x[:1], padding), x[:-1]])
+            x = torch.cat([previous[..., :head_dim], x[..., head_dim:]], 1)
+        return x.mT.reshape(len(x) * head_dim, -1)
 
 
 class CompressedAttention:
+    """All heads share one KV, which is both key and value. A second compressor makes the indexer's keys."""
+
     def __init__(self, part: parts.CompressedAttention, load: Loader) -> None:
-        self.part, self.load, self.ops = part, load, load.ops
-        roles = (
-            Role.SHARED_KV,
-            Role.LATENT_Q_DOWN,
-            Role.LATENT_Q_UP,
-            Role.ATTN_OUTPUT_DOWN,
-            Role.ATTN_OUTPUT_UP,
-        )
-        self.keys, self.narrow, self.queries, self.grouped, self.output = (Linear(load, x) for x in roles)
-        self.k_norm, self.q_norm = Norm(load, Role.LATENT_NORM), Norm(load, Role.LATENT_Q_NORM)
-        self.head_norm, self.sinks = plain_norm(load, part.size), load.floats(Role.ATTN_SINKS)
-        self.rotate = Rotation(load, part.rope, part.size - part.rope.size)
+        self.part = part
+        self.load = load
+        self.ops = load.ops
+        self.kv_proj = Linear(load, Role.SHARED_KV)
+        self.q_a_proj = Linear(load, Role.LATENT_Q_DOWN)
+        self.q_b_proj = Linear(load, Role.LATENT_Q_UP)
+        self.o_a_proj = Linear(load, Role.ATTN_OUTPUT_DOWN)
+        self.o_b_proj = Linear(load, Role.ATTN_OUTPUT_UP)
+        self.kv_norm = load_norm(load, Role.LATENT_NORM)
+        self.q_a_norm = load_norm(load, Role.LATENT_Q_NORM)
+        self.q_norm = plain_norm(load, part.size)
+        self.sinks = load.floats(Role.ATTN_SINKS)
+        self.rope = RotaryEmbedding(load, part.rope, part.size - part.rope.size)
         self.compressors = [
-            _Compressor(each, load, Rotation(load, part.rope, each.size - part.rope.size))
+            _Compressor(each, load, RotaryEmbedding(load, part.rope, each.size - part.rope.size))
             for each in part.compressors
         ]
         if part.indexer:
-            self.index_queries, self.index_weights = (
-                Linear(load, Role.INDEXER_Q_UP),
-                Linear(load, Role.INDEXER_WEIGHTS),
-            )
+            self.indexer_q_proj = Linear(load, Role.INDEXER_Q_UP)
+            self.indexer_weights_proj = Linear(load, Role.INDEXER_WEIGHTS)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        part, batch = self.part, context.batch
-        new = [self.k_norm(self.keys(x)), *(linear(x) for each in self.compressors for linear in each.inputs)]
-        weights = batch.split(self.index_weights(x), -1) if part.indexer else None
-        narrow = self.q_norm(self.narrow(x))
-        q = self.rotate(batch.split(self.head_norm(self.queries(narrow)), part.heads, -1), batch)
+        part = self.part
+        batch = context.batch
+        new = [self.kv_norm(self.kv_proj(x))]
+        for compressor in self.compressors:
+            new += [compressor.kv_proj(x), compressor.gate_proj(x)]
+        weights = batch.split(self.indexer_weights_proj(x), -1) if part.indexer else None
+        q_latent = self.q_a_norm(self.q_a_proj(x))
+        q = batch.split(self.q_norm(self.q_b_proj(q_latent)), part.heads, -1)
+        q = self.rope(q, batch)  # [sequences, tokens, heads, head_dim]
         if weights is not None:
-            index_q = batch.split(self.index_queries(narrow), weights.shape[2], -1)
-            index_q = self.compressors[1].rotate(index_q, batch)
-        results = []
-        for i, notes in enumerate(context.noted(torch.cat(new, 1))):
-            choosing = None if weights is None else (index_q[i], weights[i])
-            results.append(
-                self._attend(q[i], notes, batch.cursors[i].positions(q.shape[1]), choosing, batch.context)
-            )
-        mixed = torch.cat(results).view(*q.shape[:2], part.groups, -1)
-        return self.output(by_head(self.grouped, mixed).reshape(len(x), -1))
+            indexer_q = batch.split(self.indexer_q_proj(q_latent), weights.shape[2], -1)
+            indexer_q = self.compressors[1].rope(indexer_q, batch)
 
-    def _summaries(
-        self,
-        notes: Tensor,
-        positions: Positions,
-        count: int,
-        choosing: tuple[Tensor, Tensor] | None,
-        context: int,
-    ) -> tuple[Tensor, Tensor]:
-        """With the mask of the last `count` tokens for them."""
-        own = notes.split_with_sizes([2 * each.width for each in self.part.compressors], 1)
-        summaries, indexer = self.compressors[0](own[0], positions, context), self.part.indexer
-        seen = (len(notes) - count + 1 + np.arange(count)) // self.part.compressors[0].block
-        mask = mask_of(self.ops, np.arange(len(summaries)) >= seen[:, None])
-        if choosing and indexer and len(summaries) > indexer.count:
-            keys = self.compressors[1](own[1], positions, context)
-            mask = mask + only(choose(self.ops, *choosing, keys, seen, indexer.count), len(keys))
-        return summaries, mask
+        outputs = []
+        for i, cached in enumerate(context.update_indexer_cache(torch.cat(new, 1))):
+            query = None if weights is None else _IndexerQuery(indexer_q[i], weights[i])
+            positions = batch.cursors[i].positions(q.shape[1])
+            outputs.append(self._attend(q[i], cached, positions, query, batch.context))
+        grouped = torch.cat(outputs).view(*q.shape[:2], part.groups, -1)
+        return self.o_b_proj(self.o_a_proj.per_head(grouped).reshape(len(x), -1))
 
     def _attend(
-        self,
-        q: Tensor,
-        notes: Tensor,
-        positions: Positions,
-        choosing: tuple[Tensor, Tensor] | None,
-        context: int,
+        self, q: Tensor, cached: Tensor, positions: Positions, query: _IndexerQuery | None, context: int
     ) -> Tensor:
-        """For one sequence. The summaries come first, and both they and the window start at a tile."""
-        part, ops, count = self.part, self.ops, len(q)
-        start = int(np.argmax(positions > positions[-count] - part.window)) // KEY_TILE * KEY_TILE
-        keys = self.rotate.at(notes[None, start:, None, : part.size], positions[start:], context)[0, :, 0]
-        mask = mask_of(ops, positions[-count:, None] - positions[start:] >= part.window)
-        if self.compressors and len(notes) >= part.compressors[0].block:
-            summaries, of_summaries = self._summaries(
-                notes[:, part.size :], positions, count, choosing, context
+        """Attention for one sequence. The compressed KV precedes the window, and both start at a tile."""
+        part = self.part
+        length = len(q)
+        head_dim = part.size
+        first_in_window = int(np.argmax(positions > positions[-length] - part.window))
+        start = first_in_window // KEY_TILE * KEY_TILE
+        kv = self.rope.at(cached[None, start:, None, :head_dim], positions[start:], context)[0, :, 0]
+        mask = additive_mask(self.ops, positions[-length:, None] - positions[start:] >= part.window)
+        if self.compressors and len(cached) >= part.compressors[0].block:
+            compressed, compressed_mask = self._compress(
+                cached[:, head_dim:], positions, length, query, context
             )
-            gap = -len(summaries) % KEY_TILE
-            keys = torch.cat([summaries, keys.new_zeros((gap, part.size)), keys])
-            mask = torch.cat([of_summaries, mask.new_full((count, gap), -torch.inf), mask], 1)
-        cache = self.load.keys_and_values(Cells(1, part.size, part.size, None), 1, len(keys))[0]
-        ops.store(cache, keys[None, :, None], 0)
-        scoring = AttentionParams(part.size**-0.5, sinks=self.sinks, mask=mask[None])
-        mixed = ops.attention(q[None], cache, cache, len(keys) - count, scoring)
-        return self.rotate.at(mixed, -positions[-count:], context)
+            padding = -len(compressed) % KEY_TILE
+            kv = torch.cat([compressed, kv.new_zeros((padding, head_dim)), kv])
+            mask = torch.cat([compressed_mask, mask.new_full((length, padding), -torch.inf), mask], 1)
+
+        cache, _ = self.load.keys_and_values(Cells(1, head_dim, head_dim, None), 1, len(kv))
+        self.ops.store(cache, kv[None, :, None], 0)
+        params = AttentionParams(head_dim**-0.5, sinks=self.sinks, mask=mask[None])
+        output = self.ops.attention(q[None], cache, cache, len(kv) - length, params)
+        return self.rope.at(output, -positions[-length:], context)  # the values had RoPE too
+
+    def _compress(
+        self, cached: Tensor, positions: Positions, length: int, query: _IndexerQuery | None, context: int
+    ) -> tuple[Tensor, Tensor]:
+        """The compressed KV [blocks, head_dim], and its mask [length, blocks] for the last tokens."""
+        part = self.part
+        inputs = cached.split_with_sizes([2 * each.width for each in part.compressors], 1)
+        compressed = self.compressors[0](inputs[0], positions, context)
+        visible = (len(cached) - length + 1 + np.arange(length)) // part.compressors[0].block
+        mask = additive_mask(self.ops, np.arange(len(compressed)) >= visible[:, None])
+        if query and part.indexer and len(compressed) > part.indexer.count:
+            k = self.compressors[1](inputs[1], positions, context)
+            topk_ids = topk_keys(self.ops, query.q, query.weights, k, visible, part.indexer.count)
+            mask = mask + topk_mask(topk_ids, len(k))
+        return compressed, mask

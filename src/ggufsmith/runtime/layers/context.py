@@ -1,4 +1,4 @@
-"""What a layer is given besides its input: the batch, and its share of a KV cache."""
+"""What a layer is given besides its input: the batch, and the layer's part of a KV cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,44 +12,64 @@ from ggufsmith.runtime.batch import Positions, TokenBatch
 
 @dataclass
 class LayerCache:
-    """One layer's share of a cache. `turn` moves keys [1, cells, heads, size] by those distances.
-    `notes` are [slots, 1, cells, size]. `states` are by slot and name, and are replaced, never changed."""
+    """One layer's part of a KV cache.
+
+    shift_keys: rotates keys [1, cells, heads, head_dim] by each cell's distance, given the context length.
+    indexer_cache: a row of floats for each token, [slots, 1, cells, width], without RoPE. It holds an
+        indexer's keys, or the inputs of compressed attention.
+    states: recurrent states, by slot and name. A state is replaced, and never changed in place.
+    """
 
     keys_and_values: tuple[Cache, Cache] | None = None
-    turn: Callable[[Tensor, Positions, int], Tensor] | None = None
-    notes: Tensor | None = None
+    shift_keys: Callable[[Tensor, Positions, int], Tensor] | None = None
+    indexer_cache: Tensor | None = None
     states: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
 @dataclass
 class ForwardContext:
-    """One batch's pass through one sublayer. `carried` is what goes along with the stream, for later
-    layers."""
+    """One batch's pass through one sublayer.
+
+    `carried` is [tokens, width]: the columns that travel beside the hidden states, for later layers.
+    """
 
     batch: TokenBatch
     cache: LayerCache | None
     carried: Tensor
 
-    def noted(self, x: Tensor) -> list[Tensor]:
-        """Keeps each token's row of x, and gives each sequence's rows so far."""
+    @property
+    def keys_and_values(self) -> tuple[Cache, Cache] | None:
+        return self.cache.keys_and_values if self.cache else None
+
+    def update_indexer_cache(self, x: Tensor) -> list[Tensor]:
+        """Appends x [tokens, width] to the indexer cache, and returns each sequence's [cells, width]."""
         new = self.batch.split(x, -1)
-        if not self.cache or (notes := self.cache.notes) is None:
+        if self.cache is None or self.cache.indexer_cache is None:
             return [*new]
+        sequences = []
         for cursor, rows in zip(self.batch.cursors, new, strict=True):
-            notes[cursor.slot, 0, cursor.cell : cursor.cell + len(rows)] = rows
-        return [notes[cursor.slot, 0, : cursor.cell + new.shape[1]] for cursor in self.batch.cursors]
+            cells = self.cache.indexer_cache[cursor.slot, 0]
+            end = cursor.cell + len(rows)
+            cells[cursor.cell : end] = rows
+            sequences.append(cells[:end])
+        return sequences
 
-    def recall(self, name: str, empty: Tensor) -> Tensor:
-        """Each sequence's state of that name, or its row of `empty` if it has none."""
-        if not self.cache:
-            return empty
-        states = (self.cache.states.get(cursor.slot, {}) for cursor in self.batch.cursors)
-        return torch.stack([known.get(name, row) for known, row in zip(states, empty, strict=True)])
+    def get_state(self, name: str, initial: Tensor) -> Tensor:
+        """The recurrent states [sequences, ...] of that name. A new sequence takes its row of `initial`."""
+        if self.cache is None:
+            return initial
+        states = []
+        for cursor, default in zip(self.batch.cursors, initial, strict=True):
+            states.append(self.cache.states.get(cursor.slot, {}).get(name, default))
+        return torch.stack(states)
 
-    def remember(self, name: str, states: Tensor) -> None:
-        if self.cache:
-            for cursor, state in zip(self.batch.cursors, states, strict=True):
-                self.cache.states.setdefault(cursor.slot, {})[name] = state.clone()
+    def set_state(self, name: str, states: Tensor) -> None:
+        """Keeps recurrent states [sequences, ...]. State files store them under this name."""
+        if self.cache is None:
+            return
+        for cursor, state in zip(self.batch.cursors, states, strict=True):
+            self.cache.states.setdefault(cursor.slot, {})[name] = state.clone()
 
 
-Block = Callable[[Tensor, ForwardContext], Tensor]
+# A piece of a layer, such as attention or a feed-forward network. It maps [tokens, width] to [tokens, width].
+Module = Callable[[Tensor, ForwardContext], Tensor]

@@ -1,75 +1,94 @@
-"""Hyper-connections. The stream is [tokens, streams * hidden]."""
+"""Hyper-connections, in which the residual stream is several: [tokens, streams * hidden].
 
-from collections.abc import Callable
+Zhu et al., arXiv 2409.19606. A module without inner parts ends the streams, and puts their mixture first.
+"""
 
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import hyper as parts
 from ggufsmith.kernels.operands import Activation
-from ggufsmith.runtime.layers.context import Block, ForwardContext
-from ggufsmith.runtime.layers.functional import total
+from ggufsmith.runtime.layers.context import ForwardContext, Module
+from ggufsmith.runtime.layers.functional import ordered_sum
 from ggufsmith.runtime.layers.linear import JoinableLinears, Linear
 from ggufsmith.runtime.layers.loader import Loader
-from ggufsmith.runtime.layers.norm import Norm, plain_norm
+from ggufsmith.runtime.layers.norm import load_norm, plain_norm
 
 
-def branching(part: parts.Branching, load: Loader) -> Block:
+def branching(part: parts.Branching, load: Loader) -> Module:
+    """Copies the hidden states into each stream."""
     return lambda x, context: x.repeat(1, part.count)
 
 
 class GatedStreams:
-    def __init__(self, part: parts.GatedStreams, load: Loader, inner: Block) -> None:
-        self.count, self.ops, self.inner = part.count, load.ops, inner
-        self.norm = Norm(load, part.role("norm"), run=load.settings.hidden)
-        self.down = (
+    """`inner` reads the mean of the gated streams, and each stream adds its output with a weight."""
+
+    def __init__(self, part: parts.GatedStreams, load: Loader, inner: Module) -> None:
+        self.count = part.count
+        self.ops = load.ops
+        self.inner = inner
+        self.norm = load_norm(load, part.role("norm"), group_size=load.settings.hidden)
+        self.down_proj = (
             JoinableLinears(load, part.role("down_inject"), (part.rank, part.count))
             if part.parts
             else Linear(load, part.role("down"))
         )
-        self.up = Linear(load, part.role("up"))
+        self.up_proj = Linear(load, part.role("up"))
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
-        activate, count, normed = self.ops.activate, self.count, self.norm(streams)
-        if isinstance(self.down, Linear):
-            low = self.down(normed)
-            shares = None
+        ops = self.ops
+        normed = self.norm(streams)
+        if isinstance(self.down_proj, Linear):
+            low_rank = self.down_proj(normed)
+            h_post = None
         else:
-            low, inject = self.down(normed)
-            shares = activate(Activation.SIGMOID, inject / count) * 2
-        low = activate(Activation.SILU, low / count)
-        gated = normed * activate(Activation.SIGMOID, self.up(low))
-        mixture = total(gated.view(len(streams), count, -1), 1) / count
-        if shares is None:
+            low_rank, inject = self.down_proj(normed)
+            h_post = ops.activate(Activation.SIGMOID, inject / self.count) * 2  # [tokens, streams]
+        low_rank = ops.activate(Activation.SILU, low_rank / self.count)
+        gated = normed * ops.activate(Activation.SIGMOID, self.up_proj(low_rank))
+        mixture = ordered_sum(gated.view(len(streams), self.count, -1), 1) / self.count
+        if h_post is None:
             return torch.cat([mixture, streams], 1)
-        return streams + (shares[..., None] * self.inner(mixture, context)[:, None]).flatten(1)
+        return streams + (h_post[..., None] * self.inner(mixture, context)[:, None]).flatten(1)
 
 
 class MixedStreams:
-    def __init__(self, part: parts.MixedStreams, load: Loader, inner: Block) -> None:
-        self.part, self.ops, self.inner = part, load.ops, inner
-        self.norm: Callable[[Tensor], Tensor] = plain_norm(load, part.count * load.settings.hidden)
-        self.controls, self.base = Linear(load, part.role("fn")), load.floats(part.role("base"))
-        self.scales = load.floats(part.role("scale"))[
-            [i for i, n in enumerate(part.widths) for _ in range(n)]
-        ]
+    """mHC, which computes H_res x + H_post inner(H_pre x). Xie et al., arXiv 2512.24880."""
 
-    def _passing(self, logits: Tensor) -> Tensor:
-        """[tokens, from, to], whose rows and columns each sum to about 1."""
-        count, epsilon = self.part.count, self.part.epsilon
-        x = self.ops.softmax(logits.reshape(-1, count)).view(-1, count, count) + epsilon
-        for axis in [1, *[2, 1] * (self.part.iterations - 1)]:
-            x = x / (total(x, axis).unsqueeze(axis) + epsilon)
-        return x
+    def __init__(self, part: parts.MixedStreams, load: Loader, inner: Module) -> None:
+        self.part = part
+        self.ops = load.ops
+        self.inner = inner
+        self.norm = plain_norm(load, part.count * load.settings.hidden)
+        self.proj = Linear(load, part.role("fn"))
+        self.bias = load.floats(part.role("base"))
+        # H_pre, H_post and H_res have one scale each.
+        scale_of_output = [i for i, width in enumerate(part.widths) for _ in range(width)]
+        self.scales = load.floats(part.role("scale"))[scale_of_output]
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
-        part, activate, each = self.part, self.ops.activate, streams.view(len(streams), self.part.count, -1)
-        controls = self.controls(self.norm(streams)) * self.scales + self.base
-        weights, *writing = controls.split_with_sizes(part.widths, 1)
-        mixture = total((activate(Activation.SIGMOID, weights) + part.epsilon)[..., None] * each, 1)
-        if not writing:
+        part = self.part
+        x = streams.view(len(streams), part.count, -1)  # [tokens, streams, hidden]
+        logits = self.proj(self.norm(streams)) * self.scales + self.bias
+        pre_logits, *output_logits = logits.split_with_sizes(part.widths, 1)
+        h_pre = self.ops.activate(Activation.SIGMOID, pre_logits) + part.epsilon  # [tokens, streams]
+        mixture = ordered_sum(h_pre[..., None] * x, 1)
+        if not output_logits:
             return torch.cat([mixture, streams], 1)
-        shares, passing = activate(Activation.SIGMOID, writing[0]) * 2, self._passing(writing[1])
-        written = shares[..., None] * self.inner(mixture, context)[:, None]
-        passed = (passing[:, i, :, None] * each[:, i, None] for i in range(part.count))
-        return sum(passed, written).flatten(1)
+
+        post_logits, res_logits = output_logits
+        h_post = self.ops.activate(Activation.SIGMOID, post_logits) * 2  # [tokens, streams]
+        h_res = self._sinkhorn(res_logits)  # [tokens, from stream, to stream]
+        y = h_post[..., None] * self.inner(mixture, context)[:, None]
+        for source in range(part.count):
+            y = y + h_res[:, source, :, None] * x[:, source, None]
+        return y.flatten(1)
+
+    def _sinkhorn(self, logits: Tensor) -> Tensor:
+        """Matrices [tokens, streams, streams] whose rows and columns each sum to about 1."""
+        count = self.part.count
+        epsilon = self.part.epsilon
+        x = self.ops.softmax(logits.reshape(-1, count)).view(-1, count, count) + epsilon
+        for dim in [1, *[2, 1] * (self.part.iterations - 1)]:
+            x = x / (ordered_sum(x, dim).unsqueeze(dim) + epsilon)
+        return x

@@ -1,7 +1,7 @@
 """Indexers, which choose the few keys that each token attends to. A choice has no gradient.
 
-DeepSeek-AI, arXiv 2512.02556. Their matrices meet every token, even where a text is too short for a choice,
-so that calibration sees their inputs.
+DeepSeek-AI, arXiv 2512.02556. An indexer's matrices are applied to every token, even where a text is too
+short for a choice, so that calibration sees their inputs.
 """
 
 import numpy as np
@@ -15,103 +15,142 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import Positions
-from ggufsmith.runtime.layers.attention_core import mask_of
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.functional import best, weighted_sum
+from ggufsmith.runtime.layers.functional import additive_mask, stable_topk, weighted_sum
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
-from ggufsmith.runtime.layers.norm import Norm
-from ggufsmith.runtime.layers.rope import Rotation
+from ggufsmith.runtime.layers.norm import load_norm
+from ggufsmith.runtime.layers.rope import RotaryEmbedding
 
 _SCORES_AT_ONCE = 1 << 24
 _EPSILON = 1e-6
 
 
 @torch.no_grad()
-def choose(ops: Ops, q: Tensor, weights: Tensor, keys: Tensor, seen: Positions, count: int) -> Tensor:
-    """[tokens, count or fewer]: the keys whose rectified products with q [tokens, heads, size] have the
-    largest weighted sums. A token prefers the first keys, as many as it has `seen`, to all others."""
-    rows = keys.detach().contiguous().cpu().numpy().view(np.uint8)
-    matrix, chosen = ops.load(Layout(tuple(keys.shape), F32), rows), []
-    step = max(1, _SCORES_AT_ONCE // (q.shape[1] * len(keys)))
-    for own in (slice(start, start + step) for start in range(0, len(q), step)):
-        products = ops.matmul(matrix, q[own].flatten(0, 1)).relu()
-        scores = weighted_sum(ops, products, weights[own])
-        chosen.append(best(scores + mask_of(ops, np.arange(len(keys)) >= seen[own, None]), count))
-    return torch.cat(chosen)
+def topk_keys(ops: Ops, q: Tensor, weights: Tensor, k: Tensor, visible: Positions, top_k: int) -> Tensor:
+    """Each token's best keys [tokens, top_k or fewer], by the sum over heads of weight * relu(q . k).
+
+    q: [tokens, heads, head_dim]; weights: [tokens, heads]; k: [keys, head_dim]. Token t prefers the first
+    visible[t] keys to all others.
+    """
+    rows = k.detach().contiguous().cpu().numpy().view(np.uint8)
+    matrix = ops.load(Layout(tuple(k.shape), F32), rows)
+    tokens_at_once = max(1, _SCORES_AT_ONCE // (q.shape[1] * len(k)))
+    topk_ids = []
+    for start in range(0, len(q), tokens_at_once):
+        tokens = slice(start, start + tokens_at_once)
+        head_scores = ops.matmul(matrix, q[tokens].flatten(0, 1)).relu()
+        scores = weighted_sum(ops, head_scores, weights[tokens])
+        causal_mask = additive_mask(ops, np.arange(len(k)) >= visible[tokens, None])
+        topk_ids.append(stable_topk(scores + causal_mask, top_k))
+    return torch.cat(topk_ids)
 
 
-def only(chosen: Tensor, keys: int) -> Tensor:
-    """The mask that hides all others."""
-    return chosen.new_full((len(chosen), keys), -torch.inf, dtype=torch.float32).scatter(1, chosen, 0)
+def topk_mask(topk_ids: Tensor, keys: int) -> Tensor:
+    """The mask [tokens, keys] that hides all but the chosen keys."""
+    mask = topk_ids.new_full((len(topk_ids), keys), -torch.inf, dtype=torch.float32)
+    return mask.scatter(1, topk_ids, 0)
 
 
 class TokenIndexer:
-    """Its choices go along with the stream, for the layers that make none."""
+    """Chooses single tokens. The choices are carried to the later layers that make none of their own."""
 
     def __init__(self, part: parts.TokenIndexer, load: Loader, rope: Rope) -> None:
-        self.part, self.ops, self.rotate = part, load.ops, Rotation(load, rope)
+        self.part = part
+        self.ops = load.ops
+        self.rope = RotaryEmbedding(load, rope)
         if part.chooses:
-            roles = Role.INDEXER_Q_UP, Role.INDEXER_K, Role.INDEXER_WEIGHTS
-            self.queries, self.keys, self.weights = (Linear(load, role) for role in roles)
-            self.norm = Norm(load, Role.INDEXER_K_NORM, _EPSILON, centered=True)
+            self.q_proj = Linear(load, Role.INDEXER_Q_UP)
+            self.k_proj = Linear(load, Role.INDEXER_K)
+            self.weights_proj = Linear(load, Role.INDEXER_WEIGHTS)
+            self.k_norm = load_norm(load, Role.INDEXER_K_NORM, _EPSILON, centered=True)
 
-    @torch.no_grad()
-    def _choices(self, x: Tensor, narrow: Tensor, context: ForwardContext) -> Tensor:
-        part, batch = self.part, context.batch
-        q, noted = batch.split(self.queries(narrow), part.heads, -1), context.noted(self.norm(self.keys(x)))
-        weights, chosen = batch.split(self.weights(x), -1), []
-        if max(map(len, noted)) <= part.count:
-            return x.new_zeros((len(x), 0))
-        for cursor, own, weight, keys in zip(
-            batch.cursors, self.rotate(q, batch), weights, noted, strict=True
-        ):
-            turned = self.rotate.at(keys[None, :, None], cursor.positions(len(own)), batch.context)[0, :, 0]
-            found = choose(self.ops, own, weight, turned, cursor.cell + 1 + np.arange(len(own)), part.count)
-            chosen.append(torch.cat([found, found[:, :1].expand(-1, part.count - found.shape[1])], 1))
-        return torch.cat(chosen).float()
-
-    def __call__(self, x: Tensor, narrow: Tensor, context: ForwardContext) -> list[Tensor]:
-        """Each sequence's mask, or none if all keys are chosen."""
+    def __call__(self, x: Tensor, q_latent: Tensor, context: ForwardContext) -> list[Tensor]:
+        """Each sequence's mask [tokens, cells], or no masks if all keys are chosen."""
         if self.part.chooses:
-            context.carried = self._choices(x, narrow, context)
+            context.carried = self._topk_ids(x, q_latent, context)
         if not context.carried.shape[1]:
             return []
-        pairs = zip(context.batch.cursors, context.batch.split(context.carried.long(), -1), strict=True)
-        return [only(chosen, cursor.cell + len(chosen)) for cursor, chosen in pairs]
+        topk_ids = context.batch.split(context.carried.long(), -1)
+        return [
+            topk_mask(ids, cursor.cell + len(ids))
+            for cursor, ids in zip(context.batch.cursors, topk_ids, strict=True)
+        ]
+
+    @torch.no_grad()
+    def _topk_ids(self, x: Tensor, q_latent: Tensor, context: ForwardContext) -> Tensor:
+        """The chosen cells as floats: [tokens, top_k], or [tokens, 0] if all are chosen."""
+        batch = context.batch
+        top_k = self.part.count
+        q = batch.split(self.q_proj(q_latent), self.part.heads, -1)
+        cached_keys = context.update_indexer_cache(self.k_norm(self.k_proj(x)))
+        weights = batch.split(self.weights_proj(x), -1)
+        if max(map(len, cached_keys)) <= top_k:
+            return x.new_zeros((len(x), 0))
+
+        q = self.rope(q, batch)
+        length = q.shape[1]
+        topk_ids = []
+        for i, cursor in enumerate(batch.cursors):
+            k = self.rope.at(cached_keys[i][None, :, None], cursor.positions(length), batch.context)[0, :, 0]
+            visible = cursor.cell + 1 + np.arange(length)
+            ids = topk_keys(self.ops, q[i], weights[i], k, visible, top_k)
+            padding = ids[:, :1].expand(-1, top_k - ids.shape[1])
+            topk_ids.append(torch.cat([ids, padding], 1))
+        return torch.cat(topk_ids).float()
 
 
 class BlockIndexer:
-    """A note is a token's key, and how far its three positions on a grid lie before that of its cell."""
+    """Chooses blocks of consecutive tokens, by the mean of their keys.
+
+    A token's row of the indexer cache is its key, followed by how far its three M-RoPE positions lie before
+    the position of its cell.
+    """
 
     def __init__(self, part: parts.BlockIndexer, load: Loader, rope: Rope) -> None:
-        self.part, self.ops, self.rotate = part, load.ops, Rotation(load, rope)
-        self.queries, self.keys = Linear(load, Role.BLOCK_INDEXER_Q), Linear(load, Role.BLOCK_INDEXER_K)
-        self.q_norm, self.k_norm = Norm(load, Role.INDEXER_Q_NORM), Norm(load, Role.INDEXER_K_NORM)
+        self.part = part
+        self.ops = load.ops
+        self.rope = RotaryEmbedding(load, rope)
+        self.q_proj = Linear(load, Role.BLOCK_INDEXER_Q)
+        self.k_proj = Linear(load, Role.BLOCK_INDEXER_K)
+        self.q_norm = load_norm(load, Role.INDEXER_Q_NORM)
+        self.k_norm = load_norm(load, Role.INDEXER_K_NORM)
 
     @torch.no_grad()
     def __call__(self, x: Tensor, context: ForwardContext) -> list[Tensor]:
-        part, batch, grid = self.part, context.batch, context.batch.grid_positions
-        q = self.rotate(batch.split(self.q_norm(self.queries(x)), part.heads, -1), batch)
-        before = self.ops.to_device(torch.from_numpy(grid.max(2, keepdims=True) - grid).float().flatten(0, 1))
-        noted, masks = context.noted(torch.cat([self.keys(x), before], 1)), []
-        if max(map(len, noted)) // part.block <= part.count // part.block:
+        """Each sequence's mask [tokens, cells], or no masks if all blocks are chosen."""
+        part = self.part
+        batch = context.batch
+        grid = batch.grid_positions
+        q = self.rope(batch.split(self.q_norm(self.q_proj(x)), part.heads, -1), batch)
+        offsets = torch.from_numpy(grid.max(2, keepdims=True) - grid).float().flatten(0, 1)
+        cached = context.update_indexer_cache(torch.cat([self.k_proj(x), self.ops.to_device(offsets)], 1))
+        if max(map(len, cached)) // part.block <= part.count // part.block:
             return []
-        for cursor, own, notes, places in zip(batch.cursors, q, noted, grid, strict=True):
-            cells = np.concatenate([cursor.positions(0), places.max(1)])
-            masks.append(self._mask(own, notes, cells, batch.context))
+        masks = []
+        for i, cursor in enumerate(batch.cursors):
+            positions = np.concatenate([cursor.positions(0), grid[i].max(1)])
+            masks.append(self._mask(q[i], cached[i], positions, batch.context))
         return masks
 
-    def _mask(self, q: Tensor, notes: Tensor, cells: Positions, context: int) -> Tensor:
-        """A token also sees those that are in no whole block yet."""
-        part, ops, size = self.part, self.ops, self.part.block
-        seen, blocks = (len(notes) - len(q) + 1 + np.arange(len(q))) // size, len(notes) // size
-        mask = mask_of(ops, np.arange(len(notes)) < size * seen[:, None])
-        if blocks:
-            whole = notes[: blocks * size]
-            means = weighted_sum(ops, whole[:, : part.size], q.new_full((blocks, size), 1 / size))
-            firsts = cells[: len(whole) : size, None] - whole[::size, part.size :].cpu().long().numpy()
-            keys = self.rotate.at(self.k_norm(means)[None, :, None], firsts, context)[0, :, 0]
-            chosen = only(choose(ops, q, q.new_ones(q.shape[:2]), keys, seen, part.count // size), blocks)
-            mask[:, : len(whole)] = mask[:, : len(whole)].maximum(chosen.repeat_interleave(size, 1))
+    def _mask(self, q: Tensor, cached: Tensor, positions: Positions, context: int) -> Tensor:
+        """One sequence's mask. A token sees its chosen blocks, and the tokens that fill no block yet."""
+        ops = self.ops
+        block_size = self.part.block
+        head_dim = self.part.size
+        blocks = len(cached) // block_size
+        visible_blocks = (len(cached) - len(q) + 1 + np.arange(len(q))) // block_size
+        mask = additive_mask(ops, np.arange(len(cached)) < block_size * visible_blocks[:, None])
+        if not blocks:
+            return mask
+
+        end = blocks * block_size
+        means = weighted_sum(ops, cached[:end, :head_dim], q.new_full((blocks, block_size), 1 / block_size))
+        offsets = cached[:end:block_size, head_dim:].cpu().long().numpy()
+        block_positions = positions[:end:block_size, None] - offsets
+        k = self.rope.at(self.k_norm(means)[None, :, None], block_positions, context)[0, :, 0]
+        weights = q.new_ones(q.shape[:2])
+        topk_ids = topk_keys(ops, q, weights, k, visible_blocks, self.part.count // block_size)
+        chosen = topk_mask(topk_ids, blocks).repeat_interleave(block_size, 1)
+        mask[:, :end] = mask[:, :end].maximum(chosen)
         return mask

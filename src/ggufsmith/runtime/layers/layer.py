@@ -1,4 +1,4 @@
-"""A layer, built from its family's parts. All is written once, over the Ops protocol."""
+"""A layer, built from its family's parts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,59 +26,65 @@ from ggufsmith.runtime.layers import (
     feed_forward,
     hyper_connections,
     mla,
+    moe,
     mtp,
     ngrams,
     relative_attention,
     ssm,
 )
-from ggufsmith.runtime.layers.context import Block, ForwardContext, LayerCache
-from ggufsmith.runtime.layers.functional import times
+from ggufsmith.runtime.layers.context import ForwardContext, LayerCache, Module
+from ggufsmith.runtime.layers.functional import scaled
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import optional_norm
 
 
 class Sum:
+    """The sum of modules that take the same input."""
+
     def __init__(self, part: wiring.Sum, load: Loader) -> None:
-        self.blocks = [_build(inner, load) for inner in part.parts]
+        self.modules = [_build(inner, load) for inner in part.parts]
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        first, *rest = (block(x, context) for block in self.blocks)
+        first, *rest = (module(x, context) for module in self.modules)
         return sum(rest, first)
 
 
 class Normed(Sum):
+    """A sum of modules between two optional norms."""
+
     def __init__(self, part: wiring.Normed, load: Loader) -> None:
         super().__init__(part, load)
-        self.before, self.after = (
-            optional_norm(load, part.before),
-            optional_norm(load, part.after, part.after_epsilon),
-        )
+        self.pre_norm = optional_norm(load, part.before)
+        self.post_norm = optional_norm(load, part.after, part.after_epsilon)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.after(super().__call__(self.before(x), context))
+        return self.post_norm(super().__call__(self.pre_norm(x), context))
 
 
-def _deepstack(part: wiring.Deepstack, load: Loader) -> Block:
-    def gained(x: Tensor, context: ForwardContext) -> Tensor:
-        batch = context.batch
-        return load.images(batch, 1 + load.settings.layer) if batch.has_images else x.new_zeros(1)
+def _deepstack(part: wiring.Deepstack, load: Loader) -> Module:
+    """Gives image tokens the features of the vision tower's branch for this layer."""
 
-    return gained
+    def features(x: Tensor, context: ForwardContext) -> Tensor:
+        if not context.batch.has_images:
+            return x.new_zeros(1)
+        return load.images(context.batch, branch=1 + load.settings.layer)
 
-
-def _around(block: Callable[[Any, Loader, Block], Block]) -> Callable[[Any, Loader], Block]:
-    """For one that is given its part's inner parts."""
-    return lambda part, load: block(part, load, Sum(part, load))
+    return features
 
 
-_BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
+def _around(wrapper: Callable[[Any, Loader, Module], Module]) -> Callable[[Any, Loader], Module]:
+    """The builder of a module that wraps the sum of its part's inner parts."""
+    return lambda part, load: wrapper(part, load, Sum(part, load))
+
+
+_BUILDERS: dict[type, Callable[[Any, Loader], Module]] = {
     wiring.Sum: Sum,
     wiring.Normed: Normed,
     wiring.Deepstack: _deepstack,
     hyper_parts.Branching: hyper_connections.branching,
     hyper_parts.GatedStreams: _around(hyper_connections.GatedStreams),
     hyper_parts.MixedStreams: _around(hyper_connections.MixedStreams),
-    depth_parts.NextIteration: depth.next_lap,
+    depth_parts.NextIteration: depth.next_iteration,
     depth_parts.OverDepth: _around(depth.OverDepth),
     relative_parts.Convolved: _around(relative_attention.convolved),
     relative_parts.RelativeAttention: relative_attention.RelativeAttention,
@@ -93,53 +99,66 @@ _BLOCKS: dict[type, Callable[[Any, Loader], Block]] = {
     recurrent_parts.Mamba2: ssm.Mamba2,
     recurrent_parts.DeltaNet: ssm.DeltaNet,
     recurrent_parts.KimiDelta: ssm.KimiDelta,
-    feed_forward_parts.FeedForward: feed_forward.FeedForward,
-    feed_forward_parts.SharedExpert: feed_forward.SharedExpert,
-    feed_forward_parts.Experts: feed_forward.Experts,
-    feed_forward_parts.HashedExperts: feed_forward.HashedExperts,
+    feed_forward_parts.FeedForward: feed_forward.feed_forward,
     feed_forward_parts.LayerInput: feed_forward.LayerInput,
+    feed_forward_parts.SharedExpert: moe.SharedExpert,
+    feed_forward_parts.Experts: moe.Experts,
+    feed_forward_parts.HashedExperts: moe.HashedExperts,
 }
 
 
-def _build(part: Part, load: Loader) -> Block:
-    return next(_BLOCKS[kind] for kind in type(part).__mro__ if kind in _BLOCKS)(part, load)
+def _build(part: Part, load: Loader) -> Module:
+    """The module for a part, by the nearest of its classes that has a builder."""
+    builder = next(_BUILDERS[kind] for kind in type(part).__mro__ if kind in _BUILDERS)
+    return builder(part, load)
 
 
 class Sublayer:
-    """Adds to the stream. That is [tokens, hidden], followed by any columns that are passed on."""
+    """Adds a residual branch to the stream, which is [tokens, hidden] followed by any carried columns."""
 
     def __init__(self, part: wiring.Sublayer, load: Loader) -> None:
-        self.change = Sum(part, load) if part.parts else None
-        self.hidden, self.scale = load.settings.hidden, load.stream.residual_scale
-        self.norm, self.gain = optional_norm(load, part.norm), load.floats(part.scale) if part.scale else None
+        self.hidden = load.settings.hidden
+        self.branch = Sum(part, load) if part.parts else None
+        self.residual_scale = load.stream.residual_scale
+        self.norm = optional_norm(load, part.norm)
+        self.output_scale = load.floats(part.scale) if part.scale else None
 
     def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
-        x, context = stream[:, : self.hidden], ForwardContext(batch, cache, stream[:, self.hidden :])
-        x = self.norm(x + times(self.change(x, context), self.scale) if self.change else x)
-        x = x if self.gain is None else x * self.gain
+        x = stream[:, : self.hidden]
+        context = ForwardContext(batch, cache, carried=stream[:, self.hidden :])
+        if self.branch:
+            x = x + scaled(self.branch(x, context), self.residual_scale)
+        x = self.norm(x)
+        if self.output_scale is not None:
+            x = x * self.output_scale
         return torch.cat([x, context.carried], 1) if context.carried.shape[1] else x
 
     def normed_input(self, stream: Tensor) -> Tensor | None:
         """The stream after the sublayer's first norm, if the sublayer begins with one."""
-        first = self.change.blocks[0] if self.change else None
-        return first.before(stream[:, : self.hidden]) if isinstance(first, Normed) else None
+        first = self.branch.modules[0] if self.branch else None
+        return first.pre_norm(stream[:, : self.hidden]) if isinstance(first, Normed) else None
 
 
 class Rewrite:
+    """A sublayer whose module takes the whole stream, and replaces it."""
+
     def __init__(self, part: wiring.Rewrite, load: Loader) -> None:
-        self.block = Sum(part, load)
+        self.module = Sum(part, load)
 
     def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
-        return self.block(stream, ForwardContext(batch, cache, stream[:, :0]))
+        return self.module(stream, ForwardContext(batch, cache, carried=stream[:, :0]))
 
     def normed_input(self, stream: Tensor) -> Tensor | None:
         return None
 
 
 class Layer:
+    """Sublayers that run one after another."""
+
     def __init__(self, sublayers: Sequence[wiring.Sublayer], load: Loader) -> None:
         self.sublayers = [
-            Rewrite(x, load) if isinstance(x, wiring.Rewrite) else Sublayer(x, load) for x in sublayers
+            Rewrite(part, load) if isinstance(part, wiring.Rewrite) else Sublayer(part, load)
+            for part in sublayers
         ]
 
     def __call__(self, x: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from ggufsmith.arch.hadamard_transform import HadamardTransform
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.settings import Settings
+from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
@@ -20,8 +21,7 @@ from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.operands import Cache, PagedWeight, Route, Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
-from ggufsmith.runtime.image_cache import ImageEmbeddingCache
-from ggufsmith.runtime.layers.functional import times
+from ggufsmith.runtime.layers.functional import scaled
 from ggufsmith.runtime.scratch import Scratch
 
 
@@ -43,93 +43,122 @@ class Hooks:
 NO_HOOKS = Hooks()
 
 
-@dataclass(frozen=True)
-class Loader:
-    """Loads the tensors of the layer that `settings` is at, or those outside the layers."""
+class ImageEmbeddings(Protocol):
+    def rows(self, tokens: Tensor, width: int, branch: int = 0) -> Tensor:
+        """The embeddings [tokens, width] of image tokens, with zeros for text tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorLoader:
+    """Loads tensors by their stems, which are their names without `.weight` or `.bias`."""
 
     source: WeightSource
-    settings: Settings
-    stream: Stream
     ops: Ops
-    cache_type: BlockType
     hooks: Hooks = NO_HOOKS
-    resident: bool = False  # its matrices will meet enough batches to be worth packing
+    resident: bool = False  # the matrices will meet enough batches to be worth packing
     page: int | None = None  # bytes: a larger stack of experts waits on disk
-    image_cache: ImageEmbeddingCache | None = None
-    loaded: MutableMapping[str, Weight] | None = None  # which the laps of a loop share
+    loaded: MutableMapping[str, Weight] | None = None  # the weights that a loop's iterations share
     rotations: Mapping[str, HadamardTransform[Tensor]] = field(default_factory=dict)
 
-    def name(self, role: Role, suffix: str = "weight") -> str:
-        return role.tensor(self.settings.layer, suffix)
+    def name(self, stem: str, suffix: str = "weight") -> str:
+        return f"{stem}.{suffix}"
 
-    def has(self, role: Role, suffix: str = "weight") -> bool:
-        return self.name(role, suffix) in self.source.tensors
+    def has(self, stem: str, suffix: str = "weight") -> bool:
+        return self.name(stem, suffix) in self.source.tensors
 
-    def floats(self, role: Role, suffix: str = "weight") -> Tensor:
-        tensor = self.source.tensors[self.name(role, suffix)]
-        return self.ops.to_device(
-            torch.from_numpy(decode(tensor.read_all(), tensor.type).reshape(tensor.shape))
-        )
+    def array(self, name: str) -> Floats:
+        """The tensor of that full name, as floats on the host."""
+        tensor = self.source.tensors[name]
+        return decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
 
-    def bias(self, role: Role) -> Tensor | None:
-        return self.floats(role, "bias") if self.has(role, "bias") else None
+    def to_device(self, array: Floats) -> Tensor:
+        return self.ops.to_device(torch.from_numpy(array))
+
+    def floats(self, stem: str, suffix: str = "weight") -> Tensor:
+        return self.to_device(self.array(self.name(stem, suffix)))
+
+    def bias(self, stem: str) -> Tensor | None:
+        return self.floats(stem, "bias") if self.has(stem, "bias") else None
 
     def constant(self, size: int, value: float = 1) -> Tensor:
         return self.ops.to_device(torch.full((size,), float(value)))
 
     def rows(self, tensor: LazyTensor, start: int, stop: int) -> Weight:
+        """Some rows of a matrix, loaded for matmul."""
         layout = Layout((stop - start, tensor.columns), tensor.type)
         return self.ops.load(layout, tensor.read(start, stop), self.resident)
 
-    def keys_and_values(self, cells: Cells, slots: int, capacity: int) -> tuple[Cache, Cache]:
-        sizes, type = (cells.key_size, cells.value_size), self.cache_type
-        cells.require_fit(type, self.source.label)
-        keys, values = (self.ops.new_cache(type, slots, cells.heads, capacity, size) for size in sizes)
-        return keys, values
-
     def whole(self, tensor: LazyTensor) -> Weight:
+        """A matrix or a stack of experts, loaded for matmul."""
         if self.page is not None and tensor.matrices > 1 and tensor.bytes > self.page:
-            return self._paged(tensor, max(1, self.page * tensor.matrices // tensor.bytes))
+            experts_per_page = max(1, self.page * tensor.matrices // tensor.bytes)
+            return self._paged(tensor, experts_per_page)
         return self.ops.load(tensor, tensor.read_all(), self.resident)
 
-    def _paged(self, tensor: LazyTensor, matrices: int) -> Weight:
-        """It is copied to scratch, since the source may have to decode or merge what it reads."""
-        height, scratch = tensor.rows // tensor.matrices, Scratch()
-        bounds = pairwise([*range(0, tensor.rows, matrices * height), tensor.rows])
-        spilled = [scratch.spill(torch.from_numpy(tensor.read(*rows))) for rows in bounds]
+    def _paged(self, tensor: LazyTensor, experts_per_page: int) -> Weight:
+        """Copies a stack to scratch in pages, since the source may have to decode or merge what it reads."""
+        height = tensor.rows // tensor.matrices
+        bounds = [*range(0, tensor.rows, experts_per_page * height), tensor.rows]
+        scratch = Scratch()
+        pages = [scratch.spill(torch.from_numpy(tensor.read(*rows))) for rows in pairwise(bounds)]
 
         def load() -> Iterator[Weight]:
-            for page in spilled:
+            for page in pages:
                 layout = Layout((page.shape[0] // height, height, tensor.columns), tensor.type)
                 yield self.ops.load(layout, page.read().numpy())
 
         return PagedWeight(tensor.shape, tensor.type, torch.empty(0), load)
 
-    def _picked(self, table: LazyTensor, ids: Tensor) -> Tensor:
-        """Reads only the rows that it needs."""
-        distinct, index = np.unique(ids.flatten().numpy(), return_inverse=True)
-        stored = np.concatenate([table.read(row, row + 1) for row in distinct.tolist()])
-        values = self.ops.dequantize(torch.from_numpy(stored), table.type)
-        return values.index_select(0, self.ops.to_device(torch.from_numpy(index)))
+
+@dataclass(frozen=True, kw_only=True)
+class Loader(TensorLoader):
+    """Loads a text model's tensors by role, for the layer that `settings` is at or outside the layers."""
+
+    settings: Settings
+    stream: Stream
+    cache_type: BlockType
+    image_cache: ImageEmbeddings | None = None
+
+    def name(self, stem: str, suffix: str = "weight") -> str:
+        return Role(stem).tensor(self.settings.layer, suffix)
+
+    def keys_and_values(self, cells: Cells, slots: int, capacity: int) -> tuple[Cache, Cache]:
+        """An empty KV cache for one layer."""
+        cells.require_fit(self.cache_type, self.source.label)
+        keys = self.ops.new_cache(self.cache_type, slots, cells.heads, capacity, cells.key_size)
+        values = self.ops.new_cache(self.cache_type, slots, cells.heads, capacity, cells.value_size)
+        return keys, values
 
     def images(self, batch: TokenBatch, branch: int = 0) -> Tensor:
+        """The embeddings [tokens, hidden] of a batch's image tokens, with zeros for text tokens."""
         assert self.image_cache
         return self.image_cache.rows(batch.tokens, self.settings.hidden, branch)
 
     def embeddings(self, batch: TokenBatch) -> Tensor:
-        """Before the model scales them. An image's are as large as a root-scaled token's already."""
-        rows = self.look_up(Role.EMBEDDING, batch.tokens)
+        """The input embeddings [tokens, hidden], before the model scales them."""
+        text = self.look_up(Role.EMBEDDING, batch.tokens)
         if not batch.has_images:
-            return rows
-        images = times(self.images(batch), 1 / self.stream.embedding_scale if self.stream.root_scaled else 1)
-        return rows * self.ops.to_device((batch.tokens >= 0).float().view(-1, 1)) + images
+            return text
+        images = self.images(batch)
+        if self.stream.root_scaled:  # an image's embeddings are as large as a scaled token's already
+            images = scaled(images, 1 / self.stream.embedding_scale)
+        is_text = self.ops.to_device((batch.tokens >= 0).float().view(-1, 1))
+        return text * is_text + images
 
     def look_up(self, role: Role, ids: Tensor) -> Tensor:
-        """An image's tokens take the first row."""
+        """The rows [ids, width] of an embedding table. An image's tokens take row 0."""
+        name = self.name(role)
         ids = ids.clamp(min=0)
-        rows = self._picked(self.source.tensors[name := self.name(role)], ids)
-        for low in self.source.adapters.get(name, ()):
-            rows = rows + self.ops.matmul(self.whole(low.b), self._picked(low.a, ids)) * low.scale
+        rows = self._gather(self.source.tensors[name], ids)
+        for lora in self.source.adapters.get(name, ()):
+            rows = rows + self.ops.matmul(self.whole(lora.b), self._gather(lora.a, ids)) * lora.scale
         if self.hooks.lookup:
             self.hooks.lookup(name, ids.flatten(), rows)
         return self.rotations[name].inverse(rows) if name in self.rotations else rows
+
+    def _gather(self, table: LazyTensor, ids: Tensor) -> Tensor:
+        """Reads and dequantizes only those rows of a table."""
+        distinct, indices = np.unique(ids.flatten().numpy(), return_inverse=True)
+        stored = np.concatenate([table.read(row, row + 1) for row in distinct.tolist()])
+        values = self.ops.dequantize(torch.from_numpy(stored), table.type)
+        return values.index_select(0, self.ops.to_device(torch.from_numpy(indices)))

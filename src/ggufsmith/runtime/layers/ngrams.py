@@ -8,43 +8,66 @@ from ggufsmith.arch.parts import ngrams as parts
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import Activation
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.convolution import Convolution
-from ggufsmith.runtime.layers.functional import root
+from ggufsmith.runtime.layers.convolution import CausalConv1d
+from ggufsmith.runtime.layers.functional import row_sums, sqrt
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
-from ggufsmith.runtime.layers.norm import Norm
+from ggufsmith.runtime.layers.norm import load_norm
 
 
 class NgramInput:
-    def __init__(self, part: parts.NgramInput, load: Loader) -> None:
-        self.part, self.load, self.hidden = part, load, load.settings.hidden
-        self.keys, self.values = Linear(load, Role.NGRAM_KEY), Linear(load, Role.NGRAM_VALUE)
-        roles = Role.NGRAM_NORM_KEY, Role.NGRAM_NORM_QUERY, Role.NGRAM_NORM_CONV
-        self.k_norm, self.q_norm, self.norm = (Norm(load, role, run=self.hidden) for role in roles)
-        self.convolve = Convolution(load, Role.NGRAM_CONV1D, "ngram history", len(part.multipliers))
+    """Adds the embeddings of the n-grams that end at each token, gated by their match with each stream."""
 
-    def _rows(self, context: ForwardContext) -> Tensor:
-        """[sequences, tokens, heads]."""
-        part, tokens, place = self.part, context.batch.tokens, self.load.ops.to_device
-        reach, count = len(part.multipliers) - 1, tokens.shape[1]
-        earlier = context.recall("ngram ids", place(torch.full((len(tokens), reach), part.end))).cpu()
-        ids = torch.cat([earlier, tokens.where(tokens >= 0, part.image)], 1)
-        context.remember("ngram ids", place(ids[:, count:]))
-        first, *others = np.array(part.multipliers, np.uint64)
-        known, hashes = ids.numpy().astype(np.uint64), []
-        mixed, ended = known[:, reach:] * first, np.zeros(tokens.shape, bool)
-        for back, multiplier in enumerate(others, 1):
-            ended |= (before := known[:, reach - back : -back]) == part.end
-            hashes.append(mixed := mixed ^ np.where(ended, np.uint64(part.end), before) * multiplier)
-        by_head = np.stack(hashes, 2).repeat(len(part.sizes) // reach, 2)
-        return torch.from_numpy((by_head % np.array(part.sizes, np.uint64)).astype(np.int64) + part.offsets)
+    def __init__(self, part: parts.NgramInput, load: Loader) -> None:
+        self.part = part
+        self.load = load
+        self.ops = load.ops
+        self.hidden = load.settings.hidden
+        self.k_proj = Linear(load, Role.NGRAM_KEY)
+        self.v_proj = Linear(load, Role.NGRAM_VALUE)
+        self.k_norm = load_norm(load, Role.NGRAM_NORM_KEY, group_size=self.hidden)
+        self.q_norm = load_norm(load, Role.NGRAM_NORM_QUERY, group_size=self.hidden)
+        self.conv_norm = load_norm(load, Role.NGRAM_NORM_CONV, group_size=self.hidden)
+        self.conv = CausalConv1d(load, Role.NGRAM_CONV1D, "ngram history", dilation=len(part.multipliers))
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
-        ops, tokens = self.load.ops, len(streams)
-        embeddings = self.load.look_up(Role.LAYER_EMBEDDING, self._rows(context)).view(tokens, -1)
-        keys, values = self.k_norm(self.keys(embeddings)), self.values(embeddings)
-        products = (keys * self.q_norm(streams)).view(-1, self.hidden)
-        scores = ops.cumsum(products)[:, -1].view(tokens, -1) * self.hidden**-0.5
-        gates = ops.activate(Activation.SIGMOID, scores.sign() * root(scores.abs().clamp(min=1e-6)))
-        gained = (gates[..., None] * values[:, None]).flatten(1)
-        return streams + (gained + ops.activate(Activation.SILU, self.convolve(self.norm(gained), context)))
+        """`streams` and the result: [tokens, streams * hidden]."""
+        ops = self.ops
+        tokens = len(streams)
+        embeddings = self.load.look_up(Role.LAYER_EMBEDDING, self._table_rows(context)).view(tokens, -1)
+        k = self.k_norm(self.k_proj(embeddings))  # [tokens, streams * hidden]
+        v = self.v_proj(embeddings)  # [tokens, hidden]
+        q = self.q_norm(streams)
+        scores = row_sums(ops, (k * q).view(-1, self.hidden)).view(tokens, -1) * self.hidden**-0.5
+        gates = ops.activate(Activation.SIGMOID, scores.sign() * sqrt(scores.abs().clamp(min=1e-6)))
+        gated = (gates[..., None] * v[:, None]).flatten(1)
+        convolved = ops.activate(Activation.SILU, self.conv(self.conv_norm(gated), context))
+        return streams + (gated + convolved)
+
+    def _with_history(self, context: ForwardContext, reach: int) -> Tensor:
+        """Token ids [sequences, reach + tokens] on the host, starting with those before the batch."""
+        tokens = context.batch.tokens
+        padding = self.ops.to_device(torch.full((len(tokens), reach), self.part.end))
+        history = context.get_state("ngram ids", padding).cpu()
+        ids = torch.cat([history, tokens.where(tokens >= 0, self.part.image)], 1)
+        context.set_state("ngram ids", self.ops.to_device(ids[:, tokens.shape[1] :]))
+        return ids
+
+    def _table_rows(self, context: ForwardContext) -> Tensor:
+        """Each hash head's row of the table: [sequences, tokens, heads]. An end token cuts an n-gram."""
+        part = self.part
+        reach = len(part.multipliers) - 1
+        ids = self._with_history(context, reach).numpy().astype(np.uint64)
+        multipliers = np.array(part.multipliers, np.uint64)
+        running_hash = ids[:, reach:] * multipliers[0]
+        past_end = np.zeros(running_hash.shape, bool)
+        hashes = []  # of 2-grams, 3-grams and so on
+        for distance in range(1, reach + 1):
+            earlier = ids[:, reach - distance : -distance]
+            past_end |= earlier == part.end
+            earlier = np.where(past_end, np.uint64(part.end), earlier)
+            running_hash = running_hash ^ (earlier * multipliers[distance])
+            hashes.append(running_hash)
+        by_head = np.stack(hashes, 2).repeat(len(part.sizes) // reach, 2)
+        rows = (by_head % np.array(part.sizes, np.uint64)).astype(np.int64)
+        return torch.from_numpy(rows + part.offsets)

@@ -2,43 +2,60 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ggufsmith.formats.roles import Role
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.layers.functional import identity
 from ggufsmith.runtime.layers.loader import Loader
 
 
 class Norm:
-    """Over each run of as many values as its gain is long. A gain with several rows, or several of a given
-    `run`, has one for each."""
+    """An RMS norm or, if `centered`, a layer norm. It normalizes each group of `size` consecutive values.
+
+    weight: [size] for all groups, or [groups, size] where each group has its own.
+    """
 
     def __init__(
-        self, load: Loader, role: Role, epsilon: float | None = None, *, centered: bool = False, run: int = 0
+        self, ops: Ops, weight: Tensor, epsilon: float, bias: Tensor | None = None, *, centered: bool = False
     ) -> None:
-        self.ops, self.epsilon = load.ops, epsilon or load.stream.epsilon
-        self.centered = centered or load.stream.centered
-        gain, self.bias = load.floats(role), load.bias(role)
-        gain = gain.view(-1, run) if run else gain
-        self.gain = gain if gain.ndim == 1 else load.constant(gain.shape[-1])
-        self.gains = None if gain.ndim == 1 else gain
+        self.ops = ops
+        self.weight = weight
+        self.epsilon = epsilon
+        self.bias = bias
+        self.centered = centered
+        self._kernel_weight = weight if weight.ndim == 1 else ops.to_device(torch.ones(weight.shape[-1]))
 
     def __call__(self, x: Tensor) -> Tensor:
-        runs = x.reshape(-1, len(self.gain))
-        y = self.ops.rms_norm(self.ops.center(runs) if self.centered else runs, self.gain, self.epsilon)
-        if self.gains is not None:
-            y = y.view(-1, *self.gains.shape) * self.gains
-        return (y if self.bias is None else y + self.bias).view(x.shape)
+        groups = x.reshape(-1, self.weight.shape[-1])
+        if self.centered:
+            groups = self.ops.center(groups)
+        y = self.ops.rms_norm(groups, self._kernel_weight, self.epsilon)
+        if self.weight.ndim > 1:
+            y = y.view(-1, *self.weight.shape) * self.weight
+        if self.bias is not None:
+            y = y + self.bias
+        return y.view(x.shape)
+
+
+def load_norm(
+    load: Loader, role: Role, epsilon: float | None = None, *, centered: bool = False, group_size: int = 0
+) -> Norm:
+    """The norm of that role, by default of the model's kind. `group_size` cuts its weight into groups."""
+    weight = load.floats(role)
+    if group_size:
+        weight = weight.view(-1, group_size)
+    epsilon = epsilon or load.stream.epsilon
+    return Norm(load.ops, weight, epsilon, load.bias(role), centered=centered or load.stream.centered)
 
 
 def optional_norm(
     load: Loader, role: Role | None, epsilon: float | None = None
 ) -> Callable[[Tensor], Tensor]:
-    return Norm(load, role, epsilon) if role else lambda x: x
+    return load_norm(load, role, epsilon) if role else identity
 
 
-def plain_norm(load: Loader, size: int, epsilon: float | None = None) -> Callable[[Tensor], Tensor]:
-    """An RMS norm without gains, over each run of so many values."""
-    ones = load.constant(size)
-    return lambda x: load.ops.rms_norm(x.reshape(-1, size), ones, epsilon or load.stream.epsilon).view(
-        x.shape
-    )
+def plain_norm(load: Loader, size: int, epsilon: float | None = None) -> Norm:
+    """An RMS norm without a learned weight."""
+    return Norm(load.ops, load.constant(size), epsilon or load.stream.epsilon)

@@ -1,4 +1,4 @@
-"""How attention learns of positions: by rotation, or by ALiBi's slopes."""
+"""Rotary position embeddings (Su et al., arXiv 2104.09864) and ALiBi (Press et al., arXiv 2108.12409)."""
 
 import math
 from functools import lru_cache
@@ -8,64 +8,91 @@ import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts.rope import Rope
-from ggufsmith.base.arrays import Floats
+from ggufsmith.base.arrays import Doubles, Floats
+from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.layers.loader import Loader
 
 
-def _turns(rope: Rope, divisors: bytes, positions: Positions, magnitude: float) -> Floats:
-    """`positions` are [tokens, 1 or pairs]."""
-    angles = positions * (rope.frequencies() / (np.frombuffer(divisors, np.float32) if divisors else 1))
+def cos_sin_of(angles: Doubles, magnitude: float = 1) -> Floats:
+    """The table that RoPE multiplies by. angles: [tokens, pairs]; result: [tokens, pairs, 2]."""
     return np.asarray(np.stack([np.cos(angles), np.sin(angles)], -1) * magnitude, np.float32)
 
 
-@lru_cache(maxsize=4)  # every layer asks for the same few
-def _turns_from(rope: Rope, divisors: bytes, starts: tuple[int, ...], count: int) -> Floats:
-    return _turns(rope, divisors, np.add.outer(starts, np.arange(count)).reshape(-1, 1), rope.magnitude)
+def _cos_sin_at(rope: Rope, freq_factors: bytes, positions: Positions, magnitude: float) -> Floats:
+    """The table for positions [tokens, 1 or pairs]. The float32 `freq_factors` divide the frequencies."""
+    frequencies = rope.frequencies() / (np.frombuffer(freq_factors, np.float32) if freq_factors else 1)
+    return cos_sin_of(positions * frequencies, magnitude)
 
 
-class Rotation:
-    """Turns each head of x [sequences, tokens, heads, size], from its value number `first` on."""
+@lru_cache(maxsize=4)  # every layer asks for the same few tables
+def _cos_sin_from(rope: Rope, freq_factors: bytes, starts: tuple[int, ...], length: int) -> Floats:
+    """The table for `length` consecutive positions from each start."""
+    positions = np.add.outer(starts, np.arange(length)).reshape(-1, 1)
+    return _cos_sin_at(rope, freq_factors, positions, rope.magnitude)
 
-    def __init__(self, load: Loader, rope: Rope, first: int = 0) -> None:
-        self.ops, self.rope, self.first = load.ops, rope, first
-        self.tables = {role: load.floats(role).cpu().numpy().tobytes() for role in rope.tables}
 
-    def _divisors(self, context: int) -> bytes:
-        return self.tables[role] if self.tables and (role := self.rope.table(context)) else b""
+def apply_rope(ops: Ops, x: Tensor, cos_sin: Tensor, *, neox: bool = False, offset: int = 0) -> Tensor:
+    """Rotates pairs of each head's values, from the value at `offset` on.
+
+    x: [sequences, tokens, heads, head_dim]; cos_sin: [tokens or sequences * tokens, pairs, 2]. The values of
+    a pair are interleaved or, with `neox`, lie `pairs` apart.
+    """
+    rotary_dim = 2 * cos_sin.shape[1]
+    heads = x.reshape(-1, len(cos_sin), *x.shape[2:])  # one long sequence, where each has its own positions
+    if not neox and rotary_dim == x.shape[3]:
+        return ops.rope(heads, cos_sin).view(x.shape)
+    before, rotary, after = heads.tensor_split((offset, offset + rotary_dim), 3)
+    if neox:
+        x1, x2 = rotary.chunk(2, 3)
+        cos, sin = cos_sin[:, None].unbind(-1)
+        rotated = [x1 * cos - x2 * sin, x2 * cos + x1 * sin]
+    else:
+        rotated = [ops.rope(rotary, cos_sin)]
+    return torch.cat([before, *rotated, after], 3).view(x.shape)
+
+
+class RotaryEmbedding:
+    """Applies a model's RoPE to x [sequences, tokens, heads, head_dim], from each head's `offset` on."""
+
+    def __init__(self, load: Loader, rope: Rope, offset: int = 0) -> None:
+        self.ops = load.ops
+        self.rope = rope
+        self.offset = offset
+        self.freq_factors = {role: load.array(load.name(role)).tobytes() for role in rope.tables}
 
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
         if self.rope.sections and batch.has_images:
             return self.at(x, batch.grid_positions.reshape(-1, 3), batch.context)
-        return self._turned(
-            x, _turns_from(self.rope, self._divisors(batch.context), batch.starts, x.shape[1])
+        return self._apply(
+            x, _cos_sin_from(self.rope, self._factors(batch.context), batch.starts, x.shape[1])
         )
 
     def at(self, x: Tensor, positions: Positions, context: int) -> Tensor:
-        """By positions of [tokens], or of [tokens, 3] on a grid."""
-        each = positions[:, None] if positions.ndim == 1 else positions[:, self.rope.axes()]
-        return self._turned(x, _turns(self.rope, self._divisors(context), each, self.rope.magnitude))
+        """Rotates by given positions: [tokens], or [tokens, 3] for M-RoPE."""
+        by_pair = positions[:, None] if positions.ndim == 1 else positions[:, self.rope.axes()]
+        return self._apply(x, _cos_sin_at(self.rope, self._factors(context), by_pair, self.rope.magnitude))
 
-    def move(self, keys: Tensor, distances: Positions, context: int) -> Tensor:
-        """Keys that are turned already."""
-        return self._turned(keys, _turns(self.rope, self._divisors(context), distances.reshape(-1, 1), 1))
+    def shift(self, x: Tensor, distances: Positions, context: int) -> Tensor:
+        """Moves heads that have RoPE already by distances [tokens]. Their magnitude stays."""
+        return self._apply(x, _cos_sin_at(self.rope, self._factors(context), distances.reshape(-1, 1), 1))
 
-    def _turned(self, x: Tensor, table: Floats) -> Tensor:
-        size, turns = self.rope.size, self.ops.to_device(torch.from_numpy(table))
-        heads = x.reshape(-1, len(table), *x.shape[2:])  # one long sequence, where each has its own positions
-        if not self.rope.neox and size == x.shape[3]:
-            return self.ops.rope(heads, turns).view(x.shape)
-        before, middle, after = heads.tensor_split((self.first, self.first + size), 3)
-        if self.rope.neox:
-            (first, second), (cos, sin) = middle.chunk(2, 3), turns[:, None].unbind(-1)
-            turned = [first * cos - second * sin, second * cos + first * sin]
-        else:
-            turned = [self.ops.rope(middle, turns)]
-        return torch.cat([before, *turned, after], 3).view(x.shape)
+    def _factors(self, context: int) -> bytes:
+        """The frequency factors for a run of that context length, if the model has any."""
+        role = self.rope.table(context) if self.freq_factors else None
+        return self.freq_factors[role] if role else b""
+
+    def _apply(self, x: Tensor, table: Floats) -> Tensor:
+        cos_sin = self.ops.to_device(torch.from_numpy(table))
+        return apply_rope(self.ops, x, cos_sin, neox=self.rope.neox, offset=self.offset)
 
 
-def alibi_slopes(heads: int, most: float) -> Tensor:
-    """Evenly spaced in the exponent over a power of two of heads. Any further heads fall between those."""
-    even = 1 << int(math.log2(heads))
-    places = [head + 1 if head < even else head - even + 0.5 for head in range(heads)]
-    return torch.tensor([2 ** (-most * place / even) for place in places])
+def no_rope(x: Tensor, batch: TokenBatch) -> Tensor:
+    return x
+
+
+def alibi_slopes(heads: int, max_bias: float) -> Tensor:
+    """Each head's slope. A power of two of heads are evenly spaced in the exponent, and the rest between."""
+    spaced = 1 << int(math.log2(heads))
+    indices = [head + 1 if head < spaced else head - spaced + 0.5 for head in range(heads)]
+    return torch.tensor([2 ** (-max_bias * index / spaced) for index in indices])
