@@ -45,10 +45,11 @@ def started(*command, **options):
     [
         ["cache/hessians/*/0.npz", "quants/.work/llama/files/Q4_K_M/*/*00001*.gguf"],
         pytest.param(
-            ["quants/llama/*imatrix*", "quants/.work/llama/files/Q3_K_M/*/.*partial"], marks=pytest.mark.full
+            ["quants/llama/*imatrix*", "quants/.work/llama/files/Q3_K_M/*/.*.unfinished"],
+            marks=pytest.mark.full,
         ),
         pytest.param(
-            ["cache/resume/*/0.npz", "quants/llama/*Q4_K_M*", "quants/llama/report.json"],
+            ["quants/.work/**/.*.progress.unfinished", "quants/llama/*Q4_K_M*", "quants/llama/report.json"],
             marks=pytest.mark.full,
         ),
     ],
@@ -71,6 +72,7 @@ def test_a_killed_job_ends_with_the_same_bytes_and_repeats_no_file(
     assert whole
     assert all(kept[name] == stamp for name, stamp in finished.items() if name.split("-0000")[0] in whole)
     assert not [*tmp_path.glob("quants/.work/**/*.gguf"), *tmp_path.glob("quants/**/*.gguf.*.partial")]
+    assert not [*tmp_path.glob("quants/**/*.unfinished")]
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""A job refuses early, goes on after any stop, judges all of a gate's text, and prints lines that work."""
+"""A job refuses early, goes on after any stop, evaluates all of a gate's text, and prints lines that work."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from ggufsmith import InputError, OptionError, OutputError, run_batch
 from ggufsmith.batch import actions
 from ggufsmith.cli.commands import commands
 from ggufsmith.evaluate import gate
+from ggufsmith.quant.model import QuantizedModel
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -75,6 +76,44 @@ def test_room_for_all_files_is_checked_before_the_first(gguf_of, folder, tmp_pat
     assert {*statuses(with_free(max(sizes) + 1000, renamed)).values()} == {"ready"}  # each replaces one
 
 
+def stop_after_a_commit(job, monkeypatch):
+    """Runs a job until it has committed a part of its first file."""
+    commit = QuantizedModel.commit
+
+    def stopping(self, *args, **options):
+        commit(self, *args, **options)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(QuantizedModel, "commit", stopping)
+        run_batch(job)
+
+
+def test_a_stopped_file_is_resumed_and_needs_no_room_twice(gguf_of, folder, tmp_path, monkeypatch, caplog):
+    model = {"source": gguf_of("llama"), "presets": "Q4_0", "chunks": 1, "validate": False}
+    size = run_batch(write_job(tmp_path / "whole", model)).files[0].size
+    job = write_job(tmp_path, model)
+    stop_after_a_commit(job, monkeypatch)
+    assert [*tmp_path.glob("quants/.work/**/*.unfinished")]
+    assert not [*folder.rglob("*.unfinished")]
+
+    usage = shutil.disk_usage(tmp_path)._replace(free=size - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert statuses(run_batch(job)) == {"Q4_0": "ready"}
+    assert "tensors that a stopped run wrote" in caplog.text
+    assert contents(folder) == contents(tmp_path / "whole/quants/llama")
+    assert not [*tmp_path.rglob("*.unfinished")]
+
+
+def test_a_stopped_file_is_removed_when_the_job_returns_to_its_earlier_one(gguf_of, tmp_path, monkeypatch):
+    model = {"source": gguf_of("llama"), "presets": "Q4_0"}
+    run_batch(write_job(tmp_path, model, **PLAIN))
+    stop_after_a_commit(write_job(tmp_path, model | {"pure": True}, **PLAIN), monkeypatch)
+    assert [*tmp_path.rglob("*.unfinished")]
+    assert run_batch(write_job(tmp_path, model, **PLAIN)).files[0].reused
+    assert not [*tmp_path.rglob("*.unfinished")]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("settings", [PLAIN, {"chunks": 1, "effort": "fast", "modelfile": True}])
 def test_a_job_that_is_stopped_after_any_rename_goes_on(gguf_of, tmp_path, monkeypatch, settings):
@@ -104,11 +143,12 @@ def test_a_job_that_is_stopped_after_any_rename_goes_on(gguf_of, tmp_path, monke
             patch.setattr(actions, "quantize", None if is_written else round_file)
             assert statuses(run_batch(job)) == {"Q4_0": "ready"}
         assert contents(home / "quants/llama") == expected
+        assert not [*home.rglob("*.unfinished")]
     assert last > 15
 
 
 @pytest.mark.full
-def test_one_files_gate_has_all_files_judged_on_all_of_the_text(gguf_of, folder, tmp_path):
+def test_one_files_gate_has_all_files_evaluated_on_all_of_the_text(gguf_of, folder, tmp_path):
     chats = [chat(PROSE[at : at + 600], "Yes.") for at in range(0, 7200, 600)]
     settings = {"calibration": "none", "text": json_lines(tmp_path / "chats.jsonl", chats)}
     model = {"source": gguf_of("llama"), "presets": "Q8_0", "chunks": 1}
@@ -187,7 +227,13 @@ def ask(port, path, request=None):
             "/v1/embeddings",
             {"input": [7] * 700},
         ),
-        ("llama", {"split_max_size": "1MB"}, "/completion", {"prompt": "Hello", "n_predict": 2}),
+        # A random model may write half of a UTF-8 character, for which the server gives an error.
+        (
+            "llama",
+            {"split_max_size": "1MB"},
+            "/completion",
+            {"prompt": "Hello", "n_predict": 2, "grammar": "root ::= [a-z]+"},
+        ),
     ],
 )
 def test_the_cards_lines_download_all_that_llama_server_needs_to_answer(

@@ -185,7 +185,7 @@ def test_a_given_imatrix_serves_fast_and_is_published(job, gguf_of, imatrix_of, 
     assert out.read_bytes() == batch.files[0].path.read_bytes()
 
 
-def test_an_encoder_is_judged_by_its_embeddings(job, gguf_of, tmp_path):
+def test_an_encoder_is_evaluated_by_its_embeddings(job, gguf_of, tmp_path):
     batch = run_batch(job(source=gguf_of("bert"), presets="Q8_0", set=["bert.pooling_type=1"]))
     assert batch.files[0].similarity.mean > 0.99
     assert "cosine similarity" in (tmp_path / "quants/bert/README.md").read_text()

@@ -63,7 +63,7 @@ def test_the_main_job_prints_its_figures(checkpoint, tmp_path):
         "int8 activations",
     ):
         assert expected in done.stdout
-    assert "Calibrating" in done.stderr
+    assert "Rounding" in done.stderr
 
 
 def test_each_command_prints_one_json_object(checkpoint, text, tmp_path):
@@ -127,7 +127,7 @@ def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, ou
 
 @pytest.mark.parametrize(
     ("stage", "number"),
-    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Calibrating", signal.SIGINT)],
+    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Rounding", signal.SIGINT)],
 )
 def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, out, stage, number):
     if stage == "Writing":

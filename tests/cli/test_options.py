@@ -21,6 +21,7 @@ from support.option_inputs import OptionInputs
 
 from ggufsmith import GgufsmithError
 from ggufsmith.base.machine import thread_count
+from ggufsmith.base.memory import MemoryBudget
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.store import cache_entry
 from ggufsmith.cli.commands import commands
@@ -312,7 +313,8 @@ def outcome_of(inputs, tmp_path_factory, monkeypatch, caplog):
         construct = kind.__init__
 
         def noting(self, *arguments, **keywords):
-            resources.add((kind, *(each for each in arguments if isinstance(each, int | float))))
+            given = (*arguments, *keywords.values())
+            resources.add((kind, *(each for each in given if isinstance(each, int | float | MemoryBudget))))
             construct(self, *arguments, **keywords)
 
         monkeypatch.setattr(kind, "__init__", noting)

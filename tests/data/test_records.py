@@ -172,7 +172,7 @@ def second_line(record):
         ("c.jsonl", second_line({"frage": "a", "antwort": "b"}), "line 2, is neither .* 'antwort', 'frage'"),
         ("c.json", json.dumps(MESSAGES)[:-9], "record 2, is not valid JSON"),
         ("c.csv", "prompt,completion\na,b,c\n", "line 2, has 3 cells"),
-        ("c.parquet", "PAR1 and no more", "not a sound Parquet file"),
+        ("c.parquet", "PAR1 and no more", "not a valid Parquet file"),
         ("c.jsonl.gz", "plain", "cut short or damaged"),
     ],
     ids=lambda value: value[:24],

@@ -28,8 +28,8 @@ def models(gguf_of, tmp_path_factory):
 
     def disturb(metadata, tensors):
         stored = tensors["output_norm.weight"]
-        gain = decode(stored.read_all(), F32)[0]
-        tensors["output_norm.weight"] = constant_tensor(gain * np.linspace(0.5, 1.3, len(gain)))
+        weight = decode(stored.read_all(), F32)[0]
+        tensors["output_norm.weight"] = constant_tensor(weight * np.linspace(0.5, 1.3, len(weight)))
 
     return gguf_of("llama3"), rewrite(gguf_of("llama3"), tmp_path_factory.mktemp("other") / "m.gguf", disturb)
 

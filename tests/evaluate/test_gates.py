@@ -1,4 +1,4 @@
-"""What validation judges, and what it says of a file that has lost its model."""
+"""What validation evaluates, and what it says of a file that has lost its model."""
 
 import pytest
 import transformers
@@ -29,7 +29,7 @@ def short_replies(monkeypatch):
 
 @pytest.mark.usefixtures("short_replies")
 @pytest.mark.parametrize("gate", [{"min_expected": 1}, {"max_kld": 1}])
-def test_a_gate_judges_all_that_it_was_given(gguf_of, chats, out, gate):
+def test_a_gate_evaluates_all_that_it_was_given(gguf_of, chats, out, gate):
     file = ggufsmith.quantize_model(gguf_of("llama"), out, text=chats, **PLAIN, **gate)
     assert file.replies.replies == 150
     assert file.sample is None

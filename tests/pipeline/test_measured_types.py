@@ -49,12 +49,14 @@ def test_the_default_does_not_depend_on_threads_or_on_its_spelling(quantize, tmp
 @pytest.mark.parametrize("name", ["llama3", "mixtral"])
 def test_from_four_bits_on_measured_types_are_nearly_as_fast_as_the_presets(gguf_of, text, name, monkeypatch):
     def time(file):
-        shares = {x.name: 2 / 8 if "_exps" in x.name else 1 for x in file.tensors if TYPES[x.type].quantized}
-        shares["token_embd.weight"] = "output.weight" not in shares
+        fractions = {
+            x.name: 2 / 8 if "_exps" in x.name else 1 for x in file.tensors if TYPES[x.type].quantized
+        }
+        fractions["token_embd.weight"] = "output.weight" not in fractions
         weights = {x.name: 8 * x.bytes / TYPES[x.type].bits for x in file.tensors}
         each = {x.name: max(TYPES[x.type].decoding or 0, TYPES[x.type].bits / 4.5) for x in file.tensors}
-        assert all(TYPES[types(file)[key]].decoding for key in shares)
-        return sum(share * weights[key] * each[key] for key, share in shares.items())
+        assert all(TYPES[types(file)[key]].decoding for key in fractions)
+        return sum(fraction * weights[key] * each[key] for key, fraction in fractions.items())
 
     plan = functools.partial(quantize_model, gguf_of(name), calibration=text, chunks=1, dry_run=True)
     for preset in ("IQ4_XS", "Q4_K_M", "Q5_K_M"):
@@ -158,7 +160,9 @@ def test_a_job_has_the_same_default_and_its_card_says_which_files_are_measured(
         tmp_path, {"source": source, "folder": "bare"}, ladder, calibration=text, chunks=1, validate=False
     )
     bare, *files = run_batch(job).files
-    assert (bare.path.name, bare.path.read_bytes()) == ("bare-Q4_K_M.gguf", quantize(out).path.read_bytes())
+    assert bare.path.name == "bare-Q4_K_M.gguf"
+    alone = quantize(out, name="bare")  # a job names a local model for its `folder`
+    assert bare.path.read_bytes() == alone.path.read_bytes()
     assert [stated(file.path) for file in files] == ["measured", "measured", "preset"]
     card = (files[0].path.parent / "README.md").read_text()
     assert "[Q3_K_M](llama3-Q3_K_M.gguf) | measured |" in card

@@ -40,7 +40,8 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(checkpoint, imatrix_o
     }[source]
     planned = quantize_model(checkpoint("odd"), out, dry_run=True, **options)
     assert not out.exists()
-    report = quantize_model(checkpoint("odd"), out, chunks=1, validate=False, **options)
+    chunks = 1 if source == "computed" else None
+    report = quantize_model(checkpoint("odd"), out, chunks=chunks, validate=False, **options)
     assert report == replace(planned, written=True, coverage=report.coverage)
     assert planned.size == out.stat().st_size
     assert str(text.parent.parent).encode() not in out.read_bytes()
@@ -130,7 +131,7 @@ def test_a_nan_is_named_by_whichever_step_meets_it(editable, text, out, tensor, 
             folder,
             out,
             calibration={"own": None, "text": text}.get(calibration, "none"),
-            chunks=1,
+            chunks=None if calibration == "none" else 1,
             validate=False,
         )
     assert not list(out.parent.iterdir())

@@ -1,4 +1,4 @@
-"""Shards, judged by the gguf package and by llama.cpp."""
+"""Shards, checked by the gguf package and by llama.cpp."""
 
 from pathlib import Path
 
@@ -101,10 +101,18 @@ def test_shards_of_two_runs_are_refused_together(editable, out, stale):
 def test_shards_that_are_half_replaced_do_not_load_in_llama_cpp(gguf_of, out, monkeypatch):
     """It needs the first shard, so that is absent for as long as old and new lie together."""
     first = ggufsmith.convert_model(gguf_of("llama"), out, split_max_size="1.5MB").path
-    rename, present = Path.replace, []
-    monkeypatch.setattr(Path, "replace", lambda *paths: present.append(first.exists()) or rename(*paths))
+    rename = Path.replace
+    present = []
+
+    def watched_rename(path, target):
+        if target.suffix == ".gguf":  # the record of the unfinished run is renamed too, before any shard
+            present.append(first.exists())
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "replace", watched_rename)
     ggufsmith.convert_model(gguf_of("llama"), out, split_max_size="1.5MB", force=True)
-    assert (set(present), first.exists()) == ({False}, True)
+    assert present == [False] * len([*out.parent.glob("*.gguf")])
+    assert first.exists()
 
 
 def test_our_shards_may_be_split_anew_by_llama_gguf_split(gguf_of, llama, out, tmp_path):

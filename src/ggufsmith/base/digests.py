@@ -25,16 +25,19 @@ def _remember(path: Path, stamp: list[int], digest: str) -> None:
 
 
 def open_digest(file: InputFile) -> str:
-    """Of the file that was opened, whatever has its name by now."""
-    stamp, digest = file.stamp(), hashlib.sha256()
+    """The digest of the file that was opened, whatever has its name by now."""
+    stamp = file.stamp()
+    digest = hashlib.sha256()
     if file.size < _LARGE:
         return hashlib.sha256(file.read(0, file.size).data).hexdigest()
     with suppress(OutputError):
-        if (note := read_record(_note_on(file.path))).get("stamp") == stamp:
+        note = read_record(_note_on(file.path))
+        if note.get("stamp") == stamp:
             return str(note["sha256"])
     with progress("Hashing", file.size) as advance:
         for offset in range(0, file.size, _PIECE):
-            digest.update(piece := file.read(offset, min(_PIECE, file.size - offset)).data)
+            piece = file.read(offset, min(_PIECE, file.size - offset)).data
+            digest.update(piece)
             advance(len(piece))
     _remember(file.path, stamp, digest.hexdigest())
     return digest.hexdigest()
@@ -46,7 +49,8 @@ def file_digest(path: Path) -> str:
 
 def move(path: Path, target: Path) -> None:
     """Renames a file, and keeps its digest known."""
-    digest = open_digest(file := InputFile(path))
+    file = InputFile(path)
+    digest = open_digest(file)
     path.replace(target)
     if file.size >= _LARGE:
         _remember(target, file.stamp(), digest)

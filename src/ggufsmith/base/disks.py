@@ -11,7 +11,7 @@ from ggufsmith.base.sizes import format_size
 
 
 class Claim(NamedTuple):
-    """So many bytes in a folder, for a `purpose`. `remedy` says how to put them elsewhere."""
+    """A need for so many bytes in a folder, for a `purpose`. `remedy` says how to put them elsewhere."""
 
     folder: Path
     size: int

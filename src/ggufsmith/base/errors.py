@@ -19,7 +19,7 @@ class InputError(GgufsmithError):
 
 
 class UnsupportedError(GgufsmithError):
-    """An input is sound, but uses something that ggufsmith does not implement."""
+    """An input is valid, but uses something that ggufsmith does not implement."""
 
 
 class OptionError(GgufsmithError):

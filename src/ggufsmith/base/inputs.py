@@ -28,7 +28,8 @@ MOST_JSON_BYTES = 1 << 27
 MOST_TOML_BYTES = 1 << 20
 MOST_NESTING = 32
 
-_SURROGATE_ESCAPE, _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]"), re.compile("[\ud800-\udfff]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONG_NUMBER = re.compile(r"\b0[xob]\w{3000}")  # Python limits only decimal ones
 # Found before parsing, since tomllib's time and memory grow with the square of a key's parts.
 _DEEP_KEY = re.compile(
@@ -72,14 +73,15 @@ class InputFile:
             return os.fstat(descriptor.number)
 
     def stamp(self) -> list[int]:
-        """It changes whenever the content does."""
+        """Numbers that change whenever the file's content does."""
         now = self._status()
         self.read(0, 0)
         return [now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino]
 
     def read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        done, count = 0, 1
+        done = 0
+        count = 1
         with reading(self.path):
             descriptor = descriptor_for(self, self._absolute)
             while done < size and count:
@@ -158,7 +160,7 @@ def check_surrogates(document: object, source: str, label: str, hint: str) -> No
 
 
 def read_toml(path: Path, hint: str) -> dict[str, Any]:
-    """`hint` says what the file should hold."""
+    """The content of a TOML file. `hint` says what the file should hold."""
     text = _read_document(path, MOST_TOML_BYTES, hint)
     if _DEEP_KEY.search(text):
         raise _too_deep(str(path), hint)

@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 @dataclass(frozen=True)
 class Option:
-    """`annotation` is its field's type."""
+    """One option of a group. `annotation` is its field's type."""
 
     name: str
     annotation: Any
@@ -86,8 +86,10 @@ def take(group: type[Group], given: Mapping[str, Any]) -> Group:
 
 
 def taking(options: Mapping[str, Option]) -> Callable[[Function], Function]:
-    """For a function whose last parameter, `**given`, stands for these options. `help` then lists them, and
-    any other name is a TypeError."""
+    """A decorator for a function whose last parameter, `**given`, stands for these options.
+
+    `help` then lists them, and any other name is a TypeError.
+    """
 
     def decorate(function: Function) -> Function:
         declared = signature(function)

@@ -143,7 +143,7 @@ class OutputFile:
 
 
 def create_output(temporary: Path, path: Path, size: int) -> FileIO:
-    """Creates an output of zeros under its temporary name. If it replaces a file, it is private until complete."""
+    """Creates an output of zeros under its temporary name. A replacement is private until it is complete."""
     mode = 0o600 if path.exists() else 0o666
     with writing(path), ExitStack() as stack:
         file = stack.enter_context(FileIO(temporary, "x+", opener=partial(os.open, mode=mode)))
@@ -173,8 +173,8 @@ def _set_aside(temporaries: Mapping[Path, Path], taken: Path) -> OutputError:
 def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record | None = None) -> None:
     """Renames complete outputs from their temporary names, once all are on disk.
 
-    Without `force` they replace nothing. The first stands for all: it is named last, and an older one is removed
-    before any other is replaced. So a set that is half replaced cannot be opened.
+    Without `force` they replace nothing. The first stands for all: it is named last, and an older one is
+    removed before any other is replaced. So a set that is half replaced cannot be opened.
     """
     for path, temporary in temporaries.items():
         OutputFile(path, temporary).complete()
@@ -195,16 +195,15 @@ def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record 
 def atomic_outputs(
     sizes: Mapping[Path, int], *, force: bool = True, record: Record | None = None
 ) -> Iterator[dict[Path, OutputFile]]:
-    """Zero-filled files that take their names by `give_names`, and only if the block ends without an error."""
+    """Zero-filled files that take their names by `give_names`, if the block ends without an error."""
     temporaries = _temporaries(sizes)
     first, *others = sizes
     with ExitStack() as stack:
         stack.callback(_discard, temporaries[first])
         with writing(first):
             _remove_abandoned(first)
-            while not temporaries[
-                first
-            ].exists():  # another run may take it for abandoned before it is locked
+            # Another run may take the file for abandoned before it is locked.
+            while not temporaries[first].exists():
                 locked = stack.enter_context(create_output(temporaries[first], first, sizes[first]))
                 with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
                     fcntl.flock(locked, fcntl.LOCK_EX)

@@ -29,7 +29,7 @@ def show_progress() -> Iterator[None]:
 
 @contextmanager
 def without_notes() -> Iterator[None]:
-    """Only warnings are logged meanwhile."""
+    """A block in which only warnings are logged."""
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING
@@ -74,9 +74,10 @@ def _bar(title: str, total: float) -> Iterator[Advance]:
 
 @contextmanager
 def _lines(title: str, total: float) -> Iterator[Advance]:
-    """For a log file: a line now and then."""
+    """Progress for a log file: a line now and then."""
     start = time.monotonic()
-    due, done = start + 1, 0.0
+    due = start + 1
+    done = 0.0
 
     def advance(amount: float) -> None:
         nonlocal due, done

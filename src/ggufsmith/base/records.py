@@ -21,7 +21,8 @@ def key_of(*parts: object) -> str:
 def read_record(path: Path) -> dict[str, Any]:
     """Empty if it is absent, damaged or of another version, and so has to be made anew."""
     with suppress(InputError):
-        if (record := read_json(path)).get("version") == 1:
+        record = read_json(path)
+        if record.get("version") == 1:
             return record
     return {}
 

@@ -23,7 +23,7 @@ def _digest(data: bytes) -> str:
 
 
 class Fingerprint:
-    """What a later run must share with a stopped one to go on from it: its `settings`, and unchanged `inputs`."""
+    """What a later run must share with a stopped one to resume it: its `settings`, and unchanged `inputs`."""
 
     def __init__(self, settings: str, inputs: Sequence[Path] = ()) -> None:
         self._settings = key_of(settings)

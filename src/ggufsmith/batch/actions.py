@@ -65,9 +65,11 @@ def _measure(work: _Work) -> None:
 
 
 def _imatrix(work: _Work) -> None:
-    source, path = work.space.source, work.product.begin(work.step.key) / work.step.arguments["output"]
+    source = work.space.source
+    path = work.product.begin(work.step.key) / work.step.arguments["output"]
     if given := work.options.calibration.imatrix:
-        fit_entries(imatrix := read_imatrix(Path(given)), source.tensors)
+        imatrix = read_imatrix(Path(given))
+        fit_entries(imatrix, source.tensors)
         imatrix = replace(imatrix, datasets=(public_name(imatrix.datasets),))
     else:
         imatrix = measurements.imatrix(work.space, work.load("calibration"))
@@ -76,7 +78,8 @@ def _imatrix(work: _Work) -> None:
 
 
 def _mmproj(work: _Work) -> None:
-    projector, space = work.projector, work.space
+    projector = work.projector
+    space = work.space
     assert projector
     path = work.product.begin(work.step.key) / projector.name
     projector.write(Destination(path.with_name("model"), (), force=True), space.threads)
@@ -87,7 +90,8 @@ def _mmproj(work: _Work) -> None:
 
 
 def _write(work: _Work) -> None:
-    product, key = work.product, work.step.key
+    product = work.product
+    key = work.step.key
     if product.find(key):
         return
     path = product.begin(key) / work.step.arguments["output"]
@@ -107,10 +111,12 @@ def _write(work: _Work) -> None:
 
 
 def _score(work: _Work) -> None:
-    product, key = work.product, work.step.key
+    product = work.product
+    key = work.step.key
     if product.metrics(key):
         return
-    if not (shards := [path for path in product.current() if path.suffix == ".gguf"]):
+    shards = [path for path in product.current() if path.suffix == ".gguf"]
+    if not shards:
         raise InputError(f"a file of {product.work.name} was changed during the run", "Run the job again.")
     for path in shards:  # a run may have been killed between moving two
         if path.parent != shards[0].parent:
@@ -119,7 +125,8 @@ def _score(work: _Work) -> None:
     reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
     metrics = reference.evaluate(read_gguf(shards[0]))
     require_unchanged(work.step.inputs, work.space.source)
-    product.judge(key, metrics.figures | ({"sample": asdict(datasets.sample)} if datasets.sample else {}))
+    sample = {"sample": asdict(datasets.sample)} if datasets.sample else {}
+    product.save_metrics(key, metrics.figures | sample)
 
 
 _ACTIONS = {

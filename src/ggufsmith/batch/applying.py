@@ -4,33 +4,19 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ggufsmith.base.errors import OptionError
-from ggufsmith.base.options import take
+from ggufsmith.base.options import options_of, take
 from ggufsmith.base.progress import log
-from ggufsmith.batch.settings import BUDGETS, GATE, TARGETS, Options, Table, without
-from ggufsmith.formats.plan import MEASURED
-from ggufsmith.pipeline.options import CalibrationOptions, QuantizeOptions
-from ggufsmith.quant.presets import find_preset
-from ggufsmith.quant.target import OF_FIT
+from ggufsmith.batch.settings import TARGETS, VALIDATION, Options, Table, without
+from ggufsmith.pipeline.options import TEXT_OPTIONS, CalibrationOptions, QuantizeOptions, ValidationOptions
+from ggufsmith.quant.target import TargetOptions
 
 _OF_CHECKPOINTS = "split_rule", "pad_embeddings", "accept_differences", "mmproj", "mmproj_type"
-_OF_TEXTS = "chunks", "seed", "parse_special", "activations"
-_CHOOSING_TEXTS = "model", "calibration", "text", "validation_chunks", *GATE
+_ABOUT_TEXTS = {"model", *options_of(CalibrationOptions), *VALIDATION, *TEXT_OPTIONS}
 
 
 def is_local(source: str) -> bool:
     """Whether a job's source is on this machine. A job makes such a path absolute."""
     return Path(source).is_absolute()
-
-
-def _measures_types(arguments: Options) -> bool:
-    if arguments.keys() & BUDGETS:
-        return True
-    if "recipe" in arguments or arguments.get("pure"):
-        return False
-    if "types" in arguments:
-        return bool(arguments["types"] == MEASURED)
-    return "preset" in arguments and find_preset(arguments["preset"]).measured
 
 
 def _unused_for_the_source(arguments: Options) -> dict[str, str]:
@@ -46,38 +32,37 @@ def _unused_for_the_source(arguments: Options) -> dict[str, str]:
 
 
 def _unused_for_the_target(arguments: Options) -> dict[str, str]:
-    """A given imatrix serves the effort `fast`, and the calibration text serves all else."""
-    causes: dict[str, str] = {}
-    if "fit" not in arguments:
-        causes |= dict.fromkeys(OF_FIT, "it counts only for `fit`")
-    is_budget = bool(arguments.keys() & BUDGETS)
-    if "recipe" in arguments or arguments.get("pure") or (is_budget and arguments.get("types") != MEASURED):
+    target = take(TargetOptions, arguments)
+    causes = dict.fromkeys(target.unused_without_fit, "it counts only for `fit`")
+    if "types" in arguments and not target.takes_types:
         causes["types"] = "it counts only for presets that are not `pure`"
-    if not arguments.get("modelfile"):
+    if "system" in arguments and not arguments.get("modelfile"):
         causes["system"] = "it needs `modelfile = true`"
-    if not arguments.get("validate", True):
-        causes |= dict.fromkeys(("text", "validation_chunks"), "`validate` is false")
-    if arguments.get("effort", "fast") != "fast":
-        causes["imatrix"] = "an imatrix serves only the effort `fast`"
-    elif "imatrix" in arguments and not _measures_types(arguments):
-        causes["calibration"] = "the given `imatrix` takes its place"
-    return {key: cause for key, cause in causes.items() if key in arguments}
+    return causes | dict.fromkeys(take(ValidationOptions, arguments).unused, "`validate` is false")
+
+
+def _unused_for_the_calibration(arguments: Options) -> dict[str, str]:
+    calibration = take(CalibrationOptions, arguments)
+    if calibration.imatrix is not None and not calibration.takes_imatrix:
+        return {"imatrix": "an imatrix serves only the effort `fast`"}
+    if "calibration" in arguments and calibration.imatrix_replaces_text(take(TargetOptions, arguments)):
+        return {"calibration": "the given `imatrix` takes its place"}
+    return {}
 
 
 def _unused_for_the_texts(arguments: Options, *, calibrates: bool) -> dict[str, str]:
     """The keys about texts that `quantize` would refuse for this file."""
-    wanted = {"calibration": calibrates, "validation": arguments.get("validate", True)}
-    purposes = [purpose for purpose in wanted if wanted[purpose]]
-    texts = {key: arguments[key] for key in _CHOOSING_TEXTS if key in arguments}
-    causes = {}
-    for key in _OF_TEXTS:
-        if key in arguments:
-            options = QuantizeOptions(texts | {key: arguments[key]})
-            _ = options.texts  # a value that is invalid is an error, and not an unused key
-            try:
-                options.refuse_unused_for(purposes)
-            except OptionError as error:
-                causes[key] = str(error).partition(", since ")[2]  # as `refuse_unused` words it
+    if not arguments.keys() & TEXT_OPTIONS:
+        return {}
+    options = QuantizeOptions({key: arguments[key] for key in _ABOUT_TEXTS if key in arguments})
+    _ = options.texts  # a value that is invalid is an error, and not an unused key
+    calibration = options.calibration
+    if calibration.without_data or calibration.imatrix_replaces_text(take(TargetOptions, arguments)):
+        calibrates = False
+    wanted = {"calibration": calibrates, "validation": options.validation.validate}
+    causes: dict[str, str] = {}
+    for unused in options.unused_for([purpose for purpose in wanted if wanted[purpose]]):
+        causes.setdefault(unused.name, unused.cause)
     return causes
 
 
@@ -87,10 +72,8 @@ def unused_keys(arguments: Options, *, calibrates: bool = True) -> dict[str, str
     `calibrates` is False where the file's types are known to need no calibration.
     """
     causes = _unused_for_the_source(arguments) | _unused_for_the_target(arguments)
-    rest = without(arguments, *causes)
-    if take(CalibrationOptions, rest).without_data or ("imatrix" in rest and not _measures_types(rest)):
-        calibrates = False
-    return causes | _unused_for_the_texts(rest, calibrates=calibrates)
+    causes |= _unused_for_the_calibration(without(arguments, *causes))
+    return causes | _unused_for_the_texts(without(arguments, *causes), calibrates=calibrates)
 
 
 def applicable(arguments: Options, *, calibrates: bool = True) -> Options:

@@ -56,7 +56,8 @@ def _row(file: Report) -> dict[str, str]:
 
 
 def _choosing(report: Report) -> Iterator[str]:
-    if not (by_memory := report["by_memory"]):
+    by_memory = report["by_memory"]
+    if not by_memory:
         return
     files = {file["name"]: _link(file["name"], _named(file, ".gguf")[0]) for file in report["files"]}
     yield "## Which file"
@@ -109,12 +110,14 @@ def _about_the_projector(projector: Report) -> Iterator[str]:
     link = _link(projector["name"], projector["name"])
     yield f"For images, each file needs the projector {link} ({format_size(projector['size'])}):"
     yield "give it to llama.cpp with `--mmproj`."
-    if (error := projector["error"]) is not None:
+    error = projector["error"]
+    if error is not None:
         yield f"Its embeddings of generated images are within {error:.3%} of the original's."
 
 
 def _figures(report: Report) -> Iterator[str]:
-    files, projector = report["files"], report["projector"]
+    files = report["files"]
+    projector = report["projector"]
     yield "## All files"
     yield _table([*map(_row, files)], 3)
     for file in files:
@@ -140,7 +143,7 @@ def _figures(report: Report) -> Iterator[str]:
     if sample := files[0].get("sample"):
         yield f"The figures are from a sample of the text: {Sample(**sample)}."
     if replies := files[0].get("replies"):
-        yield f"Of the original's greedy replies, {replies['reference_expected']} are as expected."
+        yield f"Of the original's greedy completions, {replies['reference_expected']} are as expected."
     if score:
         yield f"![KL divergence against size]({PLOT})"
     if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):

@@ -28,7 +28,8 @@ _AGAIN = "Running the job again resumes it."
 
 def run_on_worker(step: Step, cache: dict[str, str]) -> tuple[Failure | None, list[tuple[int, str]]]:
     """A worker with several threads runs as many steps at once, which share its processors and memory."""
-    state, machine = distributed.get_worker().state, Resources()
+    state = distributed.get_worker().state
+    machine = Resources()
     declared = [amount for name, amount in state.total_resources.items() if name.lower() == "memory"]
     share = int(declared[0] if declared else machine.memory_budget) // state.nthreads
     defaults = {"threads": max(1, machine.thread_count // state.nthreads), "memory": max(share, step.memory)}

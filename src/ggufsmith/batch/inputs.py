@@ -17,7 +17,7 @@ MODEL = "model"
 
 
 def input_paths(arguments: Options) -> list[Path]:
-    """All but those that the model's own key covers."""
+    """The paths that a step reads, but for those that the model's own key covers."""
     paths = (
         path for key in ("calibration", "text", "imatrix", "recipe") for path in as_paths(arguments.get(key))
     )
@@ -26,7 +26,7 @@ def input_paths(arguments: Options) -> list[Path]:
 
 def path_key(path: Path, source: WeightSource) -> str:
     """A folder's files count in their order, and a file's suffix says how it is read. So do the images that
-    they refer to, if the model may see them."""
+    they refer to, if it is a vision model."""
     images = image_files(path) if source.projector else []
     return key_of([(container_suffix(file), file_digest(file)) for file in (*text_files(path), *images)])
 

@@ -14,7 +14,7 @@ from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
 from ggufsmith.batch.keeping import Earlier, earlier_files
 from ggufsmith.batch.products import Product
-from ggufsmith.batch.settings import GATE, JUDGING, Options, without
+from ggufsmith.batch.settings import GATE, VALIDATION, Options, without
 from ggufsmith.batch.steps import Failure
 from ggufsmith.cache.keys import source_key
 from ggufsmith.convert.hub import HubModel
@@ -67,12 +67,17 @@ def _kept(earlier: Earlier) -> Item:
 
 
 class Inventory:
-    """`machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
+    """The items of one model, each with its key and whether it is made already.
+
+    `machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
     measuring the model, and `stages` are for the items that have to be written. If one file's gate
-    `counts_replies`, all replies of all files are written."""
+    `counts_replies`, all replies of all files are written.
+    """
 
     def __init__(self, model: JobModel, folder: Path, machine: Options, *, force: bool) -> None:
-        self.model, self.folder, self._force = model, folder, force
+        self.model = model
+        self.folder = folder
+        self._force = force
         self.place = locate(model.source, model.options.get("revision"))
         options = {"model": model.source} | model.options | machine
         if isinstance(self.place, HubModel):  # every step gets the same commit
@@ -88,8 +93,8 @@ class Inventory:
             self.model = replace(self.model, repo=earlier[0].repo, private=earlier[0].private)
         gated = QuantizeOptions(options | _gates(model, earlier))
         self.counts_replies = gated.gate.counts_replies
-        if gated.texts.validation_chunks != options.get("chunks"):
-            # A gate judges all of the text, and the figures of a card's files must be comparable.
+        if gated.texts.validation_chunks != gated.calibration.chunks:
+            # A gate evaluates all of the text, and the figures of a model card's files must be comparable.
             options["validation_chunks"] = gated.texts.validation_chunks
         self.shared = without(options, "imatrix")
         self.options = QuantizeOptions(self.shared)
@@ -159,12 +164,12 @@ class Inventory:
     def _keys(self, variant: Variant, arguments: Options, options: QuantizeOptions) -> tuple[str, str]:
         """The key of a file that takes no calibration, and that of one that does."""
         own = {key: value for key, value in arguments.items() if key in (*variant.options, "split_max_size")}
-        own |= {key: self._path_key(Path(arguments[key])) for key in {"recipe", "imatrix"} & {*arguments}}
-        if self.mmproj and own.keys() & {"fit", "modelfile"}:
+        own |= {name: self._path_key(Path(path)) for name, path in options.keyed_files.items()}
+        if self.mmproj and options.depends_on_projector:
             own["projector"] = self.mmproj.name, self.mmproj.layout.size
         plain = key_of(
             self._model_key,
-            without(own, "effort", *JUDGING),
+            without(own, "effort", *VALIDATION),
             options.calibration.without_data,
             options.target.allow_requantize,
         )
@@ -198,7 +203,8 @@ class Inventory:
         item.filename = f"{self.model.name}-{item.label}.gguf"
         item.size = stages.write_gguf.size
         destination = stages.write_gguf.destination
-        if (path := self.folder / item.filename).exists():
+        path = self.folder / item.filename
+        if path.exists():
             check_output(path, destination.inputs, force=True)
         if not self._force:
             pattern = f"{glob.escape(path.stem)}-?????-of-?????.gguf"
@@ -207,7 +213,8 @@ class Inventory:
         self.stages[item] = stages
 
     def _projector(self, projector: Projector) -> Item:
-        name, size = projector.name, projector.layout.size
+        name = projector.name
+        size = projector.layout.size
         item = Item("mmproj", Product(self.folder, "mmproj"), self.shared, filename=name, size=size)
         key = key_of(model_key(projector.source), name, bool(self.validation_key))
         try:
@@ -221,7 +228,8 @@ class Inventory:
     def _earlier_imatrix(self) -> Item | None:
         """The imatrix that is in the folder, for a run that keeps earlier files and makes none of its own."""
         product = Product(self.folder, "imatrix")
-        if not (files := product.current()):
+        files = product.current()
+        if not files:
             return None
         return Item("imatrix", product, {}, key=product.receipt()["key"], reused=True, filename=files[0].name)
 

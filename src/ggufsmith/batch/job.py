@@ -91,19 +91,21 @@ class Job:
 def _settings(table: Mapping[str, Any], known: Keys, where: str, folder: Path) -> Options:
     settings: Options = {}
     for given, value in table.items():
-        key = _ALIASES.get(spelled := given.lower().replace("-", "_"), spelled)
+        spelled = given.lower().replace("-", "_")
+        key = _ALIASES.get(spelled, spelled)
         if key not in known:
             tables = {
                 "before the first [[models]]": _JOB,
                 "under [[models]]": _MODEL,
                 "in a variant": _VARIANT,
             }
-            places = [f"It belongs {place}." for place, keys in tables.items() if key in keys]
-            hint = f"Did you mean {key}s?" if f"{key}s" in known else [*places, nearest(key, known)][0]
+            hints = [f"It belongs {place}." for place, keys in tables.items() if key in keys]
+            hint = f"Did you mean {key}s?" if f"{key}s" in known else [*hints, nearest(key, known)][0]
             raise InputError(f"{where} has the unknown key {given!r}", hint)
         if key in settings:
             raise InputError(f"{where} gives {key} twice", "Keep one.")
-        option, label = known[key], f"{given} in {where}"
+        option = known[key]
+        label = f"{given} in {where}"
         settings[key] = read_setting(option, value, label, folder) if option else read_tables(value, label)
     for key, option in FILE.items():
         if option.choices and key in settings:
@@ -153,12 +155,14 @@ def _listed_files(settings: Options, where: str) -> Iterator[_File]:
 def _named_files(settings: Options, where: str, folder: Path) -> Iterator[_File]:
     for table in settings.get("variants", ()):
         own = _settings(table, _VARIANT, f"a variant of {where}", folder)
-        if not _NAME.fullmatch(name := own.pop("name", "")):
+        name = own.pop("name", "")
+        if not _NAME.fullmatch(name):
             raise InputError(
                 f"a variant of {where} has " + (f"the name {name!r}" if name else "no name"),
                 'Give it one of letters, digits and "_.+-", as in name = "Q4_K_L".',
             )
-        if len(targets := [key for key in TARGETS if key in own]) != 1:
+        targets = [key for key in TARGETS if key in own]
+        if len(targets) != 1:
             raise InputError(
                 f"the variant {name} of {where} has {' and '.join(targets) or 'nothing to be made to'}",
                 f"Give it one of {', '.join(TARGETS)}.",
@@ -279,7 +283,8 @@ def job_of(content: Options, folder: Path) -> Job:
 
 def read_job(path: Path) -> Job:
     content = read_toml(path, _EXAMPLE)
-    if (version := str(content.pop("version", _VERSION))) != str(_VERSION):
+    version = str(content.pop("version", _VERSION))
+    if version != str(_VERSION):
         raise UnsupportedError(f"{path} is a job of version {version}, not {_VERSION}", "Upgrade ggufsmith.")
     try:
         return job_of(content, path.absolute().parent)

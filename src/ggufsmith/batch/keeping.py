@@ -59,7 +59,7 @@ def _earlier(label: str, product: Product, model: JobModel, source_key: str) -> 
     if origin.get("source_key") != source_key or not product.find(origin["key"]):
         return None
     other_settings = origin["settings"] != model.options
-    outdated = GATE if other_settings else ()  # a gate holds only for the text that it judged
+    outdated = GATE if other_settings else ()  # a gate holds only for the text that it evaluated
     return Earlier(
         Variant(label, _with_target(without(origin["options"], *outdated), product)),
         product,

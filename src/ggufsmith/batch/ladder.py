@@ -20,7 +20,7 @@ from ggufsmith.quant.presets import find_preset
 
 
 def _plain(value: Any) -> Any:
-    """As TOML would have it."""
+    """A value as TOML would have it."""
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -26,8 +26,12 @@ def _kind(paragraph: str) -> str:
 def merged(edited: str, old: str, new: str) -> tuple[str, list[str]]:
     """Makes in `edited` the changes that lead from `old` to `new`, by paragraphs. Also gives the old ones
     that the user has changed or removed, and that therefore stay as the user left them."""
-    before, after, text, kept = _paragraphs(old), _paragraphs(new), edited.rstrip("\n"), []
-    at = front.end() if (front := re.match(r"(?s)---\n.*?\n---", text)) else 0  # where a new one goes
+    before = _paragraphs(old)
+    after = _paragraphs(new)
+    text = edited.rstrip("\n")
+    kept = []
+    front = re.match(r"(?s)---\n.*?\n---", text)
+    at = front.end() if front else 0  # where a new one goes
     for _, start, stop, first, last in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
         gone = before[start:stop]
         for paragraph in after[first:last]:
@@ -41,14 +45,13 @@ def merged(edited: str, old: str, new: str) -> tuple[str, list[str]]:
             elif present:
                 at = present.end()
             elif earlier is None:
-                text, at = (
-                    f"{text[:at]}\n\n{paragraph}\n\n{text[at:].lstrip()}".rstrip(),
-                    at + 2 + len(paragraph),
-                )
+                text = f"{text[:at]}\n\n{paragraph}\n\n{text[at:].lstrip()}".rstrip()
+                at = at + 2 + len(paragraph)
             elif earlier != paragraph:
                 kept.append(earlier)
         for found in filter(None, (_find(paragraph, text) for paragraph in gone)):
-            head, tail = text[: found.start()].rstrip("\n"), text[found.end() :]
+            head = text[: found.start()].rstrip("\n")
+            tail = text[found.end() :]
             at -= len(text) - len(head + tail) if at >= found.end() else 0
             text = head + tail
     return text.lstrip("\n") + "\n", kept

@@ -23,9 +23,12 @@ from ggufsmith.runtime.needs import Estimator, Needs
 
 @dataclass(frozen=True, eq=False)
 class ModelPlan:
-    """`source` has only its files and its metadata but for the tokenizer, since a job of many models cannot
+    """One model's files, and the steps that make them.
+
+    `source` has only its files and its metadata but for the tokenizer, since a job of many models cannot
     hold all their vocabularies and open files. Without validation there is no `validation_text`.
-    `hessian_bytes` are those that it would store in the cache."""
+    `hessian_bytes` are those that it would store in the cache.
+    """
 
     model: JobModel
     folder: Path
@@ -44,15 +47,17 @@ class ModelPlan:
 
 
 def _used(stages: Stages) -> list[Measurement]:
-    """To write a file."""
+    """The measurements that writing a file needs."""
     return [*stages.make_plan.uses, *stages.round_layers.uses]
 
 
 class _Planner:
-    """Each method that gives a name adds that step, unless it is there."""
+    """Collects one model's steps. A method that gives a step's name adds the step, unless it is there."""
 
     def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._source, self._texts = inventory, inventory.source, inventory.options.texts
+        self._inventory = inventory
+        self._source = inventory.source
+        self._texts = inventory.options.texts
         self._resources = resources = inventory.options.resources
         self._estimator = Estimator(self._source, resources.thread_count, resources.working_memory)
         # Hessians are large, so they are stored only if several files read them.
@@ -73,9 +78,10 @@ class _Planner:
         action: str = "",
         runs_model: bool = True,
     ) -> str:
-        """The `action` is the title's first word, unless it is given."""
+        """Adds a step, and gives its name. By default its `action` is the title's first word."""
         inventory = self._inventory
-        if (name := f"{inventory.model.name}: {title}") not in self.steps:
+        name = f"{inventory.model.name}: {title}"
+        if name not in self.steps:
             self.needs += needs
             self.steps[name] = Step(
                 name=name,
@@ -109,11 +115,11 @@ class _Planner:
         """Fails a file that cannot be made within the memory that is allowed."""
         estimator = replace(self._estimator, on_gpu=self._resources.names_gpu)
 
-        def peak(allowed: Resources) -> int:
+        def peak_memory(allowed: Resources) -> int:
             return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
 
         try:
-            require_memory(peak, self._resources)
+            require_memory(peak_memory, self._resources)
         except OptionError as error:
             item.failure = Failure(str(error), error.hint)
 
@@ -127,7 +133,9 @@ class _Planner:
         return self._add("mmproj", [self._download()], Needs(disk=item.size), item=item)
 
     def write(self, item: Item, stages: Stages) -> str:
-        estimator, texts, imatrix = self._estimator, self._texts, self._inventory.imatrix
+        estimator = self._estimator
+        texts = self._texts
+        imatrix = self._inventory.imatrix
         runs_model = "calibration" in stages.load_texts.purposes
         after: list[str | None] = [self._download()]
         needs = stages.round_layers.needs(estimator, texts) + stages.write_gguf.needs(estimator, texts)
@@ -167,7 +175,8 @@ def plan_model(
     imatrix = inventory.imatrix
     if imatrix and not (imatrix.reused or imatrix.failure):
         planner.imatrix(imatrix)
-    if (projector := inventory.projector) and not (projector.reused or projector.failure):
+    projector = inventory.projector
+    if projector and not (projector.reused or projector.failure):
         planner.projector(projector)
     for item in (item for item in inventory.items if not item.failure):
         if not item.reused:

@@ -1,6 +1,6 @@
 """What a job has made, and where it is.
 
-A file is written in the model's work folder, and a receipt says from what. Only when it has been judged is it
+A file is written in the model's work folder, and a receipt says from what. Only after its evaluation is it
 renamed into the folder to publish, or into the one for rejected files. So a run can be killed at any moment,
 and the next finds each file in one of the three. Only what is as the job left it is replaced or removed.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 from ggufsmith.base.digests import file_digest, move
 from ggufsmith.base.errors import OutputError, writing
+from ggufsmith.base.locks import locked
 from ggufsmith.base.outputs import write_atomically
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of, read_record, write_record
@@ -51,7 +52,10 @@ class Product:
         return self.folder.with_name(f"{self.folder.name}.rejected")
 
     def receipt(self) -> dict[str, Any]:
-        """`key` names its inputs, `files` has their digests by name, and `facts` is for the report."""
+        """The record of what was last made.
+
+        `key` names its inputs, `files` has their digests by name, and `facts` is for the report.
+        """
         return read_record(self.work / "made.json")
 
     def find(self, key: str) -> list[Path]:
@@ -60,11 +64,15 @@ class Product:
 
     def current(self) -> list[Path]:
         """The files in its receipt, if all are there and unchanged."""
-        receipt, found = self.receipt(), []
+        receipt = self.receipt()
+        found = []
         for name, digest in receipt.get("files", {}).items():
-            places = (folder / name for folder in (self.work / receipt["key"], self.folder, self.rejected))
-            found += next(([path] for path in places if path.is_file() and file_digest(path) == digest), [])
-        return found if len(found) == len(receipt.get("files", ())) else []
+            paths = (folder / name for folder in (self.work / receipt["key"], self.folder, self.rejected))
+            unchanged = next((path for path in paths if path.is_file() and file_digest(path) == digest), None)
+            if unchanged is None:
+                return []
+            found.append(unchanged)
+        return found
 
     def begin(self, key: str) -> Path:
         """The folder to write in. What a run with other inputs left is removed."""
@@ -83,16 +91,24 @@ class Product:
         if self.receipt().get("key") != key and (self.work / key).is_dir():
             shutil.rmtree(self.work / key)
 
+    def discard_unfinished(self) -> None:
+        """Removes what stopped runs kept for resuming. Once the files are in their place, nothing resumes."""
+        pattern = f"{_KEY}/.*.unfinished"
+        if any(self.work.glob(pattern)):
+            with locked(self.work / "lock", self.work), writing(self.work):
+                for path in self.work.glob(pattern):
+                    path.unlink()
+
     def finish(self, key: str, files: Iterable[Path], facts: Mapping[str, Any]) -> None:
         digests = {path.name: file_digest(path) for path in files}
         write_record(self.work / "made.json", key=key, files=digests, facts=facts)
 
     def metrics(self, key: str) -> dict[str, Any]:
-        """The figures of the files in its receipt, if they were judged under that key."""
+        """The figures of the files in its receipt, if they were evaluated under that key."""
         record = read_record(self.work / "judged.json")
         return record["figures"] if record.get("key") == key_of(key, self.receipt().get("files")) else {}
 
-    def judge(self, key: str, figures: Mapping[str, Any]) -> None:
+    def save_metrics(self, key: str, figures: Mapping[str, Any]) -> None:
         write_record(self.work / "judged.json", key=key_of(key, self.receipt()["files"]), figures=figures)
 
     def _placed(self) -> tuple[set[str], set[str]]:
@@ -103,7 +119,8 @@ class Product:
 
     def _record(self, names: set[str], digests: set[str]) -> None:
         fields = {"names": sorted(names), "sha256": sorted(digests)}
-        if read_record(path := self.work / "placed.json") != {"version": 1, **fields}:
+        path = self.work / "placed.json"
+        if read_record(path) != {"version": 1, **fields}:
             write_record(path, **fields)
 
     def _claim_of(self, path: Path) -> str | None:
@@ -124,7 +141,7 @@ class Product:
         return path.is_file() and path.name in self._placed()[0] and bool(self._claim_of(path))
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
-        """Only a large file cannot be done without."""
+        """Refuses to replace someone else's large file. A job can do without a small one."""
         for path in (folder / name for name in names for folder in (self.folder, self.rejected)):
             if _is_large(path) and (claim := self._claim_of(path)):
                 raise OutputError(claim, "Move it, or pass --force to replace it.")
@@ -135,7 +152,8 @@ class Product:
         if not force:
             self.refuse_foreign(path.name for path in files)
         blocked = {path: self._claim_of(folder / path.name) for path in files if not force}
-        made, (names, digests) = self.receipt().get("files", {}), self._placed()
+        made = self.receipt().get("files", {})
+        names, digests = self._placed()
         self._record(names | {path.name for path in files}, digests | {made[path.name] for path in files})
         placed: list[Path] = []
         with writing(folder):
@@ -143,7 +161,8 @@ class Product:
             if sum(map(_is_large, files)) > 1 and files[0].parent != folder:
                 (folder / files[0].name).unlink(missing_ok=True)  # so that no mixture of shards loads
             for path in reversed(files):  # the first shard last
-                if not (claim := blocked.get(path)):
+                claim = blocked.get(path)
+                if not claim:
                     placed.insert(0, _put(path, folder / path.name))
                 elif not quiet:
                     log.warning(f"{claim}; it is kept, and --force replaces it")

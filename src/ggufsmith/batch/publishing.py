@@ -23,29 +23,41 @@ from ggufsmith.batch.report import description, license_files, make_report, publ
 from ggufsmith.evaluate.plot import Point, plot
 from ggufsmith.quant.presets import PRESETS
 
-_CARD, _REPORT, _SUMS = "README.md", "report.json", "SHA256SUMS"
+_CARD = "README.md"
+_REPORT = "report.json"
+_SUMS = "SHA256SUMS"
 
 
-class _Papers:
-    """The small files of a folder. Each is a product of its own. `names` are those that are as the job made
-    them."""
+class _Sidecars:
+    """The sidecar files of a model's folder, each a product of its own.
+
+    `names` are those of the files that are as the job made them.
+    """
 
     def __init__(self, folder: Path, force: bool) -> None:
-        self._folder, self._force = folder, force
+        self._folder = folder
+        self._force = force
         self.names: list[str] = []
 
+    def _product(self, name: str) -> Product:
+        return Product(self._folder, f"papers/{name}")
+
     def put(self, name: str, inputs: object, content: Callable[[], bytes], *, quiet: bool = False) -> None:
-        product, key = Product(self._folder, f"papers/{name}"), key_of(inputs)
-        if not (files := product.find(key)):
-            write_atomically(path := product.begin(key) / name, content())
-            product.finish(key, files := [path], {})
+        product = self._product(name)
+        key = key_of(inputs)
+        files = product.find(key)
+        if not files:
+            path = product.begin(key) / name
+            write_atomically(path, content())
+            files = [path]
+            product.finish(key, files, {})
         self.names += [
             path.name for path in product.place(files, self._folder, force=self._force, quiet=quiet)
         ]
 
     def _card_before_edits(self) -> str | None:
         """The job's copy of its last card, if the user has written in the folder's since."""
-        product = Product(self._folder, f"papers/{_CARD}")
+        product = self._product(_CARD)
         if self._force or not product.was_changed(self._folder / _CARD):
             return None
         return next(map(read_text, product.current()), None)
@@ -53,9 +65,10 @@ class _Papers:
     def card_after(self, card: str) -> str:
         """The text that the folder's card will have, once the job's is `card`."""
         path = self._folder / _CARD
-        if (old := self._card_before_edits()) is not None:
+        old = self._card_before_edits()
+        if old is not None:
             return merged(read_text(path), old, card)[0]
-        is_ours = path in Product(self._folder, f"papers/{_CARD}").own(self._folder)
+        is_ours = path in self._product(_CARD).own(self._folder)
         return read_text(path) if path.is_file() and not (is_ours or self._force) else card
 
     def put_card(self, card: str) -> None:
@@ -71,7 +84,7 @@ class _Papers:
 
     def withdraw(self, *names: str) -> None:
         for name in names:
-            for path in Product(self._folder, f"papers/{name}").own(self._folder):
+            for path in self._product(name).own(self._folder):
                 path.unlink()
 
 
@@ -79,10 +92,8 @@ def _distinct(ready: list[Item]) -> list[Item]:
     """Files of one model have the same weights if they have the same types, rounded in the same way."""
     first: dict[str, Item] = {}
     for item in sorted(ready, key=lambda item: item.label not in PRESETS):  # other programs know those names
-        facts, form = (
-            item.product.receipt()["facts"],
-            map(item.arguments.get, ("split_max_size", "modelfile", "system", "imatrix")),
-        )
+        facts = item.product.receipt()["facts"]
+        form = map(item.arguments.get, ("split_max_size", "modelfile", "system", "imatrix"))
         earlier = first.setdefault(key_of(facts["plan"], facts["effort"], facts["calibration"], *form), item)
         if earlier is not item:
             item.same_as = earlier.label
@@ -100,42 +111,45 @@ def _withdraw_modelfiles(ready: list[Item]) -> None:
 
 def card_ahead(plan: ModelPlan, *, force: bool) -> str:
     """A card with the front matter that the folder's will have, before any file is made."""
-    return _Papers(plan.folder, force).card_after(f"{front_matter(description(plan))}\n")
+    return _Sidecars(plan.folder, force).card_after(f"{front_matter(description(plan))}\n")
 
 
 def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     """Gives the names of the files to upload, if the folder has a model to publish."""
-    folder, papers = plan.folder, _Papers(plan.folder, force)
-    if not (ready := [item for item in plan.items if item.files and item.files[0].parent == folder]):
+    folder = plan.folder
+    sidecars = _Sidecars(plan.folder, force)
+    ready = [item for item in plan.items if item.files and item.files[0].parent == folder]
+    if not ready:
         if not any(item.failure or item.product.own(folder) for item in plan.items):
-            papers.withdraw(
-                _CARD, _REPORT, _SUMS, PLOT, f"{plan.model.name}.job.toml"
-            )  # of files that are gone
+            # The files that these describe are gone.
+            sidecars.withdraw(_CARD, _REPORT, _SUMS, PLOT, f"{plan.model.name}.job.toml")
         return []
     if plan.projector and plan.projector.failure:
         _withdraw_modelfiles(ready)
-    licenses, ready = license_files(plan), _distinct(ready)
+    licenses = license_files(plan)
+    ready = _distinct(ready)
     for name, path in licenses.items():
-        papers.put(name, file_digest(path), path.read_bytes)
+        sidecars.put(name, file_digest(path), path.read_bytes)
     report = make_report(plan, ready, licenses)
     if not (licenses or report["license"]):
         log.warning(f"{plan.source.label} states no licence; find out whether you may publish it")
-    papers.put(_REPORT, report, lambda: f"{json.dumps(report, indent=2)}\n".encode())
-    papers.put(report["job"], job := public_job(plan, ready), job.encode)
+    sidecars.put(_REPORT, report, lambda: f"{json.dumps(report, indent=2)}\n".encode())
+    job = public_job(plan, ready)
+    sidecars.put(report["job"], job, job.encode)
     points = [
         Point(file["name"], file["size"], file["validation"]["kld"], file["bpw"])
         for file in report["files"]
         if "validation" in file
     ]
     if points:
-        papers.put(PLOT, [*map(asdict, points)], partial(plot, plan.model.name, points, "png"))
+        sidecars.put(PLOT, [*map(asdict, points)], partial(plot, plan.model.name, points, "png"))
     else:
-        papers.withdraw(PLOT)
+        sidecars.withdraw(PLOT)
     made = [path.name for item in (*ready, plan.imatrix, plan.projector) if item for path in item.files]
-    sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(papers.names + made))
-    papers.put(_SUMS, sums, partial(os.fsencode, sums))
-    papers.put_card(model_card(report))
-    names = sorted({*papers.names, *made, _CARD})
+    sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(sidecars.names + made))
+    sidecars.put(_SUMS, sums, partial(os.fsencode, sums))
+    sidecars.put_card(model_card(report))
+    names = sorted({*sidecars.names, *made, _CARD})
     duplicates = {path.name for item in plan.items if item.same_as for path in item.files}
     if others := sorted({path.name for path in folder.glob("[!.]*")} - {*names} - duplicates):
         log.warning(f"{folder} also holds {listing(others)}, which the upload leaves out")

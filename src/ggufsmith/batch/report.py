@@ -49,7 +49,8 @@ def license_files(plan: ModelPlan) -> dict[str, Path]:
     folders = [plan.place.repository.download(_TERMS) if isinstance(plan.place, HubModel) else plan.place]
     for config in (file for file in plan.source.files if file.name == "config.json"):
         if config.parent not in folders:
-            folders.append(HubModel(*hub).download(_TERMS) if (hub := hub_commit(config)) else config.parent)
+            hub = hub_commit(config)
+            folders.append(HubModel(*hub).download(_TERMS) if hub else config.parent)
     found: dict[str, Path] = {}
     for path in (path for folder in folders for pattern in _TERMS for path in sorted(folder.glob(pattern))):
         if _DOCUMENT.fullmatch(path.name) and path.is_file() and (hub_commit(path) or not path.is_symlink()):
@@ -84,7 +85,7 @@ def _projector(item: Item) -> dict[str, Any]:
 
 
 def _task(plan: ModelPlan) -> str:
-    """By the Hub's name for it."""
+    """The model's task, by the Hub's name for it."""
     if is_encoder(plan.source):
         return "text-ranking" if is_reranker(plan.source) else "feature-extraction"
     return "image-text-to-text" if plan.projector and not plan.projector.failure else "text-generation"
@@ -126,13 +127,15 @@ def _base_models(metadata: Metadata) -> list[str]:
 def _by_memory(plan: ModelPlan, files: list[dict[str, Any]]) -> dict[str, str]:
     """Each quantized file that is closer than all smaller ones, under the memory that it needs. A file that
     has lost its model is not among them."""
-    chosen, closest = dict[str, str](), math.inf
+    chosen = dict[str, str]()
+    closest = math.inf
     for file in sorted(files, key=lambda file: file["size"]) if plan.usage.context else ():
         kld = file.get("validation", {}).get("kld", -file["size"])
         if kld < closest and not file["warning"] and (file["bpw"] < UNROUNDED or not chosen):
             gib = least_memory(file["size"], plan.usage.overhead) / 2**30
             steps = 100 if gib < 1 else 10
-            chosen[f"{math.ceil(gib * steps) / steps:g} GiB"], closest = file["name"], kld
+            chosen[f"{math.ceil(gib * steps) / steps:g} GiB"] = file["name"]
+            closest = kld
     return chosen
 
 

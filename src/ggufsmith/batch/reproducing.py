@@ -36,12 +36,15 @@ def command(arguments: Options, source: str, filename: str, imatrix: str) -> str
     words = ["ggufsmith", "quantize", source, "-o", filename]
     stand_ins = _stand_ins(arguments, filename, imatrix)
     for key, option in (TARGETS | FILE | MODEL).items():
-        flag, value = option.flags[-1], arguments.get(key)
+        flag = option.flags[-1]
+        value = arguments.get(key)
         if option.scalars == [bool]:
             if value not in (None, option.default):
                 words.append(flag if value else f"--no-{flag[2:]}")
             continue
-        for item in map(str, value if isinstance(value, list) else [] if value is None else [value]):
+        if value is None:
+            continue
+        for item in map(str, value if isinstance(value, list) else [value]):
             words += [flag, stand_ins.get(item, item)]
     return shlex.join(words)
 

@@ -16,12 +16,14 @@ from ggufsmith.evaluate.score import Metrics, Ordering, Replies, Score, Similari
 
 @dataclass(frozen=True)
 class BatchFile:
-    """`status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is
-    `reused` if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper
-    bound. A projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for
-    failures. A file with the weights of another is the `same_as` that, and is not published. The
-    figures are from a `sample` where they leave out some of a given text. A file that has lost its model has
-    a `warning`."""
+    """The outcome of one file of a job.
+
+    `status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is `reused`
+    if an earlier run made it. `path` is its first shard. A planned budget's `size` is an upper bound. A
+    projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for failures. A file
+    with the weights of another is the `same_as` that, and is not published. The figures are from a `sample`
+    where they leave out some of a given text. A file that has lost its model has a `warning`.
+    """
 
     model: str
     name: str
@@ -43,9 +45,12 @@ class BatchFile:
 
 @dataclass(frozen=True)
 class Batch:
-    """`uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
+    """The outcome of a job.
+
+    `uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
     figures for the work that was left when the run began, on this machine's CPU. `uploaded` are the
-    repositories that were sent to."""
+    repositories that were sent to.
+    """
 
     files: tuple[BatchFile, ...]
     uploads: tuple[str, ...]
@@ -60,8 +65,9 @@ def _failed(model: JobModel, name: str, failure: Failure) -> BatchFile:
 
 
 def _result(plan: ModelPlan, item: Item) -> BatchFile:
-    """Of one that is made, whether or not it is in its place yet."""
-    name, product = plan.model.name, item.product
+    """The result of one item, whether or not its files are in their place yet."""
+    name = plan.model.name
+    product = item.product
     if item.failure:
         return _failed(plan.model, item.label, item.failure)
     if not (item.reused or item.files):
@@ -70,10 +76,13 @@ def _result(plan: ModelPlan, item: Item) -> BatchFile:
     missed = misses_gate(plan, item)
     figures = product.metrics(plan.validation_key)
     metrics = Metrics.of(figures)
+    status = "rejected" if missed else "ready"
+    if item.last and not item.files:
+        status = "planned"
     return BatchFile(
         name,
         item.label,
-        "planned" if item.last and not item.files else "rejected" if missed else "ready",
+        status,
         item.reused,
         (product.rejected if missed else plan.folder) / next(iter(receipt["files"])),
         receipt["facts"]["size"],

@@ -39,7 +39,8 @@ def _failing(failures: dict[str, Failure], name: str) -> Iterator[None]:
 def _place(plan: ModelPlan, item: Item, force: bool) -> None:
     product = item.product
     try:
-        if not (files := product.find(item.key)):
+        files = product.find(item.key)
+        if not files:
             raise GgufsmithError(
                 f"{item.label} is not where its step left it", "Do the workers share this disk?"
             )
@@ -47,12 +48,13 @@ def _place(plan: ModelPlan, item: Item, force: bool) -> None:
             record_origin(product, plan.model, item.variant, item.arguments, plan.source_key)
         folder = product.rejected if misses_gate(plan, item) else plan.folder
         item.files = product.place(files, folder, force=force)
+        product.discard_unfinished()
     except (GgufsmithError, OSError) as error:
         item.failure = Failure(*explain(error))
 
 
 def _finished_models(plans: list[ModelPlan], executor: Executor, force: bool) -> Iterator[ModelPlan]:
-    """Puts each file in its place as soon as it is judged."""
+    """Puts each file in its place as soon as it is evaluated."""
     items = [
         (plan, item)
         for plan in plans
@@ -112,13 +114,17 @@ def run_job(
     force: bool,
     uploads: bool = False,
 ) -> Batch:
-    """Without an `executor`, its steps run here."""
+    """Plans a job, makes its files, and completes each model's folder.
+
+    Without an `executor`, its steps run here.
+    """
     memory = resources.memory and resources.memory_budget
     given = {"threads": resources.threads, "memory": memory, "device": resources.device}
     machine = {key: value for key, value in given.items() if value}
     plans: dict[str, ModelPlan] = {}
     failures: dict[str, dict[str, Failure]] = {model.name: {} for model in job.models}
-    commands, uploaded = [], []
+    commands = []
+    uploaded = []
     on_cluster = executor is not None
     limits_memory = not dry_run and (resources.memory is not None or not on_cluster)
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import as_path
 from ggufsmith.base.options import Option, options_of
 from ggufsmith.evaluate.gate import Gate
-from ggufsmith.pipeline.options import OPTIONS
+from ggufsmith.pipeline.options import OPTIONS, ValidationOptions
 
 Options = dict[str, Any]
 
@@ -28,7 +28,7 @@ LISTS = {
 }
 BUDGETS = {"size", "bpw", "fit"}
 GATE = options_of(Gate)
-JUDGING = "text", "validate", "validation_chunks", *GATE  # which change no byte of a file
+VALIDATION = options_of(ValidationOptions, Gate)  # which change no byte of a file
 
 _WORDS = {
     bool: "true or false without quotes",
@@ -66,7 +66,7 @@ def _convert(value: Any, type: Any, label: str, expected: str) -> Any:
 
 
 def read_setting(option: Option, value: Any, label: str, folder: Path) -> Any:
-    """One value serves where a list is expected. Paths start at `folder`."""
+    """A setting's checked value. A single value is accepted for a list, and paths start at `folder`."""
     if not option.is_list:
         return _one(option, value, label, folder)
     return [_one(option, item, label, folder) for item in (value if isinstance(value, list) else [value])]

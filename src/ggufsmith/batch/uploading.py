@@ -74,7 +74,8 @@ def must_be_private(plan: ModelPlan) -> bool:
         return plan.model.private
     repos = set()
     for file in plan.source.files:
-        if not (origin := hub_commit(file)):
+        origin = hub_commit(file)
+        if not origin:
             return True
         repos.add(origin[0])
     return not all(map(_is_open_to_all, repos))
@@ -131,7 +132,10 @@ def check_repository(plan: ModelPlan) -> str:
 
 
 def create_repository(plan: ModelPlan) -> None:
-    """For a public source, the owner's default visibility holds unless the job states one."""
+    """Creates the model's repository on the Hub.
+
+    For a public source, the owner's default visibility holds unless the job states one.
+    """
     from huggingface_hub import create_repo
 
     private = True if must_be_private(plan) else plan.model.private
@@ -140,8 +144,11 @@ def create_repository(plan: ModelPlan) -> None:
 
 
 def upload(folder: Path, names: Sequence[str], repo: str) -> None:
-    """Each model is a commit, with all of its shards, and the card comes last. The library skips what the Hub
-    has already."""
+    """Sends those files of a folder to a repository.
+
+    Each model is a commit, with all of its shards, and the card comes last. The library skips what the Hub
+    has already.
+    """
     from huggingface_hub import CommitOperationAdd, create_commit
 
     models = groupby(

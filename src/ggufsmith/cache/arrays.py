@@ -20,17 +20,19 @@ AddArray = Callable[[str, Array], None]
 @contextmanager
 def array_writer(path: Path) -> Iterator[AddArray]:
     """The file appears whole or, if its disk fails, not at all. The caller holds its folder's lock."""
-    temporary, stack = path.with_suffix(".partial"), ExitStack()
+    temporary = path.with_suffix(".partial")
+    stack = ExitStack()
     archive: zipfile.ZipFile | None = None
 
     def add(name: str, array: Array) -> None:
         nonlocal archive
-        sound, archive = archive, None
-        if sound:
+        intact = archive
+        archive = None
+        if intact:
             with if_cacheable(), writing(path):
-                with sound.open(f"{name}.npy", "w", force_zip64=True) as member:
+                with intact.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
-                archive = sound
+                archive = intact
 
     try:
         with if_cacheable(), writing(path):

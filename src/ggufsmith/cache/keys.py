@@ -14,7 +14,10 @@ def _factors(low: LowRank) -> str:
 
 
 def source_key(source: WeightSource, *, described: bool = False) -> str:
-    """Unless `described`, it leaves out the metadata that only describes the model, such as its name."""
+    """The key of a model's content.
+
+    Unless `described`, it leaves out the metadata that only describes the model, such as its name.
+    """
     metadata = {
         key: value
         for key, value in source.metadata.items()

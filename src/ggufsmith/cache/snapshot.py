@@ -68,7 +68,7 @@ class Pace:
 
 
 class Snapshot:
-    """The `parts` of a pass, in a cache entry. An earlier run took it after `steps_done` steps, or took none."""
+    """The `parts` of a pass, in a cache entry. `steps_done` counts the steps that an earlier run saved."""
 
     def __init__(self, folder: Path, parts: Mapping[str, Resumable]) -> None:
         self._path = folder / "snapshot.npz"

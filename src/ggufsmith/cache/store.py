@@ -49,7 +49,8 @@ def if_cacheable() -> Iterator[None]:
 def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Iterator[Path]:
     """An entry's folder, which no pruning removes meanwhile. Unless `shared`, no other run has it. Without a
     cache to write to, it is a folder that cannot exist."""
-    limit, folder = size_limit(), Path(os.devnull, kind)
+    limit = size_limit()
+    folder = Path(os.devnull, kind)
     with ExitStack() as stack:
         with if_cacheable():
             label = cache_folder(kind) / key / _LABEL
@@ -65,13 +66,13 @@ def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Ite
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Of an entry, but for its label."""
+    """The files of an entry, but for its label."""
     return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
 
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """`used` is in seconds since 1970."""
+    """One entry of the cache. `used` is in seconds since 1970."""
 
     kind: str
     model: str
@@ -94,7 +95,7 @@ def entries() -> list[CacheEntry]:
 
 
 def _remove(folder: Path) -> bool:
-    """Unless a run is using it."""
+    """Removes an entry, unless a run is using it."""
     with suppress(OSError), (folder / _LABEL).open("r+b") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(lock.fileno()), (folder / _LABEL).stat()):
@@ -109,7 +110,8 @@ def _remove(folder: Path) -> bool:
 def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]:
     """Gives the entries that it removed."""
     since = time.time() - _RESUME_SECONDS if sparing_stopped_runs else math.inf
-    found, removed = [entry for entry in entries() if entry.kind != "resume" or entry.used < since], []
+    found = [entry for entry in entries() if entry.kind != "resume" or entry.used < since]
+    removed = []
     excess = sum(entry.size for entry in found) - limit
     for entry in found:
         if (excess > 0 or not limit) and _remove(entry.path):
@@ -119,7 +121,7 @@ def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]
 
 
 def free_bytes(folder: Path) -> int:
-    """On an entry's disk."""
+    """The free bytes on an entry's disk."""
     return shutil.disk_usage(folder).free if folder.is_dir() else 0
 
 

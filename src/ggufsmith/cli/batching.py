@@ -27,7 +27,11 @@ def _named_table(rows: list[dict[str, str]]) -> str:
 
 def _batch_row(file: BatchFile) -> dict[str, str]:
     row = {"model": file.model, "file": file.path.name if file.path else file.name}
-    remark = f" (same as {file.same_as})" if file.same_as else " (made before)" if file.reused else ""
+    remark = ""
+    if file.same_as:
+        remark = f" (same as {file.same_as})"
+    elif file.reused:
+        remark = " (made before)"
     row["status"] = file.status + remark
     return row | (figure_cells(file.size, file.bpw, Metrics.within(file)) if file.size else {})
 

@@ -33,7 +33,8 @@ def doctor(as_json: bool, **options: Any) -> None:
     if failed := [check.backend for check in diagnosis.checks if not check.ok]:
         raise GgufsmithError(
             f"{len(failed)} of the checks failed, on {' and '.join(dict.fromkeys(failed))}",
-            "On a GPU, torch takes the place of a kernel that fails. Report the output of `ggufsmith doctor --json`.",
+            "On a GPU, torch takes the place of a kernel that fails. "
+            "Report the output of `ggufsmith doctor --json`.",
         )
 
 

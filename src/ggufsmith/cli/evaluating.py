@@ -18,7 +18,8 @@ from ggufsmith.evaluate.score import Accuracy, ChangedReply, Metrics, Replies
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
-_MOST_SHOWN, _MOST_LINES = 20, 16
+_MOST_SHOWN = 20
+_MOST_LINES = 16
 
 
 def _column(heading: str, text: str, width: int) -> list[str]:
@@ -38,9 +39,13 @@ def _side_by_side(changed: ChangedReply) -> str:
 
 def _replies_text(found: Replies) -> Iterator[str]:
     changed = found.changed or ()
-    yield reply_counts(found) + (
-        "." if not changed else ":" if found.identical is not None else "; these are not:"
-    )
+    if not changed:
+        ending = "."
+    elif found.identical is not None:
+        ending = ":"
+    else:
+        ending = "; these are not:"
+    yield reply_counts(found) + ending
     yield from map(_side_by_side, changed[:_MOST_SHOWN])
     if rest := changed[_MOST_SHOWN:]:
         yield f"And {len(rest)} more, which --json lists."

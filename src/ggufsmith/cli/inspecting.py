@@ -38,7 +38,8 @@ def _summary(found: Inspection) -> Rows:
     for title, key in _HEADLINES.items():
         if value := metadata.get(f"{found.architecture}{key}" if key[0] == "." else key):
             yield title, _brief(value)
-    if isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), dict | list):
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, dict | list):
         count = tokens["items"] if isinstance(tokens, dict) else len(tokens)
         yield "vocabulary", f"{count:,} tokens"
         yield "chat template", "yes" if metadata.get("tokenizer.chat_template") else "no"

@@ -30,7 +30,8 @@ from ggufsmith.pipeline.quantize import quantize_model
 )
 def quantize(as_json: bool, preset: tuple[str, ...], **options: Any) -> None:
     """Calibrate, quantize and validate a model."""
-    if len(presets := [name for given in preset for name in given.split(",")]) > 1:
+    presets = [name for given in preset for name in given.split(",")]
+    if len(presets) > 1:
         for name in ("size", "bpw", "fit", "recipe", "save_recipe"):
             if options.pop(name) is not None:
                 raise OptionError(

@@ -25,7 +25,9 @@ class TextPrinter:
     """The sequences in their order: each waits until those before it have ended."""
 
     def __init__(self, headed: bool) -> None:
-        self._headed, self._current, self._begun = headed, 0, False
+        self._headed = headed
+        self._current = 0
+        self._begun = False
         self._waiting: dict[int, list[str | None]] = defaultdict(list)
 
     def __call__(self, index: int, text: str | None) -> None:

@@ -54,7 +54,8 @@ def command(function: Callable[..., object], *groups: type) -> Callable[[Callbac
     """An option that the command declares itself takes the place of a group's. Each command has --json."""
 
     def make(callback: Callback) -> click.Command:
-        made, parameters = click.command(cls=Strict)(callback), signature(function).parameters
+        made = click.command(cls=Strict)(callback)
+        parameters = signature(function).parameters
         lacking = parameters.keys() - {own.name for own in made.params}
         made.params += [
             _derived(option, parameters[name].default)

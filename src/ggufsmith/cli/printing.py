@@ -193,7 +193,9 @@ def imatrix_text(file: ImatrixFile) -> str:
 
 def retrieval_text(result: Retrieval) -> str:
     def answer(found: bool | None) -> str:
-        return "" if found is None else "yes" if found else "no"
+        if found is None:
+            return ""
+        return "yes" if found else "no"
 
     compared = result.reference_found is not None
     rows = [["length", "depth", "key", "found", "reference" if compared else "", "reply"]] + [

@@ -60,7 +60,7 @@ def parquet_rows(stream: Any, path: Path, columns: Container[str]) -> Iterator[t
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         yield from _rows(file.iter_batches(_BATCH, use_threads=False), path, columns)
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a sound Parquet file: {error}", DOWNLOAD_AGAIN) from error
+        raise InputError(f"{path} is not a valid Parquet file: {error}", DOWNLOAD_AGAIN) from error
 
 
 def arrow_rows(stream: Any, path: Path, columns: Container[str]) -> Iterator[tuple[str, object]]:
@@ -75,4 +75,4 @@ def arrow_rows(stream: Any, path: Path, columns: Container[str]) -> Iterator[tup
         slices = (batch.slice(start, _BATCH) for batch in batches for start in range(0, len(batch), _BATCH))
         yield from _rows(slices, path, columns)
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a sound Arrow file: {error}", DOWNLOAD_AGAIN) from error
+        raise InputError(f"{path} is not a valid Arrow file: {error}", DOWNLOAD_AGAIN) from error

@@ -68,7 +68,7 @@ def _image(name: Any, folder: Path) -> ImageSource:
 
 
 def named_in(content: Any) -> list[Any]:
-    """For each image among a content's parts."""
+    """What names each image among a content's parts."""
     return [_named(part) for part in (content if isinstance(content, list) else [content]) if is_image(part)]
 
 
@@ -84,10 +84,10 @@ def with_images(messages: Sequence[Message], listed: Any, folder: Path) -> list[
         for message in messages:
             message["content"], count = _TAG.subn(MARK, message["content"].replace(MARK, ""))
             message.update({IMAGES: [None] * count} if count else {})
-    places = sum(name is None for message in messages for name in message.get(IMAGES, ()))
-    if places and places != len(names):
+    placeholders = sum(name is None for message in messages for name in message.get(IMAGES, ()))
+    if placeholders and placeholders != len(names):
         raise InputError(
-            f"has places for {places} images, and lists {len(names)}",
+            f"has placeholders for {placeholders} images, and lists {len(names)}",
             'List a path for each under "images".',
         )
     for message in (message for message in messages if IMAGES in message):

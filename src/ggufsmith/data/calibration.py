@@ -41,7 +41,10 @@ def reply_keys(chat: Chat) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Only a given text has a `coverage`. `replies` has the key of each that the chunks hold."""
+    """The chunks that calibrate a model.
+
+    Only a given text has a `coverage`. `replies` has the key of each that the chunks hold.
+    """
 
     chunks: Chunks = field(default_factory=list)
     coverage: Coverage | None = None
@@ -146,13 +149,15 @@ def _without_held_out(records: Iterable[Record]) -> Iterator[Record]:
     return (record for record in records if isinstance(record, Text) or next(numbers) % _HELD_OUT != 1)
 
 
-def _places(streams: Iterable[_Tokens], context: int, seed: int, hold_out: bool) -> list[tuple[_Tokens, int]]:
-    """Of the chunks, in the order in which they are taken."""
-    places = [(s, start) for s in streams for start in range(0, len(s.ids) - context + 1, context)]
-    order = [places[index] for index in spread(len(places), seed)]
+def _chunk_starts(
+    streams: Iterable[_Tokens], context: int, seed: int, hold_out: bool
+) -> list[tuple[_Tokens, int]]:
+    """The stream and the offset of each chunk, in the order in which the chunks are taken."""
+    starts = [(s, start) for s in streams for start in range(0, len(s.ids) - context + 1, context)]
+    order = [starts[index] for index in spread(len(starts), seed)]
     plain = [index for index, (stream, _) in enumerate(order) if hold_out and not stream.chats]
     held = set(plain[len(plain) - math.ceil(len(plain) / _HELD_OUT) :])
-    return [place for index, place in enumerate(order) if index not in held]
+    return [start for index, start in enumerate(order) if index not in held]
 
 
 def read_calibration(
@@ -164,9 +169,15 @@ def read_calibration(
     *,
     hold_out: bool = False,
 ) -> Calibration:
-    """The texts take turns, and those shorter than a chunk are pooled. With `hold_out`, a fifth of the chats
-    and of the chunks of text are left for validation."""
-    turns, short, available, estimated, tokens = [], [], 0.0, False, 0
+    """The calibration chunks, taken from the texts in turn. Texts that are shorter than a chunk are pooled.
+
+    With `hold_out`, a fifth of the chats and of the chunks of text are left for validation.
+    """
+    by_text = []
+    short = []
+    available = 0.0
+    estimated = False
+    tokens = 0
     for path in paths:
         records = encoder.fitted(read_records(path))
         if hold_out:
@@ -174,23 +185,24 @@ def read_calibration(
         sample = thinned(_long_chats_in_pieces(encoder, records), most, context, seed)
         streams = [*_streams(encoder, sample.runs)]
         short += [stream for stream in streams if len(stream.ids) < context]
-        turns.append(_places(streams, context, seed, hold_out))
-        tokens += (found := sum(len(stream.ids) for stream in streams))
+        by_text.append(_chunk_starts(streams, context, seed, hold_out))
+        found = sum(len(stream.ids) for stream in streams)
+        tokens += found
         estimated |= sample.share < 1
-        available += found / context / sample.share if sample.share < 1 else len(turns[-1])
-    turns.append(_places([_pooled(short)], context, seed, hold_out))
-    places = [*islice(filter(None, chain.from_iterable(zip_longest(*turns))), most)]
-    if not places and hold_out and tokens:
+        available += found / context / sample.share if sample.share < 1 else len(by_text[-1])
+    by_text.append(_chunk_starts([_pooled(short)], context, seed, hold_out))
+    starts = [*islice(filter(None, chain.from_iterable(zip_longest(*by_text))), most)]
+    if not starts and hold_out and tokens:
         raise InputError(
             f"{', '.join(map(str, paths))} is too short to be divided between calibration and validation",
             "Give a longer text, or drop --text.",
         )
-    if not places:
+    if not starts:
         raise too_short(paths, tokens - len(paths) * len(encoder.tokenizer.prefix), context)
-    chunks = with_bos(encoder.tokenizer, np.stack([s.ids[start : start + context] for s, start in places]))
-    chats = (chat for stream, start in places for chat in stream.chats_in(start, start + context))
+    chunks = with_bos(encoder.tokenizer, np.stack([s.ids[start : start + context] for s, start in starts]))
+    chats = (chat for stream, start in starts for chat in stream.chats_in(start, start + context))
     return Calibration(
         chunks.tolist(),
-        Coverage(len(chunks), round(available) + len(turns[-1]), estimated),
+        Coverage(len(chunks), round(available) + len(by_text[-1]), estimated),
         _replies_in(chats),
     )

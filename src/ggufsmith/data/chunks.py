@@ -23,14 +23,19 @@ from ggufsmith.tokenizer.merging import Encode
 Chunks = list[list[int]]
 Ids = NDArray[np.int64]
 
-_PIECE, _MARGIN, _LONGEST_WORD = 1 << 16, 256, 1 << 20  # characters
+_PIECE = 1 << 16
+_MARGIN = 256
+_LONGEST_WORD = 1 << 20  # characters
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """`original` is a checkpoint's own tokenizer. Without a value for `parse_special`, the spellings of
-    control tokens are parsed in a text that is plainly chats."""
+    """Turns texts and chats into a model's tokens.
+
+    `original` is a checkpoint's own tokenizer. Without a value for `parse_special`, the spellings of control
+    tokens are parsed in a text that is plainly chats.
+    """
 
     tokenizer: Tokenizer
     images: Images
@@ -94,7 +99,9 @@ def _encode_in_pieces(encode: Encode, pieces: Iterable[str]) -> Iterator[list[in
     A cut can change only the tokens near it, so it is made where it changes none of those, and the rest is
     read with the margin before it.
     """
-    text, known, cut = "", 0, 0
+    text = ""
+    known = 0
+    cut = 0
     for piece in pieces:
         text += piece
         while found := _WORD_END.search(text, cut + _PIECE, len(text) - _MARGIN):
@@ -102,10 +109,14 @@ def _encode_in_pieces(encode: Encode, pieces: Iterable[str]) -> Iterator[list[in
             before = encode(text[cut - _MARGIN : cut])
             if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:
                 yield encode(text[:cut])[known:]
-                text, known, cut = text[cut - _MARGIN :], len(before), _MARGIN
+                text = text[cut - _MARGIN :]
+                known = len(before)
+                cut = _MARGIN
         if len(text) > _LONGEST_WORD:
             yield encode(text)[known:]
-            text, known, cut = "", 0, 0
+            text = ""
+            known = 0
+            cut = 0
     yield encode(text)[known:]
 
 
@@ -118,7 +129,7 @@ def beginning(encode: Encode, text: str, tokens: int) -> str:
 
 
 def gathered(pieces: Iterable[list[int]], most: int | None = None) -> NDArray[np.intc]:
-    """It stops once it has the `most` that are wanted."""
+    """The pieces' tokens in one array. Reading stops once there are `most` of them."""
     ids = array("i")
     for piece in pieces:
         ids.fromlist(piece)
@@ -133,7 +144,7 @@ def cut(ids: NDArray[np.intc], context: int) -> NDArray[np.intc]:
 
 
 def with_bos(tokenizer: Tokenizer, chunks: NDArray[np.integer]) -> Ids:
-    """Where the model takes a BOS, it replaces each chunk's first token."""
+    """The chunks with a BOS in place of each one's first token, if the model takes a BOS."""
     changed = chunks.astype(np.int64)
     changed[:, : len(tokenizer.prefix)] = tokenizer.prefix
     return changed

@@ -46,7 +46,8 @@ class Datasets:
 def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
     """Chats about images have few words, and much the same ones. So a chunk of the built-in text goes with
     each chunk that has an image, as far as it lasts."""
-    if not (count := min(CALIBRATION_CHUNKS, sum(min(chunk) < 0 for chunk in chunks))):
+    count = min(CALIBRATION_CHUNKS, sum(min(chunk) < 0 for chunk in chunks))
+    if not count:
         return chunks
     text = built_in_chunks(tokenizer, "calibration", count, context, seed)
     return [chunk for pair in zip_longest(chunks, text) for chunk in pair if chunk]
@@ -54,21 +55,28 @@ def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) ->
 
 def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: Collection[str]) -> Datasets:
     """Given texts are read and checked first. Where there are none, the built-in ones serve."""
-    tokenizer, seed, embeds = encoder.tokenizer, texts.seed, is_encoder(model.source)
+    tokenizer = encoder.tokenizer
+    seed = texts.seed
+    embeds = is_encoder(model.source)
     context = int(min(texts.context, model.longest))
-    longest, given, found = max(context, model.settings.context), Calibration(), Datasets(texts.public_name)
+    longest = max(context, model.settings.context)
+    given = Calibration()
+    found = Datasets(texts.public_name)
     if texts.calibration and ("calibration" in purposes or texts.validation):  # validation avoids it
         count = texts.count("calibration")
         given = read_calibration(encoder, texts.calibration, context, count, seed, hold_out=texts.overlap)
     if "calibration" in purposes:
-        found.chunks, found.coverage = _with_text(given.chunks, tokenizer, context, seed), given.coverage
-    paths, count = texts.validation, texts.count("validation")
+        found.chunks = _with_text(given.chunks, tokenizer, context, seed)
+        found.coverage = given.coverage
+    paths = texts.validation
+    count = texts.count("validation")
     sample = None
     if "validation" in purposes and is_reranker(model.source):
         sentences, sample = validation_sentences(tokenizer, paths, context, count, seed, given)
         queries = with_queries(sentences, count)
         sample = replace(sample, used=len(queries), unit="queries")
-        found.queries, pairs = len(queries), [pair for each in queries for pair in each]
+        found.queries = len(queries)
+        pairs = [pair for each in queries for pair in each]
         found.sentences, found.original_sentences = (
             [np.array(encode_pair(tokenizer, *pair, context, own)) for pair in pairs]
             for own in (None, encoder.original)
@@ -80,7 +88,8 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
             found.original_sentences.append(encode_sentence(tokenizer, sentence, context, encoder.original))
     elif "validation" in purposes and paths:
         found.passages, sample = spread_passages(encoder, paths, context, count, longest, seed, given)
-        found.exchanges, found.encoder = [chat for each in found.passages for chat in each.exchanges], encoder
+        found.exchanges = [chat for each in found.passages for chat in each.exchanges]
+        found.encoder = encoder
     elif "validation" in purposes:
         chunks = built_in_chunks(tokenizer, "validation", count or 0, context, seed)
         found.passages = second_halves(np.array(chunks))

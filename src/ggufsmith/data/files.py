@@ -67,14 +67,14 @@ def text_files(path: Path) -> list[Path]:
 
 
 def _suffixes(path: Path) -> tuple[str, str]:
-    """Of its container and of its compression. Whatever is no other container is text."""
+    """The suffixes of a file's container and of its compression. Whatever is no other container is text."""
     compression = path.suffix.lower() if path.suffix.lower() in _COMPRESSIONS else ""
     container = (path.with_suffix("") if compression else path).suffix.lower()
     return container if container in _TABLES else ".txt", compression
 
 
 def container_suffix(path: Path) -> str:
-    """All of its name that says how it is read."""
+    """The end of a file's name that says how the file is read."""
     return "" if path.is_dir() else "".join(_suffixes(path))
 
 
@@ -110,7 +110,7 @@ def _drained(pieces: list[str]) -> str:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """With their ends."""
+    """A file's lines, with their line ends."""
     begun: list[str] = []
     for piece in read_pieces(path):
         *whole, rest = piece.split("\n")

@@ -31,16 +31,18 @@ def pixels_of(image: "Image", view: View, tower: Tower) -> Floats:
 
     for size in view.sizes:
         image = image.resize(size, Resampling[tower.sizing.filter])
-    pixels, (left, top) = np.array(image.crop(view.box), np.float32), (view.box or (0, 0))[:2]
+    pixels = np.array(image.crop(view.box), np.float32)
+    left, top = (view.box or (0, 0))[:2]
     pixels[image.height - top :] = pixels[:, image.width - left :] = -1
     return pixels / np.float32(255)
 
 
 class Images:
-    """Those that a model has been shown. Its projector is opened when the first comes."""
+    """The images that a model has been given. Its projector is opened for the first image."""
 
     def __init__(self, model: WeightSource) -> None:
-        self._model, self._read = model, lru_cache(1)(read_image)
+        self._model = model
+        self._read = lru_cache(1)(read_image)
         self._views: dict[int, tuple[ImageSource, View]] = {}
         self._pieces: dict[ImageSource, list[Piece]] = {}
 
@@ -48,7 +50,7 @@ class Images:
     def projector(self) -> WeightSource:
         if not self._model.projector:
             raise InputError(
-                f"there is an image, and {self._model.label} has no projector to see it with",
+                f"there is an image, and {self._model.label} has no vision projector",
                 "A GGUF needs its mmproj-<Model>-<TYPE>.gguf beside it, or --mmproj. "
                 "If the model takes no images, leave them out.",
             )
@@ -60,7 +62,8 @@ class Images:
 
     @cached_property
     def _settings(self) -> TowerSettings:
-        s, metadata = self._tower.check(self.projector), self._model.metadata
+        s = self._tower.check(self.projector)
+        metadata = self._model.metadata
         width, branches = (
             metadata.read(f"{metadata.architecture}.{key}", int, 0)
             for key in ("embedding_length", "n_deepstack_layers")
@@ -76,7 +79,7 @@ class Images:
         return source_key(self.projector)
 
     def require_projector(self) -> None:
-        """One that fits the model."""
+        """Refuses a model that has no projector that fits it."""
         _ = self._settings
 
     def pixels(self, view: int) -> Floats:
@@ -88,19 +91,22 @@ class Images:
 
     def _of(self, image: ImageSource) -> list[Piece]:
         if image not in self._pieces:
-            tower, pieces = self._tower, list[Piece]()
+            tower = self._tower
+            pieces = list[Piece]()
             digest = image_digest(image)
             for index, view in enumerate(tower.sizing.views(self._settings, self._read(image).size)):
                 number = int(key_of(self._key, digest, index), 16) % VIEWS
-                self._views[number], grid = (image, view), tower.grid(self._settings, *view.size)
+                grid = tower.grid(self._settings, *view.size)
+                self._views[number] = image, view
                 pieces += [view.label, [image_id(number, *place) for place in grid]]
             self._pieces[image] = [tower.framing.opening, *pieces, tower.framing.closing]
         return self._pieces[image]
 
     def encode(self, chat: Chat, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        """`text` is the chat as its template prints it."""
+        """The tokens of a chat that has images. `text` is the chat as its template prints it."""
         try:
-            first, *others = text.split(placeholder := self._tower.framing.placeholder)
+            placeholder = self._tower.framing.placeholder
+            first, *others = text.split(placeholder)
             if len(others) != len(chat.images):
                 raise InputError(
                     f"the chat has {len(chat.images)} images, "

@@ -20,20 +20,24 @@ _SHORTEST_MATCH = 2  # tokens: a single one may match by chance
 
 def _read_again(tokenizer: Tokenizer, original: Encode, tokens: list[int]) -> tuple[list[int], list[int]]:
     """A chunk's text, by each tokenizer. What both cut alike keeps its tokens."""
-    vocabulary, ours, theirs = tokenizer.vocabulary, list[int](), list[int]()
+    vocabulary = tokenizer.vocabulary
+    ours = list[int]()
+    theirs = list[int]()
     for is_control, group in groupby(tokens, lambda token: vocabulary.types[token] == TokenType.CONTROL):
-        pair = (run := [*group]), run
+        run = [*group]
+        pair = run, run
         if not is_control:
             text = "".join(map(Detokenizer(vocabulary), run))
             text = text.lstrip(" ") if vocabulary.add_space_prefix else text
             again = tokenizer.encode(text, parse_control=True), original(text)
             pair = pair if again[0] == again[1] else again
-        ours, theirs = ours + pair[0], theirs + pair[1]
+        ours = ours + pair[0]
+        theirs = theirs + pair[1]
     return ours, theirs
 
 
 def _matches(ours: list[int], theirs: list[int], scored: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Of the `scored` positions among theirs, those that ours has too."""
+    """Pairs of matching positions, for the `scored` positions of `theirs` that `ours` has too."""
     wanted = set(scored)
     for a, b, size in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks():
         if size >= _SHORTEST_MATCH:
@@ -41,17 +45,21 @@ def _matches(ours: list[int], theirs: list[int], scored: Iterable[int]) -> Itera
 
 
 def _paired(passage: Passage, tokenizer: Tokenizer, original: Encode, longest: int) -> Passage | None:
-    if min(tokens := passage.tokens.tolist()) < 0:  # it has an image
+    tokens = passage.tokens.tolist()
+    if min(tokens) < 0:  # it has an image
         return passage
     if passage.text is None:
         ours, theirs = _read_again(tokenizer, original, tokens)
     else:
-        ours, theirs = tokenizer.with_prefix(tokenizer.encode(passage.text, parse_control=True)), tokens
+        ours = tokenizer.with_prefix(tokenizer.encode(passage.text, parse_control=True))
+        theirs = tokens
     if ours[: len(theirs)] == theirs == tokens:
         return passage
-    ours, theirs = ours[:longest], theirs[:longest]
+    ours = ours[:longest]
+    theirs = theirs[:longest]
     scored = (at for run in passage.scored for at in range(len(theirs))[run])
-    if not (pairs := [*_matches(ours, theirs, scored)]):
+    pairs = [*_matches(ours, theirs, scored)]
+    if not pairs:
         return None
     own, other = ([slice(at, at + 1) for at in side] for side in zip(*pairs, strict=True))
     return Passage(
@@ -63,7 +71,8 @@ def with_originals(
     passages: list[Passage], tokenizer: Tokenizer, original: Encode, longest: int
 ) -> list[Passage]:
     """Chats come with the checkpoint's tokens, and chunks with llama.cpp's."""
-    if not (paired := [*filter(None, (_paired(each, tokenizer, original, longest) for each in passages))]):
+    paired = [*filter(None, (_paired(each, tokenizer, original, longest) for each in passages))]
+    if not paired:
         raise InputError(
             "llama.cpp and the checkpoint cut the text so differently that no prediction can be compared",
             "Give another text.",

@@ -159,7 +159,7 @@ def _in_order(encoder: TextEncoder, path: Path) -> tuple[Iterator[Record], bool]
 
 
 def first_chunks(encoder: TextEncoder, path: Path, context: int, count: int | None) -> Ids:
-    """As llama-perplexity cuts them, before a BOS takes the first place in each."""
+    """A text's first chunks as llama-perplexity cuts them, before a BOS replaces each one's first token."""
 
     def refusing_chats(records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -181,7 +181,7 @@ def first_chunks(encoder: TextEncoder, path: Path, context: int, count: int | No
 def first_passages(
     encoder: TextEncoder, path: Path, context: int, count: int | None, longest: int
 ) -> list[Passage]:
-    """From the start, until they fill `count` chunks. A chat is cut only past `longest` tokens."""
+    """A text's first passages, which fill `count` chunks. A chat is cut only past `longest` tokens."""
     records, parse = _in_order(encoder, path)
     rest = np.empty(0, np.intc)
 
@@ -192,11 +192,13 @@ def first_passages(
                 yield from (record for record in run if isinstance(record, Chat))
                 continue
             for piece in encoder.texts(run, parse):
-                chunks = cut(ids := np.concatenate([rest, np.array(piece, np.intc)]), context)
+                ids = np.concatenate([rest, np.array(piece, np.intc)])
+                chunks = cut(ids, context)
                 rest = ids[chunks.size :]
                 yield from chunks.astype(np.int64)
 
-    if not (passages := _Chooser(encoder, longest, count and count * context).fill(candidates(), [path])):
+    passages = _Chooser(encoder, longest, count and count * context).fill(candidates(), [path])
+    if not passages:
         raise too_short([path], len(rest) - len(encoder.tokenizer.prefix), context)
     return passages
 
@@ -251,7 +253,7 @@ def spread_passages(
     Nothing that `calibration` saw is scored.
     """
     census = _Census()
-    turns: list[list[Chat | Ids]] = []
+    by_text: list[list[Chat | Ids]] = []
     tokens = 0
     for path in paths:
         kept = thinned(census.counting(encoder.fitted(read_records(path))), count, context, seed)
@@ -269,9 +271,9 @@ def spread_passages(
                 census.estimated |= len(ids) > 0
             found += [record for record in run if isinstance(record, Chat)]
             found += chunks
-        turns.append([found[index] for index in spread(len(found), seed)])
+        by_text.append([found[index] for index in spread(len(found), seed)])
 
-    candidates = [each for each in chain.from_iterable(zip_longest(*turns)) if each is not None]
+    candidates = [each for each in chain.from_iterable(zip_longest(*by_text)) if each is not None]
     if not any(isinstance(each, Chat) or len(each) == context for each in candidates):
         raise too_short(paths, tokens - len(paths) * len(encoder.tokenizer.prefix), context)
     chooser = _Chooser(encoder, longest, count and count * context, calibration)

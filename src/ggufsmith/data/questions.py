@@ -16,8 +16,11 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 
 @dataclass(frozen=True)
 class Question:
-    """`reply` has the tokens that are expected after the `prompt`, with any that ends the turn, and
-    `expected` is their text."""
+    """A prompt, and the reply that a chat expects.
+
+    `reply` has the tokens that are expected after the `prompt`, with any that ends the turn, and `expected`
+    is their text.
+    """
 
     prompt: list[int]
     reply: list[int]
@@ -29,9 +32,10 @@ def reply_text(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 
 def ask(encoder: TextEncoder, exchange: Chat) -> Question:
-    """For the last message of a chat, with the prompt that `generate` gives it."""
+    """The question for the last message of a chat, with the prompt that `generate` gives it."""
     last = len(exchange.messages) - 1
-    prompt, whole = encoder.chat(exchange.up_to(last), prompt_reply=True), encoder.chat(exchange)
+    prompt = encoder.chat(exchange.up_to(last), prompt_reply=True)
+    whole = encoder.chat(exchange)
     follows = whole[: len(prompt)] == prompt
     reply = whole[len(prompt) :] if follows else whole[find_reply(encoder, exchange, last, whole) or slice(0)]
     stop = next((at + 1 for at, id in enumerate(reply) if id in encoder.tokenizer.ending_ids), None)
@@ -53,7 +57,8 @@ def _exchanges(encoder: TextEncoder, path: Path) -> Iterator[Chat]:
 
 def read_exchanges(encoder: TextEncoder, path: Path) -> list[Chat]:
     """Each chat of a file or folder, up to each of its replies."""
-    if not (exchanges := [*_exchanges(encoder, path)]):
+    exchanges = [*_exchanges(encoder, path)]
+    if not exchanges:
         templated = bool(encoder.tokenizer.vocabulary.templates)
         raise InputError(
             f"{path} has no chat with a reply" if templated else "the model has no chat template",

@@ -56,9 +56,10 @@ def read_table(path: Path) -> Iterator[str | Chat]:
 
 
 def read_running_text(path: Path) -> Iterator[str]:
-    """Without its last line end."""
+    """A running text in pieces, without its last line end."""
     pieces = filter(None, read_pieces(path))
-    if _RECORDS_AS_TEXT.match(held := next(pieces, "")):
+    held = next(pieces, "")
+    if _RECORDS_AS_TEXT.match(held):
         raise InputError(
             f"{path} holds chats in JSON, but is not named so", "Give it a name in .json or .jsonl."
         )
@@ -85,7 +86,7 @@ def _file_records(path: Path) -> Iterator[Record]:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """Of a file, or of a folder's files in order of name."""
+    """The records of a file, or of a folder's files in order of name."""
     return chain.from_iterable(map(_file_records, text_files(path)))
 
 

@@ -60,15 +60,20 @@ def thinned(records: Iterable[R], chunks: int | None, context: int, seed: int) -
     whenever there are too many."""
     if chunks is None:
         return Thinned([list(records)])
-    coin, most = random.Random(seed), max(2 * chunks, _FEWEST_BLOCKS)
+    coin = random.Random(seed)
+    most = max(2 * chunks, _FEWEST_BLOCKS)
     kept: dict[int, tuple[list[R], int]] = {}
-    step, first, total = 1, 0, 0
+    step = 1
+    first = 0
+    total = 0
     for index, (block, size) in enumerate(_blocks(records, _BLOCK * max(context, 512))):
         total += size
         if index % step == first:
             kept[index] = block, size
         if len(kept) > most:
-            step, first = 2 * step, first + step if coin.random() < 0.5 else first
+            if coin.random() < 0.5:
+                first += step
+            step *= 2
             kept = {index: entry for index, entry in kept.items() if index % step == first}
     if step == 1:
         return Thinned([[record for block, _ in kept.values() for record in block]])
@@ -78,12 +83,14 @@ def thinned(records: Iterable[R], chunks: int | None, context: int, seed: int) -
 def spread(size: int, seed: int) -> Iterator[int]:
     """Every index below `size`, in an order whose every beginning is spread evenly over them: van der
     Corput's sequence, shifted by the seed."""
-    bits, shift = size.bit_length(), random.Random(seed).getrandbits(48)
+    bits = size.bit_length()
+    shift = random.Random(seed).getrandbits(48)
     seen: set[int] = set()
     for number in count():
         if len(seen) == size:
             return
         place = (int(f"{number:0{bits}b}"[::-1], 2) << (48 - bits)) + shift
-        if (index := (place % (1 << 48) * size) >> 48) not in seen:
+        index = (place % (1 << 48) * size) >> 48
+        if index not in seen:
             seen.add(index)
             yield index

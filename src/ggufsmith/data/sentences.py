@@ -30,10 +30,14 @@ _QUERY_CHARACTERS = 60
 
 
 def stated_pooling(metadata: Metadata, *, encoder: bool) -> str:
-    """Without one in the file: the mean, or a decoder's last token, which alone has seen the whole text."""
+    """The pooling that the file states.
+
+    By default it is the mean, or a decoder's last token, which alone has seen the whole text.
+    """
     key = f"{metadata.architecture}.pooling_type"
     names = {number: name for name, number in POOLING_TYPES.items()} | {0: "mean" if encoder else "last"}
-    if (stated := metadata.read(key, int, 0)) not in names:
+    stated = metadata.read(key, int, 0)
+    if stated not in names:
         raise UnsupportedError(f"{key} is {stated}, which gives no embedding", "Choose one with --pooling.")
     return names[stated]
 
@@ -76,7 +80,8 @@ def gather_texts(given: str | Sequence[str], file: StrPath | None, what: str) ->
         if text.encode(errors="replace").decode() != text:
             raise InputError(f"text {number} is not UTF-8", "Give it in UTF-8, or in a file with -f.")
     if file is not None:
-        if not (read := [*_sentences(_records(as_path(file)))]):
+        read = [*_sentences(_records(as_path(file)))]
+        if not read:
             raise _no_text(as_path(file))
         texts += read
     if not texts:
@@ -98,8 +103,10 @@ def check_lengths(texts: Sequence[Ids], most: int) -> None:
 def encode_sentence(
     tokenizer: Tokenizer, text: str, context: int | None = None, original: Encode | None = None
 ) -> Ids:
-    """As llama-embedding does, or by a checkpoint's `original` tokenizer. A cut to `context` keeps the tokens
-    that open and close a text."""
+    """A sentence's tokens, as llama-embedding makes them or by a checkpoint's `original` tokenizer.
+
+    A cut to `context` keeps the tokens that open and close a text.
+    """
     encode = original or partial(tokenizer.encode, parse_control=True)
     ids = tokenizer.with_prefix(encode(beginning(encode, text, context) if context else text))
     return np.array(ids[: context and context - len(tokenizer.suffix)] + tokenizer.suffix, np.int64)
@@ -151,7 +158,8 @@ def validation_sentences(
 def with_queries(sentences: Sequence[str], count: int | None) -> list[list[tuple[str, str]]]:
     """For a reranker, up to two queries for each of `count` chunks. A query is a sentence's first words, and
     it is paired with that sentence and with those that follow it."""
-    ring, size = [*sentences, *sentences], min(_PASSAGES, len(sentences))
+    ring = [*sentences, *sentences]
+    size = min(_PASSAGES, len(sentences))
     starts = range(0, len(sentences), max(1, len(sentences) // (2 * count)) if count else 1)
     queries = (ring[start][:_QUERY_CHARACTERS].rsplit(maxsplit=1) or [""] for start in starts)
     return [

@@ -24,7 +24,10 @@ Answer = list[Passage]
 
 @dataclass(frozen=True)
 class Task:
-    """Each of the `answers` stands between the text `before` and any `after`. `right` has their indices."""
+    """A multiple-choice question.
+
+    Each of the `answers` stands between the text `before` and any `after`. `right` has their indices.
+    """
 
     place: str
     before: str
@@ -57,7 +60,8 @@ def _winogrande(path: Path) -> Iterator[Task]:
     hint = "Each line has an index, a sentence with a _, two choices, and 1 or 2, with commas between."
     lines = _lines(path)
     delimiter = max(",;\t", key=lambda mark: sum(line.count(mark) >= 4 for line in lines))
-    rows, is_first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), True
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    is_first = True
     try:
         for cells in filter(any, ([cell.strip() for cell in row] for row in rows)):
             match cells:
@@ -77,7 +81,8 @@ class _Packed:
     """Counts are of 32 bits, and a text follows its length."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._at = 0
 
     def _take(self, format: str) -> tuple[int, ...]:
         found = struct.unpack_from(format, self._data, self._at)
@@ -88,11 +93,13 @@ class _Packed:
         return self._take(f"<{count}I")
 
     def text(self) -> str:
-        self._take(f"{(size := self.numbers()[0])}x")
+        size = self.numbers()[0]
+        self._take(f"{size}x")
         return self._data[self._at - size : self._at].decode()
 
     def answers(self) -> tuple[list[str], list[int]]:
-        if (count := self.numbers()[0]) > _MOST_ANSWERS:
+        count = self.numbers()[0]
+        if count > _MOST_ANSWERS:
             raise ValueError
         return [self.text() for _ in range(count)], [
             i for i, label in enumerate(self.numbers(count)) if label == 1
@@ -117,8 +124,11 @@ def _multiple_choice(path: Path) -> Iterator[Task]:
 
 @dataclass(frozen=True)
 class Format:
-    """Without a count, `usual` tasks are taken, or all. A sample is drawn as llama-perplexity draws it: the
-    tasks that are left either `keep_order`, or the last takes the place of each that is drawn."""
+    """A file format of tasks.
+
+    Without a count, `usual` tasks are taken, or all. A sample is drawn as llama-perplexity draws it: the
+    tasks that are left either `keep_order`, or the last takes the place of each that is drawn.
+    """
 
     read: Callable[[Path], Iterable[Task]]
     usual: int | None = None
@@ -134,9 +144,11 @@ FORMATS = {
 
 def read_tasks(path: Path, format: Format, count: int | None) -> list[Task]:
     refuse_stand_in(path)
-    if not (tasks := [*format.read(path)]):
+    tasks = [*format.read(path)]
+    if not tasks:
         raise InputError(f"{path} has no tasks", "Give another file.")
-    if (count := count or format.usual or len(tasks)) >= len(tasks):
+    count = count or format.usual or len(tasks)
+    if count >= len(tasks):
         return tasks
     drawn = []
     for bits in np.random.RandomState(1).randint(1 << 32, size=count, dtype=np.uint32).tolist():

@@ -20,7 +20,7 @@ _BYTES_IN_A_TOKEN = 4
 
 
 def chunk_count(chunks: Count) -> int | None:
-    """None for "all", and where none is given."""
+    """The number of chunks that an option asks for. It is None for "all", and where none is given."""
     if chunks is None or str(chunks).strip().lower() == "all":
         return None
     if not re.fullmatch(r"-?\d{1,18}", str(chunks).strip()):
@@ -41,7 +41,10 @@ def public_name(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Texts:
-    """A purpose is "calibration" or "validation". Without paths for it, the built-in text serves."""
+    """The texts of a run, and how many chunks to take from them.
+
+    A purpose is "calibration" or "validation". Without paths for it, the built-in text serves.
+    """
 
     calibration: Sequence[Path] = ()
     validation: Sequence[Path] = ()
@@ -64,7 +67,7 @@ class Texts:
         return self.calibration if purpose == "calibration" else self.validation
 
     def count(self, purpose: str) -> int | None:
-        """None is all of a given text."""
+        """The number of chunks for a purpose, or None for all of a given text."""
         given = self.calibration_chunks if purpose == "calibration" else self.validation_chunks
         if given is not None and ((count := chunk_count(given)) or self.paths(purpose)):
             return count
@@ -74,7 +77,7 @@ class Texts:
         return [file for path in self.paths(purpose) for file in text_files(path) if file.is_file()]
 
     def tokens(self, purpose: str) -> int:
-        """For estimates."""
+        """The number of tokens for a purpose, for estimates."""
         if count := self.count(purpose):
             return count * self.context
         return sum(file.stat().st_size for file in self._files(purpose)) // _BYTES_IN_A_TOKEN
@@ -108,8 +111,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Coverage:
-    """That many `chunks` of those `available`. For a text too large to tokenize, the second is
-    `estimated`."""
+    """How much of a text was used.
+
+    That many `chunks` of those `available`. For a text too large to tokenize, the second is `estimated`.
+    """
 
     chunks: int
     available: int

@@ -45,7 +45,9 @@ def _neighbours(units: Floats, text: int) -> set[int]:
 
 
 def _neighbours_kept(found: Floats, exact: Floats) -> float | None:
-    """None where there are too few texts for any to change."""
+    """The mean number of a text's nearest neighbours that stay, or None if there are too few texts for any to
+    change.
+    """
     if len(found) <= _NEIGHBOURS + 1:
         return None
     texts = range(0, len(found), -(-len(found) // _MOST_QUERIES))
@@ -53,8 +55,10 @@ def _neighbours_kept(found: Floats, exact: Floats) -> float | None:
 
 
 def similarity(found: Floats, exact: Floats, activations: str, device: str) -> Similarity:
-    found, exact = normalized(found), normalized(exact)
+    found = normalized(found)
+    exact = normalized(exact)
     cosines = np.einsum("ij,ij->i", found, exact, dtype=float).clip(-1, 1)
-    worst, kept = int(cosines.argmin()), _neighbours_kept(found, exact)
+    worst = int(cosines.argmin())
+    kept = _neighbours_kept(found, exact)
     mean = float(cosines.mean())
     return Similarity(mean, float(cosines[worst]), worst, len(cosines), activations, device, kept)

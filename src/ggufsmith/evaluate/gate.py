@@ -28,6 +28,8 @@ def lost_model(metrics: Metrics) -> str | None:
 
 @dataclass
 class Gate:
+    """The limits that a file's metrics must keep to."""
+
     max_kld: float | None = option(None, "Exit with 3 if the KL divergence is higher.", "X", scope="file")
     min_expected: float | None = option(
         None, "Exit with 3 if a smaller share of replies is as expected, such as 0.9.", "SHARE", scope="file"
@@ -47,7 +49,7 @@ class Gate:
 
     @property
     def flags(self) -> list[str]:
-        """Those that are given."""
+        """The flags of the limits that are given."""
         return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value is not None]
 
     @property
@@ -55,8 +57,9 @@ class Gate:
         return self.min_expected is not None or self.max_changed is not None
 
     def miss(self, metrics: Metrics) -> str | None:
-        """How the figures fall short, if they do."""
-        score, found = metrics.validation, metrics.replies
+        """How the metrics fall short, if they do."""
+        score = metrics.validation
+        found = metrics.replies
         if score and self.max_kld is not None and not (score.kld or 0) <= self.max_kld:
             return f"the KL divergence is {score.kld:.6f}, above --max-kld {self.max_kld:g}"
         if not found:
@@ -66,9 +69,7 @@ class Gate:
                 f"{found.expected} of {found.replies} replies are as expected, "
                 f"under --min-expected {self.min_expected:g}"
             )
-        if (
-            self.max_changed is not None
-            and (changed := found.replies - (found.identical or 0)) > self.max_changed
-        ):
+        changed = found.replies - (found.identical or 0)
+        if self.max_changed is not None and changed > self.max_changed:
             return f"{changed} of {found.replies} replies changed, above --max-changed {self.max_changed}"
         return None

@@ -1,4 +1,7 @@
-"""A model's greedy replies. One pass checks a guess at each, and the rest is written where it is wrong."""
+"""A model's greedy completions.
+
+As in speculative decoding, one pass checks a guess at each. Decoding starts where a guess is wrong.
+"""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.predictions import predict
 from ggufsmith.runtime.decoder import Decoder, what_fits
-from ggufsmith.runtime.generating.generation import Generator, Mtp
+from ggufsmith.runtime.generating.generation import Generator, Prediction
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.runtime.kv_cache import KvCache
 from ggufsmith.runtime.model import Model
@@ -18,7 +21,10 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 
 @dataclass(frozen=True)
 class Guess:
-    """A reply has at most `limit` tokens. Unless it `may_write`, a wrong guess leaves it unknown."""
+    """A `prompt`, and a guess at the model's `reply`, which has at most `limit` tokens.
+
+    Where the guess is wrong, the rest is decoded if `may_write` is set, and else the reply stays unknown.
+    """
 
     prompt: list[int]
     reply: list[int]
@@ -26,11 +32,14 @@ class Guess:
     may_write: bool
 
 
-class _Reply:
-    """As far as it is known."""
+class _Completion:
+    """A completion as far as it is known, which a `Generator` can continue."""
 
     def __init__(self, guess: Guess, known: list[int], ending: Container[int], sampler: Sampler) -> None:
-        self.tokens, self._guess, self._ending, self._sampler = guess.prompt + known, guess, ending, sampler
+        self.tokens = guess.prompt + known
+        self._guess = guess
+        self._ending = ending
+        self._sampler = sampler
         self.on_end: Callable[[], None] = lambda: None
 
     @property
@@ -39,11 +48,12 @@ class _Reply:
 
     @property
     def ended_by(self) -> str:
-        if (ids := self.ids) and ids[-1] in self._ending:
+        ids = self.ids
+        if ids and ids[-1] in self._ending:
             return "token"
         return "length" if len(ids) >= self._guess.limit else ""
 
-    def advance(self, prediction: Mtp, row: int) -> None:
+    def advance(self, prediction: Prediction, row: int) -> None:
         self.tokens.append(self._sampler(prediction.logits[row], self.tokens))
         if self.ended_by:
             self.on_end()
@@ -53,47 +63,63 @@ class _Reply:
 
 
 def _passages(guesses: Sequence[Guess]) -> list[Passage]:
-    """The replies of one chat share a passage, where each is in the prompt of the next."""
+    """The passages that check the guesses. Replies share one where each is in the prompt of the next."""
     passages: list[Passage] = []
-    for guess in (guess for guess in guesses if guess.reply):
+    for guess in guesses:
+        if not guess.reply:
+            continue
         tokens = np.array(guess.prompt + guess.reply)
         scored = [slice(len(guess.prompt), len(tokens))]
-        if passages and guess.prompt[: len(before := passages[-1].tokens)] == before.tolist():
-            scored = [*passages.pop().scored, *scored]
+        if passages:
+            previous = passages[-1].tokens.tolist()
+            if guess.prompt[: len(previous)] == previous:
+                scored = [*passages.pop().scored, *scored]
         passages.append(Passage(tokens, scored))
     return passages
 
 
-def _confirmed(guess: list[int], likeliest: list[int], ending: Container[int]) -> list[int]:
-    for at, (token, top) in enumerate(zip(guess, likeliest, strict=True)):
+def _confirmed(guess: list[int], top_tokens: list[int], ending: Container[int]) -> list[int]:
+    """The longest start of a guess that the model agrees with. All ending tokens count as the same."""
+    for index, (token, top) in enumerate(zip(guess, top_tokens, strict=True)):
         if token != top and not (token in ending and top in ending):
-            return guess[:at]
+            return guess[:index]
     return guess
 
 
 def stays_in_memory(model: Model, length: int) -> bool:
-    """Otherwise each token that it writes takes a reading of its weights."""
+    """Whether all layers fit in memory. If not, each decoded token takes a reading of the weights."""
     return what_fits(model, length)[1] >= model.depth
 
 
-def greedy_replies(model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess]) -> list[list[int] | None]:
-    """Each with the token that ended it, if one did."""
+def _decode(model: Model, completions: dict[_Completion, Guess]) -> None:
+    """Continues those completions to their ends."""
+    longest = max(len(guess.prompt) + guess.limit for guess in completions.values())
+    most_sequences, resident = what_fits(model, longest)
+    cache = KvCache(model, min(most_sequences, len(completions)), longest, longest)
+    with progress("Writing replies", len(completions)) as advance:
+        for completion in completions:
+            completion.on_end = lambda: advance(1)
+        Generator(Decoder(model, resident), cache, None).run([*completions])
+
+
+def greedy_completions(
+    model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess]
+) -> list[list[int] | None]:
+    """The completion of each guess's prompt, with any token that ended it, or None where it stays unknown."""
     passages = _passages(guesses)
-    likeliest = (
-        top for each in (predict(model, passages) if passages else ()) for top in each.likeliest.tolist()
-    )
-    ending, replies = tokenizer.ending_ids, []
+    predictions = predict(model, passages) if passages else []
+    all_top_tokens = (token for predicted in predictions for token in predicted.top_tokens.tolist())
+    ending = tokenizer.ending_ids
+    completions = []
+    to_decode = {}
     for guess in guesses:
-        known = _confirmed(guess.reply, [next(likeliest) for _ in guess.reply], ending)[: guess.limit]
+        top_tokens = [next(all_top_tokens) for _ in guess.reply]
+        known = _confirmed(guess.reply, top_tokens, ending)[: guess.limit]
         sampler = Sampler(Sampling(), 0, guess.prompt, tokenizer.vocabulary.suppressed)
-        replies.append(_Reply(guess, known, ending, sampler))
-    wanted = {r: g for r, g in zip(replies, guesses, strict=True) if g.may_write and not r.ended_by}
-    if wanted:
-        longest = max(len(guess.prompt) + guess.limit for guess in wanted.values())
-        together, resident = what_fits(model, longest)
-        cache = KvCache(model, min(together, len(wanted)), longest, longest)
-        with progress("Writing replies", len(wanted)) as advance:
-            for reply in wanted:
-                reply.on_end = lambda: advance(1)
-            Generator(Decoder(model, resident), cache, None).run([*wanted])
-    return [reply.ids if reply.ended_by else None for reply in replies]
+        completion = _Completion(guess, known, ending, sampler)
+        completions.append(completion)
+        if guess.may_write and not completion.ended_by:
+            to_decode[completion] = guess
+    if to_decode:
+        _decode(model, to_decode)
+    return [completion.ids if completion.ended_by else None for completion in completions]

@@ -1,4 +1,4 @@
-"""A model's last states at the positions that are scored. They stand for its logits, and are far smaller."""
+"""A model's last hidden states at the scored positions. They stand for its logits, and are far smaller."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -23,47 +23,55 @@ _FILE = "states.npz"
 
 
 def _mask(passages: list[Passage]) -> Tensor:
+    """Which tokens of one batch's passages are scored: [passages, tokens]."""
     mask = np.zeros((len(passages), len(passages[0].tokens)), bool)
     for row, passage in zip(mask, passages, strict=True):
-        for run in passage.scored:
-            row[run] = True
+        for span in passage.scored:
+            row[span] = True
     return torch.from_numpy(mask)
 
 
 def scored_batches(passages: Sequence[Passage]) -> tuple[list[TokenBatch], list[Tensor]]:
-    """And which tokens of each are scored."""
+    """The passages in batches, and for each batch a mask [passages, tokens] of the scored tokens."""
     batches, members = uneven_batches([passage.tokens for passage in passages])
-    return batches, [_mask([passages[index] for index in each]) for each in members]
+    masks = [_mask([passages[index] for index in indices]) for indices in members]
+    return batches, masks
 
 
-def _only_scored(model: Model, states: States, scored: list[Tensor]) -> States:
-    for index, mask in enumerate(scored):
-        states[index] = states[index][model.ops.to_device(mask.flatten().nonzero()[:, 0] - 1)]
+def _only_scored(model: Model, states: States, masks: list[Tensor]) -> States:
+    """Keeps the states that predict a scored token, which are those of the position before it."""
+    for index, mask in enumerate(masks):
+        positions = mask.flatten().nonzero()[:, 0] - 1
+        states[index] = states[index][model.ops.to_device(positions)]
     return states
 
 
-def scored_states(model: Model, batches: list[TokenBatch], scored: list[Tensor]) -> States:
+def scored_states(model: Model, batches: list[TokenBatch], masks: list[Tensor]) -> States:
+    """Runs the model, and gives each batch's last hidden states: [scored positions, hidden]."""
     states = Sweep(model, batches).finish("Evaluating", overflow_hooks(model.source))
-    return _only_scored(model, states, scored)
+    return _only_scored(model, states, masks)
 
 
 class OriginalStates:
-    """Of each passage's original, but in the batches of the passages themselves."""
+    """The reference model's last hidden states, grouped in the batches of the passages.
+
+    A passage that has an `original`, with other tokens for the reference, is run as that original.
+    """
 
     def __init__(self, model: Model, passages: Sequence[Passage]) -> None:
         self._model = model
         self._passages = passages
-        self._goes_along = False
+        self._follows_calibration = False
         self._originals = [passage.original or passage for passage in passages]
-        self._batches, self._scored = scored_batches(self._originals)
+        self._batches, self._masks = scored_batches(self._originals)
 
     @cached_property
-    def _run(self) -> Sweep:
+    def _sweep(self) -> Sweep:
         return Sweep(self._model, self._batches)
 
-    def _entry(self) -> AbstractContextManager[Path]:
-        sides = (side for passage in self._passages for side in (passage, passage.original) if side)
-        text = [(side.tokens.tolist(), repr(side.scored)) for side in sides]
+    def _cache_entry(self) -> AbstractContextManager[Path]:
+        versions = (each for passage in self._passages for each in (passage, passage.original) if each)
+        text = [(each.tokens.tolist(), repr(each.scored)) for each in versions]
         return self._model.cache_entry("reference", text, self._model.cache_type.name)
 
     def _new_states(self) -> States:
@@ -71,50 +79,58 @@ class OriginalStates:
         return States(self._model.ops, memory.last_states, memory.states_on_gpu)
 
     def begin(self) -> None:
-        """Prepares for `advance`, unless the states are in the cache. That embeds any images."""
-        with self._entry() as folder:
-            self._goes_along = not is_whole(folder / _FILE)
-        if self._goes_along:
-            _ = self._run
+        """Prepares for `advance`, unless the states are in the cache. Any images are embedded now."""
+        with self._cache_entry() as folder:
+            self._follows_calibration = not is_whole(folder / _FILE)
+        if self._follows_calibration:
+            _ = self._sweep
 
     def advance(self, depths: range) -> None:
         """Runs those layers while another pass has them in memory, if they are the next ones."""
-        if not self._goes_along or self._run.layers_done != depths.start:
+        if not self._follows_calibration or self._sweep.layers_done != depths.start:
             return
         for depth in depths:
             if depth < self._model.depth:
-                self._run.step()
+                self._sweep.step()
             else:
                 _ = self.cached
 
     @cached_property
     def cached(self) -> States:
-        """From the cache, where they are left."""
-        with self._entry() as folder:
-            if is_whole(path := folder / _FILE):
+        """The states from the cache. Any that the cache lacks are computed and stored."""
+        with self._cache_entry() as folder:
+            path = folder / _FILE
+            if is_whole(path):
                 states = self._new_states()
                 restore_parts(path, {"states": states})
                 return states
-            states = self.compute(snapshot := Snapshot(folder, {"states": self._run}))
+            snapshot = Snapshot(folder, {"states": self._sweep})
+            states = self.compute(snapshot)
             with array_writer(path) as add:
                 save_parts(add, {"states": states})
             snapshot.discard()
             return states
 
     def compute(self, snapshot: Snapshot | None = None) -> States:
-        model, passages, scored = self._model, self._passages, self._scored
-        states = _only_scored(model, self._run.finish("Running reference", snapshot=snapshot), scored)
-        if not any(passage.original for passage in passages):
-            return states
-        places: dict[int, tuple[int, slice]] = {}
+        """Runs the layers that remain, and gives each batch's states: [scored positions, hidden]."""
+        states = self._sweep.finish("Running reference", snapshot=snapshot)
+        states = _only_scored(self._model, states, self._masks)
+        if any(passage.original for passage in self._passages):
+            return self._regrouped(states)
+        return states
+
+    def _regrouped(self, states: States) -> States:
+        """Moves the states from the originals' batches into those of the passages."""
+        locations: dict[int, tuple[int, slice]] = {}  # a passage's batch, and its rows there
+        _, original_members = uneven_batches([original.tokens for original in self._originals])
+        for batch, indices in enumerate(original_members):
+            ends = self._masks[batch].sum(1).cumsum(0).tolist()
+            for index, (start, stop) in zip(indices, pairwise([0, *ends]), strict=True):
+                locations[index] = batch, slice(start, stop)
+
         regrouped = self._new_states()
-        for batch, members in enumerate(uneven_batches([each.tokens for each in self._originals])[1]):
-            ends = scored[batch].sum(1).cumsum(0).tolist()
-            places |= {
-                i: (batch, slice(*rows)) for i, rows in zip(members, pairwise([0, *ends]), strict=True)
-            }
-        for members in uneven_batches([passage.tokens for passage in passages])[1]:
-            regrouped.append(
-                torch.cat([states[batch][rows] for batch, rows in map(places.__getitem__, members)])
-            )
+        _, members = uneven_batches([passage.tokens for passage in self._passages])
+        for indices in members:
+            sources = [locations[index] for index in indices]
+            regrouped.append(torch.cat([states[batch][rows] for batch, rows in sources]))
         return regrouped

@@ -28,7 +28,8 @@ def _parsed(value: object) -> object:
 def _json_calls(text: str) -> Iterator[Call]:
     end = 0
     for brace in re.finditer("{", text):
-        if (start := brace.start()) < end:
+        start = brace.start()
+        if start < end:
             continue
         try:
             found, stop = json.JSONDecoder().raw_decode(text, start)
@@ -45,11 +46,13 @@ def _json_calls(text: str) -> Iterator[Call]:
 def _tagged_calls(text: str) -> Iterator[Call]:
     for call, argument in _TAGGED.items():
         for name, body in re.findall(call, text, re.DOTALL):
-            if (pairs := re.findall(argument, body, re.DOTALL)) or not body.strip():
+            pairs = re.findall(argument, body, re.DOTALL)
+            if pairs or not body.strip():
                 yield name, {key: _parsed(value.strip()) for key, value in pairs}
 
 
 def meaning(reply: str) -> str | list[Call]:
     """Any reasoning before it is left out."""
-    answer = reply[thought.end() :] if (thought := _THINKING.match(reply)) else reply
+    thought = _THINKING.match(reply)
+    answer = reply[thought.end() :] if thought else reply
     return [*_tagged_calls(answer)] or [*_json_calls(answer)] or answer.strip()

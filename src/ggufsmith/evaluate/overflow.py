@@ -23,7 +23,8 @@ def overflow_hooks(source: WeightSource) -> Hooks:
         if amax > LARGEST_HALF:
             watched.remove(name)
             log.warning(
-                f"{source.label} will not run soundly in llama.cpp, whatever is measured here: the inputs of "
+                f"{source.label} will not run correctly in llama.cpp, whatever is measured here: "
+                "the inputs of "
                 f"{name} reach {amax:.3g}, which overflows beside {source.tensors[name].type}. "
                 f"Make it with `quantize --tensor-type {name}=BF16`."
             )

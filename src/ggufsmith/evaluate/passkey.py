@@ -19,7 +19,8 @@ REPLY = 16  # tokens
 _OPENING = "Somewhere in the notes below is a pass key. Read them, and remember it.\n\n"
 _FILLER = "The tide came in. The boats rose with it. Gulls stood on the wall. The tide went out again. "
 _KEY = "The pass key is the number {0}. Keep it in mind: {0} is the pass key. "
-_QUESTION, _ANSWER = "\n\nWhat is the pass key?", "The pass key is the number"
+_QUESTION = "\n\nWhat is the pass key?"
+_ANSWER = "The pass key is the number"
 
 
 def hiding(tokenizer: Tokenizer, key: int, length: int, depth: float, *, chat: bool) -> list[int]:
@@ -34,7 +35,8 @@ def hiding(tokenizer: Tokenizer, key: int, length: int, depth: float, *, chat: b
         asked = encode_chat(tokenizer, Chat.asking(text), prompt_reply=True)
         return asked + tokenizer.encode(_ANSWER)
 
-    if (least := len(prompt(0)) + REPLY) > length:
+    least = len(prompt(0)) + REPLY
+    if least > length:
         raise OptionError(f"a length of {length} is too short for the question", f"Use at least {least}.")
     count = (length - least) * 16 // (len(prompt(32)) - len(prompt(16))) + 1
     while len(ids := prompt(count)) + REPLY > length:
@@ -60,20 +62,27 @@ def reply(
     advance: Advance,
 ) -> str:
     """The likeliest tokens, one after another."""
-    cache, grouped, (size, width) = KvCache(decoder.model, 1, length), 0, (grouping.size, grouping.width)
+    cache = KvCache(decoder.model, 1, length)
+    grouped = 0
+    size = grouping.size
+    width = grouping.width
     batch = min(width, PROMPT_BATCH) if size > 1 else PROMPT_BATCH
     for start in range(0, len(prompt) - 1, batch):
-        decoder.read(cache, 0, ids := prompt[:-1][start : start + batch])
+        ids = prompt[:-1][start : start + batch]
+        decoder.prefill(cache, 0, ids)
         if size > 1 and cache.next_position(0) >= grouped + 2 * width:
             cache.divide(0, size, grouped, grouped + width)
             cache.shift(0, width // size - width, grouped + width)
             grouped += width // size
         advance(len(ids))
-    spell, token, text = Detokenizer(tokenizer.vocabulary), prompt[-1], ""
+    spell = Detokenizer(tokenizer.vocabulary)
+    token = prompt[-1]
+    text = ""
     for _ in range(REPLY):
         logits = decoder.step(cache, [0], torch.tensor([[token]]))[0].cpu().numpy()
         logits[[*tokenizer.vocabulary.suppressed]] = -math.inf
-        if (token := int(logits.argmax())) in tokenizer.ending_ids:
+        token = int(logits.argmax())
+        if token in tokenizer.ending_ids:
             break
         text += spell(token)
     return text

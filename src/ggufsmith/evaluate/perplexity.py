@@ -1,4 +1,4 @@
-"""Perplexity and KL divergence. It keeps the models' last states, and reads their heads in slices."""
+"""Perplexity and KL divergence. The models' last hidden states are kept, and their heads read in slices."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,49 +21,70 @@ _ROUND = 1 << 15  # positions that are scored on one reading of the heads
 _MOST_LOGITS = 1 << 26  # in a round that a base file takes part in
 
 
-class _Recorded:
-    """The same for a base file's probabilities. As in llama.cpp, the rarest are left out of the sum."""
+class _RecordedSoftmax:
+    """The counterpart of `Softmax` for the probabilities in a KL base file, from its position `first` on.
+
+    As in llama.cpp, the rarest tokens are left out of the sums. All running values are [positions].
+    """
 
     def __init__(self, targets: Tensor, file: LogitsFile, first: int) -> None:
-        self.targets, self.records = targets, file.read(first, len(targets))
-        self.top_token = torch.tensor([codes.argmax() for codes in self.records["codes"]])
-        self.total, self.weighted = torch.zeros(2, len(targets), dtype=torch.float64)
+        self._targets = targets
+        self._records = file.read(first, len(targets))
+        self._sum = torch.zeros(len(targets), dtype=torch.float64)  # of p
+        self._weighted_sum = torch.zeros_like(self._sum)  # of p * (ln p - the model's logit)
+        self.top_token = torch.tensor([codes.argmax() for codes in self._records["codes"]])
 
-    def add(self, start: int, others: Tensor) -> None:
-        logs = torch.from_numpy(LogitsFile.log_probs(self.records, start, start + others.shape[1])).double()
-        shares = logs.exp().mul_(logs > -DEPTH)
-        self.total += shares.sum(1)
-        self.weighted += shares.mul_(logs.sub_(others.cpu())).sum(1)
+    def add(self, start: int, model_logits: Tensor) -> None:
+        """Takes the evaluated model's logits [positions, slice] of the tokens from `start` on."""
+        stop = start + model_logits.shape[1]
+        log_probs = torch.from_numpy(LogitsFile.log_probs(self._records, start, stop)).double()
+        probs = log_probs.exp().mul_(log_probs > -DEPTH)
+        self._sum += probs.sum(1)
+        self._weighted_sum += probs.mul_(log_probs.sub_(model_logits.cpu())).sum(1)
 
     def losses(self) -> Tensor:
-        codes = self.records["codes"][np.arange(len(self.targets)), self.targets.numpy()]
-        return torch.from_numpy(self.records["floor"] + self.records["step"] * codes).neg()
+        """The negative log-likelihood of each target."""
+        codes = self._records["codes"][np.arange(len(self._targets)), self._targets.numpy()]
+        return torch.from_numpy(self._records["floor"] + self._records["step"] * codes).neg()
 
     def divergences(self, other: Softmax) -> Tensor:
-        return torch.addcmul(self.weighted, self.total, other.log_total())
+        """KL(self || other) at each position."""
+        return torch.addcmul(self._weighted_sum, self._sum, other.logsumexp())
 
 
 @dataclass(frozen=True)
 class _Part:
-    """Some `rows` of a batch's scored positions, which are the `places` among all."""
+    """Some `rows` of a batch's scored positions. `positions` are their indices among those of all batches."""
 
     batch: int
     rows: slice
-    places: slice
+    positions: slice
 
 
 def _rounds(counts: Sequence[int], most: int) -> Iterator[list[_Part]]:
+    """Divides batches with those `counts` of scored positions into rounds of up to `most` positions."""
     parts: list[_Part] = []
     done = 0
     for batch, count in enumerate(counts):
         for start in range(0, count, most):
             size = min(most, count - start)
-            if parts and done + size - parts[0].places.start > most:
+            if parts and done + size - parts[0].positions.start > most:
                 yield parts
                 parts = []
             parts.append(_Part(batch, slice(start, start + size), slice(done, done + size)))
             done += size
     yield parts
+
+
+def _metrics(q: Softmax, p: Softmax | _RecordedSoftmax | None) -> Tensor:
+    """The model's loss, and with a reference `p` its loss, the KL divergence and top-token agreement.
+
+    Returns [1 or 4, positions].
+    """
+    rows = [q.losses()]
+    if p is not None:
+        rows += [p.losses(), p.divergences(q), p.top_token == q.top_token]
+    return torch.stack([row.float() for row in rows])
 
 
 def score(
@@ -75,54 +96,62 @@ def score(
     *,
     exact_states: States | None = None,
 ) -> Score:
-    """`save` is given the model's logits, a few positions at a time. A reference model is run, unless
-    its `exact_states` are given."""
-    live = reference if isinstance(reference, Model) else None
-    for runner in filter(None, (model, live)):
-        runner.require_predictions()
-    batches, scored = scored_batches(passages)
-    counts = [int(mask.sum()) for mask in scored]
-    states = scored_states(model, batches, scored)
-    if live and exact_states is None:
-        exact_states = OriginalStates(live, passages).compute()
+    """The model's perplexity on the passages, and its KL divergence from any `reference`.
 
-    ops, vocabulary, most = model.ops, model.settings.vocabulary, _ROUND
+    `save` is given the model's logits, a few positions at a time. A reference model is run, unless its last
+    hidden states are given as `exact_states`. Below, q is the model's distribution and p the reference's.
+    """
+    reference_model = reference if isinstance(reference, Model) else None
+    model.require_predictions()
+    if reference_model:
+        reference_model.require_predictions()
+    batches, masks = scored_batches(passages)
+    counts = [int(mask.sum()) for mask in masks]
+    states = scored_states(model, batches, masks)
+    if reference_model and exact_states is None:
+        exact_states = OriginalStates(reference_model, passages).compute()
+
+    ops = model.ops
+    vocabulary = model.settings.vocabulary
+    slice_rows = head_rows(ops)
+    round_size = _ROUND
     if save or isinstance(reference, LogitsFile):
-        most = max(1, min(most, min(_MOST_LOGITS, model.memory.logits) // vocabulary))
-    rows = head_rows(ops)
-    figures = torch.empty(4 if reference else 1, sum(counts))
+        most_logits = min(_MOST_LOGITS, model.memory.logits)
+        round_size = max(1, min(_ROUND, most_logits // vocabulary))
+    metrics = torch.empty(4 if reference else 1, sum(counts))
+
+    def reference_softmax(part: _Part, targets: Tensor) -> Softmax | _RecordedSoftmax | None:
+        if isinstance(reference, LogitsFile):
+            return _RecordedSoftmax(targets, reference, part.positions.start)
+        return Softmax(targets, ops) if reference_model else None
 
     def score_round(parts: list[_Part]) -> None:
-        targets = [batches[part.batch].tokens[scored[part.batch]][part.rows] for part in parts]
-        ours = [Softmax(tokens, ops) for tokens in targets]
-        exact = [
-            _Recorded(tokens, reference, part.places.start)
-            if isinstance(reference, LogitsFile)
-            else Softmax(tokens, ops)
-            for part, tokens in zip(parts, targets, strict=True)
-        ]
-        kept = [torch.empty(len(tokens), vocabulary if save else 0) for tokens in targets]
-        exact_heads = live and live.head_tiles(rows)
-        for start, head in model.head_tiles(rows):
-            exact_head = exact_heads and next(exact_heads)[1]
-            for part, q, p, whole in zip(parts, ours, exact, kept, strict=True):
-                logits = model.require_finite(head(states[part.batch][part.rows]))
+        targets = [batches[part.batch].tokens[masks[part.batch]][part.rows] for part in parts]
+        qs = [Softmax(tokens, ops) for tokens in targets]
+        ps = [reference_softmax(part, tokens) for part, tokens in zip(parts, targets, strict=True)]
+        all_logits = [torch.empty(len(tokens), vocabulary if save else 0) for tokens in targets]
+        reference_heads = reference_model.head_tiles(slice_rows) if reference_model else None
+        for start, head in model.head_tiles(slice_rows):
+            reference_head = next(reference_heads)[1] if reference_heads else None
+            for part, q, p, saved in zip(parts, qs, ps, all_logits, strict=True):
+                x = states[part.batch][part.rows]  # [positions, hidden]
+                logits = model.require_finite(head(x))  # [positions, slice]
                 q.add(start, logits)
-                if isinstance(p, _Recorded):
+                if isinstance(p, _RecordedSoftmax):
                     p.add(start, logits)
-                elif live and exact_head and exact_states:
-                    exact_logits = live.require_finite(exact_head(exact_states[part.batch][part.rows]))
+                elif p and reference_model and reference_head and exact_states:
+                    exact_x = exact_states[part.batch][part.rows]
+                    exact_logits = reference_model.require_finite(reference_head(exact_x))
                     p.add(start, exact_logits, exact_logits - logits)
                 if save:
-                    whole[:, start : start + rows] = logits.cpu()
+                    saved[:, start : start + slice_rows] = logits.cpu()
                 advance(len(logits))
-        for part, q, p, whole in zip(parts, ours, exact, kept, strict=True):
-            found = [p.losses(), p.divergences(q), p.top_token == q.top_token] if reference else []
-            figures[:, part.places] = torch.stack([x.float() for x in (q.losses(), *found)])
+        for part, q, p, saved in zip(parts, qs, ps, all_logits, strict=True):
+            metrics[:, part.positions] = _metrics(q, p)
             if save:
-                save(whole.numpy())
+                save(saved.numpy())
 
-    with progress("Scoring", math.ceil(vocabulary / rows) * sum(counts)) as advance:
-        for parts in _rounds(counts, most):
+    with progress("Scoring", math.ceil(vocabulary / slice_rows) * sum(counts)) as advance:
+        for parts in _rounds(counts, round_size):
             score_round(parts)
-    return summarize(figures.numpy(), activations, ops.name)
+    return summarize(metrics.numpy(), activations, ops.name)

@@ -8,9 +8,10 @@ from typing import Any
 
 FORMATS = "png", "svg", "pdf"
 
-_LEAST = 1e-7  # a logarithmic axis has no place for 0
+_LEAST = 1e-7  # a logarithmic axis has no position for 0
 UNROUNDED = 15  # bits per weight. Such a file would squeeze all others into a corner.
-_INK, _FAINT = "#1f5fa8", "#8a94a0"
+_INK = "#1f5fa8"
+_FAINT = "#8a94a0"
 _NO_DATES = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 # In points, by preference: the corner of a label that lies nearest its dot, and how far from it.
 _SPOTS = [(x * gap, y * gap) for gap in (4, 14, 26) for x, y in ((1, 1), (-1, -1), (1, -1), (-1, 1))]
@@ -25,7 +26,7 @@ class Point:
 
 
 def _frontier(points: Sequence[Point]) -> list[Point]:
-    """Those than which no other is both smaller and closer."""
+    """The Pareto frontier: the points for which no other is both smaller and closer."""
     best: list[Point] = []
     for point in sorted(points, key=lambda point: (point.size, point.kld)):
         if not best or point.kld < best[-1].kld:
@@ -33,16 +34,16 @@ def _frontier(points: Sequence[Point]) -> list[Point]:
     return best
 
 
-def _label(axes: Any, places: Sequence[tuple[float, float]], labels: Sequence[str]) -> None:
-    """Each takes the first spot where it covers no dot or other label, and stays inside the frame."""
+def _label(axes: Any, positions: Sequence[tuple[float, float]], labels: Sequence[str]) -> None:
+    """Puts each label in the first spot where it covers no dot or other label, and is inside the frame."""
     from matplotlib.transforms import Bbox
 
-    taken = [Bbox([axes.transData.transform(place)] * 2).padded(4) for place in places]
-    for place, label in zip(places, labels, strict=True):
+    taken = [Bbox([axes.transData.transform(position)] * 2).padded(4) for position in positions]
+    for position, label in zip(positions, labels, strict=True):
         for x, y in [*_SPOTS, _SPOTS[0]]:
-            note = axes.annotate(
+            annotation = axes.annotate(
                 label,
-                place,
+                position,
                 (x, y),
                 textcoords="offset points",
                 ha="left" if x > 0 else "right",
@@ -50,15 +51,15 @@ def _label(axes: Any, places: Sequence[tuple[float, float]], labels: Sequence[st
                 fontsize=9,
                 parse_math=False,
             )
-            box = note.get_window_extent()
+            box = annotation.get_window_extent()
             if axes.bbox.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
                 break
-            note.remove()
+            annotation.remove()
         else:
-            axes.add_artist(note)
+            axes.add_artist(annotation)
         if abs(x) > _SPOTS[0][0]:
             line = {"arrowstyle": "-", "color": _FAINT, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 3}
-            axes.annotate("", place, (x, y), textcoords="offset points", arrowprops=line)
+            axes.annotate("", position, (x, y), textcoords="offset points", arrowprops=line)
         taken.append(box)
 
 
@@ -72,13 +73,14 @@ def plot(title: str, points: Sequence[Point], format: str) -> bytes:
     if shown := [point for point in points if point not in exact]:
         points = shown
     unit, name = (1e9, "GB") if max(point.size for point in points) >= 2e9 else (1e6, "MB")
-    places = {point: (point.size / unit, max(point.kld, _LEAST)) for point in points}
+    positions = {point: (point.size / unit, max(point.kld, _LEAST)) for point in points}
     figure = Figure((8, 5), dpi=150)
     FigureCanvasAgg(figure)
     axes = figure.add_axes((0.12, 0.11, 0.85, 0.81), yscale="log", axisbelow=True)
-    axes.plot(*zip(*map(places.__getitem__, _frontier(points)), strict=True), color=_FAINT, linewidth=1)
-    axes.plot(*zip(*places.values(), strict=True), "o", markersize=5.5, color=_INK)
-    lowest, highest = (pick(y for _, y in places.values()) for pick in (min, max))
+    axes.plot(*zip(*map(positions.__getitem__, _frontier(points)), strict=True), color=_FAINT, linewidth=1)
+    axes.plot(*zip(*positions.values(), strict=True), "o", markersize=5.5, color=_INK)
+    lowest = min(y for _, y in positions.values())
+    highest = max(y for _, y in positions.values())
     axes.set_xmargin(0.12)
     axes.set(
         xlabel=f"size ({name})", ylabel="KL divergence (lower is closer)", ylim=(lowest / 2, highest * 2)
@@ -97,6 +99,6 @@ def plot(title: str, points: Sequence[Point], format: str) -> bytes:
     axes.spines[["top", "right"]].set_visible(False)
     with warnings.catch_warnings(), rc_context({"svg.hashsalt": "ggufsmith"}), io.BytesIO() as out:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        _label(axes, [*places.values()], [point.label for point in places])
+        _label(axes, [*positions.values()], [point.label for point in positions])
         figure.savefig(out, format=format, metadata=_NO_DATES[format])
         return out.getvalue()

@@ -16,25 +16,31 @@ from ggufsmith.runtime.sweep import uneven_batches
 
 
 class Predicted(NamedTuple):
-    """For each scored token of one passage: its log-probability, and the likeliest token in its place."""
+    """For one passage, the log-probability and the top token at each scored position: [positions]."""
 
     log_probs: Tensor
-    likeliest: Tensor
+    top_tokens: Tensor
 
 
 def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
+    """The model's predictions, in the order of the passages."""
     model.require_predictions()
-    batches, scored = scored_batches(passages)
-    states, rows = scored_states(model, batches, scored), head_rows(model.ops)
-    sums = [Softmax(batch.tokens[mask], model.ops) for batch, mask in zip(batches, scored, strict=True)]
-    with progress("Scoring", math.ceil(model.settings.vocabulary / rows)) as advance:
-        for start, head in model.head_tiles(rows):
-            for x, softmax in zip(states, sums, strict=True):
+    batches, masks = scored_batches(passages)
+    states = scored_states(model, batches, masks)
+    slice_rows = head_rows(model.ops)
+    softmaxes = [Softmax(batch.tokens[mask], model.ops) for batch, mask in zip(batches, masks, strict=True)]
+    with progress("Scoring", math.ceil(model.settings.vocabulary / slice_rows)) as advance:
+        for start, head in model.head_tiles(slice_rows):
+            for x, softmax in zip(states, softmaxes, strict=True):  # x: [scored positions, hidden]
                 softmax.add(start, model.require_finite(head(x)))
             advance(1)
-    found: dict[int, Predicted] = {}
-    members = uneven_batches([passage.tokens for passage in passages])[1]
-    for indices, mask, softmax in zip(members, scored, sums, strict=True):
-        figures = (torch.split(x, mask.sum(1).tolist()) for x in (-softmax.losses(), softmax.top_token))
-        found |= dict(zip(indices, map(Predicted, *figures), strict=True))
-    return [found[index] for index in range(len(passages))]
+
+    predicted: dict[int, Predicted] = {}
+    _, members = uneven_batches([passage.tokens for passage in passages])
+    for indices, mask, softmax in zip(members, masks, softmaxes, strict=True):
+        counts = mask.sum(1).tolist()
+        log_probs = torch.split(-softmax.losses(), counts)
+        top_tokens = torch.split(softmax.top_token, counts)
+        for row, index in enumerate(indices):
+            predicted[index] = Predicted(log_probs[row], top_tokens[row])
+    return [predicted[index] for index in range(len(passages))]

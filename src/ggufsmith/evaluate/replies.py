@@ -1,4 +1,4 @@
-"""Compares a model's greedy replies with those that some chats expect, and with the original's."""
+"""Compares a model's greedy completions with those that some chats expect, and with the original's."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -9,7 +9,7 @@ from ggufsmith.base.records import read_record, write_record
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.questions import ask, reply_text
-from ggufsmith.evaluate.greedy import Guess, greedy_replies, stays_in_memory
+from ggufsmith.evaluate.greedy import Guess, greedy_completions, stays_in_memory
 from ggufsmith.evaluate.meaning import meaning
 from ggufsmith.evaluate.score import ChangedReply, Replies
 from ggufsmith.runtime.model import Model
@@ -23,8 +23,11 @@ Written = list[list[int] | None]
 
 @dataclass(frozen=True)
 class Writing:
-    """`tokens` limits each reply. If it is `brief`, only short replies are written, and only by a model that
-    stays in memory."""
+    """The limits on decoding replies.
+
+    `tokens` limits each reply. If it is `brief`, only short replies are written, and only by a model that
+    stays in memory.
+    """
 
     tokens: int | None = None
     brief: bool = False
@@ -36,10 +39,13 @@ class Asked:
     def __init__(
         self, model: Model, encoder: TextEncoder, exchanges: Sequence[Chat], writing: Writing
     ) -> None:
-        self._model, self._tokenizer, self._writing = model, encoder.tokenizer, writing
+        self._model = model
+        self._tokenizer = encoder.tokenizer
+        self._writing = writing
         self.questions = [ask(encoder, exchange) for exchange in exchanges]
         for exchange, question in zip(exchanges, self.questions, strict=True):
-            if (length := len(question.prompt) + len(question.reply)) > model.longest:
+            length = len(question.prompt) + len(question.reply)
+            if length > model.longest:
                 raise OptionError(
                     f"{exchange.place}, has {length} tokens, and the model takes {model.longest}",
                     "Shorten that chat, or leave it out.",
@@ -47,7 +53,9 @@ class Asked:
         model.warn_of_length(max(len(each.prompt) + len(each.reply) for each in self.questions))
 
     def _guesses(self, likely: Written) -> list[Guess]:
-        model, writing, guesses = self._model, self._writing, []
+        model = self._model
+        writing = self._writing
+        guesses = []
         longest = max(len(question.prompt) for question in self.questions) + _LEAST_LIMIT
         fits = stays_in_memory(model, longest)
         for question, reply in zip(self.questions, likely, strict=True):
@@ -58,14 +66,18 @@ class Asked:
         return guesses
 
     def replies(self, likely: Written | None = None) -> Written:
-        """It is quickest where they are those that are `likely`, or else those that are expected."""
+        """The model's replies.
+
+        They come fastest where they are the `likely` ones, or else the expected ones.
+        """
         guesses = self._guesses(likely or [None] * len(self.questions))
-        return greedy_replies(self._model, self._tokenizer, guesses)
+        return greedy_completions(self._model, self._tokenizer, guesses)
 
     def cached_replies(self) -> Written:
         guesses = [*map(astuple, self._guesses([None] * len(self.questions)))]
         with self._model.cache_entry("reference", "replies", guesses) as folder:
-            if not (found := read_record(folder / "replies.json").get("replies")):
+            found = read_record(folder / "replies.json").get("replies")
+            if not found:
                 found = self.replies()
                 with if_cacheable():
                     write_record(folder / "replies.json", replies=found)
@@ -81,7 +93,8 @@ def _alike(one: str | None, other: str | None) -> bool:
 
 def compare_replies(exchanges: Sequence[Chat], copy: Asked, original: Asked | None = None) -> Replies:
     exact = original.cached_replies() if original else None
-    found, expected = copy.texts(copy.replies(exact)), [question.expected for question in copy.questions]
+    found = copy.texts(copy.replies(exact))
+    expected = [question.expected for question in copy.questions]
     standard = original.texts(exact) if original and exact else None
     changed = tuple(
         ChangedReply(

@@ -78,7 +78,10 @@ class Ordering:
 
 @dataclass(frozen=True)
 class ChangedReply:
-    """`place` is its chat's, and `prompt` is the message before it."""
+    """A reply that is not the reference's, or not the expected one.
+
+    `place` is its chat's, and `prompt` is the message before it.
+    """
 
     place: str
     prompt: str
@@ -89,9 +92,12 @@ class ChangedReply:
 
 @dataclass(frozen=True)
 class Replies:
-    """Of so many greedy `replies`, how many are as `expected`, how many of the reference's are, and how many
-    are `identical` to the reference's. The others are `changed` or, without a reference, those that are not
-    as expected. A validation has only the counts."""
+    """The counts of a model's greedy completions.
+
+    Of so many `replies`, how many are as `expected`, how many of the reference's are, and how many are
+    `identical` to the reference's. The others are `changed` or, without a reference, those that are not as
+    expected. A validation has only the counts.
+    """
 
     replies: int
     expected: int
@@ -126,18 +132,18 @@ class Metrics(NamedTuple):
 
     @classmethod
     def within(cls, result: object) -> "Metrics":
-        """From a result with the same fields."""
+        """The metrics in a result with the same fields."""
         return cls(*(getattr(result, name) for name in cls._fields))
 
     @classmethod
     def of(cls, figures: Mapping[str, Any]) -> "Metrics":
-        """From its `figures`, among other keys."""
+        """The metrics with those `figures`, which may have other keys too."""
         kinds = zip(cls._fields, (Score, Similarity, Ordering, Replies), strict=True)
         return cls(**{name: kind(**figures[name]) for name, kind in kinds if name in figures})
 
     @property
     def figures(self) -> dict[str, Any]:
-        """In JSON's types."""
+        """The metrics in JSON's types."""
         return {name: asdict(found) for name, found in self._asdict().items() if found}
 
 
@@ -160,10 +166,8 @@ def figure_cells(size: int, bpw: float | None, metrics: Metrics) -> dict[str, st
     if similarity and similarity.neighbours is not None:
         cells["same neighbours"] = f"{similarity.neighbours:.1f} of 10"
     if ordering:
-        cells["same order"], cells["same top passage"] = (
-            f"{ordering.same_order:.1%}",
-            f"{ordering.same_top:.1%}",
-        )
+        cells["same order"] = f"{ordering.same_order:.1%}"
+        cells["same top passage"] = f"{ordering.same_top:.1%}"
     return cells
 
 
@@ -195,13 +199,15 @@ def summarize(figures: Floats, activations: str, device: str) -> Score:
         return score
     exact_losses, divergences, same = compared
     exact_loss, exact_error = mean_and_error(exact_losses)
-    exact_ppl, changes = _exp(exact_loss), np.exp(-losses) - np.exp(-exact_losses)
+    exact_ppl = _exp(exact_loss)
+    changes = np.exp(-losses) - np.exp(-exact_losses)
     kld, kld_error = mean_and_error(divergences)
     same_top, same_top_error = mean_and_error(same)
     log_ratio, log_ratio_error = mean_and_error(losses - exact_losses)
     delta_p, delta_p_error = mean_and_error(changes)
     square, square_error = mean_and_error(changes**2)
-    larger, spread = max(ppl, exact_ppl), 2 * loss_error * exact_error
+    larger = max(ppl, exact_ppl)
+    spread = 2 * loss_error * exact_error
     return replace(
         score,
         kld=max(kld, 0.0),

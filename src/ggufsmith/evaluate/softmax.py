@@ -1,4 +1,4 @@
-"""A softmax over a head that is read in slices."""
+"""An online softmax, over an output head that is read a slice of the vocabulary at a time."""
 
 import torch
 from torch import Tensor
@@ -7,43 +7,54 @@ from ggufsmith.kernels.ops import Ops
 
 
 def head_rows(ops: Ops) -> int:
-    """In one slice."""
+    """The number of the head's rows in one slice."""
     return 2048 if ops.name == "cpu" else 16384
 
 
 class Softmax:
-    """The softmax of one batch's logits, which arrive a slice of the vocabulary at a time. Its sums
-    are on the host, since Metal has no float64."""
+    """The softmax of one batch's logits, with a running maximum and sum for each position.
+
+    `targets` and all running values are [positions]. They are on the host, since Metal has no float64.
+    """
 
     def __init__(self, targets: Tensor, ops: Ops) -> None:
-        self.targets, self.place = targets, ops.to_device
-        self.target_logit = torch.zeros(len(targets))
-        self.top = torch.full((len(targets),), -torch.inf)
+        self._targets = targets
+        self._ops = ops
+        self._target_logit = torch.zeros(len(targets))
+        self._max = torch.full((len(targets),), -torch.inf)
+        self._sum = torch.zeros(len(targets), dtype=torch.float64)  # of exp(logit - max)
+        self._weighted_sum = torch.zeros_like(self._sum)  # of exp(logit - max) * value
         self.top_token = torch.zeros_like(targets)
-        self.total = torch.zeros(len(targets), dtype=torch.float64)
-        self.weighted = torch.zeros_like(self.total)
 
     def add(self, start: int, logits: Tensor, values: Tensor | None = None) -> None:
-        """Also sums `values`, one for each logit, under the softmax."""
-        inside = ((self.targets >= start) & (self.targets < start + logits.shape[1])).nonzero()[:, 0]
-        self.target_logit[inside] = logits[inside, self.targets[inside] - start].cpu()
-        best = logits.amax(1).cpu()
-        raised = (best > self.top).nonzero()[:, 0]
-        if len(raised):
-            self.top_token[raised] = logits[raised].argmax(1).cpu() + start
-        top = torch.maximum(self.top, best)
-        fade = (self.top.double() - top.double()).exp()
-        shares = (logits - self.place(top)[:, None]).clamp_(min=-80).exp_()
-        self.top, self.total = top, self.total * fade + shares.sum(1).cpu()
-        if values is not None:
-            self.weighted = self.weighted * fade + shares.mul_(values).sum(1).cpu()
+        """Takes the logits of the tokens from `start` on, and sums any `values` under the softmax.
 
-    def log_total(self) -> Tensor:
-        return self.top + self.total.log()
+        logits, values: [positions, slice].
+        """
+        stop = start + logits.shape[1]
+        in_slice = ((self._targets >= start) & (self._targets < stop)).nonzero()[:, 0]
+        self._target_logit[in_slice] = logits[in_slice, self._targets[in_slice] - start].cpu()
+
+        slice_max = logits.amax(1).cpu()
+        has_new_max = (slice_max > self._max).nonzero()[:, 0]
+        if len(has_new_max):
+            self.top_token[has_new_max] = logits[has_new_max].argmax(1).cpu() + start
+
+        new_max = torch.maximum(self._max, slice_max)
+        rescale = (self._max.double() - new_max.double()).exp()
+        exps = (logits - self._ops.to_device(new_max)[:, None]).clamp_(min=-80).exp_()
+        self._max = new_max
+        self._sum = self._sum * rescale + exps.sum(1).cpu()
+        if values is not None:
+            self._weighted_sum = self._weighted_sum * rescale + exps.mul_(values).sum(1).cpu()
+
+    def logsumexp(self) -> Tensor:
+        return self._max + self._sum.log()
 
     def losses(self) -> Tensor:
-        return self.log_total() - self.target_logit
+        """The negative log-likelihood of each target."""
+        return self.logsumexp() - self._target_logit
 
     def divergences(self, other: "Softmax") -> Tensor:
-        """The sum of p (ln p - ln q), where `values` were these logits less the other's."""
-        return self.weighted / self.total - self.log_total() + other.log_total()
+        """KL(self || other) at each position. The `values` must have been these logits less the other's."""
+        return self._weighted_sum / self._sum - self.logsumexp() + other.logsumexp()

@@ -19,13 +19,18 @@ from ggufsmith.runtime.model import Model
 
 
 class Reference:
-    """Unless it is `thorough`, it writes only those replies that take little time."""
+    """The original model, against which files are evaluated.
+
+    Unless it is `thorough`, it writes only those replies that take little time.
+    """
 
     def __init__(
         self, backend: ComputeBackend, source: WeightSource, datasets: Datasets, *, thorough: bool
     ) -> None:
         self._writing = Writing(brief=not thorough)
-        self._backend, self._model, self._datasets = backend, backend.model(source.as_original()), datasets
+        self._backend = backend
+        self._model = backend.model(source.as_original())
+        self._datasets = datasets
 
     @cached_property
     def _pooling(self) -> str:
@@ -61,8 +66,9 @@ class Reference:
             _ = self._states.cached
 
     def _replies(self, copy: Model) -> Replies | None:
-        """Only their counts, since a job publishes them."""
-        exchanges, encoder = self._datasets.exchanges, self._datasets.encoder
+        """The counts of the replies, without their texts, since a job publishes the result."""
+        exchanges = self._datasets.exchanges
+        encoder = self._datasets.encoder
         if not (exchanges and encoder):
             return None
         own = replace(TextEncoder.of(copy.source), images=encoder.images)
@@ -73,7 +79,9 @@ class Reference:
         return replace(compare_replies(exchanges, *asked), changed=None)
 
     def evaluate(self, source: WeightSource) -> Metrics:
-        backend, copy, datasets = self._backend, self._backend.model(source), self._datasets
+        backend = self._backend
+        copy = self._backend.model(source)
+        datasets = self._datasets
         if passages := datasets.passages:
             found_score = score(
                 copy, self._model, passages, backend.activations, exact_states=self._states.cached

@@ -44,16 +44,19 @@ def _assignment(metadata: Metadata, rule: str, option: str) -> tuple[str, Value]
     """KEY=VALUE or KEY=TYPE:VALUE. A key that the model has keeps its kind, unless llama.cpp needs another.
     Only a key that is neither there nor standard needs a TYPE."""
     key, equals, text = rule.partition("=")
-    key, (type, colon, rest) = key.strip(), text.partition(":")
+    key = key.strip()
+    type, colon, rest = text.partition(":")
     if not (key and equals):
         raise OptionError(f"cannot read {option} {rule}", _FORM)
-    stated, old = _KINDS.get(type.strip().lower()) if colon else None, metadata.get(key)
+    stated = _KINDS.get(type.strip().lower()) if colon else None
+    old = metadata.get(key)
     if old and isinstance(old.data, list):
         raise OptionError(f"{option} cannot change {key}, which is an array", "Change single values.")
     architecture = metadata.read("general.architecture", str, "unknown")
     standard = standard_kinds(architecture)
     kinds = required_kind(architecture, key), old.kind if old else None, standard.get(key), stated
-    if (kind := next((kind for kind in kinds if kind is not None), None)) is None:
+    kind = next((kind for kind in kinds if kind is not None), None)
+    if kind is None:
         close = nearest(key, [*metadata, *standard])[:200]
         raise OptionError(f"the model has no key {key}", f"{close} To add it: {_FORM}")
     try:
@@ -62,7 +65,8 @@ def _assignment(metadata: Metadata, rule: str, option: str) -> tuple[str, Value]
         raise OptionError(f"{option} {rule} is no {kind.name.lower()}, as {key} must be", _FORM) from None
 
 
-_NAME, _TEMPLATE = "general.name", "tokenizer.chat_template"
+_NAME = "general.name"
+_TEMPLATE = "tokenizer.chat_template"
 # llama.cpp's converter cuts these from the name of the checkpoint's folder, which a new name is to hide.
 _PARTS_OF_NAME = "general.basename", "general.finetune"
 
@@ -86,13 +90,17 @@ def _read_template(path: Path) -> str:
     if path.suffix.lower() != ".json":
         refuse_stand_in(path)
         return read_text(path)
-    if not isinstance(template := read_json(path).get("chat_template"), str):
+    template = read_json(path).get("chat_template")
+    if not isinstance(template, str):
         raise InputError(f"{path} has no single chat_template", "Save the template alone, as a .jinja file.")
     return template
 
 
 def _refuse_misreading(old: Metadata, new: Metadata, findings: Sequence[Finding]) -> None:
-    """`findings` are those before the change. Sizes may change in a model that they do not fit."""
+    """Refuses a change of metadata that would have the model misread.
+
+    `findings` are those before the change. Sizes may change in a model that they do not fit.
+    """
     prefix = f"{old.architecture}."
     repairing = any(found.check == "tensors" and found.status == "failed" for found in findings)
     for key in old | new:
@@ -112,15 +120,18 @@ def _refuse_misreading(old: Metadata, new: Metadata, findings: Sequence[Finding]
 
 
 def _checked(source: WeightSource, metadata: Metadata) -> WeightSource:
-    """With that metadata, unless it adds a fault. Those that the model has already do not stand in the
-    way."""
-    edited, before = replace(source, metadata=metadata), examine(source)
+    """The source with that metadata, unless the metadata adds a fault.
+
+    Those that the model has already do not stand in the way.
+    """
+    edited = replace(source, metadata=metadata)
+    before = examine(source)
     _refuse_misreading(source.metadata, metadata, before)
-    sound = {found.check for found in before if found.status in ("ok", "warning")} - {"chat template"}
+    passed = {found.check for found in before if found.status in ("ok", "warning")} - {"chat template"}
     for found in examine(edited):
         if found in before:
             continue
-        if found.status == "failed" or (found.status == "skipped" and found.check in sound):
+        if found.status == "failed" or (found.status == "skipped" and found.check in passed):
             raise OptionError(f"after that change, {found.detail}", "Correct it. Nothing was written.")
         if found.status == "warning":
             log.warning(found.detail)
@@ -134,7 +145,8 @@ def _fit_name(old: Metadata, new: Metadata) -> None:
     vocabulary = Vocabulary.from_metadata(old)
     if lacked_as_phi3(vocabulary):  # the old name is what is wrong
         vocabulary = replace(vocabulary, strips_after_special=False)
-    if (fitting := vocabulary.fitting_name(name)) != name:
+    fitting = vocabulary.fitting_name(name)
+    if fitting != name:
         log.warning(f"the model is named {fitting!r}, since llama.cpp tokenizes by whether a name has Phi-3")
         new.put(_NAME, fitting)
 

@@ -16,7 +16,9 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 # The text of a chat between a message of one role and one of the next. "" is its start or its end.
 Joints = dict[tuple[str, str], str]
 
-_SYSTEM, _USER, _ASSISTANT = "system", "user", "assistant"
+_SYSTEM = "system"
+_USER = "user"
+_ASSISTANT = "assistant"
 _PARAMETERS = {
     "temp": ("temperature", float),
     "top_k": ("top_k", int),
@@ -47,7 +49,7 @@ def require_plain_name(path: Path) -> None:
 
 
 def _literal(text: str) -> str:
-    """As Go template source. What could end the value or start an action becomes a string constant."""
+    """A text as Go template source. What could end the value or start an action becomes a string constant."""
 
     def spelled(character: str) -> str:
         if character == "\n" or (character != "{" and _quotable(character)):
@@ -77,7 +79,8 @@ def _joints(tokenizer: Tokenizer) -> Joints:
         seen += [joint for roles in turns for joint in _joints_in(tokenizer, _SYSTEM, *roles)]
     except InputError:  # it has no place for a system message, which then leads the user's first
         seen += [(("", _SYSTEM), dict(seen)["", _USER]), ((_SYSTEM, _USER), "\n\n")]
-    if len(set(seen)) > len(joints := dict(seen)):
+    joints = dict(seen)
+    if len(set(seen)) > len(joints):
         raise InputError("the chat template prints a turn differently as the chat goes on")
     return joints
 
@@ -105,7 +108,8 @@ def _chat_lines(metadata: Metadata) -> Iterator[str]:
     if "strftime_now" in metadata.read("tokenizer.chat_template", str):
         raise InputError("the chat template prints the date")
     tokenizer = Tokenizer(metadata)
-    joints, tokens = _joints(tokenizer), tokenizer.vocabulary.tokens
+    joints = _joints(tokenizer)
+    tokens = tokenizer.vocabulary.tokens
     yield f'TEMPLATE """{_template(joints)}"""'
     for token in sorted(tokenizer.ending_ids):
         ends_a_turn = token in tokenizer.stop_ids or tokens[token] in joints[_ASSISTANT, _USER]
@@ -116,7 +120,7 @@ def _chat_lines(metadata: Metadata) -> Iterator[str]:
 def modelfile_text(
     metadata: Metadata, files: Sequence[Path], projector: str | None = None, system: str | None = None
 ) -> str:
-    """For a model in those files, which lie beside it."""
+    """The Modelfile for a model in those files, which lie beside it."""
     lines = [f'FROM "./{name}"' for name in (*(file.name for file in files), projector) if name]
     if files[1:]:
         log.warning("Ollama 0.24 cannot run a model in shards; `ggufsmith merge --modelfile` joins them")
@@ -135,6 +139,7 @@ def modelfile_text(
         if value and isinstance(value.data, int | float) and np.isfinite(value.data):
             lines.append(f"PARAMETER {name} {int(value.data) if kind is int else format(value.data, '.6g')}")
     keys = (f"general.license{part}" for part in ("", ".name", ".link"))
-    if terms := [text for key in keys if key in metadata and _quotable(text := str(metadata[key].data))]:
+    stated = [str(metadata[key].data) for key in keys if key in metadata]
+    if terms := [text for text in stated if _quotable(text)]:
         lines.append(f'LICENSE "{", ".join(terms)}"')
     return "\n".join(lines) + "\n"

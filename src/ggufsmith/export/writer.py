@@ -61,8 +61,11 @@ def require_modelfile(system: str | None, modelfile: bool) -> None:
 
 @dataclass(frozen=True)
 class Destination:
-    """`path` is the name of the model as one file. No output may be one of the `inputs`. Each `layout` is
-    that of the whole model."""
+    """Where a model is written, and in which files.
+
+    `path` is the name of the model as one file. No output may be one of the `inputs`. The `layout` that each
+    method takes is that of the whole model.
+    """
 
     path: Path
     inputs: Sequence[Path]
@@ -71,9 +74,7 @@ class Destination:
     modelfile: bool = False
     projector: str | None = None  # the name of a file beside it, for the Modelfile
     system: str | None = None  # a system prompt, for the Modelfile
-    run: UnfinishedRun | None = (
-        None  # lets the same command go on, if it is stopped after the model is written
-    )
+    run: UnfinishedRun | None = None  # lets the same command go on, if it is stopped after the writing
 
     def __post_init__(self) -> None:
         require_modelfile(self.system, self.modelfile)
@@ -92,7 +93,7 @@ class Destination:
         return (*self.shards(layout), *self._beside)
 
     def size(self, layout: GgufLayout) -> int:
-        """Of the model's files together, without the Modelfile."""
+        """The size of the model's files together, without the Modelfile."""
         return sum(shard.size for shard in self.shards(layout).values())
 
     @property
@@ -128,7 +129,7 @@ class Destination:
         return True
 
     def _begin(self, layout: GgufLayout) -> tuple[dict[Path, GgufLayout], dict[Path, bytes], Record | None]:
-        """Clears the way, and gives the shards, the content of any Modelfile, and what records them as ours."""
+        """Clears the way. Gives the shards, the content of any Modelfile, and what records them as ours."""
         for path in self.stopped_files:  # only some of its shards, or other types under `--fit auto`
             path.unlink()
         shards = self.shards(layout)
@@ -154,8 +155,8 @@ class Destination:
     def quantized_model(self, layout: GgufLayout, fingerprint: Fingerprint) -> Iterator[QuantizedModel]:
         """The model to write tensors into, whose files take their names when the block ends.
 
-        If the run is stopped or fails, what it has committed stays for the next run with that fingerprint. If its
-        input is refused, nothing stays.
+        If the run is stopped or fails, what it has committed stays for the next run with that fingerprint.
+        If its input is refused, nothing stays.
         """
         shards, texts, record = self._begin(layout)
         quantized = QuantizedModel(self.path, shards, file_sizes(shards, texts), fingerprint)

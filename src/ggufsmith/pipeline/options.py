@@ -1,9 +1,9 @@
 """The options of `quantize`, in groups. A stage gets only the groups that it needs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
@@ -26,13 +26,12 @@ from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.edits import Edits
 from ggufsmith.export.writer import require_modelfile
 from ggufsmith.formats.mtp import holds_only_mtp
-from ggufsmith.formats.plan import MEASURED
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import ModelOptions
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED
 from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort, Reads
-from ggufsmith.quant.target import Target, refuse_requantizing
+from ggufsmith.quant.target import Target, TargetOptions, refuse_requantizing
 
 
 @dataclass
@@ -55,6 +54,16 @@ class CalibrationOptions:
         self.paths = as_paths(self.calibration)
         self.without_data = any(str(path).lower() == "none" for path in self.paths)
 
+    @property
+    def takes_imatrix(self) -> bool:
+        """Whether the effort can round by a given imatrix. An unknown effort is refused elsewhere."""
+        effort = EFFORTS.get((self.effort or FAST.name).lower(), FAST)
+        return effort.reads <= Reads.IMATRIX
+
+    def imatrix_replaces_text(self, target: TargetOptions) -> bool:
+        """Whether a given imatrix leaves the calibration text with no use."""
+        return self.imatrix is not None and not target.spends_a_size
+
 
 @dataclass
 class ValidationOptions:
@@ -63,6 +72,13 @@ class ValidationOptions:
     validation_chunks: Count = option(
         None, "In place of --chunks, for validation. Default with a gate: all of --text.", "N"
     )
+
+    @property
+    def unused(self) -> list[str]:
+        """The names of the given options that --no-validate leaves with no effect."""
+        if self.validate:
+            return []
+        return [name for name in ("text", "validation_chunks") if getattr(self, name) is not None]
 
 
 @dataclass
@@ -90,10 +106,19 @@ class OutputOptions:
 
 GROUPS = Target, CalibrationOptions, ValidationOptions, Gate, OutputOptions, ModelOptions, Edits, Resources
 OPTIONS = options_of(*GROUPS)
+TEXT_OPTIONS = "chunks", "seed", "parse_special", "activations"  # which count only where a model reads a text
+
+
+class Unused(NamedTuple):
+    """A given option that would have no effect. `remedy` is what would give it one."""
+
+    name: str
+    cause: str
+    remedy: str | None = None
 
 
 class QuantizeOptions:
-    """From the arguments of `quantize_model`, by name."""
+    """All the groups, from the arguments of `quantize_model` by name."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.model: StrPath = given["model"]
@@ -115,8 +140,19 @@ class QuantizeOptions:
         return repr((self.model, groups, layout, self.resources.activations))
 
     @property
+    def keyed_files(self) -> dict[str, StrPath]:
+        """The given recipe and imatrix, by their options' names. Their content decides the file's bytes."""
+        files = {"recipe": self.target.recipe, "imatrix": self.calibration.imatrix}
+        return {name: path for name, path in files.items() if path is not None}
+
+    @property
+    def depends_on_projector(self) -> bool:
+        """Whether the output depends on any projector: --fit leaves room for it, and a Modelfile names it."""
+        return self.target.fit is not None or self.output.modelfile
+
+    @property
     def _validates_all(self) -> bool:
-        """Whether a gate has a given text to judge, which it then judges whole."""
+        """Whether a gate has a given text, all of which is then evaluated."""
         return bool(self.gate.flags) and self.validation.text is not None
 
     @property
@@ -139,21 +175,21 @@ class QuantizeOptions:
 
     @property
     def measures_types(self) -> bool:
-        """The default does, unless the model is not to be run on a text."""
+        """Whether types are measured. By default they are, unless the model is not to be run on a text."""
         runs = self.calibration.imatrix is None and not self.calibration.without_data
         return self.target.must_measure or (self.target.is_default and runs)
 
     @property
     def effort(self) -> Effort:
-        calibration, target = self.calibration, self.target
-        measures = target.is_budget or target.types == MEASURED
-        given, texts = calibration.imatrix is not None, calibration.paths
+        calibration = self.calibration
+        given = calibration.imatrix is not None
         without_data = calibration.without_data
-        if (without_data and (given or len(texts) > 1)) or (given and texts and not measures):
+        none_and_more = without_data and (given or len(calibration.paths) > 1)
+        if none_and_more or (calibration.paths and calibration.imatrix_replaces_text(self.target)):
             raise OptionError(
                 "--imatrix, --calibration FILE and `--calibration none` exclude each other", "Give one."
             )
-        if without_data and measures:
+        if without_data and self.target.spends_a_size:
             raise OptionError(
                 "a budget, or a preset's size with measured types, is spent by what the model does on a text",
                 "Drop `--calibration none`.",
@@ -161,7 +197,7 @@ class QuantizeOptions:
         if not calibration.effort:
             return FAST if given or without_data else BALANCED
         effort = EFFORTS[choose("effort", calibration.effort, *EFFORTS)]
-        if effort.reads > Reads.IMATRIX and (given or without_data):
+        if not calibration.takes_imatrix and (given or without_data):
             flag = "--imatrix" if given else "`--calibration none`"
             raise OptionError(
                 f"--effort {effort.name} measures how a matrix's inputs vary together, "
@@ -172,7 +208,8 @@ class QuantizeOptions:
 
     def check(self) -> None:
         """Refuses groups that contradict each other, whatever the model."""
-        texts, _ = self.texts, self.effort
+        texts = self.texts
+        _ = self.effort  # which refuses what contradicts it
         for count, paths in (
             (self.calibration.chunks, [*self.calibration.paths, *texts.validation]),
             (self.validation.validation_chunks, texts.validation),
@@ -181,34 +218,37 @@ class QuantizeOptions:
                 raise OptionError(
                     "`all` chunks are those of a text, and none is given", "Give one, or a number."
                 )
-        if (flags := self.gate.flags) and not self.validation.validate:
+        flags = self.gate.flags
+        if flags and not self.validation.validate:
             raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
         if self.gate.counts_replies and not texts.validation:
             raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
-        if not self.validation.validate:
-            unused = changed_flags(OPTIONS, vars(self.validation), "text", "validation_chunks")
-            refuse_unused(unused, "--no-validate turns validation off")
+        unused = [OPTIONS[name].changing_flag for name in self.validation.unused]
+        refuse_unused(unused, "--no-validate turns validation off")
+
+    def unused_for(self, purposes: Collection[str]) -> Iterator[Unused]:
+        """The given options about texts that a file would ignore, if it reads texts for those `purposes`."""
+        values = vars(self.calibration) | vars(self.resources)
+
+        def given(*names: str) -> list[str]:
+            return [name for name in names if changed_flags(OPTIONS, values, name)]
+
+        if not purposes:
+            for name in given(*TEXT_OPTIONS):
+                yield Unused(name, "this run neither calibrates nor validates")
+        if given("parse_special") and not (self.texts.calibration or self.texts.validation):
+            yield Unused("parse_special", BUILT_IN_IS_PARSED, "Give a text")
+        if given("chunks") and "calibration" not in purposes:
+            if self.validation.validation_chunks is not None:
+                yield Unused("chunks", "this run does not calibrate, and --validation-chunks is given")
+            if self._validates_all:
+                cause = "this run does not calibrate, and a gate evaluates all of --text"
+                yield Unused("chunks", cause, "For a sample, give --validation-chunks")
 
     def refuse_unused_for(self, purposes: Collection[str]) -> None:
-        """Refuses the options about texts that a single file, which reads texts for those `purposes`, would
-        ignore. In a job, other files may use them."""
-        calibration = vars(self.calibration)
-        if not purposes:
-            unused = changed_flags(OPTIONS, calibration, "chunks", "seed", "parse_special")
-            unused += changed_flags(OPTIONS, vars(self.resources), "activations")
-            refuse_unused(unused, "this run neither calibrates nor validates")
-        if not (self.texts.calibration or self.texts.validation):
-            refuse_unused(
-                changed_flags(OPTIONS, calibration, "parse_special"), BUILT_IN_IS_PARSED, "Give a text"
-            )
-        if "calibration" in purposes:
-            return
-        unused = changed_flags(OPTIONS, calibration, "chunks")
-        if self.validation.validation_chunks is not None:
-            refuse_unused(unused, "this run does not calibrate, and --validation-chunks is given")
-        if self._validates_all:
-            cause = "this run does not calibrate, and a gate judges all of --text"
-            refuse_unused(unused, cause, "For a sample, give --validation-chunks")
+        """Refuses what `unused_for` finds. A job does not, since its other files may use those options."""
+        for unused in self.unused_for(purposes):
+            refuse_unused([OPTIONS[unused.name].changing_flag], unused.cause, unused.remedy)
 
     def open_source(self) -> WeightSource:
         source = self.edits.apply(self.opening.open(self.model))

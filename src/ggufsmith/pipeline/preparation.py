@@ -44,30 +44,39 @@ def prepare_stages(
 ) -> Stages:
     """The stages of one file, made without reading weights. A `resumable` run records that its file is its
     own, which a job does with receipts."""
-    target, texts, effort, output = options.target, options.texts, options.effort, options.output
-    if (flags := options.gate.flags) and is_encoder(source):
+    target = options.target
+    texts = options.texts
+    effort = options.effort
+    output = options.output
+    flags = options.gate.flags
+    if flags and is_encoder(source):
         raise OptionError(f"{flags[0]} compares predictions, and an encoder makes none", "Drop it.")
-    given, without_data = options.calibration.imatrix, options.calibration.without_data
+    given = options.calibration.imatrix
+    without_data = options.calibration.without_data
     imatrix = None if given is None else read_imatrix(as_path(given))
     plan = target.plan(source, has_imatrix=not without_data)
     calibrates = imatrix is None and not without_data
     measures = options.measures_types and (target.is_budget or bool(target.free_tensors(source)))
     if target.is_default and not calibrates:
         log.info(f"types cannot be measured without a calibration text, so they are those of {plan.preset}")
-    if calibrates and not measures and not _gains_from_calibration(plan):
+    if calibrates and not measures and not _benefits_from_calibration(plan):
         log.info("types of 8 bits and more need no calibration")
-        calibrates, effort = False, FAST
+        calibrates = False
+        effort = FAST
     if effort == BEST and _has_experts(source):
         log.info("a model with experts comes closest at --effort balanced, so that is used")
         effort = BALANCED
     importance = {} if calibrates else match_imatrix(plan, imatrix)
 
-    provenance, calibration, allocator = None, None, None
+    provenance = None
+    calibration = None
+    allocator = None
     if calibrates:
         provenance = Provenance(COMPUTED, texts.public_name)
         calibration = ", ".join(dataset_names(texts.calibration))
     elif imatrix:
-        provenance, calibration = provenance_of(imatrix, source), Path(imatrix.label).name
+        provenance = provenance_of(imatrix, source)
+        calibration = Path(imatrix.label).name
     layout = file_layout(source, plan, provenance)
     fit = target.fitting(source, projector.layout.size if projector else 0)
     if measures:
@@ -97,14 +106,15 @@ def _has_experts(source: WeightSource) -> bool:
     return any(name == Role.ROUTER.tensor(layer_of(name)) for name in source.tensors)
 
 
-def _gains_from_calibration(plan: Plan) -> bool:
+def _benefits_from_calibration(plan: Plan) -> bool:
     return any(choice.type.quantized and choice.type != Q8_0 for choice in plan.tensors.values())
 
 
 def _destination(
     source: WeightSource, options: QuantizeOptions, plan: Plan, projector: str | None, resumable: bool
 ) -> Destination:
-    output, texts = options.output, options.texts
+    output = options.output
+    texts = options.texts
     path = output_path(output.output, f"{model_name(options.model)}-{plan.preset}.gguf")
     given = *texts.calibration, *as_paths(options.calibration.imatrix)
     calibrating = [file for path in given for file in text_files(path)]

@@ -25,7 +25,7 @@ from ggufsmith.quant.policy import Preset
 from ggufsmith.quant.presets import PRESETS, find_preset
 
 DEFAULT_PRESET = "Q4_K_M"
-OF_FIT = "context", "cache_type", "ram"
+_OF_FIT = "context", "cache_type", "ram"
 _CACHE_TYPES = {type.name.lower(): type for type in (F16, Q8_0, Q4_0)}
 _SPARED_FROM = 10_000_000  # bytes of a file that does not miss OTHER_METADATA
 
@@ -41,8 +41,8 @@ def refuse_requantizing(source: WeightSource, hint: str) -> None:
 
 
 @dataclass
-class Target:
-    """At most one of the first five is given."""
+class TargetOptions:
+    """The options that choose a file's types, unchecked. At most one of the first five may be given."""
 
     preset: str | None = option(
         None,
@@ -87,6 +87,45 @@ class Target:
     strict: bool = option(False, "Refuse a width that its type cannot hold.", scope="file")
     allow_requantize: bool = option(False, "Accept an input that is already quantized.")
 
+    @property
+    def is_budget(self) -> bool:
+        return any(value is not None for value in (self.size, self.bpw, self.fit))
+
+    @property
+    def chosen_preset(self) -> Preset:
+        return find_preset(DEFAULT_PRESET if self.preset is None else self.preset)
+
+    @property
+    def has_measured_types(self) -> bool:
+        """Whether --types, or else the preset's name, asks for measured types."""
+        if self.types:
+            return self.types.lower() == MEASURED
+        return self.chosen_preset.measured and not self.pure
+
+    @property
+    def spends_a_size(self) -> bool:
+        """Whether a budget, or a preset's size, is to be spent by measurement."""
+        return self.is_budget or self.has_measured_types
+
+    @property
+    def takes_types(self) -> bool:
+        """Whether the given --types has an effect."""
+        if self.recipe is not None or self.pure:
+            return False
+        return self.has_measured_types or not self.is_budget
+
+    @property
+    def unused_without_fit(self) -> list[str]:
+        """The names of the given options that only --fit reads, if --fit is absent."""
+        if self.fit is not None:
+            return []
+        return [name for name in _OF_FIT if getattr(self, name) is not None]
+
+
+@dataclass
+class Target(TargetOptions):
+    """What a file is made to. It checks its options, reads any recipe, and finds the memory for `auto`."""
+
     def __post_init__(self) -> None:
         self._overrides = Overrides(
             [TypeOverride.parse(rule) for rule in one_or_many(self.tensor_types)],
@@ -95,43 +134,55 @@ class Target:
             self.leave_output_tensor,
             self.pure,
         )
-        values = self.preset, self.recipe, self.size, self.bpw, self.fit
-        flags = zip(("--type", "--recipe", "--size", "--bpw", "--fit"), values, strict=True)
-        given = [flag for flag, value in flags if value is not None] or ["--type"]
+        given = self._given_flags()
         if len(given) > 1:
             raise OptionError(f"{' and '.join(given)} exclude each other", "Give one.")
-        if self.pure and given != ["--type"]:
-            raise OptionError(f"--pure takes a preset's base type, and {given[0]} has none", "Drop one.")
-        for name in OF_FIT if self.fit is None else ():
-            if getattr(self, name) is not None:
-                flag = f"--{name.replace('_', '-')}"
-                raise OptionError(f"{flag} says what --fit leaves room for", "Give --fit too, or drop it.")
+        target_flag = given[0] if given else "--type"
+        if self.pure and target_flag != "--type":
+            raise OptionError(f"--pure takes a preset's base type, and {target_flag} has none", "Drop one.")
+        if unused := self.unused_without_fit:
+            flag = f"--{unused[0].replace('_', '-')}"
+            raise OptionError(f"{flag} says what --fit leaves room for", "Give --fit too, or drop it.")
         self._cache_type = _CACHE_TYPES[choose("cache_type", self.cache_type or "f16", *_CACHE_TYPES)]
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise OptionError(f"--bpw is {self.bpw}, but must be a positive number", "Try 4.5.")
         require_at_least(1, context=self.context)
-        self.is_budget = given[0] not in ("--type", "--recipe")
-        self._preset = find_preset(DEFAULT_PRESET if self.preset is None else self.preset)
+
+        self._preset = self.chosen_preset
         self.types = self.types and choose("types", self.types, MEASURED, PRESET)
-        if self._preset.measured and not self.pure:
-            self.types = self.types or MEASURED
-        if self.types == MEASURED and self.pure:
+        if self.has_measured_types:
+            self.types = MEASURED
+        if self.has_measured_types and self.pure:
             raise OptionError("--types measured and --pure exclude each other", "Give one.")
-        if self.types and (self.recipe is not None or (self.is_budget and self.types == PRESET)):
-            raise OptionError(f"--types {self.types} is for a preset, and {given[0]} has none", "Drop one.")
-        self.is_default = all(value is None for value in values) and not (self.types or self.pure)
-        self.must_measure = self.is_budget or (self.types == MEASURED and self._preset.base.bits < 8)
+        if self.types and not self.pure and not self.takes_types:
+            raise OptionError(
+                f"--types {self.types} is for a preset, and {target_flag} has none", "Drop one."
+            )
+        self.is_default = not (given or self.types or self.pure)
+        self.must_measure = self.is_budget or (self.has_measured_types and self._preset.base.bits < 8)
+
         self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
         self._bytes = 0 if self.size is None else parse_size(self.size)
         if self.fit is not None:
             self._bytes = device_memory(self.fit, "--fit", needs_gpu=self.ram is not None)
         self._ram = None if self.ram is None else host_memory(self.ram, "--ram")
 
+    def _given_flags(self) -> list[str]:
+        """The given flags among the five that exclude each other."""
+        values = {
+            "--type": self.preset,
+            "--recipe": self.recipe,
+            "--size": self.size,
+            "--bpw": self.bpw,
+            "--fit": self.fit,
+        }
+        return [flag for flag, value in values.items() if value is not None]
+
     def _overrides_for(self, source: WeightSource) -> Overrides:
         return replace(self._overrides, carried=() if self.allow_requantize else carried_tensors(source))
 
     def plan(self, source: WeightSource, *, has_imatrix: bool) -> Plan:
-        """For a budget, only the overridden types are final."""
+        """The type of each tensor. For a budget, only the overridden types are final."""
         listed = _recipe_types(self._recipe, source) if self._recipe else None
         if self.is_budget:
             unseen = mtp_tensors(source)  # which cannot be measured, so take the default's types
@@ -147,7 +198,8 @@ class Target:
         plan = replace(plan, types=self._recipe.origin if self._recipe else PRESET)
         if not self._recipe:
             return plan
-        if isinstance(name := self._recipe.preset, str):
+        name = self._recipe.preset
+        if isinstance(name, str):
             return _named(plan, find_preset(name))
         numbered = next((preset for preset in PRESETS.values() if preset.file_type == name), None)
         return _named(plan, numbered or nearest_preset(source, sum(x.bytes for x in plan.tensors.values())))
@@ -156,7 +208,7 @@ class Target:
         return not_overridden(source, self._overrides_for(source))
 
     def fitting(self, source: WeightSource, projector: int) -> Fit | None:
-        """`projector` is the size of one that is loaded with it."""
+        """What --fit must hold, if it is given. `projector` is the size of a projector that is loaded too."""
         if self.fit is None:
             return None
         fit = Fit.of(source, self._bytes, self.context)
@@ -165,13 +217,16 @@ class Target:
     def allocator(
         self, source: WeightSource, plan: Plan, header: int, size: int, fit: Fit | None
     ) -> Allocator:
-        """For measured types, in a file that has `header` bytes besides its tensors. `size` is that of the
-        file with the plan's own types."""
+        """The allocator of measured types, for a file that has `header` bytes besides its tensors.
+
+        `size` is the file's size with the plan's own types.
+        """
         if not self.is_budget:
             spare = OTHER_METADATA if size >= _SPARED_FROM else 0
             budgets = [Budget(f"the size of {self._preset.name}", size - spare, preset=self._preset)]
         elif fit:
-            for budget in (budgets := fit.budgets()):
+            budgets = fit.budgets()
+            for budget in budgets:
                 log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
         else:
             budgets = [bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)]
@@ -183,8 +238,13 @@ def _named(plan: Plan, preset: Preset) -> Plan:
 
 
 def _recipe_types(recipe: Recipe, source: WeightSource) -> Mapping[str, BlockType]:
-    """One of the two models may have tied its embedding and head where the other has not."""
-    types, head, embedding = dict(recipe.types), Role.OUTPUT.tensor(), Role.EMBEDDING.tensor()
+    """A recipe's types, by the names of the source's tensors.
+
+    One of the two models may have tied its embedding and head where the other has not.
+    """
+    types = dict(recipe.types)
+    head = Role.OUTPUT.tensor()
+    embedding = Role.EMBEDDING.tensor()
     wanted = [name for name, tensor in source.tensors.items() if is_quantizable(name, tensor.shape)]
     for name in [name for name in types if name not in source.tensors]:
         # One of the two models may have joined tensors that the other keeps apart. The finer type serves.

@@ -1,7 +1,6 @@
 """Chat templates, compiled in Jinja's sandbox with what transformers gives them.
 
-Run as a program, it renders each line of its input, for renderer.py. It imports nothing of ggufsmith, so as
-to start quickly.
+Run as a program, this module is the child process of renderer.py. It imports little, so as to start quickly.
 """
 
 import json
@@ -10,13 +9,15 @@ import signal
 import sys
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ggufsmith.base.child_process import Parent
 
 # Some templates print the date, and no output may depend on the clock.
 _TODAY = datetime(2025, 1, 1)
@@ -50,7 +51,7 @@ def compile_template(template: str) -> Template:
 
 
 def _render(template: str, variables: dict[str, Any] | None, most: int) -> str:
-    """Without variables, it is only compiled."""
+    """The rendered text, of at most `most` characters. Without variables, the template is only compiled."""
     compiled = compile_template(template)
     text = "" if variables is None else compiled.render(variables)
     if len(text) > most:
@@ -59,24 +60,27 @@ def _render(template: str, variables: dict[str, Any] | None, most: int) -> str:
     return text
 
 
-def _serve(memory: int) -> None:
+def _answer(request: list[Any], memory: int) -> dict[str, str]:
+    seconds, template, variables, most = request
+    # The timer's signal ends the process, even inside one operation.
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        return {"text": _render(template, variables, most)}
+    except MemoryError:
+        return {"error": f"it needs more than {memory >> 20} MiB"}
+    except Exception as error:  # a template is a program, and can fail in any way
+        where = f"at line {error.lineno}, " if isinstance(error, TemplateSyntaxError) else ""
+        return {"error": where + (str(error)[:1000] or type(error).__name__)}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def main() -> None:
+    memory = int(sys.argv[1])
     with suppress(ValueError):  # macOS takes no such limit
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    for line in sys.stdin:
-        seconds, *request = json.loads(line)
-        signal.setitimer(
-            signal.ITIMER_PROF, seconds
-        )  # its signal ends the process, even inside one operation
-        try:
-            reply = {"text": _render(*request)}
-        except MemoryError:
-            reply = {"error": f"it needs more than {memory >> 20} MiB"}
-        except Exception as error:  # a template is a program, and can fail in any way
-            place = f"at line {error.lineno}, " if isinstance(error, TemplateSyntaxError) else ""
-            reply = {"error": place + (str(error)[:1000] or type(error).__name__)}
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), flush=True)
+    Parent().serve(partial(_answer, memory=memory))
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    main()

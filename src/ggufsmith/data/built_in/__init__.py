@@ -39,7 +39,10 @@ def _plain(passage: str | Chat) -> str:
 
 
 def built_in_lines(purpose: str) -> list[str]:
-    """For an encoder. Short lines, which are mostly code and headings, are left out."""
+    """The lines of the built-in text, for an encoder.
+
+    Short lines, which are mostly code and headings, are left out.
+    """
     return [line for each in _passages(purpose) for line in _plain(each).splitlines() if len(line) > 100]
 
 
@@ -62,7 +65,8 @@ def _encoded(tokenizer: Tokenizer, passage: str | Chat, chats: bool) -> list[int
 def _packed(passages: Iterable[list[int]], context: int) -> Iterator[list[int]]:
     """A chunk starts where a passage does, as a model's real input would. What one has beyond a chunk fills
     later ones."""
-    waiting, rests = iter(passages), deque[list[int]]()
+    waiting = iter(passages)
+    rests = deque[list[int]]()
     while chunk := next(waiting, None) or (rests.popleft() if rests else None):
         while len(chunk) < context and (more := rests.popleft() if rests else next(waiting, None)):
             chunk = chunk + more
@@ -73,8 +77,12 @@ def _packed(passages: Iterable[list[int]], context: int) -> Iterator[list[int]]:
 
 
 def built_in_chunks(tokenizer: Tokenizer, purpose: str, count: int, context: int, seed: int) -> Chunks:
-    """For "calibration" or "validation", or as many as there are. The seed chooses the first passage."""
-    passages, chats = deque(_passages(purpose)), _can_chat(tokenizer)
+    """Up to `count` chunks of the built-in text for "calibration" or "validation".
+
+    The seed chooses the first passage.
+    """
+    passages = deque(_passages(purpose))
+    chats = _can_chat(tokenizer)
     passages.rotate(-seed)
     encoded = [_encoded(tokenizer, passage, chats) for passage in passages]
     chunks = [*islice(_packed(encoded, context), count)] or [

@@ -13,7 +13,8 @@ def drawing(size: tuple[int, int], seed: int) -> "Image":
 
     random = np.random.default_rng(seed)
     corners = Image.fromarray(random.integers(256, size=(3, 3, 3), dtype=np.uint8))
-    draw = ImageDraw.Draw(image := corners.resize(size, Image.Resampling.BICUBIC))
+    image = corners.resize(size, Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(image)
     for number in range(12):
         box = np.sort(random.integers(size, size=(2, 2)), 0).ravel().tolist()
         colour = tuple(random.integers(256, size=3).tolist())
