@@ -112,9 +112,9 @@ def test_a_sequence_that_fails_leaves_the_others_intact(gguf_of):
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
 def test_a_saved_state_spares_the_reading_and_changes_nothing(gguf_of, out, monkeypatch, name):
     prompts = [PROMPTS[1], PROMPTS[1] + "\nmore", PROMPTS[2]]
-    expected, read, counts = written(gguf_of(name), prompts), Decoder.read, []
+    expected, read, counts = written(gguf_of(name), prompts), Decoder.prefill, []
     assert written(gguf_of(name), prompts[0], save_state=out) == expected[:1]
-    monkeypatch.setattr(Decoder, "read", lambda *a: counts.append(len(a[3])) or read(*a))
+    monkeypatch.setattr(Decoder, "prefill", lambda *a: counts.append(len(a[3])) or read(*a))
     assert written(gguf_of(name), prompts, load_state=out) == expected
     assert counts[0] == 0 < counts[1] < 8
 
