@@ -25,7 +25,7 @@ $(BIN)/python:
 demo: setup
 	$(BIN)/ggufsmith quantize HuggingFaceTB/SmolLM2-135M-Instruct --force
 
-# llama.cpp judges our files. Without micromamba, the tests that need it are skipped.
+# llama.cpp is the oracle for our files. Without micromamba, the tests that need it are skipped.
 oracle:
 	@if [ -z "$$LLAMA_CPP_BIN" ] && [ ! -x $(ORACLE)/bin/llama-quantize ] && command -v micromamba >/dev/null; then \
 	  micromamba create --quiet --yes --prefix "$(CURDIR)/$(ORACLE)" --channel conda-forge 'llama.cpp=9222=cpu*' \

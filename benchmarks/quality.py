@@ -79,7 +79,7 @@ class Bench:
         assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
         return ours
 
-    def judge(self, *arguments):
+    def evaluate(self, *arguments):
         return timed(
             *LLAMA_PERPLEXITY,
             "-t",
@@ -97,7 +97,7 @@ class Bench:
                 "--keep",
                 self.folder / f"{model}-{text.stem}",
             )
-            return self.judge("-m", file["path"], "-f", text, *reference)["kld"]
+            return self.evaluate("-m", file["path"], "-f", text, *reference)["kld"]
 
         return [
             self.kept(f"{file['path'].stem}-{text.stem}", functools.partial(measure, text))
@@ -133,7 +133,8 @@ def speed(bench):
     model, preset = RUNS[0]
     peer = bench.peer(model, preset)
     decoding = bench.kept(
-        f"{model}-decoding", lambda: bench.judge("-m", bench.full(model), "-f", bench.options.calibration[0])
+        f"{model}-decoding",
+        lambda: bench.evaluate("-m", bench.full(model), "-f", bench.options.calibration[0]),
     )
     imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
     heading(
@@ -162,7 +163,7 @@ def generating(bench):
 
 
 def chat(bench):
-    heading("Greedy replies", "model", "identical", "llama.cpp's", "changed", "llama.cpp's")
+    heading("Greedy completions", "model", "identical", "llama.cpp's", "changed", "llama.cpp's")
     files = bench.quantized(*RUNS[1], "measured"), bench.peer(*RUNS[1])
     pairs = zip(*(bench.identical(RUNS[1][0], file) for file in files), strict=True)
     row(RUNS[1][0], *(f"{x:.1f}" for pair in pairs for x in pair))

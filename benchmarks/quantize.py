@@ -96,7 +96,7 @@ class Bench:
         )
         return files, (ours, peer)
 
-    def judge(self, path):
+    def evaluate(self, path):
         options = self.options
         sizes = "-t", options.threads, "--chunks", options.chunks
         kept = self.folder / f"reference-{options.chunks}"
@@ -147,7 +147,7 @@ def presets(bench):
         files, (ours, peer) = bench.quantize(bench.full, bench.imatrix, preset)
         types = [[(name, tensor.type) for name, tensor in read_gguf(path).tensors.items()] for path in files]
         assert sorted(types[0], key=str) == sorted(types[1], key=str), "the files must have the same types"
-        judged, peer_judged = map(bench.judge, files)
+        metrics, peer_metrics = map(bench.evaluate, files)
         own = bench.ours(
             "perplexity",
             files[0],
@@ -158,14 +158,14 @@ def presets(bench):
             "--reference",
             bench.full,
         ).json()
-        ratios.append(judged["kld"] / peer_judged["kld"])
+        ratios.append(metrics["kld"] / peer_metrics["kld"])
         row(
             preset,
             *(f"{value:.1f}" for value in (ours.seconds, peer.seconds, peer.seconds / ours.seconds)),
-            *(f"{value:.4f}" for value in (judged["kld"], peer_judged["kld"])),
+            *(f"{value:.4f}" for value in (metrics["kld"], peer_metrics["kld"])),
             *(
                 f"{value:.3f}"
-                for value in (ratios[-1], own["ppl"] / judged["ppl"], own["kld"] / judged["kld"])
+                for value in (ratios[-1], own["ppl"] / metrics["ppl"], own["kld"] / metrics["kld"])
             ),
         )
     print(f"\nMean KLD ratio: {statistics.mean(ratios):.3f}")
@@ -237,8 +237,8 @@ def demo(bench):
             path,
             env=os.environ | {"GGUFSMITH_CACHE": empty, "HF_HUB_CACHE": empty},
         )
-        ours = bench.judge(path)["kld"]
-    peer = bench.judge(bench.quantize(bench.full, bench.imatrix, "Q4_K_M")[0][1])["kld"]
+        ours = bench.evaluate(path)["kld"]
+    peer = bench.evaluate(bench.quantize(bench.full, bench.imatrix, "Q4_K_M")[0][1])["kld"]
     row(f"{run.seconds:.0f}", f"{run.peak_mb:.0f}", f"{ours:.4f}", f"{peer:.4f}", f"{ours / peer:.3f}")
 
 

@@ -110,7 +110,7 @@ def gguf_of(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
-    """The folder of a tiny model that sees, by its name in support/multimodal.py. Not to be changed."""
+    """The folder of a tiny vision model, by its name in support/multimodal.py. Not to be changed."""
 
     @functools.cache
     def build(name):

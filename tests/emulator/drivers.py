@@ -57,7 +57,7 @@ def _run(library, name, grid, threads, shared, arguments):
 
 
 def emulate_cuda(monkeypatch, capability=90):
-    """Makes this machine seem to have such a card."""
+    """Makes this machine seem to have such a GPU."""
     given = threading.local()  # the buffers behind the addresses of a launch
     launch = CudaDevice.launch
 
@@ -85,23 +85,23 @@ def emulate_cuda(monkeypatch, capability=90):
                 self.library, self.name, grid, block[0], shared_mem, list(map(argument, args, given.buffers))
             )
 
-    class Card(nullcontext):
+    class Gpu(nullcontext):
         def __init__(self, index):
             super().__init__()
             self.attributes = {"MaxSharedMemoryPerBlockOptin": SHARED[capability]}
 
-    namespace = SimpleNamespace(Device=Card, Stream=SimpleNamespace(from_external=nullcontext))
+    namespace = SimpleNamespace(Device=Gpu, Stream=SimpleNamespace(from_external=nullcontext))
     monkeypatch.setitem(
         sys.modules, "cupy", SimpleNamespace(__version__="14", RawKernel=RawKernel, cuda=namespace)
     )
-    card = SimpleNamespace(
+    properties = SimpleNamespace(
         name="Emulator", major=capability // 10, minor=capability % 10, multi_processor_count=8
     )
     answers = {
         "is_available": True,
         "current_device": 0,
         "device_count": 2,
-        "get_device_properties": card,
+        "get_device_properties": properties,
         "current_stream": None,
     }
     answers |= {

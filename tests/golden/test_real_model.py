@@ -38,5 +38,4 @@ def test_the_bare_command_has_under_half_of_llama_quantizes_divergence(llama, pu
         return json.loads(subprocess.check_output([sys.executable, PERPLEXITY, *map(str, options)]))["kld"]
 
     ratios = [divergence(ours, text) / divergence(theirs, text) for text in ("wikipedia", "technical")]
-    print(ratios)
-    assert statistics.geometric_mean(ratios) < 0.5
+    assert statistics.geometric_mean(ratios) < 0.5, ratios

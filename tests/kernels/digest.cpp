@@ -70,12 +70,12 @@ int main() {
             report("packed matmul", type, product);
         }
         if (k.row_bytes(type, 1) == 0) {
-            Floats values(weights.begin(), weights.begin() + 256 * rows), push = noise(256 * 256);
-            for (float& value : push) value /= 64;
+            Floats values(weights.begin(), weights.begin() + 256 * rows), coefficients = noise(256 * 256);
+            for (float& value : coefficients) value /= 64;
             std::vector<int> column(256);
             for (int i = 0; i < 256; i++) column[i] = (i ^ 24) % (k.row_bytes(type, 32) ? 32 : k.row_bytes(type, 64) ? 64 : k.row_bytes(type, 128) ? 128 : 256);
             Bytes blocks(rows * k.row_bytes(type, 256));
-            k.round_span(pool, {type, tables, values.data(), 256, rows, column.data(), importance.data(), push.data(), blocks.data()});
+            k.round_span(pool, {type, tables, values.data(), 256, rows, column.data(), importance.data(), coefficients.data(), blocks.data()});
             report("feedback", type, blocks);
         }
         if (type == 2 || type == 8) k.cache_blocks(type, weights.data(), rows * columns, stored.data()), report("cache", type, stored);
@@ -86,9 +86,9 @@ int main() {
             k.attention(pool, {x.data(), stored.data(), stored.data(), type, 1, tokens, 6, 2, 100, 38, 42, 70, 0.1f, mixed.data(),
                                false, 50, 3.0f, importance.data(), y.data(), y.data()});
             report("scored attention", type, mixed);
-            const int64_t places[] = {1, 70, 0, 3};
+            const int64_t slots_and_starts[] = {1, 70, 0, 3};
             gs::Attention step{x.data(), stored.data(), stored.data(), type, 2, 1, 2, 2, 100, 38, 38, 0, 0.1f, mixed.data()};
-            step.places = places;
+            step.slots_and_starts = slots_and_starts;
             k.store_cells(pool, step, y.data(), 38, stored.data()), k.attention(pool, step), report("step", type, mixed);
         }
     }
@@ -102,22 +102,22 @@ int main() {
         if (i / 37 <= i % 37) upper.push_back(moments[i]);
     report("moments", 0, upper);
 
-    const int64_t width = 3 * 38, picks[] = {4, 1, 0, 7};
+    const int64_t width = 3 * 38, indices[] = {4, 1, 0, 7};
     Floats out(tokens * width);
     k.rms_norm(pool, x.data(), y.data(), 1e-5f, tokens, width, out.data()), report("rms_norm", 0, out);
     k.center(pool, x.data(), tokens, width, out.data()), report("center", 0, out);
     for (int activation = gs::SIGMOID; activation <= gs::SOFTPLUS; activation++) k.activate(pool, activation, x.data(), tokens, width, out.data()), report("activation", activation, out);
-    Floats rates(importance), state(9 * width);
-    for (float& rate : rates) rate = -rate;
-    const Floats paces(tokens * 3 * 9, 0.7f);
-    for (int rate_count : {1, 9}) {
-        k.scan(pool, {x.data(), y.data(), weights.data(), importance.data(), rate_count == 1 ? importance.data() : nullptr,
-                      rate_count == 1 ? nullptr : paces.data(), rates.data(), 1, tokens, 3, 6, 19, 9, rate_count, state.data(), out.data()});
-        report("scan", rate_count, out);
+    Floats A(importance), state(9 * width);
+    for (float& value : A) value = -value;
+    const Floats g(tokens * 3 * 9, 0.7f);
+    for (int A_columns : {1, 9}) {
+        k.scan(pool, {x.data(), y.data(), weights.data(), importance.data(), A_columns == 1 ? importance.data() : nullptr,
+                      A_columns == 1 ? nullptr : g.data(), A.data(), 1, tokens, 3, 6, 19, 9, A_columns, state.data(), out.data()});
+        report("scan", A_columns, out);
     }
     k.rope(pool, x.data(), y.data(), tokens, tokens, 3, 38, out.data()), report("rope", 0, out);
     k.swiglu(pool, x.data(), y.data(), tokens, width, out.data()), report("swiglu", 0, out);
     k.softmax(pool, x.data(), tokens, width, out.data()), report("softmax", 0, out);
-    k.mix(pool, x.data(), picks, y.data(), 2, 2, width, out.data()), report("mix", 0, out);
-    k.add_squares(x.data(), picks, 4, width, out.data()), report("add_squares", 0, out);
+    k.mix(pool, x.data(), indices, y.data(), 2, 2, width, out.data()), report("mix", 0, out);
+    k.add_squares(x.data(), indices, 4, width, out.data()), report("add_squares", 0, out);
 }

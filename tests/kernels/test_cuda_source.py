@@ -60,7 +60,7 @@ def test_nvrtc_refuses_an_instruction_that_the_card_lacks():
     ],
 )
 def test_the_feedback_kernel_keeps_no_block_on_its_stack(type):
-    """The driver sets a stack aside for every thread that a card can hold."""
+    """The driver sets a stack aside for every thread that a GPU can hold."""
     log = compile_cuda(programs.feedback(type).source("cuda"), 89, "--ptxas-options=-v")[1]
     assert sum(map(int, stacks := re.findall(r"(\d+) bytes stack frame", log))) <= 512
     assert stacks

@@ -58,26 +58,27 @@ def test_a_resident_weight_gives_the_same_bits_for_any_number_of_tokens(monkeypa
 @pytest.mark.parametrize("type", t.CACHE_TYPES, ids=str)
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize(
-    "scoring",
+    "params",
     [
         AttentionParams(0.2),
         AttentionParams(0.2, True, 70, 3.0, torch.tensor([0.1, 0.01]), torch.tensor([2.0, -1.0])),
     ],
     ids=["plain", "options"],
 )
-def test_a_query_gives_the_same_bits_alone_and_in_a_prompt(monkeypatch, type, isa, scoring):
+def test_a_query_gives_the_same_bits_alone_and_in_a_prompt(monkeypatch, type, isa, params):
     monkeypatch.setenv("GGUFSMITH_ISA", isa)
     ops, size, length = CpuOps(2, True), 96 if type.quantized else 75, 128
     q, k, v = torch.randn(3, 2, length, 2, size)
     whole, stepped = ([ops.new_cache(type, 2, 2, length, size) for _ in "kv"] for _ in range(2))
-    expected = Ops.attend(ops, q, k, v, *whole, [(1, 0), (0, 0)], scoring)
-    ops.attend(q[:1, :50], k[:1, :50], v[:1, :50], *stepped, [(1, 0)], scoring)
+    expected = Ops.attend(ops, q, k, v, *whole, [(1, 0), (0, 0)], params)
+    ops.attend(q[:1, :50], k[:1, :50], v[:1, :50], *stepped, [(1, 0)], params)
     at = torch.tensor([50, 0])
     for count in (1, 2, 1, 3, 1, 5) * 6:
-        picks = torch.arange(2)[:, None], at[:, None] + torch.arange(count)
-        places = list(zip((1, 0), at.tolist(), strict=True))
+        indices = torch.arange(2)[:, None], at[:, None] + torch.arange(count)
+        slots_and_starts = list(zip((1, 0), at.tolist(), strict=True))
         assert torch.equal(
-            ops.attend(q[picks], k[picks], v[picks], *stepped, places, scoring), expected[picks]
+            ops.attend(q[indices], k[indices], v[indices], *stepped, slots_and_starts, params),
+            expected[indices],
         )
         at += count
     assert all(torch.equal(a.data[1], b.data[1]) for a, b in zip(whole, stepped, strict=True))

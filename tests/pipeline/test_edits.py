@@ -1,4 +1,4 @@
-"""Changes to metadata, judged by the gguf package and by llama.cpp."""
+"""Changes to metadata, checked by the gguf package and by llama.cpp."""
 
 import re
 

@@ -90,14 +90,14 @@ def test_the_card_and_the_host_each_keep_to_theirs(llama, gguf_of, out):
         needed, *others = re.findall(r"[\d.]+ [kM]B", str(refused.value))[::-1]
         return round(1.1 * (parse_size(needed) + sum(map(parse_size, others[:-1]))))
 
-    card, host, _ = sides("1GB", "1GB")
+    gpu, host, _ = sides("1GB", "1GB")
     ram = least("--ram", fit="1GB", ram=1000)
     tight_host = sides("1GB", ram)
-    assert tight_host[0] == card
+    assert tight_host[0] == gpu
     assert tight_host[1] < min(host, ram)
     fit = least("--fit", fit=1000, ram=ram)
-    on_card, on_host, file = sides(fit, ram)
-    assert on_card < card
+    on_gpu, on_host, file = sides(fit, ram)
+    assert on_gpu < gpu
     assert on_host == tight_host[1]
     assert "--cpu-moe" in file.command
     assert sum(allocated(llama, file.command).values()) - on_host <= fit

@@ -29,9 +29,9 @@ def test_the_30b_shape_fits_a_24_gb_card_on_a_32_gb_host(shapes, tmp_path, out, 
         model, out, dry_run=True, device="cuda", memory="24GB"
     )  # three quarters of the host's
     assert 18e9 < file.size < 19e9
-    host, card = re.search("and (.+) of memory, .* on a GPU with (.+) or more", caplog.text).groups()
+    host, gpu = re.search("and (.+) of memory, .* on a GPU with (.+) or more", caplog.text).groups()
     assert parse_size(host) < 8e9
-    assert parse_size(card) < 8e9
+    assert parse_size(gpu) < 8e9
 
 
 @pytest.mark.parametrize("name", [pytest.param("8B", marks=pytest.mark.full), "30B"])

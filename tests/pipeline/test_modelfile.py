@@ -1,4 +1,4 @@
-"""Modelfiles, judged by Ollama where it is installed."""
+"""Modelfiles, checked by Ollama where it is installed."""
 
 import json
 import os

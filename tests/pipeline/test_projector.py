@@ -214,7 +214,7 @@ def test_generate_answers_about_an_image(model, gguf_of, tmp_path, out):
     file = convert_model(model, out)
     assert reply(out, 0, mmproj=file.projector.path).probs != reply(out, 1, mmproj=file.projector.path).probs
     assert reply(model, 0).prompt_tokens > 5 * 16
-    with pytest.raises(InputError, match="has no projector"):
+    with pytest.raises(InputError, match="has no vision projector"):
         reply(out, 0)
     with pytest.raises(InputError, match="does not fit"):
         reply(gguf_of("odd"), 0, mmproj=file.projector.path)
@@ -252,9 +252,9 @@ def test_the_ways_to_name_an_image(tmp_path, record):
     ("record", "message"),
     [
         ({"prompt": "Why?", "image": "https://example.com/a.png"}, "not a file"),
-        ({"prompt": "<image><image>", "image": "a.png"}, "places for 2 images, and lists 1"),
+        ({"prompt": "<image><image>", "image": "a.png"}, "placeholders for 2 images, and lists 1"),
         ({"prompt": [{"type": "image"}]}, "type 'image'"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "places for 1 images, and lists 0"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "placeholders for 1 images, and lists 0"),
     ],
 )
 def test_an_image_that_is_named_wrongly(tmp_path, record, message):

@@ -60,7 +60,6 @@ def test_the_default_command_runs_on_every_family(checkpoint, text, held_out, tm
     expected = ggufsmith.quantize_model(checkpoint(name), tmp_path / "core.gguf", **options)
     assert ours.types == "measured"
     assert (ours.validation or ours.similarity).device == stand_in
-    print("RATIO", name, headline(ours) / headline(expected))
     assert 0.5 < headline(ours) / headline(expected) < 2
 
 

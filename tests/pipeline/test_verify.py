@@ -1,4 +1,4 @@
-"""Faults planted in a sound file, and llama.cpp's verdict on them."""
+"""Faults planted in a sound file, and what llama.cpp makes of them."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Tiny random models that see, with their processors' settings, and what transformers makes of an image."""
+"""Tiny random vision models, with their processors' settings, and what transformers makes of an image."""
 
 import copy
 import json

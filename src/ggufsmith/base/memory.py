@@ -51,7 +51,10 @@ class MemoryBudget:
 
     @property
     def hidden_states(self) -> int:
-        """For a sweep's hidden states on the host. It reads them once a layer, so spilling costs it little."""
+        """For a sweep's hidden states on the host.
+
+        It reads them once a layer, so spilling costs it little.
+        """
         return self.host // 32
 
     @property

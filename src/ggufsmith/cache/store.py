@@ -21,7 +21,7 @@ KINDS = "imatrix", "hessians", "costs", "reference", "resume"
 
 _DEFAULT_LIMIT = "50GB"
 _ENTRY = "[0-9a-f]" * 32
-# Whatever else lies in an entry is someone else's.
+# Whatever else lies in an entry is someone else's. `before-` files are a release's, which `clear` must free.
 _OWN_FILE = re.compile(
     r"\.?(snapshot|costs|imatrix|states|replies|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)"
 )

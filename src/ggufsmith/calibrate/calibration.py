@@ -18,8 +18,8 @@ from ggufsmith.runtime.model import Model
 class UpstreamError:
     """How far a stack's inputs are from the original's, in a model whose earlier matrices are rounded.
 
-    `cross` is the sum of x' y, for the stack's inputs x there. y is what those lack of the original's inputs or,
-    with `of_outputs`, what the stack would have to add to its outputs to restore the original's stream.
+    `cross` is the sum of x' y, for the stack's inputs x there. y is what those lack of the original's inputs
+    or, with `of_outputs`, what the stack would have to add to its outputs to restore the original's stream.
     """
 
     cross: Tensor  # [matrices, columns, columns or rows]
@@ -44,7 +44,7 @@ class InputGroup(ABC):
     def hessian(self, matrices: slice) -> Hessian: ...
 
     def upstream_error(self, matrices: slice) -> UpstreamError | None:
-        """None where the text has passed through the original model alone."""
+        """The error of the rounded layers before, or None if only the original model was run."""
         return None
 
     def slices(self, model: Model, tensors: list[Layout], tokens: int) -> list[slice]:

@@ -116,7 +116,7 @@ class Capture(Sweep):
     def _layer(
         self, depth: int, recorder: "InputRecorder", is_looped: bool, advance: Advance
     ) -> Iterator[CapturedSublayer]:
-        """A layer in a loop gathers the inputs of all its iterations, and gives them at the end of the last."""
+        """A looped layer gathers the inputs of all its iterations, and gives them after the last."""
         blueprint = self.model.blueprint
         sublayers = self.layer(depth, recorder.hooks).sublayers
         for index, sublayer in enumerate(sublayers):

@@ -33,7 +33,8 @@ def _rounded(tensor: LazyTensor, type: BlockType, threads: int) -> LazyTensor:
 def coarse_tensors(model: Model, *types: BlockType) -> dict[str, LazyTensor]:
     """Each large matrix of the layers, in the first of the types that fits it.
 
-    There are none unless the CPU core multiplies in integers, which is up to three times as fast as in floats.
+    There are none unless the CPU core multiplies in integers, which is up to three times as fast as in
+    floats.
     """
     if not (isinstance(model.ops, CpuOps) and model.ops.round_activations):
         return {}

@@ -45,7 +45,7 @@ def column_costs(model: Model, inputs: Inputs, matrix: int, fraction: float, *, 
 
 
 def _squared_pivots(algebra: Algebra, x: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
-    """In each block the most important column is rounded first, and all others make up for it."""
+    """Each column's squared Cholesky pivot, with each span's most important column rounded first."""
     tokens, width = x.shape
     order = np.lexsort([diagonal, np.arange(width) // SPAN])
     padding = -width % SPAN

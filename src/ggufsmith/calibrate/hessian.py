@@ -62,7 +62,8 @@ class HessianDiagonal:
         """What to add to the diagonal.
 
         Text unlike the calibration's has other correlations, and a few tokens show false ones. The fewer
-        tokens, the more is added, until in effect only an imatrix is left. With none, all columns count alike.
+        tokens, the more is added, until in effect only an imatrix is left. With none, all columns count
+        alike.
         """
         ordinary = self.ordinary / self.unit
         shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * ordinary.shape[1] / self.tokens.clip(1)[:, None]
@@ -108,7 +109,10 @@ def in_parts(inputs: Inputs, assignments: Assignments) -> list[Assignments]:
 
 
 def measure_hessian(model: Model, inputs: Inputs, batches: States, matrices: slice) -> Hessian:
-    """The Hessians of those matrices. `batches` are the inputs' own, or their counterparts in a rounded model."""
+    """The Hessians of those matrices.
+
+    `batches` are the inputs' own, or their counterparts in a rounded model.
+    """
     algebra = model.ops.algebra
     others, firsts = split_assignments(model, inputs, matrices)
     products = algebra.zeros(others.matrices, batches.width, batches.width)

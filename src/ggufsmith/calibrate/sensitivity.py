@@ -71,7 +71,9 @@ class _Backward:
             y.register_hook(partial(self._add_matmul, name, squared_lengths, route))  # type: ignore[no-untyped-call]
 
     def _add_matmul(self, name: str, squared_lengths: Tensor, route: Route | None, gradient: Tensor) -> None:
-        """Adds a matmul's sensitivity, from its inputs' lengths [rows] and its outputs' gradient [rows, outputs]."""
+        """Adds a matmul's sensitivity, from its inputs' lengths [rows] and its outputs' gradient [rows,
+        outputs].
+        """
         if route and route.token_indices is not None:
             tokens = route.token_indices
             offsets = route.offsets.tolist()
@@ -166,7 +168,8 @@ class Trace(Capture):
     def run(self, snapshot: Snapshot) -> Iterator[Inputs]:
         """Gives what each matrix was applied to, as soon as its `sensitivity` is known.
 
-        That of embeddings is known at the end. A snapshot's steps are the layers, the head, and the layers again.
+        That of embeddings is known at the end. A snapshot's steps are the layers, the head, and the layers
+        again.
         """
         steps_done = snapshot.resume(2 * self.model.depth + 1)
         yield from self._forward_pass(steps_done, snapshot)

@@ -59,7 +59,7 @@ class Algebra:
             c[:, rows, columns].add_(a[:, :, rows].mT @ b[:, :, columns], alpha=factor)
 
     def _padded(self, x: Tensor, offsets: Offsets) -> tuple[Tensor, Tensor]:
-        """The rows of x as [matrices, most rows, columns], padded with zeros, and each row's index in that."""
+        """x's rows as [matrices, most rows, columns], padded with zeros, and each row's index there."""
         counts = np.diff(offsets)
         indices = self.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None]))
         padded = x.new_zeros((len(counts), int(counts.max()), x.shape[1]))
@@ -84,7 +84,8 @@ class Algebra:
     def factor_blocks(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The Cholesky factors of h [matrices, size, size], of which only the upper triangles are read.
 
-        Gives the upper triangular R whose R' R is h, the inverse of R', and whether each matrix has such an R.
+        Gives the upper triangular R whose R' R is h, the inverse of R', and whether each matrix has such an
+        R.
         """
         if self._device.name == "mps":  # whose Cholesky factorization cannot report a failure
             r, lower, is_definite = map(self._device.to_device, self._factor_on_host(h.cpu()))

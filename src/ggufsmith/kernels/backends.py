@@ -106,7 +106,8 @@ def choose_device(device: str) -> tuple[Device, list[str]]:
         return HOST, []
     if device != "auto":
         return _checked(device, again=True)
-    if (name := visible_gpu()) is not None:
+    name = visible_gpu()
+    if name is not None:
         try:
             return _checked(name, again=False)
         except GgufsmithError as error:

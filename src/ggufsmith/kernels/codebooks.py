@@ -35,7 +35,8 @@ def search_program(type: BlockType) -> NDArray[np.int16]:
     levels, digits = np.unique(grid, return_inverse=True)
     length = grid.shape[1] // 2
     halves = len(levels) ** length
-    first, second = (digits.reshape(-1, 2, length) @ len(levels) ** np.arange(length)[::-1]).T
+    powers = len(levels) ** np.arange(length)[::-1]
+    first, second = (digits.reshape(-1, 2, length) @ powers).T  # each entry's halves, as numbers
     entries = np.zeros((halves, halves), np.int16)
     entries[first, second] = np.arange(len(grid))
     needs = np.zeros((halves, halves + 1 + _MOST_STEPS), np.int16)

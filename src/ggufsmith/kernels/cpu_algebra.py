@@ -1,4 +1,7 @@
-"""The compiled core's overrides of the linear algebra. Unlike a BLAS, they give the same bits on every CPU."""
+"""The compiled core's overrides of the linear algebra.
+
+Unlike a BLAS, they give the same bits on every CPU.
+"""
 
 from itertools import pairwise
 

@@ -77,7 +77,7 @@ class XpuDevice(Device):
         if not torch.xpu.is_available():
             raise UnsupportedError(
                 f"torch {torch.__version__} finds no Intel GPU",
-                "Use --device cpu. Or, with an Intel GPU, pip install the XPU build of torch from pytorch.org.",
+                "Use --device cpu. For an Intel GPU, pip install the XPU build of torch from pytorch.org.",
             )
         self._index = torch.xpu.current_device() if index is None else index
         require_index(self.name, self._index, torch.xpu.device_count())

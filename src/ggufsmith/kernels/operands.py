@@ -14,21 +14,30 @@ KEY_TILE = 48  # a CPU's attention gives the same bits after any multiple of so 
 
 @dataclass(frozen=True)
 class Weight(Layout):
-    """A matrix or a stack of experts, loaded for matmul. `data` is its blocks: [matrices, rows, row_bytes]."""
+    """A matrix or a stack of experts, loaded for matmul.
+
+    `data` is its blocks: [matrices, rows, row_bytes].
+    """
 
     data: Tensor
 
 
 @dataclass(frozen=True)
 class FloatWeight(Weight):
-    """A weight for the vendor's BLAS. `data` is [matrices, rows, columns], and is multiplied by any `scale`."""
+    """A weight for the vendor's BLAS.
+
+    `data` is [matrices, rows, columns], and is multiplied by any `scale`.
+    """
 
     scale: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class PagedWeight(Weight):
-    """A stack of experts that is too large for memory. It has no `data`, and `load` gives its pages in turn."""
+    """A stack of experts that is too large for memory.
+
+    It has no `data`, and `load` gives its pages in turn.
+    """
 
     load: Callable[[], Iterator[Weight]]
 

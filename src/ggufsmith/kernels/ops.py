@@ -52,10 +52,13 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Ops:
-    """With `round_activations`, a quantized weight meets int8 activations, as in llama.cpp.
+    """The torch backend: every operation of a model, on any torch device.
 
-    With a `half` type, matmul and attention multiply in it, unless their weights or cache are F32. Otherwise
-    they compute in the precision of their inputs. A subclass leaves the operations that are `disabled` to torch.
+    With `round_activations`, a quantized weight meets int8 activations, as in llama.cpp. With a `half` type,
+    matmul and attention multiply in that type, unless their weights or cache are F32. Otherwise they compute
+    in the precision of their inputs.
+
+    A subclass overrides operations, and leaves those that are `disabled` to torch.
     """
 
     def __init__(
@@ -96,13 +99,18 @@ class Ops:
     # Weights
 
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
-        """Exact float32 values [..., columns] on the device, from bytes [..., row_bytes] there or on the host."""
+        """Exact float32 values [..., columns] on the device, from bytes [..., row_bytes] there or on the
+        host.
+        """
         if type in _DTYPES:
             return self.to_device(blocks).view(_DTYPES[type]).to(torch.float32, copy=True)
         return self.to_device(dequantize_on_host(blocks, type))
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
-        """Loads stored rows for `matmul`. A backend may rearrange a `resident` weight, which is used many times."""
+        """Loads stored rows for `matmul`.
+
+        A backend may rearrange a `resident` weight, which is used many times.
+        """
         blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
         if layout.type in _DTYPES:
             values = self.to_device(blocks).view(_DTYPES[layout.type])
@@ -152,7 +160,10 @@ class Ops:
     # Attention and recurrence
 
     def rope(self, x: Tensor, cos_sin: Tensor) -> Tensor:
-        """Rotates interleaved pairs of x [sequences, tokens, heads, size] by cos_sin [tokens, size / 2, 2]."""
+        """Rotates interleaved pairs.
+
+        x: [sequences, tokens, heads, size]. cos_sin: [tokens, size / 2, 2].
+        """
         even = x[..., 0::2]
         odd = x[..., 1::2]
         cos, sin = cos_sin[:, None].unbind(-1)

@@ -32,7 +32,10 @@ MakeOps = Callable[[bool], Ops]  # from whether activations are rounded
 
 @dataclass(frozen=True)
 class CheckResult:
-    """What failed on a GPU. With any `torch_failures` the GPU is not used, and `failed_overrides` are disabled."""
+    """What failed on a GPU.
+
+    With any `torch_failures` the GPU is not used, and `failed_overrides` are disabled.
+    """
 
     torch_failures: list[str]
     failed_overrides: list[str]
@@ -83,7 +86,10 @@ def _run(backend: str, make_ops: MakeOps, cases: Sequence[Case], timed: bool) ->
 def run_checks(
     device: Device, threads: int, with_kernels: bool, cases: Sequence[Case], *, timed: bool = False
 ) -> list[Check]:
-    """Checks torch alone on a GPU, and then our kernels. The CPU core needs nothing of torch to fall back on."""
+    """Checks torch alone on a GPU, and then our kernels.
+
+    The CPU core needs nothing of torch to fall back on.
+    """
 
     def torch_alone(rounding: bool) -> Ops:
         return Ops(device, round_activations=rounding, half=device.half, threads=threads)

@@ -1,4 +1,4 @@
-"""Attention in torch: the KV cache's block types, SDPA, and the explicit form for what SDPA cannot express."""
+"""Attention in torch: the KV cache's block types, SDPA, and an explicit form for what SDPA lacks."""
 
 from dataclasses import replace
 

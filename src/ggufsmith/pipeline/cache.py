@@ -16,7 +16,7 @@ ACTIONS = "list", "prune", "clear"
 
 @dataclass(frozen=True)
 class CacheContents:
-    """Sizes are in bytes, and the least recently used entry is first."""
+    """The cache's entries, the least recently used first. Sizes are in bytes."""
 
     folder: Path
     size: int
@@ -28,11 +28,14 @@ class CacheContents:
 def manage_cache(action: str = "list", *, max_size: int | str | None = None) -> CacheContents:
     """Lists the cache. "prune" first removes the least recently used entries until it has at most `max_size`,
     by default its limit, and "clear" removes all. Entries that a run is using stay."""
-    action, limit, removed = choose("action", action, *ACTIONS), store.size_limit(), []
+    action = choose("action", action, *ACTIONS)
+    limit = store.size_limit()
+    removed = []
     if max_size is not None and action != "prune":
         raise OptionError("--max-size is how much `cache prune` keeps", "Use that, or drop it.")
     if action != "list":
-        removed = store.prune(0 if action == "clear" else limit if max_size is None else parse_size(max_size))
+        kept = limit if max_size is None else parse_size(max_size)
+        removed = store.prune(0 if action == "clear" else kept)
         forget_missing()
     entries = store.entries()
     size = sum(entry.size for entry in entries)

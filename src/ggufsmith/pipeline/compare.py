@@ -37,8 +37,11 @@ from ggufsmith.pipeline.workspace import Workspace
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """`size` is of its GGUF files or, for a checkpoint, of its tensors. In place of a `validation`, an
-    embedder has a `similarity` and a reranker an `ordering`."""
+    """One model's size and metrics.
+
+    `size` is of its GGUF files or, for a checkpoint, of its tensors. In place of a `validation`, an embedder
+    has a `similarity` and a reranker an `ordering`.
+    """
 
     name: str
     size: int
@@ -51,8 +54,10 @@ class ComparedModel:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`models` are in the order given. Encoders have no `plot`. `sample` is the part of a given text that was
-    used, unless that was all of it."""
+    """The models in the order given, and their plot.
+
+    Encoders have no `plot`. `sample` is the part of a given text that was used, unless that was all of it.
+    """
 
     models: tuple[ComparedModel, ...]
     text: str
@@ -67,7 +72,7 @@ def _size(source: WeightSource, model: StrPath) -> int:
 
 
 def _labels(names: list[str]) -> list[str]:
-    """Without the words that all begin with."""
+    """The models' names, without the words that all of them begin with."""
     words = [SHARD_SUFFIX.sub("", name).removesuffix(".gguf").split("-") for name in names]
     while all(len(each) > 1 and each[0] == words[0][0] for each in words):
         words = [each[1:] for each in words]
@@ -79,7 +84,8 @@ def _plot_path(output: StrPath | None, reference: StrPath, force: bool) -> Path:
         ends = chain([""], (f"-{number}" for number in count(2)))
         paths = (Path(f"{model_name(reference)}-comparison{end}.png") for end in ends)
         return next(path for path in paths if force or not path.exists())
-    if (path := as_path(output)).suffix.lower()[1:] not in FORMATS:
+    path = as_path(output)
+    if path.suffix.lower()[1:] not in FORMATS:
         raise OptionError(f"{path} is not the name of an image", nearest(path.suffix, FORMATS))
     return path
 
@@ -106,7 +112,8 @@ def compare_models(
     require_at_least(4, context=context)
     paths = as_paths(texts)
     wanted = Texts((), paths, None, chunks, context, seed, parse_special)
-    if not (given := one_or_many(models)):
+    given = one_or_many(models)
+    if not given:
         raise OptionError("there is no model to compare", "Give at least one.")
     if not paths:
         refuse_unused(flags_of(parse_special=parse_special is not None), BUILT_IN_IS_PARSED, "Give a text")
@@ -116,11 +123,14 @@ def compare_models(
         refuse_unused(flags_of(parse_special=parse_special is not None), "an encoder reads plain sentences")
     for source in sources:
         require_same_tokens(source, original)
-    if path := None if is_encoder(original) else _plot_path(output, reference, force):
+    path = None if is_encoder(original) else _plot_path(output, reference, force)
+    if path:
         read = chain(*(source.files for source in (original, *sources)), *map(text_files, paths))
         check_output(path, read, force=force)
-    alike = Counter(as_path(model).name for model in given)
-    names = [name if alike[name := as_path(model).name] == 1 else os.fspath(model) for model in given]
+    name_counts = Counter(as_path(model).name for model in given)
+    names = [
+        as_path(model).name if name_counts[as_path(model).name] == 1 else os.fspath(model) for model in given
+    ]
 
     with Workspace(original, machine) as space:
         datasets = space.load(wanted, ["validation"])
@@ -128,7 +138,8 @@ def compare_models(
         compared = []
         for name, model, source in zip(names, given, sources, strict=True):
             log.info(f"measuring {name}")
-            size, bpw = _size(source, model), bits_per_weight(source.tensors)
+            size = _size(source, model)
+            bpw = bits_per_weight(source.tensors)
             compared.append(ComparedModel(name, size, bpw, *evaluate(source)))
     if path:
         points = [

@@ -37,7 +37,8 @@ CONVERT_TYPES = "auto", "f32", "f16", "bf16", "q8_0", *_PACKED
 
 
 def _own_type(source: WeightSource) -> str:
-    weights, carried = Counter[BlockType](), carried_tensors(source)
+    weights = Counter[BlockType]()
+    carried = carried_tensors(source)
     for name, tensor in source.tensors.items():
         weights[tensor.type] += 0 if name in carried else tensor.weights
     commonest = weights.most_common(1)[0][0]
@@ -95,7 +96,8 @@ def convert_model(
     """
     type = choose("type", type, *CONVERT_TYPES)
     threads = thread_count(threads)
-    opening, edits = take(ModelOptions, given), take(Edits, given)
+    opening = take(ModelOptions, given)
+    edits = take(Edits, given)
     splitting = Splitting.of(split_max_size)
     if adapter_only and (splitting or modelfile):
         raise OptionError("an adapter is one file, and no model", "Drop --split-max-size and --modelfile.")

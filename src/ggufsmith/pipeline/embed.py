@@ -25,7 +25,10 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    """`embeddings` has a row for each text, and `tokens` its length. `similarity` needs a reference."""
+    """The texts' embeddings.
+
+    `embeddings` has a row for each text, and `tokens` has its length. `similarity` needs a reference.
+    """
 
     embeddings: Floats
     pooling: str
@@ -59,9 +62,11 @@ def embed_texts(
     source, original = open_with_reference(model, reference, given)
     if is_reranker(source):
         raise UnsupportedError(f"{source.label} is a reranker, and gives no embedding", "Use `rerank`.")
-    looks_ahead = not source.metadata.read(f"{source.metadata.architecture}.attention.causal", bool, True)
+    is_bidirectional = not source.metadata.read(
+        f"{source.metadata.architecture}.attention.causal", bool, True
+    )
     pooling = pooling or stated_pooling(source.metadata, encoder=is_encoder(source))
-    if pooling == "cls" and not looks_ahead:
+    if pooling == "cls" and not is_bidirectional:
         log.warning("a decoder's first token sees none of the others, so cls pooling ignores them")
     tokenizer = Tokenizer(source.metadata)
     ids, original_ids = (
@@ -83,7 +88,8 @@ def embed_texts(
             )
         check_lengths(ids, tested.settings.context)
         check_lengths(original_ids, exact.settings.context)
-        found, alike = embed(tested, ids, pooling, "Embedding"), None
+        found = embed(tested, ids, pooling, "Embedding")
+        alike = None
         if original:
             expected = embed(exact, original_ids, pooling, "Running reference")
             alike = similarity(found, expected, backend.activations, backend.ops.name)

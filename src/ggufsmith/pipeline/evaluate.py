@@ -26,9 +26,12 @@ def evaluate_replies(
     cache_type: str = "f16",
     **given: Any,
 ) -> Replies:
-    """Compares a model's greedy reply at each of the assistant's turns in a `file` of chats with the one that
-    is there, and with the `reference`'s. A reply ends after `tokens` tokens: by default 256, or twice as
-    many as are expected."""
+    """Compares a model's greedy completion at each of the assistant's turns in a `file` of chats with the one
+    that is there, and with the `reference`'s.
+
+    A reply ends after `tokens` tokens: by default 256, or twice as
+    many as are expected.
+    """
     resources = take(Resources, given)
     require_at_least(1, tokens=tokens)
     source, original = open_with_reference(model, reference, given, mmproj)
@@ -63,7 +66,8 @@ def evaluate_tasks(
 ) -> Accuracy:
     """Scores a `file` of the `kind` "hellaswag", "winogrande" or "multiple-choice" as llama-perplexity does.
     `tasks` takes the same sample as there. By default that is 400 of HellaSwag, and all of the others."""
-    resources, kind = take(Resources, given), choose("kind", kind, *FORMATS)
+    resources = take(Resources, given)
+    kind = choose("kind", kind, *FORMATS)
     require_at_least(1, tasks=tasks)
     chosen = read_tasks(as_path(file), FORMATS[kind], tasks)
     source, original = open_with_reference(model, reference, given)

@@ -25,10 +25,12 @@ from ggufsmith.pipeline.output_paths import output_folder, output_path
 
 
 def open_gguf(model: StrPath) -> WeightSource:
-    """As it is stored, whatever its family and its faults."""
-    if (path := as_path(model)).is_dir():
+    """A GGUF as it is stored, whatever its family and its faults."""
+    path = as_path(model)
+    if path.is_dir():
         raise InputError(f"{path} is a folder", "Give a GGUF file. `convert` makes one from a checkpoint.")
-    if holds_imatrix(source := read_gguf(path)):
+    source = read_gguf(path)
+    if holds_imatrix(source):
         raise InputError(f"{path} holds an imatrix, and is not a model", "`inspect` checks and describes it.")
     return source
 
@@ -100,7 +102,7 @@ def merge_model(
 
 
 def _edit_in_place(source: WeightSource) -> ModelFile:
-    """Only the first shard has the metadata, so the others stay as they are."""
+    """Rewrites the first shard, which alone has the metadata."""
     first = source.files[0]
     layout = GgufLayout(source.metadata, read_gguf_file(first).tensors)
     report = _copy(source, Destination(first, (), force=True), layout)

@@ -42,7 +42,7 @@ KEPT_TOKENS = 4
 
 @dataclass(frozen=True)
 class Generation:
-    """One of `sequences` for each prompt, in their order."""
+    """A continuation for each prompt, in the order of the prompts."""
 
     sequences: tuple[Continuation, ...]
 
@@ -152,7 +152,8 @@ def generate_text(
     source = open_to_run(model, given, mmproj)
     if save_state is not None:
         check_output(as_path(save_state), [*source.files, *as_paths(files)], force=force)
-    tokenizer = (encoder := TextEncoder.of(source)).tokenizer
+    encoder = TextEncoder.of(source)
+    tokenizer = encoder.tokenizer
     ending = _ending(tokenizer, tokens, one_or_many(stops), ignore_eos)
     drafts = []
     for index, ids in enumerate(_encode(encoder, text, chat, system, as_paths(images)) for text in texts):
@@ -182,7 +183,8 @@ def generate_text(
 
         saved = read_state(as_path(load_state), stated, replay) if load_state else []
         longest = max(*(draft.prompt_tokens + tokens for draft in usable), *(len(s.tokens) for s in saved), 1)
-        together, resident = what_fits(runner, capacity := min(context, longest))
+        capacity = min(context, longest)
+        together, resident = what_fits(runner, capacity)
         cache = KvCache(runner, min(together, len(usable)), capacity, context)
         generator = Generator(Decoder(runner, resident), cache, keep if context_shift else None, saved)
         if save_state is not None:

@@ -65,7 +65,9 @@ def compute_imatrix(
     """
     resources = take(Resources, given)
     require_at_least(1, context=context)
-    path, paths, coverage = as_path(output), as_paths(texts), None
+    path = as_path(output)
+    paths = as_paths(texts)
+    coverage = None
     wanted = Texts(paths, (), chunk_count(chunks) or "all", None, context, seed, parse_special)
     files = [file for file in as_paths(inputs) if is_imatrix(file)]
     models = [each for each in one_or_many(inputs) if as_path(each) not in files]
@@ -103,7 +105,8 @@ def compute_imatrix(
             parts.append(measure_imatrix(space.model, found.chunks, found.name, head=process_output))
         coverage = found.coverage
         parts = [for_both_layouts(part, source.metadata.architecture) for part in parts]
-    write_imatrix(imatrix := merge(parts), path, force=force)
+    imatrix = merge(parts)
+    write_imatrix(imatrix, path, force=force)
     seen, experts = imatrix.coverage()
     return ImatrixFile(
         path,

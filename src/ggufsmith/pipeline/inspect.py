@@ -106,7 +106,8 @@ def _roles(tensors: Mapping[str, LazyTensor]) -> tuple[RoleSummary, ...]:
 def _entry(name: str, entry: Entry) -> ImatrixEntry:
     seen = entry.counts > 0
     means = np.sort(entry.means()[seen].astype(np.float64), axis=None)
-    total, top = means.sum(), means[-max(1, len(means) // 100) :].sum()
+    total = means.sum()
+    top = means[-max(1, len(means) // 100) :].sum()
     return ImatrixEntry(
         name,
         matrices=len(entry.sums),
@@ -127,7 +128,8 @@ def _imatrix(path: Path) -> ImatrixSummary:
 
 
 def _inspect(source: WeightSource) -> Inspection:
-    metadata, tensors = source.metadata, source.tensors
+    metadata = source.metadata
+    tensors = source.tensors
     return Inspection(
         architecture=metadata.find("general.architecture", str),
         preset=preset_name(metadata),
@@ -157,5 +159,6 @@ def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
         return _inspect(open_models([model], revision, None)[0])
     if not is_gguf(place) and is_imatrix(place):
         return Inspection(None, None, 0, 0, 0.0, {}, (), imatrix=_imatrix(place))
-    found = _inspect(source := read_gguf(place))
+    source = read_gguf(place)
+    found = _inspect(source)
     return replace(found, roles=(), imatrix=_imatrix(place)) if holds_imatrix(source) else found

@@ -23,7 +23,10 @@ from ggufsmith.runtime.model import Model
 def _open_calibration(
     stack: ExitStack, model: Model, chunks: Chunks, plan: Plan, effort: Effort, quantized: QuantizedModel
 ) -> Calibration:
-    """Hessians come from the cache, if a job has left them there. Those of a rounded model are never stored."""
+    """Hessians come from the cache, if a job has left them there.
+
+    Those of a rounded model are never stored.
+    """
     if effort.reads == Reads.UPSTREAM_ERROR:
         return RoundedCalibration(Capture(model, chunks, plan.tensors, exact=True), quantized)
     with ExitStack() as entry:

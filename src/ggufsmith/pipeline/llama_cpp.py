@@ -22,10 +22,12 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.probe import TEXTS
 from ggufsmith.verify.soundness import Faults, Finding, run_check
 
-_CONTEXT, _CHUNKS = 128, 2
+_CONTEXT = 128
+_CHUNKS = 2
 # Two sound runtimes round activations differently. The divergence may be this much, and so many times that
 # which our own rounding of them causes.
-_FLOOR, _TIMES = 0.01, 3
+_FLOOR = 0.01
+_TIMES = 3
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Build:
         )
 
     def run(self, name: str, *arguments: object) -> str:
-        """Its variables could name another model, so they are not passed on."""
+        """Runs one of the build's programs, without the variables that could name another model."""
         env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
         command = [str(self.folder / f"llama-{name}"), *map(str, arguments)]
         done = subprocess.run(
@@ -78,7 +80,9 @@ def _token_ids(build: Build, source: WeightSource, work: Path) -> Faults:
     tokenizer = Tokenizer(source.metadata)
     tokens = tokenizer.vocabulary.tokens
     ends = (tokens[id] for id in sorted(tokenizer.stop_ids) if id < len(tokens))
-    (path := work / "probe.txt").write_bytes((text := "\n".join([*TEXTS, *ends, "end"])).encode())
+    text = "\n".join([*TEXTS, *ends, "end"])
+    path = work / "probe.txt"
+    path.write_bytes(text.encode())
     printed = build.run("tokenize", "-m", source.files[0].absolute(), "-f", path, "--ids", "--no-escape")
     if not (listed := re.search(r"(?m)^\[[\d, ]*\]", printed)):
         raise InputError("llama-tokenize printed no ids")
@@ -97,7 +101,8 @@ def _run_model(build: Build, source: WeightSource, work: Path) -> Faults:
             raise UnsupportedError(f"{build.folder} has no llama-embedding")
         build.run("embedding", *options, "-p", "Hello")
         return
-    (text := work / "text.txt").write_bytes("\n".join(built_in_lines("validation")).encode())
+    text = work / "text.txt"
+    text.write_bytes("\n".join(built_in_lines("validation")).encode())
     base = "--kl-divergence-base", work / "base.kld"
     build.run("perplexity", *options, "-f", text, "--chunks", _CHUNKS, *base)
     if not (work / "base.kld").exists():

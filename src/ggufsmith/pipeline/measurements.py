@@ -16,7 +16,7 @@ from ggufsmith.runtime.needs import Estimator, Needs
 
 @dataclass(frozen=True)
 class Measurement:
-    """It reads the text of that `purpose`, and its `estimate` is for a number of tokens."""
+    """A cached pass over the text of one `purpose`. `estimate` gives its needs for a number of tokens."""
 
     key: str
     purpose: str

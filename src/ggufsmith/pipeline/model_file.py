@@ -75,7 +75,8 @@ def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, writte
         PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason)
         for name, choice in plan.tensors.items()
     )
-    files, size = destination.files(layout), destination.size(layout)
+    files = destination.files(layout)
+    size = destination.size(layout)
     return ModelFile(
         files[0],
         plan.preset,

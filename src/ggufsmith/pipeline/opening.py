@@ -69,7 +69,7 @@ def _refuse_local_revision(place: Path | HubModel, revision: str | None) -> None
 
 
 def _gguf_file(place: Path | HubModel) -> Path | None:
-    """None for a checkpoint or an adapter."""
+    """The path of a GGUF, or None for a checkpoint or an adapter."""
     return place if isinstance(place, Path) and not place.is_dir() else None
 
 
@@ -88,7 +88,8 @@ def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | Hub
         raise InputError(f"{adapter.label} is an adapter that names no base", _GIVE_BASE)
     else:
         try:
-            fetch(found := locate(adapter.base, adapter.revision))
+            found = locate(adapter.base, adapter.revision)
+            fetch(found)
         except InputError as error:
             raise InputError(
                 f"the base of the adapter {adapter.label}: {error}", f"{_GIVE_BASE} {error.hint}"
@@ -184,7 +185,7 @@ def _projector_beside(model: Path) -> Callable[[], WeightSource] | None:
 
 
 def _open_gguf(place: Path, *, wide: bool) -> WeightSource:
-    """It is checked as far as its family is known."""
+    """A model's GGUF, checked as far as its family is known."""
     source = read_gguf(place)
     if holds_imatrix(source) or not source.tensors:
         content = "an imatrix" if holds_imatrix(source) else "no tensors"

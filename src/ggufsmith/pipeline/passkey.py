@@ -103,7 +103,8 @@ def measure_passkey(
 
         ours = replies(tested, "Asking")
         theirs = replies(backend.model(original.as_original()), "Asking reference") if original else []
-    found, expected = [*map(_gives, ours, keys)], [*map(_gives, theirs, keys)]
+    found = list(map(_gives, ours, keys))
+    expected = list(map(_gives, theirs, keys))
     trials = tuple(
         PasskeyTrial(*plan[i], key, ours[i], found[i], expected[i] if original else None)
         for i, key in enumerate(keys)

@@ -83,7 +83,10 @@ def measure_perplexity(
     standard = original or source
     images = Images(standard if standard.original and mmproj is None else source)
     encoder = TextEncoder(Tokenizer(source.metadata), images, standard.own_tokenizer, parse_special)
-    tokenizer, texts, base, writer = encoder.tokenizer, as_paths(text), None, None
+    tokenizer = encoder.tokenizer
+    texts = as_paths(text)
+    base = None
+    writer = None
     longest = context or source.metadata.read(f"{source.metadata.architecture}.context_length", int)
     given_context = context
     context = context or CONTEXT
@@ -92,7 +95,8 @@ def measure_perplexity(
         if encoder.original and not source.original:
             passages = with_originals(passages, tokenizer, encoder.original, max(context, longest))
     else:
-        path, vocabulary = as_path(kl_divergence_base), len(tokenizer.vocabulary.tokens)
+        path = as_path(kl_divergence_base)
+        vocabulary = len(tokenizer.vocabulary.tokens)
         if kl_divergence:
             base = LogitsFile(path, vocabulary)
             tokens = _recorded_chunks(base, encoder, texts, count)

@@ -67,7 +67,7 @@ class Projector:
 
     @classmethod
     def of(cls, model: WeightSource, type: str | None, model_name: str) -> "Projector | None":
-        """Only a checkpoint has one to write."""
+        """The projector to write beside a model. Only a checkpoint has one."""
         if not (model.original and model.projector):
             return None
         source = _described_as(model.projector(), model)
@@ -136,10 +136,8 @@ class Projector:
         return projector_error(read_gguf(path), self.source, space.backend.ops) if sees else None
 
     def describe(self, path: Path, error: float | None = None) -> ProjectorFile:
-        kinds, differences = (
-            tuple(kinds_of(self.source.metadata).values()),
-            stated_differences(self.source.metadata),
-        )
+        kinds = tuple(kinds_of(self.source.metadata).values())
+        differences = stated_differences(self.source.metadata)
         return ProjectorFile(path, kinds, self.plan.preset, self.layout.size, differences, error)
 
     def added_to(self, file: ModelFile, validating: Workspace | None = None) -> ModelFile:

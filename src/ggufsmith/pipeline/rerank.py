@@ -44,8 +44,10 @@ def _pairs(source: WeightSource, query: str, passages: Sequence[str], context: i
     blueprint = family_of_gguf(source.metadata).check(source)
     if not blueprint.stream.ranker:
         raise OptionError(f"{source.label} is not a reranker", "Use `embed`, or give a cross-encoder.")
-    tokenizer, own = Tokenizer(source.metadata), source.own_tokenizer
-    if len(encode_pair(tokenizer, query, "", None, own)) >= (most := context or blueprint.settings.context):
+    tokenizer = Tokenizer(source.metadata)
+    own = source.own_tokenizer
+    most = context or blueprint.settings.context
+    if len(encode_pair(tokenizer, query, "", None, own)) >= most:
         raise OptionError(f"the query leaves a passage none of the {most} tokens", "Shorten it.")
     pairs = [np.array(encode_pair(tokenizer, query, passage, context, own)) for passage in passages]
     check_lengths(pairs, blueprint.settings.context)

@@ -41,11 +41,11 @@ if TYPE_CHECKING:
 class Stage:
     @property
     def uses(self) -> list[Measurement]:
-        """It makes these itself, unless they are in the cache."""
+        """The measurements that the stage makes itself, unless they are in the cache."""
         return []
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
-        """Apart from what it uses."""
+        """The stage's needs, apart from those of the measurements that it uses."""
         return Needs()
 
 
@@ -60,7 +60,7 @@ class LoadTexts(Stage):
 
 @dataclass(frozen=True)
 class MakePlan(Stage):
-    """Without an `allocator`, the `draft` is final."""
+    """Chooses the types. Without an `allocator`, the `draft` is final."""
 
     draft: Plan
     allocator: Allocator | None
@@ -103,8 +103,11 @@ def provenance_of(imatrix: Imatrix, source: WeightSource) -> Provenance:
 
 @dataclass(frozen=True)
 class RoundLayers(Stage):
-    """Unless it `calibrates`, it goes by the `imatrix` that was given, if any. `importance` is what that
-    gives the `draft`."""
+    """Rounds the weights.
+
+    A stage that does not calibrate goes by the `imatrix` that was given, if any. `importance` is what that
+    imatrix gives the `draft`.
+    """
 
     effort: Effort
     calibrates: bool
@@ -236,6 +239,6 @@ class Stages(NamedTuple):
     validate: Validate
 
     def needs(self, estimator: Estimator) -> Needs:
-        """With nothing in the cache."""
+        """The needs of all stages, with nothing in the cache."""
         parts: list[Stage | Measurement] = [part for stage in self for part in (*stage.uses, stage)]
         return sum((part.needs(estimator, self.load_texts.texts) for part in parts), Needs())

@@ -48,7 +48,8 @@ class Verification:
 
 
 def _measure(source: WeightSource, reference: WeightSource | None, threads: int) -> Measured:
-    pairs, measured = agreement.pairs(source, reference), {}
+    pairs = agreement.pairs(source, reference)
+    measured = {}
     pool = ThreadPoolExecutor(threads)
     try:
         with progress("Reading weights", sum(tensor.weights for tensor, _ in pairs.values())) as advance:
@@ -75,13 +76,16 @@ def _weights(measured: Measured) -> Faults:
 
 
 def _errors(tiles: list[TileErrors]) -> tuple[float, float]:
-    size, errors = sum(tile.original for tile in tiles), sum(tile.errors for tile in tiles)
+    size = sum(tile.original for tile in tiles)
+    errors = sum(tile.errors for tile in tiles)
     return relative(errors, size), relative(sum(tile.expected for tile in tiles), size)
 
 
-def _verdicts(measured: Measured) -> Iterator[tuple[str, Status, str]]:
-    """For each tensor that its own rounding does not explain. Rounding may move a finer tensor to make up for
-    the errors of coarser ones, though not as far as theirs."""
+def _unexplained_errors(measured: Measured) -> Iterator[tuple[str, Status, str]]:
+    """A finding for each tensor whose error its own rounding does not explain.
+
+    Rounding may move a finer tensor to make up for the errors of coarser ones, though not as far as theirs.
+    """
     coarsest = max((_errors(tiles)[1] for *_, tiles in measured.values()), default=0)
     for name, (tensor, _, tiles) in measured.items():
         if bad := [tile for tile in tiles if not tile.explained]:
@@ -96,7 +100,7 @@ def _verdicts(measured: Measured) -> Iterator[tuple[str, Status, str]]:
 
 
 def _deviations(measured: Measured) -> Iterator[TensorDeviation]:
-    failed = {name for name, status, _ in _verdicts(measured) if status == "failed"}
+    failed = {name for name, status, _ in _unexplained_errors(measured) if status == "failed"}
     for name, (tensor, original, tiles) in measured.items():
         if original and all(tile.finite for tile in tiles):
             yield TensorDeviation(name, tensor.type.name, *_errors(tiles), name not in failed)
@@ -104,7 +108,7 @@ def _deviations(measured: Measured) -> Iterator[TensorDeviation]:
 
 def _tensor_errors(measured: Measured) -> Faults:
     """Failures first."""
-    for _, status, detail in sorted(_verdicts(measured), key=lambda verdict: verdict[1]):
+    for _, status, detail in sorted(_unexplained_errors(measured), key=lambda finding: finding[1]):
         yield status, detail
 
 
@@ -120,7 +124,8 @@ def verify_model(
     """Checks a GGUF for what llama.cpp would refuse or misread and, given the model that it was made from,
     for what its conversion got wrong. With `llama_cpp`, the folder of a build, that runs the file, and its
     tokens and probabilities are compared with ours. A file that cannot be read raises an InputError."""
-    threads, source = thread_count(threads), open_gguf(model)
+    threads = thread_count(threads)
+    source = open_gguf(model)
     if source.metadata.find("general.type", str) == "adapter":
         raise InputError(f"{source.label} holds an adapter, and is not a model", "Give a model's file.")
     build = None
@@ -134,7 +139,8 @@ def verify_model(
     original = references[0] if references else None
     if original and original.original and original.projector and is_projector(source):
         original = original.projector()
-    if original and (theirs := original.metadata.architecture) != source.metadata.architecture:
+    if original and original.metadata.architecture != source.metadata.architecture:
+        theirs = original.metadata.architecture
         raise OptionError(
             f"{source.label} has the architecture {source.metadata.architecture}, and the reference {theirs}",
             "Give the model that the file was made from.",

@@ -48,14 +48,14 @@ class Workspace(ExitStack):
         return self.backend.model(self.source)
 
     def _uses_backend(self, runs_model: bool) -> bool:
-        """A run that runs no model opens the backend only for a GPU that was named."""
+        """Whether to open the backend. A run that runs no model needs it only for a GPU that was named."""
         return runs_model or self._resources.names_gpu
 
     def encoder(self, *, runs_model: bool) -> Encoder:
         return self.backend.ops.encoder if self._uses_backend(runs_model) else Encoder(self.threads)
 
     def estimator(self, *, opened: bool) -> Estimator:
-        """Unless the backend is to be `opened` for this, only a GPU that was named counts."""
+        """The estimator of needs. Unless the backend may be `opened`, only a GPU that was named counts."""
         on_gpu = self.backend.ops.memory.on_gpu if opened else self._resources.names_gpu
         return Estimator(self.source, self.threads, self._resources.working_memory, on_gpu)
 
@@ -68,7 +68,8 @@ class Workspace(ExitStack):
         """Loads the texts for those purposes. Before any long work, it refuses a model that cannot be run."""
         _ = self.backend  # a device that is missing has a hint of its own
         try:
-            model, encoder = self.model, TextEncoder.of(self.source, texts.parse_special)
+            model = self.model
+            encoder = TextEncoder.of(self.source, texts.parse_special)
             if "validation" in purposes and is_encoder(self.source) and not model.stream.ranker:
                 stated_pooling(self.source.metadata, encoder=True)
         except UnsupportedError as error:

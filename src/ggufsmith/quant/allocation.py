@@ -8,78 +8,99 @@ import numpy as np
 
 from ggufsmith.formats.blocks import BlockType
 
-_STEPS = 100_000  # into which the spare bytes are cut
-_PRICES = -2.0, 3.0  # of time, in powers of ten of the mean cost for a unit of it
-_HALVINGS = 8
+_MAX_UNITS = 100_000  # into which the spare bytes are cut
+_LOG_PRICE_RANGE = -2.0, 3.0  # of time, in powers of ten of the mean cost for a unit of time
+_BISECTIONS = 8
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A type that a tensor may take, with the KL divergence that it would cost."""
+
     type: BlockType
     bytes: int
     cost: float
     time: float = 0  # that it adds to generating a token
 
 
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> dict[str, Candidate]:
-    """The cheapest choice within `room` bytes that leaves at most `slack` unused or, if there is none, the
-    cheapest of all. The smallest options must fit."""
+    """The cheapest choice within `room` bytes that leaves at most `slack` bytes unused.
+
+    If every choice leaves more, the result is the cheapest of all. The smallest options must fit.
+    """
     floors = {name: min(option.bytes for option in choices) for name, choices in options.items()}
     largest = sum(max(option.bytes for option in choices) for choices in options.values())
     spare = min(room, largest) - sum(floors.values())
-    exact = math.gcd(*(o.bytes - floors[name] for name, choices in options.items() for o in choices)) or 1
-    unit = exact * max(1, math.ceil(spare / exact / _STEPS))
+    extras = [option.bytes - floors[name] for name, choices in options.items() for option in choices]
+    exact_unit = math.gcd(*extras) or 1
+    unit = exact_unit * max(1, math.ceil(spare / exact_unit / _MAX_UNITS))
 
     # least[n] is the lowest cost of the tensors so far at n units above their floors, rounding each up.
-    least, used = np.full(spare // unit + 1, np.inf), np.zeros(spare // unit + 1, np.int64)
-    least[0], picks = 0, []
+    # used[n] is the exact number of bytes of that choice.
+    capacity = spare // unit + 1
+    least = np.full(capacity, np.inf)
+    least[0] = 0
+    used = np.zeros(capacity, np.int64)
+    best_indices = {}
     for name, choices in options.items():
-        after = np.full_like(least, np.inf)
-        used_after = np.zeros_like(used)
-        pick = np.zeros(len(least), np.uint8)
+        next_least = np.full_like(least, np.inf)
+        next_used = np.zeros_like(used)
+        best_indices[name] = np.zeros(capacity, np.uint8)
         for index, option in enumerate(choices):
             extra = option.bytes - floors[name]
-            if (units := -(-extra // unit)) < len(least):
-                cost = least[: len(least) - units] + option.cost
-                better = cost < after[units:]
-                np.copyto(after[units:], cost, where=better)
-                np.copyto(used_after[units:], used[: len(least) - units] + extra, where=better)
-                np.copyto(pick[units:], index, where=better)
-        least, used = after, used_after
-        picks.append(pick)
+            units = _cdiv(extra, unit)
+            if units >= capacity:
+                continue
+            cost = least[: capacity - units] + option.cost
+            better = cost < next_least[units:]
+            np.copyto(next_least[units:], cost, where=better)
+            np.copyto(next_used[units:], used[: capacity - units] + extra, where=better)
+            np.copyto(best_indices[name][units:], index, where=better)
+        least = next_least
+        used = next_used
 
-    full = np.where(used >= room - slack - sum(floors.values()), least, np.inf)
-    at, chosen = int((full if np.isfinite(full).any() else least).argmin()), {}
-    for name, pick in zip(reversed(list(options)), reversed(picks), strict=True):
-        chosen[name] = options[name][pick[at]]
-        at -= -(-(chosen[name].bytes - floors[name]) // unit)
+    nearly_full = np.where(used >= room - slack - sum(floors.values()), least, np.inf)
+    eligible = nearly_full if np.isfinite(nearly_full).any() else least
+    units_left = int(eligible.argmin())
+    chosen = {}
+    for name in reversed(list(options)):
+        chosen[name] = options[name][best_indices[name][units_left]]
+        units_left -= _cdiv(chosen[name].bytes - floors[name], unit)
     _spend_the_rest(options, chosen, room)
     return chosen
 
 
 def _spend_the_rest(options: Mapping[str, list[Candidate]], chosen: dict[str, Candidate], room: int) -> None:
-    """Rounding to units leaves a few bytes."""
+    """Upgrades tensors in `chosen`, greedily, with the few bytes that rounding to units left."""
     while True:
         left = room - sum(option.bytes for option in chosen.values())
-        gains = [
+        savings = [
             (chosen[name].cost - option.cost, name, index)
             for name, choices in options.items()
             for index, option in enumerate(choices)
             if 0 <= option.bytes - chosen[name].bytes <= left and option.cost < chosen[name].cost
         ]
-        if not gains:
+        if not savings:
             return
-        _, name, index = max(gains)
+        _, name, index = max(savings)
         chosen[name] = options[name][index]
 
 
 def allocate_in_time(options: Mapping[str, list[Candidate]], room: int, time: float) -> dict[str, Candidate]:
-    """Puts the lowest price on time at which the choice takes no more than `time`. If none is enough, the
-    highest."""
+    """The cheapest choice within `room` bytes that generates a token within `time`.
 
-    def at(price: float) -> dict[str, Candidate]:
+    Time gets a price, which is added to each cost, and bisection finds the lowest price that is enough. If no
+    price is enough, the result is the choice at the highest price.
+    """
+
+    def choose_at(price: float) -> dict[str, Candidate]:
         priced = {
-            name: [replace(o, cost=o.cost + price * o.time) for o in each] for name, each in options.items()
+            name: [replace(option, cost=option.cost + price * option.time) for option in choices]
+            for name, choices in options.items()
         }
         chosen = allocate(priced, room, room)
         return {name: options[name][priced[name].index(option)] for name, option in chosen.items()}
@@ -87,16 +108,21 @@ def allocate_in_time(options: Mapping[str, list[Candidate]], room: int, time: fl
     def is_in_time(chosen: dict[str, Candidate]) -> bool:
         return sum(option.time for option in chosen.values()) <= time
 
-    if is_in_time(best := at(0)):
+    best = choose_at(0)
+    if is_in_time(best):
         return best
-    spread = sum(option.cost for option in best.values()) or max(
-        o.cost for each in options.values() for o in each
-    )
-    unit, (low, high) = spread / max(time, 1), _PRICES
-    best = at(unit * 10**high)
-    for _ in range(_HALVINGS):
-        if is_in_time(chosen := at(unit * 10 ** (middle := (low + high) / 2))):
-            best, high = chosen, middle
+    total_cost = sum(option.cost for option in best.values())
+    if not total_cost:
+        total_cost = max(option.cost for choices in options.values() for option in choices)
+    unit_price = total_cost / max(time, 1)
+    low, high = _LOG_PRICE_RANGE
+    best = choose_at(unit_price * 10**high)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        chosen = choose_at(unit_price * 10**middle)
+        if is_in_time(chosen):
+            best = chosen
+            high = middle
         else:
             low = middle
     return best

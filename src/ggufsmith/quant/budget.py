@@ -28,31 +28,30 @@ _SLOWER = 1.07  # than the preset, in generating. Whole files measure slower tha
 
 
 def candidates(tensor: Layout) -> tuple[BlockType, ...]:
-    """The types that can hold a tensor, up to the one that it has. Those smaller than that come first."""
+    """The types that can hold a tensor, from the smallest up to the type that it has."""
     block = next(size for size in (256, 64, 32, 1) if tensor.columns % size == 0)
     smaller = [type for type in TYPES.values() if block in type.budgets and type.bits < tensor.type.bits]
-    return *sorted(smaller, key=lambda type: (type.bits, type.name)), tensor.type
+    smaller.sort(key=lambda type: (type.bits, type.name))
+    return *smaller, tensor.type
 
 
 @dataclass(frozen=True)
 class Budget:
-    """At most `limit` bytes: of the file or, unless `whole_file`, of its tensor data. `text` is the
-    option. A budget that is the size of a `preset` keeps its name. It may be for only some `tensors`. Its
-    `advice` is for a user whose smallest file needs so many bytes."""
+    """A limit on the bytes of a file or, unless `whole_file`, of its tensor data."""
 
-    text: str
+    text: str  # the option, for messages
     limit: int
     whole_file: bool = True
-    preset: Preset | None = None
-    tensors: Container[str] | None = None
-    advice: Callable[[int], str] = lambda needed: _ALLOW_MORE
+    preset: Preset | None = None  # whose size this is. The file keeps its name.
+    tensors: Container[str] | None = None  # that count toward the limit, if not all do
+    advice: Callable[[int], str] = lambda needed: _ALLOW_MORE  # given the bytes of the smallest file
 
     @property
     def keeps_speed(self) -> bool:
         return self.preset is not None and self.preset.base.bits >= _FAST_FROM
 
     def layouts(self, tensor: Layout, *, recent: bool) -> list[Layout]:
-        """Only with `recent` do they include one that older builds of llama.cpp lack."""
+        """The layouts that a tensor may take. `recent` adds Q2_0, which older builds of llama.cpp lack."""
         types = [type for type in candidates(tensor) if type.decoding or not self.keeps_speed]
         types = [type for type in types if recent or type != Q2_0]
         return [Layout(tensor.shape, type) for type in dict.fromkeys([*types, tensor.type])]
@@ -66,67 +65,75 @@ def bits_budget(source: WeightSource, bpw: float) -> Budget:
     return Budget(f"--bpw {bpw:g}", math.floor(bpw * weights / 8), whole_file=False)
 
 
-class _Share:
-    """The tensors that one budget is for. The `free` ones among them may take those `layouts`."""
+class _Pool:
+    """The tensors that count toward one budget.
+
+    The `free` ones among them may take any of their `layouts`.
+    """
 
     def __init__(
         self, source: WeightSource, plan: Plan, free: list[str], budget: Budget, header: int
     ) -> None:
-        own = {
-            name: x for name, x in plan.tensors.items() if budget.tensors is None or name in budget.tensors
-        }
-        counted, varied = header if budget.whole_file and budget.tensors is None else 0, own.keys() & free
-        fixed = counted + sum(budget.bytes_of(choice) for name, choice in own.items() if name not in varied)
+        members = {name for name in plan.tensors if budget.tensors is None or name in budget.tensors}
+        varied = [name for name in free if name in members]
+        counted_header = header if budget.whole_file and budget.tensors is None else 0
+        fixed = counted_header + sum(budget.bytes_of(plan.tensors[name]) for name in members - set(varied))
         for recent in (False, True):
-            self.layouts = {
-                name: budget.layouts(source.tensors[name], recent=recent) for name in free if name in varied
-            }
-            smallest, self.largest = (
-                fixed + sum(pick(map(budget.bytes_of, layouts)) for layouts in self.layouts.values())
-                for pick in (min, max)
-            )
+            self.layouts = {name: budget.layouts(source.tensors[name], recent=recent) for name in varied}
+            sizes = [[budget.bytes_of(layout) for layout in layouts] for layouts in self.layouts.values()]
+            smallest = fixed + sum(map(min, sizes))
+            self.largest = fixed + sum(map(max, sizes))
             if smallest <= budget.limit or budget.preset:
                 break
         # A preset's size is not refused for want of room for metadata.
         if budget.preset and budget.limit < smallest <= budget.limit + 2 * OTHER_METADATA:
             budget = replace(budget, limit=smallest)
         if smallest > budget.limit:
-            bits = math.ceil(800 * smallest / sum(choice.weights for choice in plan.tensors.values())) / 100
-            least = (
-                f"{'has' if budget.tensors is None else 'puts there'} {smallest:,} ({format_size(smallest)})"
-            )
-            raise OptionError(
-                f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file "
-                + (least if budget.whole_file else f"takes {bits} bits a weight"),
-                budget.advice(smallest),
-            )
+            raise _too_small(budget, plan, smallest)
         if recent:
             log.warning(
                 f"only {Q2_0} meets this budget, and llama.cpp is known to load it since {OCTOBER_2026}"
             )
-        self.budget, self.room = budget, budget.limit - fixed
-        self.data = min(budget.limit, self.largest) - counted
+        self.budget = budget
+        self.room = budget.limit - fixed
+        self.data = min(budget.limit, self.largest) - counted_header
+
+
+def _too_small(budget: Budget, plan: Plan, smallest: int) -> OptionError:
+    if budget.whole_file:
+        verb = "has" if budget.tensors is None else "puts there"
+        least = f"{verb} {smallest:,} ({format_size(smallest)})"
+    else:
+        weights = sum(choice.weights for choice in plan.tensors.values())
+        least = f"takes {math.ceil(800 * smallest / weights) / 100} bits a weight"
+    return OptionError(
+        f"{budget.text} allows {budget.limit:,} bytes, but the smallest possible file {least}",
+        budget.advice(smallest),
+    )
 
 
 class Allocator:
-    """Varies the `free` tensors of a plan, whose file has `header` bytes besides its tensors. It refuses
-    budgets that no file meets. Its `draft` is that plan, named for its preset or the nearest in bits."""
+    """Chooses the types of a plan's `free` tensors, and refuses budgets that no file meets.
+
+    `header` is the file's bytes besides its tensors. `draft` is the given plan, named for the budget's preset
+    or for the preset that is nearest in bits.
+    """
 
     def __init__(
         self, source: WeightSource, plan: Plan, free: list[str], budgets: Sequence[Budget], header: int
     ) -> None:
         self._active = Estimator(source, 1, UNLIMITED).active
-        self._shares = [_Share(source, plan, free, budget, header) for budget in budgets]
-        self.expected_size = sum(share.data for share in self._shares) + header
+        self._pools = [_Pool(source, plan, free, budget, header) for budget in budgets]
+        self.expected_size = sum(pool.data for pool in self._pools) + header
         preset = budgets[0].preset or nearest_preset(source, self.expected_size - header)
         self.draft = replace(plan, preset=preset.name, file_type=preset.file_type, types=MEASURED)
 
     def plan(self, costs: Costs) -> Plan:
         tensors = dict(self.draft.tensors)
-        for share in self._shares:
-            options = {name: self._options(share, name, costs[name]) for name in share.layouts}
-            self._require_room(share, options, costs)
-            for name, option in self._choose(share, options).items():
+        for pool in self._pools:
+            options = {name: self._options(pool, name, costs[name]) for name in pool.layouts}
+            self._require_room(pool, options, costs)
+            for name, option in self._choose(pool, options).items():
                 tensors[name] = Choice(
                     tensors[name].shape, option.type, f"budget; adds about {option.cost:.1e} of KL divergence"
                 )
@@ -138,12 +145,14 @@ class Allocator:
                 )
         return replace(self.draft, tensors=tensors)
 
-    def _options(self, share: _Share, name: str, costs: Mapping[BlockType, float]) -> list[Candidate]:
-        """A tensor's candidates, but for those in which llama.cpp would overflow. BF16 then takes the place
-        of F16, at the same size."""
+    def _options(self, pool: _Pool, name: str, costs: Mapping[BlockType, float]) -> list[Candidate]:
+        """A tensor's candidates, without those in which llama.cpp would overflow.
+
+        BF16 takes the place of an F16 that overflows, at the same size.
+        """
         options = []
-        for layout in share.layouts[name]:
-            size = share.budget.bytes_of(layout)
+        for layout in pool.layouts[name]:
+            size = pool.budget.bytes_of(layout)
             time = self._time(name, layout)
             cost = costs.get(layout.type, 0)
             if cost < math.inf:
@@ -153,30 +162,34 @@ class Allocator:
         return options
 
     @staticmethod
-    def _require_room(share: _Share, options: Mapping[str, list[Candidate]], costs: Costs) -> None:
+    def _require_room(pool: _Pool, options: Mapping[str, list[Candidate]], costs: Costs) -> None:
         """Refuses a budget that only types which overflow would meet."""
         smallest = {name: min((x.bytes for x in each), default=math.inf) for name, each in options.items()}
-        if sum(smallest.values()) > share.room:
+        if sum(smallest.values()) > pool.room:
             names = [name for name in options if math.inf in costs[name].values()]
             raise OptionError(
-                f"{share.budget.text} cannot be met: in smaller types, the inputs of {listing(names)} "
+                f"{pool.budget.text} cannot be met: in smaller types, the inputs of {listing(names)} "
                 "are too large for llama.cpp",
                 "Allow more, and start from the model's 16-bit weights.",
             )
 
     def _time(self, name: str, layout: Layout) -> float:
-        """The worse of a CPU's, and of a device that waits only for its memory."""
+        """The time that a tensor adds to a token, relative to a weight in Q4_K.
+
+        A GPU is limited by memory bandwidth, so no type is rated as faster than its size allows.
+        """
         return self._active.get(name, 0) * max(layout.type.decoding or 0, layout.type.bits / Q4_K.bits)
 
-    def _choose(self, share: _Share, options: Mapping[str, list[Candidate]]) -> dict[str, Candidate]:
-        budget = share.budget
+    def _choose(self, pool: _Pool, options: Mapping[str, list[Candidate]]) -> dict[str, Candidate]:
+        budget = pool.budget
         if budget.keeps_speed:
             times = {name: self._time(name, choice) for name, choice in self.draft.tensors.items()}
             fixed = sum(time for name, time in times.items() if name not in options)
-            return allocate_in_time(options, share.room, _SLOWER * sum(times.values()) - fixed)
-        chosen = allocate(options, share.room, budget.limit // 100)
-        if (unused := share.room - sum(option.bytes for option in chosen.values())) > budget.limit // 100:
-            is_whole = share.largest <= budget.limit
+            return allocate_in_time(options, pool.room, _SLOWER * sum(times.values()) - fixed)
+        chosen = allocate(options, pool.room, budget.limit // 100)
+        unused = pool.room - sum(option.bytes for option in chosen.values())
+        if unused > budget.limit // 100:
+            is_whole = pool.largest <= budget.limit
             cause = "the model needs no more" if is_whole else "no choice of types comes closer"
             log.info(f"{format_size(unused)} of the budget is not used, since {cause}")
         return chosen

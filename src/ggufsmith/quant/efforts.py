@@ -21,7 +21,9 @@ class Effort:
     reads: Reads
 
     def needs(self, estimator: Estimator, plan: Plan, tokens: int) -> Needs:
-        """What rounding a plan needs, with that many tokens of calibration, apart from measuring the original."""
+        """What rounding a plan needs, with that many tokens of calibration, apart from measuring the
+        original.
+        """
         needs = estimator.encoding(plan)
         if self.reads >= Reads.HESSIANS:
             feedback = sum(x.weights * x.columns / 2 for x in estimator.matrices.values())

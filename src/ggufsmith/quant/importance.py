@@ -33,13 +33,16 @@ def for_both_layouts(imatrix: Imatrix, architecture: str) -> Imatrix:
 
 
 def _is_of_a_weight(name: str) -> bool:
-    """llama-imatrix also lists views of weights, such as `attn_k_b.weight (reshaped)`, and matrices that a
-    fork makes as it loads."""
+    """Whether an entry is named for a weight.
+
+    llama-imatrix also lists views of weights, such as `attn_k_b.weight (reshaped)`, and matrices that a fork
+    makes as it loads.
+    """
     return any(name == role.tensor(layer_of(name)) for role in Role)
 
 
 def _is_of_another_file(name: str, imatrix: Imatrix, first_layer: int) -> bool:
-    """A model may come without its MTP layers, and those without the model."""
+    """Whether an entry is for the MTP layers that a model came without, or the other way round."""
     layer = layer_of(name)
     if Role.MTP_PROJECTION.tensor(layer) in imatrix.entries:
         return True
@@ -47,8 +50,10 @@ def _is_of_another_file(name: str, imatrix: Imatrix, first_layer: int) -> bool:
 
 
 def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
-    """Each covered tensor's importances, as [matrices, columns]. A tied embedding takes the head's, and a
-    joined tensor and its parts take each other's."""
+    """Each covered tensor's importances, as [matrices, columns].
+
+    A tied embedding takes the head's, and a joined tensor and its parts take each other's.
+    """
     importance = {}
     for name, tensor in tensors.items():
         is_tied = name == _EMBEDDING and _HEAD not in tensors
@@ -64,7 +69,7 @@ def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
             )
         importance[name] = entry.means().reshape(tensor.matrices, tensor.columns)
 
-    # It is 0, except in a file that holds only MTP layers.
+    # The first layer is 0, except in a file that holds only MTP layers.
     first_layer = min((layer for layer in map(layer_of, tensors) if layer is not None), default=0)
     unused = [name for name in imatrix.entries if tensors.keys().isdisjoint([name, *twins(name)])]
     foreign = [
@@ -80,7 +85,7 @@ def fit_entries(imatrix: Imatrix, tensors: Mapping[str, Layout]) -> Importance:
 
 
 def match_imatrix(plan: Plan, imatrix: Imatrix | None) -> Importance:
-    """Refuses a plan whose types need an entry that is not there."""
+    """The importances for a plan. A plan whose types need an entry that is not there is refused."""
     importance = fit_entries(imatrix, plan.tensors) if imatrix else {}
     lacking = [
         name for name, choice in plan.tensors.items() if choice.type.quantized and name not in importance

@@ -1,4 +1,4 @@
-"""Rounds the matrices that share an input, by their Hessian. pipeline/layer_loop.py calls it for each group."""
+"""Rounds the matrices that share an input, by their Hessian. pipeline/layer_loop.py calls this."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -42,7 +42,7 @@ class GroupQuantizer:
         )
 
     def quantize(self, group: InputGroup) -> None:
-        """Rounds those of the group's tensors that get a quantized type, and that no earlier run has rounded."""
+        """Rounds the group's tensors that get a quantized type, and that no earlier run has rounded."""
         names = sorted(filter(self._is_to_be_rounded, group.names), key=self._geometry)
         if not names:
             return

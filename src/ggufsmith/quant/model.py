@@ -1,4 +1,5 @@
-"""The quantized model while it is being made: its partial files, which are also the record that a run resumes from.
+"""The quantized model while it is being made: its partial files, which are also the record that a run resumes
+from.
 
 The files are hidden beside the output, and take their names when the last tensor is written. A small progress
 file lists the finished tensors, each with a checksum, once those are safely on disk.
@@ -48,8 +49,8 @@ class QuantizedModel(Mapping[str, LazyTensor]):
     """The finished tensors of the model that goes to `output`, by name.
 
     `sizes` are those of all its files, of which some are the `shards`. It goes on from a stopped run with the
-    same `fingerprint` and the same headers, and discards any other. `groups_done` counts the layer groups that
-    calibration is done with. The caller holds the output's lock.
+    same `fingerprint` and the same headers, and discards any other. `groups_done` counts the layer groups
+    that calibration is done with. The caller holds the output's lock.
     """
 
     def __init__(

@@ -46,7 +46,7 @@ class TypeOverride:
 
 @dataclass(frozen=True)
 class Overrides:
-    """In order of precedence. The first of `tensor_types` that matches a tensor wins."""
+    """The types that the user set, in order of precedence. The first matching `tensor_types` wins."""
 
     tensor_types: Sequence[TypeOverride] = ()
     embedding_type: BlockType | None = None
@@ -91,18 +91,21 @@ def _tensor_facts(source: WeightSource, has_imatrix: bool) -> dict[str, Facts]:
     )
     names = sorted((name for name in matrices if source.tensors[name].type not in t.OPAQUE), key=model_order)
     categories = {name: category_of(name) for name in names}
-    totals, seen = Counter(categories.values()), Counter[Category]()
+    totals = Counter(categories.values())
+    seen = Counter[Category]()
     seen_of_role = Counter[str]()
     facts = {}
     for name, category in categories.items():
-        place, places = layer_of(name) or 0, model.layers
-        if category == Category.VALUES:  # not every layer has attention, so they are placed among themselves
-            place, places = seen[category], totals[category]
+        index = layer_of(name) or 0
+        count = model.layers
+        if category == Category.VALUES:  # not every layer has attention, so these are counted by themselves
+            index = seen[category]
+            count = totals[category]
         elif category in (Category.DOWN, Category.GATE_OR_UP) and model.experts <= 1:
             role = name.split(".", 2)[-1]  # llama-quantize counts them, and layers may lack one
-            place = seen_of_role[role]
+            index = seen_of_role[role]
             seen_of_role[role] += 1
-        facts[name] = Facts(model, source.tensors[name], category, place, places, seen[category])
+        facts[name] = Facts(model, source.tensors[name], category, index, count, seen[category])
         seen[category] += 1
     return facts
 
@@ -127,7 +130,7 @@ def _by_rules(preset: Preset, name: str, facts: Facts) -> tuple[BlockType, str]:
     return (least, "kept precise in this architecture") if least else preset.choose(facts)
 
 
-def _is_delicate(type: BlockType, preset: Preset) -> bool:
+def _needs_imatrix(type: BlockType, preset: Preset) -> bool:
     return type.needs_imatrix or (type == t.Q2_K and preset.name == "Q2_K_S")
 
 
@@ -149,8 +152,11 @@ def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
 
 
 def nearest_preset(source: WeightSource, data: int) -> Preset:
-    """The one whose tensors come closest to that many bytes, were every width to hold its types. Otherwise a
-    name would say fewer bits than the file has. Presets for special models would mislead too."""
+    """The preset whose tensors come closest to `data` bytes.
+
+    Sizes are counted as if every width held its types, since a name would otherwise say fewer bits than the
+    file has. Presets for special models are left out, since they would mislead too.
+    """
     facts = _tensor_facts(source, True)
     data -= sum(tensor.bytes for name, tensor in source.tensors.items() if name not in facts)
 
@@ -179,8 +185,11 @@ def make_plan(
     strict: bool = False,
     listed: Mapping[str, BlockType] | None = None,
 ) -> Plan:
-    """With `strict`, a width that its type cannot hold is refused, and no type is substituted. The
-    `listed` types of a recipe take the place of the preset's rules."""
+    """The type of each tensor, by the overrides and then by the preset's rules.
+
+    The `listed` types of a recipe take the place of the rules. With `strict`, a width that its type cannot
+    hold is refused, and no type is substituted.
+    """
     all_facts = _tensor_facts(source, has_imatrix)
     for override in overrides.tensor_types:
         if not any(map(override.pattern.search, all_facts)):
@@ -195,25 +204,38 @@ def make_plan(
             "A tied embedding is also the head. Give it a type with --token-embedding-type.",
         )
 
-    choices, misfits, unseen = {}, [], mtp_tensors(source) | AFTER_POOLING
+    choices = {}
+    misfits = []
+    unseen = mtp_tensors(source) | AFTER_POOLING
     for name in sorted(source.tensors, key=model_order):
         tensor = source.tensors[name]
-        if (facts := all_facts.get(name)) is None:
+        facts = all_facts.get(name)
+        if facts is None:
             choices[name] = Choice(tensor.shape, tensor.type, "never quantized")
             continue
-        by_preset = (preset.base, "--pure") if overrides.pure else _by_rules(preset, name, facts)
-        type, reason = _overridden(name, facts, overrides) or (
-            (listed[name], "recipe") if listed and name in listed else by_preset
-        )
-        if name in unseen and _is_delicate(type, preset):
-            type, reason = t.Q4_K, f"an imatrix may lack it, and {type} needs one"
+        if overridden := _overridden(name, facts, overrides):
+            type, reason = overridden
+        elif listed and name in listed:
+            type = listed[name]
+            reason = "recipe"
+        elif overrides.pure:
+            type = preset.base
+            reason = "--pure"
+        else:
+            type, reason = _by_rules(preset, name, facts)
+        if name in unseen and _needs_imatrix(type, preset):
+            reason = f"an imatrix may lack it, and {type} needs one"
+            type = t.Q4_K
         if tensor.columns % type.size:
             misfits.append(name)
             reason += f"; {type} cannot hold {tensor.columns} columns"
             type = _holding(type, tensor.columns)
-        delicate = _is_delicate(type, preset) and facts.category not in (Category.HEAD, Category.EMBEDDING)
+        needs_imatrix = _needs_imatrix(type, preset) and facts.category not in (
+            Category.HEAD,
+            Category.EMBEDDING,
+        )
         choices[name] = Choice(
-            tensor.shape, type, reason, delicate and type != tensor.type, name not in unseen
+            tensor.shape, type, reason, needs_imatrix and type != tensor.type, name not in unseen
         )
     if misfits and strict:
         raise OptionError(

@@ -33,14 +33,14 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class Facts:
-    """One tensor: number `place` of `places` along the model, and number `rank` of its category."""
+    """What the rules know of one tensor."""
 
     model: ModelFacts
     layout: Layout
     category: Category
-    place: int
-    places: int
-    rank: int
+    index: int  # its position along the model, usually its layer
+    count: int  # of such positions
+    rank: int  # among the tensors of its category
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,10 @@ ALWAYS = When("", lambda facts: True)
 
 @dataclass(frozen=True)
 class TypeRule:
-    """A `type` of None is the preset's base type. A `category` of None is any tensor."""
+    """A type for the tensors of a category that meet a condition.
+
+    A `type` of None is the preset's base type. A `category` of None is any tensor.
+    """
 
     category: Category | None
     type: BlockType | None
@@ -80,7 +83,10 @@ class TypeRule:
 
 @dataclass(frozen=True)
 class Preset:
-    """The first rule that applies gives a tensor's type. If it is `measured`, it gives only a size."""
+    """A named mix of types. The first rule that applies gives a tensor's type.
+
+    A `measured` preset gives only a size, within which types are measured.
+    """
 
     name: str
     file_type: int

@@ -9,16 +9,22 @@ from ggufsmith.formats import blocks as t
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.quant.policy import Category, Facts, Preset, TypeRule, When
 
-HEAD, EMBEDDING, V, K, Q = Category.HEAD, Category.EMBEDDING, Category.VALUES, Category.KEYS, Category.QUERIES
-OUT, GATE_OR_UP, DOWN = Category.ATTENTION_OUTPUT, Category.GATE_OR_UP, Category.DOWN
+HEAD = Category.HEAD
+EMBEDDING = Category.EMBEDDING
+Q = Category.QUERIES
+K = Category.KEYS
+V = Category.VALUES
+OUT = Category.ATTENTION_OUTPUT
+GATE_OR_UP = Category.GATE_OR_UP
+DOWN = Category.DOWN
 
 
 def _is_early(f: Facts) -> bool:
-    return f.place < f.places // 8
+    return f.index < f.count // 8
 
 
 def _is_middle(f: Facts) -> bool:
-    return f.places // 8 <= f.place < 7 * f.places // 8
+    return f.count // 8 <= f.index < 7 * f.count // 8
 
 
 def _is_70b(f: Facts) -> bool:
@@ -27,15 +33,15 @@ def _is_70b(f: Facts) -> bool:
 
 
 def _first(count: int) -> When:
-    return When(f"first {count} layers", lambda f: f.place < count)
+    return When(f"first {count} layers", lambda f: f.index < count)
 
 
 EARLY = When("first eighth of the layers", _is_early)
-EARLIEST = When("first sixteenth of the layers", lambda f: f.place < f.places // 16)
+EARLIEST = When("first sixteenth of the layers", lambda f: f.index < f.count // 16)
 EARLY_RANK = When("first eighth of the layers", lambda f: f.rank < f.model.layers // 8)
 MIDDLE = When("middle layers", _is_middle)
 FAVOURED = When(
-    "outer or every third layer", lambda f: not _is_middle(f) or (f.place - f.places // 8) % 3 == 2
+    "outer or every third layer", lambda f: not _is_middle(f) or (f.index - f.count // 8) % 3 == 2
 )
 GQA = When("4 or more query heads share each", lambda f: f.model.query_ratio >= 4)
 EXPERTS = When("4 or more experts", lambda f: f.model.experts >= 4)
@@ -223,6 +229,7 @@ NAMES |= {
 
 def find_preset(name: str) -> Preset:
     key = name.strip().upper().replace("-", "_")
-    if (preset := NAMES.get(_ALIASES.get(key, key))) is None:
+    preset = NAMES.get(_ALIASES.get(key, key))
+    if preset is None:
         raise OptionError(f"there is no preset {name!r}", nearest(key, NAMES))
     return preset

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # rounding to nearest needs no torch
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """The same rows of each matrix in a stack, as the bytes of a file: `rows` is [matrices, rows, row_bytes]."""
+    """The same rows of each matrix in a stack, as a file's bytes. rows: [matrices, rows, row_bytes]."""
 
     type: BlockType
     rows: Bytes

@@ -74,9 +74,9 @@ class LatentAttention(Part):
             raise s.unsupported("attention.temperature_scale")
         size = s.count("attention.key_length_mla")
         rope = self.rope.sized(s, size)
-        if not rope.yarn and rope.stretch != 1:
+        if not rope.yarn and rope.scaling_factor != 1:
             raise s.unsupported("rope.scaling.type")
-        if rope.stretch < 1:
+        if rope.scaling_factor < 1:
             raise s.unsupported("rope.scaling.factor")
         return replace(
             self,

@@ -71,7 +71,7 @@ class Rope:
     stated_ramp: bool = False
     size: int = 0
     base: float = 0
-    stretch: float = 1
+    scaling_factor: float = 1
     yarn: bool = False
     ramp: Ramp = _USUAL_RAMP
     original_context: int = 0
@@ -211,7 +211,7 @@ class Rope:
         if scaling not in ("none", "linear", "yarn", "longrope"):
             raise s.unsupported("rope.scaling.type")
         factor = s.real("rope.scaling.factor", s.real("rope.scale_linear", 0.0))
-        stretch = factor if factor and scaling != "none" else 1.0
+        scaling_factor = factor if factor and scaling != "none" else 1.0
         yarn = scaling == "yarn"
         damping = s.real("rope.scaling.yarn_log_multiplier", 0.0) / (self.damping_unit or math.inf)
         tables = {role: None for scaling in self.scalings for role in _TABLES.get(scaling, ())}
@@ -228,12 +228,12 @@ class Rope:
             sections=self._stated_sections(s),
             size=size,
             base=s.real("rope.freq_base", 10000.0),
-            stretch=stretch,
+            scaling_factor=scaling_factor,
             yarn=yarn,
             original_context=s.count("rope.scaling.original_context_length", s.context),
             magnitude=s.real("rope.scaling.attn_factor", 1.0)
-            * (self._yarn_magnitude(stretch, damping) if yarn else 1),
-            damping=_sharpening(stretch, damping),
+            * (self._yarn_magnitude(scaling_factor, damping) if yarn else 1),
+            damping=_sharpening(scaling_factor, damping),
             tables=tuple(role for role in tables if s.has(role)),
         )
 
@@ -265,7 +265,7 @@ class Rope:
         """Radians per position for each pair, before any table divides them: [size / 2]."""
         waves = _waves(self.base, self.size)
         if not self.yarn:
-            return waves / self.stretch
+            return waves / self.scaling_factor
 
         def pair(rotations: float) -> float:
             return self.size / 2 * math.log(self.original_context / (2 * math.pi * rotations), self.base)
@@ -278,4 +278,4 @@ class Rope:
         low = max(0, low)
         high = min(self.size - 1, high)
         interpolated = np.clip((np.arange(len(waves)) - low) / max(high - low, 0.001), 0, 1)
-        return np.asarray(waves * (1 - interpolated + interpolated / self.stretch))
+        return np.asarray(waves * (1 - interpolated + interpolated / self.scaling_factor))

@@ -135,9 +135,12 @@ class Window:
             s.refuse("rope.scaling.attn_factor", unless=1)
         elif self.rope in ("base", "alone"):
             s.refuse("rope.freq_base_swa", unless=rope.base)
-        if self.rope == "alone" and not rope.scalings and rope.stretch != 1:
+        if self.rope == "alone" and not rope.scalings and rope.scaling_factor != 1:
             raise s.unsupported("rope.scaling.factor")
-        if self.rope in ("all", "alone") and s.real("rope.scaling.factor", 0.0) not in (0, rope.stretch):
+        if self.rope in ("all", "alone") and s.real("rope.scaling.factor", 0.0) not in (
+            0,
+            rope.scaling_factor,
+        ):
             raise s.unsupported("rope.scaling.type")
         return replace(rope, base=base) if self.rope in ("all", "alone") else rope.unscaled(base, rope.size)
 

@@ -3,9 +3,9 @@
 // `unsigned float_to_half(float)`.
 
 GS_FN float farthest_from_zero(GS_LOCAL const float* x) {
-    float peak = 0;
-    for (int i = 0; i < 32; i++) peak = (x[i] < 0 ? -x[i] : x[i]) > (peak < 0 ? -peak : peak) || x[i] != x[i] ? x[i] : peak;
-    return peak;
+    float signed_max = 0;
+    for (int i = 0; i < 32; i++) signed_max = (x[i] < 0 ? -x[i] : x[i]) > (signed_max < 0 ? -signed_max : signed_max) || x[i] != x[i] ? x[i] : signed_max;
+    return signed_max;
 }
 
 // Writes the block's scale and returns its inverse.
@@ -17,7 +17,7 @@ GS_FN float put_cache_scale(float d, GS_GLOBAL unsigned char* out) {
 }
 
 GS_FN void cache_block(Q8_0, GS_LOCAL const float* x, GS_GLOBAL unsigned char* out) {
-    const float peak = farthest_from_zero(x), inverse = put_cache_scale((peak < 0 ? -peak : peak) / 127, out);
+    const float signed_max = farthest_from_zero(x), inverse = put_cache_scale((signed_max < 0 ? -signed_max : signed_max) / 127, out);
     for (int i = 0; i < 32; i++) {
         const float t = x[i] * inverse;
         out[2 + i] = int(t < 0 ? t - 0.49999997f : t + 0.49999997f) & 255;  // halves go away from zero

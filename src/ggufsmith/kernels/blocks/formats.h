@@ -71,9 +71,9 @@ struct Q2_0 {
 // 160..239, and the last four hold the rest.
 struct TQ1_0 {
     GS_FACTS(256, 54, 32, -1, 1, 0)
-    static GS_FN void digits(Bytes p, int count, int place, GS_LOCAL signed char* code) {
+    static GS_FN void digits(Bytes p, int count, int digit, GS_LOCAL signed char* code) {
         int power = 1;
-        for (int i = 0; i < place; i++) power *= 3;
+        for (int i = 0; i < digit; i++) power *= 3;
         for (int i = 0; i < count; i++) code[i] = ((p[i] * power & 255) * 3 >> 8) - 1;
     }
     static GS_FN void unpack(Bytes b, int g, Codebook, GS_LOCAL Group& out) {
@@ -81,7 +81,7 @@ struct TQ1_0 {
         if (g < 5) return digits(b, 32, g, out.code);
         digits(b + 32, 16, 2 * (g - 5), out.code);
         if (g < 7) return digits(b + 32, 16, 2 * (g - 5) + 1, out.code + 16);
-        for (int place = 0; place < 4; place++) digits(b + 48, 4, place, out.code + 16 + 4 * place);
+        for (int digit = 0; digit < 4; digit++) digits(b + 48, 4, digit, out.code + 16 + 4 * digit);
     }
 };
 
@@ -161,7 +161,7 @@ struct Q6_K {
 // Formats whose stored codes index a codebook: 16 levels, or a grid of 4- or 8-weight entries.
 
 #ifdef GS_PERMUTES
-// With `permute(a, b, selector)`, which picks four of eight bytes by the selector's nibbles.
+// With `permute(a, b, selector)`, which selects four of eight bytes by the selector's nibbles.
 GS_FN unsigned four_levels(Codebook levels, unsigned nibbles) {
     unsigned below = permute(codebook_word(levels, 0), codebook_word(levels, 1), nibbles & 0x7777);
     unsigned above = permute(codebook_word(levels, 2), codebook_word(levels, 3), nibbles & 0x7777);

@@ -23,7 +23,7 @@ struct Group {
     enum : int { size = SIZE, bytes = BYTES, sub = SUB, lowest = LOWEST, highest = HIGHEST, has_min = HAS_MIN };
 
 // A codebook is aligned to 16 bytes, whatever the format's own alignment.
-GS_FN unsigned codebook_word(Codebook book, int index) { return ((GS_GLOBAL const unsigned*)book)[index]; }
+GS_FN unsigned codebook_word(Codebook codebook, int index) { return ((GS_GLOBAL const unsigned*)codebook)[index]; }
 
 GS_FN unsigned load16(Bytes p) { return p[0] | unsigned(p[1]) << 8; }
 GS_FN float load_half(Bytes p) { return half_to_float(load16(p)); }

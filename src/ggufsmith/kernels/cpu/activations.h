@@ -1,4 +1,4 @@
-// Functions of one value. kernels/ops.py numbers them, under Activation.
+// Functions of one value. `Activation` in kernels/operands.py numbers them.
 
 GS_FN vf sigmoid(vf x) {
     const vf e = exp_negative(-magnitude(x));

@@ -44,8 +44,8 @@ void add_product_tile(const Products& p, int64_t top, int64_t left, int64_t righ
 }
 
 void add_products(Pool& pool, const Products& p) {
-    const int64_t bands = pieces(p.rows, PRODUCT_ROWS), wanted = pieces(4 * thread_count(pool), bands);
-    const int64_t width = least(1024, 128 * pieces(p.columns, 128 * wanted)), across = pieces(p.columns, width);
+    const int64_t bands = cdiv(p.rows, PRODUCT_ROWS), wanted = cdiv(4 * thread_count(pool), bands);
+    const int64_t width = least(1024, 128 * cdiv(p.columns, 128 * wanted)), across = cdiv(p.columns, width);
     parallel(pool, bands * across, [&](int64_t task) {
         const int64_t top = task / across * PRODUCT_ROWS, left = task % across * width, right = least(left + width, p.columns);
         if (!p.upper || top < right) add_product_tile(p, top, p.upper && top > left ? top : left, right);

@@ -11,7 +11,7 @@ void store_cells(Pool& pool, const Attention& a, const float* x, int64_t size, u
 }
 
 void attention(Pool& pool, const Attention& a) {
-    const int64_t queries = a.tokens * (a.heads / a.kv_heads), blocks = pieces(queries, 2 * LANES);
+    const int64_t queries = a.tokens * (a.heads / a.kv_heads), blocks = cdiv(queries, 2 * LANES);
     const auto few = a.cache_type == F16 && a.key_size % LANES == 0 && a.value_size % LANES == 0 ? attend_few<true> : attend_few<false>;
     parallel(pool, a.sequences * a.kv_heads * blocks, [&](int64_t task) {
         const int64_t head = task / blocks, first = task % blocks * 2 * LANES, left = queries - first;

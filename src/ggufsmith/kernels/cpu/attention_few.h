@@ -29,7 +29,7 @@ struct CacheTile {
 template <bool Halves>
 void attend_few(const Queries& own, int64_t first) {
     const Attention& a = own.a;
-    const int64_t count = a.tokens * own.group - first, width = pieces(a.value_size, LANES), depth = pieces(a.key_size, LANES) * LANES;
+    const int64_t count = a.tokens * own.group - first, width = cdiv(a.value_size, LANES), depth = cdiv(a.key_size, LANES) * LANES;
     const int64_t kept = count * (width * LANES + depth);
     vf* mixed = (vf*)scratch(Scratch::task, 4 * (kept + KEY_TILE * (a.key_size + a.value_size)));
     float *queries = (float*)(mixed + count * width), *room = queries + count * depth;
@@ -48,7 +48,7 @@ void attend_few(const Queries& own, int64_t first) {
     for (int64_t key = own.first_key(first), end = own.end(first + count - 1); key < end; key += KEY_TILE) {
         const int64_t keys = least(KEY_TILE, end - key);
         if (a.mask && own.all_masked(first, count, key, keys)) continue;
-        vf score[FEW_QUERIES][KEY_VECTORS], fade[FEW_QUERIES];
+        vf score[FEW_QUERIES][KEY_VECTORS], rescale[FEW_QUERIES];
         const CacheTile<Halves> key_tile(own, a.keys, a.key_size, key, keys, room);
         for (int v = 0; v * LANES < keys; v++)
             for (int64_t k = 0; k < depth; k += LANES) {
@@ -75,13 +75,13 @@ void attend_few(const Queries& own, int64_t first) {
                 s[j / LANES] = lanes < int(keys - j) ? own.within_reach(biased, distance) : splat(HIDDEN);
                 highest = vmax(highest, s[j / LANES]);
             }
-            float peak = highest[0];
-            for (int lane = 1; lane < LANES; lane++) peak = peak > highest[lane] ? peak : highest[lane];
-            fade[i] = exp_negative(splat(top[i] - peak));
-            top[i] = peak;
+            float new_top = highest[0];
+            for (int lane = 1; lane < LANES; lane++) new_top = new_top > highest[lane] ? new_top : highest[lane];
+            rescale[i] = exp_negative(splat(top[i] - new_top));
+            top[i] = new_top;
             GS_UNROLL(1)
-            for (int v = 0; v * LANES < keys; v++) s[v] = exp_negative(s[v] - peak);
-            float running = total[i] * fade[i][0];
+            for (int v = 0; v * LANES < keys; v++) s[v] = exp_negative(s[v] - new_top);
+            float running = total[i] * rescale[i][0];
             for (int64_t j = 0; j < keys; j++) running += ((float*)s)[j];
             total[i] = running;
         }
@@ -91,7 +91,7 @@ void attend_few(const Queries& own, int64_t first) {
                 constexpr int T = decltype(height)::value, R = decltype(size)::value;
                 vf sum[T][R];
                 for (int t = 0; t < T; t++)
-                    for (int r = 0; r < R; r++) sum[t][r] = mixed[(i + t) * width + v + r] * fade[i + t];
+                    for (int r = 0; r < R; r++) sum[t][r] = mixed[(i + t) * width + v + r] * rescale[i + t];
                 accumulate_each([&](int64_t j, int r) { return value_tile(j, (v + r) * LANES); }, keys,
                                 [&](int t, int64_t j) { return ((float*)score[i + t])[j]; }, sum);
                 for (int t = 0; t < T; t++)

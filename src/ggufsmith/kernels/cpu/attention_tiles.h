@@ -9,8 +9,8 @@ constexpr float HIDDEN = -2 * INFINITE;
 struct Queries {
     const Attention& a;
     int64_t sequence, kv_head;
-    int64_t group = a.heads / a.kv_heads, slot = a.places ? a.places[2 * sequence] : sequence;
-    int64_t start = a.places ? a.places[2 * sequence + 1] : a.start;
+    int64_t group = a.heads / a.kv_heads, slot = a.slots_and_starts ? a.slots_and_starts[2 * sequence] : sequence;
+    int64_t start = a.slots_and_starts ? a.slots_and_starts[2 * sequence + 1] : a.start;
     int window = a.window ? a.window : 1 << 30, ahead = a.causal ? 1 : window;
 
     GS_FN int64_t head(int64_t i) const { return kv_head * group + i % group; }

@@ -46,7 +46,7 @@ struct Matmul {
 };
 
 // Attention of the queries at positions start .. start + tokens over the keys up to the last of them.
-// kernels/ops.py describes the options, under Scoring.
+// `AttentionParams` in kernels/operands.py describes the options.
 struct Attention {
     const float* queries;        // [sequences, tokens, heads, key_size]
     const unsigned char* keys;   // [sequences, kv_heads, capacity, key_size]
@@ -61,17 +61,17 @@ struct Attention {
     const float *slopes = nullptr, *sinks = nullptr;  // [heads]
     const float* mask = nullptr;                      // [masks, tokens, start + tokens]
     int64_t masks = 1;                                // 1, or `sequences`
-    const int64_t* places = nullptr;                  // [sequences, its slot of the caches and its own start]
+    const int64_t* slots_and_starts = nullptr;        // [sequences, its slot of the caches and its own start]
 };
 
-// kernels/ops.py describes these, under Recurrence.
+// `Recurrence` in kernels/operands.py describes these.
 struct Scan {
     const float *queries, *keys;     // [sequences, tokens, groups, state_size]
     const float* values;             // [sequences, tokens, heads, head_size]
-    const float *steps, *strengths;  // [sequences, tokens, heads]; there may be no strengths
-    const float* paces;              // as the keys, or none
-    const float* rates;              // [heads, rate_count], which is 1 or state_size
-    int64_t sequences, tokens, groups, heads, head_size, state_size, rate_count;
+    const float *dt, *beta;          // [sequences, tokens, heads]; beta may be null
+    const float* g;                  // as the keys, or none
+    const float* A;                  // [heads, A_columns], which is 1 or state_size
+    int64_t sequences, tokens, groups, heads, head_size, state_size, A_columns;
     float* state;                    // [sequences, state_size, heads * head_size], updated in place
     float* output;                   // as the values
 };
@@ -89,11 +89,11 @@ struct Products {
 struct Rounding {
     int type;
     Tables tables;
-    float* values;  // [places, rows]: the targets, which become the rounded values
-    int64_t places, rows;
+    float* values;  // [positions, rows]: the targets, which become the rounded values
+    int64_t positions, rows;
     const int* column;
-    const float *importance, *push;
-    unsigned char* out;  // [rows, blocks in the order of their places]
+    const float *importance, *coefficients;
+    unsigned char* out;  // [rows, blocks in the order of their positions]
 };
 
 struct Backend {
@@ -107,11 +107,11 @@ struct Backend {
     void (*attention)(Pool&, const Attention&);
     // Rounds `count` values, a whole number of blocks, to the type of a cache.
     void (*cache_blocks)(int type, const float* x, int64_t count, unsigned char* out);
-    void (*rms_norm)(Pool&, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out);
-    void (*rope)(Pool&, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out);
+    void (*rms_norm)(Pool&, const float* x, const float* weight, float epsilon, int64_t rows, int64_t columns, float* out);
+    void (*rope)(Pool&, const float* x, const float* cos_sin, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out);
     void (*swiglu)(Pool&, const float* gate, const float* up, int64_t rows, int64_t columns, float* out);
     void (*softmax)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
-    void (*mix)(Pool&, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out);
+    void (*mix)(Pool&, const float* x, const int64_t* indices, const float* weights, int64_t rows, int64_t count, int64_t columns, float* out);
     void (*add_squares)(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums);
     void (*add_products)(Pool&, const Products&);
     bool (*factor_block)(float* r, int64_t size, float* lower);

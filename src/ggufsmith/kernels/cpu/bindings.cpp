@@ -119,27 +119,27 @@ struct Core {
                               int64_t(matrices), x.data(), int64_t(x.shape(0)), starts, data_of(token), round_input, out.data(), packed});
     }
 
-    // `places` are each sequence's slot and start. New keys and values, if there are any, are stored first.
+    // `slots_and_starts` are each sequence's slot and start. New keys and values, if there are any, are stored first.
     void attention(In<4> q, std::optional<In<4>> new_k, std::optional<In<4>> new_v, Array<uint8_t, 4> k, Array<uint8_t, 4> v, int type,
-                   const std::vector<std::array<int64_t, 2>>& places, float scale, bool causal, int window, float softcap,
+                   const std::vector<std::array<int64_t, 2>>& slots_and_starts, float scale, bool causal, int window, float softcap,
                    std::optional<In<1>> slopes, std::optional<In<1>> sinks, std::optional<In<3>> mask, Out<4> out) {
         const size_t sequences = q.shape(0), tokens = q.shape(1), heads = q.shape(2), key_size = q.shape(3), value_size = out.shape(3);
         const size_t slots = k.shape(0), kv_heads = k.shape(1), capacity = k.shape(2);
         require(type == F32 || type == F16 || is_cache_block(type), "a cache cannot have this type");
         require(k.size() > 0 && v.size() > 0 && window >= 0 && window <= 1 << 30 && (!slopes || slopes->size() == heads) &&
                 (!sinks || sinks->size() == heads), "options disagree");
-        require(heads % kv_heads == 0 && places.size() == sequences && has_shape(out, {sequences, tokens, heads}) &&
+        require(heads % kv_heads == 0 && slots_and_starts.size() == sequences && has_shape(out, {sequences, tokens, heads}) &&
                 has_shape(k, {slots, kv_heads, capacity, size_t(kernels.row_bytes(type, key_size))}) &&
                 has_shape(v, {slots, kv_heads, capacity, size_t(kernels.row_bytes(type, value_size))}) &&
                 (!new_k || has_shape(*new_k, {sequences, tokens, kv_heads, key_size})) &&
                 (!new_v || has_shape(*new_v, {sequences, tokens, kv_heads, value_size})), "shapes disagree");
-        for (auto [slot, start] : places) {
+        for (auto [slot, start] : slots_and_starts) {
             require(size_t(slot) < slots && size_t(start) <= capacity && tokens <= capacity - start, "shapes disagree");
             require(!mask || has_shape(*mask, {mask->shape(0) == 1 ? 1 : sequences, tokens, start + tokens}), "options disagree");
         }
         const Attention a{q.data(), k.data(), v.data(), type, int64_t(sequences), int64_t(tokens), int64_t(heads), int64_t(kv_heads),
                           int64_t(capacity), int64_t(key_size), int64_t(value_size), 0, scale, out.data(), causal, window, softcap,
-                          data_of(slopes), data_of(sinks), data_of(mask), mask ? int64_t(mask->shape(0)) : 1, (const int64_t*)places.data()};
+                          data_of(slopes), data_of(sinks), data_of(mask), mask ? int64_t(mask->shape(0)) : 1, (const int64_t*)slots_and_starts.data()};
         if (new_k) kernels.store_cells(pool, a, new_k->data(), key_size, k.data());
         if (new_v) kernels.store_cells(pool, a, new_v->data(), value_size, v.data());
         kernels.attention(pool, a);
@@ -151,9 +151,9 @@ struct Core {
         kernels.cache_blocks(type, x.data(), x.size(), out.data());
     }
 
-    void rms_norm(In<2> x, In<1> gain, float epsilon, Out<2> out) {
-        require(gain.size() == x.shape(1) && out.size() == x.size(), "shapes disagree");
-        kernels.rms_norm(pool, x.data(), gain.data(), epsilon, x.shape(0), x.shape(1), out.data());
+    void rms_norm(In<2> x, In<1> weight, float epsilon, Out<2> out) {
+        require(weight.size() == x.shape(1) && out.size() == x.size(), "shapes disagree");
+        kernels.rms_norm(pool, x.data(), weight.data(), epsilon, x.shape(0), x.shape(1), out.data());
     }
 
     void center(In<2> x, Out<2> out) {
@@ -166,22 +166,22 @@ struct Core {
         kernels.activate(pool, activation, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
-    void scan(In<4> q, In<4> k, In<4> v, In<3> steps, std::optional<In<3>> strengths, std::optional<In<4>> paces, In<2> rates,
+    void scan(In<4> q, In<4> k, In<4> v, In<3> dt, std::optional<In<3>> beta, std::optional<In<4>> g, In<2> A,
               Out<3> state, Out<4> out) {
         const size_t sequences = v.shape(0), tokens = v.shape(1), heads = v.shape(2), groups = q.shape(2), size = q.shape(3);
         require(q.size() > 0 && v.size() > 0 && heads % groups == 0 && has_shape(q, {sequences, tokens}) &&
-                has_shape(k, {sequences, tokens, groups, size}) && has_shape(steps, {sequences, tokens, heads}) &&
-                (!strengths || strengths->size() == steps.size()) && (!paces || paces->size() == k.size()) &&
-                has_shape(rates, {heads, rates.shape(1) == 1 ? 1 : size}) &&
+                has_shape(k, {sequences, tokens, groups, size}) && has_shape(dt, {sequences, tokens, heads}) &&
+                (!beta || beta->size() == dt.size()) && (!g || g->size() == k.size()) &&
+                has_shape(A, {heads, A.shape(1) == 1 ? 1 : size}) &&
                 has_shape(state, {sequences, size, heads * v.shape(3)}) && out.size() == v.size(), "shapes disagree");
-        kernels.scan(pool, {q.data(), k.data(), v.data(), steps.data(), data_of(strengths), data_of(paces), rates.data(), int64_t(sequences),
+        kernels.scan(pool, {q.data(), k.data(), v.data(), dt.data(), data_of(beta), data_of(g), A.data(), int64_t(sequences),
                             int64_t(tokens), int64_t(groups), int64_t(heads), int64_t(v.shape(3)), int64_t(size),
-                            int64_t(rates.shape(1)), state.data(), out.data()});
+                            int64_t(A.shape(1)), state.data(), out.data()});
     }
 
-    void rope(In<4> x, In<3> turns, Out<4> out) {
-        require(x.shape(3) % 2 == 0 && has_shape(turns, {x.shape(1), x.shape(3) / 2, 2}) && out.size() == x.size(), "shapes disagree");
-        kernels.rope(pool, x.data(), turns.data(), x.shape(0) * x.shape(1), x.shape(1), x.shape(2), x.shape(3), out.data());
+    void rope(In<4> x, In<3> cos_sin, Out<4> out) {
+        require(x.shape(3) % 2 == 0 && has_shape(cos_sin, {x.shape(1), x.shape(3) / 2, 2}) && out.size() == x.size(), "shapes disagree");
+        kernels.rope(pool, x.data(), cos_sin.data(), x.shape(0) * x.shape(1), x.shape(1), x.shape(2), x.shape(3), out.data());
     }
 
     void swiglu(In<2> gate, In<2> up, Out<2> out) {
@@ -194,10 +194,10 @@ struct Core {
         kernels.softmax(pool, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
-    void mix(In<2> x, Array<const int64_t, 2> picks, In<2> shares, Out<2> out) {
-        require(shares.size() == picks.size() && has_shape(out, {picks.shape(0), x.shape(1)}), "shapes disagree");
-        require_below(picks, x.shape(0));
-        kernels.mix(pool, x.data(), picks.data(), shares.data(), picks.shape(0), picks.shape(1), x.shape(1), out.data());
+    void mix(In<2> x, Array<const int64_t, 2> indices, In<2> weights, Out<2> out) {
+        require(weights.size() == indices.size() && has_shape(out, {indices.shape(0), x.shape(1)}), "shapes disagree");
+        require_below(indices, x.shape(0));
+        kernels.mix(pool, x.data(), indices.data(), weights.data(), indices.shape(0), indices.shape(1), x.shape(1), out.data());
     }
 
     void add_squares(In<2> x, std::optional<Rows> token, Out<1> sums) {
@@ -224,21 +224,21 @@ struct Core {
         return kernels.factor_block(r.data(), r.shape(0), lower.data());
     }
 
-    void round_span(const Type& type, Out<2> values, Array<const int32_t, 1> column, In<1> importance, In<2> push, Array<uint8_t, 2> out) {
-        const size_t places = values.shape(0), bytes = kernels.row_bytes(type.id, places);
-        require(places <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(push, {places, places}) &&
-                column.size() == places && importance.size() == places, "shapes disagree");
+    void round_span(const Type& type, Out<2> values, Array<const int32_t, 1> column, In<1> importance, In<2> coefficients, Array<uint8_t, 2> out) {
+        const size_t positions = values.shape(0), bytes = kernels.row_bytes(type.id, positions);
+        require(positions <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(coefficients, {positions, positions}) &&
+                column.size() == positions && importance.size() == positions, "shapes disagree");
         size_t block = 32;
         while (!kernels.row_bytes(type.id, block)) block *= 2;
         const size_t group = type.search.empty() ? 1 : 8;
-        std::vector<bool> seen(places);
-        for (size_t place = 0; place < places; place++) {
-            const size_t at = place / block * block + column(place);
-            require(size_t(column(place)) < block && !seen[at] && at % group == place % group, "the order does not fit the type");
+        std::vector<bool> seen(positions);
+        for (size_t position = 0; position < positions; position++) {
+            const size_t at = position / block * block + column(position);
+            require(size_t(column(position)) < block && !seen[at] && at % group == position % group, "the order does not fit the type");
             seen[at] = true;
         }
-        kernels.round_span(pool, {type.id, type.tables(), values.data(), int64_t(places), int64_t(values.shape(1)), column.data(),
-                                  importance.data(), push.data(), out.data()});
+        kernels.round_span(pool, {type.id, type.tables(), values.data(), int64_t(positions), int64_t(values.shape(1)), column.data(),
+                                  importance.data(), coefficients.data(), out.data()});
     }
 };
 
@@ -269,19 +269,19 @@ NB_MODULE(_core, m) {
         .def("matmul", &Core::matmul, "type"_a, "weights"_a, "packed"_a, "x"_a, "offsets"_a.none(), "token"_a.none(), "round_input"_a,
              out, unlocked)
         .def("attention", &Core::attention, "q"_a, "new_k"_a.none(), "new_v"_a.none(), "k"_a.noconvert(), "v"_a.noconvert(), "type"_a,
-             "places"_a, "scale"_a, "causal"_a, "window"_a, "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
+             "slots_and_starts"_a, "scale"_a, "causal"_a, "window"_a, "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
         .def("cache_blocks", &Core::cache_blocks, "type"_a, "x"_a, out, unlocked)
-        .def("rms_norm", &Core::rms_norm, "x"_a, "gain"_a, "epsilon"_a, out, unlocked)
+        .def("rms_norm", &Core::rms_norm, "x"_a, "weight"_a, "epsilon"_a, out, unlocked)
         .def("center", &Core::center, "x"_a, out, unlocked)
         .def("activate", &Core::activate, "activation"_a, "x"_a, out, unlocked)
-        .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "steps"_a, "strengths"_a.none(), "paces"_a.none(), "rates"_a, "state"_a.noconvert(), out, unlocked)
-        .def("rope", &Core::rope, "x"_a, "turns"_a, out, unlocked)
+        .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "dt"_a, "beta"_a.none(), "g"_a.none(), "A"_a, "state"_a.noconvert(), out, unlocked)
+        .def("rope", &Core::rope, "x"_a, "cos_sin"_a, out, unlocked)
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)
         .def("softmax", &Core::softmax, "x"_a, out, unlocked)
-        .def("mix", &Core::mix, "x"_a, "picks"_a, "shares"_a, out, unlocked)
+        .def("mix", &Core::mix, "x"_a, "indices"_a, "weights"_a, out, unlocked)
         .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked)
         .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, unlocked)
         .def("add_moments", &Core::add_moments, "x"_a, out, unlocked)
         .def("factor_block", &Core::factor_block, "r"_a.noconvert(), out, unlocked)
-        .def("round_span", &Core::round_span, "type"_a, "values"_a.noconvert(), "column"_a, "importance"_a, "push"_a, out, unlocked);
+        .def("round_span", &Core::round_span, "type"_a, "values"_a.noconvert(), "column"_a, "importance"_a, "coefficients"_a, out, unlocked);
 }

@@ -60,7 +60,7 @@ constexpr int SPAN = 256;
 // rounded up to whole vectors.
 void decode_lanes(const Matrix& m, int64_t row, int64_t first, int64_t count, vf* out, int stride) {
     vf rows[LANES][SPAN / LANES];
-    const int64_t vectors = pieces(count, LANES);
+    const int64_t vectors = cdiv(count, LANES);
     for (int lane = 0; lane < LANES; lane++) {
         rows[lane][vectors - 1] = vf{};
         decode_span(m.type, row_at(m, row + lane), first, count, m.tables.codebook, (float*)rows[lane]);

@@ -1,15 +1,15 @@
 // Runs an encoder over a matrix, LANES rows at a time.
 
 // Magnitudes compare as integers, with infinity and NaN above every finite value.
-GS_FN void raise_peak(vi& peak, const vf* x, int64_t count) {
+GS_FN void raise_amax(vi& amax, const vf* x, int64_t count) {
     vi top = {};
     for (int64_t i = 0; i < count; i++) top = vmax(top, as_int(magnitude(x[i])));
-    peak = vmax(peak, top);
+    amax = vmax(amax, top);
 }
 
-GS_FN float peak_value(vi peak) {
+GS_FN float amax_value(vi amax) {
     int top = 0;
-    for (int lane = 0; lane < LANES; lane++) top = peak[lane] > top ? peak[lane] : top;
+    for (int lane = 0; lane < LANES; lane++) top = amax[lane] > top ? amax[lane] : top;
     return as_float(splat_int(top))[0];
 }
 
@@ -24,13 +24,13 @@ float encode_blocks(const Matrix& source, Tables tables, const float* importance
     const EncoderOf<F> encoder(tables);
     const int64_t out_row = source.columns / F::size * F::bytes;
     importance = relative_importance(importance, source.columns, F::size);
-    vi peak = {};
+    vi amax = {};
     for (int64_t row = 0; row < source.rows; row += LANES)
         for (int64_t first = 0; first < source.columns; first += SPAN) {
             const int64_t count = least(SPAN, source.columns - first);
             vf x[SPAN];
             decode_lanes(source, row, first, count, x, 1);
-            raise_peak(peak, x, count);
+            raise_amax(amax, x, count);
             for (int64_t i = 0; i < count; i += F::size) {
                 vi bytes[F::bytes];
                 encode_block<F>(encoder, x + i, importance + first + i, bytes);
@@ -40,7 +40,7 @@ float encode_blocks(const Matrix& source, Tables tables, const float* importance
                 }
             }
         }
-    return peak_value(peak);
+    return amax_value(amax);
 }
 
 GS_FN vi bfloat_bits(vf x) {
@@ -49,21 +49,21 @@ GS_FN vi bfloat_bits(vf x) {
 }
 
 float encode_floats(const Matrix& source, int type, unsigned char* out) {
-    vi peak = {};
+    vi amax = {};
     for (int64_t row = 0; row < source.rows; row++)
         for (int64_t first = 0; first < source.columns; first += SPAN) {
-            const int64_t count = least(SPAN, source.columns - first), vectors = pieces(count, LANES);
+            const int64_t count = least(SPAN, source.columns - first), vectors = cdiv(count, LANES);
             vf x[SPAN / LANES];
             vh narrow[SPAN / LANES];
             x[vectors - 1] = vf{};
             decode_span(source.type, row_at(source, row), first, count, source.tables.codebook, (float*)x);
-            raise_peak(peak, x, vectors);
+            raise_amax(amax, x, vectors);
             for (int64_t v = 0; type != F32 && v < vectors; v++)
                 narrow[v] = __builtin_convertvector(type == F16 ? half_bits(x[v]) : bfloat_bits(x[v]), vh);
             __builtin_memcpy(out, type == F32 ? (void*)x : (void*)narrow, row_bytes(type, count));
             out += row_bytes(type, count);
         }
-    return peak_value(peak);
+    return amax_value(amax);
 }
 
 float encode(const Matrix& source, int type, Tables tables, const float* importance, unsigned char* out) {

@@ -2,15 +2,15 @@
 
 int64_t packed_bytes(int type, int64_t rows, int64_t columns) {
     switch (type) {
-#define X(F, id) case id: return pieces(rows, HEIGHT) * (columns / PanelOf<F>::run) * sizeof(PackedOf<F>);
+#define X(F, id) case id: return cdiv(rows, HEIGHT) * (columns / PanelOf<F>::run) * sizeof(PackedOf<F>);
         GS_FORMATS(X)
 #undef X
     }
-    return pieces(rows, HEIGHT) * HEIGHT * row_bytes(type, columns);
+    return cdiv(rows, HEIGHT) * HEIGHT * row_bytes(type, columns);
 }
 
 void pack(Pool& pool, const Matrix& first, int64_t matrices, unsigned char* out) {
-    const int64_t strips = pieces(first.rows, HEIGHT), bytes = packed_bytes(first.type, 1, first.columns);
+    const int64_t strips = cdiv(first.rows, HEIGHT), bytes = packed_bytes(first.type, 1, first.columns);
     parallel(pool, matrices * strips, [&](int64_t task) {
         Matrix m = first;
         m.data += task / strips * m.rows * m.row_bytes;

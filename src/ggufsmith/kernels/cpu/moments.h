@@ -64,7 +64,7 @@ GS_APART void add_run(const MomentTile& a, const MomentRun& b, int words, vf (*s
 
 // Those rows of the result, from the diagonal on. `rounded` is [strip][run].
 void add_moment_band(const MomentRun* rounded, int64_t tokens, int64_t columns, int64_t top, float* c) {
-    const int64_t runs = pieces(tokens, MOMENT_RUN), rows = least(MOMENT_BAND, columns - top), tiles = pieces(rows, MOMENT_TILE);
+    const int64_t runs = cdiv(tokens, MOMENT_RUN), rows = least(MOMENT_BAND, columns - top), tiles = cdiv(rows, MOMENT_TILE);
     MomentTile* band = (MomentTile*)scratch(Scratch::task, tiles * runs * sizeof(MomentTile));
     for (int64_t i = 0; i < tiles * runs; i++) {
         const int64_t row = top + i / runs * MOMENT_TILE;
@@ -82,7 +82,7 @@ void add_moment_band(const MomentRun* rounded, int64_t tokens, int64_t columns, 
             for (int t = 0; t < MOMENT_TILE; t++) __builtin_prefetch(out + t * columns), __builtin_prefetch(out + t * columns + HEIGHT - 1);
             vf sum[MOMENT_TILE][STRIP] = {};
             for (int64_t run = 0; run < runs; run++)
-                add_run(band[tile * runs + run], rounded[left / HEIGHT * runs + run], pieces(least(MOMENT_RUN, tokens - run * MOMENT_RUN), 4), sum);
+                add_run(band[tile * runs + run], rounded[left / HEIGHT * runs + run], cdiv(least(MOMENT_RUN, tokens - run * MOMENT_RUN), 4), sum);
             GS_EACH_MOMENT {
                 float* at = out + t * columns + r * LANES;
                 const int64_t count = columns - left - r * LANES;
@@ -95,13 +95,13 @@ void add_moment_band(const MomentRun* rounded, int64_t tokens, int64_t columns, 
 
 void add_moments(Pool& pool, const float* x, int64_t tokens, int64_t columns, float* c) {
     for (int64_t from = 0; from < tokens; from += MOMENT_RUNS * MOMENT_RUN) {
-        const int64_t count = least(MOMENT_RUNS * MOMENT_RUN, tokens - from), runs = pieces(count, MOMENT_RUN), strips = pieces(columns, HEIGHT);
+        const int64_t count = least(MOMENT_RUNS * MOMENT_RUN, tokens - from), runs = cdiv(count, MOMENT_RUN), strips = cdiv(columns, HEIGHT);
         MomentRun* rounded = (MomentRun*)scratch(Scratch::call, strips * runs * sizeof(MomentRun));
-        parallel(pool, runs * pieces(strips, 16), [&](int64_t task) {
+        parallel(pool, runs * cdiv(strips, 16), [&](int64_t task) {
             const int64_t run = task % runs, first = task / runs * 16;
             for (int64_t strip = first; strip < least(first + 16, strips); strip++)
                 rounded[strip * runs + run].round(x + (from + run * MOMENT_RUN) * columns + strip * HEIGHT, columns, count - run * MOMENT_RUN, columns - strip * HEIGHT);
         });
-        parallel(pool, pieces(columns, MOMENT_BAND), [&](int64_t band) { add_moment_band(rounded, count, columns, band * MOMENT_BAND, c); });
+        parallel(pool, cdiv(columns, MOMENT_BAND), [&](int64_t band) { add_moment_band(rounded, count, columns, band * MOMENT_BAND, c); });
     }
 }

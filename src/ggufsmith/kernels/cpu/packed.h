@@ -2,14 +2,14 @@
 // memory are kept so: a few shifts and masks then give a vector of codes, whatever the format.
 
 // The magnitudes of a grid's codes, which have either sign. A grid's codes, and those of a codebook of
-// sixteen levels, are packed as their place in a list.
+// sixteen levels, are packed as their index in a list.
 struct Magnitudes { int count; signed char value[8]; };
 template <class F> constexpr Magnitudes LISTED{};
 #define GS_LIST(F, ...) template <> constexpr Magnitudes LISTED<F>{__VA_ARGS__};
 GS_LISTED(GS_LIST)
 #undef GS_LIST
 
-// `levels` are a panel's codes by their place. Without a list, they follow the first one.
+// `levels` are a panel's codes by their index. Without a list, they follow the first one.
 struct Coding {
     ByteTable levels;
     short bias;
@@ -50,10 +50,10 @@ struct Packed {
             GS_UNROLL(1)
             for (unsigned k = 0; k < P::run / 4; k++) {
                 const vb code = (vb)panel.codes[k][r];
-                vb place = Listed ? vb{} : code - coding.levels;
-                for (unsigned char i = 1; i < Listed; i++) place = code == coding.levels[i] ? vb{} + i : place;
-                planes[k / 8][k % 8 * low / 8][r] |= (vi)(((vu)place & each_byte((1 << low) - 1)) << k * low % 8);
-                if constexpr (high > 0) planes[k / 8][low + k % 8 * high / 8][r] |= (vi)(((vu)place >> low & each_byte((1 << high) - 1)) << k * high % 8);
+                vb index = Listed ? vb{} : code - coding.levels;
+                for (unsigned char i = 1; i < Listed; i++) index = code == coding.levels[i] ? vb{} + i : index;
+                planes[k / 8][k % 8 * low / 8][r] |= (vi)(((vu)index & each_byte((1 << low) - 1)) << k * low % 8);
+                if constexpr (high > 0) planes[k / 8][low + k % 8 * high / 8][r] |= (vi)(((vu)index >> low & each_byte((1 << high) - 1)) << k * high % 8);
             }
         }
     }
@@ -66,13 +66,13 @@ struct Packed {
 
         GS_FN vi code(unsigned first, int k, int r) const {
             const auto& planes = packed.planes[first / 8];
-            vu place = (vu)planes[k * low / 8][r] >> k * low % 8 & each_byte((1 << low) - 1);
+            vu index = (vu)planes[k * low / 8][r] >> k * low % 8 & each_byte((1 << low) - 1);
             if constexpr (high > 0) {
                 const vu rest = (vu)planes[low + k * high / 8][r];
                 const int up = low - k * high % 8;
-                place |= (up < 0 ? rest >> -up : rest << up) & each_byte(((1 << high) - 1) << low);
+                index |= (up < 0 ? rest >> -up : rest << up) & each_byte(((1 << high) - 1) << low);
             }
-            return Listed ? look_up_bytes(coding.levels, (vi)place) : Dot::is_unsigned ? (vi)place : (vi)((vb)place + coding.levels);
+            return Listed ? look_up_bytes(coding.levels, (vi)index) : Dot::is_unsigned ? (vi)index : (vi)((vb)index + coding.levels);
         }
         GS_FN vi scale(unsigned s, int r) const {
             if constexpr (words == 0) return Dot::multiplier(splat_int(1));

@@ -14,9 +14,9 @@ struct RoundedRun {
     void round(const float* x, int bias) {
         vi top = {};
         for (int i = 0; i < Run; i += LANES) top = vmax(top, as_int(magnitude(load(x + i))));
-        const float peak = peak_value(top), inverse = peak > 1e-30f ? 127 / peak : 0;
-        d = Run == 32 ? half_value(half_bits(splat(peak / 127)))[0] : peak / 127;
-        d += peak - peak;  // a value that is not finite must spoil the result, not vanish from it
+        const float amax = amax_value(top), inverse = amax > 1e-30f ? 127 / amax : 0;
+        d = Run == 32 ? half_value(half_bits(splat(amax / 127)))[0] : amax / 127;
+        d += amax - amax;  // a value that is not finite must spoil the result, not vanish from it
         int whole[Run];
         signed char narrow[Run];
         short sum[2 * pairs] = {};

@@ -3,8 +3,8 @@
 
 template <class Body>
 void for_each_row(Pool& pool, int64_t rows, int64_t columns, const Body& body) {
-    const int64_t span = pieces(16384, columns + 1);
-    parallel(pool, pieces(rows, span), [&](int64_t task) {
+    const int64_t span = cdiv(16384, columns + 1);
+    parallel(pool, cdiv(rows, span), [&](int64_t task) {
         for (int64_t row = task * span; row < least(rows, (task + 1) * span); row++) body(row);
     });
 }
@@ -21,12 +21,12 @@ GS_FN float ordered_sum(const float* x, int64_t count, const Term& term) {
     return total;
 }
 
-void rms_norm(Pool& pool, const float* x, const float* gain, float epsilon, int64_t rows, int64_t columns, float* out) {
+void rms_norm(Pool& pool, const float* x, const float* weight, float epsilon, int64_t rows, int64_t columns, float* out) {
     for_each_row(pool, rows, columns, [=](int64_t row) {
         const float* in = x + row * columns;
         const float power = ordered_sum(in, columns, [](vf v) { return v * v; }) / columns;
         const float inverse = 1 / __builtin_sqrtf(power + epsilon);
-        for (int64_t i = 0; i < columns; i++) out[row * columns + i] = in[i] * inverse * gain[i];
+        for (int64_t i = 0; i < columns; i++) out[row * columns + i] = in[i] * inverse * weight[i];
     });
 }
 
@@ -43,14 +43,14 @@ void activate(Pool& pool, int activation, const float* x, int64_t rows, int64_t 
     });
 }
 
-// Turns adjacent pairs. A row is one token's heads, and `turns` is [tokens, size / 2, cos and sin].
-void rope(Pool& pool, const float* x, const float* turns, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out) {
+// Rotates adjacent pairs. A row is one token's heads, and `cos_sin` is [tokens, size / 2, cos and sin].
+void rope(Pool& pool, const float* x, const float* cos_sin, int64_t rows, int64_t tokens, int64_t heads, int64_t size, float* out) {
     for_each_row(pool, rows, heads * size, [=](int64_t row) {
-        const float* turn = turns + row % tokens * size;
+        const float* rotation = cos_sin + row % tokens * size;
         for (int64_t at = row * heads * size; at < (row + 1) * heads * size; at += size)
             for (int64_t i = 0; i < size; i += LANES) {
                 // Written on vectors: a compiler fuses the scalar form into a complex multiply-add.
-                vf v = load(x + at + i, size - i), swapped = v, cos = load(turn + i, size - i), sin = cos;
+                vf v = load(x + at + i, size - i), swapped = v, cos = load(rotation + i, size - i), sin = cos;
                 for (int k = 0; k < LANES; k += 2) {
                     swapped[k] = -v[k + 1], swapped[k + 1] = v[k];
                     cos[k + 1] = cos[k], sin[k] = sin[k + 1];
@@ -80,16 +80,16 @@ void softmax(Pool& pool, const float* x, int64_t rows, int64_t columns, float* o
     });
 }
 
-// out[row] is the sum over k of shares[row, k] * x[picks[row, k]].
-void mix(Pool& pool, const float* x, const int64_t* picks, const float* shares, int64_t rows, int64_t count, int64_t columns, float* out) {
+// out[row] is the sum over k of weights[row, k] * x[indices[row, k]].
+void mix(Pool& pool, const float* x, const int64_t* indices, const float* weights, int64_t rows, int64_t count, int64_t columns, float* out) {
     for_each_row(pool, rows, count * columns, [=](int64_t row) {
-        // The picked rows lie far apart, and main memory is quicker if all are read side by side.
+        // The indexed rows lie far apart, and main memory is quicker if all are read side by side.
         const int64_t first = row * count, next = least(row + 1, rows - 1) * count;
         for (int64_t i = 0; i < columns; i += LANES) {
             vf sum = {};
             for (int64_t k = 0; k < count; k++) {
-                __builtin_prefetch(x + picks[next + k] * columns + i, 0, 2);
-                sum += shares[first + k] * load(x + picks[first + k] * columns + i, columns - i);
+                __builtin_prefetch(x + indices[next + k] * columns + i, 0, 2);
+                sum += weights[first + k] * load(x + indices[first + k] * columns + i, columns - i);
             }
             store(out + row * columns + i, sum, columns - i);
         }

@@ -45,7 +45,7 @@ GS_FN vi vmax(vi a, vi b) { return a > b ? a : b; }
 GS_FN int lane_of(const vi& x, int lane) { return x[lane]; }
 GS_FN void set_lane(vi& x, int lane, int value) { x[lane] = value; }
 GS_FN int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-GS_FN int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
+GS_FN int64_t cdiv(int64_t total, int64_t size) { return (total + size - 1) / size; }
 
 // Unaligned, and with zeros past `count` elements of four bytes.
 template <class V = vf>

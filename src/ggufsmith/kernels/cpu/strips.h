@@ -29,11 +29,11 @@ struct Strip {
     GS_FN Bytes data() const { return weights.data + row / HEIGHT * bytes; }
     GS_FN int64_t token(int64_t i) const { return job.token ? job.token[first + i] : first + i; }
 
-    // Asks for some of the `total` shares of the next strip's weights, so that they have left main
+    // Asks for some of the `total` parts of the next strip's weights, so that they have left main
     // memory by the time they are unpacked.
-    GS_FN void prefetch(int64_t share, int64_t shares, int64_t total) const {
+    GS_FN void prefetch(int64_t part, int64_t parts, int64_t total) const {
         if (row + HEIGHT >= weights.rows) return;
-        for (int64_t at = bytes * share / total, end = bytes * (share + shares) / total; at < end; at += 64)
+        for (int64_t at = bytes * part / total, end = bytes * (part + parts) / total; at < end; at += 64)
             __builtin_prefetch(data() + bytes + at, 0, 2);
     }
 
@@ -51,10 +51,10 @@ struct Strip {
 template <class Body>
 void for_each_strip(Pool& pool, const Matmul& job, int64_t packed_bytes, const Body& body) {
     const int64_t rows = job.weights.rows, bytes = job.packed ? packed_bytes : HEIGHT * job.weights.row_bytes;
-    const int64_t stride = job.packed ? pieces(rows, HEIGHT) * bytes : rows * job.weights.row_bytes;
+    const int64_t stride = job.packed ? cdiv(rows, HEIGHT) * bytes : rows * job.weights.row_bytes;
     const int64_t outputs = job.offsets[job.matrices], tallest = outputs > 16 * job.matrices ? 128 : 512;
-    const int64_t span = HEIGHT * least(tallest / HEIGHT, pieces(least(job.matrices, outputs + 1) * rows, 6 * thread_count(pool) * HEIGHT));
-    const int64_t tasks = pieces(rows, span);
+    const int64_t span = HEIGHT * least(tallest / HEIGHT, cdiv(least(job.matrices, outputs + 1) * rows, 6 * thread_count(pool) * HEIGHT));
+    const int64_t tasks = cdiv(rows, span);
     parallel(pool, job.matrices * tasks, [&](int64_t task) {
         const int64_t m = task / tasks, first = task % tasks * span;
         Strip strip{job, job.weights, bytes, first, job.offsets[m], job.offsets[m + 1] - job.offsets[m]};

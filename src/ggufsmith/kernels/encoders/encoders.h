@@ -35,12 +35,12 @@ template <class F> struct EncoderFor;
     template <> struct EncoderFor<F> { typedef AffineEncoder<F, F##_Search> Type; };
 
 // The first guess at a scale puts a sub-block's typical value at `typical_level`. That value is its
-// RMS, moved `peak_share` of the way toward 0.45 of its peak.
-#define GS_GRID(F, ROUNDER, DIVISOR, TYPICAL_LEVEL, PEAK_SHARE, TOP, SUB_TRIALS) \
+// RMS, moved `amax_fraction` of the way toward 0.45 of its amax.
+#define GS_GRID(F, ROUNDER, DIVISOR, TYPICAL_LEVEL, AMAX_FRACTION, TOP, SUB_TRIALS) \
     struct F##_Search { \
         typedef GS_BARE ROUNDER Rounder; \
         enum : int { top = TOP, sub_trials = SUB_TRIALS, divisor = DIVISOR }; \
-        static constexpr float typical_level = TYPICAL_LEVEL, peak_share = PEAK_SHARE; \
+        static constexpr float typical_level = TYPICAL_LEVEL, amax_fraction = AMAX_FRACTION; \
     }; \
     template <> struct EncoderFor<F> { typedef GridEncoder<F, F##_Search> Type; };
 

@@ -1,14 +1,14 @@
-// Rounding with error feedback. The columns of a span are rounded from the last place to the first.
+// Rounding with error feedback. The columns of a span are rounded from the last position to the first.
 // Each one's error moves the targets of those still to come, by as much as they can make up for it.
-// quant/cholesky.py chooses the order and derives those amounts from the Hessian. Each backend has its own
+// quant/methods/gptq.py chooses the order and derives those amounts from the Hessian. Each backend has its own
 // loop: cpu/feedback.h and gpu/bodies/feedback.h give the same bytes.
 
-// What all rows share. Each block takes F::size places in a row.
+// What all rows share. Each block takes F::size positions in a row.
 struct Feedback {
-    const int* column;        // of each place, within its block. A group's columns stay side by side.
-    const float* importance;  // of each place's error
-    const float* push;        // [place][earlier place]: how far that target falls for a unit of error
-    int places;
+    const int* column;          // of each position, within its block. A group's columns stay side by side.
+    const float* importance;    // of each position's error
+    const float* coefficients;  // [position][earlier position]: how far that target falls for a unit of error
+    int positions;
 };
 
 // The nearest entries of a grid come out shorter than their values, by about 1.7 / 4^bits, and that adds up through a
@@ -17,7 +17,7 @@ template <int Bytes> struct Stretch { static constexpr float value = Stretch<Byt
 template <> struct Stretch<0> { static constexpr float value = 0.85f; };
 
 template <class F>
-GS_FN vf aimed(vf target) {
+GS_FN vf stretched_target(vf target) {
     if constexpr (EncoderOf<F>::group > 1) target *= 1 + Stretch<F::bytes>::value;
     return clamp(target, -1e12f, 1e12f);
 }

@@ -104,7 +104,7 @@ struct GridEncoder {
         vf power = {}, weight = {};
         for (int i = 0; i < N; i++) power = fma(w[i] * x[i], x[i], power), weight += w[i];
         vf size = vsqrt(ratio(power, weight));
-        size += (magnitude(extreme<N>(x)) * 0.45f - size) * Spec::peak_share;
+        size += (magnitude(extreme<N>(x)) * 0.45f - size) * Spec::amax_fraction;
         const ScaleFit fit = refit(x, w, size * (1 / Spec::typical_level));
         b.ideal[s] = fit.scale, b.curvature[s] = fit.curvature;
     }

@@ -34,16 +34,16 @@ struct UnevenLevels {
     ByteTable table;  // level + 127
     GS_FN explicit UnevenLevels(Codebook levels) : table(byte_table(levels, 127)) {}
 
-    // A cubic, fitted to the midpoints between levels, that is within 0.13 of t's place among them.
-    static GS_FN vf place(vf t) {
+    // A cubic, fitted to the midpoints between levels, that is within 0.13 of t's index among them.
+    static GS_FN vf approximate_index(vf t) {
         vf slope = fma(fma(t, splat(-1.493e-6f), splat(-1.203e-5f)), t, splat(0.08174f));
         return fma(slope, t, splat(7.904f));
     }
     GS_FN vf level(vi code) const { return to_float(look_up(table, code)) - 127.0f; }
-    GS_FN vf near(vf x, vf inverse) const { return level(to_int(place(clamp(x * inverse, -125, 110)) + 0.5f)); }
+    GS_FN vf near(vf x, vf inverse) const { return level(to_int(approximate_index(clamp(x * inverse, -125, 110)) + 0.5f)); }
     GS_FN vf choose(vf x, vf inverse, vi& code) const {
         vf t = clamp(x * inverse, -125, 110);
-        vi below = vmin(to_int(place(t)), splat_int(14));
+        vi below = vmin(to_int(approximate_index(t)), splat_int(14));
         vf low = level(below), high = level(below + 1);
         auto up = t + t > low + high;
         code = up ? below + 1 : below;

@@ -24,9 +24,9 @@ struct ScaleFit {
 
 // Rounds N values at each trial, three at a time so that their sums overlap in the pipeline.
 template <int N, class Levels>
-GS_FN void search_scale(const vf* x, const vf* w, const Levels& levels, vf peak, Trials trials, ScaleFit& fit) {
+GS_FN void search_scale(const vf* x, const vf* w, const Levels& levels, vf signed_max, Trials trials, ScaleFit& fit) {
     constexpr int T = 3;
-    vf unit = ratio(splat(1), peak);
+    vf unit = ratio(splat(1), signed_max);
     for (int first = 0; first < trials.count; first += T) {
         vf inverse[T], xl[T] = {}, ll[T] = {};
         for (int t = 0; t < T; t++) inverse[t] = unit * trials[first + t < trials.count ? first + t : first];
@@ -70,11 +70,11 @@ struct SymmetricEncoder {
 
     // Levels reach further below zero than above, so the scale's sign is searched too.
     GS_FN void fit_ideal(const vf* x, const vf* w, int s, State& b) const {
-        vf peak = extreme<Sub>(x);
-        if (Spec::down().count == 0) peak = magnitude(peak);
+        vf signed_max = extreme<Sub>(x);
+        if (Spec::down().count == 0) signed_max = magnitude(signed_max);
         ScaleFit fit;
-        search_scale<Sub>(x, w, levels, peak, Spec::down(), fit);
-        search_scale<Sub>(x, w, levels, peak, Spec::up(), fit);
+        search_scale<Sub>(x, w, levels, signed_max, Spec::down(), fit);
+        search_scale<Sub>(x, w, levels, signed_max, Spec::up(), fit);
         b.ideal[s] = fit.scale, b.curvature[s] = fit.curvature;
     }
 
@@ -102,7 +102,7 @@ struct SymmetricEncoder {
     }
 };
 
-// MXFP4's scale is a power of two, so the three around the block's peak are all that can win.
+// MXFP4's scale is a power of two, so the three around the block's amax are all that can win.
 struct Mxfp4Encoder {
     typedef Block<32, 32> State;
     enum : int { group = 1 };

@@ -25,7 +25,7 @@ class CudaAlgebra(Algebra):
         return super().round_span(type, values, *tables)
 
     def _agrees(self, type: BlockType, values: Tensor, tables: tuple[Tensor, ...], blocks: Tensor) -> bool:
-        """Whether the CPU gives the same blocks for the first and last rows of the first and last matrices."""
+        """Whether the CPU gives the same blocks for the outer rows of the first and last matrices."""
         ends = [0, -1]
         sample = values[ends][:, :, ends].cpu().contiguous()
         expected = self._round_on_host(type, sample, *(table[ends].cpu() for table in tables))

@@ -62,7 +62,8 @@ class CudaDevice(KernelDevice):
         except Exception as error:  # besides ImportError, whatever a mismatched driver or library raises
             cause = " ".join(str(error).split())[:200]
             major = str(torch.version.cuda).split(".")[0]
-            return f"they need CuPy, which does not start ({cause}). Run: pip install 'cupy-cuda{major}x[ctk]>=14'"
+            install = f"pip install 'cupy-cuda{major}x[ctk]>=14'"
+            return f"they need CuPy, which does not start ({cause}). Run: {install}"
         self._cupy = cupy
         self.description += f", CuPy {cupy.__version__}"
         capability = 10 * properties.major + properties.minor

@@ -66,7 +66,10 @@ class KernelDevice(Device, ABC):
         self._codebooks: dict[BlockType, Tensor] = {}
 
     def codebook(self, type: BlockType) -> Tensor:
-        """A type's codebook on the device. A type without one gets a byte, since a kernel needs some buffer."""
+        """A type's codebook on the device.
+
+        A type without one gets a byte, since a kernel needs some buffer.
+        """
         if type not in self._codebooks:
             values = (
                 torch.from_numpy(codebook(type)) if codebook(type).size else torch.zeros(1, dtype=torch.uint8)

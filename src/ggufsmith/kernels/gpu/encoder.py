@@ -69,8 +69,8 @@ class GpuEncoder:
     ) -> tuple[Bytes, float]:
         """As `codec.transcode`.
 
-        A wrong block would go unnoticed until someone used the file. So the CPU rounds the first and last rows
-        too, and takes over a type in which they differ.
+        A wrong block would go unnoticed until someone used the file. So the CPU rounds the first and last
+        rows too, and takes over a type in which they differ.
         """
         if not target.quantized or not self.trusts(target):
             return codec.transcode(rows, source, target, importance)

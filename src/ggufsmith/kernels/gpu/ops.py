@@ -161,7 +161,7 @@ class GpuOps(Ops):
         return out, last_state
 
     def _by_rows(self, kernel: str, rows: int, columns: int, inputs: list[Tensor], *rest: Argument) -> Tensor:
-        """Launches one of the kernels of bodies/rows.h, with a block of threads for each row of the result."""
+        """Launches a kernel of bodies/rows.h, with a block of threads for each row of the result."""
         out = inputs[0].new_empty((rows, columns))
         self.device.launch(
             programs.ROWS, kernel, (rows, 1, 1), *map(_contiguous, inputs), out, columns, *rest

@@ -72,7 +72,7 @@ def matmul(type: BlockType, limits: Limits, rows: int, tokens: int) -> Program:
 
 
 def two_strips_fit(limits: Limits, key_size: int, extras: bool) -> bool:
-    """They take nearly all of a thread's registers, where tiles need no scratch memory."""
+    """Whether a warp's registers hold two strips of queries. Tiles must need no scratch memory."""
     return limits.scratch < 1024 and key_size <= 128 and not extras
 
 

@@ -24,7 +24,9 @@ def factor(matrices: int, size: int) -> Case:
         noise = given.on_host(matrices, size, size)
         h = given.put(noise + noise.mT + 4 * size**0.5 * torch.eye(size))
         if given.exact:
-            return lambda: torch.linalg.cholesky(h).inverse()
+            # `inverse` goes through MKL's batched LU, which fails once torch has been given a thread count.
+            identity = torch.eye(size, dtype=h.dtype)
+            return lambda: torch.linalg.solve_triangular(torch.linalg.cholesky(h), identity, upper=False)
         return lambda: given.ops.algebra.factor_blocks(h)[1]
 
     return Case("factor", F32, f"{matrices}x{size}", prepare)

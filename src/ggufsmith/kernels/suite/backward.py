@@ -19,7 +19,7 @@ _FOUR_HALF_PRODUCTS = 2**-8
 
 
 def backward(type: BlockType) -> Case:
-    """The gradient of the inputs of a norm, a matmul, attention and a mixture of experts, one after another."""
+    """The gradient through a norm, a matmul, attention and a mixture of experts, in that order."""
 
     def gradient(given: CaseInputs) -> Tensor:
         ops = given.ops.for_autograd()

@@ -51,7 +51,8 @@ def small_ops(rows: int, columns: int) -> list[Case]:
 
 
 def scan(tokens: int, groups: int, heads: int, head_dim: int, size: int, *, kind: str) -> Case:
-    """A scan of the `kind` "mamba1" (with an A for each row of the state), "mamba2", "delta" or "kda" (with g).
+    """A scan of the `kind` "mamba1" (with an A for each row of the state), "mamba2", "delta" or "kda" (with
+    g).
 
     The last state is compared too.
     """

@@ -24,8 +24,11 @@ _DISTINCT_ROWS = 251  # more would only make a benchmark slow to set up
 
 
 def oracle_decode(rows: Bytes, type: BlockType) -> Floats:
-    """Rows as the gguf package decodes them. It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
-    2."""
+    """Rows as the gguf package decodes them.
+
+    It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
+    2.
+    """
     if type not in (Q1_0, Q2_0):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType(type.id))
     blocks = rows.reshape(-1, type.bytes)
@@ -60,7 +63,10 @@ def matmul(
     counts: tuple[int, ...] = (),
     spread: float = 1,
 ) -> Case:
-    """With `counts`, each expert meets that many tokens: in order if they add up, or else at random."""
+    """A case of matmul.
+
+    With `counts`, each expert meets that many tokens: in order if they add up, or else at random.
+    """
 
     def prepare(given: CaseInputs) -> Run:
         layout = Layout((max(1, len(counts)), rows, columns), type)

@@ -24,7 +24,7 @@ from ggufsmith.quant.tensor import QuantizedTensor
 
 
 class BlockGeometry(NamedTuple):
-    """The runs of columns that must stay together: a block, a sub-block, and a group that is rounded at once."""
+    """The runs of columns that stay together: a block, a sub-block, and a group that is rounded at once."""
 
     block: int
     sub_block: int

@@ -52,7 +52,7 @@ class HeadFactor:
         self.steps = [slice(start, min(start + step, head_dim)) for start in range(0, head_dim, step)][::-1]
 
     def feedback(self, step: slice, errors: Tensor) -> Tensor:
-        """How far the step's rows should move, for the errors [heads, head_dim, columns] of those after it."""
+        """How far the step's rows move, given the errors [heads, head_dim, columns] of later rows."""
         later = slice(step.stop, None)
         coefficients = self._algebra.product(self._r[:, step, later], self._lower[:, step, step])
         return self._algebra.product(coefficients, errors[:, later])

@@ -1,11 +1,11 @@
-// Flash attention. kernels/ops.py describes the options, under Scoring.
+// Flash attention. `AttentionParams` in kernels/operands.py describes the options.
 //
 // The queries that share a KV head are counted by token and then by head, so keys and values are
 // loaded once for the whole group. A warp keeps STRIPS strips of 16 queries in registers. Keys and
 // values stream through two panels: one is multiplied while the other fills. The grid is
 //   x  sequence, KV head, and which PANEL columns of the result
 //   y  block of queries, the longest first
-//   z  share of the keys. With several, merge.h joins the results by their `tallies`.
+//   z  KV split. With several, merge.h joins the results by their `softmax_stats`.
 // Scores count in powers of two.
 #include "panels.h"
 
@@ -59,23 +59,23 @@ GS_FN void update_softmax(GS_LOCAL float* scores, GS_LOCAL Query* query, GS_LOCA
 // A query sees the keys from `window` - 1 behind it to `ahead` - 1 in front. `masks` is 0, 1 or the
 // number of sequences. The mask, `softcap` and `slopes` need EXTRAS.
 KERNEL(attention, IN(float) queries, IN(unsigned char) keys, IN(unsigned char) values, IN(float) mask,
-       IN(unsigned char) visible_tiles, IN(float) slopes, IN(float) sinks, OUT(float) out, OUT(float) tallies, INT sequences,
+       IN(unsigned char) visible_tiles, IN(float) slopes, IN(float) sinks, OUT(float) out, OUT(float) softmax_stats, INT sequences,
        INT tokens, INT heads, INT kv_heads, INT capacity, INT start, INT window, INT ahead, INT masks, INT sloped, INT has_sinks,
-       INT shares, REAL scale, REAL softcap) {
+       INT kv_splits, REAL scale, REAL softcap) {
     SHARED_MEMORY(Shared, shared);
     GS_SHARED Scratch& scratch = shared.scratch[WARP];
     const int group = heads / kv_heads, count = tokens * group, length = start + tokens;
     const int part = BLOCK_X % PARTS, cell = BLOCK_X / PARTS, sequence = cell / kv_heads;
-    const int blocks = pieces(count, QUERIES), block = blocks - 1 - BLOCK_Y, first_query = block * QUERIES + WARP * STRIPS * 16;
+    const int blocks = cdiv(count, QUERIES), block = blocks - 1 - BLOCK_Y, first_query = block * QUERIES + WARP * STRIPS * 16;
     const int earliest = start + block * QUERIES / group, latest = start + (vmin(count, (block + 1) * QUERIES) - 1) / group;
     const int my_mask = masks > 1 ? sequence : 0;
     const bool masked = EXTRAS && masks > 0;
     Bytes my_keys = keys + Offset(cell) * capacity * row_bytes(KEY_SIZE), my_values = values + Offset(cell) * capacity * row_bytes(VALUE_SIZE);
-    Bytes visible = visible_tiles + (Offset(my_mask) * blocks + block) * pieces(length, KEYS);
+    Bytes visible = visible_tiles + (Offset(my_mask) * blocks + block) * cdiv(length, KEYS);
 
-    const int oldest = vmax(earliest - window + 1, 0) / KEYS, newest = pieces(vmin(latest + ahead, length), KEYS);
-    const int share = pieces(newest - oldest, shares), end = vmin(oldest + (BLOCK_Z + 1) * share, newest);
-    int tile = next_tile(oldest + BLOCK_Z * share, end, visible, masked), slot = 0;
+    const int oldest = vmax(earliest - window + 1, 0) / KEYS, newest = cdiv(vmin(latest + ahead, length), KEYS);
+    const int split_tiles = cdiv(newest - oldest, kv_splits), end = vmin(oldest + (BLOCK_Z + 1) * split_tiles, newest);
+    int tile = next_tile(oldest + BLOCK_Z * split_tiles, end, visible, masked), slot = 0;
     if (tile < end) load_panel<KEY_SIZE>(shared.panel[0], my_keys, tile * KEYS, length - 1, 0, THREAD);
 
     Query query[STRIPS][2];
@@ -167,7 +167,7 @@ KERNEL(attention, IN(float) queries, IN(unsigned char) keys, IN(unsigned char) v
             real[side] = first_query + 16 * s + cell_row(LANE, 2 * side) < count;
             row[side] = ((Offset(BLOCK_Z) * sequences + sequence) * tokens + mine.token) * heads + mine.head;
             inverse[side] = total == 0 ? 0.0f : 1 / total;
-            if (shares > 1 && real[side] && part == 0 && LANE % 4 == 0) tallies[2 * row[side]] = mine.top, tallies[2 * row[side] + 1] = total;
+            if (kv_splits > 1 && real[side] && part == 0 && LANE % 4 == 0) softmax_stats[2 * row[side]] = mine.top, softmax_stats[2 * row[side] + 1] = total;
         }
         UNROLL for (int v = 0; v < VALUE_TILES; v++) {
             float cells[8];

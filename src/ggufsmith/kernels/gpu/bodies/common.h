@@ -10,14 +10,14 @@ GS_FN int vmin(int a, int b) { return a < b ? a : b; }
 GS_FN int vmax(int a, int b) { return a > b ? a : b; }
 GS_FN float vmin(float a, float b) { return a < b ? a : b; }
 GS_FN float vmax(float a, float b) { return a > b ? a : b; }
-GS_FN int pieces(int total, int size) { return (total + size - 1) / size; }
+GS_FN int cdiv(int total, int size) { return (total + size - 1) / size; }
 
 // Magnitudes compare as integers, with infinity and NaN above every finite value.
 GS_FN float larger_size(float a, float b) { return as_float(vmax(as_int(a) & 0x7fffffff, as_int(b) & 0x7fffffff)); }
 
 struct Total { static GS_FN float of(float a, float b) { return a + b; } };
 struct Highest { static GS_FN float of(float a, float b) { return vmax(a, b); } };
-struct Peak { static GS_FN float of(float a, float b) { return larger_size(a, b); } };
+struct Amax { static GS_FN float of(float a, float b) { return larger_size(a, b); } };
 
 GS_FN float shuffle(float x, int from_lane) { return as_float(shuffle(as_int(x), from_lane)); }
 

@@ -2,7 +2,7 @@
 #include "lane.h"
 #include "../../encoders/encoders.h"
 
-KERNEL(encode, IN(float) values, IN(signed char) book, IN(short) search, IN(float) importance, OUT(unsigned char) out,
+KERNEL(encode, IN(float) values, IN(signed char) codebook, IN(short) search, IN(float) importance, OUT(unsigned char) out,
        INT blocks, INT columns, INT weighted) {
     const Offset block = Offset(BLOCK_X) * THREADS + THREAD;
     if (block >= blocks) return;
@@ -10,6 +10,6 @@ KERNEL(encode, IN(float) values, IN(signed char) book, IN(short) search, IN(floa
     vi bytes[TYPE::bytes];
     for (int i = 0; i < TYPE::size; i++) x[i] = values[block * TYPE::size + i];
     scale_importance(weighted ? importance + block * TYPE::size % columns : nullptr, TYPE::size, relative);
-    encode_block<TYPE>(EncoderOf<TYPE>(Tables{book, search}), x, relative, bytes);
+    encode_block<TYPE>(EncoderOf<TYPE>(Tables{codebook, search}), x, relative, bytes);
     for (int i = 0; i < TYPE::bytes; i++) out[block * TYPE::bytes + i] = (unsigned char)bytes[i];
 }

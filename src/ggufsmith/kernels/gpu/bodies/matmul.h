@@ -19,14 +19,14 @@ GS_FN void copy_tokens(GS_SHARED Half* to, Bytes x, GS_LOCAL const int* source, 
         start_copy(to + (i * THREADS + index) / 8 * STRIDE + index % 8 * 8, x + 2 * (Offset(source[i]) * padded + step * 64 + index % 8 * 8));
 }
 
-KERNEL(matmul, IN(unsigned char) weights, IN(signed char) book, IN(unsigned char) x, IN(float) factors, IN(Offset) offsets,
+KERNEL(matmul, IN(unsigned char) weights, IN(signed char) codebook, IN(unsigned char) x, IN(float) factors, IN(Offset) offsets,
        IN(Offset) sources, OUT(float) out, INT rows, INT columns, INT count, INT experts, INT gathered) {
     SHARED_MEMORY(Shared, shared);
     // Each expert's tokens start a new tile. The grid may hold more tiles than there are.
     int expert = 0, first = BLOCK_X * TOKENS, end = count;
     if (experts > 0) {
         for (; expert < experts; expert++) {
-            const int taken = pieces(int(offsets[expert + 1] - offsets[expert]), TOKENS) * TOKENS;
+            const int taken = cdiv(int(offsets[expert + 1] - offsets[expert]), TOKENS) * TOKENS;
             if (first < taken) break;
             first -= taken;
         }
@@ -34,9 +34,9 @@ KERNEL(matmul, IN(unsigned char) weights, IN(signed char) book, IN(unsigned char
         first += int(offsets[expert]), end = int(offsets[expert + 1]);
     }
 
-    const int steps = pieces(columns, 64), last_group = columns / 32 - 1, first_row = BLOCK_Y * ROWS;
+    const int steps = cdiv(columns, 64), last_group = columns / 32 - 1, first_row = BLOCK_Y * ROWS;
     const int my_rows = WARP % 2 * ROW_TILES * 16, my_tokens = WARP / 2 * TOKEN_TILES * 16;
-    const int place = THREAD / 2 * STRIDE + THREAD % 2 * 32;
+    const int offset = THREAD / 2 * STRIDE + THREAD % 2 * 32;
     Bytes row = weights + (Offset(expert) * rows + vmin(first_row + THREAD / 2, rows - 1)) * row_bytes(columns);
     int source[COPIES];
     UNROLL for (int i = 0; i < COPIES; i++) {
@@ -50,14 +50,14 @@ KERNEL(matmul, IN(unsigned char) weights, IN(signed char) book, IN(unsigned char
     // A group past the row's end repeats the last one, and meets activations of zero.
     Held held;
     copy_tokens(shared.tokens[0], x, source, steps * 64, 0, THREAD);
-    fetch(row, vmin(THREAD % 2, last_group), book, held);
-    store_halves(shared.weights[0] + place, held);
+    fetch(row, vmin(THREAD % 2, last_group), codebook, held);
+    store_halves(shared.weights[0] + offset, held);
     for (int step = 0; step < steps; step++) {
         const int now = step % 2;
         finish_copies();
         barrier();
         if (step + 1 < steps) copy_tokens(shared.tokens[1 - now], x, source, steps * 64, step + 1, THREAD);
-        fetch(row, vmin(2 * step + 2 + THREAD % 2, last_group), book, held);
+        fetch(row, vmin(2 * step + 2 + THREAD % 2, last_group), codebook, held);
         UNROLL for (int k = 0; k < 64; k += 16) {
             Right<false> right[ROW_TILES];
             UNROLL for (int r = 0; r < ROW_TILES; r++) load_right(right[r], shared.weights[now] + (my_rows + 16 * r) * STRIDE + k, STRIDE, LANE);
@@ -67,7 +67,7 @@ KERNEL(matmul, IN(unsigned char) weights, IN(signed char) book, IN(unsigned char
                 UNROLL for (int r = 0; r < ROW_TILES; r++) multiply(sums[t][r], left, right[r]);
             }
         }
-        store_halves(shared.weights[1 - now] + place, held);
+        store_halves(shared.weights[1 - now] + offset, held);
     }
 
     UNROLL for (int t = 0; t < TOKEN_TILES; t++) {

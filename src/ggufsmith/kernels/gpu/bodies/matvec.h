@@ -29,7 +29,7 @@ GS_FN void add_products(GS_LOCAL const Held* held, GS_GLOBAL const uint4* x, GS_
 }
 #endif
 
-KERNEL(matvec, IN(unsigned char) weights, IN(signed char) book, IN(uint4) x, IN(Offset) offsets, IN(Offset) sources,
+KERNEL(matvec, IN(unsigned char) weights, IN(signed char) codebook, IN(uint4) x, IN(Offset) offsets, IN(Offset) sources,
        OUT(float) out, INT rows, INT columns, INT count, INT experts, INT gathered) {
     const int first_row = (BLOCK_X * WARPS + WARP) * ROWS, first = BLOCK_Y * TOKENS, groups = columns / 32;
     int expert = 0;
@@ -47,7 +47,7 @@ KERNEL(matvec, IN(unsigned char) weights, IN(signed char) book, IN(uint4) x, IN(
 
     for (int group = LANE; group < groups; group += 32) {
         Held held[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) fetch(row[r], group, book, held[r]);
+        UNROLL for (int r = 0; r < ROWS; r++) fetch(row[r], group, codebook, held[r]);
         UNROLL for (int t = 0; t < TOKENS; t++) add_products(held, input[t] + group * INPUT_WORDS, sums[t]);
     }
 

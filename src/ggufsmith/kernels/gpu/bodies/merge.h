@@ -1,22 +1,22 @@
-// Joins the results of attention over several shares of the keys, a block for each query. There is
-// a thread for each share, whose tally is its highest score and its sum of weights below that.
+// Joins the results of attention over several KV splits, a block for each query and a thread for each split.
+// A split's `softmax_stats` are its highest score, and its sum of weights relative to that score.
 
 struct Shared {
     Partials partials;
     float weight[THREADS];
 };
 
-KERNEL(merge, IN(float) results, IN(float) tallies, OUT(float) out, INT rows, INT columns, INT shares) {
+KERNEL(merge, IN(float) results, IN(float) softmax_stats, OUT(float) out, INT rows, INT columns, INT kv_splits) {
     SHARED_MEMORY(Shared, shared);
-    GS_GLOBAL const float* tally = tallies + 2 * (Offset(vmin(THREAD, shares - 1)) * rows + BLOCK_X);
-    const float top = across_block<Highest>(tally[0], shared.partials, THREAD);
-    const float weight = THREAD < shares ? tally[1] * two_to(tally[0] - top) : 0.0f;
+    GS_GLOBAL const float* stats = softmax_stats + 2 * (Offset(vmin(THREAD, kv_splits - 1)) * rows + BLOCK_X);
+    const float top = across_block<Highest>(stats[0], shared.partials, THREAD);
+    const float weight = THREAD < kv_splits ? stats[1] * two_to(stats[0] - top) : 0.0f;
     shared.weight[THREAD] = weight;
     const float total = across_block<Total>(weight, shared.partials, THREAD);
     for (int column = THREAD; column < columns; column += THREADS) {
         float sum = 0;
-        for (int share = 0; share < shares; share++)
-            sum = fused(shared.weight[share], results[(Offset(share) * rows + BLOCK_X) * columns + column], sum);
+        for (int split = 0; split < kv_splits; split++)
+            sum = fused(shared.weight[split], results[(Offset(split) * rows + BLOCK_X) * columns + column], sum);
         out[Offset(BLOCK_X) * columns + column] = total == 0 ? 0.0f : sum / total;
     }
 }

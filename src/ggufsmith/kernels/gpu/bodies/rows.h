@@ -3,12 +3,12 @@
 #define EACH_COLUMN(i) for (int i = THREAD; i < columns; i += THREADS)
 #define ROW (Offset(BLOCK_X) * columns)
 
-KERNEL(rms_norm, IN(float) x, IN(float) gain, OUT(float) out, INT columns, REAL epsilon) {
+KERNEL(rms_norm, IN(float) x, IN(float) weight, OUT(float) out, INT columns, REAL epsilon) {
     SHARED_MEMORY(Partials, partials);
     float power = 0;
     EACH_COLUMN(i) power = fused(x[ROW + i], x[ROW + i], power);
     const float inverse = 1 / vsqrt(across_block<Total>(power, partials, THREAD) / float(columns) + epsilon);
-    EACH_COLUMN(i) out[ROW + i] = x[ROW + i] * inverse * gain[i];
+    EACH_COLUMN(i) out[ROW + i] = x[ROW + i] * inverse * weight[i];
 }
 
 KERNEL(center, IN(float) x, OUT(float) out, INT columns) {
@@ -37,12 +37,12 @@ KERNEL(activate, IN(float) x, OUT(float) out, INT columns, INT kind) {
 }
 
 // A row is one token's heads.
-KERNEL(rope, IN(float) x, IN(float) turns, OUT(float) out, INT columns, INT tokens, INT size) {
+KERNEL(rope, IN(float) x, IN(float) cos_sin, OUT(float) out, INT columns, INT tokens, INT size) {
     for (int i = 2 * THREAD; i < columns; i += 2 * THREADS) {
-        GS_GLOBAL const float* turn = turns + Offset(BLOCK_X % tokens) * size + i % size;
+        GS_GLOBAL const float* rotation = cos_sin + Offset(BLOCK_X % tokens) * size + i % size;
         const float even = x[ROW + i], odd = x[ROW + i + 1];
-        out[ROW + i] = fused(even, turn[0], -odd * turn[1]);
-        out[ROW + i + 1] = fused(odd, turn[0], even * turn[1]);
+        out[ROW + i] = fused(even, rotation[0], -odd * rotation[1]);
+        out[ROW + i + 1] = fused(odd, rotation[0], even * rotation[1]);
     }
 }
 
@@ -63,10 +63,10 @@ KERNEL(softmax, IN(float) x, OUT(float) out, INT columns) {
     EACH_COLUMN(i) out[ROW + i] = two_to((x[ROW + i] - top) * LOG2_E) * inverse;
 }
 
-KERNEL(mix, IN(float) x, IN(Offset) picks, IN(float) shares, OUT(float) out, INT columns, INT count) {
+KERNEL(mix, IN(float) x, IN(Offset) indices, IN(float) weights, OUT(float) out, INT columns, INT count) {
     EACH_COLUMN(i) {
         float sum = 0;
-        for (int k = BLOCK_X * count; k < (BLOCK_X + 1) * count; k++) sum = fused(shares[k], x[picks[k] * columns + i], sum);
+        for (int k = BLOCK_X * count; k < (BLOCK_X + 1) * count; k++) sum = fused(weights[k], x[indices[k] * columns + i], sum);
         out[ROW + i] = sum;
     }
 }

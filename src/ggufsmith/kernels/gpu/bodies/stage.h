@@ -7,23 +7,23 @@ GS_FN void load_eight(GS_GLOBAL const float* row, int first, int columns, GS_LOC
 
 // Returns the step between codes.
 GS_FN float round_eight(GS_LOCAL const float* x, GS_LOCAL int* code, int lane) {
-    float peak = 0;
-    UNROLL for (int i = 0; i < 8; i++) peak = larger_size(peak, x[i]);
-    peak = across_lanes<Peak, RUN / 8>(peak, lane);
-    const float inverse = peak > 1e-30f ? 127 / peak : 0.0f;
+    float amax = 0;
+    UNROLL for (int i = 0; i < 8; i++) amax = larger_size(amax, x[i]);
+    amax = across_lanes<Amax, RUN / 8>(amax, lane);
+    const float inverse = amax > 1e-30f ? 127 / amax : 0.0f;
     UNROLL for (int i = 0; i < 8; i++) code[i] = nearest_even(x[i] * inverse);
-    const float step = RUN == 32 ? half_to_float(float_to_half(vmin(peak / 127, 65504.0f))) : peak / 127;
-    return as_int(peak) < 0x7f800000 ? step : as_float(0x7fc00000);  // a value that is not finite must spoil the result
+    const float step = RUN == 32 ? half_to_float(float_to_half(vmin(amax / 127, 65504.0f))) : amax / 127;
+    return as_int(amax) < 0x7f800000 ? step : as_float(0x7fc00000);  // a value that is not finite must spoil the result
 }
 
 // For the tiled kernel: halves, padded with zeros. Each token is scaled by a power of two that
-// brings its peak near 2^10, so no finite value overflows. `factors` undoes that.
+// brings its amax near 2^10, so no finite value overflows. `factors` undoes that.
 KERNEL(stage_halves, IN(float) in, OUT(uint4) out, OUT(float) factors, INT columns, INT padded) {
     SHARED_MEMORY(Partials, partials);
     GS_GLOBAL const float* row = in + Offset(BLOCK_X) * columns;
-    float peak = 0;
-    for (int i = THREAD; i < columns; i += THREADS) peak = larger_size(peak, row[i]);
-    const int exponent = vmax((as_int(across_block<Peak>(peak, partials, THREAD)) >> 23) - 10, 1);
+    float amax = 0;
+    for (int i = THREAD; i < columns; i += THREADS) amax = larger_size(amax, row[i]);
+    const int exponent = vmax((as_int(across_block<Amax>(amax, partials, THREAD)) >> 23) - 10, 1);
     const float inverse = as_float((254 - exponent) << 23);
     if (THREAD == 0) factors[BLOCK_X] = as_float(exponent << 23);
 

@@ -37,9 +37,9 @@ typedef Group Held;
 
 GS_FN int row_bytes(int columns) { return columns / TYPE::size * TYPE::bytes; }
 
-GS_FN void fetch(Bytes row, unsigned group, Codebook book, GS_LOCAL Held& held) {
+GS_FN void fetch(Bytes row, unsigned group, Codebook codebook, GS_LOCAL Held& held) {
     const unsigned groups = TYPE::size / 32;
-    TYPE::unpack(aligned<ALIGNMENT>(row + group / groups * TYPE::bytes), group % groups, book, held);
+    TYPE::unpack(aligned<ALIGNMENT>(row + group / groups * TYPE::bytes), group % groups, codebook, held);
 }
 
 // The same as weight_of. The code becomes a float in the low bits of 2^23, since a GPU converts
