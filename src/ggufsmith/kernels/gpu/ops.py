@@ -87,17 +87,21 @@ class GpuOps(Ops):
         self.device.launch(programs.dequantize(type), "dequantize", grid, *arguments)
         return out
 
-    def _keeps_blocks(self, type: BlockType) -> bool:
-        return type.quantized and "multiply" not in self.disabled
+    def _keeps_blocks(self, layout: Layout) -> bool:
+        """Whether our matmul takes a weight as it is stored.
+
+        One float matrix goes to the vendor's BLAS. A stack does not, since that takes a launch per expert.
+        """
+        return (layout.type.quantized or layout.matrices > 1) and "multiply" not in self.disabled
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
-        if not self._keeps_blocks(layout.type):
+        if not self._keeps_blocks(layout):
             return super().load(layout, rows)
         blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
         return Weight(layout.shape, layout.type, self.to_device(blocks))
 
     def resident_bytes(self, layout: Layout) -> int:
-        return layout.bytes if self._keeps_blocks(layout.type) else super().resident_bytes(layout)
+        return layout.bytes if self._keeps_blocks(layout) else super().resident_bytes(layout)
 
     @override
     def multiply(self, weight: Weight, x: Tensor, route: Route | None) -> Tensor:

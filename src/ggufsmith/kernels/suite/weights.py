@@ -26,8 +26,7 @@ _DISTINCT_ROWS = 251  # more would only make a benchmark slow to set up
 def oracle_decode(rows: Bytes, type: BlockType) -> Floats:
     """Rows as the gguf package decodes them.
 
-    It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to
-    2.
+    It lacks Q1_0 and Q2_0, which are a scale and then signs, or codes from -1 to 2.
     """
     if type not in (Q1_0, Q2_0):
         return gguf.dequantize(rows, gguf.GGMLQuantizationType(type.id))
