@@ -72,7 +72,7 @@ def test_our_logits_and_imatrix_are_llama_cpps(newest, rotated_file, text, out, 
 
     model = Model(open_to_run(file, {}), CpuOps(1, False))
     [normed] = sweep(model, torch.tensor([tokens]), Hooks(matmul=observe))
-    observe(model.head_name, model.head_input(normed), None)
+    observe(model.head_name, model.head_input(normed), None, None)
     theirs = newest.imatrix(file, tokens)
     assert ours.keys() == theirs.keys()
     for name, (sums, _) in theirs.items():

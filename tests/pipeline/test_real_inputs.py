@@ -176,7 +176,7 @@ def writing(tmp_path, out):
         [*COMMAND, "quantize", model, "-o", out, *options], stderr=subprocess.PIPE, text=True
     ) as job:
         try:
-            while job.poll() is None and not list(out.parent.glob(".*.partial")):
+            while job.poll() is None and not list(out.parent.glob(".*.0.unfinished")):
                 time.sleep(0.01)
             yield model, job
         finally:

@@ -233,11 +233,11 @@ def their_logits_with(name, model, ids, image):
     """transformers' logits for our ids, among which the image's are negative."""
     tokens = torch.tensor([ids])
     inputs = _inputs(name, image)
-    image = model.config.image_token_id
+    image_token = model.config.image_token_id
     positions = (tokens < 0).nonzero()[:, 1]
-    tokens[0, positions] = image
+    tokens[0, positions] = image_token
     if name == "pixtral":
-        tokens[0, positions[image.width // 8 :: image.width // 8 + 1]] = image + 1
+        tokens[0, positions[image.width // 8 :: image.width // 8 + 1]] = image_token + 1
     if "gemma" in name or "qwen" in name:
-        inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == image).long()
+        inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == image_token).long()
     return model(input_ids=tokens, use_cache=False, **inputs).logits[0]

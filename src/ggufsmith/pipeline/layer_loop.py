@@ -53,8 +53,6 @@ def quantize_layers(
     commit are run again, but are not rounded again.
     """
     groups = layer_groups(model)
-    if quantized.groups_done == len(groups):
-        return
     with ExitStack() as stack:
         calibration = _open_calibration(stack, model, chunks, plan, effort, quantized)
         quantizer = GroupQuantizer(model, plan, quantized, tokens=len(chunks) * len(chunks[0]))
@@ -63,6 +61,9 @@ def quantize_layers(
         settings = chunks, types, effort.name, model.ops.round_activations, [*calibration.parts]
         folder = stack.enter_context(model.cache_entry("resume", *settings))
         snapshot = Snapshot(folder, {**calibration.parts, "experts": quantizer.experts_seen})
+        if quantized.groups_done == len(groups):
+            snapshot.discard()
+            return
         first = snapshot.resume(len(groups)) if snapshot.steps_done <= quantized.groups_done else 0
 
         with progress("Rounding", sum(map(len, groups[first:]))) as advance:
