@@ -23,7 +23,7 @@ def thorough():
         *(matmul(t.BF16, 11, 5, 64, rounding=False, spread=spread) for spread in (1e-12, 1e12)),
         *(
             matmul(type, tokens, 70, 256, rounding=True, counts=counts)
-            for type in (t.BF16, t.IQ4_NL)
+            for type in (t.F32, t.F16, t.BF16, t.IQ4_NL)
             for tokens, counts in (
                 (2, (0, 2, 0, 1, 3)),
                 (3, (1, 0, 2)),
@@ -31,6 +31,7 @@ def thorough():
                 (9, (130, 99)),
             )
         ),
+        matmul(t.BF16, 29, 45, 91, rounding=False, counts=(37, 0, 12)),
         matmul(t.Q4_K, 5, 530, 256, rounding=True, counts=(7, 0, 1, 12)),
         *(store(type, 2, 3, 13) for type in (t.F16, t.F32)),
         *(attention(t.F16, 35, 40, (2, 1), sizes) for sizes in HEAD_SIZES),

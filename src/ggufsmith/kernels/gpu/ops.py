@@ -90,9 +90,11 @@ class GpuOps(Ops):
     def _keeps_blocks(self, layout: Layout) -> bool:
         """Whether our matmul takes a weight as it is stored.
 
-        One float matrix goes to the vendor's BLAS. A stack does not, since that takes a launch per expert.
+        One float matrix goes to the vendor's BLAS. A stack does not, since that takes a launch per expert,
+        unless its width is not a multiple of the 32 values that our kernels read at a time.
         """
-        return (layout.type.quantized or layout.matrices > 1) and "multiply" not in self.disabled
+        is_even_stack = layout.matrices > 1 and layout.columns % 32 == 0
+        return (layout.type.quantized or is_even_stack) and "multiply" not in self.disabled
 
     def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
         if not self._keeps_blocks(layout):

@@ -55,7 +55,7 @@ def brief() -> list[Case]:
         *(matmul(t.Q4_K, tokens, 131, 256, rounding=True) for tokens in (131, 260)),
         matmul(t.Q4_K, 7, 13, 1280, rounding=False),
         matmul(t.Q4_K, 30, 70, 256, rounding=True, counts=(37, 0, 1, 12)),
-        *(matmul(t.BF16, 29, 45, 91, rounding=False, counts=counts) for counts in ((37, 0, 12), (1, 0, 2))),
+        *(matmul(t.BF16, 29, 45, 96, rounding=False, counts=counts) for counts in ((37, 0, 12), (1, 0, 2))),
         *(store(type, 3, 5, 96) for type in CACHE_TYPES),
         attention(t.F16, 51, 0, (4, 2), (64, 64)),
         attention(t.F16, 260, 3, (1, 1), (128, 128), "window", "sinks"),

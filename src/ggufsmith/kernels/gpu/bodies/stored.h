@@ -1,4 +1,4 @@
-// Reads rows of TYPE, 32 values at a time. A row of weights in a float type is padded to that.
+// Reads rows of TYPE, 32 values at a time. A width that is not a multiple of 32 never comes here.
 
 #define F32 1
 #define F16 2
