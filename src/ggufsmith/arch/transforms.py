@@ -12,6 +12,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.views import Order
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.source import LazyTensor, constant_tensor
 
@@ -110,7 +111,7 @@ class Shards(Stack):
 
     def _shapes(self, request: Request) -> list[Shape]:
         rows, columns = request.shape
-        step = -(-rows // request.config.count(self.key))
+        step = cdiv(rows, request.config.count(self.key))
         return [(min(step, rows - start), columns) for start in range(0, rows, step)]
 
 

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Sizes: how people write them in bytes, and how many parts of one size hold another."""
 
 import re
 
@@ -24,3 +24,8 @@ def format_size(size: int) -> str:
         if size >= 1000**power:
             return f"{size / 1000**power:.{2 if power > 2 else 1}f} {unit}"
     return f"{size} B"
+
+
+def cdiv(total: int, size: int) -> int:
+    """How many parts of that size hold the total: the quotient, rounded up."""
+    return -(-total // size)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.data.chunks import Ids
 from ggufsmith.evaluate.overflow import overflow_hooks
 from ggufsmith.evaluate.score import Similarity
@@ -50,7 +51,7 @@ def _neighbours_kept(found: Floats, exact: Floats) -> float | None:
     """
     if len(found) <= _NEIGHBOURS + 1:
         return None
-    texts = range(0, len(found), -(-len(found) // _MOST_QUERIES))
+    texts = range(0, len(found), cdiv(len(found), _MOST_QUERIES))
     return sum(len(_neighbours(found, text) & _neighbours(exact, text)) for text in texts) / len(texts)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.outputs import OutputFile, Record, atomic_outputs
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.metadata import Metadata, encode_string
 from ggufsmith.formats.source import Layout
 
@@ -29,7 +30,7 @@ class TensorRows(NamedTuple):
 
 
 def aligned(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
+    return cdiv(size, alignment) * alignment
 
 
 def tensor_entry(name: str, tensor: Layout, offset: int) -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 
 _MAX_UNITS = 100_000  # into which the spare bytes are cut
@@ -21,10 +22,6 @@ class Candidate:
     bytes: int
     cost: float
     time: float = 0  # that it adds to generating a token
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> dict[str, Candidate]:
@@ -52,7 +49,7 @@ def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> d
         best_indices[name] = np.zeros(capacity, np.uint8)
         for index, option in enumerate(choices):
             extra = option.bytes - floors[name]
-            units = _cdiv(extra, unit)
+            units = cdiv(extra, unit)
             if units >= capacity:
                 continue
             cost = least[: capacity - units] + option.cost
@@ -69,7 +66,7 @@ def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> d
     chosen = {}
     for name in reversed(list(options)):
         chosen[name] = options[name][best_indices[name][units_left]]
-        units_left -= _cdiv(chosen[name].bytes - floors[name], unit)
+        units_left -= cdiv(chosen[name].bytes - floors[name], unit)
     _spend_the_rest(options, chosen, room)
     return chosen
 

@@ -26,6 +26,7 @@ from ggufsmith.arch.parts.wiring import (
     side_by_side,
 )
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Rule, Scaled, SelectRows, Source, Stack
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.roles import Role
 
 ATTENDS = Test(lambda s: s.count_or_zero("attention.head_count_kv") > 0)
@@ -45,7 +46,7 @@ def _lfm2_sizes(config: Config) -> dict[str, Any]:
         width = 2 * width // 3
         if config.has("block_ffn_dim_multiplier"):
             unit = config.count("block_multiple_of", 256)
-            width = -(-int(config.real("block_ffn_dim_multiplier") * width) // unit) * unit
+            width = cdiv(int(config.real("block_ffn_dim_multiplier") * width), unit) * unit
     return {
         "num_key_value_heads": tuple(config.kv_heads * flag for flag in attending),
         "intermediate_size": width,

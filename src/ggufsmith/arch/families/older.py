@@ -16,6 +16,7 @@ from ggufsmith.arch.parts.wiring import Either, Test, side_by_side
 from ggufsmith.arch.transforms import FirstOf, Mapped, Rule, SelectColumns, SelectRows, Source, Where
 from ggufsmith.arch.views import Order
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.roles import Role
 
 _OLDER = replace(PLAIN, stream=Stream(head="own"), in_transformers=False)
@@ -173,7 +174,7 @@ REFACT = _OLDER.variant(
     spellings={key: own for key, own in GPT_SPELLINGS.items() if key != "hidden_act"},
     derive=lambda c: {
         "num_key_value_heads": 1,
-        "intermediate_size": -(-(8 * c.count("hidden_size") // 3) // 256) * 256,
+        "intermediate_size": cdiv(8 * c.count("hidden_size") // 3, 256) * 256,
     },
     stream=Stream(),
     mixer=Attention(None, alibi=8),

@@ -10,6 +10,7 @@ from ggufsmith.arch.parts.indexer import RATIOS, Indexer
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.window import WINDOW, window_size
 from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
@@ -143,7 +144,7 @@ class CompressedAttention(Part):
         return self.size + sum(2 * compressor.width for compressor in self.compressors)
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
-        compressed_kv = sum(-(-each.size // each.block) for each in self.compressors)
+        compressed_kv = sum(cdiv(each.size, each.block) for each in self.compressors)
         yield Footprint(
             self.size, window=self.window, indexed=compressed_kv, working=3 * self.heads * self.size
         )

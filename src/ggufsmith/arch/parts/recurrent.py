@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Footprint, Part, Slot, joinable_slots
 from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.roles import Role
 
 
@@ -79,7 +80,7 @@ class Mamba(Scanning):
     def keys(self, config: Config) -> Keys:
         hidden = config.count("hidden_size")
         automatic = config.values.get("time_step_rank", "auto") == "auto"
-        rank = -(-hidden // 16) if automatic else config.count("time_step_rank")
+        rank = cdiv(hidden, 16) if automatic else config.count("time_step_rank")
         inner = int(config.one_of("intermediate_size", hidden * config.one_of("expand", 2)))
         return {
             "feed_forward_length": 0,

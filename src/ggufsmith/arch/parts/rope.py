@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.settings import Settings, invalid
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.metadata import Plain
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
@@ -252,7 +253,7 @@ class Rope:
 
         LongRoPE goes by the size of the cache, which llama.cpp rounds up, and not by the tokens in it.
         """
-        long = -(-context // self.context_unit) * self.context_unit > self.original_context
+        long = cdiv(context, self.context_unit) * self.context_unit > self.original_context
         roles = Role.ROPE_DIVISORS, Role.ROPE_LONG if long else Role.ROPE_SHORT
         return next((role for role in roles if role in self.tables), None)
 

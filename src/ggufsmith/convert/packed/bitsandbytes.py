@@ -7,6 +7,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import InputError, UnsupportedError
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.convert.packed.weights import DAMAGED, Weights
 from ggufsmith.convert.stored import FLOATS, Array, held
 
@@ -24,15 +25,15 @@ def _four_bits(weights: Weights, name: str, state: Config) -> None:
         raise state.unsupported("shape", "Only matrices are read.")
     columns = shape[1]
     size = state.count("blocksize")
-    blocks = -(-math.prod(shape) // size)
+    blocks = cdiv(math.prod(shape), size)
     packed = weights.take(name, "U8", *FLOATS)  # for sharded training, the bytes may be labelled as floats
-    if packed.raw().bytes != -(-math.prod(shape) // 2):
+    if packed.raw().bytes != cdiv(math.prod(shape), 2):
         raise weights.misfit(name, packed)
     levels = weights.take(f"{name}.quant_map", "F32", shape=(16,))
     nested = state.count_or_zero("nested_blocksize")
     amax = weights.take(f"{name}.absmax", "U8" if nested else "F32", shape=(blocks,))
     if nested:
-        outer = weights.take(f"{name}.nested_absmax", "F32", shape=(-(-blocks // nested),))
+        outer = weights.take(f"{name}.nested_absmax", "F32", shape=(cdiv(blocks, nested),))
         outer_levels = weights.take(f"{name}.nested_quant_map", "F32", shape=(256,))
         offset = np.float32(state.real_or_zero("nested_offset"))
 

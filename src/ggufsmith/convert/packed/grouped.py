@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, held
 
@@ -24,7 +25,7 @@ def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> No
     index = f"{module}.g_idx"
     order = weights.take(index, "I32", shape=(columns,)) if index in weights.tensors else None
     size = columns if order or scales.shape[0] == 1 else config.count("group_size")
-    if not order and (config.flag("desc_act") or -(-columns // size) != scales.shape[0]):
+    if not order and (config.flag("desc_act") or cdiv(columns, size) != scales.shape[0]):
         weights.take(index)
     ones = np.uint32(lowered * (2**32 - 1) // (2**bits - 1))
 
@@ -71,7 +72,7 @@ def _awq(weights: Weights, module: str) -> None:
         *packed, group_scales = held(load)
         wanted = np.arange(start, stop)
         indices = (wanted // 8 - start // 8) * 8 + _AWQ_ORDER[wanted % 8]
-        codes, points = (fields(x[:, start // 8 : -(-stop // 8)], 4).take(indices, 1) for x in packed)
+        codes, points = (fields(x[:, start // 8 : cdiv(stop, 8)], 4).take(indices, 1) for x in packed)
         x: Array = codes.reshape(len(points), size, -1) - points[:, None].astype(np.float32)
         x *= group_scales[:, None, start:stop]
         return x.reshape(columns, -1).T

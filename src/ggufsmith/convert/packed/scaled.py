@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.base.arrays import Bytes
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.convert.packed.mxfp4 import fp4_expert
 from ggufsmith.convert.packed.weights import Weights, fields
 from ggufsmith.convert.stored import FLOATS, Array, CheckpointTensor, held
@@ -35,7 +36,7 @@ def _grid(
             fitting = {
                 (min(height, rows), min(width, columns))
                 for height, width in blocks
-                if [-(-rows // height), -(-columns // width)] == own
+                if [cdiv(rows, height), cdiv(columns, width)] == own
             }
             if len(fitting) == 1:
                 return fitting.pop()
@@ -56,12 +57,12 @@ def _put(
     scales = weights.take(scale_name, *FLOATS, *_SCALE_CODES)
     rows, columns = shape[-2:]
     height, width = _grid(weights, scale_name, scales, shape, blocks)
-    down = -(-rows // height)
-    across = -(-columns // width)
+    down = cdiv(rows, height)
+    across = cdiv(columns, width)
     zeros = order = None
     zero = weights.tensors.get(f"{name}_zero_point")
     if zero and zero.dtype == "I32":
-        zeros = weights.take(f"{name}_zero_point", "I32", shape=(-(-down * bits // 32), across))
+        zeros = weights.take(f"{name}_zero_point", "I32", shape=(cdiv(down * bits, 32), across))
     elif zero:
         zeros = weights.take(f"{name}_zero_point", "I8", "F8_E4M3", shape=scales.shape)
     if f"{name}_g_idx" in weights.tensors:
@@ -111,7 +112,7 @@ def _words(weights: Weights, name: str, blocks: Sequence[BlockShape], sizes: set
     rows, count = words.shape
     if len(sizes) > 1:  # only then is a tensor read this early
         width = int(stated.array()[1])
-        bits = next((size for size in sizes if -(-width * size // 32) == count), bits)
+        bits = next((size for size in sizes if cdiv(width * size, 32) == count), bits)
 
     def read(start: int, stop: int) -> Array:
         return fields(words.rows(start, stop), bits) - np.float32(2 ** (bits - 1))

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice, Limits
-from ggufsmith.kernels.gpu.programs import cdiv
 from ggufsmith.kernels.operands import AttentionParams, Cache
 
 _EVERY_KEY = 1 << 30

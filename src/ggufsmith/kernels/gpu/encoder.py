@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.base.progress import log
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels import codec
 from ggufsmith.kernels.codebooks import search_program
@@ -58,7 +59,7 @@ class GpuEncoder:
         self.device.launch(
             program,
             "encode",
-            (programs.cdiv(blocks, program.threads), 1, 1),
+            (cdiv(blocks, program.threads), 1, 1),
             *(values, *self._tables(type), importance, out),
             *(blocks, columns, int(importance is not None)),
         )

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice, Program
-from ggufsmith.kernels.gpu.programs import cdiv, padded
+from ggufsmith.kernels.gpu.programs import padded
 from ggufsmith.kernels.operands import Route, Weight
 
 _FEW_TOKENS = 8

@@ -1,6 +1,6 @@
 """Our CUDA and Metal kernels, as overrides of the backend.
 
-Quantized weights stay in their blocks on the GPU. Weights in floats go to the vendor's BLAS.
+Quantized weights and stacks of experts stay as they are stored. Other float weights go to the vendor's BLAS.
 """
 
 from collections.abc import Collection
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.memory import UNLIMITED, MemoryBudget
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.codec import Encoder
@@ -19,7 +20,6 @@ from ggufsmith.kernels.gpu.attention import attention
 from ggufsmith.kernels.gpu.device import Argument, KernelDevice
 from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.matmul import matmul
-from ggufsmith.kernels.gpu.programs import cdiv
 from ggufsmith.kernels.operands import (
     Activation,
     AttentionParams,

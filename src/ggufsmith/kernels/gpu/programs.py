@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels.codebooks import codebook
 from ggufsmith.kernels.gpu.device import Limits, Program
@@ -10,11 +11,6 @@ from ggufsmith.kernels.gpu.device import Limits, Program
 MATMUL_TILES = (64, 32), (64, 128), (128, 256)
 # Warps in a block of attention, and strips of 16 queries for each warp.
 ATTENTION_TILES = (1, 1), (4, 1), (4, 2)
-
-
-def cdiv(total: int, size: int) -> int:
-    """Division, rounded up."""
-    return -(-total // size)
 
 
 def padded(total: int, size: int) -> int:
