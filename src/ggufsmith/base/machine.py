@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base import cgroup
-from ggufsmith.base.errors import require_at_least, writing
+from ggufsmith.base.errors import OptionError, require_at_least, writing
 from ggufsmith.base.memory import MemoryBudget
 from ggufsmith.base.options import choose, option
 from ggufsmith.base.sizes import parse_size
@@ -34,9 +34,41 @@ def usable_memory() -> int:
 
 
 def device_named(device: str, option: str = "device") -> str:
-    """A device's name in lower case. A GPU's may end in its number, as in "cuda:1"."""
-    numbered = re.fullmatch(r"(cuda|mps|xpu):\d{1,4}", device.lower())
-    return numbered[0] if numbered else choose(option, device, *DEVICES)
+    """The normal form of a value of --device: one of DEVICES, or as in "cuda:1", "cuda:0,1" and "cuda:all".
+
+    `option` is what errors call the value.
+    """
+    text = re.sub(r"\s*([:,])\s*", r"\1", device.strip().lower())
+    if re.fullmatch(r"all|\d+(,\d+)*", text):
+        raise OptionError(f"{option} {device!r} does not say which kind of GPU", f"Write it as cuda:{text}.")
+    if ":" not in text and "," not in text:
+        return choose(option, device.strip(), *DEVICES)
+
+    def refused(cause: str) -> OptionError:
+        return OptionError(f"{option} {device!r} {cause}", "Name GPUs as in cuda:1, cuda:0,1,2 or cuda:all.")
+
+    entries = text.split(",")
+    kinds = [entry.partition(":")[0] for entry in entries if ":" in entry or entry in DEVICES]
+    if len(set(kinds)) > 1:
+        raise refused(f"mixes {' and '.join(dict.fromkeys(kinds))}, but a run uses one kind of device")
+    if not entries[0].startswith(("cuda:", "mps:", "xpu:")):
+        raise refused("does not start with cuda:, mps: or xpu:")
+
+    kind = kinds[0]
+    indices = [entry.removeprefix(f"{kind}:") for entry in entries]
+    if kind == "mps" and (len(indices) > 1 or "all" in indices):
+        raise OptionError(f"{option} {device!r} asks for several GPUs, but a Mac has one", "Write mps.")
+    if indices == ["all"]:
+        return f"{kind}:all"
+
+    numbers: list[int] = []
+    for index in indices:
+        if not re.fullmatch(r"[0-9]{1,4}", index):
+            raise refused(f"has {repr(index) if index else 'nothing'} where a GPU's number belongs")
+        if int(index) in numbers:
+            raise refused(f"names {kind}:{int(index)} twice")
+        numbers.append(int(index))
+    return f"{kind}:{','.join(map(str, numbers))}"
 
 
 @dataclass
@@ -44,7 +76,7 @@ class Resources:
     threads: int | None = option(None, "Default: one for each processor.", "N", scope="run")
     device: str = option(
         "auto",
-        "cpu, cuda, mps, xpu, or one GPU as in cuda:1. auto takes a GPU that works.",
+        "cpu, cuda, mps, xpu, or GPUs as in cuda:1, cuda:0,1 and cuda:all. auto takes a GPU that works.",
         "DEVICE",
         scope="run",
     )
@@ -66,6 +98,11 @@ class Resources:
     @property
     def names_gpu(self) -> bool:
         return self.device not in ("auto", "cpu")
+
+    @property
+    def names_several_gpus(self) -> bool:
+        """Whether `device` is a list of GPUs or `all` of them. Only torch can tell that `all` is just one."""
+        return "," in self.device or self.device.endswith(":all")
 
 
 def cache_root() -> Path:

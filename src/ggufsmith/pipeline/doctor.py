@@ -1,11 +1,12 @@
 """The `doctor` command."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.machine import DEVICES, device_named, thread_count
 from ggufsmith.kernels.checks import Check
 from ggufsmith.kernels.codec import instruction_set
+from ggufsmith.kernels.device_names import listed_devices
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,10 @@ class Diagnosis:
 
 
 def check_backends(*, bench: bool = False, device: str = "auto", threads: int | None = None) -> Diagnosis:
-    """Checks the kernels on every backend that is available, or on one `device`. With `bench` it also
-    checks and times larger cases. `device="auto"` in later runs goes by this result."""
+    """Checks the kernels on every backend that is available, or on each that `device` lists.
+
+    With `bench` it also checks and times larger cases. `device="auto"` in later runs goes by this result.
+    """
     device = device_named(device)
     threads = thread_count(threads)
 
@@ -39,7 +42,9 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
 
     backends = []
     checks = []
-    for name in DEVICES[1:] if device == "auto" else [device]:
+    checks_by_model: dict[str, list[Check]] = {}
+    names = DEVICES[1:] if device == "auto" else listed_devices(device)
+    for name in names:
         try:
             opened = open_device(name)
         except UnsupportedError as error:
@@ -58,6 +63,11 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
             if bench:
                 found += self_check.run_checks(opened, threads, with_kernels, selections.timed(), timed=True)
         if name != "cpu":
-            self_check.remember(opened, with_kernels, found)
+            # GPUs of one model share a record, so a GPU that passes must not erase its twin's failures.
+            of_model = checks_by_model.setdefault(opened.description, [])
+            of_model += found
+            self_check.remember(opened, with_kernels, of_model)
+        if len(names) > 1:
+            found = [replace(check, backend=check.backend.replace(opened.name, name)) for check in found]
         checks += found
     return Diagnosis(tuple(backends), tuple(checks), all(check.ok for check in checks))
