@@ -57,6 +57,7 @@ int main() {
         Floats decoded(rows * columns), product(tokens * rows);
         k.decode(matrix, decoded.data());
         report("decode", type, decoded);
+        report("amax", type, Floats{k.amax(pool, matrix)});
         for (bool round : {false, true}) {
             k.matmul(pool, {matrix, 1, x.data(), tokens, offsets, nullptr, round, product.data()});
             report("matmul", type, product);
@@ -119,5 +120,8 @@ int main() {
     k.swiglu(pool, x.data(), y.data(), tokens, width, out.data()), report("swiglu", 0, out);
     k.softmax(pool, x.data(), tokens, width, out.data()), report("softmax", 0, out);
     k.mix(pool, x.data(), indices, y.data(), 2, 2, width, out.data()), report("mix", 0, out);
-    k.add_squares(x.data(), indices, 4, width, out.data()), report("add_squares", 0, out);
+    k.add_squares(pool, x.data(), indices, 4, width, out.data()), report("add_squares", 0, out);
+    k.softmax_statistics(pool, x.data(), y.data(), 5, 2051, out.data()), report("softmax_statistics", 0, out);
+    k.gather(pool, {x.data(), 1, tokens, nullptr, nullptr, out.data(), tokens, width, width}), report("gather", 0, out);
+    k.add(pool, {x.data(), y.data(), out.data(), tokens, width, columns, columns, width, 0.3f}), report("add", 0, out);
 }

@@ -18,6 +18,8 @@ namespace {
 #include "encode.h"
 #include "activations.h"
 #include "rowwise.h"
+#include "statistics.h"
+#include "copies.h"
 #include "strips.h"
 #include "matmul_float.h"
 #include "panel.h"
@@ -41,6 +43,7 @@ extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
     center, activate, scan, packed_bytes, pack, store_cells, add_moments,
+    amax, softmax_statistics, gather, add,
 };
 
 }  // namespace gs::GS_ISA

@@ -96,6 +96,23 @@ struct Rounding {
     unsigned char* out;  // [rows, blocks in the order of their positions]
 };
 
+// out[i][j] = x[row_indices[i]][column_indices[j]]. Null indices mean all, in order. `out` must not overlap x.
+struct Gather {
+    const float* x;
+    int64_t row_stride, column_stride;
+    const int64_t *row_indices, *column_indices;
+    float* out;
+    int64_t rows, columns, out_stride;
+};
+
+// out = x + factor * y, with the product rounded before the sum. `out` may be x or y.
+struct Sum {
+    const float *x, *y;
+    float* out;
+    int64_t rows, columns, x_stride, y_stride, out_stride;
+    float factor;
+};
+
 struct Backend {
     const char* name;
     // Bytes in a row of that many columns, or 0 for an unknown type or a partial block.
@@ -112,7 +129,7 @@ struct Backend {
     void (*swiglu)(Pool&, const float* gate, const float* up, int64_t rows, int64_t columns, float* out);
     void (*softmax)(Pool&, const float* x, int64_t rows, int64_t columns, float* out);
     void (*mix)(Pool&, const float* x, const int64_t* indices, const float* weights, int64_t rows, int64_t count, int64_t columns, float* out);
-    void (*add_squares)(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums);
+    void (*add_squares)(Pool&, const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums);
     void (*add_products)(Pool&, const Products&);
     bool (*factor_block)(float* r, int64_t size, float* lower);
     void (*round_span)(Pool&, const Rounding&);
@@ -126,6 +143,13 @@ struct Backend {
     void (*store_cells)(Pool&, const Attention&, const float* x, int64_t size, unsigned char* cache);
     // Adds roughly x' x to the upper triangle of c [columns, columns], and to some of the rest.
     void (*add_moments)(Pool&, const float* x, int64_t tokens, int64_t columns, float* c);
+    // The largest magnitude, which is not finite if a value is not.
+    float (*amax)(Pool&, const Matrix&);
+    // out is [rows, 4]: the maximum; its first index; the sum of exp(logit - max), or NaN if a logit is not finite;
+    // and the sum of exp(logit - max) * (logit - other), or 0 if `others` is null.
+    void (*softmax_statistics)(Pool&, const float* logits, const float* others, int64_t rows, int64_t columns, float* out);
+    void (*gather)(Pool&, const Gather&);
+    void (*add)(Pool&, const Sum&);
 };
 
 }  // namespace gs

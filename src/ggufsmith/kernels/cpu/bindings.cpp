@@ -37,11 +37,16 @@ bool has_shape(const A& array, std::initializer_list<size_t> shape) {
 template <class A>
 void require_below(const A& indices, size_t limit) {
     auto inside = [=](int64_t i) { return i >= 0 && size_t(i) < limit; };
-    require(std::all_of(indices.data(), indices.data() + indices.size(), inside), "a row index is out of range");
+    require(std::all_of(indices.data(), indices.data() + indices.size(), inside), "an index is out of range");
 }
 
 template <class A>
 auto data_of(const std::optional<A>& array) { return array ? array->data() : nullptr; }
+
+template <class A>
+void require_contiguous_rows(const A& matrix) {
+    require(matrix.size() == 0 || matrix.shape(1) == 1 || matrix.stride(1) == 1, "rows must be contiguous");
+}
 
 bool is_cache_block(int type) { return type == 2 || type == 8; }  // Q4_0 and Q8_0
 
@@ -86,6 +91,10 @@ struct Core {
     void decode(const Type& type, Array<const uint8_t, 2> data, Out<2> out) {
         require(out.shape(0) == data.shape(0), "shapes disagree");
         kernels.decode(matrix(type, data.data(), data.shape(0), out.shape(1), data.shape(1)), out.data());
+    }
+
+    float amax(const Type& type, Array<const uint8_t, 2> data, size_t columns) {
+        return kernels.amax(pool, matrix(type, data.data(), data.shape(0), columns, data.shape(1)));
     }
 
     // Of each matrix, once it is packed.
@@ -194,6 +203,31 @@ struct Core {
         kernels.softmax(pool, x.data(), x.shape(0), x.shape(1), out.data());
     }
 
+    void softmax_statistics(In<2> logits, std::optional<In<2>> others, Out<2> out) {
+        const size_t rows = logits.shape(0);
+        const size_t columns = logits.shape(1);
+        require(columns > 0 && columns <= 1 << 24, "a row must have from 1 to 2^24 logits");  // an index is returned as a float
+        require(has_shape(out, {rows, 4}) && (!others || has_shape(*others, {rows, columns})), "shapes disagree");
+        kernels.softmax_statistics(pool, logits.data(), data_of(others), rows, columns, out.data());
+    }
+
+    void gather(Strided<const float> x, std::optional<Rows> rows, std::optional<Rows> columns, Strided<float> out) {
+        require(has_shape(out, {rows ? rows->size() : x.shape(0), columns ? columns->size() : x.shape(1)}), "shapes disagree");
+        if (rows) require_below(*rows, x.shape(0));
+        if (columns) require_below(*columns, x.shape(1));
+        require_contiguous_rows(out);
+        kernels.gather(pool, {x.data(), x.stride(0), x.stride(1), data_of(rows), data_of(columns), out.data(),
+                              int64_t(out.shape(0)), int64_t(out.shape(1)), out.stride(0)});
+    }
+
+    void add(Strided<const float> x, Strided<const float> y, float factor, Strided<float> out) {
+        require(has_shape(y, {x.shape(0), x.shape(1)}) && has_shape(out, {x.shape(0), x.shape(1)}), "shapes disagree");
+        require_contiguous_rows(x);
+        require_contiguous_rows(y);
+        require_contiguous_rows(out);
+        kernels.add(pool, {x.data(), y.data(), out.data(), int64_t(x.shape(0)), int64_t(x.shape(1)), x.stride(0), y.stride(0), out.stride(0), factor});
+    }
+
     void mix(In<2> x, Array<const int64_t, 2> indices, In<2> weights, Out<2> out) {
         require(weights.size() == indices.size() && has_shape(out, {indices.shape(0), x.shape(1)}), "shapes disagree");
         require_below(indices, x.shape(0));
@@ -203,7 +237,7 @@ struct Core {
     void add_squares(In<2> x, std::optional<Rows> token, Out<1> sums) {
         require(sums.size() == x.shape(1), "shapes disagree");
         if (token) require_below(*token, x.shape(0));
-        kernels.add_squares(x.data(), data_of(token), token ? token->size() : x.shape(0), x.shape(1), sums.data());
+        kernels.add_squares(pool, x.data(), data_of(token), token ? token->size() : x.shape(0), x.shape(1), sums.data());
     }
 
     void add_products(Strided<const float> a, Strided<const float> b, float factor, bool upper, Strided<float> c) {
@@ -264,6 +298,7 @@ NB_MODULE(_core, m) {
         .def(nb::init<const std::string&, int>())
         .def("encode", &Core::encode, "source"_a, "data"_a, "columns"_a, "target"_a, "importance"_a.none(), out, unlocked)
         .def("decode", &Core::decode, "type"_a, "data"_a, out, unlocked)
+        .def("amax", &Core::amax, "type"_a, "data"_a, "columns"_a, unlocked)
         .def("packed_bytes", &Core::packed_bytes, "type"_a, "rows"_a, "columns"_a)
         .def("pack", &Core::pack, "type"_a, "weights"_a, "columns"_a, out, unlocked)
         .def("matmul", &Core::matmul, "type"_a, "weights"_a, "packed"_a, "x"_a, "offsets"_a.none(), "token"_a.none(), "round_input"_a,
@@ -278,6 +313,9 @@ NB_MODULE(_core, m) {
         .def("rope", &Core::rope, "x"_a, "cos_sin"_a, out, unlocked)
         .def("swiglu", &Core::swiglu, "gate"_a, "up"_a, out, unlocked)
         .def("softmax", &Core::softmax, "x"_a, out, unlocked)
+        .def("softmax_statistics", &Core::softmax_statistics, "logits"_a, "others"_a.none(), out, unlocked)
+        .def("gather", &Core::gather, "x"_a, "rows"_a.none(), "columns"_a.none(), out, unlocked)
+        .def("add", &Core::add, "x"_a, "y"_a, "factor"_a, out, unlocked)
         .def("mix", &Core::mix, "x"_a, "indices"_a, "weights"_a, out, unlocked)
         .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked)
         .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, unlocked)

@@ -95,10 +95,3 @@ void mix(Pool& pool, const float* x, const int64_t* indices, const float* weight
         }
     });
 }
-
-void add_squares(const float* x, const int64_t* token, int64_t rows, int64_t columns, float* sums) {
-    for (int64_t row = 0; row < rows; row++) {
-        const float* in = x + (token ? token[row] : row) * columns;
-        for (int64_t i = 0; i < columns; i++) sums[i] += in[i] * in[i];
-    }
-}
