@@ -74,7 +74,7 @@ def identical_tokens(path, original, threads):
         model = backend.model(open_model(path))
         head = model.head()
         chosen = torch.cat(
-            [head(x).argmax(1) for x in Sweep(model, even_batches(tokens)).finish("")]
+            [head(x).argmax(1) for x in Sweep(model, even_batches(tokens, model.batch_tokens)).finish("")]
         ).view_as(tokens)
     same = chosen[:, :-1] == tokens[:, 1:]
     replies = torch.stack(

@@ -11,7 +11,7 @@ import torch
 
 from emulator import compiling, tensors
 from ggufsmith.kernels import autograd
-from ggufsmith.kernels.devices import XpuDevice
+from ggufsmith.kernels.devices import Device, XpuDevice
 from ggufsmith.kernels.gpu import cuda
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
@@ -108,13 +108,16 @@ def emulate_cuda(monkeypatch, capability=90):
         "mem_get_info": (MEMORY, MEMORY),
         "memory_reserved": 0,
         "memory_allocated": 0,
-        "synchronize": None,
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(CudaDevice, "launch", launch_with_buffers)
-    monkeypatch.setattr(CudaDevice, "to_device", lambda self, x: tensors.to_device(x))
+    downloads = tensors.Downloads()
+    monkeypatch.setattr(torch.cuda, "synchronize", downloads.complete)
+    monkeypatch.setattr(CudaDevice, "start_download", lambda self, x: downloads.start(self._index, x))
+    monkeypatch.setattr(CudaDevice, "to_device", lambda self, x: tensors.to_device(x, self._index))
+    monkeypatch.setattr(CudaDevice, "upload_rows", Device.upload_rows)
 
 
 def emulate_metal(monkeypatch):

@@ -69,7 +69,9 @@ def asked(file, image, tmp_path):
 def our_logits(source, encoder, ids):
     with open_backend(Resources(), encoder.images) as backend:
         model = backend.model(source, "f32")
-        return model.head()(Sweep(model, even_batches(torch.tensor([ids]))).finish("")[0]).numpy()
+        return model.head()(
+            Sweep(model, even_batches(torch.tensor([ids]), model.batch_tokens)).finish("")[0]
+        ).numpy()
 
 
 @every_kind

@@ -10,6 +10,8 @@ from support.models import MODELS
 from ggufsmith import quantize_model
 from ggufsmith.base import digests
 from ggufsmith.base.inputs import InputFile
+from ggufsmith.base.memory import MemoryBudget
+from ggufsmith.kernels.ops import Ops
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.runtime.reader import LayerReader
 
@@ -53,7 +55,7 @@ def test_a_reader_holds_only_what_fits(gguf_of, read):
     layer = sum(tensor.bytes for key, tensor in stored.tensors.items() if key.startswith("blk.0."))
     expected = stored.tensors[name].read(3, 9).tobytes()
     for memory, layers in ((0, 0), (layer, 1), (2 * layer, 2)):
-        reader = LayerReader(stored, 2, None, memory)
+        reader = LayerReader(stored, 2, None, Ops(memory=MemoryBudget(6 * memory)))
         read.clear()
         reader.hold(0, 1)
         assert reader.source.tensors[name].read(3, 9).tobytes() == expected

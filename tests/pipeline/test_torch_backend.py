@@ -114,7 +114,7 @@ def test_a_macs_memory_is_counted_once():
     budget = MemoryBudget(12 * 10**9)
     unified = budget.with_gpu(11 * 10**9, unified=True)
     assert unified.host + unified.gpu == budget.host
-    assert unified.generation + unified.read_ahead < budget.host
+    assert unified.generation + unified.host < budget.host
     assert budget.with_gpu(11 * 10**9, unified=False).host == budget.host
 
 

@@ -15,7 +15,7 @@ from ggufsmith.runtime.sweep import Sweep, even_batches
 
 
 def sweep(model, tokens, hooks=NO_HOOKS):
-    return Sweep(model, even_batches(tokens)).finish("test", hooks)
+    return Sweep(model, even_batches(tokens, model.batch_tokens)).finish("test", hooks)
 
 
 COMMAND = [sys.executable, "-m", "ggufsmith"]

@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 
 _LEAST_DEQUANTIZED = 1 << 22  # weights
 _LARGEST_TILE = 1 << 24  # weights
+_LARGEST_GPU_TILE = 1 << 26  # weights
+_LEAST_BATCH = 1024  # tokens, which is also a CPU's batch
+_LARGEST_BATCH = 16384  # tokens
+_BYTES_FOR_A_BATCHS_VALUE = 128  # so that four float32 tensors of the widest take an eighth
 _BYTES_FOR_A_TILES_WEIGHT = 200  # so that a tile and its copies take about a tenth
 
 
@@ -36,8 +40,8 @@ class MemoryBudget:
 
     @property
     def read_ahead(self) -> int:
-        """For the layer that is in use and the next one, as they are stored."""
-        return self.host // 6
+        """For the layer that is in use and the next one, as they are stored. A GPU holds them itself."""
+        return self.gpu_work // 3 if self.on_gpu else self.host // 6
 
     @property
     def expert_page(self) -> int:
@@ -85,7 +89,16 @@ class MemoryBudget:
     @property
     def tile_weights(self) -> int:
         """How many weights of a matrix GPTQ rounds at once."""
-        return min(_LARGEST_TILE, self.host // _BYTES_FOR_A_TILES_WEIGHT)
+        largest = _LARGEST_GPU_TILE if self.on_gpu else _LARGEST_TILE
+        return min(largest, self._work // _BYTES_FOR_A_TILES_WEIGHT)
+
+    def batch_tokens(self, widest: int) -> int:
+        """How many tokens pass through a layer at once, where each has up to `widest` values at a time.
+
+        A GPU's batch is a power of two, so that a little more or less free memory seldom changes a result.
+        """
+        fitting = self.gpu_work // (_BYTES_FOR_A_BATCHS_VALUE * widest)
+        return min(_LARGEST_BATCH, 1 << max(fitting, _LEAST_BATCH).bit_length() - 1)
 
     @property
     def dequantized_weights(self) -> int:

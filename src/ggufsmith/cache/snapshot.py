@@ -68,16 +68,21 @@ class Pace:
 
 
 class Snapshot:
-    """The `parts` of a pass, in a cache entry. `steps_done` counts the steps that an earlier run saved."""
+    """The `parts` of a pass, in a cache entry. `steps_done` counts the steps that an earlier run saved.
 
-    def __init__(self, folder: Path, parts: Mapping[str, Resumable]) -> None:
+    Hidden states are saved batch by batch, so a run with other `batch_tokens` starts anew.
+    """
+
+    def __init__(self, folder: Path, parts: Mapping[str, Resumable], batch_tokens: int) -> None:
         self._path = folder / "snapshot.npz"
         self._parts = parts
+        self._batch_tokens = batch_tokens
         self._pace = Pace()
         self.steps_done = 0
         if is_whole(self._path):
             with np.load(self._path) as saved:
-                self.steps_done = int(saved["done"])
+                if saved.get("batch tokens") == batch_tokens:
+                    self.steps_done = int(saved["done"])
 
     def resume(self, steps: int) -> int:
         """Puts the parts back as they were, and gives how many of the pass's `steps` are done."""
@@ -86,11 +91,17 @@ class Snapshot:
             restore_parts(self._path, self._parts)
         return self.steps_done
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the last snapshot is old enough for `offer` to take a new one."""
+        return self._pace.is_due
+
     def offer(self, steps_done: int) -> None:
         """Takes a new snapshot, if the last one is old enough."""
-        if self._pace.is_due:
+        if self.is_due:
             with self._pace.saving(), array_writer(self._path) as add:
                 add("done", np.array(steps_done))
+                add("batch tokens", np.array(self._batch_tokens))
                 save_parts(add, self._parts)
 
     def discard(self) -> None:

@@ -85,7 +85,7 @@ class Capture(Sweep):
     ) -> None:
         super().__init__(
             model,
-            even_batches(torch.tensor(chunks)),
+            even_batches(torch.tensor(chunks), model.batch_tokens),
             substitutes=None if exact else coarse_tensors(model, Q5_K, Q5_0),
             host_bytes=model.memory.captured_inputs,
         )
@@ -121,6 +121,7 @@ class Capture(Sweep):
         sublayers = self.layer(depth, recorder.hooks).sublayers
         for index, sublayer in enumerate(sublayers):
             self.forward(sublayer, depth, lambda amount: advance(amount / len(sublayers)))
+            self.require_finite()
             is_complete = not blueprint.recurs(depth) and (not is_looped or index == len(sublayers) - 1)
             inputs = recorder.take(blueprint.order[depth].layer) if is_complete else []
             yield CapturedSublayer(depth, index, inputs)

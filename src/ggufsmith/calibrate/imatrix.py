@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ggufsmith.cache.arrays import Array, array_writer, is_whole
-from ggufsmith.cache.snapshot import Snapshot, Table
+from ggufsmith.cache.snapshot import Resumable, Snapshot, Table
 from ggufsmith.calibrate.coarse import coarse_tensors
 from ggufsmith.calibrate.hessian import overflow
 from ggufsmith.data.chunks import Chunks
@@ -73,9 +73,11 @@ def measure_imatrix(
     The weights must fit any types that are `planned` for them. A stopped run goes on from a snapshot.
     """
     squares = _Squares(model.ops)
-    sweep = Sweep(model, even_batches(torch.tensor(chunks)), substitutes=coarse_tensors(model, Q8_0))
+    batches = even_batches(torch.tensor(chunks), model.batch_tokens)
+    sweep = Sweep(model, batches, substitutes=coarse_tensors(model, Q8_0))
     with model.cache_entry("resume", "imatrix", chunks, model.ops.round_activations) as folder:
-        snapshot = Snapshot(folder, {"states": sweep, "sums": squares.sums, "counts": squares.counts})
+        parts: dict[str, Resumable] = {"states": sweep, "sums": squares.sums, "counts": squares.counts}
+        snapshot = Snapshot(folder, parts, model.batch_tokens)
         states = sweep.finish("Calibrating", Hooks(matmul=squares.add), snapshot, planned or {})
         snapshot.discard()
     model.check_weights(planned=planned)

@@ -181,6 +181,7 @@ class Trace(Capture):
     def _forward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[Inputs]:
         """Leaves the gradient of the last states in `states`, and gives the head's inputs."""
         model = self.model
+        self.layers_done = steps_done
         depths = range(steps_done, model.depth + 1)
         with progress("Measuring forward", len(depths)) as advance:
             for depth in depths:
@@ -189,7 +190,7 @@ class Trace(Capture):
                 if depth < model.depth:
                     for x in self.states:
                         self._layer_inputs.append(x)
-                    self.forward(self.layer(depth), depth, advance)
+                    self.step(advance=advance)
                 else:
                     head_inputs = self.head_inputs()
                     with with_gradients():

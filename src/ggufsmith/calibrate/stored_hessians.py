@@ -83,7 +83,7 @@ def store_hessians(model: Model, chunks: Chunks, size: int) -> None:
             )
             return
         calibration = OriginalCalibration(Capture(model, chunks))
-        snapshot = Snapshot(folder, calibration.parts)
+        snapshot = Snapshot(folder, calibration.parts, model.batch_tokens)
         first = snapshot.resume(len(groups)) if snapshot.steps_done <= stored else 0
         with progress("Measuring Hessians", sum(map(len, groups[first:]))) as advance:
             for index, depths in enumerate(groups[first:], first):

@@ -20,7 +20,7 @@ _MOST_QUERIES = 1024  # texts whose neighbours are looked for, among all
 
 def embed(model: Model, texts: Sequence[Ids], pooling: str, title: str) -> Floats:
     """[texts, hidden], not normalized. A reranker gives [texts, labels]."""
-    batches, members = uneven_batches(texts)
+    batches, members = uneven_batches(texts, model.batch_tokens)
     pooled = np.empty((len(texts), model.settings.hidden), np.float32)
     for batch, indices, x in zip(
         batches,

@@ -31,9 +31,9 @@ def _mask(passages: list[Passage]) -> Tensor:
     return torch.from_numpy(mask)
 
 
-def scored_batches(passages: Sequence[Passage]) -> tuple[list[TokenBatch], list[Tensor]]:
+def scored_batches(passages: Sequence[Passage], batch_tokens: int) -> tuple[list[TokenBatch], list[Tensor]]:
     """The passages in batches, and for each batch a mask [passages, tokens] of the scored tokens."""
-    batches, members = uneven_batches([passage.tokens for passage in passages])
+    batches, members = uneven_batches([passage.tokens for passage in passages], batch_tokens)
     masks = [_mask([passages[index] for index in indices]) for indices in members]
     return batches, masks
 
@@ -63,7 +63,7 @@ class OriginalStates:
         self._passages = passages
         self._follows_calibration = False
         self._originals = [passage.original or passage for passage in passages]
-        self._batches, self._masks = scored_batches(self._originals)
+        self._batches, self._masks = scored_batches(self._originals, model.batch_tokens)
 
     @cached_property
     def _sweep(self) -> Sweep:
@@ -72,7 +72,9 @@ class OriginalStates:
     def _cache_entry(self) -> AbstractContextManager[Path]:
         versions = (each for passage in self._passages for each in (passage, passage.original) if each)
         text = [(each.tokens.tolist(), repr(each.scored)) for each in versions]
-        return self._model.cache_entry("reference", text, self._model.cache_type.name)
+        return self._model.cache_entry(
+            "reference", text, self._model.cache_type.name, self._model.batch_tokens
+        )
 
     def _new_states(self) -> States:
         memory = self._model.memory
@@ -104,7 +106,7 @@ class OriginalStates:
                 states = self._new_states()
                 restore_parts(path, {"states": states})
                 return states
-            snapshot = Snapshot(folder, {"states": self._sweep})
+            snapshot = Snapshot(folder, {"states": self._sweep}, self._model.batch_tokens)
             states = self.compute(snapshot)
             with array_writer(path) as add:
                 save_parts(add, {"states": states})
@@ -122,14 +124,15 @@ class OriginalStates:
     def _regrouped(self, states: States) -> States:
         """Moves the states from the originals' batches into those of the passages."""
         locations: dict[int, tuple[int, slice]] = {}  # a passage's batch, and its rows there
-        _, original_members = uneven_batches([original.tokens for original in self._originals])
+        batch_tokens = self._model.batch_tokens
+        _, original_members = uneven_batches([original.tokens for original in self._originals], batch_tokens)
         for batch, indices in enumerate(original_members):
             ends = self._masks[batch].sum(1).cumsum(0).tolist()
             for index, (start, stop) in zip(indices, pairwise([0, *ends]), strict=True):
                 locations[index] = batch, slice(start, stop)
 
         regrouped = self._new_states()
-        _, members = uneven_batches([passage.tokens for passage in self._passages])
+        _, members = uneven_batches([passage.tokens for passage in self._passages], batch_tokens)
         for indices in members:
             sources = [locations[index] for index in indices]
             regrouped.append(torch.cat([states[batch][rows] for batch, rows in sources]))

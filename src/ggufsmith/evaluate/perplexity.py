@@ -105,7 +105,8 @@ def score(
     model.require_predictions()
     if reference_model:
         reference_model.require_predictions()
-    batches, masks = scored_batches(passages)
+    # A reference's states are grouped in its own batches, so the model takes the same.
+    batches, masks = scored_batches(passages, (reference_model or model).batch_tokens)
     counts = [int(mask.sum()) for mask in masks]
     states = scored_states(model, batches, masks)
     if reference_model and exact_states is None:

@@ -25,7 +25,7 @@ class Predicted(NamedTuple):
 def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
     """The model's predictions, in the order of the passages."""
     model.require_predictions()
-    batches, masks = scored_batches(passages)
+    batches, masks = scored_batches(passages, model.batch_tokens)
     states = scored_states(model, batches, masks)
     slice_rows = head_rows(model.ops)
     softmaxes = [Softmax(batch.tokens[mask], model.ops) for batch, mask in zip(batches, masks, strict=True)]
@@ -36,7 +36,7 @@ def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
             advance(1)
 
     predicted: dict[int, Predicted] = {}
-    _, members = uneven_batches([passage.tokens for passage in passages])
+    _, members = uneven_batches([passage.tokens for passage in passages], model.batch_tokens)
     for indices, mask, softmax in zip(members, masks, softmaxes, strict=True):
         counts = mask.sum(1).tolist()
         log_probs = torch.split(-softmax.losses(), counts)

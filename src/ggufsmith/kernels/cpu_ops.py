@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.memory import UNLIMITED, MemoryBudget
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.buffers import Buffers
-from ggufsmith.kernels.codec import instruction_set, readable
+from ggufsmith.kernels.codec import instruction_set, readable, transcode
 from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.operands import (
     Activation,
@@ -64,10 +64,14 @@ class CpuOps(Ops):
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
         return dequantize_on_host(blocks, type)
 
-    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
+    @override
+    def amax(self, blocks: Tensor, type: BlockType) -> Tensor:
+        return torch.tensor(transcode(blocks.numpy(), type, F32)[1])
+
+    def load(self, layout: Layout, rows: Bytes | Tensor, resident: bool = False) -> Weight:
         """Keeps the stored blocks, or packs those of a resident weight. Both give the same bits."""
         tables = readable(layout.type)
-        array = rows.reshape(layout.matrices, -1, layout.row_bytes)
+        array = np.asarray(rows).reshape(layout.matrices, -1, layout.row_bytes)
         height = array.shape[1]
         packs = (
             resident and not self.keeps_gradients and (self.round_activations or not layout.type.quantized)

@@ -1,12 +1,44 @@
 """The devices that torch computes on. kernels/gpu has those that can also launch our own kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.errors import GgufsmithError, UnsupportedError
+
+_moments = count()  # orders the downloads and the waits of all threads
+
+
+class Download:
+    """A tensor on its way from a device to the host.
+
+    Asking for the result waits for the device, unless anyone has waited for it since the download began. So
+    downloads that are all begun before the first is asked for take one wait together.
+    """
+
+    def __init__(self, device: "Device", x: Tensor) -> None:
+        self._device = device
+        self._on_host = device.start_download(x.detach())
+        self._began = next(_moments)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._device.queues_downloads or self._began < self._device.last_wait
+
+    def result(self) -> Tensor:
+        if not self.is_ready:
+            wait_began = next(_moments)
+            self._device.synchronize()
+            self._device.last_wait = wait_began
+        return self._on_host
+
+    def array(self) -> NDArray[Any]:
+        return self.result().numpy()
 
 
 class Device:
@@ -22,9 +54,26 @@ class Device:
     unified = False
     # Why our kernels cannot run there, and what to do about it. None where they can.
     without_kernels: str | None = None
+    queues_downloads = False  # whether `start_download` returns before its copy is done
+    last_wait = -1  # when the latest wait for a download began
 
     def to_device(self, x: Tensor) -> Tensor:
+        """A tensor from the host, or from another GPU of this kind, on this device."""
         return x
+
+    def upload_rows(self, shape: tuple[int, int], tiles: Iterable[Tensor]) -> Tensor:
+        """The bytes [rows, row_bytes] of consecutive tiles, on this device.
+
+        A thread that reads ahead calls this, while another thread queues the device's work.
+        """
+        return self.to_device(torch.cat([*tiles]))
+
+    def start_download(self, x: Tensor) -> Tensor:
+        return x.cpu()
+
+    def download(self, x: Tensor) -> Download:
+        """Begins to copy a tensor to the host. The tensor must not be changed afterwards."""
+        return Download(self, x)
 
     def free_memory(self) -> int | None:
         """The free bytes of a GPU."""
@@ -57,11 +106,11 @@ def explaining_memory(name: str) -> Iterator[None]:
         ) from error
 
 
-def require_index(name: str, index: int, count: int) -> None:
+def require_index(name: str, index: int, visible: int) -> None:
     """Refuses a GPU's number that is past those that torch sees."""
-    if index >= count:
+    if index >= visible:
         raise UnsupportedError(
-            f"there is no {name}:{index}, since torch sees {count} such GPUs",
+            f"there is no {name}:{index}, since torch sees {visible} such GPUs",
             f"They are numbered from {name}:0.",
         )
 

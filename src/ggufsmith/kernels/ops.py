@@ -22,7 +22,7 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import autograd, torch_attention, torch_matmul
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.codec import Encoder, decode
-from ggufsmith.kernels.devices import HOST, Device
+from ggufsmith.kernels.devices import HOST, Device, Download
 from ggufsmith.kernels.operands import (
     Activation,
     AttentionParams,
@@ -93,8 +93,12 @@ class Ops:
         return ops
 
     def to_device(self, x: Tensor) -> Tensor:
-        """From the host to the backend's device. `.cpu()` brings a tensor back."""
+        """From the host to the backend's device."""
         return self.device.to_device(x)
+
+    def download(self, x: Tensor) -> Download:
+        """Begins to bring a tensor back to the host, without waiting for the device."""
+        return self.device.download(x)
 
     # Weights
 
@@ -106,12 +110,25 @@ class Ops:
             return self.to_device(blocks).view(_DTYPES[type]).to(torch.float32, copy=True)
         return self.to_device(dequantize_on_host(blocks, type))
 
-    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
-        """Loads stored rows for `matmul`.
+    def reads_on_device(self, type: BlockType) -> bool:
+        """Whether stored rows of that type are of use on a GPU, or must pass through the host's decoders."""
+        return type in _DTYPES
+
+    def amax(self, blocks: Tensor, type: BlockType) -> Tensor:
+        """The largest magnitude in bytes [rows, row_bytes]: a scalar, not finite if a value is not."""
+        if type in _DTYPES:
+            values = self.to_device(blocks).view(_DTYPES[type])
+        else:
+            values = self.dequantize(blocks, type)
+        lowest, highest = values.aminmax()
+        return highest.maximum(-lowest).float()
+
+    def load(self, layout: Layout, rows: Bytes | Tensor, resident: bool = False) -> Weight:
+        """Loads stored rows for `matmul`. They are on the host, or on the device if it `reads_on_device`.
 
         A backend may rearrange a `resident` weight, which is used many times.
         """
-        blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
+        blocks = torch.as_tensor(rows).view(layout.matrices, -1, layout.row_bytes)
         if layout.type in _DTYPES:
             values = self.to_device(blocks).view(_DTYPES[layout.type])
         else:

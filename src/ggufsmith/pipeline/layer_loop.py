@@ -60,7 +60,8 @@ def quantize_layers(
         types = {name: choice.type.name for name, choice in plan.tensors.items()}
         settings = chunks, types, effort.name, model.ops.round_activations, [*calibration.parts]
         folder = stack.enter_context(model.cache_entry("resume", *settings))
-        snapshot = Snapshot(folder, {**calibration.parts, "experts": quantizer.experts_seen})
+        parts = {**calibration.parts, "experts": quantizer.experts_seen}
+        snapshot = Snapshot(folder, parts, model.batch_tokens)
         if quantized.groups_done == len(groups):
             snapshot.discard()
             return

@@ -105,7 +105,8 @@ class _CostMeasurement:
 
     def run(self, folder: Path) -> tuple[Costs, dict[str, float]]:
         """The costs of rounding, and the range of each matrix's inputs."""
-        snapshot = Snapshot(folder, {"costs": self._costs, "amax": self._amax, **self._trace.parts})
+        parts = {"costs": self._costs, "amax": self._amax, **self._trace.parts}
+        snapshot = Snapshot(folder, parts, self._model.batch_tokens)
         for inputs in self._trace.run(snapshot):
             measurable = (name for name in inputs.names if not is_unmeasurable(name))
             if names := [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]:

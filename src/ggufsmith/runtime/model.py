@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +20,11 @@ from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.formats.blocks import F16, F32, OPAQUE, BlockType, refuse_clipping
+from ggufsmith.formats.blocks import F16, OPAQUE, BlockType, refuse_clipping
 from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
-from ggufsmith.kernels.codec import transcode
+from ggufsmith.kernels.devices import Download
 from ggufsmith.kernels.operands import Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
@@ -37,7 +37,8 @@ from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks, Loader
 from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
 from ggufsmith.runtime.layers.pooling import after_pooling
 from ggufsmith.runtime.layers.rope import RotaryEmbedding
-from ggufsmith.runtime.reader import LayerReader
+from ggufsmith.runtime.needs import Estimator
+from ggufsmith.runtime.reader import LayerReader, stored_rows
 
 Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logits
 
@@ -86,7 +87,7 @@ class Model:
         is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
         self.used_head = None if is_idle else self.head_name
         self.depth = self.blueprint.depth
-        self.reader = LayerReader(source, self.settings.layers, self.used_head, self.memory.read_ahead)
+        self.reader = LayerReader(source, self.settings.layers, self.used_head, ops)
         self.source = self.reader.source
         self._load = Loader(
             source=self.source,
@@ -98,7 +99,7 @@ class Model:
             image_cache=image_cache,
             rotations=_transforms(self.blueprint.rotations, ops),
         )
-        self._amax: dict[str, float] = {}
+        self._amax: dict[str, Download] = {}  # so that each tensor is read for it only once
         self._loaded = WeakValueDictionary[str, Weight]()
         self._embedding_norm = optional_norm(self._load, self.stream.embedding_norm)
         if self.stream.plain_embedding_norm:
@@ -113,6 +114,11 @@ class Model:
 
     def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
         return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)
+
+    @cached_property
+    def batch_tokens(self) -> int:
+        """How many tokens of a text pass through a layer at once."""
+        return Estimator(self.source, 1, self.memory).batch_tokens
 
     @property
     def longest(self) -> float:
@@ -161,7 +167,7 @@ class Model:
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """A range of a tensor's rows, as floats on the device."""
         tensor = self.source.tensors[name]
-        return self.ops.dequantize(torch.from_numpy(tensor.read(start, stop)), tensor.type)
+        return self.ops.dequantize(stored_rows(tensor, start, stop), tensor.type)
 
     def layer(
         self,
@@ -253,14 +259,17 @@ class Model:
         for start in range(0, self.settings.vocabulary, rows):
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
-    def _amax_of(self, name: str) -> float:
-        """A tensor's largest magnitude. The tensor is read once, however often this is asked for."""
-        if name not in self._amax:
-            tensor = self.source.tensors[name]
-            tiles = () if tensor.type in OPAQUE else tensor.tiles()
-            largest = [transcode(tensor.read(*rows), tensor.type, F32)[1] for rows in tiles]
-            self._amax[name] = float(np.max(largest, initial=0))
-        return self._amax[name]
+    def row_ranges(self, name: str) -> Iterator[tuple[int, int]]:
+        """A tensor's rows, in ranges that the device has room to dequantize."""
+        tensor = self.source.tensors[name]
+        return Layout((tensor.rows, tensor.columns), tensor.type).tiles(self.memory.dequantized_weights)
+
+    def _measure_amax(self, name: str) -> Download:
+        """A tensor's largest magnitude, which is found on the device."""
+        tensor = self.source.tensors[name]
+        ranges = self.row_ranges(name)
+        largest = [self.ops.amax(stored_rows(tensor, start, stop), tensor.type) for start, stop in ranges]
+        return self.ops.download(torch.stack(largest).amax())
 
     def check_weights(self, depth: int | None = None, planned: Mapping[str, Layout] | None = None) -> None:
         """Refuses a weight that is not finite, or that its `planned` type would clip.
@@ -271,8 +280,12 @@ class Model:
         names = list(self.source.tensors)
         if depth is not None and depth < self.depth:
             names = self.reader.names[self._layer_at(depth)]
+        names = [name for name in names if self.source.tensors[name].type not in OPAQUE]
         for name in names:
-            amax = self._amax_of(name)
+            if name not in self._amax:
+                self._amax[name] = self._measure_amax(name)
+        for name in names:
+            amax = float(self._amax[name].result())
             if not math.isfinite(amax):
                 raise not_finite(self.source, name)
             if planned and name in planned and planned[name].type != self.source.tensors[name].type:
@@ -280,8 +293,12 @@ class Model:
 
     def require_finite(self, x: Tensor, layer: int | None = None) -> Tensor:
         """Returns x if it is finite, and otherwise raises an error that names the cause."""
-        if x.sum().isfinite():
-            return x
+        if not x.sum().isfinite():
+            self.refuse_overflow(layer)
+        return x
+
+    def refuse_overflow(self, layer: int | None = None) -> NoReturn:
+        """Raises the error for activations that are not finite, which names a weight if that is the cause."""
         self.check_weights()
         where = "" if layer is None else f" in layer {layer}"
         raise InputError(

@@ -143,6 +143,17 @@ class Estimator:
     def _widest(self) -> int:
         return max((x.columns for x in self.matrices.values()), default=0)
 
+    @cached_property
+    def _values_for_a_token(self) -> int:
+        """The most values that one token has in the inputs or the outputs of a layer's matrix."""
+        in_layers = (x for name, x in self.matrices.items() if layer_of(name) is not None)
+        widths = (x.matrices * self._active_fraction(x) * max(x.shape[-2:]) for x in in_layers)
+        return int(max(widths, default=1))
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.memory.batch_tokens(self._values_for_a_token)
+
     def _work(self, seconds: float, working: int = 0, kept: int = 0) -> Needs:
         """The needs of work on one layer and one batch at a time.
 
@@ -151,7 +162,7 @@ class Estimator:
         layer = max(self._layers)
         working += layer + (1 << 15) * self._widest
         host = TORCH_BYTES + min(2 * layer, self.memory.read_ahead) + kept
-        if self.on_gpu:
+        if self.on_gpu:  # which uses more than this where it has more, for larger batches and the next layer
             return Needs(memory=host + _DRIVER_BYTES, seconds=seconds, gpu_memory=working + _DRIVER_BYTES)
         return Needs(memory=host + working, seconds=seconds)
 

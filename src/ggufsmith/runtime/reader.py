@@ -1,27 +1,52 @@
 """Reads each layer once for all who need it, and the next layer meanwhile."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.roles import layer_of
-from ggufsmith.formats.source import LazyTensor, WeightSource
+from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
+from ggufsmith.kernels.ops import Ops
 
-_Held = dict[int | None, Future[dict[str, Bytes]]]  # by layer, each tensor's bytes
+_UPLOAD_TILE = 1 << 21  # weights: few enough to stay in the processor's cache until they are in pinned memory
+
+# By layer, each tensor's bytes [rows, row_bytes]. An array is on the host, and a Tensor on a GPU.
+_Held = dict[int | None, Future[dict[str, Bytes | Tensor]]]
+
+
+@dataclass(frozen=True)
+class HoldableTensor(LazyTensor):
+    """A tensor that a `LayerReader` may hold. `held` gives its bytes while they are in memory."""
+
+    held: Callable[[], Bytes | Tensor | None]
+
+
+def held_rows(tensor: LazyTensor) -> Bytes | Tensor | None:
+    return tensor.held() if isinstance(tensor, HoldableTensor) else None
+
+
+def stored_rows(tensor: LazyTensor, start: int, stop: int) -> Tensor:
+    """Bytes [rows, row_bytes]: on the GPU if the tensor is held there, and otherwise on the host."""
+    held = held_rows(tensor)
+    return torch.as_tensor(tensor.read(start, stop) if held is None else held[start:stop])
 
 
 class LayerReader:
-    """Holds some layers' tensors in up to `room` bytes of memory. Its `source` serves them from there.
+    """Holds some layers' tensors in the backend's memory. Its `source` serves them from there.
 
     The `head` counts as the layer after the last. The rows of a held layer must not be changed. A layer that
     is too large to hold is read from the stored source each time.
     """
 
-    def __init__(self, stored: WeightSource, layers: int, head: str | None, room: int) -> None:
+    def __init__(self, stored: WeightSource, layers: int, head: str | None, ops: Ops) -> None:
         self._stored = stored.tensors
-        self._room = room
+        self._ops = ops
         self.names: dict[int | None, list[str]] = defaultdict(list)  # by layer
         # The tensors refer to this and not to the reader, so that a layer is freed as soon as they are.
         self._held: _Held = {}
@@ -33,23 +58,34 @@ class LayerReader:
             elif layer is not None and layer >= layers:  # an MTP layer
                 layer = None
             self.names[layer].append(name)
-            tensors[name] = replace(tensor, read=partial(_read, self._held, layer, name, tensor))
+            held = partial(_held_rows, self._held, layer, name, tensor)
+            tensors[name] = HoldableTensor(tensor.shape, tensor.type, partial(_read, held, tensor), held)
         self.source = replace(stored, tensors=tensors)
 
     def _bytes(self, *layers: int) -> int:
         return sum(self._stored[name].bytes for layer in layers for name in self.names[layer])
+
+    def _load(self, tensor: LazyTensor) -> Bytes | Tensor:
+        """A tensor's bytes. A matrix goes to the GPU, if there is one that can read its type."""
+        ops = self._ops
+        if not (ops.memory.on_gpu and tensor.rows > 1 and ops.reads_on_device(tensor.type)):
+            return tensor.read_all()
+        ranges = Layout((tensor.rows, tensor.columns), tensor.type).tiles(_UPLOAD_TILE)
+        tiles = (torch.from_numpy(tensor.read(start, stop)) for start, stop in ranges)
+        return ops.device.upload_rows((tensor.rows, tensor.row_bytes), tiles)
 
     def _start_reading(self, layer: int) -> None:
         if layer in self._held:
             return
         names = self.names[layer]
         pool = ThreadPoolExecutor(1)
-        self._held[layer] = pool.submit(lambda: {name: self._stored[name].read_all() for name in names})
+        self._held[layer] = pool.submit(lambda: {name: self._load(self._stored[name]) for name in names})
         pool.shutdown(wait=False)
 
     def hold(self, *layers: int) -> None:
         """Holds as many of these layers as fit, and no others. It waits until the first has been read."""
-        fitting = [layer for i, layer in enumerate(layers) if self._bytes(*layers[: i + 1]) <= self._room]
+        room = self._ops.memory.read_ahead
+        fitting = [layer for i, layer in enumerate(layers) if self._bytes(*layers[: i + 1]) <= room]
         for layer in self._held.keys() - fitting:
             del self._held[layer]
         if fitting and not self._held:
@@ -59,6 +95,13 @@ class LayerReader:
             self._held[fitting[0]].result()
 
 
-def _read(held: _Held, layer: int | None, name: str, tensor: LazyTensor, start: int, stop: int) -> Bytes:
+def _held_rows(held: _Held, layer: int | None, name: str, stored: LazyTensor) -> Bytes | Tensor | None:
+    """A tensor's bytes, if this reader holds them or the reader of the model that it reads from does."""
     tensors = held.get(layer)
-    return tensors.result()[name][start:stop] if tensors else tensor.read(start, stop)
+    return tensors.result()[name] if tensors else held_rows(stored)
+
+
+def _read(held: Callable[[], Bytes | Tensor | None], stored: LazyTensor, start: int, stop: int) -> Bytes:
+    """Rows on the host. To read them again is quicker than to wait for a GPU that holds them."""
+    rows = held()
+    return stored.read(start, stop) if rows is None or isinstance(rows, Tensor) else rows[start:stop]

@@ -15,30 +15,32 @@ from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import Advance, no_progress, progress
 from ggufsmith.cache.snapshot import Snapshot
 from ggufsmith.formats.source import Layout, LazyTensor
+from ggufsmith.kernels.devices import Download
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.layer import Layer
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 
-_BATCH_TOKENS = 1024
 _PACKED_FROM = 3  # batches, which repay the packing of a layer
 
 
-def even_batches(chunks: Tensor) -> list[TokenBatch]:
+def even_batches(chunks: Tensor, batch_tokens: int) -> list[TokenBatch]:
     """Batches of whole chunks, from tokens [chunks, context]."""
-    chunks_in_a_batch = max(1, _BATCH_TOKENS // chunks.shape[1])
+    chunks_in_a_batch = max(1, batch_tokens // chunks.shape[1])
     return [TokenBatch.whole(tokens) for tokens in torch.split(chunks, chunks_in_a_batch)]
 
 
-def uneven_batches(texts: Sequence[NDArray[np.int64]]) -> tuple[list[TokenBatch], list[list[int]]]:
+def uneven_batches(
+    texts: Sequence[NDArray[np.int64]], batch_tokens: int
+) -> tuple[list[TokenBatch], list[list[int]]]:
     """Batches of equally long texts, so that none is padded, and the indices of the texts in each."""
     batches = []
     members = []
     by_length = np.argsort([len(text) for text in texts], kind="stable").tolist()
     for length, equally_long in groupby(by_length, lambda index: len(texts[index])):
         indices = list(equally_long)
-        texts_in_a_batch = max(1, _BATCH_TOKENS // length)
+        texts_in_a_batch = max(1, batch_tokens // length)
         for start in range(0, len(indices), texts_in_a_batch):
             members.append(indices[start : start + texts_in_a_batch])
             batches.append(TokenBatch.whole(torch.from_numpy(np.stack([texts[i] for i in members[-1]]))))
@@ -67,6 +69,7 @@ class Sweep:
         if model.image_cache and any(batch.has_images for batch in batches):
             model.image_cache.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
         self.states = self.keep(map(model.embed, batches))
+        self._unchecked: list[tuple[Download, int | None]] = []  # sums of states, each with its depth
         self.layers_done = 0  # by `step` and `finish`
 
     def keep(self, batches: Iterable[Tensor] = (), sets: int = 1) -> States:
@@ -82,10 +85,23 @@ class Sweep:
     def forward(
         self, module: Callable[[Tensor, TokenBatch], Tensor], depth: int, advance: Advance = no_progress
     ) -> None:
-        """Moves the states through a layer or a sublayer. That advances the progress by 1 in all."""
+        """Moves the states through a layer or a sublayer. That advances the progress by 1 in all.
+
+        It does not wait for the device. Call `require_finite` before anything rests on the results.
+        """
         for index, batch in enumerate(self.batches):
-            self.states[index] = self.model.require_finite(module(self.states[index], batch), depth)
+            x = module(self.states[index], batch)
+            self._unchecked.append((self.model.ops.download(x.sum()), depth))
+            self.states[index] = x
             advance(1 / len(self.batches))
+
+    def require_finite(self) -> None:
+        """Refuses a model if any states that `forward` has given since the last call were not finite."""
+        unchecked = self._unchecked
+        self._unchecked = []
+        for total, depth in unchecked:
+            if not total.result().isfinite():
+                self.model.refuse_overflow(depth)
 
     def backward(self, layer: Layer, inputs: Iterable[Tensor], advance: Advance) -> None:
         """Turns the states from the gradients of a layer's outputs into those of its `inputs`."""
@@ -98,11 +114,16 @@ class Sweep:
 
     def normed(self) -> Iterator[Tensor]:
         """Each batch's states after the final norm, as the head takes them."""
-        return (self.model.require_finite(self.model.final_norm(x)) for x in self.states)
+        for x in self.states:
+            normed = self.model.final_norm(x)
+            self._unchecked.append((self.model.ops.download(normed.sum()), None))
+            yield normed
+        self.require_finite()
 
     def step(self, hooks: Hooks = NO_HOOKS, advance: Advance = no_progress) -> None:
         """Moves the states through the next layer."""
         self.forward(self.layer(self.layers_done, hooks), self.layers_done, advance)
+        self.require_finite()
         self.layers_done += 1
 
     def finish(

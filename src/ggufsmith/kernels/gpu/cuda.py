@@ -1,6 +1,8 @@
 """A GPU that torch calls CUDA, which includes AMD's. torch owns its memory and stream, and CuPy launches."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ def _scalar(argument: Argument) -> np.generic:
 
 class CudaDevice(KernelDevice):
     name = "cuda"
+    queues_downloads = True
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__()
@@ -71,7 +74,30 @@ class CudaDevice(KernelDevice):
         return None
 
     def to_device(self, x: Tensor) -> Tensor:
-        return x.to(torch.device("cuda", self._index))
+        """A copy from pageable memory would wait for all queued work, so it goes through pinned memory."""
+        source = x if x.is_cuda else x.contiguous().pin_memory()
+        return source.to(torch.device("cuda", self._index), non_blocking=True)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._index)  # type: ignore[no-untyped-call]
+
+    def upload_rows(self, shape: tuple[int, int], tiles: Iterable[Tensor]) -> Tensor:
+        """The tiles go from pinned memory on a stream of their own, so the GPU computes meanwhile."""
+        with torch.cuda.stream(self._copy_stream):
+            rows = torch.empty(shape, dtype=torch.uint8, device=torch.device("cuda", self._index))
+            start = 0
+            for tile in tiles:
+                rows[start : start + len(tile)].copy_(tile.pin_memory(), non_blocking=True)
+                start += len(tile)
+        self._copy_stream.synchronize()
+        # The allocator must not hand this memory out again while kernels that read it are queued.
+        rows.record_stream(torch.cuda.default_stream(self._index))
+        return rows
+
+    def start_download(self, x: Tensor) -> Tensor:
+        on_host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        return on_host.copy_(x, non_blocking=True)
 
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)

@@ -96,10 +96,13 @@ class GpuOps(Ops):
         is_even_stack = layout.matrices > 1 and layout.columns % 32 == 0
         return (layout.type.quantized or is_even_stack) and "multiply" not in self.disabled
 
-    def load(self, layout: Layout, rows: Bytes, resident: bool = False) -> Weight:
+    def reads_on_device(self, type: BlockType) -> bool:
+        return super().reads_on_device(type) or (type.quantized and "dequantize" not in self.disabled)
+
+    def load(self, layout: Layout, rows: Bytes | Tensor, resident: bool = False) -> Weight:
         if not self._keeps_blocks(layout):
             return super().load(layout, rows)
-        blocks = torch.from_numpy(rows).view(layout.matrices, -1, layout.row_bytes)
+        blocks = torch.as_tensor(rows).view(layout.matrices, -1, layout.row_bytes)
         return Weight(layout.shape, layout.type, self.to_device(blocks))
 
     def resident_bytes(self, layout: Layout) -> int:

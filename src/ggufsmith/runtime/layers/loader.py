@@ -22,6 +22,7 @@ from ggufsmith.kernels.operands import Cache, PagedWeight, Route, Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.functional import scaled
+from ggufsmith.runtime.reader import held_rows, stored_rows
 from ggufsmith.runtime.scratch import Scratch
 
 
@@ -86,14 +87,15 @@ class TensorLoader:
     def rows(self, tensor: LazyTensor, start: int, stop: int) -> Weight:
         """Some rows of a matrix, loaded for matmul."""
         layout = Layout((stop - start, tensor.columns), tensor.type)
-        return self.ops.load(layout, tensor.read(start, stop), self.resident)
+        return self.ops.load(layout, stored_rows(tensor, start, stop), self.resident)
 
     def whole(self, tensor: LazyTensor) -> Weight:
         """A matrix or a stack of experts, loaded for matmul."""
-        if self.page is not None and tensor.matrices > 1 and tensor.bytes > self.page:
+        is_on_gpu = isinstance(held_rows(tensor), Tensor)
+        if self.page is not None and tensor.matrices > 1 and tensor.bytes > self.page and not is_on_gpu:
             experts_per_page = max(1, self.page * tensor.matrices // tensor.bytes)
             return self._paged(tensor, experts_per_page)
-        return self.ops.load(tensor, tensor.read_all(), self.resident)
+        return self.ops.load(tensor, stored_rows(tensor, 0, tensor.rows), self.resident)
 
     def _paged(self, tensor: LazyTensor, experts_per_page: int) -> Weight:
         """Copies a stack to scratch in pages, since the source may have to decode or merge what it reads."""
