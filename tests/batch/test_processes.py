@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from support import hub
+from support import hub, stand_in_gpus
 from support.jobs import contents, stamps, until, write_job
 from support.running import COMMAND, run
 
@@ -148,6 +148,16 @@ def test_a_cluster_makes_the_same_folder_though_a_worker_is_killed(cluster, job_
             worker("--resources", "memory=8e9")
         assert job.wait(300) == 0
     assert contents(tmp_path / "quants/llama") == undisturbed
+
+
+@pytest.mark.full
+def test_a_worker_gives_each_of_its_threads_a_gpu(cluster, job_in, tmp_path, monkeypatch):
+    address, worker, _ = cluster
+    stand_in_gpus.give_to_children(monkeypatch, tmp_path / "steps")
+    worker("--nthreads", 2, "--resources", "GPU=2")
+    batch = run_batch(job_in(tmp_path), scheduler=address, device="xpu:1,2")
+    assert {file.status for file in batch.files} == {"ready"}
+    assert {step["device"] for step in stand_in_gpus.recorded_steps(tmp_path / "steps")} == {"xpu:1", "xpu:2"}
 
 
 def test_a_step_that_no_worker_can_take_fails_and_does_not_wait_for_ever(cluster, job_in, tmp_path):

@@ -18,6 +18,7 @@ from ggufsmith.data.texts import public_name
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
+from ggufsmith.kernels.device_names import listed_devices
 from ggufsmith.pipeline import measurements
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
@@ -139,7 +140,16 @@ _ACTIONS = {
 }
 
 
+def _with_gpus_it_can_use(step: Step) -> Step:
+    """Only rounding divides its work among GPUs, so any other step gets the first of its GPUs."""
+    if step.action == "write":
+        return step
+    first = listed_devices(step.arguments["device"])[0]
+    return replace(step, arguments=step.arguments | {"device": first})
+
+
 def perform(step: Step) -> None:
+    step = _with_gpus_it_can_use(step)
     product = Product(Path(step.folder), step.owner)
     if not product.folder.is_dir():
         raise InputError(

@@ -7,9 +7,11 @@ from typing import Any
 
 from ggufsmith.base.child_process import Parent
 from ggufsmith.base.errors import explain
+from ggufsmith.base.machine import Resources
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.batch.actions import perform
 from ggufsmith.batch.steps import Step
+from ggufsmith.kernels.device_names import listed_devices
 
 
 class _LogToParent(logging.Handler):
@@ -21,11 +23,22 @@ class _LogToParent(logging.Handler):
         self._parent.log(record.levelno, record.getMessage())
 
 
-def _perform(fields: dict[str, Any]) -> tuple[str, str] | None:
-    """Performs the step with those fields, and gives the message and the hint of any failure."""
+def _open_gpus(device: str) -> None:
+    from ggufsmith.runtime.backend import open_backend
+
+    for gpu in listed_devices(device):
+        with open_backend(Resources(device=gpu)):
+            pass
+
+
+def _answer(request: dict[str, Any]) -> tuple[str, str] | None:
+    """Performs a step or opens GPUs, and gives the message and the hint of any failure."""
     try:
         with show_progress() if "--progress" in sys.argv else nullcontext():
-            perform(Step(**fields))
+            if "gpus" in request:
+                _open_gpus(request["gpus"])
+            else:
+                perform(Step(**request["step"]))
     except Exception as error:
         return explain(error)
     return None
@@ -35,7 +48,7 @@ def main() -> None:
     parent = Parent()
     log.addHandler(_LogToParent(parent))
     log.setLevel(logging.INFO)
-    parent.serve(_perform, interruptible=True)
+    parent.serve(_answer, interruptible=True)
 
 
 if __name__ == "__main__":

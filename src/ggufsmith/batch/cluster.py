@@ -9,8 +9,9 @@ from typing import Any
 
 from ggufsmith.base.errors import InputError, UnsupportedError
 from ggufsmith.base.machine import Resources, cache_folder
-from ggufsmith.base.progress import log, show_progress
+from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
+from ggufsmith.batch.gpu_groups import GpuUsers, gpu_groups
 from ggufsmith.batch.local import Runner
 from ggufsmith.batch.steps import Failure, Step
 from ggufsmith.cache.store import size_limit
@@ -24,20 +25,27 @@ except ImportError as error:
 
 _CONNECTING_SECONDS = 10
 _AGAIN = "Running the job again resumes it."
+_GPU_USERS = GpuUsers()  # on a worker
 
 
 def run_on_worker(step: Step, cache: dict[str, str]) -> tuple[Failure | None, list[tuple[int, str]]]:
-    """A worker with several threads runs as many steps at once, which share its processors and memory."""
+    """A worker with several threads runs as many steps at once, which share its processors and memory.
+
+    They also share the GPUs that --device lists, which are those of the worker's machine.
+    """
     state = distributed.get_worker().state
-    machine = Resources()
+    machine = Resources(device=step.arguments["device"])
     declared = [amount for name, amount in state.total_resources.items() if name.lower() == "memory"]
     share = int(declared[0] if declared else machine.memory_budget) // state.nthreads
     defaults = {"threads": max(1, machine.thread_count // state.nthreads), "memory": max(share, step.memory)}
     # Dask's setting makes every large array a call to the system.
     env = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"} | cache
     notes: list[tuple[int, str]] = []
-    with show_progress(), closing(Runner(lambda *note: notes.append(note), env)) as runner:
-        return runner.run(replace(step, arguments=defaults | step.arguments)), notes
+    runner = Runner(lambda *note: notes.append(note), env, shows_progress=True)
+    groups = gpu_groups(machine.device, state.nthreads)
+    with _GPU_USERS.least_used(groups) as device, closing(runner):
+        arguments = defaults | step.arguments | {"device": device}
+        return runner.run(replace(step, arguments=arguments)), notes
 
 
 class Cluster:

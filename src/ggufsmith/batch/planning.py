@@ -15,7 +15,7 @@ from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.data.texts import dataset_names, public_name
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, Measurement
+from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, REFERENCE, Measurement
 from ggufsmith.pipeline.stages import Stages, Validate
 from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.needs import Estimator, Needs
@@ -27,7 +27,8 @@ class ModelPlan:
 
     `source` has only its files and its metadata but for the tokenizer, since a job of many models cannot
     hold all their vocabularies and open files. Without validation there is no `validation_text`.
-    `hessian_bytes` are those that it would store in the cache.
+    `hessian_bytes` are those that it would store in the cache. The machine's memory can be divided among
+    `steps_at_once` of its steps.
     """
 
     model: JobModel
@@ -44,6 +45,7 @@ class ModelPlan:
     needs: Needs
     hessian_bytes: int
     usage: Usage
+    steps_at_once: int
 
 
 def _used(stages: Stages) -> list[Measurement]:
@@ -123,6 +125,18 @@ class _Planner:
         except OptionError as error:
             item.failure = Failure(str(error), error.hint)
 
+    def steps_at_once(self, most: int) -> int:
+        """The largest number of steps, up to `most`, of which each keeps to its share of the memory."""
+        files = [stages for item, stages in self._inventory.stages.items() if not item.failure]
+        for count in range(most, 1, -1):
+            share = replace(self._resources, memory=self._resources.memory_budget // count)
+            estimator = replace(self._estimator, memory=share.working_memory, on_gpu=True)
+            needs = [stages.needs(estimator) for stages in files]
+            needs.append(REFERENCE.needs(estimator, self._texts))  # a finished file may be scored again
+            if all(each.memory <= share.memory_budget for each in needs):
+                return count
+        return 1
+
     def imatrix(self, item: Item) -> str:
         if "imatrix" in item.arguments:
             return self._add("imatrix", [], Needs(), arguments=item.arguments, item=item, runs_model=False)
@@ -163,9 +177,12 @@ class _Planner:
 
 
 def plan_model(
-    model: JobModel, folder: Path, machine: Options, *, force: bool, limits_memory: bool
+    model: JobModel, folder: Path, machine: Options, *, force: bool, limits_memory: bool, gpus: int = 1
 ) -> ModelPlan:
-    """The plan of one model. If it `limits_memory`, files that `machine` cannot hold fail."""
+    """The plan of one model. If it `limits_memory`, files that `machine` cannot hold fail.
+
+    `gpus` is the number of GPUs that could each take a step.
+    """
     inventory = Inventory(model, folder, machine, force=force)
     planner = _Planner(inventory)
     if limits_memory:
@@ -203,4 +220,5 @@ def plan_model(
         planner.needs,
         planner.hessian_bytes,
         usage_of(inventory.source, inventory.mmproj),
+        planner.steps_at_once(gpus) if planner.steps else gpus,
     )

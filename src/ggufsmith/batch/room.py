@@ -24,8 +24,11 @@ def _unwritten_bytes(item: Item) -> int:
     return max(0, item.size - taken)
 
 
-def _peak_growth(plans: Sequence[ModelPlan]) -> int:
-    """The most that the output grows by. A file's predecessor is removed only once the file is complete."""
+def _peak_growth(plans: Sequence[ModelPlan], steps_at_once: int) -> int:
+    """The most that the output grows by. A file's predecessor is removed only once the file is complete.
+
+    With several steps at once, files end in any order, so all predecessors may still be there.
+    """
     growth = 0
     peak = 0
     for plan in plans:
@@ -34,17 +37,19 @@ def _peak_growth(plans: Sequence[ModelPlan]) -> int:
                 continue
             growth += _unwritten_bytes(item)
             peak = max(peak, growth)
-            growth -= _size_of(item.product.own(plan.folder))
+            if steps_at_once == 1:
+                growth -= _size_of(item.product.own(plan.folder))
     return peak
 
 
-def check_room(output: Path, plans: Sequence[ModelPlan], *, on_cluster: bool) -> None:
+def check_room(output: Path, plans: Sequence[ModelPlan], *, on_cluster: bool, steps_at_once: int) -> None:
     """Refuses a job whose files do not fit. A cluster's downloads and scratch files are its workers'."""
-    claims = [Claim(output, _peak_growth(plans), "the job's files", "put `output` on another disk")]
+    growth = _peak_growth(plans, steps_at_once)
+    claims = [Claim(output, growth, "the job's files", "put `output` on another disk")]
     working = [plan for plan in plans if plan.steps]
     if working and not on_cluster:
         claims += [claim for plan in working for claim in download_claims(plan.source)]
-        claims.append(scratch_claim(max(plan.needs.scratch for plan in working)))
+        claims.append(scratch_claim(steps_at_once * max(plan.needs.scratch for plan in working)))
     require_room(claims)
     cached = min(size_limit(), sum(plan.hessian_bytes for plan in plans))
     try:

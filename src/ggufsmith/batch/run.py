@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 from ggufsmith.base.errors import GgufsmithError, OutputError, explain, require_at_least, writing
 from ggufsmith.base.inputs import StrPath, as_path
@@ -12,6 +13,7 @@ from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.progress import log
+from ggufsmith.batch.gpu_groups import gpu_groups, share_of
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import Job, read_job
 from ggufsmith.batch.keeping import record_origin
@@ -23,6 +25,7 @@ from ggufsmith.batch.results import Batch, misses_gate, model_results
 from ggufsmith.batch.room import check_room
 from ggufsmith.batch.steps import Executor, Failure, run_steps
 from ggufsmith.batch.uploading import check_card, check_repository, create_repository, upload, upload_command
+from ggufsmith.kernels.device_names import listed_devices
 from ggufsmith.runtime.needs import Needs
 
 _WAIT_SECONDS = 1800
@@ -95,10 +98,38 @@ def _warn_of_unused_mmproj_type(job: Job, plans: Mapping[str, ModelPlan]) -> Non
         log.warning("`mmproj_type` in the job has no effect, since no model has a projector")
 
 
-def _check_room(job: Job, plans: list[ModelPlan], *, on_cluster: bool, dry_run: bool) -> None:
+def _steps_at_once(plans: list[ModelPlan], gpus: int) -> int:
+    """How many steps run side by side on this machine's GPUs.
+
+    A file's steps mostly wait for each other, so with fewer files than GPUs a step gets several GPUs.
+    """
+    files = sum(item.last is not None for plan in plans for item in plan.items)
+    wanted = min(gpus, files)
+    if wanted < 2:
+        return 1
+    if not find_spec("distributed"):
+        log.warning("steps run one at a time. To run one on each GPU: pip install 'ggufsmith[cluster]'")
+        return 1
+    count = min(wanted, *(plan.steps_at_once for plan in plans))
+    if count < wanted:
+        log.info(f"the host's memory, or --memory, holds only {count} of the {wanted} steps that could run")
+    return count
+
+
+def _local_executor(resources: Resources, steps_at_once: int) -> AbstractContextManager[Executor]:
+    if steps_at_once == 1:
+        return closing(Local())
+    from ggufsmith.batch.gpu_workers import GpuWorkers
+
+    return GpuWorkers(gpu_groups(resources.device, steps_at_once), share_of(resources, steps_at_once))
+
+
+def _check_room(
+    job: Job, plans: list[ModelPlan], *, on_cluster: bool, steps_at_once: int, dry_run: bool
+) -> None:
     """A dry run only warns, since it may be planning for another machine."""
     try:
-        check_room(job.output, plans, on_cluster=on_cluster)
+        check_room(job.output, plans, on_cluster=on_cluster, steps_at_once=steps_at_once)
     except OutputError as error:
         if not dry_run:
             raise
@@ -127,18 +158,23 @@ def run_job(
     uploaded = []
     on_cluster = executor is not None
     limits_memory = not dry_run and (resources.memory is not None or not on_cluster)
+    gpus = 1 if on_cluster else len(listed_devices(resources.device))
     with ExitStack() as stack:
-        executor = executor or stack.enter_context(closing(Local()))
         if not dry_run:
             stack.enter_context(locked(job.output / WORK / ".lock", job.output))
         for model in job.models:
             with _failing(failures[model.name], "plan"):
                 folder = job.output / model.name
                 plans[model.name] = plan_model(
-                    model, folder, machine, force=force, limits_memory=limits_memory
+                    model, folder, machine, force=force, limits_memory=limits_memory, gpus=gpus
                 )
         _warn_of_unused_mmproj_type(job, plans)
-        _check_room(job, [*plans.values()], on_cluster=on_cluster, dry_run=dry_run)
+        steps_at_once = _steps_at_once([*plans.values()], gpus)
+        _check_room(
+            job, [*plans.values()], on_cluster=on_cluster, steps_at_once=steps_at_once, dry_run=dry_run
+        )
+        if executor is None:
+            executor = stack.enter_context(_local_executor(resources, 1 if dry_run else steps_at_once))
         if uploads:
             plans = {name: _checked_for_upload(plan, force) for name, plan in plans.items()}
         for name, plan in () if dry_run else [*plans.items()]:
@@ -185,7 +221,8 @@ def run_batch(
     Its steps run here, or on the Dask cluster at the address `scheduler`, where a step waits up to `wait`
     seconds (1800 by default) for a worker. A file that fails raises nothing: see its `status`. `force`
     replaces files that no job made, or that were changed since. `upload` sends each folder to its repository
-    on the Hub. A `dry_run` checks the scheduler and the Hub too, and changes nothing.
+    on the Hub. A `dry_run` checks the scheduler and the Hub too, and changes nothing. If `device` lists
+    several GPUs, steps run on them side by side.
     """
     resources = Resources(threads, device, memory)
     require_at_least(0, wait=wait)
