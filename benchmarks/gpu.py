@@ -99,10 +99,10 @@ def main(arguments=None):
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this, for a small GPU")
     options = parser.parse_args(arguments)
     try:
-        gpu, failed = choose_device(visible_gpu() or "cuda")
+        gpu, checked = choose_device(visible_gpu() or "cuda")
     except GgufsmithError as error:
         sys.exit(f"{error}. {error.hint}")
-    if gpu.without_kernels or failed:
+    if gpu.without_kernels or checked.failed_overrides:
         sys.exit("Our kernels do not all run on this GPU. `ggufsmith doctor` says why.")
     heading(gpu.description, "figure", "ms", "value", "goal", "reached")
     with torch.inference_mode():

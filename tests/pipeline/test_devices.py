@@ -274,7 +274,7 @@ def test_a_kernel_that_fails_falls_back_alone_until_doctor_passes_it(
     launched, launch = set(), type(cuda).launch
     with monkeypatch.context() as broken:
         break_kernels(broken, "* inverse * ", "* 2 * inverse * ")
-        assert backends.choose_device("auto")[1] == ["rms_norm"]
+        assert backends.choose_device("auto")[1].failed_overrides == ["rms_norm"]
         assert "our kernels for rms_norm failed their checks on this GPU, so torch" in caplog.text
 
         broken.setattr(type(cuda), "launch", lambda *a: launched.add(a[2]) or launch(*a))
@@ -286,9 +286,9 @@ def test_a_kernel_that_fails_falls_back_alone_until_doctor_passes_it(
         result = CliRunner().invoke(commands, ["doctor"])
         assert "FAILED  cuda  rms_norm" in result.stdout
         assert str(result.exception) == "1 of the checks failed, on cuda"
-    assert backends.choose_device("auto")[1] == ["rms_norm"]
+    assert backends.choose_device("auto")[1].failed_overrides == ["rms_norm"]
     assert ggufsmith.check_backends().ok
-    assert backends.choose_device("auto")[1] == []
+    assert backends.choose_device("auto")[1].failed_overrides == []
 
 
 @pytest.mark.full

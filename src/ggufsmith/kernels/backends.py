@@ -10,6 +10,7 @@ from ggufsmith.base.memory import UNLIMITED, MemoryBudget
 from ggufsmith.base.options import choose
 from ggufsmith.base.progress import log
 from ggufsmith.kernels import self_check
+from ggufsmith.kernels.checks import NO_CROSSOVERS, CheckResult, Crossovers
 from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.devices import HOST, Device, XpuDevice, explaining_memory
 from ggufsmith.kernels.gpu.cuda import CudaDevice
@@ -59,19 +60,27 @@ def make_ops(
     round_activations: bool,
     memory: MemoryBudget = UNLIMITED,
     disabled: Collection[str] = (),
+    crossovers: Crossovers = NO_CROSSOVERS,
 ) -> Ops:
     """The backend on a device, with all of our kernels that run there but for those that are `disabled`."""
     if uses_kernels() and device is HOST:
         return CpuOps(threads, round_activations, memory)
     if uses_kernels() and isinstance(device, KernelDevice) and not device.without_kernels:
-        return GpuOps(device, round_activations, threads=threads, memory=memory, disabled=disabled)
+        return GpuOps(
+            device,
+            round_activations,
+            threads=threads,
+            memory=memory,
+            disabled=disabled,
+            crossovers=crossovers,
+        )
     # On a CPU, `--activations float` also asks for products in float32.
     half = None if device is HOST and not round_activations else device.half
     return Ops(device, round_activations=round_activations, half=half, threads=threads, memory=memory)
 
 
-def _checked(device: str, *, again: bool) -> tuple[Device, list[str]]:
-    """A GPU on which torch works, and the overrides that failed there.
+def _checked(device: str, *, again: bool) -> tuple[Device, CheckResult]:
+    """A GPU on which torch works, and what the self-check found there.
 
     With `again`, a GPU that is remembered as failing is checked once more.
     """
@@ -97,13 +106,13 @@ def _checked(device: str, *, again: bool) -> tuple[Device, list[str]]:
         log.info(
             f"torch runs without our kernels on this GPU, and the CPU encodes blocks: {gpu.without_kernels}"
         )
-    return gpu, result.failed_overrides
+    return gpu, result
 
 
-def choose_device(device: str) -> tuple[Device, list[str]]:
-    """The device that a value of --device means, and the overrides that must be disabled on it."""
+def choose_device(device: str) -> tuple[Device, CheckResult]:
+    """The device that a value of --device means, and what the self-check found on it."""
     if device == "cpu":
-        return HOST, []
+        return HOST, CheckResult()
     if device != "auto":
         return _checked(device, again=True)
     name = visible_gpu()
@@ -112,4 +121,4 @@ def choose_device(device: str) -> tuple[Device, list[str]]:
             return _checked(name, again=False)
         except GgufsmithError as error:
             log.info(f"using the CPU: {error}. {error.hint}")
-    return HOST, []
+    return HOST, CheckResult()

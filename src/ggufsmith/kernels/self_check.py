@@ -5,7 +5,7 @@ import hashlib
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ggufsmith.base.errors import OutputError, UnsupportedError
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
 from ggufsmith.base.records import read_record, write_record
-from ggufsmith.kernels.checks import Check
+from ggufsmith.kernels.checks import Check, CheckResult, Crossovers
 from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.devices import HOST, Device, explaining_memory, is_out_of_memory
 from ggufsmith.kernels.gpu.device import KernelDevice
@@ -28,17 +28,6 @@ _SECONDS_TO_TIME = 0.2
 _TORCH = "/torch"  # ends the name of a backend without our kernels
 
 MakeOps = Callable[[bool], Ops]  # from whether activations are rounded
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    """What failed on a GPU.
-
-    With any `torch_failures` the GPU is not used, and `failed_overrides` are disabled.
-    """
-
-    torch_failures: list[str]
-    failed_overrides: list[str]
 
 
 def with_two_processors(gpu: KernelDevice) -> KernelDevice:
@@ -149,5 +138,6 @@ def remember(gpu: Device, with_kernels: bool, checks: Sequence[Check]) -> CheckR
 def remembered(gpu: Device, with_kernels: bool) -> CheckResult | None:
     with suppress(OutputError):
         if result := read_record(_record_path(gpu, with_kernels)).get("result"):
-            return CheckResult(**result)
+            crossovers = Crossovers(**result["crossovers"])
+            return CheckResult(result["torch_failures"], result["failed_overrides"], crossovers)
     return None

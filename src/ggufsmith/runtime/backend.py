@@ -64,7 +64,7 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[C
     """Opens the backend that the resources ask for. Its models can read the images of those `views`."""
     return_freed_memory(resources.memory_budget)
     with torch_threads(1):
-        device, failed_overrides = choose_device(resources.device)
+        device, checked = choose_device(resources.device)
     # Beside the core, torch keeps to one thread, since its idle threads would spin on the core's processors.
     torch_computes = device is HOST and not uses_kernels()
     with (
@@ -76,5 +76,12 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[C
         if free is not None:
             memory = memory.with_gpu(free, unified=device.unified)
         round_activations = resources.activations == "int8"
-        ops = make_ops(device, resources.thread_count, round_activations, memory, failed_overrides)
+        ops = make_ops(
+            device,
+            resources.thread_count,
+            round_activations,
+            memory,
+            checked.failed_overrides,
+            checked.crossovers,
+        )
         yield ComputeBackend(ops, resources, ImageEmbeddingCache(views, ops) if views else None)

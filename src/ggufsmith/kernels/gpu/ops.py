@@ -13,6 +13,7 @@ from ggufsmith.base.memory import UNLIMITED, MemoryBudget
 from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.checks import NO_CROSSOVERS, Crossovers
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.algebra import CudaAlgebra
@@ -58,6 +59,7 @@ class GpuOps(Ops):
         threads: int = 1,
         memory: MemoryBudget = UNLIMITED,
         disabled: Collection[str] = (),
+        crossovers: Crossovers = NO_CROSSOVERS,
     ) -> None:
         super().__init__(
             device,
@@ -67,6 +69,7 @@ class GpuOps(Ops):
             memory=memory,
             disabled=disabled,
         )
+        self.crossovers = crossovers
         if device.name != "cuda":
             return
         encoder = GpuEncoder(device, self.dequantize)
@@ -74,6 +77,10 @@ class GpuOps(Ops):
             self.encoder = Encoder(min(threads, _MOST_FEEDING_THREADS), encoder.transcode, GPU_TILE)
         if "feedback" not in disabled:
             self.algebra = CudaAlgebra(encoder, threads)
+
+    @property
+    def identity(self) -> str:
+        return f"{super().identity} {self.crossovers}"
 
     @override
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
