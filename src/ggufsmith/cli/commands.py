@@ -5,22 +5,10 @@ from typing import Any
 import click
 
 from ggufsmith.base.errors import GgufsmithError
-from ggufsmith.cli import batching, evaluating, files, inspecting, making, measuring, printing
-from ggufsmith.cli.options import SETTINGS, command, flag, model, show
+from ggufsmith.cli import batching, evaluating, files, inspecting, making, measuring, printing, tokenizing
+from ggufsmith.cli.options import SETTINGS, command, flag, show
 from ggufsmith.pipeline.doctor import check_backends
 from ggufsmith.pipeline.options import GROUPS
-from ggufsmith.pipeline.tokenize import tokenize_file
-
-
-@command(tokenize_file, *GROUPS)
-@model
-@click.option(
-    "-f", "--file", "text", required=True, metavar="TEXT", help="A UTF-8 file, taken byte for byte."
-)
-@click.option("--special/--no-special", default=True, help="Add BOS and EOS, and parse control tokens.")
-def tokenize(as_json: bool, **options: Any) -> None:
-    """Print the token ids that llama.cpp gives a text."""
-    show({"ids": tokenize_file(**options)}, as_json, lambda result: " ".join(map(str, result["ids"])))
 
 
 @command(check_backends, *GROUPS)
@@ -57,7 +45,7 @@ def doctor(as_json: bool, **options: Any) -> None:
         files.merge,
         files.edit,
         batching.cache,
-        tokenize,
+        tokenizing.tokenize,
         doctor,
     ],
     context_settings=SETTINGS,

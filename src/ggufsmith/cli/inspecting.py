@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import click
-
 from ggufsmith.base.sizes import format_size
-from ggufsmith.cli.options import command, model, show
+from ggufsmith.cli.options import command, model, revision, show
 from ggufsmith.cli.printing import Rows, table, tensor_cells, type_counts
 from ggufsmith.pipeline.inspect import ImatrixSummary, Inspection, inspect_model
 
@@ -90,7 +88,7 @@ def _inspection_text(found: Inspection) -> str:
 
 @command(inspect_model)
 @model
-@click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
+@revision
 def inspect(as_json: bool, **options: Any) -> None:
     """Describe a model or an imatrix."""
     show(inspect_model(**options), as_json, _inspection_text)

@@ -1,5 +1,6 @@
 """The entry point. It imports little, so that a signal is in its hands from the start."""
 
+import gc
 import os
 import signal
 import sys
@@ -26,9 +27,12 @@ def main() -> None:
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     for number in heeded:
         signal.signal(number, _leave)  # there is nothing to remove yet
+    gc.disable()  # what imports make is never garbage, and scanning it takes a fifth of a short command
     from ggufsmith.cli.running import load_commands, run
 
     commands = load_commands(sys.argv[1:2])
+    gc.freeze()
+    gc.enable()
     try:
         for number in heeded:
             signal.signal(number, stop)
@@ -36,3 +40,4 @@ def main() -> None:
     finally:
         if received:  # a library that is being imported may have made another error of it
             _leave(received[0])
+        gc.freeze()  # Python would spend a quarter of a second on collecting torch's objects as it exits

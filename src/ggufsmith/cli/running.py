@@ -1,8 +1,8 @@
 """Runs a command: its notes, errors and exit codes."""
 
-import gc
 import logging
 import sys
+from importlib import import_module
 
 import click
 
@@ -10,6 +10,15 @@ from ggufsmith.base.errors import GgufsmithError, explain
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.cli.options import SETTINGS
 from ggufsmith.cli.printing import printable
+
+# The module of each command that may take less time to run than all commands take to import.
+_QUICK_COMMANDS = {
+    "inspect": "inspecting",
+    "tokenize": "tokenizing",
+    "split": "files",
+    "merge": "files",
+    "edit": "files",
+}
 
 
 class _Notes(logging.Handler):
@@ -19,18 +28,17 @@ class _Notes(logging.Handler):
 
 
 def load_commands(first: list[str]) -> click.Group:
-    """Importing them all takes longer than `inspect` takes to run."""
-    if first == ["inspect"]:
-        from ggufsmith.cli.inspecting import inspect
-
-        return click.Group(commands=[inspect], context_settings=SETTINGS)
+    """The commands, or only the one that the `first` argument names if that is a quick one."""
+    name = first[0] if first else ""
+    if name in _QUICK_COMMANDS:
+        module = import_module(f"ggufsmith.cli.{_QUICK_COMMANDS[name]}")
+        return click.Group(commands=[getattr(module, name)], context_settings=SETTINGS)
     from ggufsmith.cli.commands import commands
 
     return commands
 
 
 def run(commands: click.Group) -> None:
-    gc.freeze()  # what the imports made is never garbage, and scanning it takes a tenth of a short command
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)
     try:

@@ -1,8 +1,19 @@
 """The `tokenize` command."""
 
+import os
+
 from ggufsmith.base.inputs import StrPath, as_path, reading
-from ggufsmith.pipeline.opening import open_tokenizer
+from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.formats.metadata import Metadata
 from ggufsmith.tokenizer.encoder import Tokenizer
+
+
+def _metadata(model: StrPath, revision: str | None) -> Metadata:
+    if revision is None and os.path.isfile(as_path(model)):  # noqa: PTH113 (Path's own raises for a long name)
+        return read_gguf(as_path(model)).metadata
+    from ggufsmith.pipeline.opening import open_tokenizer  # every family, which a file does without
+
+    return open_tokenizer(model, revision)
 
 
 def tokenize_file(
@@ -15,6 +26,6 @@ def tokenize_file(
     path = as_path(text)
     with reading(path):
         content = path.read_bytes().decode()
-    tokenizer = Tokenizer(open_tokenizer(model, revision))
+    tokenizer = Tokenizer(_metadata(model, revision))
     ids = tokenizer.encode(content, parse_control=special)
     return tokenizer.prefix + ids + tokenizer.suffix if special else ids
