@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 
 from ggufsmith import OutputError
@@ -46,3 +48,33 @@ def test_several_files_appear_together_or_not_at_all(out):
     with atomic_outputs(sizes):
         assert not any(path.exists() for path in sizes)
     assert {path: path.stat().st_size for path in out.parent.iterdir()} == sizes
+
+
+@pytest.mark.parametrize(
+    ("writes", "is_read_again"),
+    [
+        ([(0, b"head"), (32, b"rows"), (36, b"more")], False),
+        ([(32, b"rows"), (0, b"head")], True),
+        ([(0, b"head"), (32, b"rows"), (8, b"in the padding")], True),
+        ([(0, b"head"), (2, b"over it")], True),
+    ],
+)
+def test_a_shard_is_read_for_its_digest_only_if_written_out_of_order(out, monkeypatch, writes, is_read_again):
+    reads = []
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: reads.append(given) or file_digest(*given))
+    with atomic_outputs({out: 64, out.with_stem("second"): 64}) as files:
+        for offset, data in writes:
+            files[out].write(offset, data)
+        digest = files[out].digest()
+    assert digest == hashlib.sha256(out.read_bytes()).digest()
+    assert bool(reads) == is_read_again
+
+
+def test_a_file_is_whole_after_its_pages_have_left_the_cache(out, monkeypatch):
+    monkeypatch.setattr("ggufsmith.base.outputs._CACHED_BYTES", 5000)
+    pieces = [bytes([number]) * 3000 for number in range(8)]
+    with atomic_output(out, 24000) as file:
+        for number, piece in enumerate(pieces):
+            file.write(3000 * number, piece)
+    assert out.read_bytes() == b"".join(pieces)

@@ -34,9 +34,10 @@ def test_the_second_run_for_one_name_is_refused(gguf_of, out, monkeypatch, meanw
         with pytest.raises(OutputError, match=r"another run is making llama-Q4_K_M\.gguf"):
             quantize_model(gguf_of("llama"), pure=True, force=force, **PLAIN)
 
+    model = gguf_of("llama")  # which may have to be written first
     monkeypatch.chdir(out.parent)
     meanwhile(second)
-    file = quantize_model(gguf_of("llama"), **PLAIN)
+    file = quantize_model(model, **PLAIN)
     assert [path.stat().st_size for path in out.parent.iterdir()] == [file.size]
 
 

@@ -9,7 +9,8 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
@@ -19,10 +20,13 @@ import numpy as np
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import OutputError, writing
 from ggufsmith.base.locks import acquire
+from ggufsmith.base.running_digest import RunningDigest
 from ggufsmith.base.sizes import format_size
 
 # Takes the temporary name of each output, once all are complete and before any is renamed.
 Record = Callable[[Mapping[Path, Path]], None]
+
+_CACHED_BYTES = 1 << 25  # of a streamed file, between two releases of its pages
 
 
 def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int = 0) -> None:
@@ -91,6 +95,16 @@ def check_room(path: Path, size: int) -> None:
         )
 
 
+def _as_view(data: bytes | Bytes) -> memoryview:
+    return memoryview(data if isinstance(data, bytes) else data.reshape(-1).data)
+
+
+def _write_back(file: FileIO, offset: int, size: int) -> None:
+    """Starts to write a range to disk. Those of its pages that are on disk already leave the page cache."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
+
+
 class OutputFile:
     """A file of known size, written by range from any thread under its `temporary` name.
 
@@ -107,14 +121,12 @@ class OutputFile:
             yield file
 
     def write(self, offset: int, data: bytes | Bytes) -> None:
-        view = memoryview(data if isinstance(data, bytes) else data.reshape(-1).data)
+        view = _as_view(data)
         with self._opened() as file:
             done = 0
             while done < len(view):
                 done += os.pwrite(file.fileno(), view[done:], offset + done)
-            if hasattr(os, "posix_fadvise"):
-                # Starts the write to disk now, beside the work, and not all at the final sync.
-                os.posix_fadvise(file.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
+            _write_back(file, offset, done)  # beside the work, and not all at the final sync
 
     def read(self, offset: int, size: int) -> Bytes:
         """Reads back what was written."""
@@ -140,6 +152,34 @@ class OutputFile:
                 os.fchown(file.fileno(), -1, older.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(older.st_mode))
             os.fsync(file.fileno())
+
+
+class StreamedFile(OutputFile):
+    """An output that this run writes whole, and does not read back.
+
+    Its pages leave the page cache once they are on disk. The next writes then take the same memory, which is
+    faster than new memory, and the inputs stay cached. `running_digest` spares `digest` its reading.
+    """
+
+    def __init__(self, path: Path, temporary: Path, size: int, running_digest: RunningDigest | None) -> None:
+        super().__init__(path, temporary)
+        self._size = size
+        self._running_digest = running_digest
+        self._cached_bytes = 0
+
+    def write(self, offset: int, data: bytes | Bytes) -> None:
+        view = _as_view(data)
+        with self._running_digest.writing(offset, view) if self._running_digest else nullcontext():
+            super().write(offset, data)
+        self._cached_bytes += len(view)
+        if self._cached_bytes >= _CACHED_BYTES:
+            self._cached_bytes = 0
+            with self._opened() as file:
+                _write_back(file, 0, self._size)
+
+    def digest(self) -> bytes:
+        known = self._running_digest.result(self._size) if self._running_digest else None
+        return known or super().digest()
 
 
 def create_output(temporary: Path, path: Path, size: int) -> FileIO:
@@ -170,6 +210,12 @@ def _set_aside(temporaries: Mapping[Path, Path], taken: Path) -> OutputError:
     return OutputError(f"{taken} appeared during the run, and is kept", f"This run's output is in {folder}.")
 
 
+def _are_shards(paths: Iterable[Path]) -> bool:
+    """Whether a set of outputs has more files of the first one's kind."""
+    first, *others = paths
+    return any(path.suffix == first.suffix for path in others)
+
+
 def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record | None = None) -> None:
     """Renames complete outputs from their temporary names, once all are on disk.
 
@@ -185,8 +231,8 @@ def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record 
     with ExitStack() as stack:
         for path, temporary in temporaries.items():
             stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
-        first, *others = temporaries
-        if any(path.suffix == first.suffix for path in others):
+        if _are_shards(temporaries):
+            first = next(iter(temporaries))
             with writing(first):
                 first.unlink(missing_ok=True)
 
@@ -210,7 +256,13 @@ def atomic_outputs(
         for path in others:
             stack.callback(_discard, temporaries[path])
             create_output(temporaries[path], path, sizes[path]).close()
-        yield {path: OutputFile(path, temporary) for path, temporary in temporaries.items()}
+        hashing = stack.enter_context(ThreadPoolExecutor(1))
+        files: dict[Path, OutputFile] = {}
+        are_shards = _are_shards(sizes)  # which hold a digest of each other
+        for path, temporary in temporaries.items():
+            running_digest = RunningDigest(hashing) if are_shards else None
+            files[path] = StreamedFile(path, temporary, sizes[path], running_digest)
+        yield files
         give_names(temporaries, force=force, record=record)
 
 

@@ -1,6 +1,8 @@
 """The `split`, `merge` and `edit` commands. Each copies the tensors byte for byte."""
 
+from collections import deque
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +25,8 @@ from ggufsmith.pipeline.inspect import preset_name
 from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.output_paths import output_folder, output_path
 
+_TILES_AHEAD = 2
+
 
 def open_gguf(model: StrPath) -> WeightSource:
     """A GGUF as it is stored, whatever its family and its faults."""
@@ -41,11 +45,22 @@ def _output_path(output: StrPath | None, source: WeightSource) -> Path:
 
 
 def _stored_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
-    with progress("Copying", sum(tensor.weights for tensor in layout.tensors.values())) as advance:
+    """The tensors' rows in the file's order. A thread reads the next tiles while the caller writes one."""
+
+    def read(name: str, start: int, stop: int) -> TensorRows:
+        return TensorRows(name, start, source.tensors[name].read(start, stop))
+
+    pending = deque[Future[TensorRows]]()
+    weights = sum(tensor.weights for tensor in layout.tensors.values())
+    with ThreadPoolExecutor(1) as reader, progress("Copying", weights) as advance:
         for name, tensor in layout.tensors.items():
-            for start, stop in tensor.tiles(4 * TILE):
-                yield TensorRows(name, start, source.tensors[name].read(start, stop))
+            for start, stop in tensor.tiles(2 * TILE):
+                pending.append(reader.submit(read, name, start, stop))
+                if len(pending) > _TILES_AHEAD:
+                    yield pending.popleft().result()
                 advance((stop - start) * tensor.columns)
+        while pending:
+            yield pending.popleft().result()
 
 
 def _copy(source: WeightSource, destination: Destination, layout: GgufLayout) -> ModelFile:
