@@ -15,7 +15,7 @@ from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.operands import AttentionParams
-from ggufsmith.kernels.self_check import seconds_per_call
+from ggufsmith.kernels.races import seconds_per_call
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 

@@ -15,6 +15,7 @@ from ggufsmith.kernels.devices import Device, XpuDevice
 from ggufsmith.kernels.gpu import cuda
 from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
+from ggufsmith.kernels.suite import selections
 
 # The most shared memory that a block can have, by compute capability.
 SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -58,6 +59,7 @@ def _run(library, name, grid, threads, shared, arguments):
 
 def emulate_cuda(monkeypatch, capability=90):
     """Makes this machine seem to have such a GPU."""
+    monkeypatch.setattr(selections, "races", list)  # at their sizes, they would take days
     given = threading.local()  # the buffers behind the addresses of a launch
     launch = CudaDevice.launch
 
@@ -122,6 +124,7 @@ def emulate_cuda(monkeypatch, capability=90):
 
 def emulate_metal(monkeypatch):
     """Makes this machine seem to be a Mac."""
+    monkeypatch.setattr(selections, "races", list)
 
     def argument(value, cast):
         if isinstance(value, torch.Tensor):

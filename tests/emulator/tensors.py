@@ -33,6 +33,13 @@ class OnDevice(torch.Tensor):
         devices = {type(x) for x in operands if isinstance(x, OnDevice) or (torch.is_tensor(x) and x.ndim)}
         if len(devices) > 1:
             raise RuntimeError(f"{name} was given tensors on two devices")
+        if name == "mm" and kwargs and "out_dtype" in kwargs:  # which torch has only for CUDA
+            assert (args[0].dtype, args[1].dtype, kwargs) == (
+                torch.half,
+                torch.half,
+                {"out_dtype": torch.float32},
+            )
+            return args[0].float() @ args[1].float()
         result = super().__torch_function__(func, types, args, kwargs)
         if func == torch.Tensor.grad.__get__ and result is not None:
             return result.as_subclass(cls)

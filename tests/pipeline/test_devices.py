@@ -23,7 +23,7 @@ from ggufsmith.data.built_in.drawings import drawing
 from ggufsmith.data.texts import Texts
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.imatrix import read_imatrix
-from ggufsmith.kernels import backends, self_check, torch_matmul
+from ggufsmith.kernels import backends, races, torch_matmul
 from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.gpu.device import Program
 from ggufsmith.kernels.gpu.ops import GpuOps
@@ -435,7 +435,7 @@ def test_doctor_times_the_operations(monkeypatch, one_check):
 @pytest.mark.emulated
 def test_the_cuda_benchmark_prints_every_figure(cuda, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    monkeypatch.setattr(self_check, "_SECONDS_TO_TIME", 0)
+    monkeypatch.setattr(races, "_SECONDS_TO_TIME", 0)
     importlib.import_module("gpu").main(["--shrink", "512"])
     figures = [line.split("|")[1].split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
     assert figures == ["matrix-vector"] * 2 + ["matmul"] * 4 + ["attention,"] * 2 + ["encoding"] * 2

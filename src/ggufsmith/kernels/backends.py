@@ -89,7 +89,8 @@ def _checked(device: str, *, again: bool) -> tuple[Device, CheckResult]:
     result = self_check.remembered(gpu, with_kernels)
     if result is None or (result.torch_failures and again):
         log.info(f"checking {gpu.description}; the result is remembered")
-        result = self_check.remember(gpu, with_kernels, self_check.check_briefly(gpu, 1, with_kernels))
+        checks = self_check.check_briefly(gpu, 1, with_kernels)
+        result = self_check.remember(gpu, with_kernels, checks, self_check.race(gpu, with_kernels, checks))
     if result.torch_failures:
         raise UnsupportedError(
             f"torch failed {len(result.torch_failures)} of its checks on {gpu.description}, "

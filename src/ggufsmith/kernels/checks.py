@@ -19,6 +19,27 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Race:
+    """The seconds that our kernel and a vendor's `library`, "BLAS" or "SDPA", took for so many tokens.
+
+    `failure` says why there are no times.
+    """
+
+    library: str
+    tokens: int
+    our_seconds: float | None = None
+    library_seconds: float | None = None
+    failure: str | None = None
+
+    @property
+    def library_wins(self) -> bool:
+        """A library must be 5% faster, so that noise seldom changes the choice."""
+        if self.our_seconds is None or self.library_seconds is None:
+            return False
+        return self.library_seconds < 0.95 * self.our_seconds
+
+
+@dataclass(frozen=True)
 class Crossovers:
     """The token counts from which the vendor's libraries replace our kernels. None is never.
 

@@ -1,8 +1,7 @@
-"""Runs the op suite on the user's hardware, and remembers what failed there."""
+"""Runs the op suite on the user's hardware, and remembers what failed there and what is fastest."""
 
 import copy
 import hashlib
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,16 +14,16 @@ from ggufsmith.base.errors import OutputError, UnsupportedError
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
 from ggufsmith.base.records import read_record, write_record
-from ggufsmith.kernels.checks import Check, CheckResult, Crossovers
+from ggufsmith.kernels.checks import Check, CheckResult, Crossovers, Race
 from ggufsmith.kernels.cpu_ops import CpuOps
 from ggufsmith.kernels.devices import HOST, Device, explaining_memory, is_out_of_memory
 from ggufsmith.kernels.gpu.device import KernelDevice
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.ops import Ops
+from ggufsmith.kernels.races import crossovers_of, run_races, seconds_per_call
 from ggufsmith.kernels.suite import selections
-from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
+from ggufsmith.kernels.suite.case import Case, CaseInputs
 
-_SECONDS_TO_TIME = 0.2
 _TORCH = "/torch"  # ends the name of a backend without our kernels
 
 MakeOps = Callable[[bool], Ops]  # from whether activations are rounded
@@ -35,19 +34,6 @@ def with_two_processors(gpu: KernelDevice) -> KernelDevice:
     gpu = copy.copy(gpu)
     gpu.limits = replace(gpu.limits, processors=2)
     return gpu
-
-
-def seconds_per_call(run: Run, device: Device) -> float:
-    calls = 1
-    while True:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        device.synchronize()
-        elapsed = time.perf_counter() - start
-        if elapsed > _SECONDS_TO_TIME:
-            return elapsed / calls
-        calls *= 4
 
 
 def _check(backend: str, make_ops: MakeOps, case: Case, timed: bool) -> Check:
@@ -124,12 +110,26 @@ def _record_path(gpu: Device, with_kernels: bool) -> Path:
     return cache_folder("devices") / f"{digest.hexdigest()[:32]}.json"
 
 
-def remember(gpu: Device, with_kernels: bool, checks: Sequence[Check]) -> CheckResult:
-    """Records what failed among the checks."""
+def _failures(checks: Sequence[Check]) -> CheckResult:
     failed = [check for check in checks if not check.ok]
     torch_failures = [f"{check.op} {check.type}" for check in failed if check.backend.endswith(_TORCH)]
     failed_ops = {check.op for check in failed if not check.backend.endswith(_TORCH)}
-    result = CheckResult(torch_failures, selections.overrides_behind(failed_ops))
+    return CheckResult(torch_failures, selections.overrides_behind(failed_ops))
+
+
+def race(gpu: Device, with_kernels: bool, checks: Sequence[Check]) -> list[Race]:
+    """Times the kernels that have passed their checks against the vendor's libraries."""
+    failures = _failures(checks)
+    if not (with_kernels and isinstance(gpu, KernelDevice)) or failures.torch_failures:
+        return []
+    return run_races(gpu, failures.failed_overrides)
+
+
+def remember(
+    gpu: Device, with_kernels: bool, checks: Sequence[Check], races: Sequence[Race] = ()
+) -> CheckResult:
+    """Records what failed among the checks, and who won the races."""
+    result = replace(_failures(checks), crossovers=crossovers_of(races))
     with suppress(OutputError):  # without a cache, the next run checks again
         write_record(_record_path(gpu, with_kernels), result=asdict(result))
     return result

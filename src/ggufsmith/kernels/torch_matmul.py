@@ -23,17 +23,22 @@ def _norms(x: Tensor, dim: int) -> Tensor:
     return norms
 
 
+def _halves(x: Tensor, divisors: Tensor) -> Tensor:
+    """x over float32 divisors with as many dimensions. One pass divides in float32, and rounds to FP16."""
+    if x.is_mps:  # torch does not say that its kernels there write another type than they compute in
+        return (x / divisors).half()
+    return torch.div(x, divisors, out=torch.empty_like(x, dtype=torch.float16))
+
+
 def float_weight(layout: Layout, values: Tensor, dtype: torch.dtype) -> FloatWeight:
     """A weight in that dtype, from its values [matrices, rows, columns]."""
     if dtype != torch.float16:
         return FloatWeight(layout.shape, layout.type, values.to(dtype))
-    if values.dtype == torch.float16:
-        values = values.float()
     # The columns count too, since a backward pass multiplies by them.
     largest_norm = torch.maximum(_norms(values, 1).amax(), _norms(values, 2).amax()).clamp(min=_TINY)
     # Dividing by a power of two changes no significand.
-    scale = (largest_norm / _WEIGHT_NORM).log2().ceil().exp2().to(values.dtype)
-    return FloatWeight(layout.shape, layout.type, (values / scale).half(), scale.float())
+    scale = (largest_norm / _WEIGHT_NORM).log2().ceil().exp2()
+    return FloatWeight(layout.shape, layout.type, _halves(values, scale.view(1, 1, 1)), scale)
 
 
 def round_to_int8(x: Tensor, type: BlockType) -> Tensor:
@@ -64,7 +69,7 @@ def product(x: Tensor, matrices: Tensor, scale: Tensor | None, offsets: list[int
         dtype = matrices.dtype if matrices.dtype == torch.bfloat16 else x.dtype
         return _by_expert(x.to(dtype), matrices.to(dtype), offsets).to(x.dtype)
     factors = _norms(x, 1).clamp(min=_TINY) / _TOKEN_NORM
-    return _by_expert((x / factors).half(), matrices, offsets).float() * (factors * scale)
+    return _by_expert(_halves(x, factors), matrices, offsets) * (factors * scale)  # which is float32
 
 
 def routed_rows(x: Tensor, route: Route | None) -> tuple[Tensor, list[int]]:

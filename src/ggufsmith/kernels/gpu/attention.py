@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.sizes import cdiv
+from ggufsmith.formats.blocks import F16
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice, Limits
 from ggufsmith.kernels.operands import AttentionParams, Cache
@@ -11,6 +12,21 @@ from ggufsmith.kernels.operands import AttentionParams, Cache
 _EVERY_KEY = 1 << 30
 _WARPS_FOR_EACH_PROCESSOR = 8
 _LEAST_SPLIT = 128  # keys
+_SDPA_HEAD_SIZES = 64, 128, 256
+_SDPA_LENGTH_UNIT = 128  # cuDNN makes a plan for each new shape, which a text of any length would not repay
+
+
+def suits_sdpa(tokens: int, keys: Cache, values: Cache, params: AttentionParams) -> bool:
+    """Whether SDPA's fused kernels take the attention of whole sequences, with no mask and no copy."""
+    has_options = params.softcap or any(x is not None for x in (params.slopes, params.sinks, params.mask))
+    return (
+        not has_options
+        and not 0 < params.window < tokens
+        and keys.type == F16
+        and keys.size == values.size
+        and keys.size in _SDPA_HEAD_SIZES
+        and tokens % _SDPA_LENGTH_UNIT == 0
+    )
 
 
 def _tile(limits: Limits, count: int, heads: int, key_size: int, extras: bool) -> tuple[int, int]:

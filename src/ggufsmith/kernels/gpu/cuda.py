@@ -106,6 +106,9 @@ class CudaDevice(KernelDevice):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._index)
 
+    def half_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.mm(a, b, out_dtype=torch.float32)
+
     def _on_torchs_stream(self) -> AbstractContextManager[object]:
         stack = ExitStack()
         stack.enter_context(self._cupy.cuda.Device(self._index))

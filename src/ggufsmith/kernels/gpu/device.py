@@ -77,6 +77,10 @@ class KernelDevice(Device, ABC):
             self._codebooks[type] = self.to_device(values)
         return self._codebooks[type]
 
+    def half_product(self, a: Tensor, b: Tensor) -> Tensor:
+        """The float32 product of two FP16 matrices, by the vendor's BLAS."""
+        return a.float() @ b.float()
+
     @abstractmethod
     def launch(self, program: Program, kernel: str, grid: Grid, *arguments: Argument) -> None:
         """Launches a kernel. Its tensors must be contiguous, and its integers must fit 32 bits."""

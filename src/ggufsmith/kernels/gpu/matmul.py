@@ -1,15 +1,61 @@
-"""Chooses and launches the kernels of a matmul by quantized weights."""
+"""Chooses and launches the kernels of a matmul by quantized weights, and those that dequantize."""
 
 import torch
 from torch import Tensor
 
 from ggufsmith.base.sizes import cdiv
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice, Program
 from ggufsmith.kernels.gpu.programs import padded
 from ggufsmith.kernels.operands import Route, Weight
 
 _FEW_TOKENS = 8
+_LARGEST_BLAS_TILE = 1 << 27  # weights
+
+
+def dequantize(device: KernelDevice, blocks: Tensor, type: BlockType, dtype: torch.dtype) -> Tensor:
+    """Values [..., columns] in float32 or FP16, from contiguous bytes [..., row_bytes] on the device."""
+    columns = blocks.shape[-1] // type.bytes * type.size
+    out = blocks.new_empty((*blocks.shape[:-1], columns), dtype=dtype)
+    groups = out.numel() // 32
+    program = programs.dequantize(type)
+    kernel = "dequantize_halves" if dtype == torch.float16 else "dequantize"
+    device.launch(
+        program, kernel, (cdiv(groups, program.threads), 1, 1), blocks, device.codebook(type), out, groups
+    )
+    return out
+
+
+def _stage_halves(device: KernelDevice, x: Tensor, block: int, width: int) -> tuple[Tensor, Tensor]:
+    """Activations as FP16 [tokens, width], and the scales [tokens] that keep them from overflowing."""
+    halves = x.new_empty((len(x), width), dtype=torch.float16)
+    scales = x.new_empty(len(x))
+    device.launch(programs.stage(block), "stage_halves", (len(x), 1, 1), x, halves, scales, x.shape[1], width)
+    return halves, scales
+
+
+def blas_matmul(device: KernelDevice, weight: Weight, x: Tensor, block: int, room: int) -> Tensor:
+    """As `matmul` by one matrix, which is dequantized for the vendor's BLAS, `room` weights at a time.
+
+    The factors are those that our tiled kernel multiplies, and the result is float32, so no sum overflows.
+    """
+    halves, scales = _stage_halves(device, x, block, weight.columns)
+    # A power of two of rows keeps tiles aligned, and seldom changes with the free memory.
+    fitting = max(1, min(room, _LARGEST_BLAS_TILE) // weight.columns)
+    tile_rows = 1 << (fitting.bit_length() - 1)
+
+    def product(blocks: Tensor) -> Tensor:
+        return device.half_product(halves, dequantize(device, blocks, weight.type, torch.float16).T)
+
+    blocks = weight.data[0]
+    if len(blocks) <= fitting:
+        return product(blocks).mul_(scales[:, None])
+    out = x.new_empty((len(x), len(blocks)))
+    for start in range(0, len(blocks), tile_rows):
+        rows = slice(start, start + tile_rows)
+        torch.mul(product(blocks[rows]), scales[:, None], out=out[:, rows])
+    return out
 
 
 def _tile(device: KernelDevice, weight: Weight, tokens: int) -> Program:
@@ -56,11 +102,7 @@ def matmul(device: KernelDevice, weight: Weight, x: Tensor, route: Route | None,
         device.launch(program, "matvec", grid, *weights, x, *rest)
         return out
 
-    halves = x.new_empty((len(x), padded(columns, 64)), dtype=torch.float16)
-    scales = x.new_empty(len(x))
-    device.launch(
-        programs.stage(block), "stage_halves", (len(x), 1, 1), x, halves, scales, columns, halves.shape[1]
-    )
+    halves, scales = _stage_halves(device, x, block, padded(columns, 64))
     program = _tile(device, weight, tokens)
     grid = cdiv(tokens, program["TOKENS"]) + max(0, experts - 1), cdiv(rows, program.threads // 2), 1
     device.launch(program, "matmul", grid, *weights, halves, scales, *rest)

@@ -1,6 +1,7 @@
 """Our CUDA and Metal kernels, as overrides of the backend.
 
 Quantized weights and stacks of experts stay as they are stored. Other float weights go to the vendor's BLAS.
+So does a quantized matrix, and attention goes to SDPA, from the token counts at which those are faster.
 """
 
 from collections.abc import Collection
@@ -17,10 +18,10 @@ from ggufsmith.kernels.checks import NO_CROSSOVERS, Crossovers
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.algebra import CudaAlgebra
-from ggufsmith.kernels.gpu.attention import attention
+from ggufsmith.kernels.gpu.attention import attention, suits_sdpa
 from ggufsmith.kernels.gpu.device import Argument, KernelDevice
 from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
-from ggufsmith.kernels.gpu.matmul import matmul
+from ggufsmith.kernels.gpu.matmul import blas_matmul, dequantize, matmul
 from ggufsmith.kernels.operands import (
     Activation,
     AttentionParams,
@@ -40,6 +41,10 @@ def _require(holds: bool) -> None:
     """The kernels check no size, and a GPU does not always notice an overrun."""
     if not holds:
         raise ValueError("shapes disagree")
+
+
+def _reaches(tokens: int, crossover: int | None) -> bool:
+    return crossover is not None and tokens >= crossover
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:
@@ -86,13 +91,7 @@ class GpuOps(Ops):
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
         if not type.quantized:
             return super().dequantize(blocks, type)
-        blocks = self.to_device(blocks).contiguous()
-        columns = blocks.shape[-1] // type.bytes * type.size
-        out = blocks.new_empty((*blocks.shape[:-1], columns), dtype=torch.float32)
-        grid = out.numel() // columns, 1, 1
-        arguments = blocks, self.device.codebook(type), out, columns
-        self.device.launch(programs.dequantize(type), "dequantize", grid, *arguments)
-        return out
+        return dequantize(self.device, self.to_device(blocks).contiguous(), type, torch.float32)
 
     def _keeps_blocks(self, layout: Layout) -> bool:
         """Whether our matmul takes a weight as it is stored.
@@ -122,6 +121,9 @@ class GpuOps(Ops):
         _require(x.shape[1] == weight.columns)
         _require(weight.matrices == (len(route.offsets) - 1 if route else 1))
         block = activation_block(weight.type) if self.round_activations else 0
+        # A stack stays with our kernel, since the host would have to wait for each expert's count of tokens.
+        if route is None and weight.type.quantized and _reaches(len(x), self.crossovers.blas):
+            return blas_matmul(self.device, weight, x.contiguous(), block, self.memory.dequantized_weights)
         return matmul(self.device, weight, x.contiguous(), route, block)
 
     @override
@@ -149,6 +151,8 @@ class GpuOps(Ops):
         _require(all(x is None or len(x) == heads for x in (params.slopes, params.sinks)))
         if params.mask is not None:
             _require(len(params.mask) in (1, sequences) and params.mask.shape[1:] == (tokens, start + tokens))
+        if start == 0 and _reaches(tokens, self.crossovers.sdpa) and suits_sdpa(tokens, keys, values, params):
+            return super().attention(q, keys, values, start, params)
         return attention(self.device, q.contiguous(), keys, values, start, params)
 
     @override

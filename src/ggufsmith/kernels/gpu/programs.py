@@ -33,7 +33,7 @@ MERGE = _program("merge", 128, 16 + 4 * 128)
 
 @cache
 def dequantize(type: BlockType) -> Program:
-    return _reading(type, "dequantize", 64)
+    return _reading(type, "dequantize", 128, 128 * 9 * 16)
 
 
 @cache

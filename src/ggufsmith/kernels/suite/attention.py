@@ -16,11 +16,13 @@ _SEQUENCES = 2
 OPTIONS = "window", "bidirectional", "softcap", "alibi", "sinks", "mask", "masks"
 
 
-def _filled(given: CaseInputs, type: BlockType, heads: int, length: int, size: int) -> Cache:
+def _filled(
+    given: CaseInputs, type: BlockType, heads: int, length: int, size: int, sequences: int = _SEQUENCES
+) -> Cache:
     """A cache of random cells, stored in two steps, with three more cells that are not numbers."""
-    cache = given.ops.new_cache(type, _SEQUENCES, heads, length + 3, size)
+    cache = given.ops.new_cache(type, sequences, heads, length + 3, size)
     cache.data.fill_(255)
-    x = given.normal(_SEQUENCES, length, heads, size)
+    x = given.normal(sequences, length, heads, size)
     if given.exact:  # the gguf package rounds them
         rows = gguf.quantize(
             x.float().transpose(1, 2).contiguous().numpy(), gguf.GGMLQuantizationType(type.id)
@@ -54,15 +56,21 @@ def _mask(given: CaseInputs, count: int, tokens: int, keys: int) -> Tensor:
 
 
 def attention(
-    type: BlockType, tokens: int, start: int, heads: tuple[int, int], sizes: tuple[int, int], *options: str
+    type: BlockType,
+    tokens: int,
+    start: int,
+    heads: tuple[int, int],
+    sizes: tuple[int, int],
+    *options: str,
+    sequences: int = _SEQUENCES,
 ) -> Case:
     """`heads` are of queries and of keys, and `sizes` of keys and of values."""
     length = start + tokens
 
     def prepare(given: CaseInputs) -> Run:
-        keys, values = (_filled(given, type, heads[1], length, size) for size in sizes)
-        q = given.normal(_SEQUENCES, tokens, heads[0], sizes[0])
-        masks = _SEQUENCES if "masks" in options else 1
+        keys, values = (_filled(given, type, heads[1], length, size, sequences) for size in sizes)
+        q = given.normal(sequences, tokens, heads[0], sizes[0])
+        masks = sequences if "masks" in options else 1
         params = AttentionParams(
             2 * sizes[0] ** -0.5,
             causal="bidirectional" not in options,

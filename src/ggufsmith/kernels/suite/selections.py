@@ -10,7 +10,7 @@ from ggufsmith.kernels.suite.attention import attend, attention, store
 from ggufsmith.kernels.suite.backward import backward
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import scan, small_ops
-from ggufsmith.kernels.suite.weights import dequant, encode, feedback, matmul
+from ggufsmith.kernels.suite.weights import dequant, dequant_halves, encode, feedback, matmul
 
 # The overrides that a case checks, where its op does not name them.
 _OVERRIDES = {
@@ -20,6 +20,8 @@ _OVERRIDES = {
     **{activation.name.lower(): ["activate"] for activation in Activation},
 }
 _COMPOSED = {"attend": ["store", "attention"], "backward": ["multiply", "dequantize", "gather_sum"]}
+# The overrides that a race against each library runs.
+RACED = {"BLAS": {"multiply", "dequantize"}, "SDPA": {"store", "attention"}}
 
 
 def odd_width(type: BlockType, blocks: int) -> int:
@@ -47,6 +49,7 @@ def brief() -> list[Case]:
     """Each type is read in each way, and each kernel runs."""
     return [
         *(dequant(type, 5, odd_width(type, 3)) for type in TYPES.values()),
+        *(dequant_halves(type, 45, odd_width(type, 3)) for type in TYPES.values() if type.quantized),
         *(
             matmul(type, tokens, 45, odd_width(type, 3), rounding=True)
             for type in TYPES.values()
@@ -74,6 +77,18 @@ def brief() -> list[Case]:
         factor(3, 256),
         backward(t.BF16),
         backward(t.Q4_K),
+    ]
+
+
+def races() -> list[tuple[str, int, Case]]:
+    """The cases in which a library competes with our kernel, each with its count of tokens."""
+    counts = 128, 512, 2048
+    return [
+        *(("BLAS", tokens, matmul(t.Q4_K, tokens, 14336, 4096, rounding=True)) for tokens in counts),
+        *(
+            ("SDPA", tokens, attention(t.F16, tokens, 0, (32, 8), (128, 128), sequences=4096 // tokens))
+            for tokens in counts
+        ),
     ]
 
 

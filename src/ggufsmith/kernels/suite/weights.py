@@ -13,6 +13,7 @@ from ggufsmith.kernels.algebra import SPAN
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
+from ggufsmith.kernels.gpu.matmul import dequantize
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.operands import Route
 from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
@@ -50,6 +51,22 @@ def dequant(type: BlockType, rows: int, columns: int) -> Case:
         return lambda: given.ops.dequantize(blocks, type)
 
     return Case("dequant", type, f"{rows}x{columns}", prepare, on_gpu=0)
+
+
+def dequant_halves(type: BlockType, rows: int, columns: int) -> Case:
+    """The FP16 matrix that the vendor's BLAS is given."""
+
+    def prepare(given: CaseInputs) -> Run:
+        stored = random_rows(given, Layout((rows, columns), type))
+        if given.exact:
+            return lambda: torch.tensor(oracle_decode(stored, type)).half()
+        ops = given.ops
+        blocks = given.put(torch.from_numpy(stored))
+        if isinstance(ops, GpuOps):
+            return lambda: dequantize(ops.device, blocks, type, torch.float16)
+        return lambda: ops.dequantize(blocks, type).half()
+
+    return Case("dequant", type, f"{rows}x{columns},halves", prepare, _HALF_TILES)
 
 
 def matmul(
