@@ -3,13 +3,12 @@
 import ctypes
 import sys
 import threading
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from emulator import compiling, tensors
+from emulator import compiling, graphs, tensors
 from ggufsmith.kernels import autograd
 from ggufsmith.kernels.devices import Device, XpuDevice
 from ggufsmith.kernels.gpu import cuda
@@ -78,21 +77,48 @@ def emulate_cuda(monkeypatch, capability=90):
 
         def __init__(self, code, name, options):
             assert options == cuda.OPTIONS
+            graphs.forbid("loading a module")
             self.library, self.name = compiling.library(code, capability), name
+            self.index = graphs.current.device
 
         def __call__(self, grid, block, args, *, shared_mem):
             assert shared_mem <= self.max_dynamic_shared_size_bytes <= SHARED[capability]
             assert max(grid[1:]) < 1 << 16
-            _run(
-                self.library, self.name, grid, block[0], shared_mem, list(map(argument, args, given.buffers))
+            assert self.index == graphs.current.device, "the kernel was loaded on another GPU"
+            kind = (tensors.OnDevice, tensors.OnSecondDevice)[self.index]
+            assert all(x is None or type(x) is kind for x in given.buffers), (
+                "an argument is on another device"
             )
+            assert given.stream == graphs.current_stream(self.index).cuda_stream, "it is not torch's stream"
+            arguments = list(map(argument, args, given.buffers))
 
-    class Gpu(nullcontext):
+            def run(_buffers):
+                _run(self.library, self.name, grid, block[0], shared_mem, arguments)
+
+            if graphs.current.capture:
+                graphs.current.capture.add(run, given.buffers)
+            else:
+                run(given.buffers)
+
+    class Gpu:
         def __init__(self, index):
-            super().__init__()
             self.attributes = {"MaxSharedMemoryPerBlockOptin": SHARED[capability]}
 
-    namespace = SimpleNamespace(Device=Gpu, Stream=SimpleNamespace(from_external=nullcontext))
+    class ExternalStream:
+        """It belongs to the GPU that is current when it is made."""
+
+        def __init__(self, stream):
+            self.address = stream.cuda_stream
+            self.index = graphs.current.device
+
+        def __enter__(self):
+            assert self.index == graphs.current.device, "the stream is another GPU's"
+            given.stream = self.address
+
+        def __exit__(self, *_):
+            given.stream = 0
+
+    namespace = SimpleNamespace(Device=Gpu, Stream=SimpleNamespace(from_external=ExternalStream))
     monkeypatch.setitem(
         sys.modules, "cupy", SimpleNamespace(__version__="14", RawKernel=RawKernel, cuda=namespace)
     )
@@ -104,7 +130,6 @@ def emulate_cuda(monkeypatch, capability=90):
         "current_device": 0,
         "device_count": 2,
         "get_device_properties": properties,
-        "current_stream": None,
     }
     answers |= {
         "mem_get_info": (MEMORY, MEMORY),
@@ -113,12 +138,29 @@ def emulate_cuda(monkeypatch, capability=90):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    stand_ins = {
+        "device": graphs.on_device,
+        "stream": graphs.on_stream,
+        "Stream": graphs.Stream,
+        "current_stream": graphs.current_stream,
+        "CUDAGraph": graphs.Graph,
+        "empty_cache": lambda: graphs.forbid("freeing memory"),
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(
+        torch._C,
+        "_cuda_getCurrentRawStream",
+        lambda index: graphs.current_stream(index).cuda_stream,
+        raising=False,
+    )
+    monkeypatch.setattr(cuda, "_cupy_streams", {})
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(CudaDevice, "launch", launch_with_buffers)
     downloads = tensors.Downloads()
     monkeypatch.setattr(torch.cuda, "synchronize", downloads.complete)
     monkeypatch.setattr(CudaDevice, "start_download", lambda self, x: downloads.start(self._index, x))
-    monkeypatch.setattr(CudaDevice, "to_device", lambda self, x: tensors.to_device(x, self._index))
+    monkeypatch.setattr(CudaDevice, "_copy_here", lambda self, x: tensors.to_device(x, self._index))
     monkeypatch.setattr(CudaDevice, "upload_rows", Device.upload_rows)
 
 

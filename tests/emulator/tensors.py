@@ -6,6 +6,27 @@ from collections import defaultdict
 import torch
 from torch.utils._pytree import tree_leaves
 
+from emulator import graphs
+
+# These wait for the device, for a value or for the size of their result.
+_WAITING = {
+    *("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"),
+    *("nonzero", "masked_select", "unique", "unique_consecutive", "bincount"),
+}
+
+
+def _check_capture(name, args, kwargs):
+    """Refuses what a CUDA graph cannot hold."""
+    tensors = [x for x in tree_leaves((args[1:], kwargs)) if torch.is_tensor(x)]
+    if name in _WAITING or (name == "repeat_interleave" and tensors and "output_size" not in kwargs):
+        graphs.forbid(f"the wait of {name}")
+    if name == "__getitem__" and any(x.dtype == torch.bool for x in tensors):
+        graphs.forbid("the wait of a boolean index")
+    if name in ("__getitem__", "__setitem__"):
+        indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+        if any(isinstance(x, list) for x in indices) or not all(isinstance(x, OnDevice) for x in tensors):
+            graphs.forbid("an upload of indices or values")
+
 
 def _with_gradient_on_device(hook, kind):
     """autograd hands a hook a plain gradient, and turns subclasses off while it runs."""
@@ -18,9 +39,13 @@ def _with_gradient_on_device(hook, kind):
 
 
 class OnDevice(torch.Tensor):
+    is_cuda = True
+
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         name = getattr(func, "__name__", "")
+        if graphs.current.capture:
+            _check_capture(name, args, kwargs or {})
         if name == "cpu":
             return args[0].as_subclass(torch.Tensor).clone()
         if name in ("numpy", "__array__"):
@@ -58,7 +83,10 @@ class OnSecondDevice(OnDevice):
 
 def to_device(x, index=0):
     kind = (OnDevice, OnSecondDevice)[index]
-    return x if type(x) is kind else x.as_subclass(torch.Tensor).clone().as_subclass(kind)
+    if type(x) is kind:
+        return x
+    graphs.forbid("an upload from a temporary")
+    return x.as_subclass(torch.Tensor).clone().as_subclass(kind)
 
 
 class Downloads:
@@ -70,6 +98,7 @@ class Downloads:
 
     def start(self, index, x):
         assert type(x) is (OnDevice, OnSecondDevice)[index], "the tensor is not on that device"
+        graphs.forbid("a download to a temporary")
         on_host = torch.empty(x.shape, dtype=x.dtype)
         on_host.view(-1).view(torch.uint8).fill_(0 if x.dtype == torch.bool else 255)
         with self._lock:
@@ -77,6 +106,7 @@ class Downloads:
         return on_host
 
     def complete(self, index):
+        graphs.forbid("a wait")
         with self._lock, torch.inference_mode():
             for on_host, values in self._pending.pop(index, []):
                 on_host.copy_(values)

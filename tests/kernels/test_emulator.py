@@ -1,12 +1,17 @@
 """The emulator notices what a GPU would punish only now and then."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from emulator import tensors
 from emulator.drivers import KernelFault, emulate
+from emulator.graphs import CaptureError
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import self_check
 from ggufsmith.kernels.gpu import programs
+from ggufsmith.kernels.gpu.cuda import CudaDevice
 from ggufsmith.kernels.gpu.device import FOLDER, Program
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.suite.attention import attention
@@ -114,3 +119,60 @@ def test_a_tensor_on_the_emulated_device_does_not_mix_with_the_hosts(monkeypatch
     with pytest.raises(TypeError, match="array"):
         (x * 2).numpy()
     assert (x.cpu() + torch.ones(3)).numpy().sum() == 6
+
+
+def test_a_replay_has_the_tensors_of_the_moment_and_the_scalars_of_the_capture(monkeypatch):
+    gpu = emulate(monkeypatch, "cuda")
+    x = gpu.to_device(torch.ones(1, 2))
+    total = gpu.to_device(torch.zeros(1, 2))
+    factor = 2
+    ops = GpuOps(gpu, False)
+    ops.cumsum(x)
+
+    replay = gpu.capture(lambda: total.add_(ops.cumsum(x * factor)) + 1)
+    assert total.tolist() == [[0, 0]]
+    factor = 100
+    x.fill_(3)
+    assert replay().tolist() == [[7, 13]]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x.cpu(),
+        lambda x: x.tolist(),
+        lambda x: bool(x[0]),
+        lambda x: x[x > 0],
+        lambda x: x[torch.tensor([0])],
+        lambda x: x.repeat_interleave(x.long()),
+        lambda x: tensors.to_device(torch.ones(1)),
+        lambda x: torch.cuda.synchronize(0),
+        lambda x: torch.cuda.empty_cache(),
+    ],
+)
+def test_a_capture_fails_on_what_cuda_forbids(monkeypatch, misuse):
+    gpu = emulate(monkeypatch, "cuda")
+    x = gpu.to_device(torch.ones(2))
+    misuse(x)
+    with pytest.raises(CaptureError, match="previous error during capture"):
+        gpu.capture(lambda: misuse(x))
+
+
+def test_a_replay_of_freed_memory_is_caught(monkeypatch):
+    gpu = emulate(monkeypatch, "cuda")
+    inputs = [gpu.to_device(torch.ones(2))]
+    replay = gpu.capture(lambda: inputs.pop() + 1)
+    with pytest.raises(CaptureError, match="freed"):
+        replay()
+
+
+def test_threads_launch_on_two_gpus_at_once(monkeypatch):
+    emulate(monkeypatch, "cuda")
+
+    def sums(index):
+        ops = GpuOps(CudaDevice(index), False)
+        x = ops.to_device(torch.full((1, 3), index + 1.0))
+        return [ops.cumsum(x).tolist() for _ in range(20)]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(sums, (0, 1))) == [[[[1, 2, 3]]] * 20, [[[2, 4, 6]]] * 20]

@@ -91,6 +91,24 @@ SlotStarts = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
+class DeviceStarts:
+    """`SlotStarts` in a GPU's memory. No sequence will have more than `longest` cells.
+
+    A sequence of one token whose start is -1 is padding: it stores nothing, and sees no key.
+    """
+
+    slots: Tensor  # [sequences]
+    starts: Tensor  # [sequences]
+    longest: int
+
+
+def advance_together(starts: SlotStarts) -> bool:
+    """Whether the sequences are in consecutive slots, and start at the same cell."""
+    first_slot, first_start = starts[0]
+    return all(pair == (first_slot + index, first_start) for index, pair in enumerate(starts))
+
+
+@dataclass(frozen=True)
 class AttentionParams:
     """How a query scores a key.
 

@@ -33,6 +33,7 @@ from ggufsmith.kernels.operands import (
     Route,
     SlotStarts,
     Weight,
+    advance_together,
     pages,
 )
 from ggufsmith.kernels.torch_scan import scan_in_chunks
@@ -222,8 +223,7 @@ class Ops:
 
         Sequences that advance together take one call of `attention`, and others one each.
         """
-        first_slot, first_start = starts[0]
-        together = all(pair == (first_slot + index, first_start) for index, pair in enumerate(starts))
+        together = advance_together(starts)
         count = len(starts) if together else 1
         results = []
         for index in range(0, len(starts), count):

@@ -48,6 +48,16 @@ class TokenBatch:
         cursors = tuple(Cursor(slot) for slot in range(len(tokens)))
         return cls(tokens, cursors, context=tokens.shape[1])
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The count of sequences, and of tokens in each."""
+        return self.tokens.shape[0], self.tokens.shape[1]
+
+    @property
+    def end(self) -> int:
+        """A bound that every token's position is below."""
+        return max(self.starts) + self.shape[1]
+
     @cached_property
     def starts(self) -> tuple[int, ...]:
         """Each sequence's first position, or a single position if all sequences start there."""
@@ -83,4 +93,4 @@ class TokenBatch:
 
     def split(self, x: Tensor, *sizes: int) -> Tensor:
         """Reshapes x from [sequences * count, ...] to [sequences, count, *sizes]."""
-        return x.reshape(*self.tokens.shape, *sizes)
+        return x.reshape(*self.shape, *sizes)

@@ -76,6 +76,7 @@ class Model:
         self.ops = ops
         self.memory = ops.memory
         self.cache_type = cache_type
+        self.hooks = hooks
         self.image_cache = image_cache
         self.blueprint = family_of_gguf(source.metadata).check(source)
         self.settings = self.blueprint.settings
@@ -140,17 +141,16 @@ class Model:
 
     def embed(self, batch: TokenBatch) -> Tensor:
         """The first layer's input: [tokens, hidden]."""
-        tokens = batch.tokens
-        self.require_length(max(batch.starts) + tokens.shape[1])
+        self.require_length(batch.end)
         x = scaled(self._load.embeddings(batch), self.stream.embedding_scale)
         if self.stream.token_types:
-            x = x + self._load.look_up(Role.TOKEN_TYPES, self._token_types(tokens))
+            x = x + self._load.look_up(Role.TOKEN_TYPES, self._token_types(batch.tokens))
         if self.stream.positions:
-            x = x + self._load.look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand_as(tokens))
+            x = x + self._load.look_up_positions(batch)
         normed = self._embedding_norm(x)
         if self.stream.normed_images or not batch.has_images:
             return normed
-        is_text = self.ops.to_device(tokens.view(-1, 1) >= 0)
+        is_text = self.ops.to_device(batch.tokens.view(-1, 1) >= 0)
         return torch.where(is_text, normed, x)
 
     def _token_types(self, tokens: Tensor) -> Tensor:

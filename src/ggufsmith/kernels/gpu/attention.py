@@ -1,4 +1,4 @@
-"""Chooses and launches the kernels of attention."""
+"""Chooses and launches the kernels of attention and of the KV cache."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import F16
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice, Limits
-from ggufsmith.kernels.operands import AttentionParams, Cache
+from ggufsmith.kernels.operands import AttentionParams, Cache, DeviceStarts
 
 _EVERY_KEY = 1 << 30
 _WARPS_FOR_EACH_PROCESSOR = 8
@@ -49,10 +49,35 @@ def _visible_tiles(mask: Tensor, group: int, queries: int, keys: int) -> Tensor:
     return any_of_each(by_query.transpose(1, 2), queries).to(torch.uint8).contiguous()
 
 
+def _start_arguments(
+    start: int | DeviceStarts,
+) -> tuple[tuple[Tensor | None, Tensor | None], tuple[int, int]]:
+    """A kernel's `slots` and `starts`, and its `common_start` and `scattered`."""
+    if isinstance(start, DeviceStarts):
+        return (start.slots, start.starts), (0, 1)
+    return (None, None), (start, 0)
+
+
+def store(device: KernelDevice, cache: Cache, x: Tensor, start: int | DeviceStarts) -> None:
+    """As `Ops.store`, at one start for all sequences or at each one's own slot and start."""
+    sequences, tokens, heads, size = x.shape
+    start_buffers, start_scalars = _start_arguments(start)
+    arguments = x, *start_buffers, cache.data, tokens, heads, size, cache.data.shape[2], *start_scalars
+    device.launch(programs.store(cache.type), "store", (sequences * tokens, 1, 1), *arguments)
+
+
 def attention(
-    device: KernelDevice, q: Tensor, keys: Cache, values: Cache, start: int, params: AttentionParams
+    device: KernelDevice,
+    q: Tensor,
+    keys: Cache,
+    values: Cache,
+    start: int | DeviceStarts,
+    params: AttentionParams,
 ) -> Tensor:
+    """As `Ops.attention`, at one start for all sequences or at each one's own slot and start."""
     sequences, tokens, heads, _ = q.shape
+    longest = start.longest if isinstance(start, DeviceStarts) else start + tokens
+    start_buffers, start_scalars = _start_arguments(start)
     kv_heads, capacity = keys.data.shape[1:3]
     mask = None if params.mask is None else params.mask.contiguous()
     slopes = None if params.slopes is None else params.slopes.contiguous()
@@ -67,7 +92,7 @@ def attention(
     # Where the queries alone would leave processors idle, the keys are split among them too.
     window = params.window or _EVERY_KEY
     wanted = _WARPS_FOR_EACH_PROCESSOR * device.limits.processors // (columns * blocks * warps)
-    kv_splits = max(1, min(wanted, min(start + tokens, window) // _LEAST_SPLIT, programs.MERGE.threads))
+    kv_splits = max(1, min(wanted, min(longest, window) // _LEAST_SPLIT, programs.MERGE.threads))
     results = q.new_empty((kv_splits, sequences, tokens, heads, values.size))
     softmax_statistics = q.new_empty((kv_splits, sequences, tokens, heads, 2)) if kv_splits > 1 else None
 
@@ -78,8 +103,20 @@ def attention(
         program,
         "attention",
         (columns, blocks, kv_splits),
-        *(q, keys.data, values.data, mask, visible, slopes, sinks, results, softmax_statistics),
-        *(sequences, tokens, heads, kv_heads, capacity, start, window, 1 if params.causal else window),
+        *(
+            q,
+            keys.data,
+            values.data,
+            mask,
+            visible,
+            slopes,
+            sinks,
+            *start_buffers,
+            results,
+            softmax_statistics,
+        ),
+        *(sequences, tokens, heads, kv_heads, capacity, *start_scalars),
+        *(window, 1 if params.causal else window),
         *(0 if mask is None else len(mask), int(slopes is not None), int(sinks is not None), kv_splits),
         *(float(params.scale), float(params.softcap)),
     )

@@ -1,7 +1,7 @@
 """A GPU that torch calls CUDA, which includes AMD's. torch owns its memory and stream, and CuPy launches."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
+import threading
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,11 @@ from ggufsmith.kernels.gpu.device import Argument, Grid, KernelDevice, Limits, P
 # A multiplication is fused only where the source says so, or the encoders would leave the CPU's bytes.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
+# By GPU and address. They are kept for good, since dropping one may destroy torch's stream.
+_cupy_streams: dict[tuple[int, int], Any] = {}
+_NEW_STREAM = threading.Lock()
+_ONE_CAPTURE = threading.Lock()  # torch allows one at a time in a process
+
 
 def limits_of(capability: int, shared: int, processors: int) -> Limits:
     """`capability` is 75 for 7.5. Older GPUs use wmma, with its stricter alignment and opaque tiles."""
@@ -23,6 +28,7 @@ def limits_of(capability: int, shared: int, processors: int) -> Limits:
 
 
 def _scalar(argument: Argument) -> np.generic:
+    """An argument as CuPy passes it by value. numpy refuses an integer that does not fit 32 bits."""
     if isinstance(argument, Tensor):
         return np.uint64(argument.data_ptr())
     if argument is None:
@@ -33,6 +39,7 @@ def _scalar(argument: Argument) -> np.generic:
 class CudaDevice(KernelDevice):
     name = "cuda"
     queues_downloads = True
+    has_graphs = True
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__()
@@ -74,6 +81,11 @@ class CudaDevice(KernelDevice):
         return None
 
     def to_device(self, x: Tensor) -> Tensor:
+        if not x.is_cuda:
+            self.refuse_in_capture("uploads a tensor")
+        return self._copy_here(x)
+
+    def _copy_here(self, x: Tensor) -> Tensor:
         """A copy from pageable memory would wait for all queued work, so it goes through pinned memory."""
         source = x if x.is_cuda else x.contiguous().pin_memory()
         return source.to(torch.device("cuda", self._index), non_blocking=True)
@@ -96,6 +108,7 @@ class CudaDevice(KernelDevice):
         return rows
 
     def start_download(self, x: Tensor) -> Tensor:
+        self.refuse_in_capture("downloads a tensor")
         on_host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
         return on_host.copy_(x, non_blocking=True)
 
@@ -104,24 +117,59 @@ class CudaDevice(KernelDevice):
         return torch.cuda.mem_get_info(self._index)[0] + cached
 
     def synchronize(self) -> None:
+        self.refuse_in_capture("waits for the GPU")
         torch.cuda.synchronize(self._index)
 
     def half_product(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.mm(a, b, out_dtype=torch.float32)
 
-    def _on_torchs_stream(self) -> AbstractContextManager[object]:
-        stack = ExitStack()
-        stack.enter_context(self._cupy.cuda.Device(self._index))
-        stack.enter_context(self._cupy.cuda.Stream.from_external(torch.cuda.current_stream(self._index)))
-        return stack
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        """CUDA cannot capture the default stream."""
+        return torch.cuda.Stream(self._index)  # type: ignore[no-untyped-call]
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """`torch.cuda.graph` would leave its stream current if the capture failed, so this does without."""
+        graph = torch.cuda.CUDAGraph()
+        with _ONE_CAPTURE, torch.cuda.device(self._index), torch.cuda.stream(self._capture_stream):
+            torch.cuda.synchronize(self._index)
+            torch.cuda.empty_cache()  # a graph needs memory of its own, and a capture can free none
+            graph.capture_begin(capture_error_mode="thread_local")
+            self._capturing_thread = threading.get_ident()
+            try:
+                result = run()
+            finally:
+                self._capturing_thread = None
+                graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def _cupy_stream(self) -> Any:
+        """torch's current stream, as CuPy's. The GPU must be the current one."""
+        key = self._index, torch._C._cuda_getCurrentRawStream(self._index)
+        if key not in _cupy_streams:
+            with _NEW_STREAM:
+                if key not in _cupy_streams:
+                    _cupy_streams[key] = self._cupy.cuda.Stream.from_external(
+                        torch.cuda.current_stream(self._index)
+                    )
+        return _cupy_streams[key]
+
+    def _compile(self, program: Program, kernel: str) -> Any:
+        self.refuse_in_capture("compiles a kernel")
+        function = self._cupy.RawKernel(program.source("cuda"), kernel, options=OPTIONS)
+        function.max_dynamic_shared_size_bytes = program.shared
+        self._kernels[program, kernel] = function
+        # At a first launch the driver may need gigabytes for stacks, which torch's cache would hold.
+        torch.cuda.empty_cache()
+        return function
 
     def launch(self, program: Program, kernel: str, grid: Grid, *arguments: Argument) -> None:
-        with self._on_torchs_stream():
-            function = self._kernels.get((program, kernel))
-            if function is None:
-                function = self._cupy.RawKernel(program.source("cuda"), kernel, options=OPTIONS)
-                function.max_dynamic_shared_size_bytes = program.shared
-                self._kernels[program, kernel] = function
-                # At a first launch the driver may need gigabytes for stacks, which torch's cache would hold.
-                torch.cuda.empty_cache()
+        """Each thread has its own current GPU, which torch and CuPy share, and its own current streams."""
+        with torch.cuda.device(self._index), self._cupy_stream():
+            function = self._kernels.get((program, kernel)) or self._compile(program, kernel)
             function(grid, (program.threads, 1, 1), tuple(map(_scalar, arguments)), shared_mem=program.shared)

@@ -1,7 +1,9 @@
 """What the launchers need of a GPU, and the source of what they launch."""
 
 import re
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,10 @@ FOLDER = Path(__file__).parent
 # None stands for a buffer that the kernel will not read.
 Argument = Tensor | int | float | None
 Grid = tuple[int, int, int]
+
+
+class NotCapturableError(Exception):
+    """Work that needs the host each time, and so cannot be replayed. The message says what the work does."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class KernelDevice(Device, ABC):
 
     half = torch.float16
     limits: Limits
+    has_graphs = False  # whether `capture` works
+    _capturing_thread: int | None = None
 
     def __init__(self) -> None:
         self._codebooks: dict[BlockType, Tensor] = {}
@@ -80,6 +88,19 @@ class KernelDevice(Device, ABC):
     def half_product(self, a: Tensor, b: Tensor) -> Tensor:
         """The float32 product of two FP16 matrices, by the vendor's BLAS."""
         return a.float() @ b.float()
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records the work that `run` queues, without doing it, and returns a function that replays it.
+
+        Each replay fills the same result. The tensors that `run` reads must outlive the function, and `run`
+        must have been called before, so that its kernels are compiled.
+        """
+        raise NotCapturableError("runs on a device without graphs")
+
+    def refuse_in_capture(self, action: str) -> None:
+        """Refuses an `action` that would spoil this thread's capture, or be replayed with old values."""
+        if self._capturing_thread == threading.get_ident():
+            raise NotCapturableError(action)
 
     @abstractmethod
     def launch(self, program: Program, kernel: str, grid: Grid, *arguments: Argument) -> None:

@@ -18,7 +18,7 @@ from ggufsmith.kernels.checks import NO_CROSSOVERS, Crossovers
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.algebra import CudaAlgebra
-from ggufsmith.kernels.gpu.attention import attention, suits_sdpa
+from ggufsmith.kernels.gpu.attention import attention, store, suits_sdpa
 from ggufsmith.kernels.gpu.device import Argument, KernelDevice
 from ggufsmith.kernels.gpu.encoder import GPU_TILE, GpuEncoder
 from ggufsmith.kernels.gpu.matmul import blas_matmul, dequantize, matmul
@@ -26,11 +26,14 @@ from ggufsmith.kernels.operands import (
     Activation,
     AttentionParams,
     Cache,
+    DeviceStarts,
     FloatWeight,
     Recurrence,
     Route,
+    SlotStarts,
     Weight,
     activation_block,
+    advance_together,
 )
 from ggufsmith.kernels.ops import Ops, override
 
@@ -41,6 +44,13 @@ def _require(holds: bool) -> None:
     """The kernels check no size, and a GPU does not always notice an overrun."""
     if not holds:
         raise ValueError("shapes disagree")
+
+
+def _require_attention(q: Tensor, keys: Cache, values: Cache, params: AttentionParams) -> None:
+    heads, size = q.shape[2:]
+    _require(size == keys.size and heads % keys.data.shape[1] == 0)
+    _require(values.data.shape[:3] == keys.data.shape[:3] and values.type == keys.type)
+    _require(all(x is None or len(x) == heads for x in (params.slopes, params.sinks)))
 
 
 def _reaches(tokens: int, crossover: int | None) -> bool:
@@ -87,6 +97,11 @@ class GpuOps(Ops):
     def identity(self) -> str:
         return f"{super().identity} {self.crossovers}"
 
+    @property
+    def can_capture(self) -> bool:
+        """Whether a decoding step can be a graph. torch's forms of these operations need the host."""
+        return self.device.has_graphs and not self.disabled & {"dequantize", "multiply", "store", "attention"}
+
     @override
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
         if not type.quantized:
@@ -117,6 +132,8 @@ class GpuOps(Ops):
     @override
     def multiply(self, weight: Weight, x: Tensor, route: Route | None) -> Tensor:
         if isinstance(weight, FloatWeight):
+            if route:
+                self.device.refuse_in_capture("reads its experts' token counts")
             return super().multiply(weight, x, route)
         _require(x.shape[1] == weight.columns)
         _require(weight.matrices == (len(route.offsets) - 1 if route else 1))
@@ -138,22 +155,55 @@ class GpuOps(Ops):
     def store(self, cache: Cache, x: Tensor, start: int) -> None:
         sequences, tokens, heads, size = x.shape
         _require(cache.holds(sequences, heads, start + tokens) and size == cache.size)
-        arguments = x.contiguous(), cache.data, tokens, heads, size, cache.data.shape[2], start
-        self.device.launch(programs.store(cache.type), "store", (sequences * tokens, 1, 1), *arguments)
+        store(self.device, cache, x.contiguous(), start)
 
     @override
     def attention(self, q: Tensor, keys: Cache, values: Cache, start: int, params: AttentionParams) -> Tensor:
-        sequences, tokens, heads, size = q.shape
-        kv_heads = keys.data.shape[1]
-        _require(keys.holds(sequences, kv_heads, start + tokens))
-        _require(size == keys.size and heads % kv_heads == 0)
-        _require(values.data.shape[:3] == keys.data.shape[:3] and values.type == keys.type)
-        _require(all(x is None or len(x) == heads for x in (params.slopes, params.sinks)))
+        sequences, tokens = q.shape[:2]
+        _require_attention(q, keys, values, params)
+        _require(keys.holds(sequences, keys.data.shape[1], start + tokens))
         if params.mask is not None:
             _require(len(params.mask) in (1, sequences) and params.mask.shape[1:] == (tokens, start + tokens))
         if start == 0 and _reaches(tokens, self.crossovers.sdpa) and suits_sdpa(tokens, keys, values, params):
             return super().attention(q, keys, values, start, params)
         return attention(self.device, q.contiguous(), keys, values, start, params)
+
+    @override
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Cache,
+        values: Cache,
+        starts: SlotStarts,
+        params: AttentionParams,
+    ) -> Tensor:
+        if advance_together(starts) or params.mask is not None or self.disabled & {"store", "attention"}:
+            return super().attend(q, k, v, keys, values, starts, params)
+        _require(all(0 <= slot < len(keys.data) and start >= 0 for slot, start in starts))
+        table = self.to_device(torch.tensor(starts).T.contiguous())
+        longest = max(start for _, start in starts) + q.shape[1]
+        return self.attend_at(q, k, v, keys, values, DeviceStarts(table[0], table[1], longest), params)
+
+    def attend_at(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Cache,
+        values: Cache,
+        starts: DeviceStarts,
+        params: AttentionParams,
+    ) -> Tensor:
+        """`attend` without a mask, by launches that each serve all sequences."""
+        _require_attention(q, keys, values, params)
+        _require(len(starts.slots) == len(starts.starts) == len(q))
+        _require(starts.longest <= keys.data.shape[2] and params.mask is None)
+        for cache, x in ((keys, k), (values, v)):
+            _require(x.shape == (*q.shape[:2], cache.data.shape[1], cache.size))
+            store(self.device, cache, x.contiguous(), starts)
+        return attention(self.device, q.contiguous(), keys, values, starts, params)
 
     @override
     def scan(self, recurrence: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:

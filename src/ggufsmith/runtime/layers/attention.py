@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import attention as parts
+from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import Activation, AttentionParams
-from ggufsmith.runtime.batch import TokenBatch
+from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.layers.attention_core import CachedAttention
 from ggufsmith.runtime.layers.context import ForwardContext
 from ggufsmith.runtime.layers.functional import identity
@@ -17,6 +19,7 @@ from ggufsmith.runtime.layers.indexer import BlockIndexer
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
+from ggufsmith.runtime.layers.position_tables import at_positions
 from ggufsmith.runtime.layers.rope import RotaryEmbedding, alibi_slopes, no_rope
 
 
@@ -28,6 +31,11 @@ def _input_roles(part: parts.Attention) -> list[Role]:
     if part.keys_as_values:
         return [Role.ATTN_Q, Role.ATTN_K]
     return [Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V]
+
+
+def _temperatures_at(positions: Positions, temperature: float, interval: int, offset: int) -> Floats:
+    intervals = ((positions + offset) // interval).tolist()
+    return np.array([1 + temperature * math.log1p(n) for n in intervals], np.float32)
 
 
 class Attention:
@@ -91,10 +99,11 @@ class Attention:
 
     def _temperatures(self, batch: TokenBatch) -> Tensor:
         """The factors [sequences or 1, tokens] by which queries grow with their position."""
-        interval, offset = self.part.temperature_steps
-        intervals = ((batch.positions + offset) // interval).tolist()
-        factors = [[1 + self.part.temperature * math.log1p(n) for n in row] for row in intervals]
-        return self.ops.to_device(torch.tensor(factors))
+        part = self.part
+        factors = at_positions(
+            self.ops.device, batch, _temperatures_at, part.temperature, *part.temperature_steps
+        )
+        return factors.view(-1, batch.shape[1])
 
     def _own_kv(self, projected: list[Tensor], context: ForwardContext) -> tuple[Tensor, Tensor]:
         """k and v [sequences, tokens, kv_heads, head_dim], from two projections or from one for both."""

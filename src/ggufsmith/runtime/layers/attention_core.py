@@ -11,8 +11,11 @@ from torch import Tensor
 
 from ggufsmith.arch.parts.base import Cells
 from ggufsmith.formats.image_ids import view_of
+from ggufsmith.kernels.gpu.device import NotCapturableError
+from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.operands import AttentionParams
 from ggufsmith.runtime.batch import Cursor
+from ggufsmith.runtime.device_batch import DeviceBatch
 from ggufsmith.runtime.layers.context import ForwardContext
 from ggufsmith.runtime.layers.functional import additive_mask
 from ggufsmith.runtime.layers.loader import Loader
@@ -42,11 +45,16 @@ class CachedAttention:
         batch = context.batch
         sequences, length = q.shape[:2]
         keys, values = context.keys_and_values or self.load.keys_and_values(self.cells, sequences, length)
+        if isinstance(batch, DeviceBatch):
+            if masks or 0 < self.chunk < batch.end or (self.params.window and not batch.consecutive):
+                raise NotCapturableError("makes its attention masks on the host")
+            assert isinstance(self.ops, GpuOps)
+            return self.ops.attend_at(q, k, v, keys, values, batch.device_starts, self.params)
         starts = [(cursor.slot, cursor.cell) for cursor in batch.cursors]
 
         bidirectional = self.whole_images and batch.has_images
         window_counts_cells = not self.params.window or all(c.earlier is None for c in batch.cursors)
-        in_one_chunk = not self.chunk or max(batch.starts) + length <= self.chunk
+        in_one_chunk = not self.chunk or batch.end <= self.chunk
         if not bidirectional and not masks and window_counts_cells and in_one_chunk:
             return self.ops.attend(q, k, v, keys, values, starts, self.params)
 

@@ -112,7 +112,7 @@ class LayerInput:
         load = self.load
         # The embedding's scale and the projection's cancel.
         projected = self.projection_norm(load.ops.matmul(self.projection, load.embeddings(context.batch)))
-        embedded = load.look_up(Role.LAYER_EMBEDDING, context.batch.tokens)[:, self.columns]
+        embedded = load.look_up_tokens(Role.LAYER_EMBEDDING, context.batch)[:, self.columns]
         embedded = embedded * projected.shape[1] ** 0.5
         gate = self.gate_proj(x)
         per_layer_input = (projected + embedded) * 0.5**0.5

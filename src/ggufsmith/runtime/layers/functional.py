@@ -27,10 +27,14 @@ def stable_topk(scores: Tensor, k: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :k]
 
 
+def arange_beside(x: Tensor, count: int) -> Tensor:
+    """The integers below `count`, made on the device of x, so that nothing is uploaded."""
+    return x.new_ones(count, dtype=torch.int64).cumsum(0) - 1
+
+
 def weighted_sum(ops: Ops, x: Tensor, weights: Tensor) -> Tensor:
     """Sums each group of rows. x: [groups * rows, width]; weights: [groups, rows]."""
-    indices = torch.arange(len(x)).view(weights.shape)
-    return ops.mix(x, ops.to_device(indices), weights)
+    return ops.mix(x, arange_beside(x, len(x)).view(weights.shape), weights)
 
 
 def ordered_sum(x: Tensor, dim: int) -> Tensor:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ggufsmith.formats.joined import JOINED
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import LazyTensor
 from ggufsmith.kernels.operands import Route, Weight
+from ggufsmith.runtime.layers.functional import arange_beside
 from ggufsmith.runtime.layers.loader import TensorLoader
 
 
@@ -63,8 +63,8 @@ class Linear:
         sequences, length, heads, _ = x.shape
         tokens = sequences * length
         route = Route(
-            offsets=self.ops.to_device(torch.arange(heads + 1) * tokens),
-            token_indices=self.ops.to_device(torch.arange(tokens).repeat(heads)),
+            offsets=arange_beside(x, heads + 1) * tokens,
+            token_indices=arange_beside(x, tokens).repeat(heads),
         )
         y = self(x.permute(2, 0, 1, 3).reshape(heads * tokens, -1), route)
         return y.view(heads, sequences, length, -1).permute(1, 2, 0, 3)

@@ -18,9 +18,11 @@ from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
+from ggufsmith.kernels.gpu.device import NotCapturableError
 from ggufsmith.kernels.operands import Cache, PagedWeight, Route, Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
+from ggufsmith.runtime.device_batch import DeviceBatch
 from ggufsmith.runtime.layers.functional import scaled
 from ggufsmith.runtime.reader import held_rows, stored_rows
 from ggufsmith.runtime.scratch import Scratch
@@ -138,7 +140,7 @@ class Loader(TensorLoader):
 
     def embeddings(self, batch: TokenBatch) -> Tensor:
         """The input embeddings [tokens, hidden], before the model scales them."""
-        text = self.look_up(Role.EMBEDDING, batch.tokens)
+        text = self.look_up_tokens(Role.EMBEDDING, batch)
         if not batch.has_images:
             return text
         images = self.images(batch)
@@ -146,6 +148,28 @@ class Loader(TensorLoader):
             images = scaled(images, 1 / self.stream.embedding_scale)
         is_text = self.ops.to_device((batch.tokens >= 0).float().view(-1, 1))
         return text * is_text + images
+
+    def look_up_tokens(self, role: Role, batch: TokenBatch) -> Tensor:
+        """The rows [tokens, width] of an embedding table for a batch's tokens."""
+        if isinstance(batch, DeviceBatch):
+            return self._look_up_resident(role, batch, batch.device_ids)
+        return self.look_up(role, batch.tokens)
+
+    def look_up_positions(self, batch: TokenBatch) -> Tensor:
+        """The learned embeddings [tokens, hidden] of a batch's positions."""
+        if isinstance(batch, DeviceBatch):
+            return self._look_up_resident(Role.POSITIONS, batch, batch.device_positions)
+        return self.look_up(Role.POSITIONS, torch.from_numpy(batch.positions).expand(batch.shape))
+
+    def _look_up_resident(self, role: Role, batch: DeviceBatch, ids: Tensor) -> Tensor:
+        """`look_up` for ids on the GPU, in a table that stays there as it is stored."""
+        name = self.name(role)
+        if self.source.adapters.get(name):
+            raise NotCapturableError("loads an adapter of its embeddings")
+        table = self.source.tensors[name]
+        stored = batch.rows(name, lambda: self.ops.to_device(stored_rows(table, 0, table.rows)), ids)
+        rows = self.ops.dequantize(stored, table.type)
+        return self.rotations[name].inverse(rows) if name in self.rotations else rows
 
     def look_up(self, role: Role, ids: Tensor) -> Tensor:
         """The rows [ids, width] of an embedding table. An image's tokens take row 0."""

@@ -1,7 +1,6 @@
 """Rotary position embeddings (Su et al., arXiv 2104.09864) and ALiBi (Press et al., arXiv 2108.12409)."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from ggufsmith.base.arrays import Doubles, Floats
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import Positions, TokenBatch
 from ggufsmith.runtime.layers.loader import Loader
+from ggufsmith.runtime.layers.position_tables import at_positions
 
 
 def cos_sin_of(angles: Doubles, magnitude: float = 1) -> Floats:
@@ -25,11 +25,9 @@ def _cos_sin_at(rope: Rope, freq_factors: bytes, positions: Positions, magnitude
     return cos_sin_of(positions * frequencies, magnitude)
 
 
-@lru_cache(maxsize=4)  # every layer asks for the same few tables
-def _cos_sin_from(rope: Rope, freq_factors: bytes, starts: tuple[int, ...], length: int) -> Floats:
-    """The table for `length` consecutive positions from each start."""
-    positions = np.add.outer(starts, np.arange(length)).reshape(-1, 1)
-    return _cos_sin_at(rope, freq_factors, positions, rope.magnitude)
+def _text_cos_sin(positions: Positions, rope: Rope, freq_factors: bytes) -> Floats:
+    """The table for tokens of text, at positions [tokens]."""
+    return _cos_sin_at(rope, freq_factors, positions[:, None], rope.magnitude)
 
 
 def apply_rope(ops: Ops, x: Tensor, cos_sin: Tensor, *, neox: bool = False, offset: int = 0) -> Tensor:
@@ -64,9 +62,8 @@ class RotaryEmbedding:
     def __call__(self, x: Tensor, batch: TokenBatch) -> Tensor:
         if self.rope.sections and batch.has_images:
             return self.at(x, batch.grid_positions.reshape(-1, 3), batch.context)
-        return self._apply(
-            x, _cos_sin_from(self.rope, self._factors(batch.context), batch.starts, x.shape[1])
-        )
+        cos_sin = at_positions(self.ops.device, batch, _text_cos_sin, self.rope, self._factors(batch.context))
+        return apply_rope(self.ops, x, cos_sin, neox=self.rope.neox, offset=self.offset)
 
     def at(self, x: Tensor, positions: Positions, context: int) -> Tensor:
         """Rotates by given positions: [tokens], or [tokens, 3] for M-RoPE."""

@@ -57,20 +57,23 @@ GS_FN void update_softmax(GS_LOCAL float* scores, GS_LOCAL Query* query, GS_LOCA
 }
 
 // A query sees the keys from `window` - 1 behind it to `ahead` - 1 in front. `masks` is 0, 1 or the
-// number of sequences. The mask, `softcap` and `slopes` need EXTRAS.
+// number of sequences. The mask, `softcap` and `slopes` need EXTRAS. If `scattered`, each sequence has
+// its own slot and start, and one whose start is -1 sees no key.
 KERNEL(attention, IN(float) queries, IN(unsigned char) keys, IN(unsigned char) values, IN(float) mask,
-       IN(unsigned char) visible_tiles, IN(float) slopes, IN(float) sinks, OUT(float) out, OUT(float) softmax_stats, INT sequences,
-       INT tokens, INT heads, INT kv_heads, INT capacity, INT start, INT window, INT ahead, INT masks, INT sloped, INT has_sinks,
-       INT kv_splits, REAL scale, REAL softcap) {
+       IN(unsigned char) visible_tiles, IN(float) slopes, IN(float) sinks, IN(Offset) slots, IN(Offset) starts, OUT(float) out,
+       OUT(float) softmax_stats, INT sequences, INT tokens, INT heads, INT kv_heads, INT capacity, INT common_start, INT scattered,
+       INT window, INT ahead, INT masks, INT sloped, INT has_sinks, INT kv_splits, REAL scale, REAL softcap) {
     SHARED_MEMORY(Shared, shared);
     GS_SHARED Scratch& scratch = shared.scratch[WARP];
+    const int part = BLOCK_X % PARTS, sequence = BLOCK_X / PARTS / kv_heads, kv_head = BLOCK_X / PARTS % kv_heads;
+    const int start = scattered ? int(starts[sequence]) : common_start;
+    const Offset first_cell = ((scattered ? slots[sequence] : Offset(sequence)) * kv_heads + kv_head) * capacity;
     const int group = heads / kv_heads, count = tokens * group, length = start + tokens;
-    const int part = BLOCK_X % PARTS, cell = BLOCK_X / PARTS, sequence = cell / kv_heads;
     const int blocks = cdiv(count, QUERIES), block = blocks - 1 - BLOCK_Y, first_query = block * QUERIES + WARP * STRIPS * 16;
     const int earliest = start + block * QUERIES / group, latest = start + (vmin(count, (block + 1) * QUERIES) - 1) / group;
     const int my_mask = masks > 1 ? sequence : 0;
     const bool masked = EXTRAS && masks > 0;
-    Bytes my_keys = keys + Offset(cell) * capacity * row_bytes(KEY_SIZE), my_values = values + Offset(cell) * capacity * row_bytes(VALUE_SIZE);
+    Bytes my_keys = keys + first_cell * row_bytes(KEY_SIZE), my_values = values + first_cell * row_bytes(VALUE_SIZE);
     Bytes visible = visible_tiles + (Offset(my_mask) * blocks + block) * cdiv(length, KEYS);
 
     const int oldest = vmax(earliest - window + 1, 0) / KEYS, newest = cdiv(vmin(latest + ahead, length), KEYS);
@@ -87,7 +90,7 @@ KERNEL(attention, IN(float) queries, IN(unsigned char) keys, IN(unsigned char) v
             const int index = vmin(first_query + 16 * s + cell_row(LANE, 2 * side), count - 1);
             const bool sunk = has_sinks && BLOCK_Z == 0;
             GS_LOCAL Query& mine = query[s][side];
-            mine.token = index / group, mine.head = cell % kv_heads * group + index % group;
+            mine.token = index / group, mine.head = kv_head * group + index % group;
             mine.top = sunk ? vmax(sinks[mine.head] * LOG2_E, LOWEST) : LOWEST;
             mine.total = sunk && LANE % 4 == 0 ? 1.0f : 0.0f;
             row[side] = queries + ((Offset(sequence) * tokens + mine.token) * heads + mine.head) * KEY_SIZE;

@@ -1,12 +1,17 @@
 // Copies x [sequences, tokens, heads, size] into a cache of TYPE, a block for each token.
+// If `scattered`, each sequence has its own slot and start, and one whose start is -1 is left out.
 #include "stored.h"
 #include "../../blocks/cache.h"
 
-KERNEL(store, IN(float) x, OUT(unsigned char) cache, INT tokens, INT heads, INT size, INT capacity, INT start) {
-    const int unit = QUANTIZED ? 32 : 1;
+KERNEL(store, IN(float) x, IN(Offset) slots, IN(Offset) starts, OUT(unsigned char) cache, INT tokens, INT heads, INT size, INT capacity,
+       INT common_start, INT scattered) {
+    const int unit = QUANTIZED ? 32 : 1, sequence = BLOCK_X / tokens;
+    const int start = scattered ? int(starts[sequence]) : common_start;
+    const Offset slot = scattered ? slots[sequence] : Offset(sequence);
+    if (start < 0) return;
     for (int at = THREAD * unit; at < heads * size; at += THREADS * unit) {
         GS_GLOBAL const float* from = x + Offset(BLOCK_X) * heads * size + at;
-        const Offset cell = (Offset(BLOCK_X / tokens) * heads + at / size) * capacity + start + BLOCK_X % tokens;
+        const Offset cell = (slot * heads + at / size) * capacity + start + BLOCK_X % tokens;
         GS_GLOBAL unsigned char* to = cache + cell * row_bytes(size) + row_bytes(at % size);
 #if QUANTIZED
         float values[32];
