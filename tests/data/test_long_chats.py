@@ -9,6 +9,7 @@ from ggufsmith.data import replies
 from ggufsmith.data.calibration import Calibration, read_calibration
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.passages import first_passages, spread_passages
+from ggufsmith.data.questions import ask, read_exchanges
 from ggufsmith.data.records import read_records
 from ggufsmith.data.sentences import encode_sentence
 from ggufsmith.pipeline.opening import open_tokenizer
@@ -97,6 +98,19 @@ def test_all_of_a_chat_costs_in_proportion_to_its_length(encoder_with, tmp_path,
         for count in (15, 60)
     )
     assert long < 5 * short
+
+
+def test_the_questions_of_a_chat_have_their_whole_prompts_for_linear_tokenizing(encoder_with, tmp_path):
+    costs = []
+    for count in (30, 120):
+        encoder = encoder_with()
+        asked = read_exchanges(encoder, json_lines(tmp_path / "c.jsonl", [joined(exchanges(count))]))
+        questions = ask(encoder, asked)
+        costs.append(sum(encoder.tokenizer.sizes))
+    assert costs[1] < 6 * costs[0]  # and not 16 times
+    for exchange, question in list(zip(asked, questions, strict=True))[::7]:
+        before = exchange.up_to(len(exchange.messages) - 1)
+        assert question.prompt == encoder.chat(before, prompt_reply=True)
 
 
 def test_a_part_of_a_chat_is_counted_in_replies(encoder_with, tmp_path):

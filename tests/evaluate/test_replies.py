@@ -13,6 +13,7 @@ import ggufsmith
 from ggufsmith.evaluate import greedy
 from ggufsmith.evaluate.meaning import meaning
 from ggufsmith.formats.gguf_reader import read_gguf
+from ggufsmith.runtime.model import Model
 
 LIMIT = 12
 QUESTIONS = [" ".join(PROSE[at : at + 60].split()) for at in range(0, 9000, 300)]
@@ -66,7 +67,10 @@ def chats(models, tmp_path_factory):
     return json_lines(folder / "chats.jsonl", [chat(*each) for each in turns]), turns
 
 
-def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, monkeypatch):
+@pytest.mark.parametrize("checks_guesses", [True, False])
+def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, monkeypatch, checks_guesses):
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(greedy, "_is_worth_checking", lambda *_: checks_guesses)
     (original, copy), (path, turns) = models, chats
     prompts = [chat(*each[:count]) for each in turns for count in (1, 3)]
     expected = [each[count].strip() for each in turns for count in (1, 3)]
@@ -85,7 +89,7 @@ def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, mon
     assert 0 < found.expected < found.reference_expected < 30
     changed = [(a, b, c) for a, b, c in zip(ours, theirs, expected, strict=True) if a != b]
     assert [(each.reply, each.reference_reply, each.expected) for each in found.changed] == changed
-    assert started == [30 - found.reference_expected, len(changed)]
+    assert started == ([30 - found.reference_expected, len(changed)] if checks_guesses else [30, 30])
 
     alone = ggufsmith.evaluate_replies(copy, path, tokens=LIMIT)
     assert (alone.expected, alone.identical, len(alone.changed)) == (
@@ -93,6 +97,47 @@ def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, mon
         None,
         30 - found.expected,
     )
+
+
+@pytest.fixture
+def tokens_run(monkeypatch):
+    """The number of tokens in each batch that a model takes."""
+    counts = []
+    embed = Model.embed
+
+    def counting(model, batch):
+        counts.append(batch.tokens.numel())
+        return embed(model, batch)
+
+    monkeypatch.setattr(Model, "embed", counting)
+    return counts
+
+
+def test_a_system_prompt_that_all_chats_share_is_run_once(models, tmp_path, tokens_run):
+    system = {"role": "system", "content": PROSE[:600]}
+    records = [[system, *chat(f"Is it {number}?", "No.")] for number in range(20)]
+    ggufsmith.evaluate_replies(models[1], json_lines(tmp_path / "one.jsonl", records[:1]), tokens=2)
+    of_one = max(tokens_run)
+    tokens_run.clear()
+    ggufsmith.evaluate_replies(models[1], json_lines(tmp_path / "all.jsonl", records), tokens=2)
+    assert sum(tokens_run) < 4 * of_one
+
+
+def test_a_chat_costs_in_proportion_to_its_turns_if_the_template_marks_the_last(models, tmp_path, tokens_run):
+    template = tmp_path / "chat.jinja"
+    template.write_text(
+        "{% for m in messages %}<|turn|>{{ m.role }}\n"
+        "{% if loop.last and m.role == 'assistant' %}Now: {% endif %}{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+    )
+    model = ggufsmith.edit_model(models[1], tmp_path / "marking.gguf", chat_template=template).path
+    costs = []
+    for turns in (8, 32):
+        tokens_run.clear()
+        path = json_lines(tmp_path / "chat.jsonl", [chat(*["Again?", "No."] * turns)])
+        ggufsmith.evaluate_replies(model, path, tokens=4)
+        costs.append(sum(tokens_run))
+    assert costs[1] < 5 * costs[0]
 
 
 def test_the_command_shows_them_side_by_side_and_gates(models, chats):

@@ -3,8 +3,8 @@
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, tee
 from pathlib import Path
 
@@ -24,6 +24,8 @@ Chunks = list[list[int]]
 Ids = NDArray[np.int64]
 
 _PIECE = 1 << 16
+_REMEMBERED_PIECE = 1 << 11  # characters
+_REMEMBERED_TEXTS = 1 << 12  # a piece takes three
 _MARGIN = 256
 _LONGEST_WORD = 1 << 20  # characters
 _WORD_END = re.compile(r"(?<=\S)\s")
@@ -41,6 +43,7 @@ class TextEncoder:
     images: Images
     original: Encode | None = None
     parse_special: bool | None = None
+    piece_size: int = _PIECE  # characters of a rendered chat that are encoded at once
 
     @classmethod
     def of(cls, source: WeightSource, parse_special: bool | None = None) -> "TextEncoder":
@@ -70,11 +73,19 @@ class TextEncoder:
             is_text = plain and (not self.tokenizer.vocabulary.templates or self.is_rendered(plain))
             yield Text(plain + "\n") if is_text else record
 
+    @property
+    def _encode_rendered(self) -> Encode:
+        return self.original or partial(self.tokenizer.encode, parse_control=True)
+
+    def remembering(self) -> "TextEncoder":
+        """An encoder for many chats that begin alike, which encodes each piece of a beginning only once."""
+        remembered = lru_cache(_REMEMBERED_TEXTS)(self._encode_rendered)
+        return replace(self, original=remembered, piece_size=_REMEMBERED_PIECE)
+
     def rendered(self, text: str) -> list[int]:
         """The tokens of a rendered chat. Control tokens are parsed, and nothing is added."""
-        encode = self.original or partial(self.tokenizer.encode, parse_control=True)
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-        return [*chain.from_iterable(_encode_in_pieces(encode, pieces))]
+        return [*chain.from_iterable(_encode_in_pieces(self._encode_rendered, pieces, self.piece_size))]
 
     def chat(self, chat: Chat, *, prompt_reply: bool = False) -> list[int]:
         if chat.images:
@@ -93,18 +104,18 @@ class TextEncoder:
             yield from pieces
 
 
-def _encode_in_pieces(encode: Encode, pieces: Iterable[str]) -> Iterator[list[int]]:
+def _encode_in_pieces(encode: Encode, pieces: Iterable[str], size: int = _PIECE) -> Iterator[list[int]]:
     """The tokens of a whole text, without the hundreds of bytes for each character that one call would take.
 
-    A cut can change only the tokens near it, so it is made where it changes none of those, and the rest is
-    read with the margin before it.
+    The text is cut after about `size` characters. A cut can change only the tokens near it, so it is made
+    where it changes none of those, and the rest is read with the margin before it.
     """
     text = ""
     known = 0
     cut = 0
     for piece in pieces:
         text += piece
-        while found := _WORD_END.search(text, cut + _PIECE, len(text) - _MARGIN):
+        while found := _WORD_END.search(text, cut + size, len(text) - _MARGIN):
             cut = found.start()
             before = encode(text[cut - _MARGIN : cut])
             if encode(text[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:

@@ -1,7 +1,7 @@
 """A chat's replies as questions: each with its prompt, and the reply that is expected."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def reply_text(tokenizer: Tokenizer, ids: list[int]) -> str:
     return spelled_out(tokenizer.vocabulary, (id for id in ids if id not in tokenizer.ending_ids)).strip()
 
 
-def ask(encoder: TextEncoder, exchange: Chat) -> Question:
+def _ask(encoder: TextEncoder, exchange: Chat) -> Question:
     """The question for the last message of a chat, with the prompt that `generate` gives it."""
     last = len(exchange.messages) - 1
     prompt = encoder.chat(exchange.up_to(last), prompt_reply=True)
@@ -47,6 +47,12 @@ def ask(encoder: TextEncoder, exchange: Chat) -> Question:
         ):
             expected += json.dumps({"arguments": {}} | function, default=str)  # the template has no tools
     return Question(prompt, reply[:stop], expected)
+
+
+def ask(encoder: TextEncoder, exchanges: Iterable[Chat]) -> list[Question]:
+    """The question for each exchange. The beginning that a chat's exchanges share is tokenized once."""
+    remembering = encoder.remembering()
+    return [_ask(remembering, exchange) for exchange in exchanges]
 
 
 def _exchanges(encoder: TextEncoder, path: Path) -> Iterator[Chat]:

@@ -1,22 +1,30 @@
 """A model's greedy completions.
 
 As in speculative decoding, one pass checks a guess at each. Decoding starts where a guess is wrong.
+That pass is left out where decoding every reply costs no more, as when many prompts begin alike.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
+from ggufsmith.evaluate.overflow import overflow_hooks
 from ggufsmith.evaluate.predictions import predict
 from ggufsmith.runtime.decoder import Decoder, what_fits
 from ggufsmith.runtime.generating.generation import Generator, Prediction
+from ggufsmith.runtime.generating.prefixes import as_ids, shared_prefix
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.runtime.kv_cache import KvCache
+from ggufsmith.runtime.layers.loader import NO_HOOKS
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
+
+# A forward pass takes about as long for any number of tokens up to this, since it must read the weights.
+_FREE_TOKENS_ON_CPU = 8
+_FREE_TOKENS_ON_GPU = 256
 
 
 @dataclass(frozen=True)
@@ -91,9 +99,54 @@ def stays_in_memory(model: Model, length: int) -> bool:
     return what_fits(model, length)[1] >= model.depth
 
 
+def _longest(guesses: Iterable[Guess]) -> int:
+    return max(len(guess.prompt) + guess.limit for guess in guesses)
+
+
+def _decoding_cost(guesses: Sequence[Guess], sequences: int, free_tokens: int) -> int:
+    """About how long it takes to decode all replies, so many at once, counted in the tokens of a prompt."""
+    cost = 0
+    previous = as_ids([])
+    for guess in guesses:
+        prompt = as_ids(guess.prompt)
+        cost += max(free_tokens, len(prompt) - shared_prefix(previous, prompt))
+        previous = prompt
+    lengths = [len(guess.reply) for guess in guesses]
+    steps = max(*lengths, sum(lengths) // sequences)
+    return cost + max(sum(lengths), steps * free_tokens)
+
+
+def _is_worth_checking(model: Model, guesses: Sequence[Guess], passages: Sequence[Passage]) -> bool:
+    """Whether to run the passages, which check the guesses, and not to decode every reply."""
+    if not all(guess.may_write for guess in guesses):
+        return True
+    if overflow_hooks(model.source) is not NO_HOOKS:  # only the pass over the passages runs those
+        return True
+    sequences, resident = what_fits(model, _longest(guesses))
+    if resident < model.depth or model.blueprint.is_recurrent:
+        return True
+    free_tokens = _FREE_TOKENS_ON_GPU if model.memory.on_gpu else _FREE_TOKENS_ON_CPU
+    checking_cost = sum(len(passage.tokens) for passage in passages)
+    return checking_cost < _decoding_cost(guesses, sequences, free_tokens)
+
+
+def _known_starts(model: Model, guesses: Sequence[Guess], ending: Container[int]) -> list[list[int]]:
+    """The start of each reply that is known without decoding."""
+    passages = _passages(guesses)
+    if not (passages and _is_worth_checking(model, guesses, passages)):
+        return [[] for _ in guesses]
+    predictions = predict(model, passages)
+    all_top_tokens = (token for predicted in predictions for token in predicted.top_tokens.tolist())
+    starts = []
+    for guess in guesses:
+        top_tokens = [next(all_top_tokens) for _ in guess.reply]
+        starts.append(_confirmed(guess.reply, top_tokens, ending)[: guess.limit])
+    return starts
+
+
 def _decode(model: Model, completions: dict[_Completion, Guess]) -> None:
     """Continues those completions to their ends."""
-    longest = max(len(guess.prompt) + guess.limit for guess in completions.values())
+    longest = _longest(completions.values())
     most_sequences, resident = what_fits(model, longest)
     cache = KvCache(model, min(most_sequences, len(completions)), longest, longest)
     with progress("Writing replies", len(completions)) as advance:
@@ -106,15 +159,10 @@ def greedy_completions(
     model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess]
 ) -> list[list[int] | None]:
     """The completion of each guess's prompt, with any token that ended it, or None where it stays unknown."""
-    passages = _passages(guesses)
-    predictions = predict(model, passages) if passages else []
-    all_top_tokens = (token for predicted in predictions for token in predicted.top_tokens.tolist())
     ending = tokenizer.ending_ids
     completions = []
     to_decode = {}
-    for guess in guesses:
-        top_tokens = [next(all_top_tokens) for _ in guess.reply]
-        known = _confirmed(guess.reply, top_tokens, ending)[: guess.limit]
+    for guess, known in zip(guesses, _known_starts(model, guesses, ending), strict=True):
         sampler = Sampler(Sampling(), 0, guess.prompt, tokenizer.vocabulary.suppressed)
         completion = _Completion(guess, known, ending, sampler)
         completions.append(completion)

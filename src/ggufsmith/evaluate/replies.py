@@ -42,7 +42,7 @@ class Asked:
         self._model = model
         self._tokenizer = encoder.tokenizer
         self._writing = writing
-        self.questions = [ask(encoder, exchange) for exchange in exchanges]
+        self.questions = ask(encoder, exchanges)
         for exchange, question in zip(exchanges, self.questions, strict=True):
             length = len(question.prompt) + len(question.reply)
             if length > model.longest:

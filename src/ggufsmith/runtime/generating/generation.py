@@ -12,6 +12,7 @@ from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import GgufsmithError, OptionError
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.generating.prefixes import Ids, as_ids, shared_prefix
 from ggufsmith.runtime.generating.saved_state import Saved
 from ggufsmith.runtime.kv_cache import KvCache
 
@@ -60,19 +61,11 @@ class Generator:
         self._cache = cache
         self._keep = keep
         self._saved = saved
-        self._prefixes: dict[int, list[int]] = {}  # the tokens that each slot starts with
+        self._prefixes: dict[int, Ids] = {}  # the tokens that each slot starts with
 
-    def _reusable(self, cached: Sequence[int], ids: list[int]) -> int:
-        """How many of the `cached` tokens can serve as the start of `ids`.
-
-        The prefix ends at the first image, after which positions may no longer count the tokens. A recurrent
-        state serves only whole.
-        """
-        count = 0
-        for cached_id, id in zip(cached, ids, strict=False):
-            if cached_id != id or id < 0:
-                break
-            count += 1
+    def _reusable(self, cached: Ids, ids: Ids) -> int:
+        """How many of the `cached` tokens can serve as the start of `ids`. A recurrent state serves whole."""
+        count = shared_prefix(cached, ids)
         if count < len(cached) and self._decoder.model.blueprint.is_recurrent:
             return 0
         return count
@@ -85,10 +78,11 @@ class Generator:
     def _prefill(self, slot: int, ids: list[int]) -> None:
         """Makes a slot hold exactly these tokens."""
         cache = self._cache
-        in_slots = [(self._reusable(prefix, ids), other) for other, prefix in self._prefixes.items()]
+        wanted = as_ids(ids)
+        in_slots = [(self._reusable(prefix, wanted), other) for other, prefix in self._prefixes.items()]
         reused, source = max(in_slots, default=(0, 0))
         fitting = [saved for saved in self._saved if len(saved.tokens) <= cache.capacity]
-        in_saved = [self._reusable(saved.tokens, ids) for saved in fitting]
+        in_saved = [self._reusable(as_ids(saved.tokens), wanted) for saved in fitting]
         if max(in_saved, default=0) > reused:
             reused = max(in_saved)
             cache.restore(slot, fitting[in_saved.index(reused)].tensors)
@@ -96,7 +90,7 @@ class Generator:
         else:
             cache.copy(source, slot, stop=reused)
         self._decoder.prefill(cache, slot, ids[reused:])
-        self._prefixes[slot] = ids
+        self._prefixes[slot] = wanted
 
     def _make_room(self, slot: int) -> None:
         """Shifts the context of a slot that is full."""

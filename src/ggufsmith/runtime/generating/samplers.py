@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,9 +109,15 @@ class Sampler:
     ) -> None:
         self._options = sampling
         self._suppressed = [*suppressed]
-        self._random = np.random.default_rng([seed, len(prompt), *map(abs, prompt)])
+        self._seed = seed
+        self._prompt = tuple(prompt)
         self._temperature = sampling.effective_temperature
         self._mu = 2 * sampling.mirostat_entropy  # Mirostat's bound on a token's surprise, in bits
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        """Made at the first draw, since seeding by a long prompt is slow."""
+        return np.random.default_rng([self._seed, len(self._prompt), *map(abs, self._prompt)])
 
     def __call__(self, logits: Floats, history: Sequence[int]) -> int:
         """The token that follows `history`, from logits [vocabulary]."""
