@@ -59,8 +59,8 @@ def _call_for(statement):
 
 
 @functools.cache
-def library(source, architecture=None):
-    """CUDA source for an architecture such as 90, or else Metal source."""
+def library(source, architecture=None, *options):
+    """CUDA source for an architecture such as 90, or else Metal source. `options` are the compiler's."""
     if architecture:
         source = re.sub(r"(?s)\basm(?: volatile)?\((\".*?)\);", _call_for, source)
         source = source.replace("*(Type*)arena", "*(Type*)emulator::shared_memory()")
@@ -68,4 +68,6 @@ def library(source, architecture=None):
     else:
         source = source.replace("threadgroup Type name", "Type& name = *(Type*)emulator::shared_memory()")
     source += "".join(f"EXPORT({name})\n" for name in re.findall(r"(?m)^KERNEL\((\w+)", source))
-    return _build("kernel", None, [*KERNEL, "-x", "c++", "-", "-x", "none", runtime()._name], source)
+    return _build(
+        "kernel", None, [*KERNEL, *options, "-x", "c++", "-", "-x", "none", runtime()._name], source
+    )

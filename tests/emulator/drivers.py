@@ -1,6 +1,7 @@
 """Stand-ins for CuPy and torch.mps, with their calling conventions and their limits."""
 
 import ctypes
+import mmap
 import sys
 import threading
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from ggufsmith.kernels import autograd
 from ggufsmith.kernels.devices import Device, XpuDevice
 from ggufsmith.kernels.gpu import cuda
 from ggufsmith.kernels.gpu.cuda import CudaDevice
+from ggufsmith.kernels.gpu.device import KernelDevice
 from ggufsmith.kernels.gpu.metal import MetalDevice
 from ggufsmith.kernels.suite import selections
 
@@ -20,6 +22,7 @@ from ggufsmith.kernels.suite import selections
 SHARED = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 MEMORY = 1 << 30
 _ONE_AT_A_TIME = threading.Lock()
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # which the mmap module has from Python 3.13
 
 
 class KernelFault(Exception):
@@ -33,10 +36,14 @@ class _Argument(ctypes.Structure):
     )
 
 
+def _kind(x):
+    return ord({torch.float32: "F", torch.int64: "L"}.get(x.dtype, "B"))
+
+
 def _buffer(x):
     assert isinstance(x, tensors.OnDevice), "an argument is on the host"
     assert x.is_contiguous(), "an argument is not contiguous"
-    return _Argument(ord({torch.float32: "F", torch.int64: "L"}.get(x.dtype, "B")), x.data_ptr(), x.nbytes)
+    return _Argument(_kind(x), x.data_ptr(), x.nbytes)
 
 
 def _scalar(value):
@@ -45,12 +52,18 @@ def _scalar(value):
     return _Argument(ord("i" if isinstance(value, np.int32) else "l"), int(value))
 
 
-def _run(library, name, grid, threads, shared, arguments):
+def _run(library, name, grid, threads, shared, arguments, first=(0, 0, 0)):
     assert min(grid) > 0
     entry, packed = library[f"run_{name}"], (_Argument * len(arguments))(*arguments)
     with _ONE_AT_A_TIME:
         fault = compiling.runtime().launch(
-            entry, (ctypes.c_uint * 3)(*grid), threads, shared, packed, len(packed)
+            entry,
+            (ctypes.c_uint * 3)(*first),
+            (ctypes.c_uint * 3)(*grid),
+            threads,
+            shared,
+            packed,
+            len(packed),
         )
         if fault:
             raise KernelFault(f"{name}: {fault.decode()}")
@@ -209,6 +222,43 @@ def emulate(monkeypatch, backend):
         return MetalDevice()
     emulate_cuda(monkeypatch, int(backend.removeprefix("cuda") or 90))
     return CudaDevice()
+
+
+class LastBlockDevice(KernelDevice):
+    """An H100 for launches of any size. It runs only the last block of each, where indices are largest.
+
+    A tensor on torch's meta device stands for zeros, and takes only the pages that the block touches. Other
+    tensors are on the host. A signed integer that overflows is a fault.
+    """
+
+    name = "cuda"
+    limits = cuda.limits_of(90, SHARED[90], 132)
+
+    def __init__(self):
+        super().__init__()
+        self.launched = set()
+
+    def launch(self, program, kernel, grid, *arguments):
+        assert grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16, "CUDA has no such grid"
+        assert grid[0] * program.threads < 1 << 32, "Metal has no such grid"
+        self.launched.add(kernel)
+        mappings = []
+
+        def argument(value):
+            if value is None:
+                return _Argument(ord("B"))
+            if not torch.is_tensor(value):
+                return _scalar(cuda._scalar(value))
+            assert value.is_contiguous()
+            address = value.data_ptr()
+            if value.is_meta:
+                mappings.append(mmap.mmap(-1, value.nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE))
+                address = ctypes.addressof(ctypes.c_char.from_buffer(mappings[-1]))
+            return _Argument(_kind(value), address, value.nbytes)
+
+        library = compiling.library(program.source("cuda"), 90, "-fsanitize=signed-integer-overflow")
+        last = [size - 1 for size in grid]
+        _run(library, kernel, grid, program.threads, program.shared, list(map(argument, arguments)), last)
 
 
 def emulate_xpu(monkeypatch):

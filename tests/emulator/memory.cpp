@@ -119,4 +119,7 @@ void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __ubsan_handle_type_mismatch_v1(void*, void*) { emulator::fail("misaligned: a pointer is not aligned for its type"); }
 void __ubsan_handle_out_of_bounds(void*, void*) { emulator::fail("overrun: an index is outside its array"); }
+#define OVERFLOW(operation) \
+    void __ubsan_handle_##operation##_overflow(void*, void*, void*) { emulator::fail("overflow: of a signed integer in " #operation); }
+OVERFLOW(add) OVERFLOW(sub) OVERFLOW(mul) OVERFLOW(negate) OVERFLOW(divrem)
 }

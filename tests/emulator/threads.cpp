@@ -127,8 +127,9 @@ void check_arguments_used() {
     if (fibers[running.thread].taken != running.argument_count) fail("the kernel takes fewer arguments");
 }
 
-// Returns what went wrong, or null.
-extern "C" const char* launch(void (*entry)(), const unsigned* grid, int threads, int shared_bytes, const Argument* arguments, int count) {
+// Runs the blocks from `first` on. Returns what went wrong, or null.
+extern "C" const char* launch(void (*entry)(), const unsigned* first, const unsigned* grid, int threads, int shared_bytes,
+                              const Argument* arguments, int count) {
     static fenv_t saved;
     static bool reversed;
     fegetenv(&saved);
@@ -137,9 +138,9 @@ extern "C" const char* launch(void (*entry)(), const unsigned* grid, int threads
     kernel = entry, running.arguments = arguments, running.argument_count = count, running.shared_bytes = shared_bytes;
     for (Fiber& fiber : fibers) fiber.started = false;
     flush_subnormals();
-    for (block.z = 0; block.z < grid[2]; block.z++)
-        for (block.y = 0; block.y < grid[1]; block.y++)
-            for (block.x = 0; block.x < grid[0]; block.x++) run_block(threads / 32, reversed = !reversed);
+    for (block.z = first[2]; block.z < grid[2]; block.z++)
+        for (block.y = first[1]; block.y < grid[1]; block.y++)
+            for (block.x = first[0]; block.x < grid[0]; block.x++) run_block(threads / 32, reversed = !reversed);
     return fesetenv(&saved), nullptr;
 }
 
