@@ -124,6 +124,17 @@ def test_the_winner_is_remembered_and_is_part_of_the_identity(small_races):
     assert chosen.identity != backends.make_ops(gpu, 1, True).identity
 
 
+def test_the_sdpa_race_takes_both_paths(monkeypatch):
+    """The real races differ from this one only in their sizes."""
+    gpu = emulate(monkeypatch, "cuda")
+    kernels = recording(monkeypatch, gpu)
+    case = attention(t.F16, 128, 0, (2, 1), (64, 64), sequences=1)
+    monkeypatch.setattr(selections, "races", lambda: [("SDPA", 128, case)])
+    monkeypatch.setattr(races, "seconds_per_call", lambda *_: 2 if kernels[-1] == "attention" else 1)
+    assert races.run_races(gpu, []) == [Race("SDPA", 128, 2, 1)]
+    assert races.run_races(gpu, ["attention"]) == []
+
+
 def refuse(*_):
     raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
 

@@ -144,7 +144,9 @@ def test_every_part_matches_the_cpus_token_by_token(gpu, gguf_of, name, monkeypa
 
 
 @pytest.mark.parametrize("name", ["odd", pytest.param("qwen35", marks=pytest.mark.full)])
-def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of, out, name):
+def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of, out, caplog, name):
+    caplog.set_level(logging.INFO)
+
     def written(device, **options):
         prompts, limits = ["The loop ends", "x"], {"tokens": 7, "context": 10, "keep": 1, "ignore_eos": True}
         return ggufsmith.generate_text(gguf_of(name), prompts, device=device, **limits, **options).sequences
@@ -153,6 +155,7 @@ def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of
     for found, expected in zip(ours, written("cpu"), strict=True):
         assert (found.ids, found.probs) == (expected.ids, pytest.approx(expected.probs, rel=0.02))
     assert written(gpu.name, load_state=out) == ours
+    assert "without a CUDA graph" not in caplog.text
 
 
 @pytest.mark.full
@@ -413,6 +416,15 @@ def test_a_device_that_is_not_there_is_an_error_with_the_install_command(gguf_of
     error, hint = done.stderr.splitlines()
     assert (done.returncode, error[:12]) == (1, "error: torch")
     assert "pip install" in hint
+
+
+@pytest.mark.hardware
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_the_vendors_libraries_agree_with_our_kernels_in_every_race():
+    gpu = backends.open_device(REAL)
+    if gpu.without_kernels:
+        pytest.skip(gpu.without_kernels)
+    assert [race.failure for race in races.run_races(gpu, [])] == [None] * len(selections.races())
 
 
 @pytest.mark.full

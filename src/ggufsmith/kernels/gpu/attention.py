@@ -12,12 +12,16 @@ from ggufsmith.kernels.operands import AttentionParams, Cache, DeviceStarts
 _EVERY_KEY = 1 << 30
 _WARPS_FOR_EACH_PROCESSOR = 8
 _LEAST_SPLIT = 128  # keys
+_MOST_METAL_SCORES = 1 << 28  # as in the largest race. torch may hold them all in memory there.
 _SDPA_HEAD_SIZES = 64, 128, 256
 _SDPA_LENGTH_UNIT = 128  # cuDNN makes a plan for each new shape, which a text of any length would not repay
 
 
-def suits_sdpa(tokens: int, keys: Cache, values: Cache, params: AttentionParams) -> bool:
+def suits_sdpa(device: KernelDevice, q: Tensor, keys: Cache, values: Cache, params: AttentionParams) -> bool:
     """Whether SDPA's fused kernels take the attention of whole sequences, with no mask and no copy."""
+    sequences, tokens, heads, _ = q.shape
+    if device.name != "cuda" and sequences * heads * tokens**2 > _MOST_METAL_SCORES:
+        return False
     has_options = params.softcap or any(x is not None for x in (params.slopes, params.sinks, params.mask))
     return (
         not has_options

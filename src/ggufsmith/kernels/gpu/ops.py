@@ -164,7 +164,8 @@ class GpuOps(Ops):
         _require(keys.holds(sequences, keys.data.shape[1], start + tokens))
         if params.mask is not None:
             _require(len(params.mask) in (1, sequences) and params.mask.shape[1:] == (tokens, start + tokens))
-        if start == 0 and _reaches(tokens, self.crossovers.sdpa) and suits_sdpa(tokens, keys, values, params):
+        is_long_prompt = start == 0 and _reaches(tokens, self.crossovers.sdpa)
+        if is_long_prompt and suits_sdpa(self.device, q, keys, values, params):
             return super().attention(q, keys, values, start, params)
         return attention(self.device, q.contiguous(), keys, values, start, params)
 
