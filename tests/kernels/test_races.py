@@ -1,5 +1,7 @@
 """The vendor's BLAS and SDPA in place of our kernels, and the races that choose between them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from emulator.drivers import emulate
@@ -122,6 +124,13 @@ def test_the_winner_is_remembered_and_is_part_of_the_identity(small_races):
     assert not small_races
     chosen = backends.make_ops(gpu, 1, True, crossovers=checked.crossovers)
     assert chosen.identity != backends.make_ops(gpu, 1, True).identity
+
+
+def test_runs_that_start_together_share_one_race(small_races):
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(backends.choose_device, ("cuda:0", "cuda:1"))
+    assert first[1] == second[1]
+    assert small_races.count("dequantize_halves") == 1
 
 
 def test_the_sdpa_race_takes_both_paths(monkeypatch):

@@ -86,11 +86,13 @@ def _checked(device: str, *, again: bool) -> tuple[Device, CheckResult]:
     """
     gpu = open_device(device)
     with_kernels = uses_kernels() and not gpu.without_kernels
-    result = self_check.remembered(gpu, with_kernels)
-    if result is None or (result.torch_failures and again):
-        log.info(f"checking {gpu.description}; the result is remembered")
-        checks = self_check.check_briefly(gpu, 1, with_kernels)
-        result = self_check.remember(gpu, with_kernels, checks, self_check.race(gpu, with_kernels, checks))
+    with self_check.one_at_a_time(gpu, with_kernels):
+        result = self_check.remembered(gpu, with_kernels)
+        if result is None or (result.torch_failures and again):
+            log.info(f"checking {gpu.description}; the result is remembered")
+            checks = self_check.check_briefly(gpu, 1, with_kernels)
+            races = self_check.race(gpu, with_kernels, checks)
+            result = self_check.remember(gpu, with_kernels, checks, races)
     if result.torch_failures:
         raise UnsupportedError(
             f"torch failed {len(result.torch_failures)} of its checks on {gpu.description}, "

@@ -2,8 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ggufsmith.base.errors import OutputError, UnsupportedError
+from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
 from ggufsmith.base.records import read_record, write_record
@@ -108,6 +109,16 @@ def _record_path(gpu: Device, with_kernels: bool) -> Path:
     for path in sorted([*folder.rglob("*.h"), *folder.rglob("*.py")]):
         digest.update(path.read_bytes())
     return cache_folder("devices") / f"{digest.hexdigest()[:32]}.json"
+
+
+@contextmanager
+def one_at_a_time(gpu: Device, with_kernels: bool) -> Iterator[None]:
+    """Runs that start together take turns to check, so that they disturb no race and share one result."""
+    with ExitStack() as stack:
+        with suppress(OutputError):  # without a cache, there is nothing to share
+            lock = _record_path(gpu, with_kernels).with_suffix(".lock")
+            stack.enter_context(locked(lock, f"the check of {gpu.description}"))
+        yield
 
 
 def _failures(checks: Sequence[Check]) -> CheckResult:
