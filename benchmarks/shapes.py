@@ -68,6 +68,14 @@ SHAPES = {
 }
 
 
+def shrunk(shape, **sizes):
+    """A tiny model of the same family, for tests and rehearsals."""
+    tiny = replace(
+        shape, hidden=256, inner=256, heads=2, kv_heads=1, vocabulary=512, experts=shape.experts // 8
+    )
+    return replace(tiny, **sizes)
+
+
 def _metadata(shape, path):
     """The vocabulary has only bytes, and tokens that no text uses."""
     writer, kinds = gguf.GGUFWriter(path, shape.architecture), gguf.TokenType

@@ -83,7 +83,7 @@ def as_printed(s):
 
 @pytest.mark.parametrize("writer", ["base", "their_base"])
 def test_both_programs_print_the_same_from_either_file(llama, models, writer, request, monkeypatch):
-    monkeypatch.setattr(perplexity, "head_rows", lambda ops: 300)
+    monkeypatch.setattr(perplexity, "head_rows", lambda model: 300)
     path = request.getfixturevalue(writer)
     ours = measure_perplexity(models[1], kl_divergence_base=path, kl_divergence=True, threads=1)
     theirs = printed(llama, models[1], path)

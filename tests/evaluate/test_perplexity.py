@@ -13,7 +13,7 @@ from ggufsmith.formats.source import constant_tensor
 
 
 def test_figures_match_a_plain_computation_over_whole_logits(gguf_of, text, out, monkeypatch):
-    monkeypatch.setattr(perplexity, "head_rows", lambda ops: 300)
+    monkeypatch.setattr(perplexity, "head_rows", lambda model: 300)
     original = gguf_of("llama3")
     quantize_model(original, out, preset="Q3_K_S", calibration="none", validate=False)
     found = measure_perplexity(out, text, context=101, chunks=12, reference=original, activations="float")

@@ -9,7 +9,7 @@ from ggufsmith import OptionError, manage_cache, quantize_model
 from ggufsmith.base.records import key_of
 from ggufsmith.cache import snapshot
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.quant import layerwise
+from ggufsmith.quant.layerwise import GroupQuantizer
 from ggufsmith.quant.model import QuantizedModel
 
 
@@ -18,12 +18,15 @@ def rounds(monkeypatch, saving_always):
     """Counts the matrices that are rounded, and stops the run at the number in `stop`."""
     state = {"count": 0, "stop": None}
 
-    def counted(name, type, amax):
+    round_tile = GroupQuantizer._round_tile  # which each of these small matrices takes once
+
+    def counted(*arguments):
         state["count"] += 1
         if state["count"] == state["stop"]:
             raise KeyboardInterrupt
+        return round_tile(*arguments)
 
-    monkeypatch.setattr(layerwise, "refuse_clipping", counted)  # which is asked once for each
+    monkeypatch.setattr(GroupQuantizer, "_round_tile", counted)
     return state
 
 

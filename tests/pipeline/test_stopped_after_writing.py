@@ -8,7 +8,8 @@ import pytest
 from ggufsmith import OutputError, convert_model, quantize_model
 from ggufsmith.evaluate.validation import Reference
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.quant import layerwise, rounding
+from ggufsmith.quant import rounding
+from ggufsmith.quant.layerwise import GroupQuantizer
 
 
 @pytest.fixture
@@ -31,9 +32,15 @@ def stopped_at(monkeypatch):
 def rounded(monkeypatch):
     """The names of the tensors that have been rounded."""
     names = []
+    round_tile = GroupQuantizer._round_tile
 
-    for module in (layerwise, rounding):  # each asks this of every tile that it rounds
-        monkeypatch.setattr(module, "refuse_clipping", lambda name, type, amax: names.append(name))
+    def noted(quantizer, group, name, *rest):
+        names.append(name)
+        return round_tile(quantizer, group, name, *rest)
+
+    monkeypatch.setattr(GroupQuantizer, "_round_tile", noted)
+    # This is asked of every tile that is rounded to nearest.
+    monkeypatch.setattr(rounding, "refuse_clipping", lambda name, type, amax: names.append(name))
     return names
 
 

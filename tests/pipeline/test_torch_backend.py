@@ -131,9 +131,9 @@ def test_stages_call_down_and_nothing_calls_back(gguf_of, out, monkeypatch):
 
         monkeypatch.setattr(owner, name, noted)
 
-    noting(layerwise, "factorize")
+    noting(layerwise, "try_factorizing")
     noting(OriginalStates, "advance")
     ggufsmith.quantize_model(gguf_of("llama"), out, chunks=1)
     above = {"base/options", "pipeline/quantize", "pipeline/stages", "pipeline/layer_loop"}
-    assert stacks["factorize"] == above | {"quant/layerwise"}
+    assert stacks["try_factorizing"] == above | {"pipeline/layer_workers", "quant/layerwise"}
     assert stacks["advance"] == above | {"evaluate/validation"}

@@ -32,7 +32,8 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
     trace = Trace(model, chunks)
     sensitivity = {
         name: trace.sensitivity[name]
-        for inputs in trace.run(Snapshot(tmp_path, {}, model.batch_tokens))
+        for layer in trace.run(Snapshot(tmp_path, {}, model.batch_tokens))
+        for inputs in layer
         for name in inputs.names[-1:]
         if name != "token_embd.weight"
     }

@@ -25,7 +25,8 @@ def weights():
 def dequantized(weights, hessian, type, correction=None):
     algebra = CpuAlgebra(2)
     factor = factorize(hessian, BlockGeometry.of(type), algebra)
-    return torch.tensor(oracle_decode(gptq(weights[None], factor, type, algebra, correction).rows[0], type))
+    [blocks] = gptq(weights[None], factor, type, algebra, correction).rows
+    return torch.tensor(oracle_decode(blocks.numpy(), type))
 
 
 def errors(weights, x, type, correction=None):
@@ -79,15 +80,16 @@ def test_degenerate_weights_and_statistics_stay_finite_and_close(weights, type):
 
 
 def test_a_matrix_that_is_not_positive_is_damped_until_it_is(weights):
-    ones = np.ones((1, COLUMNS))
-    hessian = Hessian(2 * torch.eye(COLUMNS)[None] - 1, HessianDiagonal(ones, ones, np.array([1e9])))
+    ones = torch.ones(1, COLUMNS)
+    diagonal = HessianDiagonal(CpuAlgebra(1), ones, ones, tokens=torch.tensor([1e9]))
+    hessian = Hessian(2 * torch.eye(COLUMNS)[None] - 1, diagonal)
     assert (dequantized(weights, hessian, t.Q8_0) - weights).norm() < 0.01 * weights.norm()
 
 
 def test_a_correction_moves_the_target_by_the_regularized_solution(weights):
     x = correlated(4000, torch.randn(40, COLUMNS))
     hessian, shift = hessian_of(x[None]), torch.randn_like(weights)
-    believed = hessian.products + torch.tensor(hessian.diagonal.damping * hessian.diagonal.unit).diag_embed()
+    believed = hessian.products.double() + (hessian.diagonal.damping * hessian.diagonal.unit).diag_embed()
     moved = errors(weights, x, t.Q8_0, (believed @ shift.double().T).float())
     assert (moved - shift).norm() < 0.02 * shift.norm()
 

@@ -30,7 +30,7 @@ def errors(ops, weights, hessian, scores, type=t.Q4_K, correction=None):
         rounded = gptq(weights[None], factor, type, ops.algebra, correction)
     else:
         rounded = two_sided(weights[None], factor, HeadFactor(ops.algebra, scores), type, ops, correction)
-    return torch.tensor(oracle_decode(rounded.rows[0], type)) - weights
+    return torch.tensor(oracle_decode(rounded.rows[0].numpy(), type)) - weights
 
 
 def partners():

@@ -2,7 +2,10 @@
 
 import hashlib
 import re
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ggufsmith.base.errors import OutputError
@@ -13,6 +16,7 @@ from ggufsmith.base.records import key_of, read_record, write_record
 
 _LARGE = 1 << 24
 _PIECE = 1 << 20
+_POLLING_SECONDS = 0.1
 
 
 def _note_on(path: Path) -> Path:
@@ -24,23 +28,86 @@ def _remember(path: Path, stamp: list[int], digest: str) -> None:
         write_record(_note_on(path), path=str(path.resolve()), stamp=stamp, sha256=digest)
 
 
+def _remembered(path: Path, stamp: list[int]) -> str | None:
+    with suppress(OutputError):
+        note = read_record(_note_on(path))
+        if note.get("stamp") == stamp:
+            return str(note["sha256"])
+    return None
+
+
+class _Hashing:
+    """A large file that a thread of the pool hashes, unless it is `stopped`."""
+
+    def __init__(self, file: InputFile, pool: Executor, stopped: threading.Event) -> None:
+        self._file = file
+        self._stopped = stopped
+        self._bytes_done = 0
+        self._digest = pool.submit(self._run)
+
+    def _run(self) -> str | None:
+        file = self._file
+        stamp = file.stamp()
+        digest = hashlib.sha256()
+        while self._bytes_done < file.size:
+            if self._stopped.is_set():
+                return None
+            piece = file.read(self._bytes_done, min(_PIECE, file.size - self._bytes_done))
+            digest.update(piece.data)
+            self._bytes_done += len(piece)
+        _remember(file.path, stamp, digest.hexdigest())
+        return digest.hexdigest()
+
+    def result(self) -> str | None:
+        """Waits for the digest, and shows the progress meanwhile. None if the hashing was stopped."""
+        shown = self._bytes_done
+        with progress("Hashing", self._file.size - shown) as advance:
+            while wait([self._digest], _POLLING_SECONDS).not_done:
+                done = self._bytes_done
+                advance(done - shown)
+                shown = done
+            advance(self._file.size - shown)
+        return self._digest.result()
+
+
+_under_way: dict[tuple[Path, tuple[int, ...]], _Hashing] = {}  # by each file's path and stamp
+
+
+@contextmanager
+def hashing(paths: Iterable[Path], threads: int) -> Iterator[None]:
+    """A block during which those files are hashed side by side, ahead of whoever asks for their digests."""
+    stopped = threading.Event()
+    own = []
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for file in (InputFile(path) for path in paths if path.is_file()):
+                stamp = file.stamp()
+                key = file.path.resolve(), tuple(stamp)
+                if file.size >= _LARGE and key not in _under_way and not _remembered(file.path, stamp):
+                    _under_way[key] = _Hashing(file, pool, stopped)
+                    own.append(key)
+            yield
+        finally:
+            stopped.set()
+            for key in own:
+                _under_way.pop(key, None)
+
+
 def open_digest(file: InputFile) -> str:
     """The digest of the file that was opened, whatever has its name by now."""
     stamp = file.stamp()
-    digest = hashlib.sha256()
     if file.size < _LARGE:
         return hashlib.sha256(file.read(0, file.size).data).hexdigest()
-    with suppress(OutputError):
-        note = read_record(_note_on(file.path))
-        if note.get("stamp") == stamp:
-            return str(note["sha256"])
-    with progress("Hashing", file.size) as advance:
-        for offset in range(0, file.size, _PIECE):
-            piece = file.read(offset, min(_PIECE, file.size - offset)).data
-            digest.update(piece)
-            advance(len(piece))
-    _remember(file.path, stamp, digest.hexdigest())
-    return digest.hexdigest()
+    under_way = _under_way.get((file.path.resolve(), tuple(stamp)))
+    digest = under_way.result() if under_way else _remembered(file.path, stamp)
+    if digest:
+        return digest
+    stopped = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return str(_Hashing(file, pool, stopped).result())
+        finally:
+            stopped.set()
 
 
 def file_digest(path: Path) -> str:

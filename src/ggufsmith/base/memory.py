@@ -22,11 +22,12 @@ class MemoryBudget:
     host: int
     gpu: int = 0
     gpu_work: int = 0
+    gpus: int = 1  # that each have this much, and that share the host
 
-    def with_gpu(self, free: int, *, unified: bool) -> "MemoryBudget":
+    def with_gpu(self, free: int, *, unified: bool, gpus: int = 1) -> "MemoryBudget":
         """The budget beside a GPU. A `unified` one, as in a Mac, takes its memory out of the host's."""
         if not unified:
-            return replace(self, gpu=free, gpu_work=min(free, self.host))
+            return replace(self, gpu=free, gpu_work=min(free, self.host), gpus=gpus)
         gpu = min(free, self.host * 3 // 4)
         return MemoryBudget(self.host - gpu, gpu, gpu)
 
@@ -64,7 +65,7 @@ class MemoryBudget:
     @property
     def captured_inputs(self) -> int:
         """For each set of inputs that calibration keeps on the host. A sublayer has up to four."""
-        return self.host // 16
+        return self.host // 16 // self.gpus
 
     @property
     def last_states(self) -> int:
@@ -75,6 +76,11 @@ class MemoryBudget:
     def states_on_gpu(self) -> int:
         """For any one set of states, before the rest goes to the host."""
         return self.gpu_work // 8
+
+    @property
+    def pending_blocks(self) -> int:
+        """For rounded blocks on their way from a GPU, and again for those on their way to the disk."""
+        return self.host // 32 // self.gpus
 
     @property
     def spare_buffers(self) -> int:

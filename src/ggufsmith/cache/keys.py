@@ -2,6 +2,8 @@
 
 import hashlib
 
+from ggufsmith.base.digests import hashing
+from ggufsmith.base.machine import thread_count
 from ggufsmith.base.records import key_of
 from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.metadata import Metadata
@@ -29,4 +31,6 @@ def source_key(source: WeightSource, *, described: bool = False) -> str:
         for by_name in (source.adapters, source.merged)
     ]
     name = source.metadata.read("general.name", str, "")
-    return key_of(header, names_phi3(name), source.contents(), adapters, source.exact)
+    with hashing(source.files, thread_count(None)):
+        contents = source.contents()
+    return key_of(header, names_phi3(name), contents, adapters, source.exact)

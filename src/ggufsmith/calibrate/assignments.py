@@ -4,6 +4,7 @@ The table is on the host. A dense matrix is a stack of one, which every token me
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,25 +29,33 @@ _ASSIGNMENT = np.dtype(
 )
 
 
-def batch_assignments(batch: int, rows: int, route: Route | None, context: int) -> NDArray[Any]:
-    """The table of one batch's matmul, whose input has that many rows. Heads are experts without weights."""
-    if route is None or route.token_indices is None:
-        matrices = np.zeros(rows, np.int64)
-        tokens = np.arange(rows)
-        weights = None
-    else:
-        counts = route.offsets.diff().cpu().numpy()
-        matrices = np.arange(len(counts)).repeat(counts)
-        tokens = route.token_indices.cpu().numpy()
-        weights = route.weights
-    table = np.empty(len(tokens), _ASSIGNMENT)
-    table["matrix"] = matrices
-    table["batch"] = batch
-    table["token"] = tokens
-    table["row"] = np.arange(len(tokens))
-    table["weight"] = 1 if weights is None else weights.detach().cpu().numpy()
-    table["first"] = tokens % context == 0
-    return table
+class BatchAssignments:
+    """The assignments of one batch's matmul, whose input has that many rows, while they come to the host.
+
+    Heads are experts without weights.
+    """
+
+    def __init__(self, algebra: Algebra, rows: int, route: Route | None, context: int) -> None:
+        self._rows = rows
+        self._context = context
+        self._offsets = None
+        self._weights = None
+        if route and route.token_indices is not None:
+            self._offsets = algebra.download(route.offsets)
+            self._tokens = algebra.download(route.token_indices)
+            self._weights = None if route.weights is None else algebra.download(route.weights)
+
+    def table(self, batch: int) -> NDArray[Any]:
+        counts = np.diff(self._offsets.array()) if self._offsets else np.array([self._rows])
+        tokens = self._tokens.array() if self._offsets else np.arange(self._rows)
+        table = np.empty(len(tokens), _ASSIGNMENT)
+        table["matrix"] = np.arange(len(counts)).repeat(counts)
+        table["batch"] = batch
+        table["token"] = tokens
+        table["row"] = np.arange(len(tokens))
+        table["weight"] = self._weights.array() if self._weights else 1
+        table["first"] = tokens % self._context == 0
+        return table
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,11 @@ class Assignments:
     matrices: int
 
     @classmethod
-    def of(cls, batches: list[NDArray[Any]], matrices: int) -> "Assignments":
-        table = np.concatenate(batches)
+    def of(cls, batches: list[BatchAssignments], matrices: int) -> "Assignments":
+        table = np.concatenate([batch.table(index) for index, batch in enumerate(batches)])
         return cls(table[np.argsort(table["matrix"], kind="stable")], matrices)
 
-    @property
+    @cached_property
     def offsets(self) -> list[int]:
         """Where each matrix's assignments start, and where the last one's end."""
         return [*map(int, np.searchsorted(self.table["matrix"], np.arange(self.matrices + 1)))]
@@ -97,7 +106,7 @@ class Assignments:
         rows = self.table["token" if by_token else "row"]
         parts = [states.rows(batch, rows[batches == batch]) for batch in np.unique(batches).tolist() or [0]]
         x = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if self.matrices > 1:  # from the order of batches back to that of matrices
+        if self.matrices > 1 and len(parts) > 1:  # from the order of batches back to that of matrices
             x = x.index_select(0, algebra.from_numpy(np.argsort(batches, kind="stable").argsort()))
         weights = self.table["weight"].copy()
         return x if (weights == 1).all() else x.mul_(algebra.from_numpy(weights)[:, None])

@@ -1,9 +1,11 @@
 """What GPTQ asks of calibration: a layer's matrices, in groups that share an input, with their Hessians."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.progress import Advance
@@ -43,6 +45,11 @@ class InputGroup(ABC):
     @abstractmethod
     def hessian(self, matrices: slice) -> Hessian: ...
 
+    @property
+    @abstractmethod
+    def met_tokens(self) -> NDArray[np.bool_]:
+        """Whether each matrix of the stack met any token."""
+
     def upstream_error(self, matrices: slice) -> UpstreamError | None:
         """The error of the rounded layers before, or None if only the original model was run."""
         return None
@@ -68,8 +75,13 @@ class Calibration(ABC):
         """What a snapshot must hold for it to go on from between two layer groups."""
 
     @abstractmethod
-    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
-        """Goes through one layer group. Each input group is good only until the next is asked for."""
+    def advance(
+        self, model: Model, depths: range, ahead: Sequence[int], progress: Advance
+    ) -> Iterator[InputGroup]:
+        """Goes through one layer group, on that model's device, which reads the depths `ahead` meanwhile.
+
+        An input group holds its inputs in memory until it is dropped.
+        """
 
 
 class MeasuredGroup(InputGroup):
@@ -80,6 +92,11 @@ class MeasuredGroup(InputGroup):
 
     def hessian(self, matrices: slice) -> Hessian:
         return measure_hessian(self.model, self.inputs, self.inputs.batches, matrices)
+
+    @property
+    def met_tokens(self) -> NDArray[np.bool_]:
+        assignments = self.inputs.assignments
+        return assignments.where(~assignments.table["first"]).effective_tokens > 0
 
 
 class OriginalCalibration(Calibration):
@@ -92,6 +109,9 @@ class OriginalCalibration(Calibration):
     def parts(self) -> dict[str, Resumable]:
         return {"original": self._capture}
 
-    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
-        for sublayer in self._capture.sublayers(depths, progress):
-            yield from (MeasuredGroup(self._capture.model, inputs) for inputs in sublayer.inputs)
+    def advance(
+        self, model: Model, depths: range, ahead: Sequence[int], progress: Advance
+    ) -> Iterator[InputGroup]:
+        self._capture.move_to(model)
+        for sublayer in self._capture.sublayers(depths, progress, ahead):
+            yield from (MeasuredGroup(model, inputs) for inputs in sublayer.inputs)

@@ -1,23 +1,22 @@
 """Passes text through a model a sublayer at a time, and keeps what each matrix was applied to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.base.progress import Advance, no_progress
-from ggufsmith.calibrate.assignments import Assignments, batch_assignments
+from ggufsmith.calibrate.assignments import Assignments, BatchAssignments
 from ggufsmith.calibrate.coarse import coarse_tensors
 from ggufsmith.calibrate.scores import score_hessians
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import Q5_0, Q5_K
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.operands import Route
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.attention import Attention
@@ -40,12 +39,17 @@ class Inputs:
     by_token: bool = True
     matrices: int = 1
     of_experts: bool = False
-    tables: list[NDArray[Any]] = field(default_factory=list)  # each batch's assignments
+    by_batch: list[BatchAssignments] = field(default_factory=list)
     score_hessians: dict[str, Tensor] = field(default_factory=dict)
 
     @cached_property
     def assignments(self) -> Assignments:
-        return Assignments.of(self.tables, self.matrices)
+        return Assignments.of(self.by_batch, self.matrices)
+
+    def append(self, algebra: Algebra, x: Tensor, route: Route | None, context: int) -> None:
+        """Adds a batch, whose chunks have `context` tokens."""
+        self.by_batch.append(BatchAssignments(algebra, len(x), route, context))
+        self.batches.append(x)
 
 
 @dataclass(frozen=True)
@@ -90,18 +94,24 @@ class Capture(Sweep):
             host_bytes=model.memory.captured_inputs,
         )
         self.context = len(chunks[0])
-        self.algebra = model.ops.algebra
         self.planned = planned or {}
 
-    def sublayers(self, group: range, advance: Advance = no_progress) -> Iterator[CapturedSublayer]:
+    @property
+    def algebra(self) -> Algebra:
+        return self.model.ops.algebra
+
+    def sublayers(
+        self, group: range, advance: Advance = no_progress, ahead: Sequence[int] = ()
+    ) -> Iterator[CapturedSublayer]:
         """Moves the states through one of the `layer_groups`, and gives each sublayer when it has run.
 
         `states` are then that sublayer's results. Its inputs are dropped when the next one is asked for.
+        The depths `ahead` are read during the group's last layer.
         """
         model = self.model
         recorder = InputRecorder(self, sets=len(group))
         for depth in group:
-            model.read_ahead(depth, depth + 1)
+            model.read_ahead(depth, *([depth + 1] if depth + 1 in group else ahead))
             model.check_weights(depth, self.planned)
             if depth < model.depth:
                 yield from self._layer(depth, recorder, len(group) > 1, advance)
@@ -133,13 +143,8 @@ class Capture(Sweep):
             return None
         inputs = Inputs([self.model.used_head], self.keep())
         for x in self.normed():
-            _append(inputs, self.model.head_input(x), None, self.context)
+            inputs.append(self.algebra, self.model.head_input(x), None, self.context)
         return inputs
-
-
-def _append(inputs: Inputs, x: Tensor, route: Route | None, context: int) -> None:
-    inputs.tables.append(batch_assignments(len(inputs.batches), len(x), route, context))
-    inputs.batches.append(x)
 
 
 class InputRecorder:
@@ -168,7 +173,7 @@ class InputRecorder:
                 inputs.matrices = len(route.offsets) - 1
                 inputs.of_experts = route.weights is not None
             self.inputs[name] = inputs
-        _append(self.inputs[name], x.detach(), route, self._context)
+        self.inputs[name].append(self._algebra, x.detach(), route, self._context)
 
     def record_attention(self, attention: Attention, q: Tensor, k: Tensor, batch: TokenBatch) -> None:
         for name, blocks in score_hessians(self._algebra, attention, q.detach(), k.detach(), batch).items():

@@ -6,54 +6,73 @@ Most of what they can imitate lies in a few directions, which any 256 columns sh
 the diagonal are measured, and the work grows with the width and not with its square.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.capture import Inputs
-from ggufsmith.calibrate.hessian import HessianDiagonal, diagonals, overflow, split_assignments
+from ggufsmith.calibrate.hessian import HessianDiagonal, diagonals, split_assignments
 from ggufsmith.kernels.algebra import SPAN, Algebra
 from ggufsmith.runtime.model import Model
 
 
-def _sums_of_squares(x: Tensor) -> Doubles:
+class ColumnCosts(NamedTuple):
+    """Each column's cost [columns], for inputs whose mean squared length is 1.
+
+    They mean nothing unless the `largest_diagonal` of the Hessian is finite.
+    """
+
+    costs: Tensor
+    largest_diagonal: Tensor
+
+
+def _sums_of_squares(model: Model, x: Tensor) -> Tensor:
     """[1, columns], from x [tokens, columns]."""
-    return x.square().sum(0, keepdim=True).cpu().double().numpy()
+    sums = model.ops.algebra.zeros(1, x.shape[1])
+    if len(x):
+        model.ops.add_squares(sums, x, None)
+    return sums
 
 
-def column_costs(model: Model, inputs: Inputs, matrix: int, fraction: float, *, gptq: bool) -> Doubles:
-    """Each column's cost, for inputs whose mean squared length is 1.
+def column_costs(model: Model, inputs: Inputs, matrix: int, fraction: float, *, gptq: bool) -> ColumnCosts:
+    """The costs for one matrix of a stack.
 
     The inputs are of that `fraction` of the calibration text, whose whole length sets the damping.
     """
     algebra = model.ops.algebra
     others, firsts = split_assignments(model, inputs, slice(matrix, matrix + 1))
     x = others.gather(algebra, inputs.batches, by_token=inputs.by_token)
-    ordinary = _sums_of_squares(x)
-    whole = ordinary + _sums_of_squares(firsts.gather(algebra, inputs.batches, by_token=inputs.by_token))
-    if not np.isfinite(whole).all():
-        raise overflow(inputs.names[0])
+    ordinary = _sums_of_squares(model, x)
+    whole = ordinary + _sums_of_squares(
+        model, firsts.gather(algebra, inputs.batches, by_token=inputs.by_token)
+    )
+    tokens = algebra.from_numpy((others.effective_tokens / fraction).astype(np.float32))
     # GPTQ cancels the error along the first tokens' one large direction.
-    diagonal = HessianDiagonal(ordinary if gptq else whole, ordinary, others.effective_tokens / fraction)
-    damping = diagonal.damping[0]
-    costs = diagonal.relative[0] + damping
+    diagonal = HessianDiagonal(algebra, ordinary if gptq else whole, ordinary, tokens)
+    costs = (diagonal.relative + diagonal.damping)[0]
     if gptq:
-        costs = _squared_pivots(algebra, x * float(diagonal.unit[0, 0] ** -0.5), damping, costs)
-    relative: Doubles = costs / (ordinary / diagonal.unit + damping).sum()
-    return relative
+        costs = _squared_pivots(algebra, x, diagonal, costs)
+    total = (ordinary / diagonal.unit + diagonal.damping).sum()
+    return ColumnCosts((costs / total).nan_to_num(nan=1, posinf=1), whole.amax())
 
 
-def _squared_pivots(algebra: Algebra, x: Tensor, damping: Doubles, diagonal: Doubles) -> Doubles:
-    """Each column's squared Cholesky pivot, with each span's most important column rounded first."""
+def _squared_pivots(algebra: Algebra, x: Tensor, diagonal: HessianDiagonal, damped: Tensor) -> Tensor:
+    """Each column's squared Cholesky pivot, with each span's most important column rounded first.
+
+    x: [tokens, columns]. `damped` is the damped diagonal [columns], which serves if there is no factor.
+    """
     tokens, width = x.shape
-    order = np.lexsort([diagonal, np.arange(width) // SPAN])
+    order = damped.argsort(stable=True)
+    order = order[(order // SPAN).argsort(stable=True)]
     padding = -width % SPAN
-    x = torch.nn.functional.pad(x.index_select(1, algebra.from_numpy(order)), (0, padding))
-    by_block = x.view(tokens, x.shape[1] // SPAN, SPAN).transpose(0, 1)
-    blocks = algebra.product(by_block, by_block)
-    added = np.pad(damping[order], (0, padding), constant_values=1).astype(np.float32)
-    blocks.diagonal(dim1=1, dim2=2).add_(algebra.from_numpy(added.reshape(-1, SPAN)))
+    sorted_x = algebra.zeros(1, tokens, width + padding)
+    algebra.gather(x[None], None, order[None], sorted_x[:, :, :width])
+    by_block = sorted_x.view(tokens, (width + padding) // SPAN, SPAN).transpose(0, 1)
+    blocks = algebra.product(by_block, by_block) / diagonal.unit
+    damping = torch.nn.functional.pad(diagonal.damping[0, order], (0, padding), value=1)
+    blocks.diagonal(dim1=1, dim2=2).add_(damping.view(-1, SPAN))
     r, _, is_definite = algebra.factor_blocks(blocks)
-    pivots: Doubles = np.square(diagonals(r)).ravel()[np.argsort(order)]
-    return pivots if is_definite.all() else diagonal
+    pivots = diagonals(r).square().flatten()[order.argsort()]
+    return torch.where(is_definite.all(), pivots, damped)

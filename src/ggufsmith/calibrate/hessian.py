@@ -1,12 +1,11 @@
 """The Hessian of a matrix's loss: the second moments of its inputs, and how far to trust them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ggufsmith.base.arrays import Doubles
 from ggufsmith.base.errors import InputError
 from ggufsmith.calibrate.assignments import Assignments
 from ggufsmith.calibrate.capture import Inputs
@@ -27,38 +26,34 @@ def overflow(name: str) -> InputError:
     return InputError(f"the inputs of {name} overflow when squared", "Pass --calibration none.")
 
 
-def diagonals(products: Tensor) -> Doubles:
-    """The diagonals [matrices, size] of a stack, on the host."""
-    return products.diagonal(dim1=1, dim2=2).cpu().numpy().astype(np.float64)
+def diagonals(products: Tensor) -> Tensor:
+    """A copy of a stack's diagonals: [matrices, size]."""
+    return products.diagonal(dim1=1, dim2=2).clone(memory_format=torch.contiguous_format)
 
 
-@dataclass(frozen=True)
 class HessianDiagonal:
-    """The diagonals of a stack's Hessians, from which their damping follows.
+    """The diagonals of a stack's Hessians, and the damping that follows from them. All is on the device.
 
-    `ordinary` leaves out each chunk's first token, whose activations can be thousands of times the others'.
-    `tokens` is how many equally weighted tokens would be as reliable. A `tied` head's rows are read as
-    embeddings too, where all columns count alike.
+    whole: [matrices, columns].
+    ordinary: the same without each chunk's first token, whose activations can be thousands of times larger.
+    tokens: [matrices], how many equally weighted tokens would be as reliable.
+    tied: whether the matrix is a head whose rows are read as embeddings too, where all columns count alike.
     """
 
-    whole: Doubles  # [matrices, columns]
-    ordinary: Doubles  # [matrices, columns]
-    tokens: Doubles  # [matrices]
-    tied: bool = False
+    def __init__(
+        self, algebra: Algebra, whole: Tensor, ordinary: Tensor, tokens: Tensor, tied: bool = False
+    ) -> None:
+        self.whole = whole
+        self.ordinary = ordinary
+        self.tokens = tokens
+        self.tied = tied
+        least_unit = (1e-12 * whole.amax(1, keepdim=True)).clamp(min=1e-30)
+        # An ordinary column's sum of squares, [matrices, 1]. `relative` and `damping` are in this unit.
+        self.unit = torch.maximum(algebra.sums(ordinary / ordinary.shape[1]), least_unit)
+        self.relative = whole / self.unit
+        self.damping = self._damping()
 
-    @cached_property
-    def unit(self) -> Doubles:
-        """An ordinary column's sum of squares, [matrices, 1]. The two properties below are in this unit."""
-        least = np.maximum(1e-12 * self.whole.max(1, keepdims=True), 1e-30)
-        unit: Doubles = np.maximum(self.ordinary.mean(1, keepdims=True), least)
-        return unit
-
-    @property
-    def relative(self) -> Doubles:
-        return self.whole / self.unit
-
-    @property
-    def damping(self) -> Doubles:
+    def _damping(self) -> Tensor:
         """What to add to the diagonal.
 
         Text unlike the calibration's has other correlations, and a few tokens show false ones. The fewer
@@ -66,15 +61,20 @@ class HessianDiagonal:
         alike.
         """
         ordinary = self.ordinary / self.unit
-        shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * ordinary.shape[1] / self.tokens.clip(1)[:, None]
-        floor = _DAMPING * shrinkage.clip(1) + _BULK_DAMPING * np.median(ordinary, 1, keepdims=True)
-        damping: Doubles = shrinkage * ordinary + floor + _TIED_DAMPING * self.tied
+        columns = ordinary.shape[1]
+        shrinkage = _SHRINKAGE + _SHRINKAGE_PER_COLUMN * columns / self.tokens.clamp(min=1)[:, None]
+        median = ordinary.sort(1).values[:, columns // 2, None]
+        floor = _DAMPING * shrinkage.clamp(min=1) + _BULK_DAMPING * median
+        damping = shrinkage * ordinary + floor + _TIED_DAMPING * self.tied
         return damping + 1e-5 * self.relative  # for float32's sake
 
 
 @dataclass(frozen=True)
 class Hessian:
-    """The weighted sum of x' x over the tokens, as `products` [matrices, columns, columns]."""
+    """The weighted sum of x' x over the tokens, as `products` [matrices, columns, columns].
+
+    Whoever uses it must refuse a diagonal that is not finite, once the device has computed that.
+    """
 
     products: Tensor
     diagonal: HessianDiagonal
@@ -87,7 +87,7 @@ def mirror(algebra: Algebra, products: Tensor) -> Tensor:
         later = slice(start + SPAN, None)
         square = products[:, here, here].triu()
         products[:, here, here] = square + square.triu(1).mT
-        products[:, later, here] = algebra.transposed(products[:, here, later])
+        algebra.gather(products[:, here, later].mT, out=products[:, later, here])
     return products
 
 
@@ -122,10 +122,8 @@ def measure_hessian(model: Model, inputs: Inputs, batches: States, matrices: sli
 
     x = firsts.gather(algebra, batches, by_token=inputs.by_token)
     algebra.add_grouped(products, x, x, firsts.offsets, upper=True)
-    whole = diagonals(products)
-    if not np.isfinite(whole).all():
-        raise overflow(inputs.names[0])
 
+    tokens = algebra.from_numpy(others.effective_tokens.astype(np.float32))
     is_tied = inputs.names == [Role.EMBEDDING.tensor()]
-    diagonal = HessianDiagonal(whole, ordinary, others.effective_tokens, is_tied)
+    diagonal = HessianDiagonal(algebra, diagonals(products), ordinary, tokens, is_tied)
     return Hessian(mirror(algebra, products), diagonal)

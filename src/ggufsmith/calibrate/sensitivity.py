@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import progress
-from ggufsmith.cache.snapshot import Resumable, Snapshot, Table
+from ggufsmith.cache.snapshot import Resumable, Snapshot
 from ggufsmith.calibrate.capture import Capture, InputRecorder, Inputs
+from ggufsmith.calibrate.host_sums import HostSums
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.devices import HOST
 from ggufsmith.kernels.operands import Route
 from ggufsmith.kernels.ops import with_gradients
 from ggufsmith.runtime.layers.loader import Hooks
@@ -30,7 +32,7 @@ _LEAST_EXPONENT = -15  # below which subnormal numbers would make the CPU slow
 # For each row of each tensor, the sum of g^2 |x|^2 over all tokens but each chunk's first. An embedding's is
 # the sum of |g|^2 where the row is used, and the head's is under the name of the output even if tied. A
 # hashed table has too many rows for that, and gets one sum of |g|^2 |row|^2.
-Sensitivity = Table
+Sensitivity = HostSums
 
 
 def clipping_factors(sensitivities: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ class _Backward:
         )
 
     def _add(self, name: str, rows: Tensor) -> None:
-        self.sensitivity[name] = self.sensitivity.get(name, 0) + rows.flatten().cpu().double().numpy()
+        self.sensitivity.add(name, self._ops.download(rows))
 
     def watch_matmul(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
         squared_lengths = x.detach().square().sum(1)
@@ -76,9 +78,9 @@ class _Backward:
         """
         if route and route.token_indices is not None:
             tokens = route.token_indices
-            offsets = route.offsets.tolist()
+            offsets = route.host_offsets
         else:
-            tokens = self._ops.to_device(torch.arange(len(squared_lengths)))
+            tokens = self._ops.algebra.arange(len(squared_lengths))
             offsets = [0, len(squared_lengths)]
         squares = gradient.contiguous().square()
         squared_lengths = squared_lengths * (tokens % self._context > 0)
@@ -92,13 +94,16 @@ class _Backward:
         rows.requires_grad_().register_hook(hook)  # type: ignore[no-untyped-call]
 
     def _add_lookup(self, name: str, ids: Tensor, rows: Tensor, gradient: Tensor) -> None:
-        squares = gradient.square().sum(1).cpu()
+        squares = gradient.square().sum(1)
         if self.model.blueprint.is_hashed(name):
-            self._add(name, (squares * rows.square().sum(1).cpu()).sum())
+            self._add(name, (squares * rows.square().sum(1)).sum())
             return
+        squares = squares.cpu()
         firsts = squares[:: self._context]
         firsts.clamp_(max=firsts.median())  # one odd first token can outweigh all the rest
-        self._add(name, torch.bincount(ids, squares, self.model.source.tensors[name].rows))
+        self.sensitivity.add(
+            name, HOST.download(torch.bincount(ids, squares, self.model.source.tensors[name].rows))
+        )
 
     def through_head(self, x: Tensor, seed: int) -> Tensor:
         """The gradient of the last states x [tokens, width]."""
@@ -165,8 +170,8 @@ class Trace(Capture):
         """What a snapshot must hold."""
         return {"states": self, "inputs": self._layer_inputs, "sensitivity": self.sensitivity}
 
-    def run(self, snapshot: Snapshot) -> Iterator[Inputs]:
-        """Gives what each matrix was applied to, as soon as its `sensitivity` is known.
+    def run(self, snapshot: Snapshot) -> Iterator[list[Inputs]]:
+        """Gives what the matrices of each layer were applied to, as soon as their `sensitivity` is known.
 
         That of embeddings is known at the end. A snapshot's steps are the layers, the head, and the layers
         again.
@@ -178,7 +183,7 @@ class Trace(Capture):
             for batch, gradient in zip(self.batches, self.states, strict=True):
                 self._backward.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
 
-    def _forward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[Inputs]:
+    def _forward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[list[Inputs]]:
         """Leaves the gradient of the last states in `states`, and gives the head's inputs."""
         model = self.model
         self.layers_done = steps_done
@@ -199,11 +204,11 @@ class Trace(Capture):
                         )
                         self.states = self.keep(gradients)
                     if head_inputs:
-                        yield head_inputs
+                        yield [head_inputs]
                     advance(1)
                 snapshot.offer(depth + 1)
 
-    def _backward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[Inputs]:
+    def _backward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[list[Inputs]]:
         model = self.model
         last_step = 2 * model.depth + 1
         depths = range(min(model.depth, last_step - steps_done))[::-1]
@@ -217,10 +222,9 @@ class Trace(Capture):
                     layer = self._backward.model.layer(depth, self._hooks(recorder), self.substitutes)
                     self.backward(layer, inputs, advance)
                 del layer
-                if not model.blueprint.order[
-                    depth
-                ].iteration:  # a loop's first iteration is the last on the way back
-                    yield from recorder.inputs.values()
+                # A loop's first iteration is the last on the way back.
+                if not model.blueprint.order[depth].iteration:
+                    yield [*recorder.inputs.values()]
                 snapshot.offer(last_step - depth)
 
     def _hooks(self, recorder: InputRecorder) -> Hooks:

@@ -1,13 +1,14 @@
 """Hessians in the cache, which a job measures once for all of its files. Each layer group has a file."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ggufsmith.base.progress import Advance, log, progress
 from ggufsmith.base.sizes import format_size
@@ -16,7 +17,7 @@ from ggufsmith.cache.snapshot import Resumable, Snapshot
 from ggufsmith.cache.store import has_room, own_files
 from ggufsmith.calibrate.calibration import Calibration, InputGroup, OriginalCalibration
 from ggufsmith.calibrate.capture import Capture, layer_groups
-from ggufsmith.calibrate.hessian import Hessian, HessianDiagonal, diagonals, mirror
+from ggufsmith.calibrate.hessian import Hessian, HessianDiagonal, diagonals, mirror, overflow
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.roles import is_quantizable
 from ggufsmith.kernels.algebra import SPAN, Algebra
@@ -44,15 +45,19 @@ def _keys(group: int, matrices: slice) -> list[str]:
     return [f"{group} {matrix}" for matrix in range(matrices.start, matrices.stop)]
 
 
-def _save_hessian(add: AddArray, keys: list[str], hessian: Hessian) -> None:
+def _save_hessian(add: AddArray, algebra: Algebra, name: str, keys: list[str], hessian: Hessian) -> None:
     """Saves little more than the upper triangles, in bands of rows."""
+    diagonal = hessian.diagonal
+    downloads = [algebra.download(x) for x in (diagonal.whole, diagonal.ordinary, diagonal.tokens)]
+    whole, ordinary, tokens = (download.array() for download in downloads)
+    if not np.isfinite(whole).all():
+        raise overflow(name)
     for start in range(0, hessian.products.shape[1], SPAN):
-        bands = hessian.products[:, start : start + SPAN, start:].cpu().numpy()
+        bands = algebra.download(hessian.products[:, start : start + SPAN, start:]).array()
         for key, band in zip(keys, bands, strict=True):
             add(f"{key} {start}", band)
-    diagonal = hessian.diagonal
-    for key, ordinary, tokens in zip(keys, diagonal.ordinary, diagonal.tokens, strict=True):
-        add(key, np.append(ordinary, [tokens, diagonal.tied]))
+    for index, key in enumerate(keys):
+        add(key, np.append(ordinary[index], [tokens[index], diagonal.tied]).astype(np.float32))
 
 
 def _save_groups(add: AddArray, model: Model, groups: Iterator[InputGroup], tokens: int) -> None:
@@ -62,7 +67,8 @@ def _save_groups(add: AddArray, model: Model, groups: Iterator[InputGroup], toke
         if not any(is_quantizable(name, tensors[name].shape) for name in group.names):
             continue
         for matrices in group.slices(model, [tensors[group.names[0]]], tokens):
-            _save_hessian(add, _keys(len(listed), matrices), group.hessian(matrices))
+            keys = _keys(len(listed), matrices)
+            _save_hessian(add, model.ops.algebra, group.names[0], keys, group.hessian(matrices))
         for name, blocks in group.score_hessians.items():
             add(name, blocks.cpu().numpy())
         listed.append((group.names, group.matrices, group.of_experts))
@@ -89,9 +95,8 @@ def store_hessians(model: Model, chunks: Chunks, size: int) -> None:
             for index, depths in enumerate(groups[first:], first):
                 path = _file_of(folder, depths)
                 with array_writer(path) as add:
-                    _save_groups(
-                        add, model, calibration.advance(depths, advance), len(chunks) * len(chunks[0])
-                    )
+                    input_groups = calibration.advance(model, depths, [depths.stop], advance)
+                    _save_groups(add, model, input_groups, len(chunks) * len(chunks[0]))
                 if not path.exists():  # the cache's disk is full
                     for other in own_files(folder):
                         other.unlink()
@@ -127,25 +132,34 @@ class _StoredGroup(InputGroup):
         for key, matrix in zip(keys, products, strict=True):
             for start in range(0, width, SPAN):
                 matrix[start : start + SPAN, start:] = torch.from_numpy(self._saved[f"{key} {start}"])
+        algebra = self._algebra
+        on_device = algebra.from_numpy(products.numpy())
+        tokens = algebra.from_numpy(figures[:, -2])
+        is_tied = bool(figures[0, -1])
         diagonal = HessianDiagonal(
-            diagonals(products), ordinary, tokens=figures[:, -2], tied=bool(figures[0, -1])
+            algebra, diagonals(on_device), algebra.from_numpy(ordinary), tokens, is_tied
         )
-        return Hessian(mirror(self._algebra, self._algebra.from_numpy(products.numpy())), diagonal)
+        return Hessian(mirror(algebra, on_device), diagonal)
+
+    @property
+    def met_tokens(self) -> NDArray[np.bool_]:
+        return np.array([self._saved[key][-2] > 0 for key in _keys(self._number, slice(0, self.matrices))])
 
 
 class StoredCalibration(Calibration):
     """The Hessians of the original model, read from the cache entry in `folder`."""
 
-    def __init__(self, folder: Path, algebra: Algebra) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._algebra = algebra
 
     @property
     def parts(self) -> dict[str, Resumable]:
         return {}
 
-    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
-        with np.load(_file_of(self._folder, depths)) as saved:
-            for number, listed in enumerate(json.loads(str(saved["groups"]))):
-                yield _StoredGroup(saved, self._algebra, number, *listed)
+    def advance(
+        self, model: Model, depths: range, ahead: Sequence[int], progress: Advance
+    ) -> Iterator[InputGroup]:
+        saved = np.load(_file_of(self._folder, depths))  # which closes when the last group is dropped
+        for number, listed in enumerate(json.loads(str(saved["groups"]))):
+            yield _StoredGroup(saved, model.ops.algebra, number, *listed)
         progress(len(depths))

@@ -1,6 +1,6 @@
 """Passes the same text through the part of a model that is already rounded, beside the original."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from ggufsmith.formats.source import LazyTensor
 from ggufsmith.kernels.operands import Route
 from ggufsmith.runtime.layers.layer import Rewrite, Sublayer
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
+from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 
 
@@ -46,8 +47,11 @@ class RoundedCalibration(Calibration):
     def parts(self) -> dict[str, Resumable]:
         return {"original": self._original, "rounded": self._rounded}
 
-    def advance(self, depths: range, progress: Advance) -> Iterator[InputGroup]:
-        for captured in self._original.sublayers(depths, progress):
+    def advance(
+        self, model: Model, depths: range, ahead: Sequence[int], progress: Advance
+    ) -> Iterator[InputGroup]:
+        assert model is self.model, "the rounded model stays on one device"
+        for captured in self._original.sublayers(depths, progress, ahead):
             yield from (_RoundedGroup(self, captured, inputs) for inputs in captured.inputs)
             if captured.depth is not None:
                 self._rounded.states = self._outputs(self._sublayer(captured))

@@ -8,11 +8,11 @@ import torch
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.sizes import cdiv
 from ggufsmith.data.chunks import Ids
-from ggufsmith.evaluate.overflow import overflow_hooks
+from ggufsmith.evaluate.overflow import run_watching_for_overflow
 from ggufsmith.evaluate.score import Similarity
 from ggufsmith.runtime.layers.pooling import POOLED
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.sweep import Sweep, uneven_batches
+from ggufsmith.runtime.sweep import uneven_batches
 
 _NEIGHBOURS = 10
 _MOST_QUERIES = 1024  # texts whose neighbours are looked for, among all
@@ -25,7 +25,7 @@ def embed(model: Model, texts: Sequence[Ids], pooling: str, title: str) -> Float
     for batch, indices, x in zip(
         batches,
         members,
-        Sweep(model, batches).finish(title, overflow_hooks(model.source)),
+        run_watching_for_overflow(model, batches, title),
         strict=True,
     ):
         pooled[indices] = batch.split(x, -1)[:, POOLED[pooling]].cpu().numpy().mean(1, dtype=float)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ggufsmith.cache.arrays import array_writer, is_whole
 from ggufsmith.cache.snapshot import Snapshot, restore_parts, save_parts
 from ggufsmith.data.passages import Passage
-from ggufsmith.evaluate.overflow import overflow_hooks
+from ggufsmith.evaluate.overflow import run_watching_for_overflow
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
@@ -48,7 +48,7 @@ def _only_scored(model: Model, states: States, masks: list[Tensor]) -> States:
 
 def scored_states(model: Model, batches: list[TokenBatch], masks: list[Tensor]) -> States:
     """Runs the model, and gives each batch's last hidden states: [scored positions, hidden]."""
-    states = Sweep(model, batches).finish("Evaluating", overflow_hooks(model.source))
+    states = run_watching_for_overflow(model, batches, "Evaluating")
     return _only_scored(model, states, masks)
 
 

@@ -1,32 +1,55 @@
 """Notices the inputs on which llama.cpp would overflow, and which our runtime computes without harm."""
 
+import torch
 from torch import Tensor
 
 from ggufsmith.base.progress import log
-from ggufsmith.formats.source import WeightSource
+from ggufsmith.formats.blocks import F32
 from ggufsmith.kernels.operands import Route
 from ggufsmith.quant.input_range import LARGEST_HALF, largest_input
+from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
+from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.states import States
+from ggufsmith.runtime.sweep import Sweep
 
 
-def overflow_hooks(source: WeightSource) -> Hooks:
-    """Hooks that warn of each matrix whose inputs pass half precision's range, where llama.cpp keeps
-    them in that precision. There are none for a checkpoint, and for a file without such matrices."""
-    watched = {name for name, x in source.tensors.items() if largest_input(x.type) == LARGEST_HALF}
-    if source.original or not watched:
-        return NO_HOOKS
+class _OverflowWatch:
+    """Watches the matrices of a file whose inputs llama.cpp keeps in half precision."""
 
-    def observe(name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
-        if name not in watched or not x.numel():
-            return
-        amax = float(x.abs().max())
-        if amax > LARGEST_HALF:
-            watched.remove(name)
-            log.warning(
-                f"{source.label} will not run correctly in llama.cpp, whatever is measured here: "
-                "the inputs of "
-                f"{name} reach {amax:.3g}, which overflows beside {source.tensors[name].type}. "
-                f"Make it with `quantize --tensor-type {name}=BF16`."
-            )
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        tensors = model.source.tensors
+        self._watched = {name for name, x in tensors.items() if largest_input(x.type) == LARGEST_HALF}
+        self._amax: dict[str, Tensor] = {}  # of each one's inputs so far, on the device
 
-    return Hooks(matmul=observe)
+    @property
+    def hooks(self) -> Hooks:
+        """There are none for a checkpoint, and for a file without such matrices."""
+        return Hooks(matmul=self._observe) if self._watched and not self._model.source.original else NO_HOOKS
+
+    def _observe(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
+        if name in self._watched and x.numel():
+            amax = self._model.ops.amax(x.contiguous().view(torch.uint8), F32)
+            self._amax[name] = torch.maximum(self._amax.get(name, amax), amax)
+
+    def warn(self) -> None:
+        """Warns of each matrix whose inputs have passed half precision's range."""
+        source = self._model.source
+        downloads = {name: self._model.ops.download(amax) for name, amax in self._amax.items()}
+        for name, download in downloads.items():
+            amax = float(download.result())
+            if amax > LARGEST_HALF:
+                log.warning(
+                    f"{source.label} will not run correctly in llama.cpp, whatever is measured here: "
+                    f"the inputs of {name} reach {amax:.3g}, which overflows beside "
+                    f"{source.tensors[name].type}. Make it with `quantize --tensor-type {name}=BF16`."
+                )
+
+
+def run_watching_for_overflow(model: Model, batches: list[TokenBatch], title: str) -> States:
+    """Each batch's normed last states. It warns of each matrix on whose inputs llama.cpp would overflow."""
+    watch = _OverflowWatch(model)
+    states = Sweep(model, batches).finish(title, watch.hooks)
+    watch.warn()
+    return states

@@ -112,9 +112,8 @@ def score(
     if reference_model and exact_states is None:
         exact_states = OriginalStates(reference_model, passages).compute()
 
-    ops = model.ops
     vocabulary = model.settings.vocabulary
-    slice_rows = head_rows(ops)
+    slice_rows = head_rows(reference_model or model)
     round_size = _ROUND
     if save or isinstance(reference, LogitsFile):
         most_logits = min(_MOST_LOGITS, model.memory.logits)
@@ -124,11 +123,11 @@ def score(
     def reference_softmax(part: _Part, targets: Tensor) -> Softmax | _RecordedSoftmax | None:
         if isinstance(reference, LogitsFile):
             return _RecordedSoftmax(targets, reference, part.positions.start)
-        return Softmax(targets, ops) if reference_model else None
+        return Softmax(targets, reference_model) if reference_model else None
 
     def score_round(parts: list[_Part]) -> None:
         targets = [batches[part.batch].tokens[masks[part.batch]][part.rows] for part in parts]
-        qs = [Softmax(tokens, ops) for tokens in targets]
+        qs = [Softmax(tokens, model) for tokens in targets]
         ps = [reference_softmax(part, tokens) for part, tokens in zip(parts, targets, strict=True)]
         all_logits = [torch.empty(len(tokens), vocabulary if save else 0) for tokens in targets]
         reference_heads = reference_model.head_tiles(slice_rows) if reference_model else None
@@ -136,14 +135,13 @@ def score(
             reference_head = next(reference_heads)[1] if reference_heads else None
             for part, q, p, saved in zip(parts, qs, ps, all_logits, strict=True):
                 x = states[part.batch][part.rows]  # [positions, hidden]
-                logits = model.require_finite(head(x))  # [positions, slice]
+                logits = head(x)  # [positions, slice]
                 q.add(start, logits)
                 if isinstance(p, _RecordedSoftmax):
                     p.add(start, logits)
-                elif p and reference_model and reference_head and exact_states:
+                elif p and reference_head and exact_states:
                     exact_x = exact_states[part.batch][part.rows]
-                    exact_logits = reference_model.require_finite(reference_head(exact_x))
-                    p.add(start, exact_logits, exact_logits - logits)
+                    p.add(start, reference_head(exact_x), logits)
                 if save:
                     saved[:, start : start + slice_rows] = logits.cpu()
                 advance(len(logits))
@@ -155,4 +153,4 @@ def score(
     with progress("Scoring", math.ceil(vocabulary / slice_rows) * sum(counts)) as advance:
         for parts in _rounds(counts, round_size):
             score_round(parts)
-    return summarize(metrics.numpy(), activations, ops.name)
+    return summarize(metrics.numpy(), activations, model.ops.name)

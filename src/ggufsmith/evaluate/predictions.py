@@ -27,12 +27,12 @@ def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
     model.require_predictions()
     batches, masks = scored_batches(passages, model.batch_tokens)
     states = scored_states(model, batches, masks)
-    slice_rows = head_rows(model.ops)
-    softmaxes = [Softmax(batch.tokens[mask], model.ops) for batch, mask in zip(batches, masks, strict=True)]
+    slice_rows = head_rows(model)
+    softmaxes = [Softmax(batch.tokens[mask], model) for batch, mask in zip(batches, masks, strict=True)]
     with progress("Scoring", math.ceil(model.settings.vocabulary / slice_rows)) as advance:
         for start, head in model.head_tiles(slice_rows):
             for x, softmax in zip(states, softmaxes, strict=True):  # x: [scored positions, hidden]
-                softmax.add(start, model.require_finite(head(x)))
+                softmax.add(start, head(x))
             advance(1)
 
     predicted: dict[int, Predicted] = {}

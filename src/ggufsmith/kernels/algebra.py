@@ -4,24 +4,38 @@ Tensors are float32 stacks, [matrices, ...]. No matrix of a stack changes anothe
 takes as many launches as one matrix.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.base.arrays import Floats
+from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.kernels import _core
-from ggufsmith.kernels.codec import instruction_set, writable
-from ggufsmith.kernels.devices import Device
+from ggufsmith.kernels.codec import decode, instruction_set, transcode, writable
+from ggufsmith.kernels.devices import Device, Download
 
 SPAN = 256  # the most columns that are rounded in one call
 _BAND = 2048  # rows of a product that are computed at a time
+_HALF_NORM = 2**7  # of a column in FP16, so that the product of two columns stays far below 65,504
 
 # Rows offsets[m] to offsets[m + 1] belong to matrix m of a stack.
 Offsets = Sequence[int]
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Trial(NamedTuple):
+    """Weights [rows, columns] to round to nearest in each of the `types`, by an importance [columns]."""
+
+    weights: Tensor
+    importance: Tensor
+    types: Sequence[BlockType]
 
 
 class Algebra:
@@ -31,17 +45,59 @@ class Algebra:
         self._device = device
         self._core = _core.Core(instruction_set(), threads)
         self._on_device = device.to_device(torch.zeros(1))
+        # A new thread takes over torch's number of threads when it first asks for that.
+        self._pool = ThreadPoolExecutor(threads, initializer=torch.get_num_threads)
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """The function's result for each item. A CPU takes the items side by side."""
+        return [function(item) for item in items]
+
+    def _map_on_threads(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        in_inference_mode = torch.is_inference_mode_enabled()
+
+        def call(item: Item) -> Result:
+            with torch.inference_mode(in_inference_mode), torch.no_grad():
+                return function(item)
+
+        return [*self._pool.map(call, items)]
 
     def from_numpy(self, x: NDArray[Any]) -> Tensor:
         """An array as a tensor on the device."""
         return self._device.to_device(torch.from_numpy(x))
 
+    def download(self, x: Tensor) -> Download:
+        return self._device.download(x)
+
     def zeros(self, *shape: int) -> Tensor:
         return self._on_device.new_zeros(shape)
 
-    def transposed(self, x: Tensor) -> Tensor:
-        """A contiguous copy of each matrix's transpose."""
-        return x.mT.clone(memory_format=torch.contiguous_format)
+    def arange(self, count: int) -> Tensor:
+        """The integers from 0 up to the count, on the device."""
+        return self._on_device.new_ones(count, dtype=torch.int64).cumsum(0) - 1
+
+    def sums(self, x: Tensor) -> Tensor:
+        """The sums along the last dimension, which is kept."""
+        return x.sum(-1, keepdim=True)
+
+    def subtract(self, x: Tensor, y: Tensor) -> None:
+        """x -= y"""
+        x -= y
+
+    def gather(
+        self, x: Tensor, rows: Tensor | None = None, columns: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """A copy of each matrix's rows and columns at its own indices [matrices, count], or of all of them.
+
+        x may be a transposed view. The copy goes into `out`, or into a new contiguous tensor.
+        """
+        if rows is not None:
+            x = x.gather(1, rows[:, :, None].expand(-1, -1, x.shape[2]))
+        if columns is not None:
+            x = x.gather(2, columns[:, None, :].expand(-1, x.shape[1], -1))
+        if out is not None:
+            return out.copy_(x)
+        is_a_copy = rows is not None or columns is not None
+        return x.contiguous() if is_a_copy else x.clone(memory_format=torch.contiguous_format)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """a' b"""
@@ -61,23 +117,42 @@ class Algebra:
     def _padded(self, x: Tensor, offsets: Offsets) -> tuple[Tensor, Tensor]:
         """x's rows as [matrices, most rows, columns], padded with zeros, and each row's index there."""
         counts = np.diff(offsets)
-        indices = self.from_numpy(np.flatnonzero(np.arange(counts.max()) < counts[:, None]))
+        shifts = np.arange(len(counts)) * counts.max() - offsets[:-1]
+        indices = self.from_numpy(np.arange(len(x)) + shifts.repeat(counts))
         padded = x.new_zeros((len(counts), int(counts.max()), x.shape[1]))
         padded.view(-1, x.shape[1]).index_copy_(0, indices, x)
         return padded, indices
 
+    def _stacked(self, x: Tensor, offsets: Offsets) -> Tensor:
+        return x[None] if len(offsets) == 2 else self._padded(x, offsets)[0]
+
     def add_grouped(self, c: Tensor, a: Tensor, b: Tensor, offsets: Offsets, upper: bool = False) -> None:
         """c += a' b for a and b of [rows, columns], where each matrix of c takes its own rows."""
-        left, _ = self._padded(a, offsets)
-        right = left if b is a else self._padded(b, offsets)[0]
+        left = self._stacked(a, offsets)
+        right = left if b is a else self._stacked(b, offsets)
         self.add_products(c, left, right, upper=upper)
 
     def add_moments(self, c: Tensor, x: Tensor, offsets: Offsets) -> None:
-        """Adds the upper triangle of x' x, where x may be rounded as far as a damped Hessian allows."""
-        self.add_grouped(c, x, x, offsets, upper=True)
+        """Adds the upper triangle of x' x, where x may be rounded as far as a damped Hessian allows.
+
+        A GPU multiplies on its tensor cores. Each column is scaled to a fixed norm first, so FP16 holds every
+        product, with an error of at most 2^-10 of the two columns' norms.
+        """
+        if self._device.half != torch.float16 or not len(x):
+            self.add_grouped(c, x, x, offsets, upper=True)
+            return
+        stacked = self._stacked(x, offsets)
+        scales = torch.linalg.vector_norm(stacked, dim=1, keepdim=True).clamp(min=1e-20) / _HALF_NORM
+        halves = (stacked / scales).half()
+        for start in range(0, c.shape[1], _BAND):
+            rows = slice(start, start + _BAND)
+            products = halves[:, :, rows].mT @ halves[:, :, start:]
+            c[:, rows, start:].addcmul_(products * scales[:, :, rows].mT, scales[:, :, start:])
 
     def grouped_product(self, x: Tensor, matrices: Tensor, offsets: Offsets) -> Tensor:
         """Each row of x [rows, inputs] times its own of matrices [matrices, inputs, outputs]."""
+        if len(matrices) == 1:
+            return x @ matrices[0]
         padded, indices = self._padded(x, offsets)
         return (padded @ matrices).flatten(0, 1).index_select(0, indices)
 
@@ -98,19 +173,45 @@ class Algebra:
     def _factor_on_host(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         r = h.clone(memory_format=torch.contiguous_format)
         lower = torch.empty(h.shape)
-        is_definite = torch.tensor([*map(self._core.factor_block, r.numpy(), lower.numpy())])
-        return r, lower, is_definite
+        blocks = zip(r.numpy(), lower.numpy(), strict=True)
+        is_definite = self.map(lambda pair: self._core.factor_block(*pair), blocks)
+        return r, lower, torch.tensor(is_definite)
+
+    def round_trials(self, trials: Sequence[Trial]) -> list[Tensor]:
+        """Each trial's weights as they are after rounding: [types, rows, columns]."""
+        inputs = [(self.download(trial.weights), self.download(trial.importance)) for trial in trials]
+        results = [np.empty((len(trial.types), *trial.weights.shape), np.float32) for trial in trials]
+        tasks = [
+            (weights.array(), importance.array(), type, out)
+            for trial, (weights, importance), result in zip(trials, inputs, results, strict=True)
+            for type, out in zip(trial.types, result, strict=True)
+        ]
+
+        def round_trip(task: tuple[Floats, Floats, BlockType, Floats]) -> None:
+            weights, importance, type, out = task
+            blocks, _ = transcode(weights.view(np.uint8), F32, type, importance)
+            out[:] = decode(blocks, type)
+
+        self._map_on_threads(round_trip, tasks)
+        return [self.from_numpy(result) for result in results]
 
     def round_span(self, type: BlockType, values: Tensor, *tables: Tensor, check: bool = False) -> Tensor:
         """Rounds values [matrices, columns, rows] in place, and gives the blocks [matrices, rows, row_bytes].
 
-        The tables are those of encoders/feedback.h. With `check`, a GPU's kernel is compared with the CPU's.
+        The tables are those of encoders/feedback.h. With `check`, `confirm_blocks` judges a sample of them.
         """
-        on_host = values.cpu()
-        blocks = self._round_on_host(type, on_host, *(table.cpu() for table in tables))
-        if on_host is not values:
-            values.copy_(self._device.to_device(on_host))
+        downloads = [self.download(x) for x in (values, *tables)]
+        on_host, *tables_on_host = (download.result() for download in downloads)
+        blocks = self._round_on_host(type, on_host, *tables_on_host)
+        values.copy_(self._device.to_device(on_host))
         return self._device.to_device(blocks)
+
+    def confirm_blocks(self) -> bool:
+        """Whether the blocks that were rounded since the last call are right. If not, round them again."""
+        return True
+
+    def forget_blocks(self) -> None:
+        """Drops the samples of blocks that will not be used."""
 
     def _round_on_host(self, type: BlockType, values: Tensor, *tables: Tensor) -> Tensor:
         matrices, columns, rows = values.shape

@@ -51,7 +51,7 @@ class Matmul(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
         ops, weight, route, tokens = context.operands
         gradient = gradients[0].contiguous()
-        offsets = route.offsets.tolist() if route else [0, tokens]
+        offsets = route.host_offsets if route else [0, tokens]
         result = gradient.new_zeros((len(gradient), weight.columns))
         for first, page in pages(weight):
             _add_input_gradient(ops, result, gradient, page, offsets[first : first + page.matrices + 1])

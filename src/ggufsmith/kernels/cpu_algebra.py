@@ -3,33 +3,59 @@
 Unlike a BLAS, they give the same bits on every CPU.
 """
 
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ggufsmith.kernels.algebra import Algebra, Offsets
+from ggufsmith.formats.blocks import BlockType
+from ggufsmith.kernels.algebra import Algebra, Item, Offsets, Result
 from ggufsmith.kernels.devices import HOST
 
-_ROWS_IN_CACHE = 16
+_CLEARED_AT_ONCE = 1 << 20  # values, by one thread
 
 
 class CpuAlgebra(Algebra):
     def __init__(self, threads: int) -> None:
         super().__init__(HOST, threads)
 
-    def zeros(self, *shape: int) -> Tensor:
-        return torch.from_numpy(np.zeros(shape, np.float32))  # numpy asks for huge pages, and torch does not
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        listed = [*items]
+        return self._map_on_threads(function, listed) if len(listed) > 1 else super().map(function, listed)
 
-    def transposed(self, x: Tensor) -> Tensor:
-        out = self.zeros(*x.mT.shape)
-        for start in range(0, x.shape[1], _ROWS_IN_CACHE):
-            out[:, :, start : start + _ROWS_IN_CACHE] = x[:, start : start + _ROWS_IN_CACHE].mT
+    def zeros(self, *shape: int) -> Tensor:
+        x = np.empty(shape, np.float32)  # numpy asks for huge pages, and torch does not
+        flat = x.reshape(-1)
+        self.map(
+            lambda start: flat[start : start + _CLEARED_AT_ONCE].fill(0), range(0, x.size, _CLEARED_AT_ONCE)
+        )
+        return torch.from_numpy(x)
+
+    def sums(self, x: Tensor) -> Tensor:
+        """numpy adds in the same order on every processor, and torch does not."""
+        return torch.from_numpy(x.numpy().sum(-1, np.float64, keepdims=True)).float()
+
+    def subtract(self, x: Tensor, y: Tensor) -> None:
+        for left, right in zip(x.numpy(), y.numpy(), strict=True):
+            self._core.add(left, right, -1, left)
+
+    def gather(
+        self, x: Tensor, rows: Tensor | None = None, columns: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        if out is None:
+            height = x.shape[1] if rows is None else rows.shape[1]
+            width = x.shape[2] if columns is None else columns.shape[1]
+            out = torch.from_numpy(np.empty((len(x), height, width), np.float32))
+        for index in range(len(x) if out.numel() else 0):
+            own_rows = None if rows is None else rows[index].numpy()
+            own_columns = None if columns is None else columns[index].numpy()
+            self._core.gather(x[index].numpy(), own_rows, own_columns, out[index].numpy())
         return out
 
     def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
-        b = b if b.stride(2) == 1 else b.contiguous()
+        b = b if b.stride(2) == 1 else self.gather(b)
         for out, left, right in zip(c.numpy(), a.numpy(), b.numpy(), strict=True):
             self._core.add_products(left, right, factor, upper, out)
 
@@ -49,3 +75,6 @@ class CpuAlgebra(Algebra):
 
     def factor_blocks(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._factor_on_host(h)
+
+    def round_span(self, type: BlockType, values: Tensor, *tables: Tensor, check: bool = False) -> Tensor:
+        return self._round_on_host(type, values, *tables)

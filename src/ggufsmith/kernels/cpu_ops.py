@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.memory import UNLIMITED, MemoryBudget
-from ggufsmith.formats.blocks import F32, BlockType
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.buffers import Buffers
-from ggufsmith.kernels.codec import instruction_set, readable, transcode
+from ggufsmith.kernels.codec import instruction_set, readable
 from ggufsmith.kernels.cpu_algebra import CpuAlgebra
 from ggufsmith.kernels.operands import (
     Activation,
@@ -27,6 +27,8 @@ from ggufsmith.kernels.operands import (
     Weight,
 )
 from ggufsmith.kernels.ops import Ops, dequantize_on_host, override
+
+_BYTES_IN_CACHE = 1 << 19  # of a tile that one thread takes
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -62,11 +64,29 @@ class CpuOps(Ops):
 
     @override
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
-        return dequantize_on_host(blocks, type)
+        rows = blocks.flatten(0, -2).contiguous().numpy()
+        columns = rows.shape[1] // type.bytes * type.size
+        out = self._empty(len(rows), columns)
+
+        def decode_tile(bounds: tuple[int, int]) -> None:
+            tile = slice(*bounds)
+            self._core.decode(readable(type), rows[tile], out[tile])
+
+        self.algebra.map(decode_tile, Layout(out.shape, type).tiles() if len(rows) else [])
+        return torch.from_numpy(out).view(*blocks.shape[:-1], columns)
 
     @override
     def amax(self, blocks: Tensor, type: BlockType) -> Tensor:
-        return torch.tensor(transcode(blocks.numpy(), type, F32)[1])
+        columns = blocks.shape[1] // type.bytes * type.size
+        return torch.tensor(self._core.amax(readable(type), blocks.numpy(), columns))
+
+    @override
+    def squared_norms(self, blocks: Tensor, type: BlockType) -> Tensor:
+        def of_tile(rows: Tensor) -> Tensor:
+            return dequantize_on_host(rows, type).square_().sum(1)
+
+        rows_in_cache = max(1, _BYTES_IN_CACHE // blocks.shape[1])
+        return torch.cat(self.algebra.map(of_tile, torch.split(blocks, rows_in_cache)))
 
     def load(self, layout: Layout, rows: Bytes | Tensor, resident: bool = False) -> Weight:
         """Keeps the stored blocks, or packs those of a resident weight. Both give the same bits."""
@@ -213,6 +233,12 @@ class CpuOps(Ops):
     def softmax(self, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)
         self._core.softmax(_array(x), out)
+        return torch.from_numpy(out)
+
+    @override
+    def softmax_statistics(self, logits: Tensor, others: Tensor | None) -> Tensor:
+        out = self._empty(len(logits), 4)
+        self._core.softmax_statistics(_array(logits), _optional(others), out)
         return torch.from_numpy(out)
 
     @override

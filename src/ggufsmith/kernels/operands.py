@@ -1,7 +1,7 @@
 """The values that the backend's operations take: weights, routes, KV caches and their parameters."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from torch import Tensor
@@ -65,6 +65,15 @@ class Route:
     input_rows: Tensor | None = None  # [rows]
     token_indices: Tensor | None = None  # [rows]
     weights: Tensor | None = None  # [rows]
+    # The copies that `replace` makes share this list, so a layer's matmuls wait for the offsets only once.
+    _on_host: list[int] = field(default_factory=list, compare=False)
+
+    @property
+    def host_offsets(self) -> list[int]:
+        """The offsets, for which it waits for the device."""
+        if not self._on_host:
+            self._on_host.extend(self.offsets.tolist())
+        return self._on_host
 
 
 @dataclass(frozen=True)

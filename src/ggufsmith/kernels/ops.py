@@ -124,6 +124,10 @@ class Ops:
         lowest, highest = values.aminmax()
         return highest.maximum(-lowest).float()
 
+    def squared_norms(self, blocks: Tensor, type: BlockType) -> Tensor:
+        """The squared norm of each row, from bytes [rows, row_bytes]."""
+        return self.dequantize(blocks, type).square_().sum(1)
+
     def load(self, layout: Layout, rows: Bytes | Tensor, resident: bool = False) -> Weight:
         """Loads stored rows for `matmul`. They are on the host, or on the device if it `reads_on_device`.
 
@@ -153,7 +157,7 @@ class Ops:
 
     def _paged_matmul(self, weight: PagedWeight, x: Tensor, route: Route | None) -> Tensor:
         assert route, "a stack needs a route"
-        offsets = route.offsets.tolist()
+        offsets = route.host_offsets
         results = []
         for first, page in pages(weight):
             start = offsets[first]
@@ -257,6 +261,18 @@ class Ops:
 
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
+
+    def softmax_statistics(self, logits: Tensor, others: Tensor | None) -> Tensor:
+        """Four figures for each row of logits: [rows, 4].
+
+        They are the maximum; its first index; the sum of exp(logit - maximum), which is NaN if any logit is
+        not finite; and the sum of exp(logit - maximum) * (logit - other), or 0 without `others`.
+        """
+        largest, index = logits.max(1)
+        exps = (logits - largest[:, None]).clamp_(min=-80).exp_()
+        total = exps.sum(1) + 0 * logits.amin(1)
+        weighted = torch.zeros_like(total) if others is None else exps.mul_(logits - others).sum(1)
+        return torch.stack([largest, index.to(logits.dtype), total, weighted], 1)
 
     def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(1)

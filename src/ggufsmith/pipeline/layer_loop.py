@@ -1,6 +1,7 @@
-"""The loop of `balanced` and `best`: each layer is calibrated, rounded and committed before the next."""
+"""The loop of `balanced` and `best`: each layer is calibrated, rounded and committed in turn."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from ggufsmith.calibrate.upstream_error import RoundedCalibration
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.evaluate.validation import Reference
 from ggufsmith.formats.plan import Plan
+from ggufsmith.pipeline.layer_workers import LayerWorkers
 from ggufsmith.quant.efforts import Effort, Reads
 from ggufsmith.quant.importance import note_coverage
-from ggufsmith.quant.layerwise import GroupQuantizer
 from ggufsmith.quant.model import QuantizedModel
 from ggufsmith.runtime.model import Model
 
@@ -33,12 +34,12 @@ def _open_calibration(
         folder = entry.enter_context(hessians_entry(model, chunks, shared=True))
         if are_stored(model, folder):
             stack.push(entry.pop_all())
-            return StoredCalibration(folder, model.ops.algebra)
+            return StoredCalibration(folder)
     return OriginalCalibration(Capture(model, chunks, plan.tensors))
 
 
 def quantize_layers(
-    model: Model,
+    models: Sequence[Model],
     chunks: Chunks,
     plan: Plan,
     effort: Effort,
@@ -47,20 +48,27 @@ def quantize_layers(
 ) -> None:
     """Rounds every matrix that the calibration text reaches into `quantized`.
 
-    The original's pass for validation goes along, so that each layer is read once for both.
+    `models` are the same model on each device. The original's pass for validation goes along on the first, so
+    that each layer is read once for both.
 
     A stopped run goes on from the hidden states of its last snapshot. The layers between that and its last
     commit are run again, but are not rounded again.
     """
+    reads_rounded = effort.reads == Reads.UPSTREAM_ERROR
+    if reads_rounded:  # each layer then needs the one before it
+        models = models[:1]
+    model = models[0]
     groups = layer_groups(model)
     with ExitStack() as stack:
         calibration = _open_calibration(stack, model, chunks, plan, effort, quantized)
-        quantizer = GroupQuantizer(model, plan, quantized, tokens=len(chunks) * len(chunks[0]))
+        tokens = len(chunks) * len(chunks[0])
+        workers = LayerWorkers(models, plan, quantized, tokens, reads_rounded=reads_rounded)
+        stack.enter_context(closing(workers))
 
         types = {name: choice.type.name for name, choice in plan.tensors.items()}
         settings = chunks, types, effort.name, model.ops.round_activations, [*calibration.parts]
         folder = stack.enter_context(model.cache_entry("resume", *settings))
-        parts = {**calibration.parts, "experts": quantizer.experts_seen}
+        parts = {**calibration.parts, "experts": workers.experts_seen}
         snapshot = Snapshot(folder, parts, model.batch_tokens)
         if quantized.groups_done == len(groups):
             snapshot.discard()
@@ -69,15 +77,19 @@ def quantize_layers(
 
         with progress("Rounding", sum(map(len, groups[first:]))) as advance:
             for index, depths in enumerate(groups[first:], first):
-                model.read_ahead(depths.start, depths.start + 1)
-                for group in calibration.advance(depths, advance):
-                    quantizer.quantize(group)
+                on_device = workers.model_for(index)
+                its_next = [later.start for later in groups[index + len(models) :][:1]]
+                on_device.read_ahead(depths.start, *its_next)
+                workers.round(index, calibration.advance(on_device, depths, its_next, advance))
                 if reference:
                     reference.advance(depths)
-                quantized.commit(groups_done=index + 1)
-                snapshot.offer(index + 1)
-        model.read_ahead()
+                if snapshot.is_due:
+                    workers.finish()  # a snapshot that is ahead of the file is of no use
+                    snapshot.offer(index + 1)
+            workers.finish()
+        for each in models:
+            each.read_ahead()
         snapshot.discard()
 
-    seen = np.concatenate([np.empty(0, bool), *quantizer.experts_seen.values()])
+    seen = np.concatenate([np.empty(0, bool), *workers.experts_seen.values()])
     note_coverage(int(seen.sum()), len(seen))

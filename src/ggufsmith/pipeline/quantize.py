@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ggufsmith.base.allocator import keeping_freed_memory
+from ggufsmith.base.digests import hashing
 from ggufsmith.base.disks import require_room
 from ggufsmith.base.errors import OptionError, OutputError
 from ggufsmith.base.inputs import StrPath
@@ -122,6 +123,8 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     with output_folder(output), Workspace(source, resources) as space:
         stages = prepare_stages(source, options, projector, resumable=True)
         options.refuse_unused_for(stages.load_texts.purposes)
+        if stages.load_texts.purposes and not dry_run:  # the cache's keys, while torch and the texts load
+            space.enter_context(hashing(source.files, space.threads))
         needs = _checked_needs(space, stages, projector, options)
         log.info(f"{'a real run' if dry_run else 'this'} needs {needs}")
         if not dry_run:

@@ -152,7 +152,7 @@ class RoundLayers(Stage):
         if self.effort.reads > Reads.IMATRIX:
             from ggufsmith.pipeline.layer_loop import quantize_layers
 
-            quantize_layers(space.model, datasets.chunks, plan, self.effort, quantized, reference)
+            quantize_layers(space.models, datasets.chunks, plan, self.effort, quantized, reference)
         encoder = space.encoder(runs_model=bool(datasets.chunks or reference))
         pace = Pace()
         with closing(round_tensors(space.source, plan, rounding.importance, encoder, quantized)) as tiles:

@@ -47,6 +47,11 @@ class Workspace(ExitStack):
     def model(self) -> "Model":
         return self.backend.model(self.source)
 
+    @cached_property
+    def models(self) -> list["Model"]:
+        """The model on each device that was listed, with `model` first."""
+        return [self.model, *(self.model.on(ops) for ops in self.backend.other_gpus)]
+
     def _uses_backend(self, runs_model: bool) -> bool:
         """Whether to open the backend. A run that runs no model needs it only for a GPU that was named."""
         return runs_model or self._resources.names_gpu

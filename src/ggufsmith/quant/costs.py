@@ -14,26 +14,33 @@ which llama.cpp would overflow on the matrix's inputs has an infinite cost (quan
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ggufsmith.base.arrays import Doubles, Floats
+from ggufsmith.base.arrays import Doubles
 from ggufsmith.base.records import read_record, write_record
-from ggufsmith.cache.snapshot import Snapshot, Table
+from ggufsmith.cache.snapshot import Resumable, Snapshot
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.calibrate.capture import Inputs
 from ggufsmith.calibrate.columns import column_costs
+from ggufsmith.calibrate.hessian import overflow
+from ggufsmith.calibrate.host_sums import HostSums
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
 from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unmeasurable
-from ggufsmith.formats.source import TILE, Layout
-from ggufsmith.kernels.codec import decode, transcode
+from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.algebra import Trial
+from ggufsmith.kernels.devices import Download
 from ggufsmith.quant.budget import Costs, candidates
 from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
 from ggufsmith.quant.methods.two_sided import HeadFactor
 from ggufsmith.runtime.model import Model
+from ggufsmith.runtime.reader import stored_rows
 
 _TRACED_CHUNKS = 8
 _TRACED_TOKENS = 256  # of each
@@ -69,21 +76,30 @@ def _overflowing(amax: float) -> dict[BlockType, float]:
     return {type: math.inf for type in TYPES.values() if overflows(type, amax)}
 
 
-def _amax(inputs: Inputs) -> float:
+def _amax(model: Model, inputs: Inputs) -> Tensor:
     """The largest magnitude among a matrix's inputs, and among the sums of their blocks."""
-    amax = 0.0
+    largest = [model.ops.algebra.zeros()]
     for x in inputs.batches:
         if x.numel():
-            amax = max(amax, float(x.abs().max()))
+            largest.append(model.ops.amax(x.contiguous().view(torch.uint8), F32))
         if x.numel() and x.shape[-1] % INPUT_BLOCK == 0:
-            amax = max(amax, float(x.reshape(-1, INPUT_BLOCK).sum(1).abs().max()))
-    return amax
+            largest.append(x.reshape(-1, INPUT_BLOCK).sum(1).abs().amax())
+    return torch.stack(largest).amax()
 
 
 def _sample(sensitivities: Doubles, count: int) -> NDArray[np.int64]:
     """Indices at even steps through the total, so that each is taken in proportion to its sensitivity."""
     total = np.cumsum(sensitivities + 1e-300)
     return np.array(np.searchsorted(total, (np.arange(count) + 0.5) / count * total[-1]))
+
+
+class _Sample(NamedTuple):
+    """Some rows of a tensor, the sensitivity that they stand for, and each column's cost [columns]."""
+
+    name: str
+    rows: NDArray[np.int64]
+    sensitivity: float
+    columns: Tensor
 
 
 class _CostMeasurement:
@@ -99,32 +115,59 @@ class _CostMeasurement:
         self._trace = Trace(model, traced, planned)
         self._tokens = sum(map(len, traced))
         self._traced_fraction = self._tokens / sum(map(len, chunks))
-        self._costs = Table()  # for each of a tensor's candidates but the last
-        self._amax = Table()  # of each matrix's inputs
-        self._tied_norms = Table()  # of the rows of a tied embedding, which has two roles
+        self._costs = HostSums()  # for each of a tensor's candidates but the last
+        self._amax = HostSums()  # of each matrix's inputs
+        self._diagonals = HostSums()  # the largest of each Hessian, which shows an overflow
+        self._norms: dict[str, Download] = {}  # each row's, squared, until its sensitivity is known
 
     def run(self, folder: Path) -> tuple[Costs, dict[str, float]]:
         """The costs of rounding, and the range of each matrix's inputs."""
-        parts = {"costs": self._costs, "amax": self._amax, **self._trace.parts}
-        snapshot = Snapshot(folder, parts, self._model.batch_tokens)
-        for inputs in self._trace.run(snapshot):
-            measurable = (name for name in inputs.names if not is_unmeasurable(name))
-            if names := [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]:
-                self._try_matrices(inputs, names)
-                self._amax.update(dict.fromkeys(names, np.array([_amax(inputs)])))
-        for name in self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}:
-            self._try_embedding(name)
-        for name in self._tensors.keys() & AFTER_POOLING:
-            self._try_after_pooling(name)
+        parts: dict[str, Resumable] = {"costs": self._costs, "amax": self._amax, "diagonals": self._diagonals}
+        snapshot = Snapshot(folder, {**parts, **self._trace.parts}, self._model.batch_tokens)
+        for layer_inputs in self._trace.run(snapshot):
+            self._try_layer(layer_inputs)
+        for name in sorted(self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}):
+            self._try_samples([self._embedding_sample(name)])
+        for name in sorted(self._tensors.keys() & AFTER_POOLING):
+            if is_quantizable(name, self._tensors[name].shape):
+                self._try_samples([self._sample_after_pooling(name)])
         snapshot.discard()
-        costs = {
-            name: dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
-            for name, row in self._costs.items()
-        }
-        return costs, {name: float(amax[0]) for name, amax in self._amax.items()}
+        for name, diagonal in self._diagonals.table.items():
+            if not np.isfinite(diagonal).all():
+                raise overflow(name)
+        costs: dict[str, dict[BlockType, float]] = {name: {} for name in self._amax.table}
+        for name, row in self._costs.table.items():
+            costs[name] = dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
+        return costs, {name: float(amax[0]) for name, amax in self._amax.table.items()}
 
-    def _try_embedding(self, name: str) -> None:
-        """Adds the costs of an embedding table, whose rows are their own outputs.
+    def _measured_names(self, inputs: Inputs) -> list[str]:
+        measurable = (name for name in inputs.names if not is_unmeasurable(name))
+        return [name for name in measurable if is_quantizable(name, self._tensors[name].shape)]
+
+    def _try_layer(self, layer_inputs: list[Inputs]) -> None:
+        """Adds the costs of a layer's matrices. All that the sampling needs comes to the host in one wait."""
+        ops = self._model.ops
+        measured = [inputs for inputs in layer_inputs if self._measured_names(inputs)]
+        fractions_left = {}  # by two-sided feedback, of each head's loss
+        for inputs in measured:
+            amax = ops.download(_amax(self._model, inputs))
+            for name in self._measured_names(inputs):
+                self._amax.add(name, amax)
+                self._squared_norms(name)
+                if self._gptq and name in inputs.score_hessians:
+                    factor = HeadFactor(ops.algebra, inputs.score_hessians[name])
+                    fractions_left[name] = ops.download(factor.fraction_left)
+        samples = [sample for inputs in measured for sample in self._matrix_samples(inputs, fractions_left)]
+        self._try_samples(samples)
+        # A tied embedding is asked for again, in its other role.
+        self._norms = {name: norms for name, norms in self._norms.items() if name == _EMBEDDING}
+
+    def _even_columns(self, name: str) -> Tensor:
+        columns = self._tensors[name].columns
+        return self._model.ops.algebra.zeros(columns) + 1 / columns
+
+    def _embedding_sample(self, name: str) -> _Sample:
+        """The sample of an embedding table, whose rows are their own outputs.
 
         Tokens that were not seen stand in for those that will be.
         """
@@ -135,65 +178,69 @@ class _CostMeasurement:
         else:
             sensitivities = self._sensitivities(name, name)
             rows = _sample(sensitivities, 4 * _SAMPLED_ROWS)
-        self._try_rows(name, rows, sensitivities.sum(), np.full(tensor.columns, 1 / tensor.columns))
+        return _Sample(name, rows, sensitivities.sum(), self._even_columns(name))
 
-    def _try_after_pooling(self, name: str) -> None:
-        """Adds the costs of a matrix after pooling, whose error is the embedding's own.
+    def _sample_after_pooling(self, name: str) -> _Sample:
+        """The sample of a matrix after pooling, whose error is the embedding's own.
 
         1 - cosine is half the square of that error.
         """
-        tensor = self._tensors[name]
-        if is_quantizable(name, tensor.shape):
-            rows = _sample(self._squared_norms(name).astype(float), _SAMPLED_ROWS)
-            self._try_rows(name, rows, _POOLED_TOKENS / 2, np.full(tensor.columns, 1 / tensor.columns))
+        rows = _sample(self._squared_norms(name).array().astype(float), _SAMPLED_ROWS)
+        return _Sample(name, rows, _POOLED_TOKENS / 2, self._even_columns(name))
 
-    def _try_matrices(self, inputs: Inputs, names: list[str]) -> None:
-        """Adds the costs of the matrices that share these inputs."""
-        roles = {name: Role.OUTPUT.tensor() if name == _EMBEDDING else name for name in names}
-        sensitivities = {
-            name: self._sensitivities(name, roles[name]).reshape(inputs.matrices, -1) for name in names
-        }
-        if self._gptq:
-            for name in inputs.score_hessians.keys() & names:
-                factor = HeadFactor(self._trace.algebra, inputs.score_hessians[name])
-                sensitivities[name] *= factor.fraction_left
+    def _matrix_samples(self, inputs: Inputs, fractions_left: Mapping[str, Download]) -> list[_Sample]:
+        """The samples of the matrices that share these inputs."""
+        sensitivities = {}
+        for name in self._measured_names(inputs):
+            by_row = self._sensitivities(name, Role.OUTPUT.tensor() if name == _EMBEDDING else name)
+            if name in fractions_left:
+                by_head = fractions_left[name].array()
+                by_row = by_row * by_head.repeat(len(by_row) // len(by_head))
+            sensitivities[name] = by_row.reshape(inputs.matrices, -1)
+
+        samples = []
         chosen = _sample(np.sum([each.sum(1) for each in sensitivities.values()], 0), _SAMPLED_EXPERTS)
         for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
             columns = column_costs(self._model, inputs, int(matrix), self._traced_fraction, gptq=self._gptq)
+            self._diagonals.add(inputs.names[0], self._model.ops.download(columns.largest_diagonal))
             for name, each in sensitivities.items():
                 rows = matrix * each.shape[1] + _sample(each[matrix], _SAMPLED_ROWS)
-                self._try_rows(name, rows, each.sum() * times / _SAMPLED_EXPERTS, columns)
+                samples.append(_Sample(name, rows, each.sum() * times / _SAMPLED_EXPERTS, columns.costs))
+        return samples
 
-    def _squared_norms(self, name: str) -> Floats:
+    def _squared_norms(self, name: str) -> Download:
         """The squared norm of each of a tensor's rows."""
-        tensor = self._tensors[name]
-        memory = self._model.memory
-        tile_size = memory.dequantized_weights if memory.on_gpu else TILE
-        tiles = Layout((tensor.rows, tensor.columns), tensor.type).tiles(tile_size)
-        return np.concatenate(
-            [self._model.weights(name, *rows).square_().sum(1).cpu().numpy() for rows in tiles]
-        )
+        if name not in self._norms:
+            ops = self._model.ops
+            tensor = self._tensors[name]
+            ranges = self._model.row_ranges(name)
+            norms = [ops.squared_norms(stored_rows(tensor, *rows), tensor.type) for rows in ranges]
+            self._norms[name] = ops.download(torch.cat(norms))
+        return self._norms[name]
 
     def _sensitivities(self, name: str, role: str) -> Doubles:
         """The sensitivity of each of a tensor's rows in a `role`. A tied embedding has two roles."""
-        squared_norms = self._tied_norms.pop(name) if name in self._tied_norms else self._squared_norms(name)
-        if name != role:
-            self._tied_norms[name] = squared_norms
+        squared_norms = self._squared_norms(name).array()
         per_squared_norm = self._trace.sensitivity[role] / (2 * self._tokens)
         sensitivities: Doubles = np.nan_to_num(
             squared_norms[: len(per_squared_norm)] * per_squared_norm, nan=1e30, posinf=1e30
         )
         return sensitivities
 
-    def _try_rows(self, name: str, rows: NDArray[np.int64], sensitivity: float, columns: Doubles) -> None:
+    def _try_samples(self, samples: list[_Sample]) -> None:
         """Adds the cost of each candidate but the last, which is the stored type and costs nothing."""
-        tensor = self._tensors[name]
-        weights: Floats = decode(np.concatenate([tensor.read(r, r + 1) for r in rows.tolist()]), tensor.type)
-        squared_norms = np.square(weights, dtype=np.float64).sum(1) + 1e-300
-        importance = (columns / columns.mean()).astype(np.float32)
-        types = candidates(tensor)[:-1]
-        costs = self._costs.setdefault(name, np.zeros(len(types)))
-        for index, type in enumerate(types):
-            errors = weights - decode(transcode(weights.view(np.uint8), F32, type, importance)[0], type)
-            lost = (np.square(errors, dtype=np.float64) * columns).sum(1) / squared_norms
-            costs[index] += sensitivity * np.nan_to_num(lost, nan=1, posinf=1).mean()
+        ops = self._model.ops
+        samples = [sample for sample in samples if len(candidates(self._tensors[sample.name])) > 1]
+        trials = [
+            Trial(
+                weights=self._model.sampled_weights(sample.name, sample.rows),
+                importance=sample.columns / sample.columns.mean(),
+                types=candidates(self._tensors[sample.name])[:-1],
+            )
+            for sample in samples
+        ]
+        for sample, trial, rounded in zip(samples, trials, ops.algebra.round_trials(trials), strict=True):
+            squared_norms = trial.weights.square().sum(1).clamp(min=1e-37)
+            lost = rounded.sub_(trial.weights).square_().mul_(sample.columns).sum(2) / squared_norms
+            mean_lost = lost.nan_to_num(nan=1, posinf=1).mean(1)  # [types]
+            self._costs.add(sample.name, ops.download(mean_lost), sample.sensitivity)

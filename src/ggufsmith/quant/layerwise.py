@@ -1,79 +1,127 @@
 """Rounds the matrices that share an input, by their Hessian. pipeline/layer_loop.py calls this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ggufsmith.cache.snapshot import Table
 from ggufsmith.calibrate.calibration import InputGroup, UpstreamError
-from ggufsmith.formats.blocks import refuse_clipping
+from ggufsmith.calibrate.hessian import Hessian, overflow
+from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
-from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize, gptq
+from ggufsmith.kernels.algebra import Algebra
+from ggufsmith.kernels.devices import Download
+from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize, gptq, try_factorizing
 from ggufsmith.quant.methods.two_sided import HeadFactor, two_sided
 from ggufsmith.quant.methods.upstream import upstream_correction
-from ggufsmith.quant.model import QuantizedModel
-from ggufsmith.quant.tensor import QuantizedTensor
 from ggufsmith.runtime.model import Model
 
 _ROWS_TOGETHER = 32
 
+_Factorize = Callable[[Hessian, BlockGeometry, Algebra], HessianFactor]
+
+
+class _Checks(NamedTuple):
+    """What the device has yet to say about a slice of a stack."""
+
+    largest_diagonal: Download  # of its Hessians, which is not finite if they have overflowed
+    is_definite: Download  # [matrices]
+
+
+class _Tile(NamedTuple):
+    """The same `rows` of some `matrices` of a tensor, while their blocks come to the host."""
+
+    name: str
+    matrices: slice
+    rows: slice
+    blocks: Download  # [matrices, rows, row_bytes]
+    bytes: int
+    checks: _Checks
+
 
 class GroupQuantizer:
-    """Rounds a model's matrices to the plan's types, into `quantized`. Calibration has that many `tokens`.
+    """Rounds a model's matrices to the plan's types, and gives their rows to `write`.
 
-    `experts_seen` says, for each stack that it has rounded, which experts met a token.
+    It leaves out the tensors that are `rounded`, and adds its own to them. Calibration has that many
+    `tokens`. It notes in `experts_seen`, for each stack that it has rounded, which experts met a token.
     """
 
-    def __init__(self, model: Model, plan: Plan, quantized: QuantizedModel, tokens: int) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, plan: Plan, write: WriteRows, rounded: set[str], tokens: int, experts_seen: Table
+    ) -> None:
+        self.model = model
         self._plan = plan
-        self._quantized = quantized
+        self._write_rows = write
         self._tokens = tokens
-        self.experts_seen = Table()
+        self._experts_seen = experts_seen
+        self._rounded = rounded
 
     def _geometry(self, name: str) -> BlockGeometry:
         return BlockGeometry.of(self._plan.tensors[name].type)
 
     def _is_to_be_rounded(self, name: str) -> bool:
         type = self._plan.tensors[name].type
-        return (
-            type.quantized and type != self._model.source.tensors[name].type and name not in self._quantized
-        )
+        changes_type = type != self.model.source.tensors[name].type
+        return type.quantized and changes_type and name not in self._rounded
 
     def quantize(self, group: InputGroup) -> None:
-        """Rounds the group's tensors that get a quantized type, and that no earlier run has rounded."""
+        """Rounds the group's tensors that get a quantized type, and that no earlier run has rounded.
+
+        The device is given all of that work at once, in the hope that every factorization succeeds. If one
+        does not, or if the CPU disputes a block, what is not yet written is rounded again with more care.
+        """
         names = sorted(filter(self._is_to_be_rounded, group.names), key=self._geometry)
         if not names:
             return
-        tensors = self._model.source.tensors
-        slices = group.slices(self._model, [tensors[name] for name in names], self._tokens)
-        seen = np.concatenate([self._quantize_slice(group, names, matrices) for matrices in slices])
+        self.model.check_tensors(names, self._plan.tensors)
+        written: set[tuple[str, int, int]] = set()  # each tile's name, first matrix and first row
+        factor_of: _Factorize = try_factorizing
+        while not self._write_all(self._round(group, names, factor_of), written):
+            factor_of = self._careful_factorization(names[0])
+        self._rounded.update(names)
         if group.of_experts:
-            self.experts_seen.update(dict.fromkeys(names, seen))
+            self._experts_seen.update(dict.fromkeys(names, group.met_tokens))
 
-    def _quantize_slice(self, group: InputGroup, names: list[str], matrices: slice) -> np.ndarray:
-        """Rounds those matrices of each stack, and gives whether each met a token."""
-        hessian = group.hessian(matrices)
-        upstream_error = group.upstream_error(matrices)
-        for geometry, sharing in groupby(names, self._geometry):
-            factor = factorize(hessian, geometry, self._model.ops.algebra)
-            for name in sharing:
-                for rows in self._tiles(group, name):
-                    self._quantize_tile(group, name, matrices, rows, factor, upstream_error)
-            del factor  # before the next is made, since each is as large as the Hessian
-        return np.asarray(hessian.diagonal.tokens > 0)
+    @staticmethod
+    def _careful_factorization(name: str) -> _Factorize:
+        def factor_of(hessian: Hessian, geometry: BlockGeometry, algebra: Algebra) -> HessianFactor:
+            if not hessian.diagonal.whole.isfinite().all():
+                raise overflow(name)
+            return factorize(hessian, geometry, algebra)
 
-    def _tiles(self, group: InputGroup, name: str) -> Iterator[slice]:
+        return factor_of
+
+    def _round(self, group: InputGroup, names: list[str], factor_of: _Factorize) -> Iterator[_Tile]:
+        """Gives the device the work for each tile in turn, and does not wait for it."""
+        algebra = self.model.ops.algebra
+        tensors = self.model.source.tensors
+        for matrices in group.slices(self.model, [tensors[name] for name in names], self._tokens):
+            hessian = group.hessian(matrices)
+            upstream_error = group.upstream_error(matrices)
+            largest_diagonal = algebra.download(hessian.diagonal.whole.amax())
+            for geometry, sharing in groupby(names, self._geometry):
+                factor = factor_of(hessian, geometry, algebra)
+                checks = _Checks(largest_diagonal, factor.is_definite)
+                for name in sharing:
+                    for rows in self._row_ranges(group, name):
+                        blocks = self._round_tile(group, name, matrices, rows, factor, upstream_error)
+                        yield _Tile(name, matrices, rows, algebra.download(blocks), blocks.nbytes, checks)
+                del factor  # before the next is made, since each is as large as the Hessian
+            del hessian, upstream_error
+
+    def _row_ranges(self, group: InputGroup, name: str) -> Iterator[slice]:
         """Ranges of a matrix's rows that fit in memory. Under two-sided feedback, each has whole heads."""
-        tensor = self._model.source.tensors[name]
+        tensor = self.model.source.tensors[name]
         height = tensor.rows // tensor.matrices
         together = group.score_hessians[name].shape[1] if name in group.score_hessians else _ROWS_TOGETHER
-        step = max(1, self._model.memory.tile_weights // tensor.columns // together) * together
+        step = max(1, self.model.memory.tile_weights // tensor.columns // together) * together
         for start in range(0, height, step):
             yield slice(start, min(start + step, height))
 
-    def _quantize_tile(
+    def _round_tile(
         self,
         group: InputGroup,
         name: str,
@@ -81,27 +129,47 @@ class GroupQuantizer:
         rows: slice,
         factor: HessianFactor,
         upstream_error: UpstreamError | None,
-    ) -> None:
-        ops = self._model.ops
-        tensor = self._model.source.tensors[name]
+    ) -> Tensor:
+        ops = self.model.ops
         type = self._plan.tensors[name].type
-        height = tensor.rows // tensor.matrices
-        first_rows = [matrix * height + rows.start for matrix in range(matrices.start, matrices.stop)]
-        stored = np.stack([tensor.read(first, first + rows.stop - rows.start) for first in first_rows])
-        weight = QuantizedTensor(tensor.type, stored).dequantize(ops)
-        lowest, highest = weight.aminmax()
-        refuse_clipping(name, type, float(highest.maximum(-lowest)))
+        weight = self.model.stack_weights(name, matrices, rows)
+        correction = None
+        if upstream_error:
+            correction = upstream_correction(weight, rows, upstream_error, ops.algebra)
+        if name not in group.score_hessians:
+            return gptq(weight, factor, type, ops.algebra, correction).rows
+        hessians = group.score_hessians[name]
+        head_dim = hessians.shape[1]
+        head_factor = HeadFactor(ops.algebra, hessians[rows.start // head_dim : rows.stop // head_dim])
+        return two_sided(weight, factor, head_factor, type, ops, correction).rows
 
-        correction = (
-            upstream_correction(weight, rows, upstream_error, ops.algebra) if upstream_error else None
-        )
-        if name in group.score_hessians:
-            hessians = group.score_hessians[name]
-            head_dim = hessians.shape[1]
-            head_factor = HeadFactor(ops.algebra, hessians[rows.start // head_dim : rows.stop // head_dim])
-            rounded = two_sided(weight, factor, head_factor, type, ops, correction)
-        else:
-            rounded = gptq(weight, factor, type, ops.algebra, correction)
+    def _write_all(self, tiles: Iterable[_Tile], written: set[tuple[str, int, int]]) -> bool:
+        """Writes the tiles, with as few waits for the device as memory allows. False if any is unsound."""
+        pending: list[_Tile] = []
+        for tile in tiles:
+            pending.append(tile)
+            if tile.blocks.is_ready or sum(each.bytes for each in pending) > self.model.memory.pending_blocks:
+                if not self._write(pending, written):
+                    return False
+                pending = []
+        return self._write(pending, written)
 
-        for first, matrix in zip(first_rows, rounded.rows, strict=True):
-            self._quantized.write(name, first, matrix)
+    def _write(self, tiles: list[_Tile], written: set[tuple[str, int, int]]) -> bool:
+        """Writes the tiles that are not `written` yet, unless any of them is unsound."""
+        is_finite = all(np.isfinite(tile.checks.largest_diagonal.array()) for tile in tiles)
+        is_factored = is_finite and all(tile.checks.is_definite.array().all() for tile in tiles)
+        if not is_factored:
+            self.model.ops.algebra.forget_blocks()
+            return False
+        if not self.model.ops.algebra.confirm_blocks():
+            return False
+        for tile in tiles:
+            key = tile.name, tile.matrices.start, tile.rows.start
+            if key in written:
+                continue
+            written.add(key)
+            tensor = self.model.source.tensors[tile.name]
+            height = tensor.rows // tensor.matrices
+            for matrix, blocks in enumerate(tile.blocks.array(), tile.matrices.start):
+                self._write_rows(tile.name, matrix * height + tile.rows.start, blocks)
+        return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.blocks import BlockType
@@ -11,18 +11,15 @@ from ggufsmith.formats.blocks import BlockType
 if TYPE_CHECKING:  # rounding to nearest needs no torch
     from torch import Tensor
 
-    from ggufsmith.kernels.ops import Ops
+Rows = TypeVar("Rows", Bytes, "Tensor")
 
 
 @dataclass(frozen=True)
-class QuantizedTensor:
-    """The same rows of each matrix in a stack, as a file's bytes. rows: [matrices, rows, row_bytes]."""
+class QuantizedTensor(Generic[Rows]):
+    """The same rows of each matrix in a stack, as a file's bytes: an array, or a tensor on the device.
+
+    rows: [matrices, rows, row_bytes].
+    """
 
     type: BlockType
-    rows: Bytes
-
-    def dequantize(self, ops: Ops) -> Tensor:
-        """[matrices, rows, columns], as floats on the device."""
-        import torch
-
-        return ops.dequantize(torch.from_numpy(self.rows), self.type)
+    rows: Rows

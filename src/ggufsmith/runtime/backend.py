@@ -1,6 +1,6 @@
 """Where models run and are rounded: a device, threads and memory. Importing this imports torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -9,9 +9,11 @@ import torch
 from ggufsmith.base.allocator import return_freed_memory
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.machine import Resources
+from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.backends import choose_device, make_ops, uses_kernels
+from ggufsmith.kernels.device_names import listed_devices
 from ggufsmith.kernels.devices import HOST, explaining_memory
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.image_cache import ImageEmbeddingCache, Views
@@ -29,6 +31,7 @@ class ComputeBackend:
     ops: Ops
     resources: Resources
     image_cache: ImageEmbeddingCache | None = None
+    other_gpus: Sequence[Ops] = ()  # that --device lists after the first, and that only round layers
 
     @property
     def activations(self) -> str:
@@ -64,7 +67,13 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[C
     """Opens the backend that the resources ask for. Its models can read the images of those `views`."""
     return_freed_memory(resources.memory_budget)
     with torch_threads(1):
-        device, checked = choose_device(resources.device)
+        names = listed_devices(resources.device)
+        chosen = [choose_device(name) for name in names]
+    device, _ = chosen[0]
+    if len(names) > 1:
+        log.info(
+            f"{len(names)} GPUs round the layers of `--effort balanced`, and all else runs on {names[0]}"
+        )
     # Beside the core, torch keeps to one thread, since its idle threads would spin on the core's processors.
     torch_computes = device is HOST and not uses_kernels()
     with (
@@ -72,16 +81,13 @@ def open_backend(resources: Resources, views: Views | None = None) -> Iterator[C
         nullcontext() if device is HOST else explaining_memory(device.name),
     ):
         memory = resources.working_memory
-        free = device.free_memory()
-        if free is not None:
-            memory = memory.with_gpu(free, unified=device.unified)
+        if device is not HOST:  # all GPUs get the same budget, so that each cuts its work up alike
+            free = min(gpu.free_memory() or 0 for gpu, _ in chosen)
+            memory = memory.with_gpu(free, unified=device.unified, gpus=len(chosen))
         round_activations = resources.activations == "int8"
-        ops = make_ops(
-            device,
-            resources.thread_count,
-            round_activations,
-            memory,
-            checked.failed_overrides,
-            checked.crossovers,
+        threads = resources.thread_count
+        ops, *other_gpus = (
+            make_ops(each, threads, round_activations, memory, checked.failed_overrides, checked.crossovers)
+            for each, checked in chosen
         )
-        yield ComputeBackend(ops, resources, ImageEmbeddingCache(views, ops) if views else None)
+        yield ComputeBackend(ops, resources, ImageEmbeddingCache(views, ops) if views else None, other_gpus)

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.arch.hadamard import Hadamard
@@ -38,7 +40,7 @@ from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
 from ggufsmith.runtime.layers.pooling import after_pooling
 from ggufsmith.runtime.layers.rope import RotaryEmbedding
 from ggufsmith.runtime.needs import Estimator
-from ggufsmith.runtime.reader import LayerReader, stored_rows
+from ggufsmith.runtime.reader import LayerReader, held_rows, stored_rows
 
 Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logits
 
@@ -88,6 +90,7 @@ class Model:
         is_idle = head == Role.EMBEDDING.tensor() and is_encoder(source)
         self.used_head = None if is_idle else self.head_name
         self.depth = self.blueprint.depth
+        self._stored = source
         self.reader = LayerReader(source, self.settings.layers, self.used_head, ops)
         self.source = self.reader.source
         self._load = Loader(
@@ -106,6 +109,12 @@ class Model:
         if self.stream.plain_embedding_norm:
             self._embedding_norm = plain_norm(self._load, self.settings.hidden)
         self._final_norm = optional_norm(self._load, self.stream.final_norm)
+
+    def on(self, ops: Ops) -> "Model":
+        """The same model on another GPU. A weight that either has checked is not read for that again."""
+        twin = Model(self._stored, ops, self.cache_type, image_cache=self.image_cache)
+        twin._amax = self._amax
+        return twin
 
     @cached_property
     def key(self) -> str:
@@ -168,6 +177,26 @@ class Model:
         """A range of a tensor's rows, as floats on the device."""
         tensor = self.source.tensors[name]
         return self.ops.dequantize(stored_rows(tensor, start, stop), tensor.type)
+
+    def stack_weights(self, name: str, matrices: slice, rows: slice) -> Tensor:
+        """The same rows of some matrices of a stack, as floats [matrices, rows, columns] on the device."""
+        tensor = self.source.tensors[name]
+        height = tensor.rows // tensor.matrices
+        if matrices.stop - matrices.start == 1:
+            top = matrices.start * height
+            return self.weights(name, top + rows.start, top + rows.stop)[None]
+        stored = stored_rows(tensor, matrices.start * height, matrices.stop * height)
+        return self.ops.dequantize(stored.view(-1, height, tensor.row_bytes)[:, rows], tensor.type)
+
+    def sampled_weights(self, name: str, rows: NDArray[np.int64]) -> Tensor:
+        """A few of a tensor's rows, as floats on the device."""
+        tensor = self.source.tensors[name]
+        held = held_rows(tensor)
+        if isinstance(held, Tensor):
+            stored = held.index_select(0, self.ops.to_device(torch.from_numpy(rows)))
+        else:
+            stored = torch.from_numpy(np.concatenate([tensor.read(row, row + 1) for row in rows.tolist()]))
+        return self.ops.dequantize(stored, tensor.type)
 
     def layer(
         self,
@@ -280,6 +309,10 @@ class Model:
         names = list(self.source.tensors)
         if depth is not None and depth < self.depth:
             names = self.reader.names[self._layer_at(depth)]
+        self.check_tensors(names, planned)
+
+    def check_tensors(self, names: list[str], planned: Mapping[str, Layout] | None) -> None:
+        """`check_weights` for the tensors of those names, with one wait for the device."""
         names = [name for name in names if self.source.tensors[name].type not in OPAQUE]
         for name in names:
             if name not in self._amax:

@@ -65,8 +65,9 @@ class States:
             last = int(rows.max(initial=0))
             batch = batch.rows(first, last + 1).read()
             indices = indices - first
-        if index < self._batches_on_gpu:
-            return batch.index_select(0, self._ops.to_device(indices))
+        if index < self._batches_on_gpu or not self._ops.memory.on_gpu:
+            on_device = self._ops.to_device(batch)
+            return self._ops.algebra.gather(on_device[None], self._ops.to_device(indices)[None])[0]
         return self._ops.to_device(batch.index_select(0, indices))
 
     def save(self) -> Iterator[Floats]:

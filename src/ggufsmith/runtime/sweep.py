@@ -79,6 +79,12 @@ class Sweep:
             states.append(x)
         return states
 
+    def move_to(self, model: Model) -> None:
+        """Goes on with the same model on another GPU."""
+        if model is not self.model:
+            self.model = model
+            self.states = self.keep(map(model.ops.to_device, self.states))
+
     def layer(self, depth: int, hooks: Hooks = NO_HOOKS) -> Layer:
         return self.model.layer(depth, hooks, self.substitutes, resident=len(self.batches) >= _PACKED_FROM)
 

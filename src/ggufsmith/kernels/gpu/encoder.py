@@ -31,9 +31,13 @@ class GpuEncoder:
     def trusts(self, type: BlockType) -> bool:
         return type not in self._distrusted
 
-    def distrust(self, type: BlockType) -> None:
-        self._distrusted.add(type)
-        log.warning(f"the GPU rounded {type} differently from the CPU, which now rounds that type")
+    def confirm(self, type: BlockType, on_gpu: Bytes, on_cpu: Bytes) -> bool:
+        """Whether the GPU has made the CPU's blocks. If not, the CPU takes that type over."""
+        agrees = np.array_equal(on_gpu, on_cpu)
+        if not agrees and self.trusts(type):
+            self._distrusted.add(type)
+            log.warning(f"the GPU rounded {type} differently from the CPU, which now rounds that type")
+        return agrees
 
     def _tables(self, type: BlockType) -> tuple[Tensor, Tensor | None]:
         """A type's codebook, and the program that searches it."""
@@ -65,6 +69,12 @@ class GpuEncoder:
         )
         return out
 
+    def round_trip(self, values: Tensor, type: BlockType, importance: Tensor) -> Tensor:
+        """Floats [rows, columns] as they are after rounding to nearest."""
+        blocks = self.encode(values, type, importance)
+        # With a row for each block, the whole GPU takes part even if the values are one long row.
+        return self._dequantize(blocks.view(-1, type.bytes), type).view(values.shape)
+
     def transcode(
         self, rows: Bytes, source: BlockType, target: BlockType, importance: Floats | None = None
     ) -> tuple[Bytes, float]:
@@ -77,13 +87,13 @@ class GpuEncoder:
             return codec.transcode(rows, source, target, importance)
         values = self._dequantize(torch.from_numpy(rows), source)
         importance_there = None if importance is None else self.device.to_device(torch.tensor(importance))
-        rounded = self.encode(values, target, importance_there).cpu().numpy()
-        amax = float(values.abs().max())
+        blocks = self.device.download(self.encode(values, target, importance_there))
+        amax = float(self.device.download(values.abs().amax()).result())
+        rounded = blocks.array()
         if not math.isfinite(amax):
             return rounded, amax
         ends = [0, len(rows) - 1]
         expected, _ = codec.transcode(rows[ends], source, target, importance)
-        if np.array_equal(rounded[ends], expected):
+        if self.confirm(target, rounded[ends], expected):
             return rounded, amax
-        self.distrust(target)
         return codec.transcode(rows, source, target, importance)

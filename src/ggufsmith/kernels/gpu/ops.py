@@ -91,7 +91,7 @@ class GpuOps(Ops):
         if "encode" not in disabled:
             self.encoder = Encoder(min(threads, _MOST_FEEDING_THREADS), encoder.transcode, GPU_TILE)
         if "feedback" not in disabled:
-            self.algebra = CudaAlgebra(encoder, threads)
+            self.algebra = CudaAlgebra(encoder, threads, rounds_to_nearest="encode" not in disabled)
 
     @property
     def identity(self) -> str:

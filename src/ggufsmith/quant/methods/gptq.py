@@ -11,15 +11,13 @@ in their blocks, and each scale is fitted to the values as they stand when their
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.hessian import Hessian
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels.algebra import SPAN, Algebra
+from ggufsmith.kernels.devices import Download
 from ggufsmith.quant.tensor import QuantizedTensor
 
 
@@ -53,28 +51,26 @@ class HessianFactor:
     """The Cholesky factors R of a stack's damped and sorted Hessians, which were divided by `unit`.
 
     Of `r`, only the blocks above the diagonal ones are R's. Each of those on the diagonal has a span.
+    The factor of a matrix that `is_definite` denies is of no use, and neither is what it has rounded.
     """
 
-    order: NDArray[np.int64]  # [matrices, columns]
+    order: Tensor  # [matrices, columns]
     r: Tensor  # [matrices, columns, columns]
     spans: list[Span]
     unit: Tensor  # [matrices, 1, 1]
+    is_definite: Download  # [matrices]
 
 
-def _by_importance(importance: Doubles, geometry: BlockGeometry) -> NDArray[np.int64]:
+def _by_importance(algebra: Algebra, importance: Tensor, geometry: BlockGeometry) -> Tensor:
     """Each matrix's columns, with the least important first at each level of the geometry."""
-    columns = np.broadcast_to(np.arange(importance.shape[1]), importance.shape)
-    keys = [columns]
+    matrices, columns = importance.shape
+    order = algebra.arange(columns).expand(matrices, -1)
     for size in reversed(geometry):
-        run_importance = importance.reshape(len(importance), -1, size).sum(2).repeat(size, 1)
-        keys += [columns // size, run_importance]
-    return np.lexsort(keys)
-
-
-def _sorted_rows(algebra: Algebra, x: Tensor, order: NDArray[np.int64]) -> Tensor:
-    """The rows of each matrix of x [matrices, columns, ...], in that matrix's order."""
-    matrices = algebra.from_numpy(np.arange(len(order))[:, None])
-    return x[matrices, algebra.from_numpy(order)]
+        run_importance = algebra.sums(importance.view(matrices, -1, size))[..., 0]
+        run_ranks = run_importance.argsort(dim=1, stable=True).argsort(dim=1)
+        ranks = run_ranks.gather(1, order // size)
+        order = order.gather(1, ranks.argsort(dim=1, stable=True))
+    return order
 
 
 def _group_importance(block: Tensor, group: int) -> Tensor:
@@ -88,54 +84,63 @@ def _group_importance(block: Tensor, group: int) -> Tensor:
     return sum(rest, first).mT.flatten(1).contiguous()
 
 
-def _try_factorizing(
-    algebra: Algebra, hessian: Hessian, order: NDArray[np.int64], damping: Doubles, group: int
-) -> tuple[HessianFactor, NDArray[np.bool_]]:
-    """A blocked Cholesky factorization, and whether each matrix was positive definite."""
+def try_factorizing(
+    hessian: Hessian, geometry: BlockGeometry, algebra: Algebra, damping: Tensor | None = None
+) -> HessianFactor:
+    """Damps, sorts and factors a stack's Hessians, for all types of that geometry, by a blocked Cholesky.
+
+    It does not wait for the device, so the caller must ask later whether each matrix `is_definite`.
+    """
+    diagonal = hessian.diagonal
+    order = _by_importance(algebra, diagonal.relative + diagonal.damping, geometry)
+    damping = diagonal.damping if damping is None else damping
     width = order.shape[1]
     bounds = [(start, min(start + SPAN, width)) for start in range(0, width, SPAN)]
-    unit = algebra.from_numpy(hessian.diagonal.unit[..., None].astype(np.float32))
-    matrices = algebra.from_numpy(np.arange(len(order))[:, None])
-    indices = algebra.from_numpy(order)
+    unit = diagonal.unit[..., None]
 
     r = algebra.zeros(*hessian.products.shape)
     for start, stop in bounds:
-        rows = hessian.products[matrices, indices[:, start:stop]]
-        columns = indices[:, None, start:].expand(-1, stop - start, -1)
-        r[:, start:stop, start:] = rows.gather(2, columns) / unit
-    sorted_damping = np.take_along_axis(damping, order, 1).astype(np.float32)
-    r.diagonal(dim1=1, dim2=2).add_(algebra.from_numpy(sorted_damping))
+        band = algebra.gather(
+            hessian.products, order[:, start:stop], order[:, start:], r[:, start:stop, start:]
+        )
+        band /= unit
+    r.diagonal(dim1=1, dim2=2).add_(damping.gather(1, order))
 
     spans = []
     are_definite = []
+    identities = (algebra.zeros(1, SPAN) + 1).diag_embed()
     for start, stop in bounds:
         block, lower, is_definite = algebra.factor_blocks(r[:, start:stop, start:stop])
-        feedback = lower / lower.diagonal(dim1=1, dim2=2)[..., None]
-        spans.append(Span(slice(start, stop), lower, _group_importance(block, group), feedback))
         are_definite.append(is_definite)
+        # The encoders get sound tables even for a matrix that has failed.
+        identity = identities[:, : stop - start, : stop - start]
+        block = torch.where(is_definite[:, None, None], block, identity).contiguous()
+        lower = torch.where(is_definite[:, None, None], lower, identity).contiguous()
+        feedback = lower / lower.diagonal(dim1=1, dim2=2)[..., None]
+        spans.append(Span(slice(start, stop), lower, _group_importance(block, geometry.group), feedback))
         rest = algebra.product(lower.mT, r[:, start:stop, stop:])
-        r[:, start:stop, stop:] = rest
+        algebra.gather(rest, out=r[:, start:stop, stop:])
         algebra.add_products(r[:, stop:, stop:], rest, rest, -1, upper=True)
-    return HessianFactor(order, r, spans, unit), torch.stack(are_definite).all(0).cpu().numpy()
+    return HessianFactor(order, r, spans, unit, algebra.download(torch.stack(are_definite).all(0)))
 
 
 def factorize(hessian: Hessian, geometry: BlockGeometry, algebra: Algebra) -> HessianFactor:
-    """Damps, sorts and factors a stack's Hessians, for all types of that geometry."""
-    diagonal = hessian.diagonal
-    damping = diagonal.damping
-    order = _by_importance(diagonal.relative + damping, geometry)
+    """`try_factorizing` for finite Hessians, with more damping until every matrix is definite."""
+    damping = hessian.diagonal.damping
     while True:
-        factor, is_definite = _try_factorizing(algebra, hessian, order, damping, geometry.group)
+        factor = try_factorizing(hessian, geometry, algebra, damping)
+        is_definite = factor.is_definite.array()
         if is_definite.all():
             return factor
         del factor  # it is as large as the Hessian
         # Rounding in float32 has made a matrix indefinite.
-        damping = np.where(is_definite[:, None], damping, 4 * damping + 1e-3 * diagonal.relative)
+        stronger = 4 * damping + 1e-3 * hessian.diagonal.relative
+        damping = torch.where(algebra.from_numpy(is_definite[:, None]), damping, stronger)
 
 
 def _forward_substitution(factor: HessianFactor, correction: Tensor, algebra: Algebra) -> Tensor:
     """The y of R' y = correction, both [matrices, columns, rows]."""
-    y = _sorted_rows(algebra, correction, factor.order).contiguous() / factor.unit
+    y = algebra.gather(correction, factor.order) / factor.unit
     for span in factor.spans:
         earlier = slice(span.columns.start)
         here = y[:, span.columns]
@@ -146,18 +151,18 @@ def _forward_substitution(factor: HessianFactor, correction: Tensor, algebra: Al
 
 def gptq(
     weight: Tensor, factor: HessianFactor, type: BlockType, algebra: Algebra, correction: Tensor | None = None
-) -> QuantizedTensor:
+) -> QuantizedTensor[Tensor]:
     """Rounds weight [matrices, rows, columns] with error feedback.
 
     With a `correction` [matrices, columns, rows], the target is weight + correction' / H.
     """
     # [matrices, columns, rows]. A span holds its weights until it is rounded, and then its errors.
-    errors = _sorted_rows(algebra, algebra.transposed(weight), factor.order)
+    errors = algebra.gather(weight.mT, factor.order)
     if correction is None:
         accumulated = algebra.zeros(*errors.shape)
     else:
         accumulated = _forward_substitution(factor, correction, algebra)
-    index_in_block = algebra.from_numpy((factor.order % type.size).astype(np.int32))
+    index_in_block = (factor.order % type.size).int()
 
     encoded: list[Tensor] = []
     for span in reversed(factor.spans):
@@ -166,16 +171,15 @@ def gptq(
         algebra.add_products(
             accumulated[:, here], factor.r[:, here, rounded_already].mT, errors[:, rounded_already]
         )
-        target = errors[:, here].clone(memory_format=torch.contiguous_format)
+        target = algebra.gather(errors[:, here])
         algebra.add_products(target, span.lower, accumulated[:, here])
         tables = index_in_block[:, here].contiguous(), span.importance, span.feedback
         encoded.append(algebra.round_span(type, target, *tables, check=not encoded))
-        errors[:, here] -= target  # which now holds the rounded values
+        algebra.subtract(errors[:, here], target)  # which now holds the rounded values
 
     matrices, rows, _ = weight.shape
-    sorted_blocks = torch.cat(encoded[::-1], 2).cpu().numpy().reshape(matrices, rows, -1, type.bytes)
-    unsorting = np.argsort(factor.order[:, :: type.size])
-    blocks = np.stack(
-        [matrix.take(indices, 1) for matrix, indices in zip(sorted_blocks, unsorting, strict=True)]
-    )
-    return QuantizedTensor(type, blocks.reshape(matrices, rows, -1))
+    sorted_blocks = torch.cat(encoded[::-1], 2).view(-1, type.bytes)
+    unsorting = factor.order[:, :: type.size].argsort(dim=1)  # [matrices, blocks in a row]
+    row_starts = algebra.arange(matrices * rows).view(matrices, rows, 1) * unsorting.shape[1]
+    blocks = sorted_blocks.index_select(0, (row_starts + unsorting[:, None]).flatten())
+    return QuantizedTensor(type, blocks.view(matrices, rows, -1))

@@ -8,10 +8,9 @@ and gain nothing by it.
 
 import math
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from ggufsmith.base.arrays import Doubles
 from ggufsmith.calibrate.hessian import diagonals
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels.algebra import Algebra
@@ -33,21 +32,19 @@ class HeadFactor:
     def __init__(self, algebra: Algebra, hessians: Tensor) -> None:
         self._algebra = algebra
         diagonal = diagonals(hessians)
-        unit = diagonal.mean(1, keepdims=True)
+        head_dim = hessians.shape[1]
+        unit = algebra.sums(diagonal / head_dim)
         is_usable = (unit > 1e-30) & (unit < 1e30)  # any other head gets no feedback
-        unit = np.where(is_usable, unit, np.inf)
-        diagonal = np.where(is_usable, diagonal, 0)
-        self.order = np.argsort(diagonal, 1, kind="stable")
+        unit = torch.where(is_usable, unit, torch.inf)
+        diagonal = torch.where(is_usable, diagonal, 0)
+        self.order = diagonal.argsort(dim=1, stable=True)
 
-        indices = algebra.from_numpy(self.order)[:, None].expand_as(hessians)
-        h = hessians.nan_to_num().gather(2, indices).gather(1, indices.mT)
-        h /= algebra.from_numpy(unit[..., None].astype(np.float32))
-        damping = _SHRINKAGE * (np.take_along_axis(diagonal, self.order, 1) / unit) + _DAMPING
-        h.diagonal(dim1=1, dim2=2).add_(algebra.from_numpy(damping.astype(np.float32)))
+        h = algebra.gather(hessians.nan_to_num(), self.order, self.order) / unit[..., None]
+        damping = _SHRINKAGE * (diagonal.gather(1, self.order) / unit) + _DAMPING
+        h.diagonal(dim1=1, dim2=2).add_(damping)
         self._trace = diagonals(h).sum(1)
         self._r, self._lower, _ = algebra.factor_blocks(h)  # the damping is far above float32's errors
 
-        head_dim = hessians.shape[1]
         step = math.ceil(head_dim / _STEPS)
         self.steps = [slice(start, min(start + step, head_dim)) for start in range(0, head_dim, step)][::-1]
 
@@ -58,11 +55,10 @@ class HeadFactor:
         return self._algebra.product(coefficients, errors[:, later])
 
     @property
-    def fraction_left(self) -> Doubles:
-        """The fraction of each row's loss that the feedback leaves."""
-        left = sum(self._r[:, step, step].square().sum((1, 2)).cpu().numpy() for step in self.steps)
-        fractions: Doubles = (left / self._trace).repeat(self.order.shape[1])
-        return fractions
+    def fraction_left(self) -> Tensor:
+        """The fraction of each head's loss that the feedback leaves: [heads]."""
+        left = torch.stack([self._r[:, step, step].square().sum((1, 2)) for step in self.steps]).sum(0)
+        return left / self._trace
 
 
 def two_sided(
@@ -72,17 +68,16 @@ def two_sided(
     type: BlockType,
     ops: Ops,
     correction: Tensor | None = None,
-) -> QuantizedTensor:
+) -> QuantizedTensor[Tensor]:
     """Rounds weight [1, heads * head_dim, columns]. A `correction` is as `gptq` takes it."""
     heads, head_dim = head_factor.order.shape
     columns = weight.shape[2]
-    rows = head_factor.order + head_dim * np.arange(heads)[:, None]  # [heads, head_dim]
-    indices = ops.algebra.from_numpy(rows)
+    rows = head_factor.order + head_dim * ops.algebra.arange(heads)[:, None]  # [heads, head_dim]
     # [heads, head_dim, columns]. A step holds its weights until it is rounded, and then its errors.
-    errors = weight[0][indices]
-    corrections = None if correction is None else correction[0].T[indices]
+    errors = ops.algebra.gather(weight, rows.view(1, -1)).view(heads, head_dim, columns)
+    corrections = None if correction is None else correction[0].T[rows]
 
-    result = np.empty((1, rows.size, type.row_bytes(columns)), np.uint8)
+    result = weight.new_empty((1, heads * head_dim, type.row_bytes(columns)), dtype=torch.uint8)
     for step in head_factor.steps:
         target = errors[:, step] + head_factor.feedback(step, errors)
         step_correction = None
@@ -90,6 +85,6 @@ def two_sided(
             step_correction = corrections[:, step] + head_factor.feedback(step, corrections)
             step_correction = step_correction.reshape(1, -1, columns).mT
         rounded = gptq(target.view(1, -1, columns), factor, type, ops.algebra, step_correction)
-        result[:, rows[:, step].ravel()] = rounded.rows
-        errors[:, step] -= rounded.dequantize(ops).view(heads, -1, columns)
+        result.index_copy_(1, rows[:, step].flatten(), rounded.rows)
+        errors[:, step] -= ops.dequantize(rounded.rows, type).view(heads, -1, columns)
     return QuantizedTensor(type, result)

@@ -136,7 +136,7 @@ class Loader(TensorLoader):
     def images(self, batch: TokenBatch, branch: int = 0) -> Tensor:
         """The embeddings [tokens, hidden] of a batch's image tokens, with zeros for text tokens."""
         assert self.image_cache
-        return self.image_cache.rows(batch.tokens, self.settings.hidden, branch)
+        return self.ops.to_device(self.image_cache.rows(batch.tokens, self.settings.hidden, branch))
 
     def embeddings(self, batch: TokenBatch) -> Tensor:
         """The input embeddings [tokens, hidden], before the model scales them."""
