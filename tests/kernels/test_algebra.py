@@ -79,7 +79,14 @@ def test_each_matrix_of_a_stack_meets_its_own_rows(algebra, offsets):
         [*starmap(slice, pairwise(offsets))],
     )
     expected = torch.cat([a[span] @ matrix for span, matrix in zip(spans, start, strict=True)])
-    torch.testing.assert_close(algebra.grouped_product(placed[1], placed[0], offsets).cpu(), expected)
+    products = algebra.zeros(len(a), 9)
+    algebra.add_grouped_product(products, placed[1], placed[0], offsets)
+    torch.testing.assert_close(products.cpu(), expected)
+
+    sums = algebra.zeros(4, 7)
+    algebra.add_weighted_squares(sums, placed[1], placed[2][:, 0], offsets)
+    torch.testing.assert_close(sums.cpu(), torch.stack([b[span, 0] @ a[span].square() for span in spans]))
+
     algebra.add_grouped(*placed, offsets)
     torch.testing.assert_close(placed[0].cpu(), start + torch.stack([a[span].T @ b[span] for span in spans]))
 

@@ -5,7 +5,7 @@ result moves by d, where its gradient is g, the KL divergence grows by about hal
 their dot product.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -16,11 +16,13 @@ from ggufsmith.cache.snapshot import Resumable, Snapshot
 from ggufsmith.calibrate.capture import Capture, InputRecorder, Inputs
 from ggufsmith.calibrate.host_sums import HostSums
 from ggufsmith.data.chunks import Chunks
+from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout
+from ggufsmith.kernels.autograd import backpropagate
 from ggufsmith.kernels.devices import HOST
 from ggufsmith.kernels.operands import Route
-from ggufsmith.kernels.ops import with_gradients
+from ggufsmith.kernels.ops import float_bytes, with_gradients
 from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 
@@ -51,6 +53,29 @@ def _sqrt_exp(logits: Tensor, largest: Tensor) -> Tensor:
     return ((logits - largest) / 2).clamp_(min=_LEAST_EXPONENT).exp_()
 
 
+def _add_to_softmax(
+    logits: Tensor, signs: Tensor, running_max: Tensor, denominator: Tensor, along_signs: Tensor
+) -> list[Tensor]:
+    """The last three, which are [tokens, 1], after one more tile of logits and signs [tokens, tile].
+
+    `along_signs` is the sum of the signs, each times the square root of its numerator.
+    """
+    new_max = torch.maximum(running_max, logits.amax(1, keepdim=True))
+    rescale = ((running_max - new_max) / 2).exp()
+    roots = _sqrt_exp(logits, new_max)
+    new_denominator = denominator * rescale.square() + roots.square().sum(1, keepdim=True)
+    new_along_signs = along_signs * rescale + (roots * signs).sum(1, keepdim=True)
+    return [new_max, new_denominator, new_along_signs]
+
+
+def _logit_gradient(
+    logits: Tensor, signs: Tensor, largest: Tensor, denominator: Tensor, along_signs: Tensor
+) -> list[Tensor]:
+    """The gradient of one tile of logits, given the figures of `_add_to_softmax` after all tiles."""
+    sqrt_p = _sqrt_exp(logits, largest) / denominator.sqrt()
+    return [sqrt_p * (signs - sqrt_p * along_signs / denominator.sqrt())]
+
+
 class _Backward:
     """The model under autograd, with the hooks that add up its `sensitivity`."""
 
@@ -66,7 +91,7 @@ class _Backward:
         self.sensitivity.add(name, self._ops.download(rows))
 
     def watch_matmul(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
-        squared_lengths = x.detach().square().sum(1)
+        squared_lengths = self._ops.squared_norms(float_bytes(x), F32)
         if route and route.input_rows is not None:
             squared_lengths = squared_lengths[route.input_rows]
         if y is not None and y.requires_grad:
@@ -82,11 +107,12 @@ class _Backward:
         else:
             tokens = self._ops.algebra.arange(len(squared_lengths))
             offsets = [0, len(squared_lengths)]
-        squares = gradient.contiguous().square()
+        gradient = gradient.contiguous()
         squared_lengths = squared_lengths * (tokens % self._context > 0)
-        weights = squared_lengths * clipping_factors(squares.sum(1) * squared_lengths)
-        sums = self._ops.algebra.zeros(len(offsets) - 1, 1, gradient.shape[1])
-        self._ops.algebra.add_grouped(sums, weights[:, None], squares, offsets)
+        sensitivities = self._ops.squared_norms(float_bytes(gradient), F32) * squared_lengths
+        weights = squared_lengths * clipping_factors(sensitivities)
+        sums = self._ops.algebra.zeros(len(offsets) - 1, gradient.shape[1])
+        self._ops.algebra.add_weighted_squares(sums, gradient, weights, offsets)
         self._add(name, sums)
 
     def watch_lookup(self, name: str, ids: Tensor, rows: Tensor) -> None:
@@ -110,13 +136,18 @@ class _Backward:
         random = torch.Generator().manual_seed(seed)
         x = x.clone().requires_grad_()
         normed = self.model.final_norm(x)
-        signs = torch.randint(2, (len(x), _HEAD_ROWS + _MOST_HEAD_TILES), generator=random).float() * 2 - 1
         if self.model.used_head:
-            gradient = self._through_logits(normed.detach().requires_grad_(), self._ops.to_device(signs))
+            bits = torch.randint(
+                2, (len(x), _HEAD_ROWS + _MOST_HEAD_TILES), generator=random, dtype=torch.int8
+            )
+            signs = self._ops.to_device(bits * 2 - 1).float()
+            gradient = self._through_logits(normed.detach().requires_grad_(), signs)
         else:  # an encoder's cost is 1 less the cosine of its states
             noise = self._ops.to_device(torch.randn(normed.shape, generator=random))
             gradient = noise / normed.detach().norm(dim=1, keepdim=True)
-        return torch.autograd.grad(normed, x, gradient)[0]
+        backpropagate(normed, gradient)
+        assert x.grad is not None
+        return x.grad
 
     def _through_logits(self, normed: Tensor, signs: Tensor) -> Tensor:
         """The gradient of the normed states. The head is read twice, a tile at a time.
@@ -129,28 +160,24 @@ class _Backward:
             """Each tile takes another window of the signs."""
             return signs[:, start // _HEAD_ROWS :][:, : logits.shape[1]]
 
-        running_max = normed.new_full((len(normed), 1), -1e30)
-        denominator = normed.new_zeros((len(normed), 1))
-        along_signs = normed.new_zeros((len(normed), 1))
+        algebra = self._ops.algebra
+        tokens = len(normed)
+        zeros = normed.new_zeros((tokens, 1))
+        softmax: Sequence[Tensor] = [zeros - 1e30, zeros, zeros]
         with torch.no_grad():
             for start, head in model.head_tiles(_HEAD_ROWS):
-                logits = head(normed)
-                new_max = torch.maximum(running_max, logits.amax(1, keepdim=True))
-                rescale = ((running_max - new_max) / 2).exp()
-                running_max = new_max
-                roots = _sqrt_exp(logits, running_max)
-                denominator = denominator * rescale.square() + roots.square().sum(1, keepdim=True)
-                along_signs = along_signs * rescale + (roots * signs_of(start, logits)).sum(1, keepdim=True)
+                logits = head(normed.detach())
+                softmax = algebra.by_rows(_add_to_softmax, logits, signs_of(start, logits), *softmax)
 
-        squared_lengths = normed.detach().square().sum(1, keepdim=True)
+        weights = normed.detach().square().sum(1) / model.stream.logit_divisor**2
         rows = []
         for start, head in model.head_tiles(_HEAD_ROWS):
             logits = head(normed)
-            sqrt_p = _sqrt_exp(logits.detach(), running_max) / denominator.sqrt()
-            gradient = sqrt_p * (signs_of(start, logits) - sqrt_p * along_signs / denominator.sqrt())
-            rows.append((gradient.square() * squared_lengths).sum(0) / model.stream.logit_divisor**2)
-            logits.backward(gradient)  # type: ignore[no-untyped-call]
-        self._add(Role.OUTPUT.tensor(), torch.cat(rows))
+            [gradient] = algebra.by_rows(_logit_gradient, logits.detach(), signs_of(start, logits), *softmax)
+            rows.append(algebra.zeros(1, gradient.shape[1]))
+            algebra.add_weighted_squares(rows[-1], gradient, weights, [0, tokens])
+            backpropagate(logits, gradient)
+        self._add(Role.OUTPUT.tensor(), torch.cat(rows, 1))
         assert normed.grad is not None
         return normed.grad
 
@@ -181,7 +208,7 @@ class Trace(Capture):
         yield from self._backward_pass(steps_done, snapshot)
         with with_gradients():
             for batch, gradient in zip(self.batches, self.states, strict=True):
-                self._backward.model.embed(batch).backward(gradient)  # type: ignore[no-untyped-call]
+                backpropagate(self._backward.model.embed(batch), gradient)
 
     def _forward_pass(self, steps_done: int, snapshot: Snapshot) -> Iterator[list[Inputs]]:
         """Leaves the gradient of the last states in `states`, and gives the head's inputs."""

@@ -11,14 +11,13 @@ import numpy as np
 
 from ggufsmith.base.progress import progress
 from ggufsmith.data.passages import Passage
-from ggufsmith.evaluate.overflow import overflow_hooks
+from ggufsmith.evaluate.overflow import watched_matrices
 from ggufsmith.evaluate.predictions import predict
 from ggufsmith.runtime.decoder import Decoder, what_fits
 from ggufsmith.runtime.generating.generation import Generator, Prediction
 from ggufsmith.runtime.generating.prefixes import as_ids, shared_prefix
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
 from ggufsmith.runtime.kv_cache import KvCache
-from ggufsmith.runtime.layers.loader import NO_HOOKS
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -120,7 +119,7 @@ def _is_worth_checking(model: Model, guesses: Sequence[Guess], passages: Sequenc
     """Whether to run the passages, which check the guesses, and not to decode every reply."""
     if not all(guess.may_write for guess in guesses):
         return True
-    if overflow_hooks(model.source) is not NO_HOOKS:  # only the pass over the passages runs those
+    if watched_matrices(model.source):  # only the pass over the passages watches those
         return True
     sequences, resident = what_fits(model, _longest(guesses))
     if resident < model.depth or model.blueprint.is_recurrent:

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from ggufsmith.base.progress import log
 from ggufsmith.formats.blocks import F32
+from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.operands import Route
+from ggufsmith.kernels.ops import float_bytes
 from ggufsmith.quant.input_range import LARGEST_HALF, largest_input
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
@@ -14,23 +16,28 @@ from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import Sweep
 
 
+def watched_matrices(source: WeightSource) -> set[str]:
+    """The matrices of a file whose inputs llama.cpp keeps in half precision. A checkpoint has none."""
+    if source.original:
+        return set()
+    return {name for name, x in source.tensors.items() if largest_input(x.type) == LARGEST_HALF}
+
+
 class _OverflowWatch:
-    """Watches the matrices of a file whose inputs llama.cpp keeps in half precision."""
+    """Keeps the range of the inputs of a model's `watched_matrices`."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        tensors = model.source.tensors
-        self._watched = {name for name, x in tensors.items() if largest_input(x.type) == LARGEST_HALF}
+        self._watched = watched_matrices(model.source)
         self._amax: dict[str, Tensor] = {}  # of each one's inputs so far, on the device
 
     @property
     def hooks(self) -> Hooks:
-        """There are none for a checkpoint, and for a file without such matrices."""
-        return Hooks(matmul=self._observe) if self._watched and not self._model.source.original else NO_HOOKS
+        return Hooks(matmul=self._observe) if self._watched else NO_HOOKS
 
     def _observe(self, name: str, x: Tensor, route: Route | None, y: Tensor | None) -> None:
         if name in self._watched and x.numel():
-            amax = self._model.ops.amax(x.contiguous().view(torch.uint8), F32)
+            amax = self._model.ops.amax(float_bytes(x), F32)
             self._amax[name] = torch.maximum(self._amax.get(name, amax), amax)
 
     def warn(self) -> None:

@@ -52,6 +52,13 @@ class Algebra:
         """The function's result for each item. A CPU takes the items side by side."""
         return [function(item) for item in items]
 
+    def by_rows(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        """The results of a function that takes each row by itself: each index of the first dimension.
+
+        A CPU gives it a few rows at a time, on every thread. Those do not depend on the number of threads.
+        """
+        return function(*tensors)
+
     def _map_on_threads(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         in_inference_mode = torch.is_inference_mode_enabled()
 
@@ -149,12 +156,17 @@ class Algebra:
             products = halves[:, :, rows].mT @ halves[:, :, start:]
             c[:, rows, start:].addcmul_(products * scales[:, :, rows].mT, scales[:, :, start:])
 
-    def grouped_product(self, x: Tensor, matrices: Tensor, offsets: Offsets) -> Tensor:
-        """Each row of x [rows, inputs] times its own of matrices [matrices, inputs, outputs]."""
+    def add_weighted_squares(self, c: Tensor, x: Tensor, weights: Tensor, offsets: Offsets) -> None:
+        """Adds the squares of x [rows, columns], times weights [rows], to each one's row of c."""
+        self.add_grouped(c[:, None], weights[:, None], x.square(), offsets)
+
+    def add_grouped_product(self, c: Tensor, x: Tensor, matrices: Tensor, offsets: Offsets) -> None:
+        """c += each row of x [rows, inputs] times its own of matrices [matrices, inputs, outputs]."""
         if len(matrices) == 1:
-            return x @ matrices[0]
+            c += x @ matrices[0]
+            return
         padded, indices = self._padded(x, offsets)
-        return (padded @ matrices).flatten(0, 1).index_select(0, indices)
+        c += (padded @ matrices).flatten(0, 1).index_select(0, indices)
 
     def factor_blocks(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The Cholesky factors of h [matrices, size, size], of which only the upper triangles are read.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ggufsmith.kernels.ops import Ops
 
 
-def _add_input_gradient(
+def add_input_gradient(
     ops: "Ops", result: Tensor, gradient: Tensor, weight: Weight, offsets: list[int]
 ) -> None:
     """Adds gradient [rows, outputs] times the weight to result [rows, inputs], within those offsets.
@@ -38,7 +38,7 @@ def _add_input_gradient(
         outputs = slice(top, top + rows_at_once)
         values = ops.dequantize(weight.data[first : first + matrices_at_once, outputs], weight.type)
         within = [offset - own_offsets[0] for offset in own_offsets]
-        result[rows] += ops.algebra.grouped_product(gradient[rows, outputs], values, within)
+        ops.algebra.add_grouped_product(result[rows], gradient[rows, outputs], values, within)
 
 
 class Matmul(torch.autograd.Function):
@@ -52,9 +52,9 @@ class Matmul(torch.autograd.Function):
         ops, weight, route, tokens = context.operands
         gradient = gradients[0].contiguous()
         offsets = route.host_offsets if route else [0, tokens]
-        result = gradient.new_zeros((len(gradient), weight.columns))
+        result = ops.algebra.zeros(len(gradient), weight.columns).to(gradient.dtype)
         for first, page in pages(weight):
-            _add_input_gradient(ops, result, gradient, page, offsets[first : first + page.matrices + 1])
+            ops.add_input_gradient(result, gradient, page, offsets[first : first + page.matrices + 1])
         if route and route.input_rows is not None:
             # Each token has equally many rows. A GPU's scattered sums would come in any order.
             rows_of_token = route.input_rows.argsort(stable=True).view(tokens, -1)
@@ -80,3 +80,21 @@ class Mix(torch.autograd.Function):
             x_gradient.index_copy_(0, rows, gradient * weight[:, None])
             weight_gradients.append((x.index_select(0, rows) * gradient).sum(1))
         return x_gradient, None, None, torch.stack(weight_gradients, 1)
+
+
+class _Seed(torch.autograd.Function):
+    """A scalar whose gradient by x is given."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, gradient: Tensor) -> Tensor:
+        context.gradient = gradient
+        return x.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.gradient, None
+
+
+def backpropagate(x: Tensor, gradient: Tensor) -> None:
+    """`x.backward(gradient)`, which would spend a second on importing sympy to compare their shapes."""
+    _Seed.apply(x, gradient).backward()  # type: ignore[no-untyped-call]

@@ -3,8 +3,9 @@
 Unlike a BLAS, they give the same bits on every CPU.
 """
 
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from ggufsmith.kernels.algebra import Algebra, Item, Offsets, Result
 from ggufsmith.kernels.devices import HOST
 
 _CLEARED_AT_ONCE = 1 << 20  # values, by one thread
+_VALUES_IN_CACHE = 1 << 17  # of one tensor, that one thread takes at a time
 
 
 class CpuAlgebra(Algebra):
@@ -24,6 +26,26 @@ class CpuAlgebra(Algebra):
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         listed = [*items]
         return self._map_on_threads(function, listed) if len(listed) > 1 else super().map(function, listed)
+
+    def by_rows(self, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Sequence[Tensor]:
+        rows = len(tensors[0])
+        step = max(1, _VALUES_IN_CACHE * rows // max(1, *(x.numel() for x in tensors)))
+        if step >= rows:
+            return function(*tensors)
+        results: list[Tensor] = []
+        allocating = threading.Lock()
+
+        def run(start: int) -> None:
+            tile = slice(start, start + step)
+            parts = function(*(x[tile] for x in tensors))
+            with allocating:
+                if not results:
+                    results.extend(part.new_empty((rows, *part.shape[1:])) for part in parts)
+            for result, part in zip(results, parts, strict=True):
+                result[tile] = part
+
+        self.map(run, range(0, rows, step))
+        return results
 
     def zeros(self, *shape: int) -> Tensor:
         x = np.empty(shape, np.float32)  # numpy asks for huge pages, and torch does not
@@ -67,11 +89,21 @@ class CpuAlgebra(Algebra):
         for out, (start, stop) in zip(c.numpy(), pairwise(offsets), strict=True):
             self._core.add_moments(x[start:stop].contiguous().numpy(), out)
 
-    def grouped_product(self, x: Tensor, matrices: Tensor, offsets: Offsets) -> Tensor:
-        out = self.zeros(len(x), matrices.shape[2])
+    def add_weighted_squares(self, c: Tensor, x: Tensor, weights: Tensor, offsets: Offsets) -> None:
+        """It adds as torch does, since sensitivities need not be the same on every processor."""
+        width = max(1, _VALUES_IN_CACHE * len(c) // max(1, len(x)))
+
+        def add_band(task: tuple[int, int]) -> None:
+            matrix, left = task
+            rows = slice(offsets[matrix], offsets[matrix + 1])
+            columns = slice(left, left + width)
+            c[matrix, columns] += x[rows, columns].square().mul_(weights[rows, None]).sum(0)
+
+        self.map(add_band, product(range(len(c)), range(0, x.shape[1], width)))
+
+    def add_grouped_product(self, c: Tensor, x: Tensor, matrices: Tensor, offsets: Offsets) -> None:
         for matrix, (start, stop) in zip(matrices.numpy(), pairwise(offsets), strict=True):
-            self._core.add_products(x.numpy()[start:stop].T, matrix, 1, False, out.numpy()[start:stop])
-        return out
+            self._core.add_products(x.numpy()[start:stop].T, matrix, 1, False, c.numpy()[start:stop])
 
     def factor_blocks(self, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._factor_on_host(h)

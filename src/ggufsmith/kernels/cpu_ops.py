@@ -29,6 +29,7 @@ from ggufsmith.kernels.operands import (
 from ggufsmith.kernels.ops import Ops, dequantize_on_host, override
 
 _BYTES_IN_CACHE = 1 << 19  # of a tile that one thread takes
+_LEAST_SHARED_ROWS = 64  # below which torch adds sooner than the threads would
 
 
 def _array(x: Tensor) -> NDArray[Any]:
@@ -61,6 +62,11 @@ class CpuOps(Ops):
         self.algebra = CpuAlgebra(threads)
         self._core = _core.Core(instruction_set(), threads)
         self._empty = Buffers(memory.spare_buffers).empty
+
+    def for_autograd(self) -> "CpuOps":
+        from ggufsmith.kernels.cpu_autograd import CpuAutogradOps
+
+        return CpuAutogradOps(self)
 
     @override
     def dequantize(self, blocks: Tensor, type: BlockType) -> Tensor:
@@ -204,6 +210,14 @@ class CpuOps(Ops):
             out,
         )
         return torch.from_numpy(out), torch.from_numpy(last_state)
+
+    @override
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape != y.shape or len(x) < _LEAST_SHARED_ROWS:
+            return x + y
+        out = self._empty(*x.shape)
+        self._core.add(_array(x), _array(y), 1, out)
+        return torch.from_numpy(out)
 
     @override
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from itertools import pairwise
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SOFTPLUS: functional.softplus,
 }
 # These overrides serve under autograd too. kernels/autograd.py has their gradients, or they need none.
-_WITH_GRADIENTS = "dequantize", "multiply", "gather_sum"
+_WITH_GRADIENTS = "dequantize", "amax", "squared_norms", "multiply", "gather_sum"
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -87,7 +87,7 @@ class Ops:
         """What the last bits of its results depend on."""
         return f"{self.name} {type(self).__name__} {self.half} {sorted(self.disabled)}"
 
-    def for_autograd(self) -> Self:
+    def for_autograd(self) -> "Ops":
         """The same backend for a pass that goes backward too. Its KV cache is not rounded."""
         ops = copy.copy(self)
         ops.keeps_gradients = True
@@ -179,6 +179,12 @@ class Ops:
         rows, offsets = torch_matmul.routed_rows(x, route)
         return torch_matmul.product(rows, weight.data.mT, weight.scale, offsets)
 
+    def add_input_gradient(
+        self, result: Tensor, gradient: Tensor, weight: Weight, offsets: list[int]
+    ) -> None:
+        """The backward pass of `multiply`, as kernels/autograd.py describes it."""
+        autograd.add_input_gradient(self, result, gradient, weight, offsets)
+
     # Attention and recurrence
 
     def rope(self, x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -246,6 +252,9 @@ class Ops:
 
     # Operations on each row of [rows, columns]
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight
 
@@ -297,6 +306,11 @@ def dequantize_on_host(blocks: Tensor, type: BlockType) -> Tensor:
     """Values [..., columns] from bytes [..., row_bytes], by the compiled core."""
     rows = blocks.cpu().flatten(0, -2).contiguous().numpy()
     return torch.from_numpy(decode(rows, type)).view(*blocks.shape[:-1], -1)
+
+
+def float_bytes(x: Tensor) -> Tensor:
+    """Activations [rows, columns] as the bytes of F32 rows, for the operations that take any stored type."""
+    return x.detach().contiguous().view(torch.uint8)
 
 
 def override(kernel: Method) -> Method:

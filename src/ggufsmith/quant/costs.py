@@ -36,6 +36,7 @@ from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unme
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import Trial
 from ggufsmith.kernels.devices import Download
+from ggufsmith.kernels.ops import float_bytes
 from ggufsmith.quant.budget import Costs, candidates
 from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
 from ggufsmith.quant.methods.two_sided import HeadFactor
@@ -81,9 +82,12 @@ def _amax(model: Model, inputs: Inputs) -> Tensor:
     largest = [model.ops.algebra.zeros()]
     for x in inputs.batches:
         if x.numel():
-            largest.append(model.ops.amax(x.contiguous().view(torch.uint8), F32))
+            largest.append(model.ops.amax(float_bytes(x), F32))
         if x.numel() and x.shape[-1] % INPUT_BLOCK == 0:
-            largest.append(x.reshape(-1, INPUT_BLOCK).sum(1).abs().amax())
+            [block_sums] = model.ops.algebra.by_rows(
+                lambda blocks: [blocks.sum(1)], x.reshape(-1, INPUT_BLOCK)
+            )
+            largest.append(block_sums.abs().amax())
     return torch.stack(largest).amax()
 
 

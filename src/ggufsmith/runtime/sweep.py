@@ -14,8 +14,11 @@ from torch import Tensor
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import Advance, no_progress, progress
 from ggufsmith.cache.snapshot import Snapshot
+from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.source import Layout, LazyTensor
+from ggufsmith.kernels.autograd import backpropagate
 from ggufsmith.kernels.devices import Download
+from ggufsmith.kernels.ops import float_bytes
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.layer import Layer
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
@@ -69,7 +72,7 @@ class Sweep:
         if model.image_cache and any(batch.has_images for batch in batches):
             model.image_cache.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
         self.states = self.keep(map(model.embed, batches))
-        self._unchecked: list[tuple[Download, int | None]] = []  # sums of states, each with its depth
+        self._unchecked: list[tuple[Download, int | None]] = []  # each batch's amax, with its depth
         self.layers_done = 0  # by `step` and `finish`
 
     def keep(self, batches: Iterable[Tensor] = (), sets: int = 1) -> States:
@@ -97,23 +100,27 @@ class Sweep:
         """
         for index, batch in enumerate(self.batches):
             x = module(self.states[index], batch)
-            self._unchecked.append((self.model.ops.download(x.sum()), depth))
+            self._check_later(x, depth)
             self.states[index] = x
             advance(1 / len(self.batches))
+
+    def _check_later(self, x: Tensor, depth: int | None) -> None:
+        ops = self.model.ops
+        self._unchecked.append((ops.download(ops.amax(float_bytes(x), F32)), depth))
 
     def require_finite(self) -> None:
         """Refuses a model if any states that `forward` has given since the last call were not finite."""
         unchecked = self._unchecked
         self._unchecked = []
-        for total, depth in unchecked:
-            if not total.result().isfinite():
+        for amax, depth in unchecked:
+            if not amax.result().isfinite():
                 self.model.refuse_overflow(depth)
 
     def backward(self, layer: Layer, inputs: Iterable[Tensor], advance: Advance) -> None:
         """Turns the states from the gradients of a layer's outputs into those of its `inputs`."""
         for index, (batch, given) in enumerate(zip(self.batches, inputs, strict=True)):
             x = given.clone().requires_grad_()
-            layer(x, batch).backward(self.states[index])  # type: ignore[no-untyped-call]
+            backpropagate(layer(x, batch), self.states[index])
             assert x.grad is not None
             self.states[index] = x.grad
             advance(1 / len(self.batches))
@@ -122,7 +129,7 @@ class Sweep:
         """Each batch's states after the final norm, as the head takes them."""
         for x in self.states:
             normed = self.model.final_norm(x)
-            self._unchecked.append((self.model.ops.download(normed.sum()), None))
+            self._check_later(normed, None)
             yield normed
         self.require_finite()
 

@@ -117,6 +117,7 @@ class Sublayer:
     """Adds a residual branch to the stream, which is [tokens, hidden] followed by any carried columns."""
 
     def __init__(self, part: wiring.Sublayer, load: Loader) -> None:
+        self.ops = load.ops
         self.hidden = load.settings.hidden
         self.branch = Sum(part, load) if part.parts else None
         self.residual_scale = load.stream.residual_scale
@@ -127,7 +128,7 @@ class Sublayer:
         x = stream[:, : self.hidden]
         context = ForwardContext(batch, cache, carried=stream[:, self.hidden :])
         if self.branch:
-            x = x + scaled(self.branch(x, context), self.residual_scale)
+            x = self.ops.add(x, scaled(self.branch(x, context), self.residual_scale))
         x = self.norm(x)
         if self.output_scale is not None:
             x = x * self.output_scale
