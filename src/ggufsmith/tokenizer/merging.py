@@ -1,7 +1,9 @@
 """Byte-pair merging, and the memory of words that makes it quick."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from itertools import pairwise
+from operator import iadd
 
 Encode = Callable[[str], list[int]]
 
@@ -11,22 +13,24 @@ _SHORT = 96
 _MOST_WORDS = 1 << 17
 
 
-def by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
-    """Encodes a text's words in turn, and each short one only once."""
-    known: dict[str, list[int]] = {}
+class _KnownWords(dict[str, list[int]]):
+    """The ids of words, which are encoded at their first lookup. Long words are not kept."""
 
-    def encode_words(text: str) -> list[int]:
-        ids = []
-        for word in filter(None, split(text)):
-            found = known.get(word)
-            if found is None:
-                found = encode(word)
-                if len(word) <= _SHORT and len(known) < _MOST_WORDS:
-                    known[word] = found
-            ids += found
+    def __init__(self, encode: Encode) -> None:
+        super().__init__()
+        self._encode = encode
+
+    def __missing__(self, word: str) -> list[int]:
+        ids = self._encode(word)
+        if len(word) <= _SHORT and len(self) < _MOST_WORDS:
+            self[word] = ids
         return ids
 
-    return encode_words
+
+def by_words(split: Callable[[str], Iterable[str]], encode: Encode) -> Encode:
+    """Encodes a text's words in turn, and each short one only once. A known word runs no Python code."""
+    ids_of = _KnownWords(encode).__getitem__
+    return lambda text: reduce(iadd, map(ids_of, filter(None, split(text))), [])
 
 
 def merged(word: str, ranks: Mapping[str, int], gap: str = "") -> list[str]:

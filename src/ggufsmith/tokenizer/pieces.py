@@ -4,7 +4,6 @@ import re
 import string
 import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -106,7 +105,6 @@ def _gemma4(vocabulary: Vocabulary) -> Encode:
     return lambda text: lines(text.replace(" ", SPACE))
 
 
-@cache
 def _folded(character: str, lowercase: bool, strip_accents: bool) -> str:
     """A character as WordPiece normalizes it, between spaces if it is a word of its own."""
     character = unicodedata.normalize("NFD", character)[0] if strip_accents else character
@@ -122,6 +120,18 @@ def _folded(character: str, lowercase: bool, strip_accents: bool) -> str:
     if category[0] == "P" or character in string.punctuation or re.match(_IDEOGRAPH, character):
         return f" {character} "
     return character.lower()[0] if lowercase else character
+
+
+class _Folding(dict[int, str]):
+    """A table of `_folded` for `str.translate`, which is filled as characters are met."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self._vocabulary = vocabulary
+
+    def __missing__(self, code: int) -> str:
+        self[code] = _folded(chr(code), self._vocabulary.lowercase, self._vocabulary.strip_accents)
+        return self[code]
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Encode:
@@ -143,12 +153,9 @@ def _wordpiece(vocabulary: Vocabulary) -> Encode:
             start += len(piece)
         return found
 
-    def words(run: str) -> list[str]:
-        if run.isascii() and run.isalnum():
-            return [run.lower() if vocabulary.lowercase else run]
-        return "".join(_folded(c, vocabulary.lowercase, vocabulary.strip_accents) for c in run).split(" ")
-
-    return by_words(lambda text: text.split(" "), by_words(words, longest_first))
+    folding = _Folding(vocabulary)
+    encode_run = by_words(lambda run: run.translate(folding).split(" "), longest_first)
+    return by_words(lambda text: text.split(" "), encode_run)
 
 
 def _unigram(vocabulary: Vocabulary) -> Encode:
