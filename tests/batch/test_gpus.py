@@ -14,8 +14,9 @@ from support.jobs import contents, statuses, until
 from support.running import COMMAND
 
 from ggufsmith import GgufsmithError, run_batch
+from ggufsmith.base.machine import TORCH_BYTES, Resources
 from ggufsmith.batch import actions, cluster, run
-from ggufsmith.batch.gpu_groups import gpu_groups
+from ggufsmith.batch.gpu_groups import gpu_groups, share_of
 from ggufsmith.batch.gpu_workers import GpuWorkers
 from ggufsmith.batch.local import Local, Runner
 from ggufsmith.batch.steps import Failure, Step, run_steps
@@ -45,8 +46,8 @@ def division(monkeypatch):
     """The devices and the share that a job gives its workers, or None if it has none. No step runs."""
     given = []
 
-    def recording(devices, share):
-        given.append((devices, share))
+    def recording(machine, workers):
+        given.append((gpu_groups(machine.device, workers), share_of(machine, workers)))
         return closing(Local())
 
     monkeypatch.setattr("ggufsmith.batch.gpu_workers.GpuWorkers", recording)
@@ -106,6 +107,26 @@ def test_a_job_of_one_file_rounds_it_on_all_gpus(job, in_process, monkeypatch):
     assert devices == {"imatrix": "cuda:2", "measure": "cuda:2", "write": "cuda:2,1", "score": "cuda:2"}
 
 
+def test_a_gpus_batches_do_not_shrink_with_a_steps_share_of_the_memory(job, without_children, monkeypatch):
+    monkeypatch.setattr("emulator.drivers.MEMORY", 80 * 10**9)
+    stand_in_gpus.emulate_gpus(monkeypatch)
+    budgets = set()
+    one_backend = threading.Lock()  # a backend sets torch's threads for the whole process
+
+    def recording(work):
+        memory = work.space.backend.ops.memory
+        budgets.add((memory.host, memory.gpu_work))
+
+    def perform(step):
+        with one_backend:
+            actions.perform(step)
+
+    monkeypatch.setattr(actions, "_ACTIONS", dict.fromkeys(actions._ACTIONS, recording))
+    without_children(perform)
+    run_batch(job(), device="xpu:0,1", memory="12GB")
+    assert budgets == {(6 * 10**9 - TORCH_BYTES, 12 * 10**9 - TORCH_BYTES)}
+
+
 def test_a_gpu_takes_one_step_at_a_time_and_no_step_waits_behind_a_long_one(without_children):
     steps = [step_named("long"), *(step_named(f"short {number}") for number in range(6))]
     steps.append(step_named("last", *(step.name for step in steps[1:])))
@@ -121,7 +142,7 @@ def test_a_gpu_takes_one_step_at_a_time_and_no_step_waits_behind_a_long_one(with
             assert last_began.wait(60)
 
     without_children(perform)
-    with GpuWorkers(["cuda:0", "cuda:1"], {"threads": 3}) as workers:
+    with GpuWorkers(Resources(6, "cuda:0,1"), 2) as workers:
         assert [failure for _, failure in run_steps(steps, workers)] == [None] * len(steps)
     busy = devices.pop("long")
     assert set(devices.values()) == {"cuda:0", "cuda:1"} - {busy}
@@ -135,7 +156,7 @@ def test_the_local_cluster_takes_no_work_from_a_port(without_children, monkeypat
         return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
 
     before = listening()
-    with GpuWorkers(["cuda:0", "cuda:1"], {}) as workers:
+    with GpuWorkers(Resources(device="cuda:0,1"), 2) as workers:
         addresses = [workers._client.scheduler.address, *workers._client.nthreads()]
         assert {address.ip for address in listening() - before} <= {"127.0.0.1"}
     assert [address.partition(":")[0] for address in addresses] == ["inproc"] * 3

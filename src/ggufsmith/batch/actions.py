@@ -10,6 +10,7 @@ from ggufsmith.base.digests import move
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.locks import locked
 from ggufsmith.base.records import key_of
+from ggufsmith.batch.gpu_groups import within_job
 from ggufsmith.batch.inputs import require_unchanged
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.steps import Step
@@ -158,6 +159,9 @@ def perform(step: Step) -> None:
         )
     with locked(product.work / "lock", step.name):  # a worker can outlive the run that gave it this step
         options = QuantizeOptions(step.arguments)
-        with Workspace(options.open_source(), options.resources) as space:
+        resources = options.resources
+        if step.job_memory is not None:
+            resources = within_job(resources, step.job_memory)
+        with Workspace(options.open_source(), resources) as space:
             require_unchanged(step.inputs, space.source)
             _ACTIONS[step.action](_Work(step, options, space, product))

@@ -6,7 +6,7 @@ which performs the steps and ends when this process does.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,9 @@ import distributed
 from distributed.comm import inproc
 
 from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.machine import Resources
 from ggufsmith.base.progress import log
+from ggufsmith.batch.gpu_groups import gpu_groups, share_of
 from ggufsmith.batch.local import Runner
 from ggufsmith.batch.steps import Failure, Step
 
@@ -38,9 +40,10 @@ _DASK_SETTINGS: dict[str, object] = {
 class _StepProcess:
     """One worker's child process, with its GPUs and its `share` of the threads and the memory."""
 
-    def __init__(self, device: str, share: Mapping[str, int]) -> None:
+    def __init__(self, device: str, share: Mapping[str, int], job_memory: int) -> None:
         self._device = device
         self._share = share
+        self._job_memory = job_memory
         self._subject = device
         self._runner = Runner(self._log, shows_progress=False)  # bars of several processes would overlap
         self.close = self._runner.close
@@ -55,7 +58,7 @@ class _StepProcess:
         self._subject = step.name
         self._log(logging.INFO, f"started on {self._device}")
         arguments = {**step.arguments, **self._share, "device": self._device}
-        failure = self._runner.run(replace(step, arguments=arguments))
+        failure = self._runner.run(replace(step, arguments=arguments, job_memory=self._job_memory))
         self._log(logging.INFO, "failed" if failure else "done")
         return failure
 
@@ -92,18 +95,21 @@ def _start_cluster(workers: int) -> Any:
 
 
 class GpuWorkers(ExitStack):
-    """A worker for each value of --device in `devices`. Each runs one step at a time, with that `share`."""
+    """That many workers, which divide the `machine` among them. Each runs one step at a time."""
 
-    def __init__(self, devices: Sequence[str], share: Mapping[str, int]) -> None:
+    def __init__(self, machine: Resources, workers: int) -> None:
         super().__init__()
         self._names: dict[Any, str] = {}  # of the steps, by their futures
         try:
-            self._start(devices, share)
+            self._start(machine, workers)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, devices: Sequence[str], share: Mapping[str, int]) -> None:
+    def _start(self, machine: Resources, workers: int) -> None:
+        devices = gpu_groups(machine.device, workers)
+        share = share_of(machine, workers)
+
         dask_log = logging.getLogger("distributed")
         self.callback(dask_log.setLevel, dask_log.level)
         dask_log.setLevel(logging.CRITICAL)  # the cluster is ours, and its notes would mean nothing to a user
@@ -115,7 +121,7 @@ class GpuWorkers(ExitStack):
 
         openings = []
         for worker, device in zip(cluster.workers.values(), devices, strict=True):
-            process = _StepProcess(device, share)
+            process = _StepProcess(device, share, machine.memory_budget)
             worker.extensions[_EXTENSION] = process
             self.callback(process.close)  # before the cluster closes, which waits for the running steps
             openings.append(self._client.submit(_open_gpus, workers=[worker.address], pure=False))

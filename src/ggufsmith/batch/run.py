@@ -13,7 +13,6 @@ from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.progress import log
-from ggufsmith.batch.gpu_groups import gpu_groups, share_of
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import Job, read_job
 from ggufsmith.batch.keeping import record_origin
@@ -121,7 +120,7 @@ def _local_executor(resources: Resources, steps_at_once: int) -> AbstractContext
         return closing(Local())
     from ggufsmith.batch.gpu_workers import GpuWorkers
 
-    return GpuWorkers(gpu_groups(resources.device, steps_at_once), share_of(resources, steps_at_once))
+    return GpuWorkers(resources, steps_at_once)
 
 
 def _check_room(

@@ -13,7 +13,8 @@ class Step:
     """An action of actions.py with those `arguments` of `quantize_model`, in JSON's types. It runs `after`
     the steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
     `inputs` has the keys that its model and its files had when it was planned. `memory` is in bytes, and
-    `gpu` is whether a GPU would serve it."""
+    `gpu` is whether a GPU would serve it. If `arguments` has only a share of the job's --memory,
+    `job_memory` is the whole."""
 
     name: str
     action: str
@@ -25,6 +26,7 @@ class Step:
     after: Sequence[str]
     memory: int
     gpu: bool
+    job_memory: int | None = None
 
 
 @dataclass(frozen=True)
