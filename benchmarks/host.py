@@ -19,6 +19,7 @@ from stand_in import standing_in
 
 import ggufsmith
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.cache import snapshot
 from ggufsmith.pipeline import stages
 
 SECONDS_FOR_A_LAUNCH = 15e-6  # of the host's main thread, which the stand-in does not spend
@@ -52,6 +53,8 @@ def measure(shape, folder, gpu_memory, **options):
     with ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
         stack.enter_context(mock.patch.dict(os.environ, GGUFSMITH_CACHE=cache))
+        # Snapshots come by the clock, on which the stand-in's own work counts too.
+        stack.enter_context(mock.patch.object(snapshot.Pace, "is_due", False))
         device = stack.enter_context(standing_in(gpu_memory))
         for name, stage in STAGES.items():
             counted = adding_to(figures[name], device)(stage.run)
@@ -72,33 +75,37 @@ def per_layer(few, more, added_layers):
     }
 
 
+def billions(shape):
+    return sum(tensor.weights for tensor in shape.tensors().values()) / 1e9
+
+
 def report(name, layers, folder, gpu_memory, starting_seconds):
-    shape = SHAPES[name]
+    whole = SHAPES[name]
+    measured = replace(whole, layers=layers)
     options = {"memory": gpu_memory}
-    # What a process does only once, such as importing, would distort the difference of the two models.
-    first, _ = measure(shrunk(shape, layers=1), folder, gpu_memory, chunks=1, **options)
-    starting_seconds += first["quantize, in all"]["seconds"]
-    few, _ = measure(replace(shape, layers=2), folder, gpu_memory, **options)
-    more, peak = measure(replace(shape, layers=layers), folder, gpu_memory, **options)
-    each = per_layer(few, more, layers - 2)
-    billions = sum(tensor.weights for tensor in shape.tensors().values()) / 1e9
+    # What a process does only once, such as importing, counts once for the whole model.
+    tiny, _ = measure(shrunk(whole, layers=1), folder, gpu_memory, chunks=1, **options)
+    starting_seconds += tiny["quantize, in all"]["seconds"]
+    few, _ = measure(replace(whole, layers=1), folder, gpu_memory, **options)
+    more, peak = measure(measured, folder, gpu_memory, **options)
+    each = per_layer(few, more, layers - 1)
     heading(
         f"{name} on {machine()}; the device peaks at {peak / 1e9:.1f} GB",
         *("stage", "CPU seconds for a billion weights", "on the main thread", "launches", "waits"),
         *("waits in a layer", "GB up", "GB down"),
     )
     for stage, counts in more.items():
-        whole = Counter({key: counts[key] + (shape.layers - layers) * each[stage][key] for key in counts})
-        start = 0 if stage in STAGES else starting_seconds
+        start = 0 if stage in STAGES else starting_seconds / billions(whole)
+        total = Counter({key: counts[key] + (whole.layers - layers) * each[stage][key] for key in counts})
         row(
             stage,
-            f"{(whole['seconds'] + start) / billions:.2f}",
-            f"{(whole['main seconds'] + start) / billions:.2f}",
-            f"{whole['launches']:,.0f}",
-            f"{whole['waits']:,.0f}",
+            f"{start + counts['seconds'] / billions(measured):.2f}",
+            f"{start + counts['main seconds'] / billions(measured):.2f}",
+            f"{total['launches']:,.0f}",
+            f"{total['waits']:,.0f}",
             f"{each[stage]['waits']:g}",
-            f"{whole['up'] / 1e9:.1f}",
-            f"{whole['down'] / 1e9:.1f}",
+            f"{total['up'] / 1e9:.1f}",
+            f"{total['down'] / 1e9:.1f}",
         )
 
 
@@ -106,9 +113,9 @@ def main(arguments=None):
     starting_seconds = time.process_time()  # of Python and torch
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--layers", type=int, default=6, help="of the larger model; the smaller has 2")
+    parser.add_argument("--layers", type=int, default=8, help="of the model that is timed")
     parser.add_argument("--gpu-memory", type=parse_size, default="24GB", help="which is also --memory")
-    parser.add_argument("--work", type=Path, help="where to put 12 GB for a while")
+    parser.add_argument("--work", type=Path, help="where to put 15 GB for a while")
     given = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory(dir=given.work) as folder:
         report(given.shape, given.layers, Path(folder), given.gpu_memory, starting_seconds)

@@ -17,6 +17,8 @@ from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.operands import Route
 from ggufsmith.runtime.states import States
 
+ALL_COLUMNS = slice(None)
+
 _ASSIGNMENT = np.dtype(
     [
         ("matrix", "i8"),
@@ -97,14 +99,17 @@ class Assignments:
         tokens: Doubles = total**2 / np.maximum(squares, 1e-300)
         return tokens
 
-    def gather(self, algebra: Algebra, states: States, *, by_token: bool) -> Tensor:
+    def gather(
+        self, algebra: Algebra, states: States, *, by_token: bool, columns: slice = ALL_COLUMNS
+    ) -> Tensor:
         """Each assignment's row of the states, times its weight: [assignments, width].
 
         The states have a row for each token or, unless `by_token`, for each assignment.
         """
         batches = self.table["batch"]
         rows = self.table["token" if by_token else "row"]
-        parts = [states.rows(batch, rows[batches == batch]) for batch in np.unique(batches).tolist() or [0]]
+        present = np.unique(batches).tolist() or [0]
+        parts = [states.rows(batch, rows[batches == batch], columns) for batch in present]
         x = parts[0] if len(parts) == 1 else torch.cat(parts)
         if self.matrices > 1 and len(parts) > 1:  # from the order of batches back to that of matrices
             x = x.index_select(0, algebra.from_numpy(np.argsort(batches, kind="stable").argsort()))

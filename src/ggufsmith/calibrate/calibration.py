@@ -13,6 +13,7 @@ from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.calibrate.capture import Capture, Inputs
 from ggufsmith.calibrate.hessian import Hessian, measure_hessian
 from ggufsmith.formats.source import Layout
+from ggufsmith.runtime.hessian_blocks import hessian_blocks
 from ggufsmith.runtime.model import Model
 
 
@@ -43,7 +44,12 @@ class InputGroup(ABC):
         self.score_hessians = score_hessians
 
     @abstractmethod
-    def hessian(self, matrices: slice) -> Hessian: ...
+    def hessian(self, matrices: slice, columns: slice) -> Hessian:
+        """The Hessians of some matrices, for one of the `column_blocks`."""
+
+    def column_blocks(self, model: Model) -> list[slice]:
+        """The ranges of the columns that each have a Hessian. Errors are not fed from one to another."""
+        return hessian_blocks(model.source.tensors[self.names[0]].columns, model.settings.hidden)
 
     @property
     @abstractmethod
@@ -90,8 +96,8 @@ class MeasuredGroup(InputGroup):
         self.model = model
         self.inputs = inputs
 
-    def hessian(self, matrices: slice) -> Hessian:
-        return measure_hessian(self.model, self.inputs, self.inputs.batches, matrices)
+    def hessian(self, matrices: slice, columns: slice) -> Hessian:
+        return measure_hessian(self.model, self.inputs, self.inputs.batches, matrices, columns)
 
     @property
     def met_tokens(self) -> NDArray[np.bool_]:

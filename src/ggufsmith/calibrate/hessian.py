@@ -108,19 +108,23 @@ def in_parts(inputs: Inputs, assignments: Assignments) -> list[Assignments]:
     return assignments.by_batch() if inputs.matrices == 1 else [assignments]
 
 
-def measure_hessian(model: Model, inputs: Inputs, batches: States, matrices: slice) -> Hessian:
-    """The Hessians of those matrices.
+def measure_hessian(
+    model: Model, inputs: Inputs, batches: States, matrices: slice, columns: slice
+) -> Hessian:
+    """The Hessians of those matrices, for that range of their columns.
 
     `batches` are the inputs' own, or their counterparts in a rounded model.
     """
     algebra = model.ops.algebra
     others, firsts = split_assignments(model, inputs, matrices)
-    products = algebra.zeros(others.matrices, batches.width, batches.width)
+    width = columns.stop - columns.start
+    products = algebra.zeros(others.matrices, width, width)
     for part in in_parts(inputs, others):
-        algebra.add_moments(products, part.gather(algebra, batches, by_token=inputs.by_token), part.offsets)
+        x = part.gather(algebra, batches, by_token=inputs.by_token, columns=columns)
+        algebra.add_moments(products, x, part.offsets)
     ordinary = diagonals(products)
 
-    x = firsts.gather(algebra, batches, by_token=inputs.by_token)
+    x = firsts.gather(algebra, batches, by_token=inputs.by_token, columns=columns)
     algebra.add_grouped(products, x, x, firsts.offsets, upper=True)
 
     tokens = algebra.from_numpy(others.effective_tokens.astype(np.float32))

@@ -41,8 +41,8 @@ def are_stored(model: Model, folder: Path) -> bool:
     return _groups_stored(model, folder) == len(layer_groups(model))
 
 
-def _keys(group: int, matrices: slice) -> list[str]:
-    return [f"{group} {matrix}" for matrix in range(matrices.start, matrices.stop)]
+def _keys(group: int, matrices: slice, first_column: int) -> list[str]:
+    return [f"{group} {matrix} {first_column}" for matrix in range(matrices.start, matrices.stop)]
 
 
 def _save_hessian(add: AddArray, algebra: Algebra, name: str, keys: list[str], hessian: Hessian) -> None:
@@ -67,8 +67,9 @@ def _save_groups(add: AddArray, model: Model, groups: Iterator[InputGroup], toke
         if not any(is_quantizable(name, tensors[name].shape) for name in group.names):
             continue
         for matrices in group.slices(model, [tensors[group.names[0]]], tokens):
-            keys = _keys(len(listed), matrices)
-            _save_hessian(add, model.ops.algebra, group.names[0], keys, group.hessian(matrices))
+            for columns in group.column_blocks(model):
+                keys = _keys(len(listed), matrices, columns.start)
+                _save_hessian(add, model.ops.algebra, group.names[0], keys, group.hessian(matrices, columns))
         for name, blocks in group.score_hessians.items():
             add(name, blocks.cpu().numpy())
         listed.append((group.names, group.matrices, group.of_experts))
@@ -123,8 +124,8 @@ class _StoredGroup(InputGroup):
         self._algebra = algebra
         self._number = number
 
-    def hessian(self, matrices: slice) -> Hessian:
-        keys = _keys(self._number, matrices)
+    def hessian(self, matrices: slice, columns: slice) -> Hessian:
+        keys = _keys(self._number, matrices, columns.start)
         figures = np.stack([self._saved[key] for key in keys])
         ordinary = figures[:, :-2]
         width = ordinary.shape[1]
@@ -143,7 +144,8 @@ class _StoredGroup(InputGroup):
 
     @property
     def met_tokens(self) -> NDArray[np.bool_]:
-        return np.array([self._saved[key][-2] > 0 for key in _keys(self._number, slice(0, self.matrices))])
+        keys = _keys(self._number, slice(0, self.matrices), 0)
+        return np.array([self._saved[key][-2] > 0 for key in keys])
 
 
 class StoredCalibration(Calibration):

@@ -123,8 +123,12 @@ class _RoundedGroup(MeasuredGroup):
     def _comparison(self) -> _Comparison:
         return self._calibration.compare(self._captured, self.inputs)
 
-    def hessian(self, matrices: slice) -> Hessian:
-        return measure_hessian(self.model, self.inputs, self._comparison.inputs, matrices)
+    def column_blocks(self, model: Model) -> list[slice]:
+        """The Hessian stays whole, since each of several blocks would correct the same upstream error."""
+        return [slice(0, self.inputs.batches.width)]
+
+    def hessian(self, matrices: slice, columns: slice) -> Hessian:
+        return measure_hessian(self.model, self.inputs, self._comparison.inputs, matrices, columns)
 
     def upstream_error(self, matrices: slice) -> UpstreamError:
         inputs, error, of_outputs = self._comparison

@@ -26,13 +26,13 @@ class Effort:
         """
         needs = estimator.encoding(plan)
         if self.reads >= Reads.HESSIANS:
-            feedback = sum(x.weights * x.columns / 2 for x in estimator.matrices.values())
-            factoring = sum(x.matrices * x.columns**3 / 3 for x in estimator.inputs)
-            needs += estimator.algebra(2 * (feedback + factoring)) + estimator.snapshots(tokens)
+            whole_hessians = self.reads >= Reads.UPSTREAM_ERROR
+            needs += estimator.gptq(whole_hessians=whole_hessians) + estimator.snapshots(tokens)
         if self.reads >= Reads.UPSTREAM_ERROR:
             # The text passes through the original in floats, and through the rounded model about three times.
             seconds = 3 * estimator.reference(tokens).seconds
-            needs += Needs(memory=2 * estimator.hessians(tokens).memory, seconds=seconds)
+            memory = estimator.hessians(tokens).memory + needs.memory
+            needs += Needs(memory=memory, seconds=seconds)
         return needs
 
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ggufsmith.cache.snapshot import Table
@@ -28,7 +29,7 @@ class _Checks(NamedTuple):
     """What the device has yet to say about a slice of a stack."""
 
     largest_diagonal: Download  # of its Hessians, which is not finite if they have overflowed
-    is_definite: Download  # [matrices]
+    are_definite: list[Download]  # [matrices], for each block of columns
 
 
 class _Tile(NamedTuple):
@@ -98,19 +99,22 @@ class GroupQuantizer:
         """Gives the device the work for each tile in turn, and does not wait for it."""
         algebra = self.model.ops.algebra
         tensors = self.model.source.tensors
+        column_blocks = group.column_blocks(self.model)
         for matrices in group.slices(self.model, [tensors[name] for name in names], self._tokens):
-            hessian = group.hessian(matrices)
+            hessians = [group.hessian(matrices, columns) for columns in column_blocks]
             upstream_error = group.upstream_error(matrices)
-            largest_diagonal = algebra.download(hessian.diagonal.whole.amax())
+            largest_diagonal = algebra.download(
+                torch.cat([each.diagonal.whole for each in hessians], 1).amax()
+            )
             for geometry, sharing in groupby(names, self._geometry):
-                factor = factor_of(hessian, geometry, algebra)
-                checks = _Checks(largest_diagonal, factor.is_definite)
+                factors = [factor_of(hessian, geometry, algebra) for hessian in hessians]
+                checks = _Checks(largest_diagonal, [factor.is_definite for factor in factors])
                 for name in sharing:
                     for rows in self._row_ranges(group, name):
-                        blocks = self._round_tile(group, name, matrices, rows, factor, upstream_error)
+                        blocks = self._round_tile(group, name, matrices, rows, factors, upstream_error)
                         yield _Tile(name, matrices, rows, algebra.download(blocks), blocks.nbytes, checks)
-                del factor  # before the next is made, since each is as large as the Hessian
-            del hessian, upstream_error
+                del factors  # before the next are made, since they are as large as the Hessians
+            del hessians, upstream_error
 
     def _row_ranges(self, group: InputGroup, name: str) -> Iterator[slice]:
         """Ranges of a matrix's rows that fit in memory. Under two-sided feedback, each has whole heads."""
@@ -127,21 +131,30 @@ class GroupQuantizer:
         name: str,
         matrices: slice,
         rows: slice,
-        factor: HessianFactor,
+        factors: list[HessianFactor],
         upstream_error: UpstreamError | None,
     ) -> Tensor:
+        """The blocks [matrices, rows, row_bytes]. Each of the `factors` is for the next range of columns."""
         ops = self.model.ops
         type = self._plan.tensors[name].type
         weight = self.model.stack_weights(name, matrices, rows)
         correction = None
         if upstream_error:
             correction = upstream_correction(weight, rows, upstream_error, ops.algebra)
-        if name not in group.score_hessians:
-            return gptq(weight, factor, type, ops.algebra, correction).rows
-        hessians = group.score_hessians[name]
-        head_dim = hessians.shape[1]
-        head_factor = HeadFactor(ops.algebra, hessians[rows.start // head_dim : rows.stop // head_dim])
-        return two_sided(weight, factor, head_factor, type, ops, correction).rows
+        head_factor = None
+        if name in group.score_hessians:
+            hessians = group.score_hessians[name]
+            head_dim = hessians.shape[1]
+            head_factor = HeadFactor(ops.algebra, hessians[rows.start // head_dim : rows.stop // head_dim])
+
+        parts = weight.split_with_sizes([factor.order.shape[1] for factor in factors], 2)
+        rounded = []
+        for part, factor in zip(parts, factors, strict=True):
+            if head_factor:
+                rounded.append(two_sided(part, factor, head_factor, type, ops, correction).rows)
+            else:
+                rounded.append(gptq(part, factor, type, ops.algebra, correction).rows)
+        return rounded[0] if len(rounded) == 1 else torch.cat(rounded, 2)
 
     def _write_all(self, tiles: Iterable[_Tile], written: set[tuple[str, int, int]]) -> bool:
         """Writes the tiles, with as few waits for the device as memory allows. False if any is unsound."""
@@ -157,7 +170,9 @@ class GroupQuantizer:
     def _write(self, tiles: list[_Tile], written: set[tuple[str, int, int]]) -> bool:
         """Writes the tiles that are not `written` yet, unless any of them is unsound."""
         is_finite = all(np.isfinite(tile.checks.largest_diagonal.array()) for tile in tiles)
-        is_factored = is_finite and all(tile.checks.is_definite.array().all() for tile in tiles)
+        is_factored = is_finite and all(
+            each.array().all() for tile in tiles for each in tile.checks.are_definite
+        )
         if not is_factored:
             self.model.ops.algebra.forget_blocks()
             return False

@@ -14,6 +14,7 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.roles import Role, is_quantizable, layer_of
 from ggufsmith.formats.source import Layout, WeightSource
+from ggufsmith.runtime.hessian_blocks import hessian_blocks
 
 
 class Rates(NamedTuple):
@@ -111,9 +112,14 @@ class Estimator:
             return [*by_input.values()]
         return [*self.matrices.values()]
 
+    def hessian_width(self, tensor: Layout) -> int:
+        """The width of the widest block of a matrix's Hessian."""
+        blocks = hessian_blocks(tensor.columns, self._hidden)
+        return max(int(block.stop - block.start) for block in blocks)
+
     @property
     def hessian_bytes(self) -> int:
-        return sum(2 * x.matrices * x.columns * (x.columns + 256) for x in self.inputs)
+        return sum(2 * x.matrices * x.columns * (self.hessian_width(x) + 256) for x in self.inputs)
 
     def _active_fraction(self, tensor: Layout) -> float:
         """The fraction of a stack's matrices that one token meets."""
@@ -175,10 +181,14 @@ class Estimator:
                 layers[layer_of(name)] += x.bytes
         return max(layers.values(), default=0)
 
+    @cached_property
+    def _hidden(self) -> int:
+        embedding = self.source.tensors.get(Role.EMBEDDING.tensor())
+        return embedding.columns if embedding else self._widest
+
     def _state_bytes(self, tokens: int) -> int:
         """The bytes of the hidden states of that many tokens, between two layers."""
-        embedding = self.source.tensors.get(Role.EMBEDDING.tensor())
-        return 4 * tokens * (embedding.columns if embedding else self._widest)
+        return 4 * tokens * self._hidden
 
     def _pass(self, tokens: int, rate: float, working: int = 0, states: int = 0, sets: int = 0) -> Needs:
         """The needs of a pass over a text, a layer at a time.
@@ -202,11 +212,14 @@ class Estimator:
 
     def hessians(self, tokens: int) -> Needs:
         """The needs of measuring all Hessians. The head is not multiplied, since only its inputs count."""
-        products = sum(x.matrices * self._active_fraction(x) * x.columns**2 for x in self.inputs)
+        products = sum(
+            x.matrices * self._active_fraction(x) * x.columns * self.hessian_width(x) for x in self.inputs
+        )
+        largest = max((x.columns * self.hessian_width(x) for x in self.inputs), default=0)
         head = sum(size for name, size in self.active.items() if layer_of(name) is None)
         summing = Needs(seconds=tokens * (products / 2 / self._rates.moments - head / self._rates.coarse))
         forward = self._pass(
-            tokens, self._rates.coarse, working=8 * self._widest**2, states=6 * tokens * self._widest, sets=4
+            tokens, self._rates.coarse, working=8 * largest, states=6 * tokens * self._widest, sets=4
         )
         return forward + summing
 
@@ -229,7 +242,13 @@ class Estimator:
         reading = self._bytes / _READ_BYTES
         return Needs(memory=_WRITING_BYTES, seconds=reading + seconds / self._rates.encoding)
 
-    def algebra(self, products: float) -> Needs:
-        """The needs of that many products of floats, beside a Hessian and its factor."""
-        seconds = products / self._rates.algebra + self._rates.layer * len(self._layers)
-        return self._work(seconds, working=8 * self._widest**2)
+    def gptq(self, *, whole_hessians: bool) -> Needs:
+        """The needs of factoring the Hessians and of feeding errors back, beside a Hessian and its factor."""
+
+        def width(tensor: Layout) -> int:
+            return tensor.columns if whole_hessians else self.hessian_width(tensor)
+
+        feedback = sum(x.weights * width(x) / 2 for x in self.matrices.values())
+        factoring = sum(x.matrices * x.columns * width(x) ** 2 / 3 for x in self.inputs)
+        seconds = 2 * (feedback + factoring) / self._rates.algebra + self._rates.layer * len(self._layers)
+        return self._work(seconds, working=8 * max((x.columns * width(x) for x in self.inputs), default=0))

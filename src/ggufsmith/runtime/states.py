@@ -56,8 +56,8 @@ class States:
         batch = self._batches[index]
         return self._ops.to_device(batch.read() if isinstance(batch, Spilled) else batch)
 
-    def rows(self, index: int, rows: NDArray[np.int64]) -> Tensor:
-        """Some rows of one batch. Little more than those is read from disk, or sent to a GPU."""
+    def rows(self, index: int, rows: NDArray[np.int64], columns: slice) -> Tensor:
+        """Some rows and columns of one batch. Little more than those is read from disk, or sent to a GPU."""
         batch = self._batches[index]
         indices = torch.from_numpy(rows)
         if isinstance(batch, Spilled):
@@ -66,9 +66,9 @@ class States:
             batch = batch.rows(first, last + 1).read()
             indices = indices - first
         if index < self._batches_on_gpu or not self._ops.memory.on_gpu:
-            on_device = self._ops.to_device(batch)
+            on_device = self._ops.to_device(batch)[:, columns]
             return self._ops.algebra.gather(on_device[None], self._ops.to_device(indices)[None])[0]
-        return self._ops.to_device(batch.index_select(0, indices))
+        return self._ops.to_device(batch[:, columns].index_select(0, indices))
 
     def save(self) -> Iterator[Floats]:
         return (x.cpu().numpy() for x in self)
