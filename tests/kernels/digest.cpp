@@ -70,7 +70,7 @@ int main() {
             k.matmul(pool, {{type, packed[0].bytes, rows, columns, matrix.row_bytes, tables}, 1, y.data(), count, few, nullptr, true, product.data(), true});
             report("packed matmul", type, product);
         }
-        if (k.row_bytes(type, 1) == 0) {
+        if (k.row_bytes(type, 1) == 0 && type != gs::COARSE) {
             Floats values(weights.begin(), weights.begin() + 256 * rows), coefficients = noise(256 * 256);
             for (float& value : coefficients) value /= 64;
             std::vector<int> column(256);
@@ -94,9 +94,19 @@ int main() {
         }
     }
 
+    // Large enough to meet rounded activations.
+    const int64_t tall = 601, odd = 511;
+    const Floats large = noise(tall * odd);
+    Bytes bfloats(2 * large.size());
+    Floats large_product(tokens * tall);
+    k.encode({gs::F32, (const unsigned char*)large.data(), tall, odd, 4 * odd, {}}, gs::BF16, {}, nullptr, bfloats.data());
+    k.matmul(pool, {{gs::BF16, bfloats.data(), tall, odd, 2 * odd, {}}, 1, x.data(), tokens, offsets, nullptr, true, large_product.data()});
+    report("large matmul", gs::BF16, large_product);
+
     Floats square(37 * 37), lower(37 * 37);
     k.add_products(pool, {weights.data(), weights.data(), square.data(), 300, 37, 37, 37, 1, 37, 37, 1.0f, false}), report("products", 0, square);
     k.factor_block(square.data(), 37, lower.data()), report("factor", 0, lower);
+    k.add_products(pool, {weights.data(), weights.data(), square.data(), 301, 37, 37, 1, 301, 37, 37, 0.3f, false, true}), report("rounded products", 0, square);
     Floats moments(37 * 37), upper;
     k.add_moments(pool, weights.data(), 300, 37, moments.data());
     for (int i = 0; i < 37 * 37; i++)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ggufsmith.calibrate.coarse import COARSE
 from ggufsmith.formats.blocks import TYPES
 from ggufsmith.kernels.codebooks import codebook, search_program
 from ggufsmith.kernels.codec import instruction_sets
@@ -60,7 +61,7 @@ def digests(folder, compiler, isa, *flags, runner=()):
     )
     tables = [
         [type.id, codebook(type).size, *codebook(type).flat, search_program(type).size, *search_program(type)]
-        for type in TYPES.values()
+        for type in (*TYPES.values(), COARSE)
     ]
     numbers = " ".join(str(number) for table in tables for number in table)
     return subprocess.check_output([*runner, folder / "run"], input=numbers, text=True).splitlines()

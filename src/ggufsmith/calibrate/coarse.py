@@ -14,18 +14,25 @@ from ggufsmith.runtime.model import Model
 
 _LARGE = 1 << 18  # weights. Smaller tensors take too little time to be worth an error.
 
+# A type that only the core has (kernels/cpu/coarse.h): six bits and one scale for 256 weights, after a
+# Hadamard rotation. Its products have less error than Q5_K's, and need no sub-scales.
+COARSE = BlockType("COARSE", id=1000, size=256, bytes=260)
+
 
 def _rounded(tensor: LazyTensor, type: BlockType, threads: int) -> LazyTensor:
     """The tensor in that type. Its rows are rounded when they are read."""
 
     def read(start: int, stop: int) -> Bytes:
-        def round_tile(rows: tuple[int, int]) -> Bytes:
-            blocks, _ = transcode(tensor.read(start + rows[0], start + rows[1]), tensor.type, type)
-            return blocks
+        layout = Layout((stop - start, tensor.columns), type)
+        blocks = np.empty((layout.rows, layout.row_bytes), np.uint8)
 
-        tiles = Layout((stop - start, tensor.columns), type).tiles()
+        def round_tile(rows: tuple[int, int]) -> None:
+            first, end = rows
+            blocks[first:end], _ = transcode(tensor.read(start + first, start + end), tensor.type, type)
+
         with ThreadPoolExecutor(threads) as pool:
-            return np.concatenate([*pool.map(round_tile, tiles)])
+            list(pool.map(round_tile, layout.tiles()))
+        return blocks
 
     return LazyTensor(tensor.shape, type, read)
 
@@ -33,8 +40,8 @@ def _rounded(tensor: LazyTensor, type: BlockType, threads: int) -> LazyTensor:
 def coarse_tensors(model: Model, *types: BlockType) -> dict[str, LazyTensor]:
     """Each large matrix of the layers, in the first of the types that fits it.
 
-    There are none unless the CPU core multiplies in integers, which is up to three times as fast as in
-    floats.
+    There are none unless the CPU core multiplies in integers, which is three to five times as fast as
+    in floats.
     """
     if not (isinstance(model.ops, CpuOps) and model.ops.round_activations):
         return {}

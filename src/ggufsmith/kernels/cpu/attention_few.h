@@ -42,8 +42,7 @@ void attend_few(const Queries& own, int64_t first) {
         const vf sink = splat(a.sinks ? a.sinks[own.head(first + i)] : HIDDEN), highest = vmax(sink, splat(-INFINITE));
         top[i] = highest[0], total[i] = exp_negative(sink - highest)[0];
     }
-    vi lanes;
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    const vi lanes = lane_numbers(AllLanes());
 
     for (int64_t key = own.first_key(first), end = own.end(first + count - 1); key < end; key += KEY_TILE) {
         const int64_t keys = least(KEY_TILE, end - key);

@@ -52,6 +52,7 @@ void attend(const Queries& own, int64_t first) {
     const int64_t count = least(R * LANES, a.tokens * own.group - first);
     const int64_t widest = a.key_size > a.value_size ? a.key_size : a.value_size;
     vf* queries = (vf*)scratch(Scratch::task, (a.key_size + a.value_size) * R * sizeof(vf) + 4 * KEY_TILE * widest);
+    static_assert(R * LANES <= KEY_TILE, "the tile also holds the queries and results while they are transposed");
     vf* mixed = queries + a.key_size * R;
     float* tile = (float*)(mixed + a.value_size * R);
 
@@ -65,8 +66,10 @@ void attend(const Queries& own, int64_t first) {
         slope[i / LANES][i % LANES] = a.slopes ? a.slopes[own.head(query)] : 0;
         sink[i / LANES][i % LANES] = a.sinks ? a.sinks[own.head(query)] : HIDDEN;
         if (a.mask) mask[i] = own.mask(query);
-        for (int64_t k = 0; k < a.key_size; k++) ((float*)queries)[k * R * LANES + i] = q[k] * a.scale;
+        __builtin_memcpy(tile + i * a.key_size, q, 4 * a.key_size);
     }
+    copy_matrix(tile, 1, a.key_size, a.key_size, R * LANES, (float*)queries, R * LANES);
+    for (int64_t k = 0; k < a.key_size * R; k++) queries[k] *= a.scale;
     for (int r = 0; r < R; r++) top[r] = vmax(sink[r], splat(-INFINITE)), total[r] = exp_negative(sink[r] - top[r]);
     for (int64_t k = 0; k < a.value_size * R; k++) mixed[k] = vf{};
 
@@ -83,19 +86,25 @@ void attend(const Queries& own, int64_t first) {
             for (int t = 0; t < T; t++)
                 for (int r = 0; r < R; r++) score[j + t][r] = sum[t][r];
         });
+        const bool sees_all = own.position(first) - (key + keys - 1) > -own.ahead && own.position(first + count - 1) - key < own.window;
+        const bool are_final = sees_all && !a.softcap && !a.slopes && !a.mask;
         for (int r = 0; r < R; r++) {
-            vf highest = top[r];
-            for (int64_t j = 0; j < keys; j++) {
+            for (int64_t j = 0; !are_final && j < keys; j++) {
                 const vi distance = position[r] - int(key + j);
                 vf s = own.biased(score[j][r], distance, slope[r]);
                 for (int lane = 0; a.mask && lane < LANES; lane++) s[lane] += mask[r * LANES + lane][key + j];
                 score[j][r] = own.within_reach(s, distance);
-                highest = vmax(highest, score[j][r]);
             }
+            vf highest = top[r];
+            for (int64_t j = 0; j < keys; j++) highest = vmax(highest, score[j][r]);
             fade[r] = exp_negative(top[r] - highest);
             top[r] = highest;
-            total[r] *= fade[r];
-            for (int64_t j = 0; j < keys; j++) total[r] += score[j][r] = exp_negative(score[j][r] - highest);
+            vf running = total[r] * fade[r];
+            for (int64_t j = 0; j < keys; j++) {
+                score[j][r] = exp_negative(score[j][r] - highest);
+                running += score[j][r];
+            }
+            total[r] = running;
         }
         own.decode(a.values, a.value_size, key, keys, tile);
         in_tiles<FLOAT_TILE>(a.value_size, [&](auto size, int64_t k) {
@@ -113,8 +122,6 @@ void attend(const Queries& own, int64_t first) {
 
     for (int r = 0; r < R; r++) total[r] = total[r] == 0.0f ? splat(1) : total[r];  // a query that sees no key
     for (int64_t k = 0; k < a.value_size * R; k++) mixed[k] /= total[k % R];
-    for (int64_t i = 0; i < count; i++) {
-        float* out = a.output + own.row(first + i) * a.value_size;
-        for (int64_t k = 0; k < a.value_size; k++) out[k] = ((float*)mixed)[k * R * LANES + i];
-    }
+    copy_matrix((float*)mixed, 1, R * LANES, R * LANES, a.value_size, tile, a.value_size);
+    for (int64_t i = 0; i < count; i++) __builtin_memcpy(a.output + own.row(first + i) * a.value_size, tile + i * a.value_size, 4 * a.value_size);
 }

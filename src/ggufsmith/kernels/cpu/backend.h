@@ -6,7 +6,7 @@
 
 namespace gs {
 
-enum : int { F32 = 0, F16 = 1, BF16 = 30 };
+enum : int { F32 = 0, F16 = 1, BF16 = 30, COARSE = 1000 };  // coarse.h has the last
 enum : int { SIGMOID, SILU, GELU, TANH, SOFTPLUS };
 
 class Pool;
@@ -40,7 +40,7 @@ struct Matmul {
     const float* input;
     int64_t input_rows;
     const int64_t *offsets, *token;  // no `token` means token[i] = i
-    bool round_input;
+    bool round_input;                // to int8 for quantized weights, and to BF16 for a large BF16 matrix
     float* output;
     bool packed = false;  // the weights' data is what `pack` wrote
 };
@@ -83,6 +83,7 @@ struct Products {
     int64_t depth, rows, columns, a_depth_stride, a_row_stride, b_stride, c_stride;
     float factor;
     bool upper;
+    bool round_operands = false;  // to BF16, after the factor
 };
 
 // At most 256 columns to round with error feedback. encoders/feedback.h describes the tables.

@@ -240,12 +240,12 @@ struct Core {
         kernels.add_squares(pool, x.data(), data_of(token), token ? token->size() : x.shape(0), x.shape(1), sums.data());
     }
 
-    void add_products(Strided<const float> a, Strided<const float> b, float factor, bool upper, Strided<float> c) {
+    void add_products(Strided<const float> a, Strided<const float> b, float factor, bool upper, Strided<float> c, bool round_operands) {
         require(a.shape(0) == b.shape(0) && has_shape(c, {a.shape(1), b.shape(1)}), "shapes disagree");
         if (a.size() == 0 || c.size() == 0) return;
         require(b.shape(1) == 1 || (b.stride(1) == 1 && c.stride(1) == 1), "rows must be contiguous");
         kernels.add_products(pool, {a.data(), b.data(), c.data(), int64_t(a.shape(0)), int64_t(c.shape(0)), int64_t(c.shape(1)),
-                                    a.stride(0), a.stride(1), b.stride(0), c.stride(0), factor, upper});
+                                    a.stride(0), a.stride(1), b.stride(0), c.stride(0), factor, upper, round_operands});
     }
 
     void add_moments(In<2> x, Out<2> c) {
@@ -260,7 +260,7 @@ struct Core {
 
     void round_span(const Type& type, Out<2> values, Array<const int32_t, 1> column, In<1> importance, In<2> coefficients, Array<uint8_t, 2> out) {
         const size_t positions = values.shape(0), bytes = kernels.row_bytes(type.id, positions);
-        require(positions <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(coefficients, {positions, positions}) &&
+        require(type.id != COARSE && positions <= 256 && bytes > 0 && has_shape(out, {values.shape(1), bytes}) && has_shape(coefficients, {positions, positions}) &&
                 column.size() == positions && importance.size() == positions, "shapes disagree");
         size_t block = 32;
         while (!kernels.row_bytes(type.id, block)) block *= 2;
@@ -318,7 +318,7 @@ NB_MODULE(_core, m) {
         .def("add", &Core::add, "x"_a, "y"_a, "factor"_a, out, unlocked)
         .def("mix", &Core::mix, "x"_a, "indices"_a, "weights"_a, out, unlocked)
         .def("add_squares", &Core::add_squares, "x"_a, "token"_a.none(), out, unlocked)
-        .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, unlocked)
+        .def("add_products", &Core::add_products, "a"_a, "b"_a, "factor"_a, "upper"_a, out, "round_operands"_a = false, unlocked)
         .def("add_moments", &Core::add_moments, "x"_a, out, unlocked)
         .def("factor_block", &Core::factor_block, "r"_a.noconvert(), out, unlocked)
         .def("round_span", &Core::round_span, "type"_a, "values"_a.noconvert(), "column"_a, "importance"_a, "coefficients"_a, out, unlocked);

@@ -2,6 +2,25 @@
 
 GS_FN int64_t index_at(const int64_t* indices, int64_t i) { return indices ? indices[i] : i; }
 
+// Copies x [rows, columns], of any strides, to rows that are contiguous.
+void copy_matrix(const float* x, int64_t row_stride, int64_t column_stride, int64_t rows, int64_t columns, float* out, int64_t out_stride) {
+    if (column_stride == 1) {
+        for (int64_t i = 0; i < rows; i++) __builtin_memcpy(out + i * out_stride, x + i * row_stride, 4 * columns);
+    } else if (row_stride == 1) {
+        for (int64_t j = 0; j < columns; j += LANES)
+            for (int64_t i = 0; i < rows; i += LANES) {
+                vf square[LANES];
+                GS_UNROLL(16)
+                for (int k = 0; k < LANES; k++) square[k] = load(x + least(j + k, columns - 1) * column_stride + i, rows - i);
+                transpose(square);
+                for (int k = 0; k < least(LANES, rows - i); k++) store(out + (i + k) * out_stride + j, square[k], columns - j);
+            }
+    } else {
+        for (int64_t i = 0; i < rows; i++)
+            for (int64_t j = 0; j < columns; j++) out[i * out_stride + j] = x[i * row_stride + j * column_stride];
+    }
+}
+
 // For a source whose rows are its contiguous direction, or which has none.
 void gather_by_rows(Pool& pool, const Gather& g) {
     for_each_row(pool, g.rows, g.columns, [&](int64_t i) {
@@ -31,13 +50,7 @@ void gather_by_columns(Pool& pool, const Gather& g) {
             else __builtin_memcpy(tile + j * STRIDE, in + top, 4 * rows);
         }
         for (int64_t i = 0; i < rows; i += LANES)
-            for (int64_t j = 0; j < columns; j += LANES) {
-                vf square[LANES];
-                GS_UNROLL(16)
-                for (int k = 0; k < LANES; k++) square[k] = load(tile + (j + k) * STRIDE + i);
-                transpose(square);
-                for (int k = 0; k < least(LANES, rows - i); k++) store(g.out + (top + i + k) * g.out_stride + left + j, square[k], columns - j);
-            }
+            copy_matrix(tile + i, 1, STRIDE, least(LANES, rows - i), columns, g.out + (top + i) * g.out_stride + left, g.out_stride);
     });
 }
 

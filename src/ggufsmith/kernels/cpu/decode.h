@@ -4,6 +4,7 @@ int64_t row_bytes(int type, int64_t columns) {
     switch (type) {
         case F32: return 4 * columns;
         case F16: case BF16: return 2 * columns;
+        case COARSE: return columns % CoarseBlock::size ? 0 : columns / CoarseBlock::size * sizeof(CoarseBlock);
 #define X(F, id) case id: return columns % F::size ? 0 : columns / F::size * F::bytes;
         GS_FORMATS(X)
 #undef X
@@ -34,12 +35,15 @@ void widen(Bytes data, int64_t count, float* out) {
     if (i < count) step(i, count - i);
 }
 
-// Columns first .. first + count of a row. For a block type both are multiples of 32.
+// Columns first .. first + count of a row. For a block type both are multiples of 32, and for COARSE of 256.
 void decode_span(int type, Bytes row, int64_t first, int64_t count, Codebook codebook, float* out) {
     switch (type) {
         case F32: __builtin_memcpy(out, row + 4 * first, 4 * count); return;
         case F16: return widen<F16>(row + 2 * first, count, out);
         case BF16: return widen<BF16>(row + 2 * first, count, out);
+        case COARSE:
+            for (int64_t i = 0; i < count; i += CoarseBlock::size) decode_coarse(row + row_bytes(COARSE, first + i), out + i);
+            return;
 #define X(F, id) case id: return decode_blocks<F>(row, first, count, codebook, out);
         GS_FORMATS(X)
 #undef X

@@ -1,18 +1,5 @@
 // Runs an encoder over a matrix, LANES rows at a time.
 
-// Magnitudes compare as integers, with infinity and NaN above every finite value.
-GS_FN void raise_amax(vi& amax, const vf* x, int64_t count) {
-    vi top = {};
-    for (int64_t i = 0; i < count; i++) top = vmax(top, as_int(magnitude(x[i])));
-    amax = vmax(amax, top);
-}
-
-GS_FN float amax_value(vi amax) {
-    int top = 0;
-    for (int lane = 0; lane < LANES; lane++) top = amax[lane] > top ? amax[lane] : top;
-    return as_float(splat_int(top))[0];
-}
-
 const float* relative_importance(const float* importance, int64_t columns, int size) {
     float* out = (float*)scratch(Scratch::call, 4 * columns);
     for (int64_t first = 0; first < columns; first += size) scale_importance(importance ? importance + first : nullptr, size, out + first);
@@ -48,7 +35,9 @@ GS_FN vi bfloat_bits(vf x) {
     return (vi)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-float encode_floats(const Matrix& source, int type, unsigned char* out) {
+// For the types that are encoded along a row: floats and COARSE.
+float encode_rows(const Matrix& source, int type, unsigned char* out) {
+    static_assert(SPAN == CoarseBlock::size);
     vi amax = {};
     for (int64_t row = 0; row < source.rows; row++)
         for (int64_t first = 0; first < source.columns; first += SPAN) {
@@ -58,9 +47,13 @@ float encode_floats(const Matrix& source, int type, unsigned char* out) {
             x[vectors - 1] = vf{};
             decode_span(source.type, row_at(source, row), first, count, source.tables.codebook, (float*)x);
             raise_amax(amax, x, vectors);
-            for (int64_t v = 0; type != F32 && v < vectors; v++)
-                narrow[v] = __builtin_convertvector(type == F16 ? half_bits(x[v]) : bfloat_bits(x[v]), vh);
-            __builtin_memcpy(out, type == F32 ? (void*)x : (void*)narrow, row_bytes(type, count));
+            if (type == COARSE) {
+                encode_coarse((const float*)x, out);
+            } else {
+                for (int64_t v = 0; type != F32 && v < vectors; v++)
+                    narrow[v] = __builtin_convertvector(type == F16 ? half_bits(x[v]) : bfloat_bits(x[v]), vh);
+                __builtin_memcpy(out, type == F32 ? (void*)x : (void*)narrow, row_bytes(type, count));
+            }
             out += row_bytes(type, count);
         }
     return amax_value(amax);
@@ -72,5 +65,5 @@ float encode(const Matrix& source, int type, Tables tables, const float* importa
         GS_FORMATS(X)
 #undef X
     }
-    return encode_floats(source, type, out);
+    return encode_rows(source, type, out);
 }

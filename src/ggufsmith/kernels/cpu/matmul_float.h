@@ -1,28 +1,66 @@
-// Matmul in float32.
+// Matmul in float32, and the loop that every product of floats shares.
 
 // As many tokens as leave the sums in registers.
 constexpr int FLOAT_TILE = LANES == 16 ? 12 : 6;
 
-// sum[t][r] += vector(k, r) * scalar(t, k) for k = 0 .. depth.
-template <int T, int R, class Vector, class Scalar>
-GS_FN void accumulate_each(const Vector& vector, int64_t depth, const Scalar& scalar, vf (&sum)[T][R]) {
-    GS_UNROLL(2)
-    for (int64_t k = 0; k < depth; k++) {
-        vf column[R];
+typedef vf (*MultiplyAdd)(vf, vf, vf);
+
+// sum[t][r] += vector(r) * scalar(t).
+template <MultiplyAdd Add = fma, int T, int R, class Vector, class Scalar>
+GS_FN void add_outer_product(const Vector& vector, const Scalar& scalar, vf (&sum)[T][R]) {
+    vf column[R];
+    GS_UNROLL(12)
+    for (int r = 0; r < R; r++) column[r] = vector(r);
+    GS_UNROLL(12)
+    for (int t = 0; t < T; t++) {
+        vf x = splat(scalar(t));
         GS_UNROLL(12)
-        for (int r = 0; r < R; r++) column[r] = vector(k, r);
-        GS_UNROLL(12)
-        for (int t = 0; t < T; t++) {
-            vf x = splat(scalar(t, k));
-            GS_UNROLL(12)
-            for (int r = 0; r < R; r++) sum[t][r] = fma(column[r], x, sum[t][r]);
-        }
+        for (int r = 0; r < R; r++) sum[t][r] = Add(column[r], x, sum[t][r]);
     }
 }
 
-template <int T, int R, class Scalar>
+// Runs step(k, sums) for k = 0 .. depth, at least once, on a copy of the sums. No load can alias that, so it stays in registers.
+template <int T, int R, class Step>
+GS_FN void in_registers(vf (&sum)[T][R], int64_t depth, const Step& step) {
+    vf own[T][R];
+    GS_UNROLL(12)
+    for (int t = 0; t < T; t++) GS_UNROLL(12) for (int r = 0; r < R; r++) own[t][r] = sum[t][r];
+    if (depth < 1) __builtin_unreachable();  // with a way round the loop, GCC keeps a second copy on the stack
+    GS_UNROLL(2)
+    for (int64_t k = 0; k < depth; k++) step(k, own);
+    GS_UNROLL(12)
+    for (int t = 0; t < T; t++) GS_UNROLL(12) for (int r = 0; r < R; r++) sum[t][r] = own[t][r];
+}
+
+// sum[t][r] += vector(k, r) * scalar(t, k) for k = 0 .. depth.
+template <MultiplyAdd Add = fma, int T, int R, class Vector, class Scalar>
+GS_FN void accumulate_each(const Vector& vector, int64_t depth, const Scalar& scalar, vf (&sum)[T][R]) {
+    in_registers(sum, depth, [&](int64_t k, auto& own) GS_INLINED {
+        add_outer_product<Add>([&](int r) { return vector(k, r); }, [&](int t) { return scalar(t, k); }, own);
+    });
+}
+
+template <MultiplyAdd Add = fma, int T, int R, class Scalar>
 GS_FN void accumulate(const vf* panel, int64_t depth, const Scalar& scalar, vf (&sum)[T][R]) {
-    accumulate_each([=](int64_t k, int r) { return panel[k * R + r]; }, depth, scalar, sum);
+    accumulate_each<Add>([=](int64_t k, int r) { return panel[k * R + r]; }, depth, scalar, sum);
+}
+
+// A stride for rows of that many floats: an odd number of cache lines, so that a tile's rows are in different sets.
+GS_FN constexpr int64_t spaced_stride(int64_t columns) { return 16 * ((columns + 15) / 16 | 1); }
+
+// Writes a strip's results. add(input, sum) adds the products of a tile's rows of inputs to its sums.
+template <int Tile = FLOAT_TILE, class Add>
+GS_FN void in_float_tiles(const Strip& strip, const float* inputs, int64_t stride, const Add& add) {
+    in_tiles<Tile>(strip.count, [&](auto tile, int64_t i) {
+        constexpr int T = decltype(tile)::value;
+        const float* input[T];
+        for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * stride;
+        vf sum[T][STRIP] = {};
+        if (!strip.job.packed) strip.prefetch(i, T, strip.count);
+        add(input, sum);
+        GS_UNROLL(12)
+        for (int t = 0; t < T; t++) strip.write(i + t, sum[t]);
+    });
 }
 
 // A packed strip of floats has one column after another.
@@ -52,18 +90,11 @@ void multiply_floats(const Strip& strip, Bytes panel, const float* inputs, int64
         else {
             const vh* at = (const vh*)panel + k * STRIP + r;
             if (r == 0) fetch_ahead(at, 1);
-            return Type == F16 ? halves_to_floats(*at) : bfloats_to_floats(*at);
+            return halves_to_floats(*at);
         }
     };
-    in_tiles<FLOAT_TILE>(strip.count, [&](auto tile, int64_t i) {
-        constexpr int T = decltype(tile)::value;
-        const float* input[T];
-        for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * stride;
-        vf sum[T][STRIP] = {};
-        if (!strip.job.packed) strip.prefetch(i, T, strip.count);
-        accumulate_each(column, strip.weights.columns, [&](int t, int64_t k) { return input[t][k]; }, sum);
-        GS_UNROLL(12)
-        for (int t = 0; t < T; t++) strip.write(i + t, sum[t]);
+    in_float_tiles(strip, inputs, stride, [&](const float* const* input, auto& sum) {
+        accumulate_each(column, strip.weights.columns, [=](int t, int64_t k) { return input[t][k]; }, sum);
     });
 }
 
@@ -72,13 +103,14 @@ void matmul_float(Pool& pool, const Matmul& job) {
     const float* inputs = job.input;
     int64_t stride = columns;
     if (columns % 512 == 0 && job.input_rows > 4) {  // a tile's rows would evict each other from one set of the cache
-        float* spaced = (float*)scratch(Scratch::call, 4 * job.input_rows * (stride += 16));
+        stride = spaced_stride(columns);
+        float* spaced = (float*)scratch(Scratch::call, 4 * job.input_rows * stride);
         for_each_row(pool, job.input_rows, columns, [&](int64_t row) { __builtin_memcpy(spaced + row * stride, inputs + row * columns, 4 * columns); });
         inputs = spaced;
     }
     for_each_strip(pool, job, HEIGHT * job.weights.row_bytes, [&](const Strip& strip) {
         if (job.packed)
-            return (type == F32 ? multiply_floats<F32> : type == F16 ? multiply_floats<F16> : multiply_floats<BF16>)(strip, strip.data(), inputs, stride);
+            return (type == F32 ? multiply_floats<F32> : multiply_floats<F16>)(strip, strip.data(), inputs, stride);
         vf* panel = (vf*)scratch(Scratch::task, (columns + LANES) * STRIP * sizeof(vf));
         for (int r = 0; r < STRIP; r++)
             for (int64_t first = 0; first < columns; first += SPAN)

@@ -1,22 +1,12 @@
 // Matmul straight on quantized weights, stored or packed.
 
-template <class Input>
-const Input* rounded_inputs(Pool& pool, const Matmul& job, int64_t run, int bias) {
-    const int64_t runs = job.weights.columns / run;
-    Input* inputs = (Input*)scratch(Scratch::call, job.input_rows * runs * sizeof(Input));
-    for_each_row(pool, job.input_rows, job.weights.columns, [&](int64_t row) {
-        for (int64_t i = row * runs; i < (row + 1) * runs; i++) inputs[i].round(job.input + i * run, bias);
-    });
-    return inputs;
-}
-
 template <class P, class Narrow>
 GS_APART void matmul_int8(Pool& pool, const Matmul& job, typename P::Unpack unpack, const Coding& coding) {
     const int64_t runs = job.weights.columns / P::run;
-    const auto* inputs = rounded_inputs<typename P::Input>(pool, job, P::run, coding.bias);
+    const typename P::Inputs inputs(pool, job, P::run, [&](const float* x, typename P::Input& out) { out.round(x, coding.bias); });
     for_each_strip(pool, job, runs * sizeof(Narrow), [&](const Strip& strip) {
-        if (job.packed && strip.count == 1) return Narrow::template multiply<1>(strip, coding, inputs, runs);
-        if (job.packed && strip.count == 2) return Narrow::template multiply<2>(strip, coding, inputs, runs);
+        if (job.packed && strip.count == 1) return Narrow::template multiply<1>(strip, coding, inputs);
+        if (job.packed && strip.count == 2) return Narrow::template multiply<2>(strip, coding, inputs);
         const int64_t held = strip.count <= FEW_TOKENS ? least(SPAN / P::run, runs) : runs;
         P* panels = (P*)scratch(Scratch::task, held * sizeof(P) + FEW_TOKENS * sizeof(vf[STRIP]));
         for (int64_t first = 0; first < runs; first += held) {

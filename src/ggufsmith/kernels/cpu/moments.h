@@ -2,96 +2,90 @@
 // fast as floats. Each column has a scale for every run of tokens. The rounding adds at most 2% to the diagonal,
 // far less than a Hessian's damping does. Sums within a run are exact, so every instruction set gives the same bits.
 
-constexpr int MOMENT_RUN = 256, MOMENT_RUNS = 4, MOMENT_TOP = 31, MOMENT_BAND = 64;
-constexpr int MOMENT_TILE = LANES == 16 ? 8 : 4;
+constexpr int MOMENT_RUN = NARROW_RUN, MOMENT_RUNS = 4, MOMENT_TOP = 31, MOMENT_BAND = 64;
 
 typedef Dot4<16> MomentDot;  // 63 * 31 is within what it allows for 16 * 127
-constexpr int MOMENT_BIAS = MomentDot::is_unsigned ? MOMENT_TOP + 1 : 0;
+
+// The words of a run that hold those tokens, in whole eights.
+GS_FN int moment_words(int64_t tokens) { return 8 * cdiv(least(MOMENT_RUN, tokens), 32); }
 
 // A strip of columns. A word holds the codes of four tokens.
-struct MomentRun {
-    vi codes[MOMENT_RUN / 4][STRIP];
-    vi start[STRIP];  // cancels the bias of the other side's codes
-    vf scale[STRIP];
+struct MomentRun : NarrowStrip {
+    vi broadcast_starts[STRIP];  // for when a column is the other side of the products
 
     void round(const float* x, int64_t stride, int64_t tokens, int64_t columns) {
+        const int words = moment_words(tokens);
+        const bool paired = is_zen();
         for (int r = 0; r < STRIP; r++) {
             const int64_t count = columns - r * LANES;
             vf value[MOMENT_RUN];
-            vi top = {}, total = {};
-            for (int i = 0; i < MOMENT_RUN; i++) {
-                value[i] = i < tokens && count > 0 ? load(x + i * stride + r * LANES, count) : vf{};
-                top = vmax(top, as_int(magnitude(value[i])));  // as integers, so that a NaN spoils the scale
-            }
+            for (int i = 0; i < 4 * words; i++) value[i] = i < tokens && count > 0 ? load(x + i * stride + r * LANES, count) : vf{};
+            vi top = {};
+            raise_amax(top, value, 4 * words);  // a NaN spoils the scale
             const vf inverse = ratio(splat(MOMENT_TOP), as_float(top));
-            for (int k = 0; k < MOMENT_RUN / 4; k++) {
+            vi starts = {};
+            vi before[4] = {};
+            for (int k = 0; k < words; k++) {
                 vu word = {};
                 for (int i = 0; i < 4; i++) {
                     const vi code = to_int(round_within(value[4 * k + i] * inverse, -MOMENT_TOP, MOMENT_TOP));
-                    total += code, word |= (vu)(code & 255) << 8 * i;
+                    starts += broadcast_start(code, before[i], splat_int(ends_pair(k, paired)));
+                    before[i] = code;
+                    word |= (vu)(code & 255) << 8 * i;
                 }
                 codes[k][r] = (vi)word;
             }
-            start[r] = total * -MOMENT_BIAS, scale[r] = as_float(top) * (1.0f / MOMENT_TOP);
+            broadcast_starts[r] = starts;
+            scale[r] = as_float(top) * (1.0f / MOMENT_TOP);
+        }
+        add_bias(words, paired);
+    }
+
+    // Writes every column as a row of the other side, [HEIGHT].
+    void to_rows(int words, NarrowRow* out) const {
+        const bool paired = is_zen();
+        for (int r = 0; r < STRIP; r++, out += LANES) {
+            for (int k = 0; k < words; k += LANES) {
+                vf square[LANES];
+                for (int i = 0; i < LANES; i++) square[i] = (vf)((vb)codes[k + i][r] - lane_bias(k + i, paired));
+                transpose(square);
+                for (int lane = 0; lane < LANES; lane++) store((float*)out[lane].codes + k, square[lane]);
+            }
+            for (int lane = 0; lane < LANES; lane++) {
+                out[lane].start = broadcast_starts[r][lane];
+                out[lane].scale = scale[r][lane];
+            }
         }
     }
 };
 
-// A few columns of one run, as the other side of the products.
-struct MomentTile {
-    int codes[MOMENT_RUN / 4][MOMENT_TILE];
-    float scale[MOMENT_TILE];
-};
-
-#define GS_EACH_MOMENT GS_UNROLL(8) for (int t = 0; t < MOMENT_TILE; t++) GS_UNROLL(2) for (int r = 0; r < STRIP; r++)
-
-GS_APART void add_run(const MomentTile& a, const MomentRun& b, int words, vf (*sum)[STRIP]) {
-    vi total[MOMENT_TILE][STRIP];
-    GS_EACH_MOMENT total[t][r] = b.start[r];
-    GS_UNROLL(1)
-    for (int first = 0; first < words; first += 8) {
-        vi part[MOMENT_TILE][STRIP] = {};
-        GS_UNROLL(8)
-        for (int k = 0; k < 8; k++) GS_EACH_MOMENT {
-            vi& running = MomentDot::is_wide ? total[t][r] : part[t][r];
-            running = MomentDot::add(running, splat_int(a.codes[first + k][t]), b.codes[first + k][r]);
-            pin(running);
-        }
-        if constexpr (!MomentDot::is_wide) GS_EACH_MOMENT total[t][r] += MomentDot::scaled(part[t][r], MomentDot::multiplier(splat_int(1)));
-    }
-    GS_EACH_MOMENT sum[t][r] = fma(to_float(total[t][r]), b.scale[r] * a.scale[t], sum[t][r]);
+// `ahead` is the part of the next strip that this tile asks for.
+template <bool Paired>
+GS_APART void add_moment_run(const NarrowRow* rows, const MomentRun& strip, int words, vf (*sum)[STRIP], const char* ahead) {
+    add_narrow_run<MomentDot, NARROW_TILE, Paired>(strip, rows, words, sum, ahead);
 }
 
 // Those rows of the result, from the diagonal on. `rounded` is [strip][run].
 void add_moment_band(const MomentRun* rounded, int64_t tokens, int64_t columns, int64_t top, float* c) {
-    const int64_t runs = cdiv(tokens, MOMENT_RUN), rows = least(MOMENT_BAND, columns - top), tiles = cdiv(rows, MOMENT_TILE);
-    MomentTile* band = (MomentTile*)scratch(Scratch::task, tiles * runs * sizeof(MomentTile));
-    for (int64_t i = 0; i < tiles * runs; i++) {
-        const int64_t row = top + i / runs * MOMENT_TILE;
-        const MomentRun& from = rounded[row / HEIGHT * runs + i % runs];
-        for (int k = 0; k < MOMENT_RUN / 4; k++) {
-            vb word[STRIP];
-            for (int r = 0; r < STRIP; r++) word[r] = (vb)from.codes[k][r] + (unsigned char)MOMENT_BIAS;
-            __builtin_memcpy(band[i].codes[k], (const int*)word + row % HEIGHT, sizeof band[i].codes[k]);
-        }
-        __builtin_memcpy(band[i].scale, (const float*)from.scale + row % HEIGHT, sizeof band[i].scale);
-    }
+    const int64_t runs = cdiv(tokens, MOMENT_RUN), rows = least(MOMENT_BAND, columns - top);
+    const auto add_run = is_zen() ? add_moment_run<true> : add_moment_run<false>;
+    auto words = [=](int64_t run) { return moment_words(tokens - run * MOMENT_RUN); };
+    NarrowRow* band = (NarrowRow*)scratch(Scratch::task, runs * MOMENT_BAND * sizeof(NarrowRow));  // [run][row]
+    for (int64_t row = 0; row < rows; row += HEIGHT)
+        for (int64_t run = 0; run < runs; run++) rounded[(top + row) / HEIGHT * runs + run].to_rows(words(run), band + run * MOMENT_BAND + row);
     for (int64_t left = top; left < columns; left += HEIGHT)
-        for (int64_t tile = 0; tile < tiles; tile++) {
-            float* out = c + (top + tile * MOMENT_TILE) * columns + left;
-            for (int t = 0; t < MOMENT_TILE; t++) __builtin_prefetch(out + t * columns), __builtin_prefetch(out + t * columns + HEIGHT - 1);
-            vf sum[MOMENT_TILE][STRIP] = {};
-            for (int64_t run = 0; run < runs; run++)
-                add_run(band[tile * runs + run], rounded[left / HEIGHT * runs + run], cdiv(least(MOMENT_RUN, tokens - run * MOMENT_RUN), 4), sum);
-            GS_EACH_MOMENT {
-                float* at = out + t * columns + r * LANES;
-                const int64_t count = columns - left - r * LANES;
-                if (tile * MOMENT_TILE + t < rows && count > 0) store(at, load(at, count) + sum[t][r], count);
+        for (int64_t row = 0; row < rows; row += NARROW_TILE) {
+            float* out = c + (top + row) * columns + left;
+            for (int t = 0; t < NARROW_TILE; t++) fetch_strip_row(out + t * columns);
+            vf sum[NARROW_TILE][STRIP] = {};
+            const MomentRun* strip = rounded + left / HEIGHT * runs;
+            for (int64_t run = 0; run < runs; run++) {
+                const char* ahead = (const char*)(strip + runs + run) + row * sizeof(MomentRun) / MOMENT_BAND;
+                add_run(band + run * MOMENT_BAND + row, strip[run], words(run), sum, ahead);
             }
+            add_tile(sum, rows - row, columns - left, out, columns);
         }
 }
-
-#undef GS_EACH_MOMENT
 
 void add_moments(Pool& pool, const float* x, int64_t tokens, int64_t columns, float* c) {
     for (int64_t from = 0; from < tokens; from += MOMENT_RUNS * MOMENT_RUN) {

@@ -122,12 +122,11 @@ struct Packed {
 
     // A few tokens meet the codes in registers.
     template <int T>
-    static GS_APART void multiply(const Strip& strip, Coding coding, const typename P::Input* inputs, int64_t runs) {
+    static GS_APART void multiply(const Strip& strip, Coding coding, const typename P::Inputs& inputs) {
         const Packed* packed = (const Packed*)strip.data();
-        const typename P::Input* input[T];
-        for (int t = 0; t < T; t++) input[t] = inputs + strip.token(t) * runs;
+        const typename P::Input* input = inputs.at(strip, 0);
         vf sum[T][STRIP] = {};
-        for (int64_t index = 0; index < runs; index++) P::template apply<T>(Reader{packed[index], coding}, input, index, sum);
+        for (int64_t index = 0; index < inputs.runs; index++) P::template apply<T>(Reader{packed[index], coding}, input + index * P::tile, sum);
         for (int t = 0; t < T; t++) strip.write(t, sum[t]);
     }
 };

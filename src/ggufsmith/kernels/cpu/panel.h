@@ -11,25 +11,31 @@ struct RoundedRun {
     int total;
     float d;
 
-    void round(const float* x, int bias) {
+    GS_APART void round(const float* x, int bias) {
         vi top = {};
         for (int i = 0; i < Run; i += LANES) top = vmax(top, as_int(magnitude(load(x + i))));
         const float amax = amax_value(top), inverse = amax > 1e-30f ? 127 / amax : 0;
         d = Run == 32 ? half_value(half_bits(splat(amax / 127)))[0] : amax / 127;
         d += amax - amax;  // a value that is not finite must spoil the result, not vanish from it
         int whole[Run];
-        signed char narrow[Run];
+        for (int i = 0; i < Run; i += LANES) {
+            fetch_ahead(x + i, 1);
+            store((float*)whole + i, as_float(to_int(round_within(load(x + i) * inverse, -127, 127))));
+        }
+        for (int i = 0; i < Run; i++) ((signed char*)code)[i] = whole[i];
+
+        int word_sums[Run / 4 + LANES];
+        for (int k = 0; k < Run / 4; k += LANES) store((float*)word_sums + k, as_float(sum_bytes(load<vi>(code + k, Run / 4 - k))));
         short sum[2 * pairs] = {};
-        for (int i = 0; i < Run; i += LANES) store((float*)whole + i, as_float(to_int(round_within(load(x + i) * inverse, -127, 127))));
-        for (int i = 0; i < Run; i++) narrow[i] = whole[i];
-        total = 0;
+        int all = 0;
         for (int s = 0; s < subs; s++) {
             int part = 0;
-            for (int i = 0; i < Sub; i++) part += whole[s * Sub + i];
-            sum[s] = part, total += part;
+            for (int k = 0; k < Sub / 4; k++) part += word_sums[s * Sub / 4 + k];
+            sum[s] = part;
+            all += part;
             if constexpr (Starts) sums[s] = -bias * part;
         }
-        __builtin_memcpy(code, narrow, sizeof code);
+        total = all;
         if constexpr (!Starts) __builtin_memcpy(sums, sum, sizeof sums);
     }
 };
@@ -75,6 +81,7 @@ struct Panel {
     typedef RoundedRun<Run, Sub, starts> Input;
     enum : int { run = Run, subs = Input::subs, pairs = Input::pairs, depth = Dot::depth < Sub / 4 ? Dot::depth : Sub / 4 };
     enum : int { tile = LANES == 16 ? 6 : 4, has_min = HasMin, folded = Folds, step = Folds ? 8 : depth };
+    typedef TiledInputs<Input, tile> Inputs;
 
     vi codes[Run / 4][STRIP];
     vi scales[subs][STRIP];
@@ -138,53 +145,75 @@ struct Panel {
 
 #define GS_EACH_SUM GS_UNROLL(6) for (int t = 0; t < T; t++) GS_UNROLL(2) for (int r = 0; r < STRIP; r++)
 
-    // The weights are a panel, or anything that reads as one, in runs of `step` words.
-    template <int T, class Weights>
-    static GS_FN void apply(const Weights& w, const Input* const* input, int64_t index, vf (*sum)[STRIP]) {
-        vi total[T][STRIP];
-        GS_EACH_SUM total[t][r] = splat_int(Weights::folded && starts ? -FOLDED_BIAS * input[t][index].total : 0);
-        GS_UNROLL(1)
-        for (int first = 0; first < Run / 4; first += Weights::step) {
-            w.reach(first);
-            GS_UNROLL(8)
-            for (int from = 0; from < Weights::step; from += depth) {
-                const unsigned s = unsigned(first + from) / (Sub / 4);
-                vi part[T][STRIP];
-                GS_EACH_SUM part[t][r] = splat_int(starts ? input[t][index].sums[s] : 0);
-                GS_UNROLL(8)
-                for (int k = from; k < from + depth; k++) GS_EACH_SUM {
-                    vi& running = Weights::folded ? total[t][r] : part[t][r];
-                    running = Dot::add(running, w.code(first, k, r), splat_int(input[t][index].code[first + k]));
-                    pin(running);
-                }
-                if constexpr (!Weights::folded)
-                    GS_EACH_SUM total[t][r] += Dot::scaled(part[t][r], Run == 32 ? Dot::multiplier(splat_int(1)) : w.scale(s, r));
-            }
+    // Adds the products of Words words of codes to the sums. They are words `from` on of the step that starts at `first`.
+    template <int Words, int T, class Weights>
+    static GS_FN void add_words(const Weights& w, const Input* input, int first, int from, vi (&sums)[T][STRIP]) {
+        GS_UNROLL(8)
+        for (int k = from; k < from + Words; k++) GS_EACH_SUM {
+            sums[t][r] = Dot::add(sums[t][r], w.code(first, k, r), splat_int((input[t].code + first)[k]));
+            pin(sums[t][r]);
         }
-        vf next[T][STRIP];  // a store to `sum` would have the weights' factors loaded again
+    }
+
+    // Adds a run's scaled sums of products, less its shifts, to the results.
+    template <int T, class Weights>
+    static GS_FN void add_totals(const Weights& w, const Input* input, const vi (&total)[T][STRIP], vf (*sum)[STRIP]) {
         GS_EACH_SUM {
             vi shift = {};
             GS_UNROLL(8)
-            for (int p = 0; p < (shifted ? pairs : 0); p++) shift += dot2(w.shift(p, r), splat_int(input[t][index].sums[p]));
-            const float step = input[t][index].d;
-            next[t][r] = fma(to_float(HasMin ? total[t][r] : total[t][r] - shift), w.factor(r) * step, sum[t][r]);
-            if constexpr (HasMin) next[t][r] = fma(to_float(shift), w.min_factor(r) * step, next[t][r]);
+            for (int p = 0; p < (shifted ? pairs : 0); p++) shift += dot2(w.shift(p, r), splat_int(input[t].sums[p]));
+            const float step = input[t].d;
+            vf next = fma(to_float(HasMin ? total[t][r] : total[t][r] - shift), w.factor(r) * step, sum[t][r]);
+            if constexpr (HasMin) next = fma(to_float(shift), w.min_factor(r) * step, next);
+            sum[t][r] = next;
         }
-        GS_EACH_SUM sum[t][r] = next[t][r];
     }
 
+    // The weights are a panel, or anything that reads as one, in runs of `step` words.
+    template <int T, class Weights>
+    static GS_FN void apply(const Weights& w, const Input* __restrict input, vf (*__restrict sum)[STRIP]) {
+        vi total[T][STRIP];
+        GS_EACH_SUM total[t][r] = splat_int(Weights::folded && starts ? -FOLDED_BIAS * input[t].total : 0);
+        GS_UNROLL(1)
+        for (int first = 0; first < Run / 4; first += Weights::step) {
+            w.reach(first);
+            if constexpr (T == tile) fetch_share<T * sizeof(Input), Run / 4 / Weights::step>(input + RUNS_AHEAD * 256 / Run * tile, first / Weights::step);
+            GS_UNROLL(8)
+            for (int from = 0; from < Weights::step; from += depth) {
+                if constexpr (Weights::folded) {
+                    add_words<depth>(w, input, first, from, total);
+                } else {
+                    const unsigned s = unsigned(first + from) / (Sub / 4);
+                    vi part[T][STRIP];
+                    GS_EACH_SUM part[t][r] = splat_int(starts ? input[t].sums[s] : 0);
+                    add_words<depth>(w, input, first, from, part);
+                    GS_EACH_SUM total[t][r] += Dot::scaled(part[t][r], Run == 32 ? Dot::multiplier(splat_int(1)) : w.scale(s, r));
+                }
+            }
+        }
+        add_totals(w, input, total, sum);
+    }
+
+    // Inlined in a loop over runs, it would have the results copied to the stack and back.
+    GS_APART void apply_to_tile(const Input* input, vf (*sum)[STRIP]) const { apply<tile>(*this, input, sum); }
+
     // The panels are runs `first` to `first + count`. Sums wait in `kept` for the runs after those.
-    static GS_APART void multiply(const Strip& strip, const Panel* panels, int64_t first, int64_t count, const Input* inputs, vf (*kept)[STRIP]) {
-        const int64_t runs = strip.weights.columns / Run;
+    static GS_APART void multiply(const Strip& strip, const Panel* panels, int64_t first, int64_t count, const Inputs& inputs, vf (*kept)[STRIP]) {
+        const bool is_last = first + count == inputs.runs;
         in_tiles<tile>(strip.count, [&](auto size, int64_t i) {
             constexpr int T = decltype(size)::value;
-            const Input* input[T];
-            for (int t = 0; t < T; t++) input[t] = inputs + strip.token(i + t) * runs + first;
+            const Input* input = inputs.at(strip, i) + first * tile;
             vf (*sum)[STRIP] = strip.count > FEW_TOKENS ? kept : kept + i;
             if (first == 0) GS_EACH_SUM sum[t][r] = vf{};
-            if (strip.count > FEW_TOKENS) strip.prefetch(i, T, strip.count);
-            for (int64_t index = 0; index < count; index++) apply<T>(panels[index], input, index, sum);
-            if (first + count < runs) return;
+            if (strip.count > FEW_TOKENS) {
+                strip.prefetch(i, T, strip.count);
+                strip.fetch_outputs(i, T);
+            }
+            for (int64_t index = 0; index < count; index++, input += tile) {
+                if constexpr (T == tile && Run == 256) panels[index].apply_to_tile(input, sum);
+                else apply<T>(panels[index], input, sum);
+            }
+            if (!is_last) return;
             GS_UNROLL(1)
             for (int t = 0; t < T; t++) strip.write(i + t, sum[t]);
         });

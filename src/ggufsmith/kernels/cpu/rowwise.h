@@ -5,7 +5,8 @@ template <class Body>
 void for_each_row(Pool& pool, int64_t rows, int64_t columns, const Body& body) {
     const int64_t span = cdiv(16384, columns + 1);
     parallel(pool, cdiv(rows, span), [&](int64_t task) {
-        for (int64_t row = task * span; row < least(rows, (task + 1) * span); row++) body(row);
+        const Body own = body;  // no store can change this copy, so what it has captured stays in registers
+        for (int64_t row = task * span; row < least(rows, (task + 1) * span); row++) own(row);
     });
 }
 
@@ -50,11 +51,12 @@ void rope(Pool& pool, const float* x, const float* cos_sin, int64_t rows, int64_
         for (int64_t at = row * heads * size; at < (row + 1) * heads * size; at += size)
             for (int64_t i = 0; i < size; i += LANES) {
                 // Written on vectors: a compiler fuses the scalar form into a complex multiply-add.
-                vf v = load(x + at + i, size - i), swapped = v, cos = load(rotation + i, size - i), sin = cos;
-                for (int k = 0; k < LANES; k += 2) {
-                    swapped[k] = -v[k + 1], swapped[k + 1] = v[k];
-                    cos[k + 1] = cos[k], sin[k] = sin[k + 1];
-                }
+                const vi is_odd = (lane_numbers(AllLanes()) & 1) != 0;
+                const vf v = load(x + at + i, size - i);
+                const vf both = load(rotation + i, size - i);
+                const vf cos = is_odd ? swap_lanes<1>(both, AllLanes()) : both;
+                const vf sin = is_odd ? both : swap_lanes<1>(both, AllLanes());
+                const vf swapped = swap_lanes<1>(is_odd ? -v : v, AllLanes());
                 store(out + at + i, fma(v, cos, swapped * sin), size - i);
             }
     });

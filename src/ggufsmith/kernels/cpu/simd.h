@@ -2,6 +2,7 @@
 // Every one gives the same bits on every set: FMA is used where it is written, and nowhere else.
 
 #define GS_FN inline __attribute__((always_inline))
+#define GS_INLINED __attribute__((always_inline))  // for a lambda
 #define GS_APART __attribute__((noinline))  // a loop that needs every register for itself
 #define GS_GLOBAL
 #define GS_LOCAL
@@ -33,7 +34,10 @@ GS_FN vi as_int(vf x) { return (vi)x; }
 GS_FN vf as_float(vi x) { return (vf)x; }
 GS_FN vi to_int(vf x) { return __builtin_convertvector(x, vi); }
 GS_FN vf to_float(vi x) { return __builtin_convertvector(x, vf); }
-#if defined(GS_AVX2)  // the same meaning, where the compiler would compare and blend
+#if defined(GS_AVX512)  // the same meaning, where the compiler would compare and blend
+GS_FN vf vmin(vf a, vf b) { return _mm512_min_ps(a, b); }
+GS_FN vf vmax(vf a, vf b) { return _mm512_max_ps(a, b); }
+#elif defined(GS_AVX2)
 GS_FN vf vmin(vf a, vf b) { return _mm256_min_ps(a, b); }
 GS_FN vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
 #else
@@ -207,6 +211,13 @@ struct Dot4 {
 #endif
 };
 
+// In each lane, the sum of four signed bytes.
+GS_FN vi sum_bytes(vi x) {
+    typedef Dot4<16> Dot;
+    const vi sum = Dot::add(vi{}, splat_int(0x01010101), x);
+    return Dot::is_wide ? sum : Dot::scaled(sum, Dot::multiplier(splat_int(1)));
+}
+
 // Keeps a running sum in a register. Without it the compiler reorders whole-number sums into
 // trees, and spills them.
 GS_FN void pin(vi& x) {
@@ -236,6 +247,42 @@ GS_FN void transpose(vf* rows) {
     for (int i = 0; i < LANES; i++)
         if (!(i & B)) exchange<B>(rows[i], rows[i + B], AllLanes());
     if constexpr (B > 1) transpose<B / 2>(rows);
+}
+
+// Lane i takes the value of lane i ^ B.
+template <int B, int... I>
+GS_FN vf swap_lanes(vf x, Indices<I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(x, x, (I ^ B)...);
+#else
+    return __builtin_shuffle(x, vi{(I ^ B)...});
+#endif
+}
+
+template <int... I>
+GS_FN vi lane_numbers(Indices<I...>) { return vi{I...}; }
+
+// Magnitudes compare as integers, with infinity and NaN above every finite value.
+GS_FN void raise_amax(vi& amax, const vf* x, int64_t count) {
+    vi top = {};
+    for (int64_t i = 0; i < count; i++) top = vmax(top, as_int(x[i]) & 0x7fffffff);
+    amax = vmax(amax, top);
+}
+
+template <int B = LANES / 2>
+GS_FN float amax_value(vi amax) {
+    amax = vmax(amax, as_int(swap_lanes<B>(as_float(amax), AllLanes())));
+    if constexpr (B > 1) return amax_value<B / 2>(amax);
+    else return as_float(amax)[0];
+}
+
+// Whether this is the AVX-512 build on one of AMD's processors, which have faster ways to the same bits.
+GS_FN bool is_zen() {
+#if defined(GS_AVX512) && defined(__AVX512F__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
 }
 
 // e^x for x <= 0, to about 3 parts in 10 million, and exactly 0 below -86.
