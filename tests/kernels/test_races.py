@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from click.testing import CliRunner
 from emulator.drivers import emulate
 from support.op_cases import assert_close
 
 from ggufsmith.base.memory import MemoryBudget
+from ggufsmith.cli.commands import commands
 from ggufsmith.formats import blocks as t
 from ggufsmith.kernels import backends, races
 from ggufsmith.kernels.checks import Crossovers, Race
@@ -124,6 +126,14 @@ def test_the_winner_is_remembered_and_is_part_of_the_identity(small_races):
     assert not small_races
     chosen = backends.make_ops(gpu, 1, True, crossovers=checked.crossovers)
     assert chosen.identity != backends.make_ops(gpu, 1, True).identity
+
+
+def test_doctor_shows_the_races_and_later_runs_go_by_them(small_races):
+    shown = CliRunner().invoke(commands, ["doctor", "--device", "cuda"]).stdout
+    assert " ".join(shown.splitlines()[-1].split()) == "cuda BLAS 23 2000.000 ms 1000.000 ms BLAS"
+    small_races.clear()
+    assert backends.choose_device("cuda")[1].crossovers == Crossovers(blas=23)
+    assert not small_races
 
 
 def test_runs_that_start_together_share_one_race(small_races):

@@ -16,7 +16,7 @@ from ggufsmith.base.sizes import format_size
 if TYPE_CHECKING:  # so that a command imports only what it runs
     from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
     from ggufsmith.kernels.checks import Check
-    from ggufsmith.pipeline.doctor import Diagnosis
+    from ggufsmith.pipeline.doctor import Backend, Diagnosis
     from ggufsmith.pipeline.embed import Embeddings
     from ggufsmith.pipeline.imatrix import ImatrixFile
     from ggufsmith.pipeline.inspect import StoredTensor
@@ -207,6 +207,17 @@ def retrieval_text(result: Retrieval) -> str:
     )
 
 
+def _race_rows(backend: Backend) -> Iterator[list[str]]:
+    """A row for each race on a GPU, which ends with what runs for so many tokens."""
+    for race in backend.races or ():
+        crossover = getattr(backend.crossovers, race.library.lower())
+        chosen = race.library if crossover is not None and race.tokens >= crossover else "our kernel"
+        if race.failure:
+            chosen += f", since {race.library} failed: {race.failure[:120]}"
+        times = [f"{x * 1e3:.3f} ms" if x else "" for x in (race.our_seconds, race.library_seconds)]
+        yield [backend.name, race.library, str(race.tokens), *times, chosen]
+
+
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     def label(check: Check) -> list[str]:
         return [check.backend, check.op, check.type, check.shape]
@@ -227,4 +238,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         if not c.ok
     ]
     times = [[*label(c), f"{c.seconds * 1e3:10.3f} ms"] for c in diagnosis.checks if c.seconds]
-    return "\n\n".join(table(rows) for rows in (backends, summary, times, failures) if rows)
+    races = [row for backend in diagnosis.backends for row in _race_rows(backend)]
+    if races:
+        races.insert(0, ["backend", "library", "tokens", "our kernel", "the library", "used"])
+    return "\n\n".join(table(rows) for rows in (backends, summary, races, times, failures) if rows)

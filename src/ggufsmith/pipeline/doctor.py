@@ -4,18 +4,23 @@ from dataclasses import dataclass, replace
 
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.machine import DEVICES, device_named, thread_count
-from ggufsmith.kernels.checks import Check
+from ggufsmith.kernels.checks import Check, Crossovers, Race
 from ggufsmith.kernels.codec import instruction_set
 from ggufsmith.kernels.device_names import listed_devices
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`detail` describes the device or, if it is not `available`, says why and what to do."""
+    """`detail` describes the device or, if it is not `available`, says why and what to do.
+
+    On a GPU with our kernels, `races` time them against the vendor's libraries, and `crossovers` follow.
+    """
 
     name: str
     available: bool
     detail: str
+    races: tuple[Race, ...] | None = None
+    crossovers: Crossovers | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
         detail = f"{instruction_set()}, {threads} threads" if name == "cpu" else opened.description
         if opened.without_kernels:
             detail += f". torch runs without our kernels: {opened.without_kernels}"
-        backends.append(Backend(name, True, detail))
+        backend = Backend(name, True, detail)
 
         with_kernels = uses_kernels() and not opened.without_kernels
         with torch_threads(1):
@@ -66,7 +71,12 @@ def check_backends(*, bench: bool = False, device: str = "auto", threads: int | 
             # GPUs of one model share a record, so a GPU that passes must not erase its twin's failures.
             of_model = checks_by_model.setdefault(opened.description, [])
             of_model += found
-            self_check.remember(opened, with_kernels, of_model)
+            with torch_threads(1):
+                races = self_check.race(opened, with_kernels, of_model)
+            result = self_check.remember(opened, with_kernels, of_model, races)
+            if races:
+                backend = replace(backend, races=tuple(races), crossovers=result.crossovers)
+        backends.append(backend)
         if len(names) > 1:
             found = [replace(check, backend=check.backend.replace(opened.name, name)) for check in found]
         checks += found
