@@ -203,7 +203,7 @@ def projector(setup):
     model, mmproj = setup.inputs.vision_model()
     question = "What is this?"
     rendered = f"<|im_start|>User:{{}}{question}<end_of_utterance>\nAssistant:"
-    for label, count in (("an image", 1), ("4 images", 4)):
+    for label, count in (("an image", 1), ("2 images", 2)):
         images = setup.inputs.images(count)
         flags = [word for image in images for word in ("--image", image)]
         arguments = "generate", model, "--mmproj", mmproj, *flags, "-p", question, "-n", 1

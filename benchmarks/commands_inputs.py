@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import GGUFSMITH, MODELS, timed
 from huggingface_hub import snapshot_download
 from images import MODEL as VISION_MODEL
-from images import with_one_view
+from images import with_longest_edge
 
 from ggufsmith.data.built_in.drawings import drawing
 
@@ -40,6 +40,8 @@ class Inputs:
             return path
         if preset:
             flags = "-t", preset, "--calibration", "none", "--no-validate"
+            if name == "reranker":  # both sides run the GGUF, so neither has token types
+                flags += "--accept-difference", "type_vocab_size"
             timed(*GGUFSMITH, "quantize", self.checkpoint(name), "-o", path, *flags)
         else:
             timed(*GGUFSMITH, "convert", self.checkpoint(name), "-o", path)
@@ -54,18 +56,18 @@ class Inputs:
         return min(folder.glob("*.gguf"))
 
     def vision_model(self):
-        """A vision model in Q8_0 that sees each image in one view, and its projector in F16."""
+        """A vision model in Q8_0 that sees each of `images` in three views, and its projector in F16."""
         folder = self.folder / "vision"
         if not folder.exists():
             with tempfile.TemporaryDirectory() as scratch:
-                checkpoint = with_one_view(Path(scratch, "vision"))
+                checkpoint = with_longest_edge(Path(scratch, "vision"), 1024)
                 timed(*GGUFSMITH, "convert", checkpoint, "-o", f"{folder}/", "--type", "q8_0")
         return folder / "vision-Q8_0.gguf", folder / "mmproj-vision-F16.gguf"
 
     def images(self, count):
         paths = [self.folder / f"drawing-{seed}.png" for seed in range(count)]
         for seed, path in enumerate(paths):
-            drawing((512, 512), seed).save(path)
+            drawing((1024, 512), seed).save(path)
         return paths
 
     def _written(self, name, text):

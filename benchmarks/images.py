@@ -18,12 +18,12 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = "Describe this image.", "What colours and shapes do you see?", "Where might this be, and why?"
 
 
-def with_one_view(folder):
-    """A copy of the model that sees each image in 64 tokens, and not in up to 1,088."""
+def with_longest_edge(folder, pixels):
+    """A copy of the model that scales each image to that size, and not to 2,048. At 512 it has 64 tokens."""
     files = ["*.json", "*.txt", "model.safetensors"]
     shutil.copytree(snapshot_download(MODEL, allow_patterns=files), folder)
     settings = json.loads((path := folder / "preprocessor_config.json").read_text())
-    path.write_text(json.dumps(settings | {"size": {"longest_edge": 512}}))
+    path.write_text(json.dumps(settings | {"size": {"longest_edge": pixels}}))
     return folder
 
 
@@ -52,7 +52,7 @@ def main():
     photos = sorted(parser.parse_args().photos.iterdir())
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        model = with_one_view(work / "model")
+        model = with_longest_edge(work / "model", 512)
         seen = write_chats(model, photos[::2], 24, work / "seen")
         held_out = write_chats(model, photos[1::2], 12, work / "held-out")
         heading("Held-out chats about images", "calibration", "KL divergence", "same top token")
