@@ -24,7 +24,8 @@ import resource, subprocess, sys, time
 start = time.perf_counter()
 code = subprocess.call(sys.argv[2:])
 seconds = time.perf_counter() - start
-print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=open(sys.argv[1], "w"))
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=open(sys.argv[1], "w"))
 sys.exit(code)
 """
 
@@ -32,6 +33,7 @@ sys.exit(code)
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     peak_mb: float
     stdout: str
     stderr: str
@@ -55,8 +57,9 @@ def timed(*command, env=None):
         )
         if done.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
-        seconds, peak = map(float, figures.read().split())
-    return Run(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6, done.stdout, done.stderr)
+        seconds, cpu_seconds, peak = map(float, figures.read().split())
+    peak_mb = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Run(seconds, cpu_seconds, peak_mb, done.stdout, done.stderr)
 
 
 def warm(path):

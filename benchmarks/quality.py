@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import statistics
+import tempfile
 from pathlib import Path
 
 from decoding import seconds_per_token
@@ -130,20 +131,35 @@ def _ratio_table(bench, way):
 
 
 def speed(bench):
-    model, preset = RUNS[0]
-    peer = bench.peer(model, preset)
-    decoding = bench.kept(
-        f"{model}-decoding",
-        lambda: bench.evaluate("-m", bench.full(model), "-f", bench.options.calibration[0]),
-    )
-    imatrix = decoding["decode_seconds"] * CALIBRATION_CHUNKS / bench.options.chunks
+    """The bare command from an empty cache, and straight afterwards llama.cpp's two steps."""
+    threads = bench.options.threads
+    full = bench.full("1.7B")
+    output = bench.folder / "bare.gguf"
+    with tempfile.TemporaryDirectory(dir=bench.folder) as cache:
+        command = *GGUFSMITH, "quantize", full, "-o", output, "--force", "--threads", threads
+        ours = timed(*command, env=bench.environment | {"GGUFSMITH_CACHE": cache})
+    decoding = bench.evaluate("-m", full, "-f", bench.options.calibration[0])["decode_seconds"]
+    imatrix_pass = decoding * CALIBRATION_CHUNKS / bench.options.chunks
+    # llama-quantize's time does not depend on how much text its imatrix has seen.
+    flags = "--chunks", 1, *bench.calibration("-f")
+    imatrix = bench.ours("1.7B-short-imatrix", "imatrix", full, *flags)["path"]
+    quantizing = timed(
+        bench.options.llama_quantize, "--imatrix", imatrix, full, output, "Q4_K_M", threads
+    ).seconds
+    # While one thread works alone, the others are idle for as long.
+    serial_seconds = (threads * ours.seconds - ours.cpu_seconds) / max(1, threads - 1)
     heading(
-        "Time", "types", "seconds", "peak MB", "llama.cpp's imatrix pass", "llama.cpp's quantizing", "ratio"
+        "The bare command's time",
+        *("seconds", "peak MB", "serial share", "llama.cpp's imatrix pass", "llama-quantize", "ratio"),
     )
-    for types in ("preset", "measured"):
-        ours = bench.quantized(model, preset, types)
-        figures = ours["seconds"], ours["peak_mb"], imatrix, peer["seconds"]
-        row(types, *(f"{x:.0f}" for x in figures), f"{ours['seconds'] / (imatrix + peer['seconds']):.2f}")
+    row(
+        f"{ours.seconds:.0f}",
+        f"{ours.peak_mb:.0f}",
+        f"{serial_seconds / ours.cpu_seconds:.1%}",
+        f"{imatrix_pass:.0f}",
+        f"{quantizing:.0f}",
+        f"{ours.seconds / (imatrix_pass + quantizing):.2f}",
+    )
 
 
 def generating(bench):

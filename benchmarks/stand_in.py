@@ -4,6 +4,7 @@ Its tensors are on torch's meta device, so they have shapes and no values. What 
 up, but for indices: those are really computed, from random scores, so that experts get their tokens.
 """
 
+import importlib
 import threading
 import time
 import weakref
@@ -156,10 +157,12 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if self._device.is_pretending or not (_on_device(args) or str(kwargs.get("device")) == "meta"):
+        if self._device.is_pretending:
             return operation(*args, **kwargs)
         with self._device.pretending():
-            return self._run(operation, args, kwargs)
+            if _on_device(args) or str(kwargs.get("device")) == "meta":
+                return self._run(operation, args, kwargs)
+        return operation(*args, **kwargs)
 
     def _run(self, operation, args, kwargs):
         device = self._device
@@ -196,6 +199,8 @@ class _Operations(TorchDispatchMode):
 def standing_in(memory):
     """A block in which `--device cuda` is a stand-in with that many bytes free. It passes every check."""
     device = StandIn(memory)
+    with device.pretending():
+        importlib.import_module("torch._dynamo")  # as a dispatch mode would at its first use
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends, "_checked", return_value=(device, CheckResult())))
         stack.enter_context(mock.patch.object(GpuEncoder, "confirm", return_value=True))

@@ -43,6 +43,7 @@ from ggufsmith.runtime.needs import Estimator
 from ggufsmith.runtime.reader import LayerReader, held_rows, stored_rows
 
 Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logits
+_MOST_WEIGHTS_IN_A_RANGE = 1 << 24
 
 
 def _transforms(rotations: Mapping[str, Hadamard], ops: Ops) -> dict[str, HadamardTransform[Tensor]]:
@@ -289,9 +290,10 @@ class Model:
             yield start, self.head(start, min(start + rows, self.settings.vocabulary))
 
     def row_ranges(self, name: str) -> Iterator[tuple[int, int]]:
-        """A tensor's rows, in ranges that the device has room to dequantize."""
+        """A tensor's rows, in ranges that are quick to read and that the device has room to dequantize."""
         tensor = self.source.tensors[name]
-        return Layout((tensor.rows, tensor.columns), tensor.type).tiles(self.memory.dequantized_weights)
+        weights = min(_MOST_WEIGHTS_IN_A_RANGE, self.memory.dequantized_weights)
+        return Layout((tensor.rows, tensor.columns), tensor.type).tiles(weights)
 
     def _measure_amax(self, name: str) -> Download:
         """A tensor's largest magnitude, which is found on the device."""
