@@ -25,6 +25,7 @@ from ggufsmith.pipeline import stages
 SECONDS_FOR_A_LAUNCH = 15e-6  # of the host's main thread, which the stand-in does not spend
 STAGES = {"types": stages.MakePlan, "rounding": stages.RoundLayers, "validation": stages.Validate}
 PERPLEXITY_CHUNKS = 64
+_TIMED_LAYERS = {"8B": 32, "30B": 8}
 
 
 def totals(device):
@@ -81,6 +82,7 @@ def billions(shape):
 
 def report(name, layers, folder, gpu_memory, starting_seconds):
     whole = SHAPES[name]
+    layers = layers or _TIMED_LAYERS[name]
     measured = replace(whole, layers=layers)
     options = {"memory": gpu_memory}
     # What a process does only once, such as importing, counts once for the whole model.
@@ -113,9 +115,9 @@ def main(arguments=None):
     starting_seconds = time.process_time()  # of Python and torch
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("--layers", type=int, default=8, help="of the model that is timed")
+    parser.add_argument("--layers", type=int, help="of the model that is timed; default: 32 or 8")
     parser.add_argument("--gpu-memory", type=parse_size, default="24GB", help="which is also --memory")
-    parser.add_argument("--work", type=Path, help="where to put 15 GB for a while")
+    parser.add_argument("--work", type=Path, help="where to put 22 GB for a while")
     given = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory(dir=given.work) as folder:
         report(given.shape, given.layers, Path(folder), given.gpu_memory, starting_seconds)

@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten.new_empty_strided}
 _MOST_REAL_VALUES = 1 << 22  # in an operand from which indices are computed
 _MOST_TYPES = 32
+_CALIBRATING_CALLS = 1000
 _INDEX_TYPES = torch.int32, torch.int64
 
 
@@ -73,6 +74,11 @@ class StandIn(KernelDevice):
         with self._lock:
             self.counts[name] += amount
 
+    def count_own(self, seconds):
+        self.count("own seconds", seconds)
+        if threading.current_thread() is threading.main_thread():
+            self.count("own main seconds", seconds)
+
     @property
     def is_pretending(self):
         return getattr(self._this_thread, "is_pretending", False)
@@ -86,10 +92,7 @@ class StandIn(KernelDevice):
             yield
         finally:
             self._this_thread.is_pretending = False
-            seconds = time.thread_time() - start
-            self.count("own seconds", seconds)
-            if threading.current_thread() is threading.main_thread():
-                self.count("own main seconds", seconds)
+            self.count_own(time.thread_time() - start)
 
     def note_allocated(self, x):
         storage = x.untyped_storage()
@@ -154,6 +157,18 @@ class _Operations(TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
         self._device = device
+        self._seconds_to_intercept = 0
+
+    def calibrate(self):
+        """Measures what it takes torch to bring an operation here, which is the stand-in's time too."""
+        x = torch.empty(1, device="meta")
+        own_before = self._device.counts["own seconds"]
+        start = time.thread_time()
+        for _ in range(_CALIBRATING_CALLS):
+            x.view(1)
+        seconds = time.thread_time() - start - (self._device.counts["own seconds"] - own_before)
+        self._device.count_own(seconds)
+        self._seconds_to_intercept = seconds / _CALIBRATING_CALLS
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -161,6 +176,7 @@ class _Operations(TorchDispatchMode):
             return operation(*args, **kwargs)
         with self._device.pretending():
             if _on_device(args) or str(kwargs.get("device")) == "meta":
+                self._device.count_own(self._seconds_to_intercept)
                 return self._run(operation, args, kwargs)
         return operation(*args, **kwargs)
 
@@ -204,5 +220,5 @@ def standing_in(memory):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends, "_checked", return_value=(device, CheckResult())))
         stack.enter_context(mock.patch.object(GpuEncoder, "confirm", return_value=True))
-        stack.enter_context(_Operations(device))
+        stack.enter_context(_Operations(device)).calibrate()
         yield device

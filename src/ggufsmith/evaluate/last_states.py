@@ -48,7 +48,7 @@ def _only_scored(model: Model, states: States, masks: list[Tensor]) -> States:
 
 def scored_states(model: Model, batches: list[TokenBatch], masks: list[Tensor]) -> States:
     """Runs the model, and gives each batch's last hidden states: [scored positions, hidden]."""
-    states = run_watching_for_overflow(model, batches, "Evaluating")
+    states = run_watching_for_overflow(model, batches, "Evaluating", head_follows=True)
     return _only_scored(model, states, masks)
 
 
@@ -115,7 +115,7 @@ class OriginalStates:
 
     def compute(self, snapshot: Snapshot | None = None) -> States:
         """Runs the layers that remain, and gives each batch's states: [scored positions, hidden]."""
-        states = self._sweep.finish("Running reference", snapshot=snapshot)
+        states = self._sweep.finish("Running reference", snapshot=snapshot, head_follows=True)
         states = _only_scored(self._model, states, self._masks)
         if any(passage.original for passage in self._passages):
             return self._regrouped(states)

@@ -54,9 +54,11 @@ class _OverflowWatch:
                 )
 
 
-def run_watching_for_overflow(model: Model, batches: list[TokenBatch], title: str) -> States:
+def run_watching_for_overflow(
+    model: Model, batches: list[TokenBatch], title: str, *, head_follows: bool = False
+) -> States:
     """Each batch's normed last states. It warns of each matrix on whose inputs llama.cpp would overflow."""
     watch = _OverflowWatch(model)
-    states = Sweep(model, batches).finish(title, watch.hooks)
+    states = Sweep(model, batches).finish(title, watch.hooks, head_follows=head_follows)
     watch.warn()
     return states

@@ -153,4 +153,7 @@ def score(
     with progress("Scoring", math.ceil(vocabulary / slice_rows) * sum(counts)) as advance:
         for parts in _rounds(counts, round_size):
             score_round(parts)
+    model.read_ahead()
+    if reference_model:
+        reference_model.read_ahead()
     return summarize(metrics.numpy(), activations, model.ops.name)

@@ -34,6 +34,7 @@ def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
             for x, softmax in zip(states, softmaxes, strict=True):  # x: [scored positions, hidden]
                 softmax.add(start, head(x))
             advance(1)
+    model.read_ahead()
 
     predicted: dict[int, Predicted] = {}
     _, members = uneven_batches([passage.tokens for passage in passages], model.batch_tokens)

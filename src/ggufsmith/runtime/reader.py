@@ -70,6 +70,9 @@ class LayerReader:
         ops = self._ops
         if not (ops.memory.on_gpu and tensor.rows > 1 and ops.reads_on_device(tensor.type)):
             return tensor.read_all()
+        held_by_another = held_rows(tensor)
+        if held_by_another is not None:
+            return held_by_another
         ranges = Layout((tensor.rows, tensor.columns), tensor.type).tiles(_UPLOAD_TILE)
         tiles = (torch.from_numpy(tensor.read(start, stop)) for start, stop in ranges)
         return ops.device.upload_rows((tensor.rows, tensor.row_bytes), tiles)

@@ -145,24 +145,28 @@ class Sweep:
         hooks: Hooks = NO_HOOKS,
         snapshot: Snapshot | None = None,
         checked_for: Mapping[str, Layout] | None = None,
+        *,
+        head_follows: bool = False,
     ) -> States:
         """Runs the remaining layers, and gives each batch's normed last states, [tokens, hidden].
 
         With hooks, the MTP layers run too. With `checked_for`, each layer's weights must be finite, and must
-        fit any type that is given for them there.
+        fit any type that is given for them there. If the `head_follows`, a GPU gets it during the last layer,
+        and holds it until the caller's next `read_ahead`.
         """
         model = self.model
+        read_until = model.depth + (head_follows and model.memory.on_gpu)
         if snapshot and self.layers_done < snapshot.steps_done:
             self.layers_done = snapshot.resume(model.depth)
         with progress(title, model.depth - self.layers_done) as advance:
             for depth in range(self.layers_done, model.depth):
-                model.read_ahead(*range(depth, model.depth)[:2])
+                model.read_ahead(*range(depth, read_until)[:2])
                 if checked_for is not None:
                     model.check_weights(depth, checked_for)
                 self.step(hooks, advance)
                 if snapshot:
                     snapshot.offer(self.layers_done)
-        model.read_ahead()
+        model.read_ahead(*range(model.depth, read_until))
         if hooks is not NO_HOOKS:
             drafts = self.states
             for depth in model.blueprint.mtp_depths:
