@@ -155,7 +155,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Encode:
 
     folding = _Folding(vocabulary)
     encode_run = by_words(lambda run: run.translate(folding).split(" "), longest_first)
-    return by_words(lambda text: text.split(" "), encode_run)
+    return by_words(lambda text: text.replace("\n", " ").split(" "), encode_run)
 
 
 def _unigram(vocabulary: Vocabulary) -> Encode:
