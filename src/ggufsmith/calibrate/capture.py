@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ggufsmith.base.progress import Advance, no_progress
 from ggufsmith.calibrate.assignments import Assignments, BatchAssignments
-from ggufsmith.calibrate.coarse import coarse_tensors
+from ggufsmith.calibrate.coarse import COARSE, coarse_tensors
 from ggufsmith.calibrate.scores import score_hessians
 from ggufsmith.data.chunks import Chunks
-from ggufsmith.formats.blocks import Q5_0, Q5_K
+from ggufsmith.formats.blocks import Q5_0
 from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import Algebra
@@ -90,7 +90,7 @@ class Capture(Sweep):
         super().__init__(
             model,
             even_batches(torch.tensor(chunks), model.batch_tokens),
-            substitutes=None if exact else coarse_tensors(model, Q5_K, Q5_0),
+            substitutes=None if exact else coarse_tensors(model, COARSE, Q5_0),
             host_bytes=model.memory.captured_inputs,
         )
         self.context = len(chunks[0])

@@ -112,8 +112,13 @@ class Algebra:
         self.add_products(c, a, b)
         return c
 
-    def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
-        """c += factor * a' b. With `upper`, only c's upper triangle need be right afterwards."""
+    def add_products(
+        self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False, rough: bool = False
+    ) -> None:
+        """c += factor * a' b. With `upper`, only c's upper triangle need be right afterwards.
+
+        With `rough`, a backend may round a and b to BF16.
+        """
         if not (a.numel() and c.numel()):
             return
         for start in range(0, c.shape[1], _BAND):

@@ -76,10 +76,12 @@ class CpuAlgebra(Algebra):
             self._core.gather(x[index].numpy(), own_rows, own_columns, out[index].numpy())
         return out
 
-    def add_products(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False) -> None:
+    def add_products(
+        self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1, upper: bool = False, rough: bool = False
+    ) -> None:
         b = b if b.stride(2) == 1 else self.gather(b)
         for out, left, right in zip(c.numpy(), a.numpy(), b.numpy(), strict=True):
-            self._core.add_products(left, right, factor, upper, out)
+            self._core.add_products(left, right, factor, upper, out, round_operands=rough)
 
     def add_grouped(self, c: Tensor, a: Tensor, b: Tensor, offsets: Offsets, upper: bool = False) -> None:
         for out, (start, stop) in zip(c.numpy(), pairwise(offsets), strict=True):

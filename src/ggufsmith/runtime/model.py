@@ -22,7 +22,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.store import cache_entry
-from ggufsmith.formats.blocks import F16, OPAQUE, BlockType, refuse_clipping
+from ggufsmith.formats.blocks import BF16, F16, OPAQUE, BlockType, refuse_clipping
 from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
@@ -120,8 +120,8 @@ class Model:
     @cached_property
     def key(self) -> str:
         """A digest of all that the model's results depend on. A GPU's results differ from the CPU's."""
-        quantized = any(tensor.type.quantized for tensor in self.source.tensors.values())
-        return key_of(source_key(self.source), self.ops.identity, quantized and self.ops.round_activations)
+        rounds = any(tensor.type.quantized or tensor.type == BF16 for tensor in self.source.tensors.values())
+        return key_of(source_key(self.source), self.ops.identity, rounds and self.ops.round_activations)
 
     def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
         return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)

@@ -169,7 +169,10 @@ def gptq(
         here = span.columns
         rounded_already = slice(here.stop, None)
         algebra.add_products(
-            accumulated[:, here], factor.r[:, here, rounded_already].mT, errors[:, rounded_already]
+            accumulated[:, here],
+            factor.r[:, here, rounded_already].mT,
+            errors[:, rounded_already],
+            rough=True,
         )
         target = algebra.gather(errors[:, here])
         algebra.add_products(target, span.lower, accumulated[:, here])
