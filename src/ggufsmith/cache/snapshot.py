@@ -13,7 +13,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
 
 _SECONDS_APART = 30
-_TIMES_ITS_COST = 20  # so that saving takes at most a twentieth of the time
+_TIMES_ITS_COST = 50  # so that saving, which one thread does alone, takes at most 2% of the time
 
 
 class Resumable(Protocol):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.memory import UNLIMITED, MemoryBudget
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels import _core
 from ggufsmith.kernels.buffers import Buffers
@@ -89,6 +89,8 @@ class CpuOps(Ops):
     @override
     def squared_norms(self, blocks: Tensor, type: BlockType) -> Tensor:
         def of_tile(rows: Tensor) -> Tensor:
+            if type == F32:  # activations, which need no decoding
+                return rows.view(torch.float32).square().sum(1)
             return dequantize_on_host(rows, type).square_().sum(1)
 
         rows_in_cache = max(1, _BYTES_IN_CACHE // blocks.shape[1])
