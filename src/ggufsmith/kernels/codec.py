@@ -54,6 +54,13 @@ def decode(rows: Bytes, type: BlockType) -> Floats:
     return out
 
 
+def hadamard(x: Floats, scales: Floats, block_size: int) -> Floats:
+    """`Ops.hadamard`, for those who have no backend."""
+    out = np.empty(x.shape, np.float32)
+    _single_threaded(instruction_set()).hadamard(np.ascontiguousarray(x), scales, block_size, out)
+    return out
+
+
 def transcode(
     rows: Bytes, source: BlockType, target: BlockType, importance: Floats | None = None
 ) -> tuple[Bytes, float]:

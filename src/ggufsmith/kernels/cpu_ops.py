@@ -234,6 +234,12 @@ class CpuOps(Ops):
         return torch.from_numpy(out)
 
     @override
+    def hadamard(self, x: Tensor, scales: Tensor, block_size: int) -> Tensor:
+        out = self._empty(*x.shape)
+        self._core.hadamard(_array(x), _array(scales), block_size, out)
+        return torch.from_numpy(out)
+
+    @override
     def activate(self, activation: Activation, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)
         self._core.activate(activation, _array(x), out)

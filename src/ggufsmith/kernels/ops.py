@@ -7,7 +7,7 @@ Activations are float32 between operations, and are on the backend's device.
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -46,6 +46,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.TANH: torch.tanh,
     Activation.SOFTPLUS: functional.softplus,
 }
+_SYLVESTER_SIZE = 32
 # These overrides serve under autograd too. kernels/autograd.py has their gradients, or they need none.
 _WITH_GRADIENTS = "dequantize", "amax", "squared_norms", "multiply", "gather_sum"
 
@@ -261,6 +262,27 @@ class Ops:
     def center(self, x: Tensor) -> Tensor:
         """Each row less its mean."""
         return x - x.mean(-1, keepdim=True)
+
+    def hadamard(self, x: Tensor, scales: Tensor, block_size: int) -> Tensor:
+        """Multiplies x by scales [columns], and then each block of a row by Sylvester's matrix of ±1.
+
+        That matrix is a Kronecker product of smaller ones, and each of those takes one matmul.
+        """
+        x = x * scales
+        apart = 1
+        while apart < block_size:
+            size = min(_SYLVESTER_SIZE, block_size // apart)
+            factor = self._sylvester[:size, :size].to(x.dtype)
+            x = (x.reshape(-1, size, apart).mT @ factor).mT.reshape(x.shape)
+            apart *= size
+        return x
+
+    @cached_property
+    def _sylvester(self) -> Tensor:
+        indices = range(_SYLVESTER_SIZE)
+        signs = [[(-1.0) ** (row & column).bit_count() for column in indices] for row in indices]
+        with torch.inference_mode(False):  # so that a backward pass can keep it
+            return self.to_device(torch.tensor(signs))
 
     def activate(self, activation: Activation, x: Tensor) -> Tensor:
         return _ACTIVATIONS[activation](x)

@@ -46,17 +46,6 @@ Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logi
 _MOST_WEIGHTS_IN_A_RANGE = 1 << 24
 
 
-def _transforms(rotations: Mapping[str, Hadamard], ops: Ops) -> dict[str, HadamardTransform[Tensor]]:
-    """The transform of each rotated tensor. Equal transforms share their signs on the device."""
-    distinct = {
-        rotation: HadamardTransform(
-            rotation, lambda signs: ops.to_device(torch.from_numpy(signs)), torch.stack
-        )
-        for rotation in set(rotations.values())
-    }
-    return {name: distinct[rotation] for name, rotation in rotations.items()}
-
-
 class Model:
     """A model on a backend. It reads ahead in a pass, and pages experts that do not fit the backend's memory.
 
@@ -94,6 +83,7 @@ class Model:
         self._stored = source
         self.reader = LayerReader(source, self.settings.layers, self.used_head, ops)
         self.source = self.reader.source
+        self._transforms: dict[Hadamard, HadamardTransform[Tensor]] = {}
         self._load = Loader(
             source=self.source,
             settings=self.settings,
@@ -102,7 +92,7 @@ class Model:
             cache_type=cache_type,
             hooks=hooks,
             image_cache=image_cache,
-            rotations=_transforms(self.blueprint.rotations, ops),
+            rotations={name: self.transform(each) for name, each in self.blueprint.rotations.items()},
         )
         self._amax: dict[str, Download] = {}  # so that each tensor is read for it only once
         self._loaded = WeakValueDictionary[str, Weight]()
@@ -116,6 +106,13 @@ class Model:
         twin = Model(self._stored, ops, self.cache_type, image_cache=self.image_cache)
         twin._amax = self._amax
         return twin
+
+    def transform(self, rotation: Hadamard) -> HadamardTransform[Tensor]:
+        """A rotation on this model's device. Equal rotations share their signs there."""
+        if rotation not in self._transforms:
+            ops = self.ops
+            self._transforms[rotation] = HadamardTransform(rotation, ops.algebra.from_numpy, ops.hadamard)
+        return self._transforms[rotation]
 
     @cached_property
     def key(self) -> str:

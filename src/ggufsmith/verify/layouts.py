@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from ggufsmith.arch.hadamard import hadamard_rotations
-from ggufsmith.arch.hadamard_transform import rotated_rows
 from ggufsmith.arch.views import join_each_matrix, reshape, select_rows
+from ggufsmith.convert.rotated_rows import rotated_rows
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.joined import parts_of
 from ggufsmith.formats.roles import Role
@@ -32,12 +32,12 @@ def in_layout_of(source: WeightSource, reference: WeightSource) -> WeightSource:
     alike = {name for name in stored if stored[name] == wanted.get(name)}
 
     for name in stored.keys() - alike:
-        tensors[name] = rotated_rows(tensors[name], stored[name], decode, inverse=True)
+        tensors[name] = rotated_rows(tensors[name], stored[name], inverse=True)
     _split(tensors, source.tensors)
     _join(tensors, source.tensors)
     for name in wanted.keys() - alike:
         if name in tensors and tensors[name].columns == len(wanted[name].signs):
-            tensors[name] = rotated_rows(tensors[name], wanted[name], decode)
+            tensors[name] = rotated_rows(tensors[name], wanted[name])
     return replace(reference, tensors=tensors)
 
 

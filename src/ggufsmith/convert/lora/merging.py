@@ -10,19 +10,18 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.hadamard import hadamard_rotations
-from ggufsmith.arch.hadamard_transform import rotated_rows
 from ggufsmith.arch.transforms import Source, Transposed
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.errors import InputError
 from ggufsmith.convert.lora.adapter import WRONG_BASE, Adapter, Factors, Update, add_product
 from ggufsmith.convert.lora.factors import Tracer
 from ggufsmith.convert.mapping import Mapper, end_names
+from ggufsmith.convert.rotated_rows import rotated_rows
 from ggufsmith.convert.stored import FLOATS, Array, CheckpointTensor, as_stored, computed, held
 from ggufsmith.convert.tensor_names import short_name
 from ggufsmith.formats.blocks import F32, BlockType
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import LazyTensor, LowRank, WeightSource
-from ggufsmith.kernels.codec import decode
 
 
 def resized(config: Config, family: Family, adapter: Adapter) -> Config:
@@ -193,7 +192,7 @@ def merge_adapters(source: WeightSource) -> WeightSource:
         for given in adapters:
             low = given
             if name in rotations:  # an adapter is for the plain inputs, and this matrix for rotated ones
-                low = replace(given, a=rotated_rows(given.a, rotations[name], decode))
+                low = replace(given, a=rotated_rows(given.a, rotations[name]))
             summed = partial(_sum, as_stored(tensors[name]), partial(_scaled_factors, name, low))
             tensors[name] = computed(name, tensors[name].shape, F32, summed).tensor(name)
     return replace(source, tensors=tensors, adapters={}, merged=source.adapters)

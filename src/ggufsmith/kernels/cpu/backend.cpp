@@ -20,6 +20,7 @@ namespace {
 #include "encode.h"
 #include "activations.h"
 #include "rowwise.h"
+#include "hadamard.h"
 #include "statistics.h"
 #include "copies.h"
 #include "strips.h"
@@ -48,7 +49,7 @@ extern const Backend backend = {
     GS_NAME(GS_ISA), row_bytes, encode, decode, matmul, attention, cache_blocks,
     rms_norm, rope, swiglu, softmax, mix, add_squares, add_products, factor_block, round_span,
     center, activate, scan, packed_bytes, pack, store_cells, add_moments,
-    amax, softmax_statistics, gather, add,
+    amax, softmax_statistics, gather, add, hadamard_rows,
 };
 
 }  // namespace gs::GS_ISA

@@ -151,6 +151,8 @@ struct Backend {
     void (*softmax_statistics)(Pool&, const float* logits, const float* others, int64_t rows, int64_t columns, float* out);
     void (*gather)(Pool&, const Gather&);
     void (*add)(Pool&, const Sum&);
+    // Multiplies x by scales [columns], and then each `block` of a row by Sylvester's matrix of ones and minus ones.
+    void (*hadamard)(Pool&, const float* x, const float* scales, int64_t block, int64_t rows, int64_t columns, float* out);
 };
 
 }  // namespace gs

@@ -165,6 +165,12 @@ struct Core {
         kernels.rms_norm(pool, x.data(), weight.data(), epsilon, x.shape(0), x.shape(1), out.data());
     }
 
+    void hadamard(In<2> x, In<1> scales, int64_t block, Out<2> out) {
+        require(scales.size() == x.shape(1) && out.size() == x.size(), "shapes disagree");
+        require(block > 0 && !(block & (block - 1)) && x.shape(1) % block == 0, "the block is no power of two that divides a row");
+        kernels.hadamard(pool, x.data(), scales.data(), block, x.shape(0), x.shape(1), out.data());
+    }
+
     void center(In<2> x, Out<2> out) {
         require(out.size() == x.size(), "shapes disagree");
         kernels.center(pool, x.data(), x.shape(0), x.shape(1), out.data());
@@ -307,6 +313,7 @@ NB_MODULE(_core, m) {
              "slots_and_starts"_a, "scale"_a, "causal"_a, "window"_a, "softcap"_a, "slopes"_a.none(), "sinks"_a.none(), "mask"_a.none(), out, unlocked)
         .def("cache_blocks", &Core::cache_blocks, "type"_a, "x"_a, out, unlocked)
         .def("rms_norm", &Core::rms_norm, "x"_a, "weight"_a, "epsilon"_a, out, unlocked)
+        .def("hadamard", &Core::hadamard, "x"_a, "scales"_a, "block"_a, out, unlocked)
         .def("center", &Core::center, "x"_a, out, unlocked)
         .def("activate", &Core::activate, "activation"_a, "x"_a, out, unlocked)
         .def("scan", &Core::scan, "q"_a, "k"_a, "v"_a, "dt"_a, "beta"_a.none(), "g"_a.none(), "A"_a, "state"_a.noconvert(), out, unlocked)

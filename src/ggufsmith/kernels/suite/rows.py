@@ -32,6 +32,11 @@ def small_ops(rows: int, columns: int) -> list[Case]:
     def along(activation: Activation, given: CaseInputs) -> Run:
         return partial(given.ops.activate, activation, given.normal(rows, columns, spread=2))
 
+    def hadamard(given: CaseInputs) -> Run:
+        block_size = 1 << columns.bit_length() - 1
+        width = 3 * block_size
+        return partial(given.ops.hadamard, given.normal(rows, width), given.normal(width), block_size)
+
     preparations: dict[str, Callable[[CaseInputs], Run]] = {
         "rms_norm": lambda g: partial(g.ops.rms_norm, g.normal(rows, columns), g.normal(columns), 0.01),
         "center": lambda g: partial(g.ops.center, g.normal(rows, columns + 1)),
@@ -46,6 +51,7 @@ def small_ops(rows: int, columns: int) -> list[Case]:
         ),
         "cumsum": lambda g: partial(g.ops.cumsum, g.normal(rows, columns)),
         "add_squares": squares,
+        "hadamard": hadamard,
     }
     return [Case(op, F32, f"{rows}x{columns}", prepare) for op, prepare in preparations.items()]
 
