@@ -60,7 +60,7 @@ def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
     gguf_of, text, held_out, out, name, tensor, effort
 ):
     model, chunks = prepared(gguf_of(name), text, 512, 2)
-    costs = cached_costs(model, chunks, gptq=effort != "fast")
+    costs = cached_costs(model, chunks, gptq=effort != "fast").plain
     options = {"calibration": text, "text": held_out, "chunks": 2, "effort": effort, "activations": "float"}
     report = ggufsmith.quantize_model(
         gguf_of(name), out, preset="F32", tensor_types=[f"^{tensor}=Q3_K"], **options

@@ -16,12 +16,12 @@ from ggufsmith.formats.source import WeightSource
 
 T = TypeVar("T")
 
-_FIXED = {"transform": "normalized-sylvester-walsh-hadamard", "axis": "input-last-dimension"}
+FIXED_KEYS = {"transform": "normalized-sylvester-walsh-hadamard", "axis": "input-last-dimension"}
 _HEAD = Role.OUTPUT.tensor()
 _EMBEDDING = Role.EMBEDDING.tensor()
 
 # llama.cpp refuses a rotation anywhere else.
-_ARCHITECTURES = "llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"
+ARCHITECTURES = "llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next"
 _ROLES = (
     Role.OUTPUT,
     Role.ATTN_Q,
@@ -52,6 +52,12 @@ class Hadamard:
     block_size: int
     signs: tuple[int, ...]  # one for each column
     value_heads: tuple[int, int] | None = None  # in each group, and the groups
+
+
+def is_rotatable(name: str) -> bool:
+    """Whether llama.cpp can rotate the input of the matrix with that name."""
+    layer = layer_of(name)
+    return any(name == role.tensor(layer) for role in _ROLES)
 
 
 def hadamard_rotations(source: WeightSource) -> dict[str, Hadamard]:
@@ -90,11 +96,11 @@ def _require_known_transform(metadata: Metadata) -> None:
     version = _read(metadata, "version", Kind.UINT32, int)
     if version not in (1, 2):
         raise UnsupportedError(f"{HADAMARD}version = {version} is not supported")
-    for key, known in _FIXED.items():
+    for key, known in FIXED_KEYS.items():
         stated = metadata.read(HADAMARD + key, str)
         if stated != known:
             raise UnsupportedError(f"{HADAMARD}{key} = {stated!r} is not supported")
-    if metadata.architecture not in _ARCHITECTURES:
+    if metadata.architecture not in ARCHITECTURES:
         raise invalid(f"llama.cpp refuses {HADAMARD}* in the architecture {metadata.architecture}")
 
 
@@ -128,7 +134,7 @@ def _rotated_matrices(source: WeightSource) -> list[str]:
     if absent := [name for name in names if name not in source.tensors]:
         raise invalid(f"{key} lists {listing(absent)}, which the model lacks")
     for name in names:
-        if not any(name == role.tensor(layer_of(name)) for role in _ROLES):
+        if not is_rotatable(name):
             raise invalid(f"{key} lists {name}, whose input llama.cpp does not rotate")
     return names
 

@@ -108,7 +108,9 @@ def _write(work: _Work) -> None:
         file = replace(file, coverage=work.load("calibration").coverage)
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "types", "effort")}
     facts["calibration"] = file.calibration and public_name([file.calibration])
-    facts["plan"] = key_of([(tensor.name, tensor.type) for tensor in file.tensors])
+    facts["plan"] = key_of([(x.name, x.type + " rotated" * x.rotated) for x in file.tensors])
+    if file.requires:
+        facts["requires"] = file.requires
     work.finish([*file.files, recipe], facts | {"coverage": file.coverage and asdict(file.coverage)})
 
 

@@ -36,6 +36,8 @@ def _unused_for_the_target(arguments: Options) -> dict[str, str]:
     causes = dict.fromkeys(target.unused_without_fit, "it counts only for `fit`")
     if "types" in arguments and not target.takes_types:
         causes["types"] = "it counts only for presets that are not `pure`"
+    if target.rotate and not target.takes_rotation:
+        causes["rotate"] = "types of 8 bits and more gain nothing by it"
     if "system" in arguments and not arguments.get("modelfile"):
         causes["system"] = "it needs `modelfile = true`"
     return causes | dict.fromkeys(take(ValidationOptions, arguments).unused, "`validate` is false")

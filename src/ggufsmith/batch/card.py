@@ -65,6 +65,14 @@ def _choosing(report: Report) -> Iterator[str]:
     yield _table([{"memory": memory, "file": files[name]} for memory, name in by_memory.items()], 2)
 
 
+def _requirements(report: Report) -> Iterator[str]:
+    """Which files need a recent llama.cpp. This comes before a reader chooses one."""
+    files = [file for file in report["files"] if file.get("requires")]
+    if files:
+        names = ", ".join(_plain(file["name"]) for file in files)
+        yield f"**These files have rotated weights, and need {_plain(files[0]['requires'])}:** {names}."
+
+
 def _recommended(report: Report) -> Report | None:
     """The file that most people take from "Which file": Q4_K_M, or else the nearest to five bits."""
     files = [file for file in report["files"] if not file["warning"]]
@@ -176,7 +184,7 @@ def _paragraphs(report: Report) -> Iterator[str]:
     yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
     if names := report["license_files"]:
         yield f"The source's terms apply: {', '.join(_link(name, name) for name in names)}."
-    for section in (_choosing, _running, _figures, _reproducing):
+    for section in (_requirements, _choosing, _running, _figures, _reproducing):
         yield from section(report)
 
 

@@ -23,6 +23,7 @@ from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
+from ggufsmith.quant.rotation import NAME_SUFFIX
 
 LARGEST_FILE = 50_000_000_000  # bytes that the Hub's client will download over plain HTTP
 
@@ -200,7 +201,8 @@ class Inventory:
         plain, calibrated = self._keys(variant, item.arguments, options)
         item.key = calibrated if calibrates else plain
         item.arguments = applicable(item.arguments, calibrates=calibrates)
-        item.filename = f"{self.model.name}-{item.label}.gguf"
+        suffix = NAME_SUFFIX if options.target.rotate else ""
+        item.filename = f"{self.model.name}-{item.label}{suffix}.gguf"
         item.size = stages.write_gguf.size
         destination = stages.write_gguf.destination
         path = self.folder / item.filename

@@ -150,7 +150,7 @@ class _Planner:
         estimator = self._estimator
         texts = self._texts
         imatrix = self._inventory.imatrix
-        runs_model = "calibration" in stages.load_texts.purposes
+        runs_model = "calibration" in stages.load_texts.purposes or bool(stages.make_plan.draft.rotation)
         after: list[str | None] = [self._download()]
         needs = stages.round_layers.needs(estimator, texts) + stages.write_gguf.needs(estimator, texts)
         for used in _used(stages):

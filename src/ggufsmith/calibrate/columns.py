@@ -17,6 +17,8 @@ from ggufsmith.calibrate.hessian import HessianDiagonal, diagonals, split_assign
 from ggufsmith.kernels.algebra import SPAN, Algebra
 from ggufsmith.runtime.model import Model
 
+_RIDGES = 64  # at which the pivots of a rotated Hessian are found
+
 
 class ColumnCosts(NamedTuple):
     """Each column's cost [columns], for inputs whose mean squared length is 1.
@@ -76,3 +78,22 @@ def _squared_pivots(algebra: Algebra, x: Tensor, diagonal: HessianDiagonal, damp
     r, _, is_definite = algebra.factor_blocks(blocks)
     pivots = diagonals(r).square().flatten()[order.argsort()]
     return torch.where(is_definite.all(), pivots, damped)
+
+
+def rotated_column_costs(algebra: Algebra, costs: Tensor, block_size: int) -> Tensor:
+    """The costs [columns] under GPTQ after a Hadamard rotation, from the costs before it.
+
+    The rotated columns of a block are alike, so each gets the block's mean squared pivot. A random rotation's
+    pivots are known without a factorization. For costs c and any ridge r, the pivot is the mean of c weighted
+    by 1 / (c + r), where a share mean(c / (c + r)) of the columns is still to be rounded.
+    """
+    blocks = costs.view(-1, 1, block_size).clamp(min=1e-20)
+    largest = 100 * blocks.amax(2, keepdim=True)
+    smallest = blocks.amin(2, keepdim=True) / 100
+    exponents = algebra.arange(_RIDGES)[:, None] / (_RIDGES - 1)
+    ridges = largest * (smallest / largest) ** exponents  # [blocks, ridges, 1], falling
+    weights = 1 / (blocks + ridges)
+    shares = (blocks * weights).mean(2)
+    pivots = shares / weights.mean(2)
+    mean_pivots = torch.trapezoid(pivots, shares) / (shares[:, -1] - shares[:, 0])
+    return mean_pivots[:, None].expand(-1, block_size).flatten()

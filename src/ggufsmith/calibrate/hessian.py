@@ -1,5 +1,7 @@
 """The Hessian of a matrix's loss: the second moments of its inputs, and how far to trust them."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +21,7 @@ _SHRINKAGE_PER_COLUMN = 2  # for each token seen
 _DAMPING = 0.1  # of the mean column
 _BULK_DAMPING = 0.4  # of the median column, which a few huge ones do not raise
 _TIED_DAMPING = 1.0
+_FLOAT32_DAMPING = 1e-5  # of each column itself, to outweigh float32's errors
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
 
 
@@ -66,7 +69,15 @@ class HessianDiagonal:
         median = ordinary.sort(1).values[:, columns // 2, None]
         floor = _DAMPING * shrinkage.clamp(min=1) + _BULK_DAMPING * median
         damping = shrinkage * ordinary + floor + _TIED_DAMPING * self.tied
-        return damping + 1e-5 * self.relative  # for float32's sake
+        return damping + _FLOAT32_DAMPING * self.relative
+
+    def after_damping(self, whole: Tensor) -> "HessianDiagonal":
+        """The diagonal of Hessians that have been damped, and then changed to have the diagonal `whole`."""
+        diagonal = copy.copy(self)
+        diagonal.whole = whole
+        diagonal.relative = whole / self.unit
+        diagonal.damping = _FLOAT32_DAMPING * diagonal.relative
+        return diagonal
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,20 @@ def mirror(algebra: Algebra, products: Tensor) -> Tensor:
         products[:, here, here] = square + square.triu(1).mT
         algebra.gather(products[:, here, later].mT, out=products[:, later, here])
     return products
+
+
+def rotate_hessian(algebra: Algebra, hessian: Hessian, transform: Callable[[Tensor], Tensor]) -> Hessian:
+    """The damped Hessians of inputs whose rows went through the `transform`. The given ones are overwritten.
+
+    Damping comes first. After a rotation, a few huge channels are in every diagonal entry, and a share of
+    that diagonal would drown the rest.
+    """
+    products = hessian.products
+    diagonal = hessian.diagonal
+    products.diagonal(dim1=1, dim2=2).add_(diagonal.damping * diagonal.unit)
+    algebra.gather(transform(products.flatten(0, 1)).view(products.shape).mT, out=products)
+    algebra.gather(transform(products.flatten(0, 1)).view(products.shape), out=products)
+    return Hessian(products, diagonal.after_damping(diagonals(products)))
 
 
 def split_assignments(model: Model, inputs: Inputs, matrices: slice) -> tuple[Assignments, Assignments]:

@@ -16,6 +16,7 @@ _HEADLINES = {
     "licence": "general.license",
     "base model": "general.base_model.0.name",
     "calibration": "quantize.imatrix.dataset",
+    "rotation block": "prism.hadamard.block_size",
     "shards": "split.count",
 }
 

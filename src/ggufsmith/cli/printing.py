@@ -145,6 +145,10 @@ def model_file_text(file: ModelFile) -> str:
         rows.append(("types", file.types))
     if file.effort:
         rows.append(("effort", file.effort))
+    if rotated := sum(tensor.rotated for tensor in file.tensors):
+        rows.append(("rotated", f"{rotated} matrices"))
+    if file.requires:
+        rows.append(("requires", file.requires))
     if file.calibration:
         rows.append(
             ("calibration", f"{file.coverage} of {file.calibration}" if file.coverage else file.calibration)
@@ -174,7 +178,7 @@ def model_file_text(file: ModelFile) -> str:
         rows.append(("warning", file.warning))
     if file.written:
         return table(rows)
-    plan = [[*tensor_cells(tensor), tensor.reason] for tensor in file.tensors]
+    plan = [[*tensor_cells(x), x.reason + ("; rotated" if x.rotated else "")] for x in file.tensors]
     return table([["tensor", "shape", "type", f"{'bytes':>13}", "reason"], *plan]) + "\n\n" + table(rows)
 
 

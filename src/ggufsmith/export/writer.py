@@ -21,6 +21,7 @@ from ggufsmith.formats.plan import TYPES_KEY, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.model import QuantizedModel, partial_files
+from ggufsmith.quant.rotation import rotation_marker, rotation_metadata
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None 
         metadata.put("quantize.imatrix.dataset", provenance.dataset)
         metadata.put("quantize.imatrix.entries_count", provenance.entries or quantized)
         metadata.put("quantize.imatrix.chunks_count", provenance.chunks)
+    if plan.rotation:
+        metadata.update(rotation_metadata(source, plan.rotation))
+        return GgufLayout(metadata, {**plan.tensors, **rotation_marker(source)})
     return GgufLayout(metadata, plan.tensors)
 
 

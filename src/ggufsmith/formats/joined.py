@@ -1,5 +1,7 @@
 """Matrices that meet the same input, and that a converter may store as one tensor."""
 
+from collections.abc import Collection
+
 from ggufsmith.formats.roles import Role, layer_of
 
 # Each joined tensor, and the matrices whose rows it holds, in order. Experts are joined one by one.
@@ -22,6 +24,25 @@ RECENT_JOINS: dict[str, tuple[Role, ...]] = {
     "qwen4exp": (*_DELTA_NET, Role.HC_ATTN_DOWN_INJECT, Role.HC_FFN_DOWN_INJECT, Role.EXPERT_GATE_UP),
     "hy_v3": (Role.EXPERT_GATE_UP,),
 }
+
+
+# The gate and up matrices that llama.cpp multiplies in one kernel on a GPU, if they have one type.
+_FUSED = (
+    (Role.FFN_GATE, Role.FFN_UP),
+    (Role.EXPERT_GATE, Role.EXPERT_UP),
+    (Role.SHARED_GATE, Role.SHARED_UP),
+)
+
+
+def fused_groups(names: Collection[str]) -> list[tuple[str, ...]]:
+    """The names, with each gate and up that llama.cpp can fuse in one group, and every other name alone."""
+    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
+    for layer in set(map(layer_of, names)):
+        for roles in _FUSED:
+            pair = tuple(role.tensor(layer) for role in roles)
+            if all(name in group_of for name in pair):
+                group_of.update(dict.fromkeys(pair, pair))
+    return [*dict.fromkeys(group_of.values())]
 
 
 def optional_joins(architecture: str) -> tuple[Role, ...]:

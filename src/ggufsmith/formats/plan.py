@@ -17,14 +17,27 @@ class Choice(Layout):
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """The matrices whose inputs get a Hadamard transform, in blocks of that many columns."""
+
+    block_size: int
+    names: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Tensors in file order. `preset` and `file_type` are what other programs call the file. `types` says
-    how a quantized file's were chosen: one of `ORIGINS`."""
+    how a quantized file's were chosen: one of `ORIGINS`. The `rotation` of a draft has every matrix that
+    may be rotated."""
 
     preset: str
     file_type: int
     tensors: Mapping[str, Choice]
     types: str | None = None
+    rotation: Rotation | None = None
+
+    def rotates(self, name: str) -> bool:
+        return self.rotation is not None and name in self.rotation.names
 
 
 def bits_per_weight(tensors: Mapping[str, Layout]) -> float:

@@ -10,7 +10,8 @@ from ggufsmith.data.texts import Texts
 from ggufsmith.formats.imatrix import Imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.pipeline.workspace import Workspace
-from ggufsmith.quant.budget import Costs
+from ggufsmith.quant.budget import CostTables
+from ggufsmith.quant.rotation import possible_rotation
 from ggufsmith.runtime.needs import Estimator, Needs
 
 
@@ -36,10 +37,14 @@ def imatrix(space: Workspace, datasets: Datasets, plan: Plan | None = None) -> I
     return cached_imatrix(space.model, datasets.chunks, datasets.name, plan.tensors if plan else None)
 
 
-def costs(space: Workspace, datasets: Datasets, plan: Plan | None = None, *, gptq: bool) -> Costs:
+def costs(
+    space: Workspace, datasets: Datasets, plan: Plan | None = None, *, gptq: bool, rotates: bool
+) -> CostTables:
     from ggufsmith.quant.costs import cached_costs
 
-    return cached_costs(space.model, datasets.chunks, plan.tensors if plan else None, gptq=gptq)
+    planned = plan.tensors if plan else None
+    rotation = possible_rotation(space.source) if rotates else None
+    return cached_costs(space.model, datasets.chunks, planned, gptq=gptq, rotation=rotation)
 
 
 def _hessians(space: Workspace, datasets: Datasets) -> None:
@@ -52,8 +57,14 @@ def _hessians(space: Workspace, datasets: Datasets) -> None:
 IMATRIX = Measurement("imatrix", "calibration", Estimator.in_eight_bits, imatrix)
 HESSIANS = Measurement("hessians", "calibration", Estimator.hessians, _hessians)
 COSTS = {
-    gptq: Measurement(f"costs for {effort}", "calibration", Estimator.costs, partial(costs, gptq=gptq))
+    (gptq, rotates): Measurement(
+        f"costs for {effort}{rotation}",
+        "calibration",
+        Estimator.costs,
+        partial(costs, gptq=gptq, rotates=rotates),
+    )
     for gptq, effort in ((False, "fast"), (True, "balanced"))
+    for rotates, rotation in ((False, ""), (True, " with rotation"))
 }
 REFERENCE = Measurement(
     "reference",

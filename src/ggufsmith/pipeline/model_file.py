@@ -7,8 +7,10 @@ from ggufsmith.data.texts import Coverage, Sample
 from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.keys import HADAMARD
 from ggufsmith.formats.original import stated_differences
 from ggufsmith.formats.plan import Plan, bits_per_weight
+from ggufsmith.quant.rotation import REQUIRED_BUILD
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class PlannedTensor:
     type: str
     bytes: int
     reason: str
+    rotated: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class ModelFile:
     from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe".
     `replies` are counted on chats. `command` starts llama.cpp as a `fit` assumed. `sample` is the part of a
     given text that validation used, unless that was all of it. A file that is far from its original has a
-    `warning`."""
+    `warning`. A rotated file says which llama.cpp it `requires`."""
 
     path: Path
     preset: str
@@ -68,11 +71,12 @@ class ModelFile:
     command: str | None = None
     sample: Sample | None = None
     warning: str | None = None
+    requires: str | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:
     tensors = tuple(
-        PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason)
+        PlannedTensor(name, choice.shape, choice.type.name, choice.bytes, choice.reason, plan.rotates(name))
         for name, choice in plan.tensors.items()
     )
     files = destination.files(layout)
@@ -87,4 +91,5 @@ def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, writte
         files=files,
         differences=stated_differences(layout.metadata),
         types=plan.types,
+        requires=REQUIRED_BUILD if HADAMARD + "version" in layout.metadata else None,
     )

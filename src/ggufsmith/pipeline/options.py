@@ -209,7 +209,9 @@ class QuantizeOptions:
     def check(self) -> None:
         """Refuses groups that contradict each other, whatever the model."""
         texts = self.texts
-        _ = self.effort  # which refuses what contradicts it
+        effort = self.effort  # which refuses what contradicts it
+        if self.target.rotate:
+            self._check_rotation(effort)
         for count, paths in (
             (self.calibration.chunks, [*self.calibration.paths, *texts.validation]),
             (self.validation.validation_chunks, texts.validation),
@@ -225,6 +227,17 @@ class QuantizeOptions:
             raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
         unused = [OPTIONS[name].changing_flag for name in self.validation.unused]
         refuse_unused(unused, "--no-validate turns validation off")
+
+    def _check_rotation(self, effort: Effort) -> None:
+        if self.calibration.without_data:
+            raise OptionError(
+                "--rotate needs a text or an imatrix, since rotated weights lose more if rounded to nearest",
+                "Drop --rotate or `--calibration none`.",
+            )
+        if effort.reads >= Reads.UPSTREAM_ERROR:
+            raise OptionError(
+                f"--effort {effort.name} cannot round rotated weights", "Drop it. --rotate gains far more."
+            )
 
     def unused_for(self, purposes: Collection[str]) -> Iterator[Unused]:
         """The given options about texts that a file would ignore, if it reads texts for those `purposes`."""

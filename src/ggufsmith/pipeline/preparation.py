@@ -6,7 +6,7 @@ from pathlib import Path
 from ggufsmith.arch.registry import is_encoder
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import as_path
-from ggufsmith.base.options import as_paths
+from ggufsmith.base.options import as_paths, refuse_unused
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
@@ -14,6 +14,7 @@ from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
+from ggufsmith.formats.gguf_writer import ALIGNMENT
 from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
 from ggufsmith.formats.plan import MEASURED, Plan
 from ggufsmith.formats.roles import Role, layer_of
@@ -33,6 +34,7 @@ from ggufsmith.pipeline.stages import (
 )
 from ggufsmith.quant.efforts import BALANCED, BEST, FAST, Reads
 from ggufsmith.quant.importance import match_imatrix
+from ggufsmith.quant.rotation import NAME_SUFFIX, possible_rotation, rotating
 
 
 def prepare_stages(
@@ -59,6 +61,8 @@ def prepare_stages(
     measures = options.measures_types and (target.is_budget or bool(target.free_tensors(source)))
     if target.is_default and not calibrates:
         log.info(f"types cannot be measured without a calibration text, so they are those of {plan.preset}")
+    if target.rotate and not (measures or _benefits_from_calibration(plan)):
+        refuse_unused(["--rotate"], "types of 8 bits and more gain nothing by it")
     if calibrates and not measures and not _benefits_from_calibration(plan):
         log.info("types of 8 bits and more need no calibration")
         calibrates = False
@@ -78,12 +82,20 @@ def prepare_stages(
         provenance = provenance_of(imatrix, source)
         calibration = Path(imatrix.label).name
     layout = file_layout(source, plan, provenance)
+    if target.rotate:  # after the layout, since a preset's size has no rotation's keys
+        plan = replace(plan, rotation=possible_rotation(source))
+    if target.rotate and not calibrates:
+        plan = rotating(plan, frozenset(importance))
     fit = target.fitting(source, projector.layout.size if projector else 0)
     if measures:
-        header = min(file_layout(source, replace(plan, types=MEASURED), provenance).offsets.values())
-        shards = output.splitting.overhead(len(plan.tensors))
+        measured = file_layout(source, replace(plan, types=MEASURED), provenance)
+        markers = len(measured.tensors) - len(plan.tensors)
+        header = min(measured.offsets.values()) + markers * ALIGNMENT
+        shards = output.splitting.overhead(len(measured.tensors))
         allocator = target.allocator(source, plan, header + shards, layout.size + shards, fit)
         plan = allocator.draft
+    elif plan.rotation:
+        layout = file_layout(source, plan, provenance)
 
     destination = _destination(source, options, plan, projector.name if projector else None, resumable)
     size = allocator.expected_size if allocator else destination.size(layout)
@@ -95,7 +107,7 @@ def prepare_stages(
     wanted = {"calibration": calibrates or measures, "validation": options.validation.validate}
     return Stages(
         LoadTexts(texts, [purpose for purpose in wanted if wanted[purpose]]),
-        MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX),
+        MakePlan(plan, allocator, gptq=effort.reads > Reads.IMATRIX, imatrix=imatrix),
         RoundLayers(effort, calibrates, imatrix, importance, plan),
         WriteGguf(destination, size, provenance, recipe, effort.name, calibration, fit),
         Validate(options.validation, options.gate),
@@ -115,7 +127,8 @@ def _destination(
 ) -> Destination:
     output = options.output
     texts = options.texts
-    path = output_path(output.output, f"{model_name(options.model)}-{plan.preset}.gguf")
+    suffix = NAME_SUFFIX if options.target.rotate else ""
+    path = output_path(output.output, f"{model_name(options.model)}-{plan.preset}{suffix}.gguf")
     given = *texts.calibration, *as_paths(options.calibration.imatrix)
     calibrating = [file for path in given for file in text_files(path)]
     inputs = [*calibrating, *source.files, *as_paths(options.target.recipe), *options.edits.files]

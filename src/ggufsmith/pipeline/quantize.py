@@ -65,9 +65,9 @@ def quantize(space: Workspace, stages: Stages, projector: Projector | None = Non
 
 
 def plan_only(space: Workspace, stages: Stages) -> ModelFile:
-    """A dry run. The model runs only if its types are to be measured."""
+    """A dry run. The model runs only if its types or its rotation are to be measured."""
     datasets = Datasets()
-    if stages.make_plan.allocator:
+    if stages.make_plan.measures and "calibration" in stages.load_texts.purposes:
         datasets = replace(stages.load_texts, purposes=["calibration"]).run(space)
     file = stages.write_gguf.report(space, stages.make_plan.run(space, datasets), written=False)
     return replace(file, coverage=datasets.coverage)
@@ -82,7 +82,8 @@ def _checked_needs(
     """
     resources = options.resources
     dry_run = options.output.dry_run
-    estimator = space.estimator(opened=bool(stages.load_texts.purposes) and not dry_run)
+    runs_model = bool(stages.load_texts.purposes or stages.make_plan.draft.rotation)
+    estimator = space.estimator(opened=runs_model and not dry_run)
     needs = stages.needs(estimator)
     claims = file_claims(space.source, stages.write_gguf.destination, stages.write_gguf.size, projector)
 
@@ -107,7 +108,8 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     Its types come from one of `preset`, `recipe`, and the budgets `size`, `bpw` and `fit`. With `types` of
     "measured", a preset gives only its size and name, and so does Q4_K_M by default. `effort` is "balanced",
     or "fast" where there is an `imatrix` or no calibration. A file that misses `max_kld`,
-    `min_expected` or `max_changed` is kept, and the result's `passed` is False.
+    `min_expected` or `max_changed` is kept, and the result's `passed` is False. With `rotate`, the file is
+    closer to the original, and needs the llama.cpp that the result `requires`.
 
     `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
     a built-in text serves. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
@@ -133,6 +135,7 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
             return quantize(space, stages, projector)
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
             log.info("a real run measures its types, within the size of these; `--types measured` shows them")
-            stages = stages._replace(make_plan=replace(stages.make_plan, allocator=None))
-        file = plan_only(space, stages)
+            file = stages.write_gguf.report(space, stages.make_plan.draft, written=False)
+        else:
+            file = plan_only(space, stages)
         return projector.added_to(file) if projector else file

@@ -26,11 +26,14 @@ from ggufsmith.pipeline.measurements import COSTS, HESSIANS, IMATRIX, REFERENCE,
 from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.options import ValidationOptions
 from ggufsmith.pipeline.workspace import Workspace
-from ggufsmith.quant.budget import Allocator
+from ggufsmith.quant.budget import Allocator, CostTables
 from ggufsmith.quant.efforts import Effort, Reads
 from ggufsmith.quant.fitting import Fit
-from ggufsmith.quant.importance import Importance, for_both_layouts, match_imatrix
+from ggufsmith.quant.grids import find_grids
+from ggufsmith.quant.importance import Importance, fit_entries, for_both_layouts, match_imatrix
 from ggufsmith.quant.model import QuantizedModel
+from ggufsmith.quant.rotation import rotation_marker
+from ggufsmith.quant.rotation_choice import choose_rotation, costs_in_better_basis
 from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.needs import Estimator, Needs
 
@@ -60,20 +63,49 @@ class LoadTexts(Stage):
 
 @dataclass(frozen=True)
 class MakePlan(Stage):
-    """Chooses the types. Without an `allocator`, the `draft` is final."""
+    """Chooses the types if there is an `allocator`, and which to rotate of the matrices that the `draft` may.
+
+    Where it measures no types and rounds without `gptq`, rotation is judged by the imatrix. That is the given
+    `imatrix`, or else the one that rounding will use.
+    """
 
     draft: Plan
     allocator: Allocator | None
     gptq: bool
+    imatrix: Imatrix | None = None
+
+    @property
+    def measures(self) -> bool:
+        return bool(self.allocator or self.draft.rotation)
+
+    @property
+    def _needs_costs(self) -> bool:
+        return bool(self.allocator or (self.draft.rotation and self.gptq))
 
     @property
     def uses(self) -> list[Measurement]:
-        return [COSTS[self.gptq]] if self.allocator else []
+        return [COSTS[self.gptq, bool(self.draft.rotation)]] if self._needs_costs else []
+
+    def _costs(self, space: Workspace, datasets: Datasets) -> CostTables:
+        draft = self.draft
+        if self._needs_costs:
+            return measurements.costs(space, datasets, draft, gptq=self.gptq, rotates=bool(draft.rotation))
+        from ggufsmith.quant.imatrix_feedback import imatrix_costs
+
+        imatrix = self.imatrix or measurements.imatrix(space, datasets, draft)
+        return imatrix_costs(space.model, draft, fit_entries(imatrix, draft.tensors))
 
     def run(self, space: Workspace, datasets: Datasets) -> Plan:
-        if not self.allocator:
-            return self.draft
-        return self.allocator.plan(measurements.costs(space, datasets, self.draft, gptq=self.gptq))
+        plan = self.draft
+        if not self.measures:
+            return plan
+        costs = self._costs(space, datasets)
+        grids = find_grids(space.source, costs.plain)
+        off_grid = {name: row for name, row in costs.rotated.items() if name not in grids}
+        costs = costs._replace(rotated=off_grid)
+        if self.allocator:
+            plan = self.allocator.plan(costs_in_better_basis(plan, costs), grids)
+        return choose_rotation(space.source, plan, costs) if plan.rotation else plan
 
 
 class Rounding(NamedTuple):
@@ -153,6 +185,13 @@ class RoundLayers(Stage):
             from ggufsmith.pipeline.layer_loop import quantize_layers
 
             quantize_layers(space.models, datasets.chunks, plan, self.effort, quantized, reference)
+        elif plan.rotation:
+            from ggufsmith.quant.imatrix_feedback import round_rotated
+
+            round_rotated(space.model, plan, rounding.importance, quantized)
+        for name, marker in rotation_marker(space.source).items() if plan.rotation else ():
+            if name not in quantized:
+                quantized.write(name, 0, marker.read_all())
         encoder = space.encoder(runs_model=bool(datasets.chunks or reference))
         pace = Pace()
         with closing(round_tensors(space.source, plan, rounding.importance, encoder, quantized)) as tiles:

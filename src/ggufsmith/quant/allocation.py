@@ -1,7 +1,7 @@
 """One type for each tensor, at the least total cost within a size: a multiple-choice knapsack."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +22,16 @@ class Candidate:
     bytes: int
     cost: float
     time: float = 0  # that it adds to generating a token
+
+
+def total_of(candidates: Sequence[Candidate]) -> Candidate:
+    """One candidate for several tensors that take the same type."""
+    return Candidate(
+        candidates[0].type,
+        bytes=sum(each.bytes for each in candidates),
+        cost=sum(each.cost for each in candidates),
+        time=sum(each.time for each in candidates),
+    )
 
 
 def allocate(options: Mapping[str, list[Candidate]], room: int, slack: int) -> dict[str, Candidate]:

@@ -3,23 +3,34 @@
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.base.errors import OptionError, listing
 from ggufsmith.base.memory import UNLIMITED
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
-from ggufsmith.formats.blocks import BF16, F16, Q2_0, Q4_K, TYPES, BlockType
+from ggufsmith.formats.blocks import BF16, F16, IQ1_M, Q2_0, Q4_K, TYPES, BlockType
 from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
+from ggufsmith.formats.joined import fused_groups
 from ggufsmith.formats.plan import MEASURED, Choice, Plan
 from ggufsmith.formats.source import Layout, WeightSource
-from ggufsmith.quant.allocation import Candidate, allocate, allocate_in_time
+from ggufsmith.quant.allocation import Candidate, allocate, allocate_in_time, total_of
+from ggufsmith.quant.grids import TERNARY, Grids
 from ggufsmith.quant.planner import nearest_preset
 from ggufsmith.quant.policy import Preset
 from ggufsmith.runtime.needs import Estimator
 
 # The KL divergence that each tensor would add in each type. It is infinite where llama.cpp overflows.
 Costs = Mapping[str, Mapping[BlockType, float]]
+
+
+class CostTables(NamedTuple):
+    """The costs of the tensors as they are, and of those that may be rotated after their rotation."""
+
+    plain: Costs
+    rotated: Costs
+
 
 OTHER_METADATA = 1024  # bytes by which another program's file of a preset may be smaller than ours
 _ALLOW_MORE = "Allow more. Overrides, and widths that 256 does not divide, raise that size."
@@ -31,6 +42,8 @@ def candidates(tensor: Layout) -> tuple[BlockType, ...]:
     """The types that can hold a tensor, from the smallest up to the type that it has."""
     block = next(size for size in (256, 64, 32, 1) if tensor.columns % size == 0)
     smaller = [type for type in TYPES.values() if block in type.budgets and type.bits < tensor.type.bits]
+    if tensor.matrices > 1:  # CUDA has no batched kernel for experts in this type
+        smaller = [type for type in smaller if type != IQ1_M]
     smaller.sort(key=lambda type: (type.bits, type.name))
     return *smaller, tensor.type
 
@@ -96,6 +109,7 @@ class _Pool:
             )
         self.budget = budget
         self.room = budget.limit - fixed
+        self.mean_bits = 8 * self.room / max(1, sum(source.tensors[name].weights for name in varied))
         self.data = min(budget.limit, self.largest) - counted_header
 
 
@@ -128,15 +142,17 @@ class Allocator:
         preset = budgets[0].preset or nearest_preset(source, self.expected_size - header)
         self.draft = replace(plan, preset=preset.name, file_type=preset.file_type, types=MEASURED)
 
-    def plan(self, costs: Costs) -> Plan:
+    def plan(self, costs: Costs, grids: Grids) -> Plan:
         tensors = dict(self.draft.tensors)
         for pool in self._pools:
             options = {name: self._options(pool, name, costs[name]) for name in pool.layouts}
             self._require_room(pool, options, costs)
-            for name, option in self._choose(pool, options).items():
-                tensors[name] = Choice(
-                    tensors[name].shape, option.type, f"budget; adds about {option.cost:.1e} of KL divergence"
-                )
+            options = self._with_grids(pool, options, costs, grids)
+            for name, option in self._choose_together(pool, options).items():
+                reason = f"budget; adds about {option.cost:.1e} of KL divergence"
+                if option.type in grids.get(name, ()):
+                    reason = "the weights are on this type's grid"
+                tensors[name] = Choice(tensors[name].shape, option.type, reason)
         for name, choice in tensors.items():
             if costs.get(name, {}).get(choice.type) == math.inf:
                 raise OptionError(
@@ -161,6 +177,27 @@ class Allocator:
                 options.append(Candidate(BF16, size, 0, time))
         return options
 
+    def _with_grids(
+        self, pool: _Pool, options: Mapping[str, list[Candidate]], costs: Costs, grids: Grids
+    ) -> dict[str, list[Candidate]]:
+        """The options, with the types that hold a tensor without loss.
+
+        A tensor takes such a type outright if that needs no more than the budget's mean bits.
+        """
+        widened = dict(options)
+        settled = {}
+        for name in options.keys() & grids.keys():
+            types = [type for type in grids[name] if costs[name].get(type, 0) < math.inf]
+            types = [type for type in types if type not in TERNARY or not pool.budget.keeps_speed]
+            layouts = [Layout(self.draft.tensors[name].shape, type) for type in types]
+            exact = [Candidate(x.type, pool.budget.bytes_of(x), 0, self._time(name, x)) for x in layouts]
+            widened[name] = [option for option in options[name] if option.type not in types] + exact
+            if affordable := [option for option in exact if option.type.bits <= pool.mean_bits]:
+                settled[name] = affordable[:1]
+        narrowed = widened | settled
+        smallest = sum(min(option.bytes for option in each) for each in narrowed.values())
+        return narrowed if smallest <= pool.room else widened
+
     @staticmethod
     def _require_room(pool: _Pool, options: Mapping[str, list[Candidate]], costs: Costs) -> None:
         """Refuses a budget that only types which overflow would meet."""
@@ -180,11 +217,25 @@ class Allocator:
         """
         return self._active.get(name, 0) * max(layout.type.decoding or 0, layout.type.bits / Q4_K.bits)
 
+    def _choose_together(self, pool: _Pool, options: Mapping[str, list[Candidate]]) -> dict[str, Candidate]:
+        """Each tensor's choice. Matrices that llama.cpp fuses get one type, if their options agree."""
+        groups: list[tuple[str, ...]] = []
+        for group in fused_groups(options):
+            type_lists = {tuple(option.type for option in options[name]) for name in group}
+            groups += [group] if len(type_lists) == 1 else [(name,) for name in group]
+        summed = {}  # by each group's first name
+        for group in groups:
+            by_type = zip(*(options[name] for name in group), strict=True)
+            summed[group[0]] = [total_of(same_type) for same_type in by_type]
+        chosen = self._choose(pool, summed)
+        indices = {name: summed[group[0]].index(chosen[group[0]]) for group in groups for name in group}
+        return {name: options[name][index] for name, index in indices.items()}
+
     def _choose(self, pool: _Pool, options: Mapping[str, list[Candidate]]) -> dict[str, Candidate]:
         budget = pool.budget
         if budget.keeps_speed:
             times = {name: self._time(name, choice) for name, choice in self.draft.tensors.items()}
-            fixed = sum(time for name, time in times.items() if name not in options)
+            fixed = sum(time for name, time in times.items() if name not in pool.layouts)
             return allocate_in_time(options, pool.room, _SLOWER * sum(times.values()) - fixed)
         chosen = allocate(options, pool.room, budget.limit // 100)
         unused = pool.room - sum(option.bytes for option in chosen.values())

@@ -9,12 +9,13 @@ A row's sensitivity is the divergence that losing all of its output would add (c
 
 Two-sided feedback removes a part of the cost of queries and keys (quant/methods/two_sided.py). A type in
 which llama.cpp would overflow on the matrix's inputs has an infinite cost (quant/input_range.py).
+For `--rotate`, the same rows are tried in the rotated basis too.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,55 +33,64 @@ from ggufsmith.calibrate.host_sums import HostSums
 from ggufsmith.calibrate.sensitivity import Trace
 from ggufsmith.data.chunks import Chunks
 from ggufsmith.formats.blocks import F32, TYPES, BlockType
+from ggufsmith.formats.plan import Rotation
 from ggufsmith.formats.roles import AFTER_POOLING, Role, is_quantizable, is_unmeasurable
 from ggufsmith.formats.source import Layout
-from ggufsmith.kernels.algebra import Trial
 from ggufsmith.kernels.devices import Download
 from ggufsmith.kernels.ops import float_bytes
-from ggufsmith.quant.budget import Costs, candidates
+from ggufsmith.quant.budget import Costs, CostTables, candidates
 from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
 from ggufsmith.quant.methods.two_sided import HeadFactor
+from ggufsmith.quant.rotation import hadamard_for
+from ggufsmith.quant.trials import SAMPLED_EXPERTS, SAMPLED_ROWS, Sample, fractions_lost
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.reader import stored_rows
 
 _TRACED_CHUNKS = 8
 _TRACED_TOKENS = 256  # of each
-_SAMPLED_ROWS = 32  # from a matrix
-_SAMPLED_EXPERTS = 4  # from a stack
 _POOLED_TOKENS = 64  # other errors are measured in each token, and pooling averages about so many away
 _EMBEDDING = Role.EMBEDDING.tensor()
 
 
 def cached_costs(
-    model: Model, chunks: Chunks, planned: Mapping[str, Layout] | None = None, *, gptq: bool
-) -> Costs:
-    """Each tensor's cost in each type, when rounded by `gptq` or else to nearest.
+    model: Model,
+    chunks: Chunks,
+    planned: Mapping[str, Layout] | None = None,
+    *,
+    gptq: bool,
+    rotation: Rotation | None = None,
+) -> CostTables:
+    """Each tensor's cost in each type, when rounded by `gptq` or else to nearest, and after the `rotation`.
 
     Weights that do not fit their `planned` types are refused.
     """
-    with model.cache_entry("costs", chunks, gptq, model.ops.round_activations) as folder:
+    settings = chunks, gptq, model.ops.round_activations, rotation and rotation.block_size
+    with model.cache_entry("costs", *settings) as folder:
         record = read_record(folder / "costs.json")
-        if not record.get("costs"):
-            costs, amax = _CostMeasurement(model, chunks, planned, gptq).run(folder)
-            plain = {name: {type.name: cost for type, cost in row.items()} for name, row in costs.items()}
-            record = {"costs": plain, "amax": amax}
+        if not record.get("plain"):
+            record = _CostMeasurement(model, chunks, planned, gptq, rotation).run(folder)
             with if_cacheable():
                 write_record(folder / "costs.json", **record)
-    costs_by_type = {}
-    for name, row in record["costs"].items():
-        costs_by_type[name] = {TYPES[key]: cost for key, cost in row.items()}
-        costs_by_type[name].update(_overflowing(record["amax"].get(name, 0)))
-    return costs_by_type
+    return CostTables(_by_type(**record["plain"]), _by_type(**record["rotated"]))
+
+
+def _by_type(costs: Mapping[str, Mapping[str, float]], amax: Mapping[str, float]) -> Costs:
+    """The costs of a record, with an infinite one for each type that overflows."""
+    by_type = {}
+    for name, row in costs.items():
+        by_type[name] = {TYPES[key]: cost for key, cost in row.items()}
+        by_type[name].update(_overflowing(amax.get(name, 0)))
+    return by_type
 
 
 def _overflowing(amax: float) -> dict[BlockType, float]:
     return {type: math.inf for type in TYPES.values() if overflows(type, amax)}
 
 
-def _amax(model: Model, inputs: Inputs) -> Tensor:
+def _amax(model: Model, inputs: Inputs, transform: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
     """The largest magnitude among a matrix's inputs, and among the sums of their blocks."""
     largest = [model.ops.algebra.zeros()]
-    for x in inputs.batches:
+    for x in map(transform, inputs.batches):
         if x.numel():
             largest.append(model.ops.amax(float_bytes(x), F32))
         if x.numel() and x.shape[-1] % INPUT_BLOCK == 0:
@@ -97,20 +107,31 @@ def _sample(sensitivities: Doubles, count: int) -> NDArray[np.int64]:
     return np.array(np.searchsorted(total, (np.arange(count) + 0.5) / count * total[-1]))
 
 
-class _Sample(NamedTuple):
-    """Some rows of a tensor, the sensitivity that they stand for, and each column's cost [columns]."""
+class _Sums:
+    """What is measured in one basis, by each tensor's name."""
 
-    name: str
-    rows: NDArray[np.int64]
-    sensitivity: float
-    columns: Tensor
+    def __init__(self) -> None:
+        self.costs = HostSums()  # for each of a tensor's candidates but the last
+        self.amax = HostSums()  # of each matrix's inputs
+
+    def record(self, tensors: Mapping[str, Layout]) -> dict[str, Any]:
+        costs: dict[str, dict[str, float]] = {name: {} for name in self.amax.table}
+        for name, row in self.costs.table.items():
+            type_names = [type.name for type in candidates(tensors[name])]
+            costs[name] = dict(zip(type_names, row.tolist(), strict=False))
+        return {"costs": costs, "amax": {name: float(amax[0]) for name, amax in self.amax.table.items()}}
 
 
 class _CostMeasurement:
     """Tries each type on sampled rows, as the backward pass reaches each matrix."""
 
     def __init__(
-        self, model: Model, chunks: Chunks, planned: Mapping[str, Layout] | None, gptq: bool
+        self,
+        model: Model,
+        chunks: Chunks,
+        planned: Mapping[str, Layout] | None,
+        gptq: bool,
+        rotation: Rotation | None,
     ) -> None:
         traced = [chunk[:_TRACED_TOKENS] for chunk in chunks[:_TRACED_CHUNKS]]
         self._model = model
@@ -119,14 +140,19 @@ class _CostMeasurement:
         self._trace = Trace(model, traced, planned)
         self._tokens = sum(map(len, traced))
         self._traced_fraction = self._tokens / sum(map(len, chunks))
-        self._costs = HostSums()  # for each of a tensor's candidates but the last
-        self._amax = HostSums()  # of each matrix's inputs
+        self._rotation = rotation or Rotation(1, frozenset())
+        self._plain = _Sums()
+        self._rotated = _Sums()
         self._diagonals = HostSums()  # the largest of each Hessian, which shows an overflow
         self._norms: dict[str, Download] = {}  # each row's, squared, until its sensitivity is known
 
-    def run(self, folder: Path) -> tuple[Costs, dict[str, float]]:
-        """The costs of rounding, and the range of each matrix's inputs."""
-        parts: dict[str, Resumable] = {"costs": self._costs, "amax": self._amax, "diagonals": self._diagonals}
+    def run(self, folder: Path) -> dict[str, Any]:
+        """The record for the cache: in each basis, the costs and the range of each matrix's inputs."""
+        bases = {"plain": self._plain, "rotated": self._rotated}
+        parts: dict[str, Resumable] = {"diagonals": self._diagonals}
+        for basis, sums in bases.items():
+            parts[f"{basis} costs"] = sums.costs
+            parts[f"{basis} amax"] = sums.amax
         snapshot = Snapshot(folder, {**parts, **self._trace.parts}, self._model.batch_tokens)
         for layer_inputs in self._trace.run(snapshot):
             self._try_layer(layer_inputs)
@@ -139,10 +165,7 @@ class _CostMeasurement:
         for name, diagonal in self._diagonals.table.items():
             if not np.isfinite(diagonal).all():
                 raise overflow(name)
-        costs: dict[str, dict[BlockType, float]] = {name: {} for name in self._amax.table}
-        for name, row in self._costs.table.items():
-            costs[name] = dict(zip(candidates(self._tensors[name]), row.tolist(), strict=False))
-        return costs, {name: float(amax[0]) for name, amax in self._amax.table.items()}
+        return {basis: sums.record(self._tensors) for basis, sums in bases.items()}
 
     def _measured_names(self, inputs: Inputs) -> list[str]:
         measurable = (name for name in inputs.names if not is_unmeasurable(name))
@@ -154,9 +177,8 @@ class _CostMeasurement:
         measured = [inputs for inputs in layer_inputs if self._measured_names(inputs)]
         fractions_left = {}  # by two-sided feedback, of each head's loss
         for inputs in measured:
-            amax = ops.download(_amax(self._model, inputs))
+            self._add_ranges(inputs)
             for name in self._measured_names(inputs):
-                self._amax.add(name, amax)
                 self._squared_norms(name)
                 if self._gptq and name in inputs.score_hessians:
                     factor = HeadFactor(ops.algebra, inputs.score_hessians[name])
@@ -166,33 +188,45 @@ class _CostMeasurement:
         # A tied embedding is asked for again, in its other role.
         self._norms = {name: norms for name, norms in self._norms.items() if name == _EMBEDDING}
 
+    def _add_ranges(self, inputs: Inputs) -> None:
+        model = self._model
+        names = self._measured_names(inputs)
+        amax = model.ops.download(_amax(model, inputs))
+        for name in names:
+            self._plain.amax.add(name, amax)
+        if rotatable := [name for name in names if name in self._rotation.names]:
+            rotation = hadamard_for(self._rotation.block_size, self._tensors[rotatable[0]].columns)
+            amax = model.ops.download(_amax(model, inputs, model.transform(rotation)))
+            for name in rotatable:
+                self._rotated.amax.add(name, amax)
+
     def _even_columns(self, name: str) -> Tensor:
         columns = self._tensors[name].columns
         return self._model.ops.algebra.zeros(columns) + 1 / columns
 
-    def _embedding_sample(self, name: str) -> _Sample:
+    def _embedding_sample(self, name: str) -> Sample:
         """The sample of an embedding table, whose rows are their own outputs.
 
         Tokens that were not seen stand in for those that will be.
         """
         tensor = self._tensors[name]
         if self._model.blueprint.is_hashed(name):  # any row is as likely as another
-            rows = np.arange(4 * _SAMPLED_ROWS) * tensor.rows // (4 * _SAMPLED_ROWS)
+            rows = np.arange(4 * SAMPLED_ROWS) * tensor.rows // (4 * SAMPLED_ROWS)
             sensitivities = self._trace.sensitivity[name] / (2 * self._tokens)
         else:
             sensitivities = self._sensitivities(name, name)
-            rows = _sample(sensitivities, 4 * _SAMPLED_ROWS)
-        return _Sample(name, rows, sensitivities.sum(), self._even_columns(name))
+            rows = _sample(sensitivities, 4 * SAMPLED_ROWS)
+        return Sample(name, rows, sensitivities.sum(), self._even_columns(name))
 
-    def _sample_after_pooling(self, name: str) -> _Sample:
+    def _sample_after_pooling(self, name: str) -> Sample:
         """The sample of a matrix after pooling, whose error is the embedding's own.
 
         1 - cosine is half the square of that error.
         """
-        rows = _sample(self._squared_norms(name).array().astype(float), _SAMPLED_ROWS)
-        return _Sample(name, rows, _POOLED_TOKENS / 2, self._even_columns(name))
+        rows = _sample(self._squared_norms(name).array().astype(float), SAMPLED_ROWS)
+        return Sample(name, rows, _POOLED_TOKENS / 2, self._even_columns(name))
 
-    def _matrix_samples(self, inputs: Inputs, fractions_left: Mapping[str, Download]) -> list[_Sample]:
+    def _matrix_samples(self, inputs: Inputs, fractions_left: Mapping[str, Download]) -> list[Sample]:
         """The samples of the matrices that share these inputs."""
         sensitivities = {}
         for name in self._measured_names(inputs):
@@ -203,13 +237,13 @@ class _CostMeasurement:
             sensitivities[name] = by_row.reshape(inputs.matrices, -1)
 
         samples = []
-        chosen = _sample(np.sum([each.sum(1) for each in sensitivities.values()], 0), _SAMPLED_EXPERTS)
+        chosen = _sample(np.sum([each.sum(1) for each in sensitivities.values()], 0), SAMPLED_EXPERTS)
         for matrix, times in zip(*np.unique(chosen, return_counts=True), strict=True):
             columns = column_costs(self._model, inputs, int(matrix), self._traced_fraction, gptq=self._gptq)
             self._diagonals.add(inputs.names[0], self._model.ops.download(columns.largest_diagonal))
             for name, each in sensitivities.items():
-                rows = matrix * each.shape[1] + _sample(each[matrix], _SAMPLED_ROWS)
-                samples.append(_Sample(name, rows, each.sum() * times / _SAMPLED_EXPERTS, columns.costs))
+                rows = matrix * each.shape[1] + _sample(each[matrix], SAMPLED_ROWS)
+                samples.append(Sample(name, rows, each.sum() * times / SAMPLED_EXPERTS, columns.costs))
         return samples
 
     def _squared_norms(self, name: str) -> Download:
@@ -231,20 +265,13 @@ class _CostMeasurement:
         )
         return sensitivities
 
-    def _try_samples(self, samples: list[_Sample]) -> None:
+    def _try_samples(self, samples: list[Sample]) -> None:
         """Adds the cost of each candidate but the last, which is the stored type and costs nothing."""
-        ops = self._model.ops
+        model = self._model
         samples = [sample for sample in samples if len(candidates(self._tensors[sample.name])) > 1]
-        trials = [
-            Trial(
-                weights=self._model.sampled_weights(sample.name, sample.rows),
-                importance=sample.columns / sample.columns.mean(),
-                types=candidates(self._tensors[sample.name])[:-1],
-            )
-            for sample in samples
-        ]
-        for sample, trial, rounded in zip(samples, trials, ops.algebra.round_trials(trials), strict=True):
-            squared_norms = trial.weights.square().sum(1).clamp(min=1e-37)
-            lost = rounded.sub_(trial.weights).square_().mul_(sample.columns).sum(2) / squared_norms
-            mean_lost = lost.nan_to_num(nan=1, posinf=1).mean(1)  # [types]
-            self._costs.add(sample.name, ops.download(mean_lost), sample.sensitivity)
+        rotatable = [sample for sample in samples if sample.name in self._rotation.names]
+        samples += [sample.rotated(model, self._rotation.block_size) for sample in rotatable]
+        types = [candidates(self._tensors[sample.name])[:-1] for sample in samples]
+        for sample, lost in zip(samples, fractions_lost(model, samples, types), strict=True):
+            sums = self._rotated if sample.rotation else self._plain
+            sums.costs.add(sample.name, model.ops.download(lost), sample.sensitivity)

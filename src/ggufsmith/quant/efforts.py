@@ -28,6 +28,8 @@ class Effort:
         if self.reads >= Reads.HESSIANS:
             whole_hessians = self.reads >= Reads.UPSTREAM_ERROR
             needs += estimator.gptq(whole_hessians=whole_hessians) + estimator.snapshots(tokens)
+        elif plan.rotation:
+            needs += estimator.gptq(whole_hessians=False)
         if self.reads >= Reads.UPSTREAM_ERROR:
             # The text passes through the original in floats, and through the rounded model about three times.
             seconds = 3 * estimator.reference(tokens).seconds

@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.hadamard import Hadamard
+from ggufsmith.arch.hadamard_transform import HadamardTransform
 from ggufsmith.cache.snapshot import Table
+from ggufsmith.calibrate.assignments import ALL_COLUMNS
 from ggufsmith.calibrate.calibration import InputGroup, UpstreamError
-from ggufsmith.calibrate.hessian import Hessian, overflow
+from ggufsmith.calibrate.hessian import Hessian, overflow, rotate_hessian
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan
 from ggufsmith.kernels.algebra import Algebra
@@ -18,6 +21,7 @@ from ggufsmith.kernels.devices import Download
 from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize, gptq, try_factorizing
 from ggufsmith.quant.methods.two_sided import HeadFactor, two_sided
 from ggufsmith.quant.methods.upstream import upstream_correction
+from ggufsmith.quant.rotation import hadamard_for
 from ggufsmith.runtime.model import Model
 
 _ROWS_TOGETHER = 32
@@ -63,6 +67,16 @@ class GroupQuantizer:
     def _geometry(self, name: str) -> BlockGeometry:
         return BlockGeometry.of(self._plan.tensors[name].type)
 
+    def _factor_key(self, name: str) -> tuple[bool, BlockGeometry]:
+        """Tensors of a group share a factor if they agree in this. Plain ones sort before rotated ones."""
+        return self._plan.rotates(name), self._geometry(name)
+
+    def _transform(self, name: str, columns: slice = ALL_COLUMNS) -> HadamardTransform[Tensor]:
+        """The rotation of a range of a rotated tensor's columns."""
+        assert self._plan.rotation
+        whole = hadamard_for(self._plan.rotation.block_size, self._plan.tensors[name].columns)
+        return self.model.transform(Hadamard(whole.block_size, whole.signs[columns]))
+
     def _is_to_be_rounded(self, name: str) -> bool:
         type = self._plan.tensors[name].type
         changes_type = type != self.model.source.tensors[name].type
@@ -74,7 +88,7 @@ class GroupQuantizer:
         The device is given all of that work at once, in the hope that every factorization succeeds. If one
         does not, or if the CPU disputes a block, what is not yet written is rounded again with more care.
         """
-        names = sorted(filter(self._is_to_be_rounded, group.names), key=self._geometry)
+        names = sorted(filter(self._is_to_be_rounded, group.names), key=self._factor_key)
         if not names:
             return
         self.model.check_tensors(names, self._plan.tensors)
@@ -106,7 +120,14 @@ class GroupQuantizer:
             largest_diagonal = algebra.download(
                 torch.cat([each.diagonal.whole for each in hessians], 1).amax()
             )
-            for geometry, sharing in groupby(names, self._geometry):
+            are_rotated = False
+            for (rotates, geometry), sharing in groupby(names, self._factor_key):
+                if rotates and not are_rotated:
+                    are_rotated = True
+                    hessians = [
+                        rotate_hessian(algebra, hessian, self._transform(names[-1], columns))
+                        for hessian, columns in zip(hessians, column_blocks, strict=True)
+                    ]
                 factors = [factor_of(hessian, geometry, algebra) for hessian in hessians]
                 checks = _Checks(largest_diagonal, [factor.is_definite for factor in factors])
                 for name in sharing:
@@ -138,6 +159,8 @@ class GroupQuantizer:
         ops = self.model.ops
         type = self._plan.tensors[name].type
         weight = self.model.stack_weights(name, matrices, rows)
+        if self._plan.rotates(name):
+            weight = self._transform(name)(weight.flatten(0, 1)).view(weight.shape)
         correction = None
         if upstream_error:
             correction = upstream_correction(weight, rows, upstream_error, ops.algebra)

@@ -29,6 +29,7 @@ def round_tensors(
     """The rows of all tensors that are not `done`, in the plan's types. Each weight is checked on the way."""
 
     def round_tile(name: str, start: int, stop: int) -> TensorRows:
+        assert not plan.rotates(name), f"{name} is to be rotated, which takes error feedback"
         tensor = source.tensors[name]
         type = plan.tensors[name].type
         rows = tensor.read(start, stop)

@@ -85,6 +85,9 @@ class TargetOptions:
     leave_output_tensor: bool = option(False, "Keep output.weight as it is.", scope="file")
     pure: bool = option(False, "Give every matrix the preset's base type.", scope="file")
     strict: bool = option(False, "Refuse a width that its type cannot hold.", scope="file")
+    rotate: bool = option(
+        False, "Rotate the matrices that gain by it. Only the newest llama.cpp loads the file.", scope="file"
+    )
     allow_requantize: bool = option(False, "Accept an input that is already quantized.")
 
     @property
@@ -113,6 +116,12 @@ class TargetOptions:
         if self.recipe is not None or self.pure:
             return False
         return self.has_measured_types or not self.is_budget
+
+    @property
+    def takes_rotation(self) -> bool:
+        """Whether any matrix may get under 8 bits, without which a rotation gains nothing."""
+        has_overrides = self.tensor_types or self.output_tensor_type or self.token_embedding_type
+        return bool(has_overrides) or self.chosen_preset.base.bits < 8
 
     @property
     def unused_without_fit(self) -> list[str]:

@@ -67,14 +67,16 @@ def build_limits(source: WeightSource) -> Iterator[str]:
         yield f"llama.cpp is known to load these MTP layers since {family.mtp_since}"
     if joined := _tensors_of(source, set(RECENT_JOINS.get(architecture, ()))):
         yield f"llama.cpp is known to load these joined tensors since {NOVEMBER_2026}: {listing(joined, 2)}"
-    if scales := [name for name in source.tensors if name.endswith((".k_scale", ".v_scale"))]:
-        yield f"llama.cpp is known to load scales of the KV cache since {NOVEMBER_2026}: {listing(scales, 2)}"
+    scales = [name for name in source.tensors if name.endswith((".k_scale", ".v_scale"))]
     rotated = hadamard_rotations(source)
     if rotated:
+        older = "refuses the file" if scales else "loads the file, and writes nonsense"
         yield (
             f"the weights are rotated (prism.hadamard.*), which llama.cpp is known to compute since "
-            f"{NOVEMBER_2026}; build 9222 loads the file, and writes nonsense"
+            f"{NOVEMBER_2026}; build 9222 {older}"
         )
+    elif scales:
+        yield f"llama.cpp is known to load scales of the KV cache since {NOVEMBER_2026}: {listing(scales, 2)}"
     if not drafting.isdisjoint(rotated):
         yield "the MTP layers are rotated, so llama.cpp loads the file only when it is to draft with them"
 
