@@ -33,6 +33,8 @@ def quantize(monkeypatch, tmp_path, text, held_out):
 
     monkeypatch.setattr(device, "launch", lambda *a: counts.update(["launch"]) or launch(*a))
     monkeypatch.setattr(device, "to_device", lambda *a: counts.update(["upload"]) or place(*a))
+    download = device.download
+    monkeypatch.setattr(device, "download", lambda *a: counts.update(["download"]) or download(*a))
     monkeypatch.setattr(tensors.OnDevice, "__torch_function__", classmethod(counted))
 
     def run(experts, name, **options):
@@ -51,7 +53,7 @@ def quantize(monkeypatch, tmp_path, text, held_out):
 @pytest.mark.full
 def test_launches_and_transfers_are_the_same_for_8_experts_and_128(quantize):
     few, many = (quantize(n, f"{n}", validate=False, text=None)[1] for n in (8, 128))
-    for kind in ("launch", "upload", "matmul", "linalg_cholesky_ex", "cpu"):
+    for kind in ("launch", "upload", "matmul", "linalg_cholesky_ex", "download"):
         assert few[kind] == many[kind] > 0, kind
     assert [few[name] for name in BLOCKING] == [many[name] for name in BLOCKING]
 

@@ -19,7 +19,9 @@ def measure(monkeypatch, tmp_path):
 
     def run(name, chunks, **sizes):
         shapes = [host.shrunk(host.SHAPES[name], layers=layers, **sizes) for layers in (1, 2)]
-        few, more = (host.measure(shape, tmp_path, GPU_MEMORY, chunks=chunks)[0] for shape in shapes)
+        # Rounding the embedding takes a wait, so both models must do it for their difference to be a layer's.
+        options = {"chunks": chunks, "token_embedding_type": "Q8_0"}
+        few, more = (host.measure(shape, tmp_path, GPU_MEMORY, **options)[0] for shape in shapes)
         stored = [sum(tensor.bytes for tensor in shape.tensors().values()) for shape in shapes]
         return host.per_layer(few, more, 1), stored[1] - stored[0]
 

@@ -64,8 +64,8 @@ def test_memory_that_cannot_be_kept_to_is_refused_with_a_size_that_can(tmp_path,
 
 def test_a_machine_that_is_too_small_is_refused(tmp_path, out, monkeypatch):
     for module in ("base.machine", "runtime.memory_limit"):
-        monkeypatch.setattr(f"ggufsmith.{module}.usable_memory", lambda: 8 * 10**9)
-    with pytest.raises(OptionError, match=r"this machine has 8\.00 GB") as refused:
+        monkeypatch.setattr(f"ggufsmith.{module}.usable_memory", lambda: 4 * 10**9)
+    with pytest.raises(OptionError, match=r"this machine has 4\.00 GB") as refused:
         quantize_model(hollow(tmp_path / "70B.gguf", **LAYERS_OF_70B), out)
     assert "--effort fast" in refused.value.hint
 

@@ -39,9 +39,14 @@ def test_blocks_cover_the_columns_and_divide_no_quantized_block(columns, hidden,
     assert all(block.stop - block.start <= max(4096, hidden) for block in blocks)
 
 
+def narrow_the_blocks(monkeypatch):
+    monkeypatch.setattr(blocks_module, "_WIDEST_BLOCK", 256)
+    monkeypatch.setattr(blocks_module, "WIDEST_ROTATION", 256)
+
+
 def test_blocks_change_only_the_wide_matrices_and_cost_little(gguf_of, tmp_path, monkeypatch):
     whole = ggufsmith.quantize_model(gguf_of("llama"), tmp_path / "whole.gguf", **SHORT)
-    monkeypatch.setattr(blocks_module, "_WIDEST_BLOCK", 256)
+    narrow_the_blocks(monkeypatch)
     blocked = ggufsmith.quantize_model(gguf_of("llama"), tmp_path / "blocked.gguf", **SHORT)
     expected = stored(whole.path)
     changed = {name for name, tensor in stored(blocked.path).items() if tensor != expected[name]}
@@ -50,7 +55,7 @@ def test_blocks_change_only_the_wide_matrices_and_cost_little(gguf_of, tmp_path,
 
 
 def test_stored_blocks_give_the_same_file(gguf_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks_module, "_WIDEST_BLOCK", 256)
+    narrow_the_blocks(monkeypatch)
     options = {**SHORT, "validate": False}
     direct = ggufsmith.quantize_model(gguf_of("llama"), tmp_path / "direct.gguf", **options)
     with Workspace(open_model(gguf_of("llama")), Resources()) as space:
