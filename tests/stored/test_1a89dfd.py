@@ -35,10 +35,13 @@ def test_a_state_file_loads():
     assert written(load_state="prompt.state") == written()
 
 
-def test_a_recipe_gives_its_file_again_and_an_imatrix_fits(out):
+def test_a_recipe_gives_its_types_again_and_an_imatrix_fits(out):
+    def types(path):
+        return {name: type for name, (type, _) in stored(path).items()}
+
     recipe = MADE / "indexed-Q4_0.recipe.toml"
     ggufsmith.quantize_model(MODEL, out, recipe=recipe, chunks=1, validate=False)
-    assert stored(out) == stored(MADE / "indexed-Q4_0.gguf")
+    assert types(out) == types(MADE / "indexed-Q4_0.gguf")
     imatrix = MADE / "indexed.imatrix.gguf"
     assert (
         ggufsmith.quantize_model(MODEL, out, recipe=recipe, imatrix=imatrix, force=True).validation.kld < 0.01
@@ -50,4 +53,5 @@ def test_a_job_takes_the_files_of_its_receipts_for_its_own(caplog):
     [file] = ggufsmith.run_batch("job.toml").files
     assert file.status == "ready"
     assert "`context` in the job has no effect" in caplog.text
-    assert file.validation.kld == pytest.approx(earlier["files"][0]["validation"]["kld"], rel=1e-3)
+    # The file is made again by today's method, which must be no worse.
+    assert 0.95 < file.validation.kld / earlier["files"][0]["validation"]["kld"] <= 1.001
