@@ -46,13 +46,21 @@ class Bench:
         def make():
             path.unlink(missing_ok=True)
             run = timed(*command(path), env=environment)
-            return {"size": path.stat().st_size, "seconds": run.seconds, "peak_mb": run.peak_mb}
+            figures = {name: getattr(run, name) for name in ("seconds", "cpu_seconds", "peak_mb")}
+            return {"size": path.stat().st_size, **figures}
 
         return self.kept(name, make) | {"path": path}
 
     def ours(self, name, *arguments):
         options = [*arguments, "--threads", self.options.threads]
         return self.made(name, lambda path: [*GGUFSMITH, *options, "-o", path], self.environment)
+
+    def from_empty_cache(self, model, label, *flags):
+        """A whole `quantize` command, with the built-in text."""
+        command = *GGUFSMITH, "quantize", self.full(model), *flags, "--threads", self.options.threads
+        with tempfile.TemporaryDirectory(dir=self.folder) as cache:
+            environment = self.environment | {"GGUFSMITH_CACHE": cache}
+            return self.made(f"{model}-{label}", lambda path: [*command, "-o", path], environment)
 
     def full(self, model):
         path = self.ours(model, "convert", MODELS[model])["path"]
@@ -134,31 +142,23 @@ def speed(bench):
     """The bare command from an empty cache, and straight afterwards llama.cpp's two steps."""
     threads = bench.options.threads
     full = bench.full("1.7B")
-    output = bench.folder / "bare.gguf"
-    with tempfile.TemporaryDirectory(dir=bench.folder) as cache:
-        command = *GGUFSMITH, "quantize", full, "-o", output, "--force", "--threads", threads
-        ours = timed(*command, env=bench.environment | {"GGUFSMITH_CACHE": cache})
+    ours = bench.from_empty_cache("1.7B", "bare")
+    quantizing = bench.peer("1.7B", "Q4_K_M")["seconds"]
     decoding = bench.evaluate("-m", full, "-f", bench.options.calibration[0])["decode_seconds"]
     imatrix_pass = decoding * CALIBRATION_CHUNKS / bench.options.chunks
-    # llama-quantize's time does not depend on how much text its imatrix has seen.
-    flags = "--chunks", 1, *bench.calibration("-f")
-    imatrix = bench.ours("1.7B-short-imatrix", "imatrix", full, *flags)["path"]
-    quantizing = timed(
-        bench.options.llama_quantize, "--imatrix", imatrix, full, output, "Q4_K_M", threads
-    ).seconds
     # While one thread works alone, the others are idle for as long.
-    serial_seconds = (threads * ours.seconds - ours.cpu_seconds) / max(1, threads - 1)
+    serial_seconds = (threads * ours["seconds"] - ours["cpu_seconds"]) / max(1, threads - 1)
     heading(
         "The bare command's time",
         *("seconds", "peak MB", "serial share", "llama.cpp's imatrix pass", "llama-quantize", "ratio"),
     )
     row(
-        f"{ours.seconds:.0f}",
-        f"{ours.peak_mb:.0f}",
-        f"{serial_seconds / ours.cpu_seconds:.1%}",
+        f"{ours['seconds']:.0f}",
+        f"{ours['peak_mb']:.0f}",
+        f"{serial_seconds / ours['cpu_seconds']:.1%}",
         f"{imatrix_pass:.0f}",
         f"{quantizing:.0f}",
-        f"{ours.seconds / (imatrix_pass + quantizing):.2f}",
+        f"{ours['seconds'] / (imatrix_pass + quantizing):.2f}",
     )
 
 
@@ -192,6 +192,26 @@ def built_in(bench):
         row(model, *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
 
 
+def rotation(bench):
+    """`--rotate` on the 1.7B. The 135M's widths allow only small blocks, and granite's architecture none."""
+    peer = bench.peer("1.7B", "Q4_K_M")
+    imatrix = bench.folder / "1.7B-imatrix.gguf"
+    ways = {
+        "bare": (),
+        "rotated": ("--rotate",),
+        "rotated-fast": ("--rotate", "-t", "Q4_K_M", "--imatrix", imatrix, "--no-validate"),
+    }
+    heading("Rotation", "file", "seconds", "bytes / llama.cpp's", *bench.texts, "geometric mean")
+    for label, flags in ways.items():
+        file = bench.from_empty_cache("1.7B", label, *flags)
+        ratios = [a / b for a, b in zip(bench.klds("1.7B", file), bench.klds("1.7B", peer), strict=True)]
+        figures = (f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios)))
+        row(label, f"{file['seconds']:.0f}", f"{file['size'] / peer['size']:.5f}", *figures)
+    paths = [bench.folder / "1.7B-rotated.gguf", peer["path"]]
+    rotated, plain = seconds_per_token(paths, bench.options.threads)
+    print(f"\nRotated, llama.cpp generates {plain / rotated:.2f} times as fast as with Q4_K_M's types")
+
+
 def plot(bench):
     from matplotlib import pyplot
 
@@ -210,7 +230,9 @@ def plot(bench):
 
 
 PARTS = {way: functools.partial(_ratio_table, way=way) for way in WAYS}
-PARTS = {"speed": speed} | PARTS | {part.__name__: part for part in (generating, chat, built_in, plot)}
+PARTS = (
+    {"speed": speed} | PARTS | {part.__name__: part for part in (generating, chat, built_in, rotation, plot)}
+)
 
 
 def main():
