@@ -79,12 +79,10 @@ class Bench:
             lambda path: [program, "--imatrix", imatrix, full, path, preset, threads],
         )
 
-    def quantized(self, model, preset, way, built_in=False):
-        peer, text = self.peer(model, preset), () if built_in else self.calibration("--calibration")
-        options = "-t", preset, *WAYS[way], "--no-validate", *text
-        ours = self.ours(
-            f"{model}-{preset}-{way}{'-built-in' * built_in}", "quantize", self.full(model), *options
-        )
+    def quantized(self, model, preset, way):
+        peer = self.peer(model, preset)
+        options = "-t", preset, *WAYS[way], "--no-validate", *self.calibration("--calibration")
+        ours = self.ours(f"{model}-{preset}-{way}", "quantize", self.full(model), *options)
         assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
         return ours
 
@@ -119,9 +117,9 @@ class Bench:
         )
         return self.kept(f"{file['path'].stem}-greedy", measure)
 
-    def ratios(self, model, preset, *how):
+    def ratios(self, model, preset, way):
         ours, peer = (
-            self.klds(model, self.quantized(model, preset, *how)),
+            self.klds(model, self.quantized(model, preset, way)),
             self.klds(model, self.peer(model, preset)),
         )
         return [a / b for a, b in zip(ours, peer, strict=True)]
@@ -185,28 +183,36 @@ def chat(bench):
     row(RUNS[1][0], *(f"{x:.1f}" for pair in pairs for x in pair))
 
 
+def _command_heading(bench, title):
+    heading(title, "model", "file", "seconds", "bytes / llama.cpp's", *bench.texts, "geometric mean")
+
+
+def _command_row(bench, model, preset, label, *flags):
+    """A whole command's file beside llama-quantize's file of that preset."""
+    peer = bench.peer(model, preset)
+    file = bench.from_empty_cache(model, label, *flags)
+    assert file["size"] <= peer["size"] * 1.0001, "ours must be no larger, but for its metadata"
+    ratios = [a / b for a, b in zip(bench.klds(model, file), bench.klds(model, peer), strict=True)]
+    figures = (f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios)))
+    row(model, label, f"{file['seconds']:.0f}", f"{file['size'] / peer['size']:.5f}", *figures)
+
+
 def built_in(bench):
-    heading("The bare command", "model", *bench.texts, "geometric mean")
+    _command_heading(bench, "The bare command")
     for model in MODELS:
-        ratios = bench.ratios(model, "Q4_K_M", "measured", True)
-        row(model, *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
+        _command_row(bench, model, "Q4_K_M", "bare")
 
 
 def rotation(bench):
-    """`--rotate` on the 1.7B. The 135M's widths allow only small blocks, and granite's architecture none."""
+    """llama.cpp does not allow rotation in granite's architecture."""
     peer = bench.peer("1.7B", "Q4_K_M")
-    imatrix = bench.folder / "1.7B-imatrix.gguf"
-    ways = {
-        "bare": (),
-        "rotated": ("--rotate",),
-        "rotated-fast": ("--rotate", "-t", "Q4_K_M", "--imatrix", imatrix, "--no-validate"),
-    }
-    heading("Rotation", "file", "seconds", "bytes / llama.cpp's", *bench.texts, "geometric mean")
-    for label, flags in ways.items():
-        file = bench.from_empty_cache("1.7B", label, *flags)
-        ratios = [a / b for a, b in zip(bench.klds("1.7B", file), bench.klds("1.7B", peer), strict=True)]
-        figures = (f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios)))
-        row(label, f"{file['seconds']:.0f}", f"{file['size'] / peer['size']:.5f}", *figures)
+    fast = "-t", "Q4_K_M", "--imatrix", bench.folder / "1.7B-imatrix.gguf", "--no-validate"
+    _command_heading(bench, "Rotation")
+    _command_row(bench, "1.7B", "Q4_K_M", "rotated", "--rotate")
+    _command_row(bench, "1.7B", "Q4_K_M", "rotated-size", "--rotate", "--size", f"{peer['size']}B")
+    _command_row(bench, "1.7B", "Q4_K_M", "rotated-fast", "--rotate", *fast)
+    _command_row(bench, "1.7B", "Q3_K_M", "rotated-Q3_K_M", "--rotate", "-t", "Q3_K_M", "--types", "measured")
+    _command_row(bench, "135M", "Q4_K_M", "rotated", "--rotate")
     paths = [bench.folder / "1.7B-rotated.gguf", peer["path"]]
     rotated, plain = seconds_per_token(paths, bench.options.threads)
     print(f"\nRotated, llama.cpp generates {plain / rotated:.2f} times as fast as with Q4_K_M's types")
