@@ -56,8 +56,9 @@ def test_the_reference_follows_the_checkpoint(changed, text, out, name, settings
     assert said in "".join(convert_model(folder, out, accept_differences=accepted).differences)
     assert_close(our_logits(folder, TOKENS, as_original=True), their_logits(folder, TOKENS), 2e-5)
     options = {"chunks": 1, "context": 70, "cache_type": "f16"}
-    lost = measure_perplexity(out, text, reference=folder, **options).kld
-    assert lost > measure_perplexity(out, text, reference=out, **options).kld
+    # GELU's two forms diverge by less than float32 resolves, but the change in probabilities shows them.
+    changed_by = measure_perplexity(out, text, reference=folder, **options).delta_p_rms
+    assert changed_by > measure_perplexity(out, text, reference=out, **options).delta_p_rms
 
 
 def test_validation_counts_an_accepted_difference(changed, text, out):
