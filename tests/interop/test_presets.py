@@ -45,8 +45,13 @@ def flat_imatrix(source, path):
     return path
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("has_imatrix", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "has_imatrix"),
+    [
+        *((shape, True) for shape in SHAPES),
+        *(pytest.param(x, False, marks=[pytest.mark.full] * (x not in ("gqa", "8 experts"))) for x in SHAPES),
+    ],
+)
 @pytest.mark.parametrize("build", ["llama", pytest.param("newest", marks=pytest.mark.full)])
 def test_every_preset_picks_llama_quantizes_types(request, build, tmp_path, shape, has_imatrix):
     oracle = request.getfixturevalue(build)
