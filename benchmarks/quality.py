@@ -19,6 +19,17 @@ WAYS = {
     "best": ("--types", "measured", "--effort", "best"),
 }
 CALIBRATION_CHUNKS = 32
+SIGN_BYTES = 4 * (2048 + 8192)  # of the rotated 1.7B: one int32 for each column of its two widths
+NAME_BYTES = 8192  # at most, for its list of rotated matrices
+
+
+def require_no_larger(ours, peer, allowance=0):
+    assert ours["size"] <= peer["size"] + 1024 + allowance, "ours must be no larger, but for its metadata"
+
+
+def with_mean(ratios):
+    """A table's cells for the ratios and their geometric mean."""
+    return [f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))]
 
 
 class Bench:
@@ -70,9 +81,13 @@ class Bench:
     def calibration(self, flag):
         return [part for text in self.options.calibration for part in (flag, text)]
 
+    def imatrix(self, model):
+        flags = *self.calibration("-f"), "--chunks", CALIBRATION_CHUNKS, "--activations", "float"
+        return self.ours(f"{model}-imatrix", "imatrix", self.full(model), *flags)["path"]
+
     def peer(self, model, preset):
-        full, flags = self.full(model), ("--chunks", CALIBRATION_CHUNKS, "--activations", "float")
-        imatrix = self.ours(f"{model}-imatrix", "imatrix", full, *self.calibration("-f"), *flags)["path"]
+        full = self.full(model)
+        imatrix = self.imatrix(model)
         program, threads = self.options.llama_quantize, self.options.threads
         return self.made(
             f"{model}-{preset}-peer",
@@ -83,7 +98,7 @@ class Bench:
         peer = self.peer(model, preset)
         options = "-t", preset, *WAYS[way], "--no-validate", *self.calibration("--calibration")
         ours = self.ours(f"{model}-{preset}-{way}", "quantize", self.full(model), *options)
-        assert ours["size"] <= peer["size"] + 1024, "ours must be no larger, but for its metadata"
+        require_no_larger(ours, peer)
         return ours
 
     def evaluate(self, *arguments):
@@ -117,12 +132,11 @@ class Bench:
         )
         return self.kept(f"{file['path'].stem}-greedy", measure)
 
+    def kld_ratios(self, model, ours, peer):
+        return [a / b for a, b in zip(self.klds(model, ours), self.klds(model, peer), strict=True)]
+
     def ratios(self, model, preset, way):
-        ours, peer = (
-            self.klds(model, self.quantized(model, preset, way)),
-            self.klds(model, self.peer(model, preset)),
-        )
-        return [a / b for a, b in zip(ours, peer, strict=True)]
+        return self.kld_ratios(model, self.quantized(model, preset, way), self.peer(model, preset))
 
 
 def _ratio_table(bench, way):
@@ -131,7 +145,7 @@ def _ratio_table(bench, way):
     for model, preset in RUNS:
         ratios = bench.ratios(model, preset, way)
         size = bench.quantized(model, preset, way)["size"] / bench.peer(model, preset)["size"]
-        row(model, preset, f"{size:.4f}", *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))))
+        row(model, preset, f"{size:.4f}", *with_mean(ratios))
         every += ratios
     print(f"\nGeometric mean {statistics.geometric_mean(every):.3f}, highest {max(every):.3f}")
 
@@ -187,13 +201,12 @@ def _command_heading(bench, title):
     heading(title, "model", "file", "seconds", "bytes / llama.cpp's", *bench.texts, "geometric mean")
 
 
-def _command_row(bench, model, preset, label, *flags):
+def _command_row(bench, model, preset, label, *flags, allowance=0):
     """A whole command's file beside llama-quantize's file of that preset."""
     peer = bench.peer(model, preset)
     file = bench.from_empty_cache(model, label, *flags)
-    assert file["size"] <= peer["size"] * 1.0001, "ours must be no larger, but for its metadata"
-    ratios = [a / b for a, b in zip(bench.klds(model, file), bench.klds(model, peer), strict=True)]
-    figures = (f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios)))
+    require_no_larger(file, peer, allowance)
+    figures = with_mean(bench.kld_ratios(model, file, peer))
     row(model, label, f"{file['seconds']:.0f}", f"{file['size'] / peer['size']:.5f}", *figures)
 
 
@@ -206,11 +219,14 @@ def built_in(bench):
 def rotation(bench):
     """llama.cpp does not allow rotation in granite's architecture."""
     peer = bench.peer("1.7B", "Q4_K_M")
-    fast = "-t", "Q4_K_M", "--imatrix", bench.folder / "1.7B-imatrix.gguf", "--no-validate"
+    fast = "-t", "Q4_K_M", "--imatrix", bench.imatrix("1.7B"), "--no-validate"
     _command_heading(bench, "Rotation")
     _command_row(bench, "1.7B", "Q4_K_M", "rotated", "--rotate")
     _command_row(bench, "1.7B", "Q4_K_M", "rotated-size", "--rotate", "--size", f"{peer['size']}B")
-    _command_row(bench, "1.7B", "Q4_K_M", "rotated-fast", "--rotate", *fast)
+    # A preset's types leave no room for the rotation's metadata, as measured types do.
+    _command_row(
+        bench, "1.7B", "Q4_K_M", "rotated-fast", "--rotate", *fast, allowance=SIGN_BYTES + NAME_BYTES
+    )
     _command_row(bench, "1.7B", "Q3_K_M", "rotated-Q3_K_M", "--rotate", "-t", "Q3_K_M", "--types", "measured")
     _command_row(bench, "135M", "Q4_K_M", "rotated", "--rotate")
     paths = [bench.folder / "1.7B-rotated.gguf", peer["path"]]
