@@ -51,6 +51,8 @@ namespace ptx {
 
 inline void cvt_f32_f16(float& d, unsigned short a) { d = emulator::half_value(a); }
 inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = emulator::half_bits(a); }
+struct TwoHalves { unsigned short low, high; };
+inline void mov_b32(unsigned& d, TwoHalves a) { d = unsigned(a.high) << 16 | a.low; }
 inline void cvt_rn_f16x2_f32(unsigned& d, float a, float b) { d = unsigned(emulator::half_bits(a)) << 16 | emulator::half_bits(b); }
 
 inline void dp4a_s32_s32(int& d, unsigned a, unsigned b, int c) {

@@ -55,10 +55,14 @@ GS_FN float half_to_float(unsigned bits) {
     return value;
 }
 
+// The bits leave in a 32-bit register. Asked to store the low byte of a 16-bit one, CUDA 13.0's assembler
+// converts the half's value to a byte instead.
 GS_FN unsigned float_to_half(float value) {
     Half bits;
+    unsigned twice;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(twice) : "h"(bits), "h"(bits));
+    return twice >> 16;
 }
 
 GS_FN unsigned two_halves(float low, float high) {
