@@ -146,6 +146,7 @@ PUBLISHED = {
         ("gemma4-moe", without("per_layer_config", global_head_dim=64, num_global_key_value_heads=1)),
         ("lfm2", without("layer_types", "intermediate_size", full_attn_idxs=[1], block_ff_dim=512)),
         ("nemotron_h", without("layers_block_type", hybrid_override_pattern="M-*M")),
+        ("qwen4exp", without(layer_types=["linear_attention", "qwen_sparse_attention"])),
         ("glm4moe", without(num_nextn_predict_layers=1)),
         *(pytest.param(name, change, marks=pytest.mark.full) for name, change in PUBLISHED.items()),
     ],

@@ -21,7 +21,10 @@ from ggufsmith.formats.roles import Role
 
 def _qwen4(config: Config) -> dict[str, Any]:
     if config.has("layer_types"):
-        types = config.layer_types("linear_attention", "indexed_attention", "full_attention")
+        # transformers 5.17 saves indexed attention as "qwen_sparse_attention".
+        types = config.layer_types(
+            "linear_attention", "indexed_attention", "qwen_sparse_attention", "full_attention"
+        )
         attending = [type != "linear_attention" for type in types]
     else:
         attending = [(i + 1) % config.count("full_attention_interval", 4) == 0 for i in range(config.layers)]
