@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
@@ -12,6 +13,7 @@ from ggufsmith.formats.blocks import BlockType
 _MAX_UNITS = 100_000  # into which the spare bytes are cut
 _LOG_PRICE_RANGE = -2.0, 3.0  # of time, in powers of ten of the mean cost for a unit of time
 _BISECTIONS = 8
+_LOG_BYTE_PRICE_RANGE = -40.0, 20.0  # of a byte, in powers of ten of KL divergence
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,42 @@ def _spend_the_rest(options: Mapping[str, list[Candidate]], chosen: dict[str, Ca
         chosen[name] = options[name][index]
 
 
+def _without_hopeless(options: Mapping[str, list[Candidate]], room: int) -> dict[str, list[Candidate]]:
+    """The options, less those that cannot be in the cheapest choice within `room` bytes.
+
+    This is the knapsack's Lagrangian relaxation. With a price on bytes, each tensor has a cheapest option,
+    and their sum bounds the cost of every choice from below. An option is hopeless if it raises that bound
+    past the cost of a choice that is known to fit.
+    """
+    costs = np.full((len(options), max(map(len, options.values()), default=1)), np.inf)
+    sizes = np.zeros_like(costs)
+    for row, choices in enumerate(options.values()):
+        costs[row, : len(choices)] = [option.cost for option in choices]
+        sizes[row, : len(choices)] = [option.bytes for option in choices]
+
+    def cheapest_at(log_price: float) -> NDArray[np.int64]:
+        return np.asarray((costs + 10**log_price * sizes).argmin(1))
+
+    low, high = _LOG_BYTE_PRICE_RANGE
+    while high - low > 1e-6:
+        middle = (low + high) / 2
+        if sizes[np.arange(len(sizes)), cheapest_at(middle)].sum() <= room:
+            high = middle
+        else:
+            low = middle
+
+    fitting = {name: options[name][index] for name, index in zip(options, cheapest_at(high), strict=True)}
+    _spend_the_rest(options, fitting, room)
+    priced = costs + 10**high * sizes
+    bound = priced.min(1).sum() - 10**high * room
+    gap = sum(option.cost for option in fitting.values()) - bound
+    raises = priced - priced.min(1, keepdims=True)
+    return {
+        name: [x for x, rise in zip(choices, row, strict=False) if rise <= gap or x is fitting[name]]
+        for (name, choices), row in zip(options.items(), raises, strict=True)
+    }
+
+
 def allocate_in_time(options: Mapping[str, list[Candidate]], room: int, time: float) -> dict[str, Candidate]:
     """The cheapest choice within `room` bytes that generates a token within `time`.
 
@@ -109,7 +147,7 @@ def allocate_in_time(options: Mapping[str, list[Candidate]], room: int, time: fl
             name: [replace(option, cost=option.cost + price * option.time) for option in choices]
             for name, choices in options.items()
         }
-        chosen = allocate(priced, room, room)
+        chosen = allocate(_without_hopeless(priced, room), room, room)
         return {name: options[name][priced[name].index(option)] for name, option in chosen.items()}
 
     def is_in_time(chosen: dict[str, Candidate]) -> bool:
