@@ -174,6 +174,7 @@ def emulate_cuda(monkeypatch, capability=90):
     monkeypatch.setattr(torch.cuda, "synchronize", downloads.complete)
     monkeypatch.setattr(CudaDevice, "start_download", lambda self, x: downloads.start(self._index, x))
     monkeypatch.setattr(CudaDevice, "_copy_here", lambda self, x: tensors.to_device(x, self._index))
+    monkeypatch.setattr(CudaDevice, "pin", Device.pin)
     monkeypatch.setattr(CudaDevice, "upload_rows", Device.upload_rows)
 
 

@@ -5,7 +5,7 @@
 
 namespace emulator {
 
-constexpr int MOST_THREADS = 256, STACK_BYTES = 1 << 17, WHOLE_WARP = -1;
+constexpr int MOST_THREADS = 512, STACK_BYTES = 1 << 17, WHOLE_WARP = -1;
 
 struct Running {
     const Argument* arguments;

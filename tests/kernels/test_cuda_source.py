@@ -59,8 +59,9 @@ def test_nvrtc_refuses_an_instruction_that_the_card_lacks():
         if type.quantized
     ],
 )
-def test_the_feedback_kernel_keeps_no_block_on_its_stack(type):
+@pytest.mark.parametrize("program", [programs.encode, programs.feedback])
+def test_an_encoder_keeps_no_block_on_its_stack(program, type):
     """The driver sets a stack aside for every thread that a GPU can hold."""
-    log = compile_cuda(programs.feedback(type).source("cuda"), 89, "--ptxas-options=-v")[1]
+    log = compile_cuda(program(type).source("cuda"), 89, "--ptxas-options=-v")[1]
     assert sum(map(int, stacks := re.findall(r"(\d+) bytes stack frame", log))) <= 512
     assert stacks

@@ -53,7 +53,7 @@ def test_the_blas_gives_the_right_product(monkeypatch, backend, case):
     gpu = emulate(monkeypatch, backend)
     kernels = recording(monkeypatch, gpu)
     assert_close(case, GpuOps(gpu, case.rounding, crossovers=CROSSOVERS))
-    assert kernels == ["stage_halves", "dequantize_halves"]
+    assert kernels == ["stage_halves", "dequantize_halves", "scale_rows_by"]
 
 
 def test_a_large_matrix_is_dequantized_in_tiles(monkeypatch):

@@ -252,7 +252,7 @@ def test_gptq_and_a_budget_work_on_the_device(
 
 @pytest.mark.emulated
 def test_a_cuda_encoder_that_errs_does_not_reach_the_file(cuda, gguf_of, quantized, out, monkeypatch, caplog):
-    break_kernels(monkeypatch, "(unsigned char)bytes[i]", "(unsigned char)(bytes[i] ^ (i == 9))")
+    break_kernels(monkeypatch, ".bytes[i % TYPE::bytes];", ".bytes[i % TYPE::bytes] ^ (i == 9);")
     ggufsmith.quantize_model(
         gguf_of("odd"), out, preset="Q4_0", calibration="none", validate=False, device="cuda"
     )

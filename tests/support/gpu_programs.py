@@ -10,6 +10,7 @@ from support.op_cases import HEAD_SIZES
 def every_program(limits, encoders):
     found = [
         programs.ROWS,
+        programs.WIDE_ROWS,
         programs.SCAN,
         programs.MERGE,
         *map(programs.stage, (0, 32, 256)),
@@ -18,7 +19,8 @@ def every_program(limits, encoders):
     for type in (type for type in TYPES.values() if type.quantized):
         found.append(programs.dequantize(type))
         found += [programs.encode(type), programs.feedback(type)] if encoders else []
-        found += [programs.matvec(type, *choice) for choice in product((1, 4), (False, True))]
+        matvecs = product((1, 4), (False, True), programs.MATVEC_THREADS)
+        found += [programs.matvec(type, *choice) for choice in matvecs]
         found += [programs.matmul(type, limits, *tile) for tile in programs.MATMUL_TILES]
     for type, sizes, tile, extras in product(
         CACHE_TYPES, HEAD_SIZES, programs.ATTENTION_TILES, (False, True)

@@ -1,6 +1,6 @@
 """A model's last hidden states at the scored positions. They stand for its logits, and are far smaller."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
@@ -17,9 +17,10 @@ from ggufsmith.evaluate.overflow import run_watching_for_overflow
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
-from ggufsmith.runtime.sweep import Sweep, uneven_batches
+from ggufsmith.runtime.sweep import Sweep, last_states, uneven_batches
 
 _FILE = "states.npz"
+_TITLE = "Running reference"
 
 
 def _mask(passages: list[Passage]) -> Tensor:
@@ -38,11 +39,12 @@ def scored_batches(passages: Sequence[Passage], batch_tokens: int) -> tuple[list
     return batches, masks
 
 
-def _only_scored(model: Model, states: States, masks: list[Tensor]) -> States:
+def _only_scored(model: Model, batches: Iterable[Tensor], masks: list[Tensor]) -> States:
     """Keeps the states that predict a scored token, which are those of the position before it."""
-    for index, mask in enumerate(masks):
+    states = States(model.ops, model.memory.hidden_states, model.memory.states_on_gpu)
+    for x, mask in zip(batches, masks, strict=True):
         positions = mask.flatten().nonzero()[:, 0] - 1
-        states[index] = states[index][model.ops.to_device(positions)]
+        states.append(x[model.ops.to_device(positions)])
     return states
 
 
@@ -107,16 +109,18 @@ class OriginalStates:
                 restore_parts(path, {"states": states})
                 return states
             snapshot = Snapshot(folder, {"states": self._sweep}, self._model.batch_tokens)
-            states = self.compute(snapshot)
+            states = self._scored(self._sweep.finish(_TITLE, snapshot=snapshot, head_follows=True))
             with array_writer(path) as add:
                 save_parts(add, {"states": states})
             snapshot.discard()
             return states
 
-    def compute(self, snapshot: Snapshot | None = None) -> States:
-        """Runs the layers that remain, and gives each batch's states: [scored positions, hidden]."""
-        states = self._sweep.finish("Running reference", snapshot=snapshot, head_follows=True)
-        states = _only_scored(self._model, states, self._masks)
+    def compute(self) -> States:
+        """Runs the model without the cache, and gives each batch's states: [scored positions, hidden]."""
+        return self._scored(last_states(self._model, self._batches, _TITLE, head_follows=True))
+
+    def _scored(self, batches: Iterable[Tensor]) -> States:
+        states = _only_scored(self._model, batches, self._masks)
         if any(passage.original for passage in self._passages):
             return self._regrouped(states)
         return states

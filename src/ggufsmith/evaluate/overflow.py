@@ -1,5 +1,7 @@
 """Notices the inputs on which llama.cpp would overflow, and which our runtime computes without harm."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,7 @@ from ggufsmith.quant.input_range import LARGEST_HALF, largest_input
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks
 from ggufsmith.runtime.model import Model
-from ggufsmith.runtime.states import States
-from ggufsmith.runtime.sweep import Sweep
+from ggufsmith.runtime.sweep import last_states
 
 
 def watched_matrices(source: WeightSource) -> set[str]:
@@ -56,9 +57,8 @@ class _OverflowWatch:
 
 def run_watching_for_overflow(
     model: Model, batches: list[TokenBatch], title: str, *, head_follows: bool = False
-) -> States:
+) -> Iterator[Tensor]:
     """Each batch's normed last states. It warns of each matrix on whose inputs llama.cpp would overflow."""
     watch = _OverflowWatch(model)
-    states = Sweep(model, batches).finish(title, watch.hooks, head_follows=head_follows)
+    yield from last_states(model, batches, title, watch.hooks, head_follows=head_follows)
     watch.warn()
-    return states

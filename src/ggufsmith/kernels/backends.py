@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from ggufsmith.base.errors import GgufsmithError, UnsupportedError
+from ggufsmith.base.machine import thread_count
 from ggufsmith.base.memory import UNLIMITED, MemoryBudget
 from ggufsmith.base.options import choose
 from ggufsmith.base.progress import log
@@ -90,7 +91,7 @@ def _checked(device: str, *, again: bool) -> tuple[Device, CheckResult]:
         result = self_check.remembered(gpu, with_kernels)
         if result is None or (result.torch_failures and again):
             log.info(f"checking {gpu.description}; the result is remembered")
-            checks = self_check.check_briefly(gpu, 1, with_kernels)
+            checks = self_check.check_briefly(gpu, thread_count(None), with_kernels)
             races = self_check.race(gpu, with_kernels, checks)
             result = self_check.remember(gpu, with_kernels, checks, races)
     if result.torch_failures:

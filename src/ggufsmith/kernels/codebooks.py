@@ -48,6 +48,21 @@ def search_program(type: BlockType) -> NDArray[np.int16]:
     ).astype(np.int16)
 
 
+def warp_search_table(type: BlockType) -> NDArray[np.int32]:
+    """What gpu/bodies/warp_search.h reads: the grid's levels, and then a word for each entry.
+
+    The word has a byte for each quarter of the entry: the lane that holds the cost of that quarter's value.
+    """
+    grid = codebook(type)
+    if grid.ndim != 2:
+        return np.empty(0, np.int32)
+    levels, digits = np.unique(grid, return_inverse=True)
+    length = grid.shape[1] // 4
+    powers = len(levels) ** np.arange(length)[::-1]
+    lanes = digits.reshape(-1, 4, length) @ powers + [0, 16, 0, 16]
+    return np.concatenate([levels, lanes @ 256 ** np.arange(4)]).astype(np.int32)
+
+
 def _share_minimums(needs: NDArray[np.int16], slots: int) -> list[tuple[int, int]]:
     """Joins the two slots that most rows need together, until each row needs one."""
     together = np.triu(needs[:, :slots].T @ needs, 1)

@@ -61,8 +61,12 @@ class Device:
         """A tensor from the host, or from another GPU of this kind, on this device."""
         return x
 
+    def pin(self, x: Tensor) -> Tensor:
+        """A tensor of the host, in the memory from which this device copies without the host's help."""
+        return x
+
     def upload_rows(self, shape: tuple[int, int], tiles: Iterable[Tensor]) -> Tensor:
-        """The bytes [rows, row_bytes] of consecutive tiles, on this device.
+        """The bytes [rows, row_bytes] of consecutive pinned tiles, on this device.
 
         A thread that reads ahead calls this, while another thread queues the device's work.
         """

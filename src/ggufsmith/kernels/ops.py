@@ -77,6 +77,7 @@ class Ops:
         self.name = device.name
         self.round_activations = round_activations
         self.half = half
+        self.threads = threads
         self.memory = memory
         self.disabled = frozenset(disabled)
         self.keeps_gradients = False

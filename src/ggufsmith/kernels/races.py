@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
+from ggufsmith.base.memory import UNLIMITED
 from ggufsmith.base.progress import progress
 from ggufsmith.kernels.checks import Crossovers, Race
 from ggufsmith.kernels.devices import Device
@@ -57,7 +58,9 @@ def _race(library: str, tokens: int, case: Case, make_ops: Callable[..., GpuOps]
 def run_races(gpu: KernelDevice, disabled: Sequence[str]) -> list[Race]:
     """Runs the races of each library, unless a kernel that they need is `disabled`."""
     entries = [entry for entry in selections.races() if not selections.RACED[entry[0]] & set(disabled)]
-    make_ops = partial(GpuOps, gpu, disabled=disabled)
+    # Without a GPU's memory, the BLAS would get the matrix in many small tiles, and lose by their launches.
+    memory = UNLIMITED.with_gpu(gpu.free_memory() or 0, unified=gpu.unified)
+    make_ops = partial(GpuOps, gpu, memory=memory, disabled=disabled)
     races = []
     with progress(f"Timing {gpu.name}", len(entries)) as advance:
         for library, tokens, case in entries:

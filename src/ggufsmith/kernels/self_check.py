@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -26,6 +27,7 @@ from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.case import Case, CaseInputs
 
 _TORCH = "/torch"  # ends the name of a backend without our kernels
+_MOST_COMPILERS = 8
 
 MakeOps = Callable[[bool], Ops]  # from whether activations are rounded
 
@@ -50,11 +52,22 @@ def _check(backend: str, make_ops: MakeOps, case: Case, timed: bool) -> Check:
     return Check(*label, error <= case.allowed(ops), error, seconds=seconds)
 
 
-def _run(backend: str, make_ops: MakeOps, cases: Sequence[Case], timed: bool) -> list[Check]:
+def _run(
+    backend: str, make_ops: MakeOps, cases: Sequence[Case], timed: bool, threads: int = 1
+) -> list[Check]:
+    """With several `threads`, the cases run side by side."""
+
+    def check(case: Case) -> Check:
+        with torch.inference_mode():
+            return _check(backend, make_ops, case, timed)
+
     checks = []
-    with progress(f"{'Timing' if timed else 'Checking'} {backend}", len(cases)) as advance:
-        for case in cases:
-            checks.append(_check(backend, make_ops, case, timed))
+    with (
+        progress(f"{'Timing' if timed else 'Checking'} {backend}", len(cases)) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        for result in pool.map(check, cases) if threads > 1 else map(check, cases):
+            checks.append(result)
             advance(1)
     return checks
 
@@ -79,9 +92,10 @@ def run_checks(
             make_ops = (
                 partial(GpuOps, device) if isinstance(device, KernelDevice) else partial(CpuOps, threads)
             )
-            checks += _run(
-                device.name, make_ops, [x for x in cases if selections.applies(x, device.name)], timed
-            )
+            own_cases = [x for x in cases if selections.applies(x, device.name)]
+            # Nearly all the time of CUDA's checks is NVRTC's, which compiles on any thread.
+            compilers = min(threads, _MOST_COMPILERS) if device.name == "cuda" and not timed else 1
+            checks += _run(device.name, make_ops, own_cases, timed, compilers)
     return checks
 
 

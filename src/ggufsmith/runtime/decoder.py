@@ -14,6 +14,7 @@ from ggufsmith.kernels.gpu.device import KernelDevice, NotCapturableError
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.kv_cache import KvCache
+from ggufsmith.runtime.layers.layer import Layer
 from ggufsmith.runtime.layers.loader import NO_HOOKS
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.step_graph import StepGraph
@@ -72,23 +73,28 @@ class Decoder:
         self.model = model
         self._graph_device = _graph_device(model, resident)
         self._graphs = WeakKeyDictionary[KvCache, StepGraph]()
-        embedding = Role.EMBEDDING.tensor()
-        if (
-            self._graph_device
-            and model.head_name == embedding
-            and model.source.tensors[embedding].type.quantized
-        ):
-            model.read_ahead(model.depth)  # so that the head and the graph's embedding table are one copy
+        self._layers = [self._load_layer(depth, resident=True) for depth in range(model.depth)[:resident]]
+        self._upload(model.depth)
         self._head = model.head(resident=True)
-        self._layers = [
-            model.layer(depth, resident=True, whole=True) for depth in range(model.depth)[:resident]
-        ]
+        embedding = Role.EMBEDDING.tensor()
+        is_tied_as_stored = model.head_name == embedding and model.source.tensors[embedding].type.quantized
+        if not (self._graph_device and is_tied_as_stored):  # or the graph's embedding table is the same copy
+            model.read_ahead()
+
+    def _upload(self, depth: int) -> None:
+        """Brings a layer or the head to a GPU on several threads, in place of the one before."""
+        if self.model.memory.on_gpu:
+            self.model.read_ahead(depth)
+
+    def _load_layer(self, depth: int, *, resident: bool = False) -> Layer:
+        self._upload(depth)
+        return self.model.layer(depth, resident=resident, whole=True)
 
     def _forward(self, cache: KvCache, batch: TokenBatch) -> Tensor:
         """Fills a batch's cells of the cache, and gives each sequence's last state: [sequences, width]."""
         x = self.model.embed(batch)
         for depth, layer_cache in enumerate(cache.layers):
-            layer = self._layers[depth] if depth < len(self._layers) else self.model.layer(depth, whole=True)
+            layer = self._layers[depth] if depth < len(self._layers) else self._load_layer(depth)
             x = layer(x, batch, layer_cache)
         return batch.split(x, -1)[:, -1]
 

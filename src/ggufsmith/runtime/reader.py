@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
 from ggufsmith.kernels.ops import Ops
 
 _UPLOAD_TILE = 1 << 21  # weights: few enough to stay in the processor's cache until they are in pinned memory
+_MOST_UPLOADING_THREADS = 6
 
 # By layer, each tensor's bytes [rows, row_bytes]. An array is on the host, and a Tensor on a GPU.
 _Held = dict[int | None, Future[dict[str, Bytes | Tensor]]]
@@ -46,6 +47,7 @@ class LayerReader:
 
     def __init__(self, stored: WeightSource, layers: int, head: str | None, ops: Ops) -> None:
         self._stored = stored.tensors
+        self._layers = layers
         self._ops = ops
         self.names: dict[int | None, list[str]] = defaultdict(list)  # by layer
         # The tensors refer to this and not to the reader, so that a layer is freed as soon as they are.
@@ -65,8 +67,19 @@ class LayerReader:
     def _bytes(self, *layers: int) -> int:
         return sum(self._stored[name].bytes for layer in layers for name in self.names[layer])
 
-    def _load(self, tensor: LazyTensor) -> Bytes | Tensor:
-        """A tensor's bytes. A matrix goes to the GPU, if there is one that can read its type."""
+    @property
+    def largest_layer_bytes(self) -> int:
+        return max(map(self._bytes, range(self._layers)), default=0)
+
+    def _load_layer(self, names: list[str]) -> dict[str, Bytes | Tensor]:
+        with ThreadPoolExecutor(min(self._ops.threads, _MOST_UPLOADING_THREADS)) as pool:
+            return {name: self._load(self._stored[name], pool) for name in names}
+
+    def _load(self, tensor: LazyTensor, pool: Executor) -> Bytes | Tensor:
+        """A tensor's bytes. A matrix goes to the GPU, if there is one that can read its type.
+
+        One thread copies far less in a second than a GPU's bus takes, so the `pool` reads its tiles.
+        """
         ops = self._ops
         if not (ops.memory.on_gpu and tensor.rows > 1 and ops.reads_on_device(tensor.type)):
             return tensor.read_all()
@@ -74,15 +87,14 @@ class LayerReader:
         if held_by_another is not None:
             return held_by_another
         ranges = Layout((tensor.rows, tensor.columns), tensor.type).tiles(_UPLOAD_TILE)
-        tiles = (torch.from_numpy(tensor.read(start, stop)) for start, stop in ranges)
+        tiles = pool.map(lambda rows: ops.device.pin(torch.from_numpy(tensor.read(*rows))), ranges)
         return ops.device.upload_rows((tensor.rows, tensor.row_bytes), tiles)
 
     def _start_reading(self, layer: int) -> None:
         if layer in self._held:
             return
-        names = self.names[layer]
         pool = ThreadPoolExecutor(1)
-        self._held[layer] = pool.submit(lambda: {name: self._load(self._stored[name]) for name in names})
+        self._held[layer] = pool.submit(self._load_layer, self.names[layer])
         pool.shutdown(wait=False)
 
     def hold(self, *layers: int) -> None:

@@ -181,3 +181,40 @@ class Sweep:
     def restore(self, batches: Iterable[Floats]) -> None:
         self.states = self.keep()
         self.states.restore(batches)
+
+
+def _in_groups(model: Model, batches: list[TokenBatch]) -> list[list[TokenBatch]]:
+    """The batches in groups whose states stay on a GPU.
+
+    Each group takes a pass of its own, which uploads the layers again. That is less traffic than moving the
+    states to the host and back at every layer, unless a layer is larger than they are.
+    """
+    room = model.memory.states_on_gpu
+    if not model.memory.on_gpu or model.reader.largest_layer_bytes > room:
+        return [batches]
+    groups: list[list[TokenBatch]] = [[]]
+    used = 0
+    for batch in batches:
+        size = 4 * batch.tokens.numel() * model.settings.hidden
+        if groups[-1] and used + size > room:
+            groups.append([])
+            used = 0
+        groups[-1].append(batch)
+        used += size
+    return groups
+
+
+def last_states(
+    model: Model,
+    batches: list[TokenBatch],
+    title: str,
+    hooks: Hooks = NO_HOOKS,
+    *,
+    head_follows: bool = False,
+) -> Iterator[Tensor]:
+    """Each batch's normed last states, [tokens, hidden]. The arguments are those of `Sweep.finish`."""
+    groups = _in_groups(model, batches)
+    for number, group in enumerate(groups, 1):
+        own_title = title if len(groups) == 1 else f"{title}, part {number} of {len(groups)}"
+        is_last = number == len(groups)
+        yield from Sweep(model, group).finish(own_title, hooks, head_follows=head_follows and is_last)

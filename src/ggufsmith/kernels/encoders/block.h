@@ -25,6 +25,9 @@ struct Block {
 GS_FN vf magnitude(vf x) { return as_float(as_int(x) & 0x7fffffff); }
 GS_FN vf clamp(vf x, float low, float high) { return vmin(vmax(x, splat(low)), splat(high)); }
 
+// A value whose squares have a finite sum.
+GS_FN vf bounded(vf x) { return clamp(x, -1e12f, 1e12f); }
+
 // a / b, or 0 where b is too small to divide by.
 GS_FN vf ratio(vf a, vf b) {
     auto usable = magnitude(b) > 1e-25f;
@@ -74,8 +77,16 @@ GS_FN vf extreme(const vf* x) {
     return -low > high ? low : high;
 }
 
-// The weight of each value's squared error: its column's importance, and with `Steer` also
+// Twice the mean of N squares, from the sums of every fourth one.
+template <int N>
+GS_FN vf twice_mean_square(const vf* sums) { return (sums[0] + sums[1] + sums[2] + sums[3] + 1e-6f) * (2.0f / N); }
+
+// The weight of a value's squared error: its column's importance, and with `Steer` also
 // sqrt(2 * mean square + x * x), which favours large values as llama-quantize's objective does.
+template <bool Steer>
+GS_FN vf error_weight(float importance, vf power, vf square) { return importance * (Steer ? vsqrt(power + square) : splat(1)); }
+
+// The weights of a block's errors. Its squares are relative to the largest.
 template <int N, bool Steer>
 GS_FN void weigh(const vf* x, const float* importance, vf* w) {
     vf inverse = ratio(splat(1), extreme<N>(x)), sums[4] = {};
@@ -84,6 +95,6 @@ GS_FN void weigh(const vf* x, const float* importance, vf* w) {
             vf t = x[i + k] * inverse;
             sums[k] += w[i + k] = t * t;
         }
-    const vf power = (sums[0] + sums[1] + sums[2] + sums[3] + 1e-6f) * (2.0f / N);
-    for (int i = 0; i < N; i++) w[i] = importance[i] * (Steer ? vsqrt(power + w[i]) : splat(1));
+    const vf power = twice_mean_square<N>(sums);
+    for (int i = 0; i < N; i++) w[i] = error_weight<Steer>(importance[i], power, w[i]);
 }

@@ -51,19 +51,23 @@ template <class F> struct EncoderFor;
 template <class F>
 using EncoderOf = typename EncoderFor<F>::Type;
 
-// Scales a block's importances, if it has any, to at most 1. A floor keeps a column that the
-// calibration never saw from being rounded to anything at all.
+// An importance relative to its block's largest. A floor keeps a column that the calibration never saw
+// from being rounded to anything at all.
+GS_FN float relative_importance(float importance, float top) { return top > 0 ? importance / top + 1e-7f : 1; }
+
+// Scales a block's importances, if it has any, to at most 1.
 GS_FN void scale_importance(const float* importance, int size, float* out) {
     float top = 0;
     for (int i = 0; importance && i < size; i++) top = importance[i] > top ? importance[i] : top;
-    for (int i = 0; i < size; i++) out[i] = top > 0 ? importance[i] / top + 1e-7f : 1;
+    for (int i = 0; i < size; i++) out[i] = relative_importance(importance ? importance[i] : 0, top);
 }
 
+// A format of signs alone has no choice of level to steer.
 template <class F>
-GS_FN void weigh_for(const vf* x, const float* importance, vf* w) {
-    constexpr bool signs_only = 8 * F::bytes == F::size + 16;  // so there is no choice of level to steer
-    weigh<F::size, !signs_only>(x, importance, w);
-}
+constexpr bool IS_STEERED = 8 * F::bytes != F::size + 16;
+
+template <class F>
+GS_FN void weigh_for(const vf* x, const float* importance, vf* w) { weigh<F::size, IS_STEERED<F>>(x, importance, w); }
 
 template <class Encoder, class State>
 GS_FN void fit_block(const Encoder& encoder, const vf* x, const vf* w, State& b) {
@@ -78,7 +82,7 @@ GS_FN void encode_block(const EncoderOf<F>& encoder, vf* x, const float* importa
     constexpr int group = EncoderOf<F>::group;
     State b;
     vf w[F::size], rounded[group];
-    for (int i = 0; i < F::size; i++) x[i] = clamp(x[i], -1e12f, 1e12f);  // keeps sums of squares finite
+    for (int i = 0; i < F::size; i++) x[i] = bounded(x[i]);
     weigh_for<F>(x, importance, w);
     fit_block(encoder, x, w, b);
     for (int s = 0; s < State::subs; s++) {

@@ -19,5 +19,5 @@ template <> struct Stretch<0> { static constexpr float value = 0.85f; };
 template <class F>
 GS_FN vf stretched_target(vf target) {
     if constexpr (EncoderOf<F>::group > 1) target *= 1 + Stretch<F::bytes>::value;
-    return clamp(target, -1e12f, 1e12f);
+    return bounded(target);
 }

@@ -122,7 +122,7 @@ struct Mxfp4Encoder {
 
     GS_FN void fit_scale(State& b) const { b.d = b.ideal[0]; }
 
-    GS_FN void fit_sub(const vf*, const vf*, int, State&) const {}
+    GS_FN void fit_sub(const vf*, const vf*, int, State& b) const { b.scale[0] = splat(1); }
 
     GS_FN void assign(const vf* x, const vf*, int column, State& b, vf* rounded) const {
         *rounded = b.d * Fp4Levels().choose(*x, 1.0f / b.d, b.code[column]);

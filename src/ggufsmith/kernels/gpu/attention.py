@@ -67,7 +67,9 @@ def store(device: KernelDevice, cache: Cache, x: Tensor, start: int | DeviceStar
     sequences, tokens, heads, size = x.shape
     start_buffers, start_scalars = _start_arguments(start)
     arguments = x, *start_buffers, cache.data, tokens, heads, size, cache.data.shape[2], *start_scalars
-    device.launch(programs.store(cache.type), "store", (sequences * tokens, 1, 1), *arguments)
+    program = programs.store(cache.type)
+    grid = sequences * tokens, cdiv(heads * size // cache.type.size, program.threads), 1
+    device.launch(program, "store", grid, *arguments)
 
 
 def attention(

@@ -87,8 +87,11 @@ class CudaDevice(KernelDevice):
 
     def _copy_here(self, x: Tensor) -> Tensor:
         """A copy from pageable memory would wait for all queued work, so it goes through pinned memory."""
-        source = x if x.is_cuda else x.contiguous().pin_memory()
+        source = x if x.is_cuda else self.pin(x)
         return source.to(torch.device("cuda", self._index), non_blocking=True)
+
+    def pin(self, x: Tensor) -> Tensor:
+        return x.contiguous().pin_memory()
 
     @cached_property
     def _copy_stream(self) -> torch.cuda.Stream:
@@ -100,7 +103,7 @@ class CudaDevice(KernelDevice):
             rows = torch.empty(shape, dtype=torch.uint8, device=torch.device("cuda", self._index))
             start = 0
             for tile in tiles:
-                rows[start : start + len(tile)].copy_(tile.pin_memory(), non_blocking=True)
+                rows[start : start + len(tile)].copy_(tile, non_blocking=True)
                 start += len(tile)
         self._copy_stream.synchronize()
         # The allocator must not hand this memory out again while kernels that read it are queued.

@@ -12,11 +12,11 @@ from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.blocks import BlockType
 from ggufsmith.kernels import codec
-from ggufsmith.kernels.codebooks import search_program
+from ggufsmith.kernels.codebooks import warp_search_table
 from ggufsmith.kernels.gpu import programs
 from ggufsmith.kernels.gpu.device import KernelDevice
 
-GPU_TILE = 1 << 25  # weights: a thread rounds 256 of them, and a large GPU has 100,000 threads
+GPU_TILE = 1 << 25  # weights
 
 
 class GpuEncoder:
@@ -40,9 +40,9 @@ class GpuEncoder:
         return agrees
 
     def _tables(self, type: BlockType) -> tuple[Tensor, Tensor | None]:
-        """A type's codebook, and the program that searches it."""
+        """A type's codebook, and the table by which a warp searches it."""
         if type not in self._searches:
-            search = torch.from_numpy(search_program(type))
+            search = torch.from_numpy(warp_search_table(type))
             self._searches[type] = self.device.to_device(search) if len(search) else None
         return self.device.codebook(type), self._searches[type]
 
@@ -63,7 +63,7 @@ class GpuEncoder:
         self.device.launch(
             program,
             "encode",
-            (cdiv(blocks, program.threads), 1, 1),
+            (cdiv(blocks, program["BLOCKS"]), 1, 1),
             *(values, *self._tables(type), importance, out),
             *(blocks, columns, int(importance is not None)),
         )

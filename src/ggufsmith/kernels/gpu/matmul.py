@@ -50,11 +50,13 @@ def blas_matmul(device: KernelDevice, weight: Weight, x: Tensor, block: int, roo
 
     blocks = weight.data[0]
     if len(blocks) <= fitting:
-        return product(blocks).mul_(scales[:, None])
-    out = x.new_empty((len(x), len(blocks)))
-    for start in range(0, len(blocks), tile_rows):
-        rows = slice(start, start + tile_rows)
-        torch.mul(product(blocks[rows]), scales[:, None], out=out[:, rows])
+        out = product(blocks)
+    else:
+        out = x.new_empty((len(x), len(blocks)))
+        for start in range(0, len(blocks), tile_rows):
+            rows = slice(start, start + tile_rows)
+            out[:, rows] = product(blocks[rows])
+    device.launch(programs.ROWS, "scale_rows_by", (len(x), 1, 1), out, scales, len(blocks))
     return out
 
 
@@ -97,8 +99,9 @@ def matmul(device: KernelDevice, weight: Weight, x: Tensor, route: Route | None,
             x = codes
         elif x.storage_offset() % 4:  # the kernel loads four floats at a time
             x = x.clone()
-        program = programs.matvec(weight.type, 1 if route or tokens == 1 else 4, block > 0)
-        grid = cdiv(rows, program["ROWS"] * program.threads // 32), cdiv(tokens, program["TOKENS"]), 1
+        threads = programs.MATVEC_THREADS[columns >= 4096]
+        program = programs.matvec(weight.type, 1 if route or tokens == 1 else 4, block > 0, threads)
+        grid = cdiv(rows, program["ROWS"]), cdiv(tokens, program["TOKENS"]), 1
         device.launch(program, "matvec", grid, *weights, x, *rest)
         return out
 

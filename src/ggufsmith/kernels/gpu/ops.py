@@ -147,9 +147,8 @@ class GpuOps(Ops):
     def rope(self, x: Tensor, cos_sin: Tensor) -> Tensor:
         sequences, tokens, heads, size = x.shape
         _require(cos_sin.shape == (tokens, size / 2, 2))
-        return self._by_rows("rope", sequences * tokens, heads * size, [x, cos_sin], tokens, size).view(
-            x.shape
-        )
+        rotated = self._by_slices("rope", sequences * tokens, heads * size, [x, cos_sin], tokens, size)
+        return rotated.view(x.shape)
 
     @override
     def store(self, cache: Cache, x: Tensor, start: int) -> None:
@@ -231,44 +230,55 @@ class GpuOps(Ops):
         )
         return out, last_state
 
-    def _by_rows(self, kernel: str, rows: int, columns: int, inputs: list[Tensor], *rest: Argument) -> Tensor:
-        """Launches a kernel of bodies/rows.h, with a block of threads for each row of the result."""
-        out = inputs[0].new_empty((rows, columns))
+    def _by_rows(self, kernel: str, x: Tensor, *rest: Tensor, scalars: tuple[Argument, ...] = ()) -> Tensor:
+        """Launches a kernel of bodies/rows.h that has a block of threads for each row of x."""
+        rows, columns = x.shape
+        out = x.new_empty((rows, columns))
+        inputs = map(_contiguous, (x, *rest))
         self.device.launch(
-            programs.ROWS, kernel, (rows, 1, 1), *map(_contiguous, inputs), out, columns, *rest
+            programs.whole_rows(columns), kernel, (rows, 1, 1), *inputs, out, columns, *scalars
         )
+        return out
+
+    def _by_slices(
+        self, kernel: str, rows: int, columns: int, inputs: list[Tensor], *rest: Argument
+    ) -> Tensor:
+        """Launches a kernel of bodies/rows.h that has a block for each slice of each row of the result."""
+        out = inputs[0].new_empty((rows, columns))
+        grid = rows, cdiv(columns, programs.ROWS["SLICE"]), 1
+        self.device.launch(programs.ROWS, kernel, grid, *map(_contiguous, inputs), out, columns, *rest)
         return out
 
     @override
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         _require(len(weight) == x.shape[1])
-        return self._by_rows("rms_norm", len(x), x.shape[1], [x, weight], float(epsilon))
+        return self._by_rows("rms_norm", x, weight, scalars=(float(epsilon),))
 
     @override
     def center(self, x: Tensor) -> Tensor:
-        return self._by_rows("center", len(x), x.shape[1], [x])
+        return self._by_rows("center", x)
 
     @override
     def activate(self, activation: Activation, x: Tensor) -> Tensor:
-        return self._by_rows("activate", len(x), x.shape[1], [x], int(activation))
+        return self._by_slices("activate", len(x), x.shape[1], [x], int(activation))
 
     @override
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         _require(gate.shape == up.shape)
-        return self._by_rows("swiglu", len(gate), gate.shape[1], [gate, up])
+        return self._by_slices("swiglu", len(gate), gate.shape[1], [gate, up])
 
     @override
     def softmax(self, x: Tensor) -> Tensor:
-        return self._by_rows("softmax", len(x), x.shape[1], [x])
+        return self._by_rows("softmax", x)
 
     @override
     def cumsum(self, x: Tensor) -> Tensor:
-        return self._by_rows("cumsum", len(x), x.shape[1], [x])
+        return self._by_rows("cumsum", x)
 
     @override
     def gather_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         _require(indices.shape == weights.shape)
-        return self._by_rows("mix", len(indices), x.shape[1], [x, indices, weights], indices.shape[1])
+        return self._by_slices("mix", len(indices), x.shape[1], [x, indices, weights], indices.shape[1])
 
     @override
     def add_squares(self, sums: Tensor, x: Tensor, route: Route | None = None) -> None:

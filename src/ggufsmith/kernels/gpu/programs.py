@@ -9,6 +9,8 @@ from ggufsmith.kernels.gpu.device import Limits, Program
 
 # Rows of weights and tokens in a block of the tiled matmul, smallest first.
 MATMUL_TILES = (64, 32), (64, 128), (128, 256)
+# Threads in a block of the matrix-vector kernel, for rows of under 4,096 columns and for wider ones.
+MATVEC_THREADS = 32, 128
 # Warps in a block of attention, and strips of 16 queries for each warp.
 ATTENTION_TILES = (1, 1), (4, 1), (4, 2)
 
@@ -26,9 +28,15 @@ def _reading(type: BlockType, body: str, threads: int, shared: int = 0, **consta
     return Program(body, threads, shared, (*facts, *constants.items()))
 
 
-ROWS = _program("rows", 128, 4 * 128)
+ROWS = _program("rows", 128, 4 * 128, SLICE=512)
+WIDE_ROWS = _program("rows", 512, 4 * 512, SLICE=1024)
 SCAN = _program("scan", 64)
 MERGE = _program("merge", 128, 16 + 4 * 128)
+
+
+def whole_rows(columns: int) -> Program:
+    """The variant for sums over rows. Only their width counts, so a row has the same bits in any batch."""
+    return WIDE_ROWS if columns >= 2048 else ROWS
 
 
 @cache
@@ -38,17 +46,26 @@ def dequantize(type: BlockType) -> Program:
 
 @cache
 def store(type: BlockType) -> Program:
-    return _reading(type, "store", 64)
+    return _reading(type, "store", 128)
+
+
+def _block_bytes(type: BlockType) -> int:
+    """A bound on the shared memory of one block of bodies/warp_block.h."""
+    return 96 + 20 * type.size
 
 
 @cache
 def encode(type: BlockType) -> Program:
-    return _reading(type, "encode", 64)
+    """A warp takes 512 weights, so that many threads have a sub-block. A grid's search needs them all."""
+    blocks = 1 if type.group > 1 else 512 // type.size
+    return _reading(
+        type, "encode", 32, blocks * _block_bytes(type), BLOCKS=blocks, ENTRIES=len(codebook(type))
+    )
 
 
 @cache
 def feedback(type: BlockType) -> Program:
-    return _reading(type, "feedback", 32, 1280 + 21 * type.size, ENTRIES=len(codebook(type)))
+    return _reading(type, "feedback", 32, 4 * 256 + _block_bytes(type), ENTRIES=len(codebook(type)))
 
 
 @cache
@@ -57,8 +74,10 @@ def stage(run: int) -> Program:
 
 
 @cache
-def matvec(type: BlockType, tokens: int, rounded: bool) -> Program:
-    return _reading(type, "matvec", 64, ROWS=4, TOKENS=tokens, ROUNDED=int(rounded))
+def matvec(type: BlockType, tokens: int, rounded: bool, threads: int) -> Program:
+    rows = 2 if tokens == 1 else 4
+    shared = 4 * (threads // 32) * tokens * rows
+    return _reading(type, "matvec", threads, shared, ROWS=rows, TOKENS=tokens, ROUNDED=int(rounded))
 
 
 @cache

@@ -10,7 +10,7 @@ from ggufsmith.kernels.suite.attention import attend, attention, store
 from ggufsmith.kernels.suite.backward import backward
 from ggufsmith.kernels.suite.case import Case
 from ggufsmith.kernels.suite.rows import scan, small_ops
-from ggufsmith.kernels.suite.weights import dequant, dequant_halves, encode, feedback, matmul
+from ggufsmith.kernels.suite.weights import blas_matmul, dequant, dequant_halves, encode, feedback, matmul
 
 # The overrides that a case checks, where its op does not name them.
 _OVERRIDES = {
@@ -57,6 +57,8 @@ def brief() -> list[Case]:
         ),
         *(matmul(t.Q4_K, tokens, 131, 256, rounding=True) for tokens in (131, 260)),
         matmul(t.Q4_K, 7, 13, 1280, rounding=False),
+        matmul(t.Q4_K, 1, 5, 4352, rounding=True),
+        blas_matmul(t.Q4_K, 45, 256),
         matmul(t.Q4_K, 30, 70, 256, rounding=True, counts=(37, 0, 1, 12)),
         *(matmul(t.BF16, 29, 45, 96, rounding=False, counts=counts) for counts in ((37, 0, 12), (1, 0, 2))),
         *(store(type, 3, 5, 96) for type in CACHE_TYPES),
@@ -67,6 +69,7 @@ def brief() -> list[Case]:
         attention(t.Q4_0, 40, 90, (2, 1), (64, 64), "window"),
         attend(t.F16, 1, (4, 2), 64, (1, 101), (0, 0)),
         *small_ops(9, 301),
+        *(case for case in small_ops(2, 2100) if case.op == "rms_norm"),
         scan(19, 1, 70, 1, 16, kind="mamba1"),
         scan(70, 2, 4, 11, 9, kind="delta"),
         scan(21, 3, 3, 11, 9, kind="kda"),

@@ -12,8 +12,8 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.algebra import SPAN
 from ggufsmith.kernels.codec import transcode
 from ggufsmith.kernels.cpu_algebra import CpuAlgebra
+from ggufsmith.kernels.gpu import matmul as gpu_matmul
 from ggufsmith.kernels.gpu.encoder import GpuEncoder
-from ggufsmith.kernels.gpu.matmul import dequantize
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.operands import Route
 from ggufsmith.kernels.suite.case import Case, CaseInputs, Run
@@ -63,7 +63,7 @@ def dequant_halves(type: BlockType, rows: int, columns: int) -> Case:
         ops = given.ops
         blocks = given.put(torch.from_numpy(stored))
         if isinstance(ops, GpuOps):
-            return lambda: dequantize(ops.device, blocks, type, torch.float16)
+            return lambda: gpu_matmul.dequantize(ops.device, blocks, type, torch.float16)
         return lambda: ops.dequantize(blocks, type).half()
 
     return Case("dequant", type, f"{rows}x{columns},halves", prepare, _HALF_TILES)
@@ -99,6 +99,22 @@ def matmul(
     shape += f",experts{len(counts)}x{sum(counts)}" if counts else ""
     shape += f",spread{spread:g}" if spread != 1 else ""
     return Case("matmul", type, shape, prepare, _HALF_TILES, rounding)
+
+
+def blas_matmul(type: BlockType, rows: int, columns: int) -> Case:
+    """A matmul by the vendor's BLAS. Some tokens are above FP16's range, and some far below it."""
+
+    def prepare(given: CaseInputs) -> Run:
+        layout = Layout((1, rows, columns), type)
+        ops = given.ops
+        weight = ops.load(layout, random_rows(given, layout))
+        sizes = given.put(torch.logspace(-8, 8, 17)[:, None])
+        x = given.normal(len(sizes), columns) * sizes
+        if isinstance(ops, GpuOps):
+            return lambda: gpu_matmul.blas_matmul(ops.device, weight, x, 0, layout.weights) / sizes
+        return lambda: ops.matmul(weight, x) / sizes
+
+    return Case("matmul", type, f"17x{rows}x{columns},blas", prepare, _HALF_TILES)
 
 
 def encode(type: BlockType, rows: int, columns: int, *, weighted: bool) -> Case:

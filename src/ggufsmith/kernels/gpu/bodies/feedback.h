@@ -1,105 +1,96 @@
 // A warp rounds a span of one row with error feedback, in shared memory. values is [matrices, positions, rows], and each
 // matrix has tables of its own. A thread owns every 32nd target, and alone reads or moves it.
-#include "lane.h"
-#include "warp_search.h"
-#include "../../encoders/encoders.h"
+//
+// Positions go in chunks of 32, a thread for each. Within a chunk, errors pass from register to register. They reach
+// the earlier chunks afterwards, in the same order as on the CPU.
+#include "warp_block.h"
 #include "../../encoders/feedback.h"
 
-typedef EncoderOf<TYPE> Encoder;
-typedef Encoder::State State;
-enum : int { GROUP = Encoder::group };
-
-struct Row {
-    float t[256], importance[TYPE::size], w[TYPE::size];
-    union { float x[TYPE::size]; int bytes[TYPE::bytes]; };
-    State block;
+enum : int {
+    RUN = State::sub < 32 ? State::sub : 32,  // positions of a chunk that are in one sub-block
+    STEP = GROUP > 1 ? GROUP : 16,            // positions whose coefficients are loaded at once
 };
 
-// The whole warp takes each step of a grid's encoder, and each thread then has the results in one of these.
-typedef Block<8, 8> Private;
+struct Row {
+    SharedBlock block;
+    float t[256];
+};
 
+// A thread's position in a chunk. `rounded` and `error` are known once its turn has come.
+struct Position {
+    int column;
+    float target, rounded, error;
+};
+
+// Rounds the STEP positions of sub-block `s` that the lanes from `first_lane` on own, and moves the chunk's other targets.
+// `coefficients` are those of the chunk's first position for this thread's.
 template <class E>
-GS_FN void fit_ideals(const E& encoder, Row& row) {
-    for (int s = GROUP > 1 ? 0 : LANE; s < State::subs; s += GROUP > 1 ? 1 : 32) {
-        const float *x = row.x + s * State::sub, *w = row.w + s * State::sub;
-        if constexpr (E::group > 1) {
-            Private own;
-            encoder.fit_ideal(x, w, 0, own);
-            if (LANE == 0) row.block.ideal[s] = own.ideal[0], row.block.curvature[s] = own.curvature[0];
-        } else encoder.fit_ideal(x, w, s, row.block);
+GS_FN void round_step(const E& encoder, const float* coefficients, int stride, int first_lane, int s, Position& mine, SharedBlock& block) {
+    float coefficient[STEP], rounded[GROUP];
+    UNROLL for (int i = 0; i < STEP; i++) coefficient[i] = coefficients[(first_lane + i) * stride];
+    typename E::State own;  // only its first sub-block and code are used, so it stays in registers
+    if constexpr (E::group > 1) {
+        float x[GROUP];
+        UNROLL for (int i = 0; i < GROUP; i++) x[i] = stretched_target<TYPE>(shuffle(mine.target, first_lane + i));
+        assign_group(encoder, x, shuffle(mine.column, first_lane), block, rounded);
+    } else {
+        own.d = block.state.d, own.scale[0] = block.state.scale[s];
+        if constexpr (TYPE::has_min != 0) own.dmin = block.state.dmin, own.min[0] = block.state.min[s];
+    }
+
+    UNROLL for (int i = STEP - 1; i >= 0; i--) {
+        const bool is_my_turn = LANE == first_lane + i;
+        if constexpr (E::group == 1) {  // every thread rounds its target as it stands
+            const float x = stretched_target<TYPE>(mine.target);
+            encoder.assign(&x, nullptr, 0, own, rounded);
+            if (is_my_turn) block.state.code[mine.column] = own.code[0];
+        }
+        const float error = mine.target - rounded[i % GROUP];
+        if (is_my_turn) mine.rounded = rounded[i % GROUP], mine.error = error;
+        mine.target = fma(shuffle(error, first_lane + i), -coefficient[i], mine.target);
     }
 }
 
-template <class E>
-GS_FN void fit_sub(const E& encoder, Row& row, int s) {
-    const float *x = row.x + s * State::sub, *w = row.w + s * State::sub;
-    if constexpr (E::group > 1) {
-        Private own;
-        own.d = row.block.d, own.ideal[0] = row.block.ideal[s];
-        encoder.fit_sub(x, w, 0, own, E::thorough_trials);
-        if (LANE == 0) row.block.scale[s] = own.scale[0], row.block.min[s] = own.min[0];
-    } else if (LANE == 0) encoder.fit_sub(x, w, s, row.block);
-}
+GS_FN void round_chunk(const Encoder& encoder, const Feedback& f, int first, Row& row) {
+    const float* coefficients = f.coefficients + first * f.positions + LANE;
+    Position mine = {f.column[first + LANE], row.t[first + LANE], 0, 0};
+    KEEP_ROLLED for (int run = 32 - RUN; run >= 0; run -= RUN) {
+        const int s = shuffle(mine.column, run) / State::sub;
+        if (LANE >= run && LANE < run + RUN) row.block.x[cell_of(mine.column)] = stretched_target<TYPE>(mine.target);
+        barrier();
+        if (GROUP > 1 || LANE == 0) fit_sub<true>(encoder, s, row.block);
+        barrier();
+        KEEP_ROLLED for (int lane = run + RUN - STEP; lane >= run; lane -= STEP)
+            round_step(encoder, coefficients + first, f.positions, lane, s, mine, row.block);
+    }
+    row.t[first + LANE] = mine.rounded;
 
-// A grid's results reach every thread, and a single weight's only its owner.
-template <class E>
-GS_FN void assign(const E& encoder, Row& row, int position, int column, float* rounded) {
-    float x[GROUP];
-    if constexpr (E::group > 1) {
-        UNROLL for (int i = 0; i < GROUP; i++)
-            x[i] = stretched_target<TYPE>(shuffle(LANE == (position + i) % 32 ? row.t[position + i] : 0.0f, (position + i) % 32));
-        Private own = {};
-        own.d = row.block.d, own.scale[0] = row.block.scale[column / State::sub], own.min[0] = row.block.min[column / State::sub];
-        encoder.assign(x, row.w + column, 0, own, rounded);
-        UNROLL for (int i = 0; i < GROUP; i++)
-            if (LANE == 0) row.block.code[column + i] = own.code[i], row.block.negative[column + i] = own.negative[i];
-    } else if (LANE == position % 32) {
-        x[0] = stretched_target<TYPE>(row.t[position]);
-        encoder.assign(x, row.w + column, column, row.block, rounded);
+    KEEP_ROLLED for (int earlier = 0; earlier < first; earlier += 32) {
+        float target = row.t[earlier + LANE];
+        UNROLL for (int i = 31; i >= 0; i--) target = fma(shuffle(mine.error, i), -coefficients[i * f.positions + earlier], target);
+        row.t[earlier + LANE] = target;
     }
 }
 
 GS_FN void round_block(const Encoder& encoder, const Feedback& f, int first, Row& row) {
-    const int stop = first + TYPE::size;
-    for (int position = first + LANE; position < stop; position += 32)
-        row.x[f.column[position]] = stretched_target<TYPE>(row.t[position]), row.importance[f.column[position]] = f.importance[position];
-    barrier();
-    if (LANE == 0) {
-        scale_importance(row.importance, TYPE::size, row.importance);
-        weigh_for<TYPE>(row.x, row.importance, row.w);
+    Values mine;
+    UNROLL for (int c = 0; c < CHUNKS; c++) {
+        const int position = first + 32 * c + LANE;
+        mine.column[c] = f.column[position];
+        mine.x[c] = stretched_target<TYPE>(row.t[position]);
+        mine.importance[c] = f.importance[position];
     }
+    weigh_block(mine, row.block);
+    EACH_SUB_BLOCK(s, 1) fit_ideal(encoder, s, row.block);
     barrier();
-    fit_ideals(encoder, row);
+    if (LANE == 0) encoder.fit_scale(row.block.state);
+    KEEP_ROLLED for (int chunk = CHUNKS - 1; chunk >= 0; chunk--) round_chunk(encoder, f, first + 32 * chunk, row);
     barrier();
-    if (LANE == 0) encoder.fit_scale(row.block);
-
-    unsigned fitted = 0;
-    KEEP_ROLLED for (int position = stop - GROUP; position >= first; position -= GROUP) {
-        const int column = f.column[position], s = column / State::sub;
-        if (!(fitted >> s & 1)) {
-            for (int own = first + LANE; own < stop; own += 32)
-                if (f.column[own] / State::sub == s) row.x[f.column[own]] = stretched_target<TYPE>(row.t[own]);
-            barrier();
-            fit_sub(encoder, row, s);
-            barrier();
-            fitted |= 1u << s;
-        }
-        float rounded[GROUP] = {};
-        assign(encoder, row, position, column, rounded);
-        UNROLL for (int i = GROUP - 1; i >= 0; i--) {
-            const int at = position + i;
-            float error = 0;
-            if (LANE == at % 32) error = row.t[at] - rounded[i], row.t[at] = rounded[i];
-            error = shuffle(error, at % 32);
-            for (int k = LANE; k < at; k += 32) row.t[k] = fma(error, -f.coefficients[at * f.positions + k], row.t[k]);
-        }
-    }
-    barrier();
-    if (LANE == 0) pack(TYPE(), row.block, row.bytes);
+    if (LANE == 0) pack(TYPE(), row.block.state, row.block.bytes);
     barrier();
 }
 
-KERNEL(feedback, OUT(float) values, IN(signed char) codebook, IN(short) search, IN(int) column, IN(float) importance, IN(float) coefficients,
+KERNEL(feedback, OUT(float) values, IN(signed char) codebook, IN(int) search, IN(int) column, IN(float) importance, IN(float) coefficients,
        OUT(unsigned char) out, INT positions, INT rows) {
     SHARED_MEMORY(Row, row);
     const int blocks = positions / TYPE::size;
@@ -110,7 +101,7 @@ KERNEL(feedback, OUT(float) values, IN(signed char) codebook, IN(short) search, 
     for (int position = LANE; position < positions; position += 32) row.t[position] = values[Offset(position) * rows];
     KEEP_ROLLED for (int block = blocks - 1; block >= 0; block--) {
         round_block(encoder, feedback, block * TYPE::size, row);
-        for (int i = LANE; i < TYPE::bytes; i += 32) out[block * TYPE::bytes + i] = (unsigned char)row.bytes[i];
+        for (int i = LANE; i < TYPE::bytes; i += 32) out[block * TYPE::bytes + i] = (unsigned char)row.block.bytes[i];
         barrier();
     }
     for (int position = LANE; position < positions; position += 32) values[Offset(position) * rows] = row.t[position];

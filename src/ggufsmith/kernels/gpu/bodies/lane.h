@@ -12,7 +12,7 @@ enum : int { LANES = 1 };
 
 struct Tables {
     Codebook codebook;
-    const short* search;
+    const int* search;
 };
 
 struct ByteTable {
@@ -24,7 +24,5 @@ GS_FN vf splat(float x) { return x; }
 GS_FN vi splat_int(int x) { return x; }
 GS_FN vi to_int(vf x) { return int(x); }
 GS_FN vf to_float(vi x) { return float(x); }
-GS_FN int lane_of(vi x, int) { return x; }
-GS_FN void set_lane(vi& x, int, int value) { x = value; }
 GS_FN ByteTable byte_table(Codebook values, int bias) { return {values, bias}; }
 GS_FN vi look_up(ByteTable table, vi index) { return table.values[index & 15] + table.bias; }

@@ -1,5 +1,5 @@
-// Matmul for a few tokens, straight from the stored weights. A warp takes ROWS rows and TOKENS
-// tokens, and each lane every 32nd group of columns. With experts, TOKENS is 1.
+// Matmul for a few tokens, straight from the stored weights. A block takes ROWS rows and TOKENS
+// tokens, and its threads take the groups of columns in turn. With experts, TOKENS is 1.
 #include "stored.h"
 
 #if ROUNDED
@@ -29,11 +29,18 @@ GS_FN void add_products(GS_LOCAL const Held* held, GS_GLOBAL const uint4* x, GS_
 }
 #endif
 
+struct Shared { float of_warp[WARPS][TOKENS * ROWS]; };
+
 KERNEL(matvec, IN(unsigned char) weights, IN(signed char) codebook, IN(uint4) x, IN(Offset) offsets, IN(Offset) sources,
        OUT(float) out, INT rows, INT columns, INT count, INT experts, INT gathered) {
-    const int first_row = (BLOCK_X * WARPS + WARP) * ROWS, first = BLOCK_Y * TOKENS, groups = columns / 32;
-    int expert = 0;
-    while (expert + 1 < experts && offsets[expert + 1] <= first) expert++;
+    SHARED_MEMORY(Shared, shared);
+    const int first_row = BLOCK_X * ROWS, first = BLOCK_Y * TOKENS, groups = columns / 32;
+    int expert = 0;  // the last one whose tokens start at or before this one, by bisection
+    for (int beyond = experts; beyond - expert > 1;) {
+        const int middle = (expert + beyond) / 2;
+        if (offsets[middle] <= first) expert = middle;
+        else beyond = middle;
+    }
 
     Bytes row[ROWS];
     GS_GLOBAL const uint4* input[TOKENS];
@@ -45,7 +52,7 @@ KERNEL(matvec, IN(unsigned char) weights, IN(signed char) codebook, IN(uint4) x,
         UNROLL for (int r = 0; r < ROWS; r++) sums[t][r] = 0;
     }
 
-    for (int group = LANE; group < groups; group += 32) {
+    for (int group = THREAD; group < groups; group += THREADS) {
         Held held[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++) fetch(row[r], group, codebook, held[r]);
         UNROLL for (int t = 0; t < TOKENS; t++) add_products(held, input[t] + group * INPUT_WORDS, sums[t]);
@@ -54,6 +61,12 @@ KERNEL(matvec, IN(unsigned char) weights, IN(signed char) codebook, IN(uint4) x,
     UNROLL for (int t = 0; t < TOKENS; t++)
         UNROLL for (int r = 0; r < ROWS; r++) {
             const float sum = across_lanes<Total, 32>(sums[t][r], LANE);
-            if (LANE == 0 && first + t < count && first_row + r < rows) out[Offset(first + t) * rows + first_row + r] = sum;
+            if (LANE == 0) shared.of_warp[WARP][t * ROWS + r] = sum;
         }
+    barrier();
+    const int token = first + THREAD / ROWS, output = first_row + THREAD % ROWS;
+    if (THREAD >= TOKENS * ROWS || token >= count || output >= rows) return;
+    float sum = 0;
+    UNROLL for (int warp = 0; warp < WARPS; warp++) sum += shared.of_warp[warp][THREAD];
+    out[Offset(token) * rows + output] = sum;
 }

@@ -1,6 +1,10 @@
-// The small operations, a block for each row of the result. kernels/ops.py says what they compute.
+// The small operations. kernels/ops.py says what they compute.
+// One that sums a row has a block for each row. The others have a block, along y, for each SLICE of a row.
 
 #define EACH_COLUMN(i) for (int i = THREAD; i < columns; i += THREADS)
+#define EACH_IN_SLICE(i, step) \
+    UNROLL for (int turn = 0, i = BLOCK_Y * SLICE + step * THREAD; turn < SLICE / THREADS / step; turn++, i += step * THREADS) \
+        if (i < columns)
 #define ROW (Offset(BLOCK_X) * columns)
 
 KERNEL(rms_norm, IN(float) x, IN(float) weight, OUT(float) out, INT columns, REAL epsilon) {
@@ -23,7 +27,7 @@ enum { SIGMOID, SILU, GELU, TANH, SOFTPLUS };
 
 // Each activation follows from one exponential. cpu/activations.h explains the series.
 KERNEL(activate, IN(float) x, OUT(float) out, INT columns, INT kind) {
-    EACH_COLUMN(i) {
+    EACH_IN_SLICE(i, 1) {
         const float v = x[ROW + i];
         const float t = kind == GELU ? v * fused(v * v, 0.0713548163f, 1.59576912f) : kind == TANH ? 2 * v : v;
         const float e = two_to((t < 0 ? t : -t) * LOG2_E), sigmoid = (t < 0 ? e : 1.0f) / (1 + e), z = e / (2 + e);
@@ -38,7 +42,7 @@ KERNEL(activate, IN(float) x, OUT(float) out, INT columns, INT kind) {
 
 // A row is one token's heads.
 KERNEL(rope, IN(float) x, IN(float) cos_sin, OUT(float) out, INT columns, INT tokens, INT size) {
-    for (int i = 2 * THREAD; i < columns; i += 2 * THREADS) {
+    EACH_IN_SLICE(i, 2) {
         GS_GLOBAL const float* rotation = cos_sin + Offset(BLOCK_X % tokens) * size + i % size;
         const float even = x[ROW + i], odd = x[ROW + i + 1];
         out[ROW + i] = fused(even, rotation[0], -odd * rotation[1]);
@@ -47,7 +51,7 @@ KERNEL(rope, IN(float) x, IN(float) cos_sin, OUT(float) out, INT columns, INT to
 }
 
 KERNEL(swiglu, IN(float) gate, IN(float) up, OUT(float) out, INT columns) {
-    EACH_COLUMN(i) {
+    EACH_IN_SLICE(i, 1) {
         const float g = gate[ROW + i], e = two_to((g < 0 ? g : -g) * LOG2_E);
         out[ROW + i] = (g < 0 ? g * e : g) / (1 + e) * up[ROW + i];
     }
@@ -64,11 +68,17 @@ KERNEL(softmax, IN(float) x, OUT(float) out, INT columns) {
 }
 
 KERNEL(mix, IN(float) x, IN(Offset) indices, IN(float) weights, OUT(float) out, INT columns, INT count) {
-    EACH_COLUMN(i) {
+    EACH_IN_SLICE(i, 1) {
         float sum = 0;
         for (int k = BLOCK_X * count; k < (BLOCK_X + 1) * count; k++) sum = fused(weights[k], x[indices[k] * columns + i], sum);
         out[ROW + i] = sum;
     }
+}
+
+// In place. Most factors are 1, and those rows are not read.
+KERNEL(scale_rows_by, OUT(float) x, IN(float) factors, INT columns) {
+    const float factor = factors[BLOCK_X];
+    if (factor != 1) EACH_COLUMN(i) x[ROW + i] *= factor;
 }
 
 KERNEL(cumsum, IN(float) x, OUT(float) out, INT columns) {

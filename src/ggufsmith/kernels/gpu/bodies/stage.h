@@ -16,14 +16,15 @@ GS_FN float round_eight(GS_LOCAL const float* x, GS_LOCAL int* code, int lane) {
     return as_int(amax) < 0x7f800000 ? step : as_float(0x7fc00000);  // a value that is not finite must spoil the result
 }
 
-// For the tiled kernel: halves, padded with zeros. Each token is scaled by a power of two that
-// brings its amax near 2^10, so no finite value overflows. `factors` undoes that.
+// For the tiled kernel: halves, padded with zeros. A token whose amax is not from 2^-4 to 2^15 is scaled
+// by a power of two that brings it near 2^10, so no finite value overflows. `factors` undoes that.
 KERNEL(stage_halves, IN(float) in, OUT(uint4) out, OUT(float) factors, INT columns, INT padded) {
     SHARED_MEMORY(Partials, partials);
     GS_GLOBAL const float* row = in + Offset(BLOCK_X) * columns;
     float amax = 0;
     for (int i = THREAD; i < columns; i += THREADS) amax = larger_size(amax, row[i]);
-    const int exponent = vmax((as_int(across_block<Amax>(amax, partials, THREAD)) >> 23) - 10, 1);
+    const int of_amax = as_int(across_block<Amax>(amax, partials, THREAD)) >> 23;  // exponents are biased by 127
+    const int exponent = of_amax >= 127 - 4 && of_amax < 127 + 15 ? 127 : vmax(of_amax - 10, 1);
     const float inverse = as_float((254 - exponent) << 23);
     if (THREAD == 0) factors[BLOCK_X] = as_float(exponent << 23);
 

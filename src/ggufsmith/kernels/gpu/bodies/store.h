@@ -1,4 +1,5 @@
-// Copies x [sequences, tokens, heads, size] into a cache of TYPE, a block for each token.
+// Copies x [sequences, tokens, heads, size] into a cache of TYPE, a token for each block along x.
+// A thread takes one value, or one quantized block.
 // If `scattered`, each sequence has its own slot and start, and one whose start is -1 is left out.
 #include "stored.h"
 #include "../../blocks/cache.h"
@@ -8,19 +9,18 @@ KERNEL(store, IN(float) x, IN(Offset) slots, IN(Offset) starts, OUT(unsigned cha
     const int unit = QUANTIZED ? 32 : 1, sequence = BLOCK_X / tokens;
     const int start = scattered ? int(starts[sequence]) : common_start;
     const Offset slot = scattered ? slots[sequence] : Offset(sequence);
-    if (start < 0) return;
-    for (int at = THREAD * unit; at < heads * size; at += THREADS * unit) {
-        GS_GLOBAL const float* from = x + Offset(BLOCK_X) * heads * size + at;
-        const Offset cell = (slot * heads + at / size) * capacity + start + BLOCK_X % tokens;
-        GS_GLOBAL unsigned char* to = cache + cell * row_bytes(size) + row_bytes(at % size);
+    const int at = (BLOCK_Y * THREADS + THREAD) * unit;
+    if (start < 0 || at >= heads * size) return;
+    GS_GLOBAL const float* from = x + Offset(BLOCK_X) * heads * size + at;
+    const Offset cell = (slot * heads + at / size) * capacity + start + BLOCK_X % tokens;
+    GS_GLOBAL unsigned char* to = cache + cell * row_bytes(size) + row_bytes(at % size);
 #if QUANTIZED
-        float values[32];
-        UNROLL for (int i = 0; i < 32; i++) values[i] = from[i];
-        cache_block(TYPE(), values, to);
+    float values[32];
+    UNROLL for (int i = 0; i < 32; i++) values[i] = from[i];
+    cache_block(TYPE(), values, to);
 #elif TYPE == F16
-        *(GS_GLOBAL Half*)to = Half(float_to_half(*from));
+    *(GS_GLOBAL Half*)to = Half(float_to_half(*from));
 #else
-        *(GS_GLOBAL float*)to = *from;
+    *(GS_GLOBAL float*)to = *from;
 #endif
-    }
 }
