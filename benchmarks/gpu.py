@@ -8,6 +8,7 @@ import torch
 from harness import heading, row
 
 from ggufsmith.base.errors import GgufsmithError
+from ggufsmith.base.memory import UNLIMITED
 from ggufsmith.formats.blocks import F16, F32, IQ2_S, IQ4_XS, Q4_K
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.backends import choose_device, visible_gpu
@@ -21,8 +22,14 @@ HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 
 
 class Bench:
-    def __init__(self, gpu, shrink):
-        self.gpu, self.ops, self.shrink = gpu, GpuOps(gpu, round_activations=True), shrink
+    """`ops` always launches our kernels. `chosen` gives way to the libraries that won their races."""
+
+    def __init__(self, gpu, crossovers, shrink):
+        memory = UNLIMITED.with_gpu(gpu.free_memory() or 0, unified=gpu.unified)
+        self.gpu = gpu
+        self.ops = GpuOps(gpu, round_activations=True)
+        self.chosen = GpuOps(gpu, round_activations=True, memory=memory, crossovers=crossovers)
+        self.shrink = shrink
         self.rows, self.columns = 8192 // shrink, max(1, 28672 // shrink // 256) * 256
 
     def seconds(self, run):
@@ -65,6 +72,8 @@ def matmul(bench):
         seconds = bench.seconds(lambda weight=weight: bench.ops.matmul(weight, x))
         report(f"matmul {type} / torch's F16", seconds, peer / seconds, 0.5)
         report(f"matmul {type} / dequantizing for torch", seconds, (peer + writing) / seconds, 1)
+        seconds = bench.seconds(lambda weight=weight: bench.chosen.matmul(weight, x))
+        report(f"matmul {type}, as chosen / torch's F16", seconds, peer / seconds, 0.5)
 
 
 def attention(bench):
@@ -107,7 +116,7 @@ def main(arguments=None):
     heading(gpu.description, "figure", "ms", "value", "goal", "reached")
     with torch.inference_mode():
         for part in (matvec, matmul, attention, encoding):
-            part(Bench(gpu, options.shrink))
+            part(Bench(gpu, checked.crossovers, options.shrink))
 
 
 if __name__ == "__main__":

@@ -449,5 +449,5 @@ def test_the_cuda_benchmark_prints_every_figure(cuda, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     monkeypatch.setattr(races, "_SECONDS_TO_TIME", 0)
     importlib.import_module("gpu").main(["--shrink", "512"])
-    figures = [line.split("|")[1].split()[0] for line in capsys.readouterr().out.splitlines()[-10:]]
-    assert figures == ["matrix-vector"] * 2 + ["matmul"] * 4 + ["attention,"] * 2 + ["encoding"] * 2
+    figures = [line.split("|")[1].split()[0] for line in capsys.readouterr().out.splitlines()[-12:]]
+    assert figures == ["matrix-vector"] * 2 + ["matmul"] * 6 + ["attention,"] * 2 + ["encoding"] * 2

@@ -65,6 +65,16 @@ def test_a_rotated_file_is_closer_and_says_what_it_needs(with_outliers, quantize
         assert file.size <= ggufsmith.quantize_model(folder, preset="Q4_K_M", dry_run=True).size
 
 
+def test_best_corrects_upstream_error_in_the_rotated_basis(with_outliers, quantize, tmp_path):
+    folder = with_outliers("llama")
+    balanced, best = (
+        quantize(folder, tmp_path / f"{effort}.gguf", preset="Q2_K", rotate=True, effort=effort, chunks=8)
+        for effort in ("balanced", "best")
+    )
+    assert {"blk.0.attn_q.weight", "blk.1.ffn_down.weight"} <= {x.name for x in best.tensors if x.rotated}
+    assert best.validation.kld < balanced.validation.kld
+
+
 def test_build_9222_refuses_the_file(llama, with_outliers, quantize, text, tmp_path):
     options = {"preset": "Q4_0", "effort": "fast", "validate": False, "text": None}
     folder = with_outliers()
@@ -74,8 +84,14 @@ def test_build_9222_refuses_the_file(llama, with_outliers, quantize, text, tmp_p
         return llama.run("perplexity", "-m", path, "-f", text, "--chunks", 1, "-c", 64)
 
     run()
-    with pytest.raises(AssertionError, match="wrong number of tensors"):
-        run(rotate=True)
+    logs = []
+    for _ in range(5):  # on a busy machine, llama.cpp may exit before its logger has printed the cause
+        with pytest.raises(AssertionError) as refusal:
+            run(rotate=True)
+        logs.append(str(refusal.value))
+        if "wrong number of tensors" in logs[-1]:
+            break
+    assert "wrong number of tensors" in logs[-1]
 
 
 @pytest.mark.full
@@ -136,7 +152,6 @@ def test_threads_do_not_change_the_file_and_requantizing_keeps_it_rotated(with_o
         ("qwen2", {}, "architecture qwen2"),
         ("llama", {"calibration": "none"}, "needs a text or an imatrix"),
         ("llama", {"preset": "Q8_0"}, "gain nothing"),
-        ("llama", {"effort": "best"}, "cannot round rotated"),
     ],
 )
 def test_it_is_refused_where_it_cannot_help(gguf_of, out, name, options, message):

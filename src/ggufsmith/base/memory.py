@@ -46,8 +46,13 @@ class MemoryBudget:
 
     @property
     def expert_page(self) -> int:
-        """A larger stack of experts waits on disk, and passes through in pages of this size."""
+        """A larger stack of experts waits elsewhere, and passes through in pages of this size."""
         return self._work // 8
+
+    @property
+    def paged_on_host(self) -> int:
+        """For the pages of one stack that wait on the host for a GPU. A layer has up to three stacks."""
+        return self.host // 9 // self.gpus if self.on_gpu else 0
 
     @property
     def expert_stack(self) -> int:
@@ -76,6 +81,11 @@ class MemoryBudget:
     def states_on_gpu(self) -> int:
         """For any one set of states, before the rest goes to the host."""
         return self.gpu_work // 8
+
+    @property
+    def compared_states_on_gpu(self) -> int:
+        """The same at `best`, which keeps both models' sets and their differences, and whole Hessians."""
+        return self.states_on_gpu // 3
 
     @property
     def pending_blocks(self) -> int:

@@ -75,8 +75,9 @@ def layer_groups(model: Model) -> list[range]:
 class Capture(Sweep):
     """The calibration text's pass through the original model.
 
-    Unless it is `exact`, the text meets coarse matrices, which have the most bits that AVX2 multiplies at its
-    full speed. Each layer's weights are checked first, also against the types that are `planned` for them.
+    The text meets coarse matrices, which have the most bits that AVX2 multiplies at its full speed. A pass
+    `beside_rounded` matrices meets the exact ones, and leaves room on a GPU for the rounded model's states.
+    Each layer's weights are checked first, also against the types that are `planned` for them.
     """
 
     def __init__(
@@ -85,13 +86,14 @@ class Capture(Sweep):
         chunks: Chunks,
         planned: Mapping[str, Layout] | None = None,
         *,
-        exact: bool = False,
+        beside_rounded: bool = False,
     ) -> None:
         super().__init__(
             model,
             even_batches(torch.tensor(chunks), model.batch_tokens),
-            substitutes=None if exact else coarse_tensors(model, COARSE, Q5_0),
+            substitutes=None if beside_rounded else coarse_tensors(model, COARSE, Q5_0),
             host_bytes=model.memory.captured_inputs,
+            gpu_bytes=model.memory.compared_states_on_gpu if beside_rounded else None,
         )
         self.context = len(chunks[0])
         self.planned = planned or {}
@@ -128,11 +130,13 @@ class Capture(Sweep):
     ) -> Iterator[CapturedSublayer]:
         """A looped layer gathers the inputs of all its iterations, and gives them after the last."""
         blueprint = self.model.blueprint
-        sublayers = self.layer(depth, recorder.hooks).sublayers
-        for index, sublayer in enumerate(sublayers):
-            self.forward(sublayer, depth, lambda amount: advance(amount / len(sublayers)))
+        waiting = list(self.layer(depth, recorder.hooks).sublayers)
+        count = len(waiting)
+        for index in range(count):
+            # Nothing keeps the sublayer, so its copies of the weights are freed before they are rounded.
+            self.forward(waiting.pop(0), depth, lambda amount: advance(amount / count))
             self.require_finite()
-            is_complete = not blueprint.recurs(depth) and (not is_looped or index == len(sublayers) - 1)
+            is_complete = not blueprint.recurs(depth) and (not is_looped or not waiting)
             inputs = recorder.take(blueprint.order[depth].layer) if is_complete else []
             yield CapturedSublayer(depth, index, inputs)
             inputs.clear()

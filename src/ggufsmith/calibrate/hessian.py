@@ -22,6 +22,7 @@ _DAMPING = 0.1  # of the mean column
 _BULK_DAMPING = 0.4  # of the median column, which a few huge ones do not raise
 _TIED_DAMPING = 1.0
 _FLOAT32_DAMPING = 1e-5  # of each column itself, to outweigh float32's errors
+_ROTATED_AT_ONCE = 2048  # rows of a Hessian. A whole one may take gigabytes, and so would each copy.
 _SINK_WEIGHT = 300  # every later token reads the first one's key and value, so an error there counts so often
 
 
@@ -111,8 +112,10 @@ def rotate_hessian(algebra: Algebra, hessian: Hessian, transform: Callable[[Tens
     products = hessian.products
     diagonal = hessian.diagonal
     products.diagonal(dim1=1, dim2=2).add_(diagonal.damping * diagonal.unit)
-    algebra.gather(transform(products.flatten(0, 1)).view(products.shape).mT, out=products)
-    algebra.gather(transform(products.flatten(0, 1)).view(products.shape), out=products)
+    for side in (products.mT, products):
+        for band in side.split(_ROTATED_AT_ONCE, 1):
+            rows = algebra.gather(band).flatten(0, 1)
+            band.copy_(transform(rows).view(band.shape))
     return Hessian(products, diagonal.after_damping(diagonals(products)))
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.hadamard import Hadamard
 from ggufsmith.base.progress import Advance
 from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.calibrate.calibration import Calibration, InputGroup, MeasuredGroup, UpstreamError
@@ -32,14 +33,18 @@ class _Comparison(NamedTuple):
 class RoundedCalibration(Calibration):
     """The Hessians and the upstream error of the rounded model, whose finished tensors are `rounded`.
 
+    Some of those are stored with `rotations`. All statistics are of the inputs before that rotation.
     The model has no experts, so its rows can be compared with the original's. Each group's tensors must be
     rounded before the next group is asked for.
     """
 
-    def __init__(self, original: Capture, rounded: Mapping[str, LazyTensor]) -> None:
+    def __init__(
+        self, original: Capture, rounded: Mapping[str, LazyTensor], rotations: Mapping[str, Hadamard]
+    ) -> None:
         self.model = original.model
         self._original = original
         self._rounded_tensors = rounded
+        self._rotations = rotations
         self._rounded = copy(original)
         self._rounded.states = original.keep(original.states)
 
@@ -56,12 +61,16 @@ class RoundedCalibration(Calibration):
             if captured.depth is not None:
                 self._rounded.states = self._outputs(self._sublayer(captured))
 
-    def _sublayer(self, captured: CapturedSublayer, hooks: Hooks = NO_HOOKS) -> Sublayer | Rewrite:
-        """The captured sublayer, with those of its matrices that are rounded so far."""
+    def _sublayer(
+        self, captured: CapturedSublayer, hooks: Hooks = NO_HOOKS, unrounded: str | None = None
+    ) -> Sublayer | Rewrite:
+        """The captured sublayer, with those of its matrices that are rounded so far, but for `unrounded`."""
         assert captured.depth is not None
-        names = (name for inputs in captured.inputs for name in inputs.names)
+        names = (name for inputs in captured.inputs for name in inputs.names if name != unrounded)
         substitutes = {name: self._rounded_tensors[name] for name in names if name in self._rounded_tensors}
-        return self.model.layer(captured.depth, hooks, substitutes).sublayers[captured.index]
+        rotations = {name: self._rotations[name] for name in substitutes if name in self._rotations}
+        layer = self.model.layer(captured.depth, hooks, substitutes, rotations=rotations)
+        return layer.sublayers[captured.index]
 
     def _outputs(self, sublayer: Sublayer | Rewrite) -> States:
         return self._original.keep(map(sublayer, self._rounded.states, self._original.batches))
@@ -74,7 +83,7 @@ class RoundedCalibration(Calibration):
             if matrix == name:
                 inputs.append(x)
 
-        return self._sublayer(captured, Hooks(matmul=record)), inputs
+        return self._sublayer(captured, Hooks(matmul=record), unrounded=name), inputs
 
     def _inputs_of(self, captured: CapturedSublayer, name: str) -> States:
         """A matrix's inputs. If the first batch shows them to be the normed stream, only the norm is run."""

@@ -18,6 +18,7 @@ from ggufsmith.pipeline.layer_workers import LayerWorkers
 from ggufsmith.quant.efforts import Effort, Reads
 from ggufsmith.quant.importance import note_coverage
 from ggufsmith.quant.model import QuantizedModel
+from ggufsmith.quant.rotation import rotations_of
 from ggufsmith.runtime.model import Model
 
 
@@ -29,7 +30,8 @@ def _open_calibration(
     Those of a rounded model are never stored.
     """
     if effort.reads == Reads.UPSTREAM_ERROR:
-        return RoundedCalibration(Capture(model, chunks, plan.tensors, exact=True), quantized)
+        original = Capture(model, chunks, plan.tensors, beside_rounded=True)
+        return RoundedCalibration(original, quantized, rotations_of(plan))
     with ExitStack() as entry:
         folder = entry.enter_context(hessians_entry(model, chunks, shared=True))
         if are_stored(model, folder):

@@ -209,9 +209,9 @@ class QuantizeOptions:
     def check(self) -> None:
         """Refuses groups that contradict each other, whatever the model."""
         texts = self.texts
-        effort = self.effort  # which refuses what contradicts it
+        _ = self.effort  # which refuses what contradicts it
         if self.target.rotate:
-            self._check_rotation(effort)
+            self._check_rotation()
         for count, paths in (
             (self.calibration.chunks, [*self.calibration.paths, *texts.validation]),
             (self.validation.validation_chunks, texts.validation),
@@ -228,15 +228,11 @@ class QuantizeOptions:
         unused = [OPTIONS[name].changing_flag for name in self.validation.unused]
         refuse_unused(unused, "--no-validate turns validation off")
 
-    def _check_rotation(self, effort: Effort) -> None:
+    def _check_rotation(self) -> None:
         if self.calibration.without_data:
             raise OptionError(
                 "--rotate needs a text or an imatrix, since rotated weights lose more if rounded to nearest",
                 "Drop --rotate or `--calibration none`.",
-            )
-        if effort.reads >= Reads.UPSTREAM_ERROR:
-            raise OptionError(
-                f"--effort {effort.name} cannot round rotated weights", "Drop it. --rotate gains far more."
             )
 
     def unused_for(self, purposes: Collection[str]) -> Iterator[Unused]:

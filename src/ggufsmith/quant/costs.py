@@ -252,7 +252,7 @@ class _CostMeasurement:
             ops = self._model.ops
             tensor = self._tensors[name]
             ranges = self._model.row_ranges(name)
-            norms = [ops.squared_norms(stored_rows(tensor, *rows), tensor.type) for rows in ranges]
+            norms = [ops.squared_norms(stored_rows(tensor, *rows, ops), tensor.type) for rows in ranges]
             self._norms[name] = ops.download(torch.cat(norms))
         return self._norms[name]
 

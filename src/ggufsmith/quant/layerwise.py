@@ -77,6 +77,10 @@ class GroupQuantizer:
         whole = hadamard_for(self._plan.rotation.block_size, self._plan.tensors[name].columns)
         return self.model.transform(Hadamard(whole.block_size, whole.signs[columns]))
 
+    def _rotated(self, name: str, rows: Tensor) -> Tensor:
+        """Rows [matrices, rows, columns] in the basis in which that tensor is stored."""
+        return self._transform(name)(rows.flatten(0, 1)).view(rows.shape)
+
     def _is_to_be_rounded(self, name: str) -> bool:
         type = self._plan.tensors[name].type
         changes_type = type != self.model.source.tensors[name].type
@@ -159,11 +163,13 @@ class GroupQuantizer:
         ops = self.model.ops
         type = self._plan.tensors[name].type
         weight = self.model.stack_weights(name, matrices, rows)
-        if self._plan.rotates(name):
-            weight = self._transform(name)(weight.flatten(0, 1)).view(weight.shape)
         correction = None
         if upstream_error:
             correction = upstream_correction(weight, rows, upstream_error, ops.algebra)
+        if self._plan.rotates(name):
+            weight = self._rotated(name, weight)
+            if correction is not None:
+                correction = self._rotated(name, ops.algebra.gather(correction.mT)).mT
         head_factor = None
         if name in group.score_hessians:
             hessians = group.score_hessians[name]

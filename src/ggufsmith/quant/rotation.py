@@ -74,6 +74,14 @@ def hadamard_for(block_size: int, width: int) -> Hadamard:
     return Hadamard(block_size, tuple(1 if byte & 1 else -1 for byte in random_bytes))
 
 
+def rotations_of(plan: Plan) -> dict[str, Hadamard]:
+    """The rotation of each matrix that a plan rotates."""
+    if plan.rotation is None:
+        return {}
+    block_size = plan.rotation.block_size
+    return {name: hadamard_for(block_size, plan.tensors[name].columns) for name in plan.rotation.names}
+
+
 def rotation_metadata(source: WeightSource, rotation: Rotation) -> Metadata:
     widths = sorted({source.tensors[name].columns for name in rotation.names})
     is_tied = _EMBEDDING in rotation.names

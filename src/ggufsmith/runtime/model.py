@@ -174,7 +174,7 @@ class Model:
     def weights(self, name: str, start: int, stop: int) -> Tensor:
         """A range of a tensor's rows, as floats on the device."""
         tensor = self.source.tensors[name]
-        return self.ops.dequantize(stored_rows(tensor, start, stop), tensor.type)
+        return self.ops.dequantize(stored_rows(tensor, start, stop, self.ops), tensor.type)
 
     def stack_weights(self, name: str, matrices: slice, rows: slice) -> Tensor:
         """The same rows of some matrices of a stack, as floats [matrices, rows, columns] on the device."""
@@ -183,7 +183,7 @@ class Model:
         if matrices.stop - matrices.start == 1:
             top = matrices.start * height
             return self.weights(name, top + rows.start, top + rows.stop)[None]
-        stored = stored_rows(tensor, matrices.start * height, matrices.stop * height)
+        stored = stored_rows(tensor, matrices.start * height, matrices.stop * height, self.ops)
         return self.ops.dequantize(stored.view(-1, height, tensor.row_bytes)[:, rows], tensor.type)
 
     def sampled_weights(self, name: str, rows: NDArray[np.int64]) -> Tensor:
@@ -202,10 +202,15 @@ class Model:
         hooks: Hooks = NO_HOOKS,
         substitutes: Mapping[str, LazyTensor] | None = None,
         *,
+        rotations: Mapping[str, Hadamard] | None = None,
         resident: bool = False,
         whole: bool = False,
     ) -> Layer:
-        """Loads a layer, with `substitutes` for the source's tensors. If `whole`, no expert is paged."""
+        """Loads a layer, with `substitutes` for the source's tensors, of which some may have `rotations`.
+
+        If `whole`, no expert is paged.
+        """
+        transforms = {name: self.transform(rotation) for name, rotation in (rotations or {}).items()}
         source = self.source
         if substitutes:
             source = replace(source, tensors={**source.tensors, **substitutes})
@@ -214,6 +219,7 @@ class Model:
             source=source,
             settings=self.blueprint.order[depth],
             hooks=hooks,
+            rotations={**self._load.rotations, **transforms},
             resident=resident,
             page=None if whole else self.memory.expert_page,
             loaded=self._loaded if whole else None,
@@ -295,8 +301,8 @@ class Model:
     def _measure_amax(self, name: str) -> Download:
         """A tensor's largest magnitude, which is found on the device."""
         tensor = self.source.tensors[name]
-        ranges = self.row_ranges(name)
-        largest = [self.ops.amax(stored_rows(tensor, start, stop), tensor.type) for start, stop in ranges]
+        stored = (stored_rows(tensor, start, stop, self.ops) for start, stop in self.row_ranges(name))
+        largest = [self.ops.amax(rows, tensor.type) for rows in stored]
         return self.ops.download(torch.stack(largest).amax())
 
     def check_weights(self, depth: int | None = None, planned: Mapping[str, Layout] | None = None) -> None:

@@ -1,8 +1,8 @@
 """Reads each layer once for all who need it, and the next layer meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
 from ggufsmith.kernels.ops import Ops
 
 _UPLOAD_TILE = 1 << 21  # weights: few enough to stay in the processor's cache until they are in pinned memory
+_LEAST_UPLOAD = 4 * _UPLOAD_TILE  # weights that are worth starting threads for
 _MOST_UPLOADING_THREADS = 6
 
 # By layer, each tensor's bytes [rows, row_bytes]. An array is on the host, and a Tensor on a GPU.
@@ -32,10 +33,36 @@ def held_rows(tensor: LazyTensor) -> Bytes | Tensor | None:
     return tensor.held() if isinstance(tensor, HoldableTensor) else None
 
 
-def stored_rows(tensor: LazyTensor, start: int, stop: int) -> Tensor:
-    """Bytes [rows, row_bytes]: on the GPU if the tensor is held there, and otherwise on the host."""
+def uploads(tensor: LazyTensor, ops: Ops) -> bool:
+    """Whether a tensor's bytes go to a GPU as they are stored."""
+    return ops.memory.on_gpu and tensor.rows > 1 and ops.reads_on_device(tensor.type)
+
+
+def pinned_tiles(tensor: LazyTensor, start: int, stop: int, ops: Ops) -> Iterator[Tensor]:
+    """A range of rows in tiles, ready for `upload_rows`.
+
+    One thread copies far less in a second than a GPU's bus takes, so several read the tiles.
+    """
+
+    def read(rows: tuple[int, int]) -> Tensor:
+        return ops.device.pin(torch.from_numpy(tensor.read(start + rows[0], start + rows[1])))
+
+    with ThreadPoolExecutor(min(ops.threads, _MOST_UPLOADING_THREADS)) as pool:
+        yield from pool.map(read, Layout((stop - start, tensor.columns), tensor.type).tiles(_UPLOAD_TILE))
+
+
+def _upload(tensor: LazyTensor, start: int, stop: int, ops: Ops) -> Tensor:
+    return ops.device.upload_rows((stop - start, tensor.row_bytes), pinned_tiles(tensor, start, stop, ops))
+
+
+def stored_rows(tensor: LazyTensor, start: int, stop: int, ops: Ops) -> Tensor:
+    """Bytes [rows, row_bytes]: on a GPU if they are held there or are many, and otherwise on the host."""
     held = held_rows(tensor)
-    return torch.as_tensor(tensor.read(start, stop) if held is None else held[start:stop])
+    if held is not None:
+        return torch.as_tensor(held[start:stop])
+    if uploads(tensor, ops) and (stop - start) * tensor.columns > _LEAST_UPLOAD:
+        return _upload(tensor, start, stop, ops)
+    return torch.as_tensor(tensor.read(start, stop))
 
 
 class LayerReader:
@@ -72,23 +99,14 @@ class LayerReader:
         return max(map(self._bytes, range(self._layers)), default=0)
 
     def _load_layer(self, names: list[str]) -> dict[str, Bytes | Tensor]:
-        with ThreadPoolExecutor(min(self._ops.threads, _MOST_UPLOADING_THREADS)) as pool:
-            return {name: self._load(self._stored[name], pool) for name in names}
+        return {name: self._load(self._stored[name]) for name in names}
 
-    def _load(self, tensor: LazyTensor, pool: Executor) -> Bytes | Tensor:
-        """A tensor's bytes. A matrix goes to the GPU, if there is one that can read its type.
-
-        One thread copies far less in a second than a GPU's bus takes, so the `pool` reads its tiles.
-        """
-        ops = self._ops
-        if not (ops.memory.on_gpu and tensor.rows > 1 and ops.reads_on_device(tensor.type)):
+    def _load(self, tensor: LazyTensor) -> Bytes | Tensor:
+        """A tensor's bytes. A matrix goes to the GPU, if there is one that can read its type."""
+        if not uploads(tensor, self._ops):
             return tensor.read_all()
         held_by_another = held_rows(tensor)
-        if held_by_another is not None:
-            return held_by_another
-        ranges = Layout((tensor.rows, tensor.columns), tensor.type).tiles(_UPLOAD_TILE)
-        tiles = pool.map(lambda rows: ops.device.pin(torch.from_numpy(tensor.read(*rows))), ranges)
-        return ops.device.upload_rows((tensor.rows, tensor.row_bytes), tiles)
+        return _upload(tensor, 0, tensor.rows, self._ops) if held_by_another is None else held_by_another
 
     def _start_reading(self, layer: int) -> None:
         if layer in self._held:

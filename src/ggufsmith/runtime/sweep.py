@@ -54,7 +54,7 @@ class Sweep:
     """A text on its way through a model. `states` are each batch's hidden states [tokens, width] so far.
 
     `substitutes` take the place of the model's tensors of the same names. Each set of states that the sweep
-    keeps may take `host_bytes` of memory, and the rest of it goes to disk.
+    keeps may take `gpu_bytes` of a GPU's memory and `host_bytes` of the host's. The rest of it goes to disk.
     """
 
     def __init__(
@@ -64,11 +64,13 @@ class Sweep:
         *,
         substitutes: Mapping[str, LazyTensor] | None = None,
         host_bytes: int | None = None,
+        gpu_bytes: int | None = None,
     ) -> None:
         self.model = model
         self.batches = batches
         self.substitutes = substitutes
         self._host_bytes = model.memory.hidden_states if host_bytes is None else host_bytes
+        self._gpu_bytes = model.memory.states_on_gpu if gpu_bytes is None else gpu_bytes
         if model.image_cache and any(batch.has_images for batch in batches):
             model.image_cache.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
         self.states = self.keep(map(model.embed, batches))
@@ -77,7 +79,7 @@ class Sweep:
 
     def keep(self, batches: Iterable[Tensor] = (), sets: int = 1) -> States:
         """A set of states. It is one of that many `sets`, which together have the memory of one."""
-        states = States(self.model.ops, self._host_bytes // sets, self.model.memory.states_on_gpu // sets)
+        states = States(self.model.ops, self._host_bytes // sets, self._gpu_bytes // sets)
         for x in batches:
             states.append(x)
         return states

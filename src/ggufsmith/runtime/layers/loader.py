@@ -1,8 +1,7 @@
 """Loads a layer's tensors onto the backend."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,13 +18,13 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
 from ggufsmith.kernels.gpu.device import NotCapturableError
-from ggufsmith.kernels.operands import Cache, PagedWeight, Route, Weight
+from ggufsmith.kernels.operands import Cache, Route, Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.device_batch import DeviceBatch
 from ggufsmith.runtime.layers.functional import scaled
+from ggufsmith.runtime.paging import paged_weight
 from ggufsmith.runtime.reader import held_rows, stored_rows
-from ggufsmith.runtime.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class TensorLoader:
     ops: Ops
     hooks: Hooks = NO_HOOKS
     resident: bool = False  # the matrices will meet enough batches to be worth packing
-    page: int | None = None  # bytes: a larger stack of experts waits on disk
+    page: int | None = None  # bytes: a larger stack of experts is paged
     loaded: MutableMapping[str, Weight] | None = None  # the weights that a loop's iterations share
     rotations: Mapping[str, HadamardTransform[Tensor]] = field(default_factory=dict)
 
@@ -89,29 +88,14 @@ class TensorLoader:
     def rows(self, tensor: LazyTensor, start: int, stop: int) -> Weight:
         """Some rows of a matrix, loaded for matmul."""
         layout = Layout((stop - start, tensor.columns), tensor.type)
-        return self.ops.load(layout, stored_rows(tensor, start, stop), self.resident)
+        return self.ops.load(layout, stored_rows(tensor, start, stop, self.ops), self.resident)
 
     def whole(self, tensor: LazyTensor) -> Weight:
         """A matrix or a stack of experts, loaded for matmul."""
         is_on_gpu = isinstance(held_rows(tensor), Tensor)
         if self.page is not None and tensor.matrices > 1 and tensor.bytes > self.page and not is_on_gpu:
-            experts_per_page = max(1, self.page * tensor.matrices // tensor.bytes)
-            return self._paged(tensor, experts_per_page)
-        return self.ops.load(tensor, stored_rows(tensor, 0, tensor.rows), self.resident)
-
-    def _paged(self, tensor: LazyTensor, experts_per_page: int) -> Weight:
-        """Copies a stack to scratch in pages, since the source may have to decode or merge what it reads."""
-        height = tensor.rows // tensor.matrices
-        bounds = [*range(0, tensor.rows, experts_per_page * height), tensor.rows]
-        scratch = Scratch()
-        pages = [scratch.spill(torch.from_numpy(tensor.read(*rows))) for rows in pairwise(bounds)]
-
-        def load() -> Iterator[Weight]:
-            for page in pages:
-                layout = Layout((page.shape[0] // height, height, tensor.columns), tensor.type)
-                yield self.ops.load(layout, page.read().numpy())
-
-        return PagedWeight(tensor.shape, tensor.type, torch.empty(0), load)
+            return paged_weight(tensor, self.page, self.ops)
+        return self.ops.load(tensor, stored_rows(tensor, 0, tensor.rows, self.ops), self.resident)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +151,11 @@ class Loader(TensorLoader):
         if self.source.adapters.get(name):
             raise NotCapturableError("loads an adapter of its embeddings")
         table = self.source.tensors[name]
-        stored = batch.rows(name, lambda: self.ops.to_device(stored_rows(table, 0, table.rows)), ids)
+
+        def upload() -> Tensor:
+            return self.ops.to_device(stored_rows(table, 0, table.rows, self.ops))
+
+        stored = batch.rows(name, upload, ids)
         rows = self.ops.dequantize(stored, table.type)
         return self.rotations[name].inverse(rows) if name in self.rotations else rows
 
