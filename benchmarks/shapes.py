@@ -21,7 +21,7 @@ from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.formats.source import Layout
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
-from ggufsmith.pipeline.quantize import write_model
+from ggufsmith.pipeline.quantize import write_models
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.runtime.needs import Needs
 
@@ -150,7 +150,7 @@ def timings(space, stages):
     reference = stages.validate.start(space, datasets)
     plan = stages.make_plan.run(space, datasets)
     marks.append(time.perf_counter())
-    file = write_model(space, stages, plan, datasets, reference)
+    [file] = write_models(space, [(stages, plan)], datasets, [reference.follower])
     marks.append(time.perf_counter())
     stages.validate.run(reference, file, datasets)
     return np.diff([*marks, time.perf_counter()])

@@ -7,7 +7,7 @@ import pytest
 
 from ggufsmith import OptionError
 from ggufsmith.base import cgroup, free_memory
-from ggufsmith.base.free_memory import device_memory, host_memory
+from ggufsmith.base.free_memory import device_memories, host_memory
 from ggufsmith.base.machine import Resources
 
 GIB = 2**30
@@ -39,7 +39,9 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(16)), raising=False)
     monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 16 << 20, "SC_PAGE_SIZE": 4096}.get)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20_000 << 20))
+    monkeypatch.setattr(
+        "psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=20_000 << 20)
+    )
     monkeypatch.setattr(cgroup, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cgroup, "_MOUNT", tmp_path / "cgroup")
     monkeypatch.setattr(free_memory, "_RENDER_DEVICES", tmp_path / "drm")
@@ -73,7 +75,7 @@ def test_without_a_limit_the_host_is_the_default(tmp_path):
 
 
 def fit_auto():
-    return device_memory("auto", "--fit", needs_gpu=False) >> 20
+    return [size >> 20 for size in device_memories("auto", "--fit", needs_gpu=False)]
 
 
 def with_gpus(folder, *rows):
@@ -86,21 +88,21 @@ def test_without_a_gpu_auto_is_the_hosts_free_memory(tmp_path):
     write_files(tmp_path, {"0000:00:02.0/vendor": "0x8086"})  # built-in graphics
     (tmp_path / "drm/renderD128").mkdir(parents=True)
     (tmp_path / "drm/renderD128/device").symlink_to(tmp_path / "0000:00:02.0")
-    assert fit_auto() == 19_968
+    assert fit_auto() == [19_968]
     with pytest.raises(OptionError, match="finds no NVIDIA GPU"):
-        device_memory("auto", "--fit", needs_gpu=True)
+        device_memories("auto", "--fit", needs_gpu=True)
 
 
 @pytest.mark.parametrize(
     ("visible", "free"),
     [
-        (None, 7680),
-        ("0", 2816),
-        ("0,1", 7680),
-        ("GPU-aa", 2816),
-        ("0,9,1", 2816),
-        ("", 19_968),
-        ("-1", 19_968),
+        (None, [2816, 7680]),
+        ("0", [2816]),
+        ("1,0", [7680, 2816]),
+        ("GPU-aa", [2816]),
+        ("0,9,1", [2816]),
+        ("", [19_968]),
+        ("-1", [19_968]),
     ],
 )
 def test_auto_counts_only_visible_gpus(tmp_path, monkeypatch, visible, free):
@@ -116,18 +118,34 @@ def test_unlike_gpus_are_known_by_number_only_in_the_order_of_their_buses(tmp_pa
     with pytest.raises(OptionError, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):
         fit_auto()
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    assert fit_auto() == 2816
+    assert fit_auto() == [2816]
 
 
-@pytest.mark.parametrize("gpu", ["Apple", "AMD", "GB10"])
+@pytest.mark.parametrize("gpu", ["AMD", "GB10"])
 def test_auto_asks_for_a_size_where_it_cannot_read_the_gpus_memory(tmp_path, monkeypatch, gpu):
-    if gpu == "Apple":
-        monkeypatch.setattr(sys, "platform", "darwin")
-    elif gpu == "AMD":
+    if gpu == "AMD":
         write_files(tmp_path, {"drm/renderD128/device/vendor": "0x1002"})
     else:
         with_gpus(tmp_path, "GPU-aa11, NVIDIA GB10, [N/A]")
     with pytest.raises(OptionError, match=gpu) as refused:
         fit_auto()
     assert "--fit 8GiB" in refused.value.hint
-    assert device_memory("8GiB", "--fit", needs_gpu=False) == 8 * GIB
+    assert device_memories("8GiB", "--fit", needs_gpu=False) == (8 * GIB,)
+
+
+def test_on_a_mac_auto_is_what_is_free_of_the_gpus_share(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert fit_auto() == [19_968]
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=24 * GIB, available=20 * GIB))
+    assert fit_auto() == [16_384]
+
+
+@pytest.mark.parametrize("text", ["24GiB,24GiB", "24 GiB, 24 GiB", "24GiB+24GiB", "2x24GiB", "2 X 24gib"])
+def test_several_gpus_are_typed_in_several_ways(text):
+    assert device_memories(text, "--fit", needs_gpu=True) == (24 * GIB, 24 * GIB)
+
+
+@pytest.mark.parametrize("text", ["4,5GB", "24,24", "0x8GB", "999999x8GB", "8GB,"])
+def test_what_may_be_a_decimal_or_no_list_of_gpus_is_refused(text):
+    with pytest.raises(OptionError):
+        device_memories(text, "--fit", needs_gpu=True)

@@ -201,8 +201,10 @@ def test_no_modelfile_is_offered_while_its_projector_has_failed(vision_model, tm
 
 
 def card_commands(folder):
-    """The lines under "Running it", by their program."""
-    block = re.search(r"(?s)## Running it\n\n```sh\n(.*?)```", (folder / "README.md").read_text())[1]
+    """The lines under "Running it", by their program. Those for a file that is downloaded by hand are last."""
+    block = "".join(
+        re.findall(r"(?s)```sh\n(.*?)```", (folder / "README.md").read_text().split("## All files")[0])
+    )
     return {words[0]: words[1:] for words in map(shlex.split, block.splitlines())}
 
 

@@ -74,13 +74,13 @@ def test_shared_work_is_done_once(gguf_of, tmp_path, monkeypatch):
     for counted in [(imatrix, "measure_imatrix"), (capture.Capture, "head_inputs")]:
         count(*counted)
     count(costs, "Trace")
-    count(last_states.OriginalStates, "compute")
+    count(last_states.OriginalStates, "_scored")
     fast = [{"name": name, "preset": name, "effort": "fast"} for name in ("Q5_K_M", "IQ4_XS")]
     model = {"source": gguf_of("mixtral"), "presets": ["Q4_K_M", "Q3_K_M"], "bpws": [4, 5], "variants": fast}
     batch = run_batch(write_job(tmp_path, model, chunks=1))
     assert [*statuses(batch).values()] == ["ready"] * 6
-    assert calls == {"measure_imatrix": 1, "head_inputs": 2, "Trace": 1, "compute": 1}
-    assert {entry.kind for entry in manage_cache().entries} == {"imatrix", "hessians", "costs", "reference"}
+    assert calls == {"measure_imatrix": 1, "head_inputs": 2, "Trace": 1, "_scored": 1}
+    assert {entry.kind for entry in manage_cache().entries} == {"imatrix", "costs", "reference"}
 
     manage_cache("clear")
     alone = quantize_model(

@@ -120,6 +120,7 @@ VALUES = {
     "remove": "general.name",
     "repeat_penalty": "5",
     "repeat_window": "1",
+    "repo": "me/other",
     "revision": "other",
     "rope_freq_base": "3",
     "rope_freq_scale": "0.1",
@@ -170,7 +171,8 @@ WHERE_IT_ACTS = {
         "accept_differences": f"{{differing}} {_QUICK}",
         "allow_requantize": f"{{quantized}} {_QUICK}",
         "base": f"{{adapter}} {_QUICK}",
-        "cache_type context ram": "{experts} --fit 30MB --effort fast --chunks 1 --no-validate",
+        "repo": f"{{model}} {_QUICK} -t Q8_0",
+        "cache_type context ram unified": "{experts} --fit 30MB --effort fast --chunks 1 --no-validate",
         "force": f"{{model}} {_QUICK} -o taken.gguf",
         "mmproj mmproj_type": f"{{vision}} {_QUICK}",
         "mtp": f"{{with_mtp}} {_QUICK}",
@@ -259,6 +261,9 @@ SHOWN_ELSEWHERE = {
     "scheduler": "batch/test_processes.py",
     "wait": "batch/test_processes.py",
     "upload": "batch/test_upload.py",
+    "private": "batch/test_second_day.py",
+    "delete_uploaded": "batch/test_second_day.py",
+    "stream": "convert/test_streaming.py",
 }
 # These act by refusing, or cannot act on the tiny models: no encoder takes a GGUF adapter.
 REFUSING = "quantize strict", "batch memory", "rerank lora"

@@ -57,7 +57,6 @@ def test_what_an_address_names(text, revision, subfolder, name):
     [
         ("https://huggingface.co/org", "not the address of a model"),
         ("https://huggingface.co/datasets/org/texts", "is a dataset"),
-        ("https://huggingface.co/org/tiny/blob/main/tiny.gguf", "only checkpoints are read"),
         ("org/tiny/../../other", "does not exist"),
         ("out/run/checkpoint-9", "does not exist"),
     ],

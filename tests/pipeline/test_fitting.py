@@ -1,5 +1,6 @@
 """--fit, against what llama.cpp allocates with the command that it prints."""
 
+import functools
 import http.client
 import json
 import re
@@ -8,14 +9,21 @@ import socket
 import subprocess
 import tempfile
 import time
+from bisect import bisect_right
+from collections import Counter
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
+from support import checkpoints
+from support.models import MODELS
 
 import ggufsmith
+from ggufsmith.base.free_memory import listed_sizes
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.formats.roles import layer_of
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.quant.fitting import Fit
 from ggufsmith.quant.projector_buffer import ProjectorBuffer
@@ -78,29 +86,82 @@ def test_llama_cpp_allocates_no_more_than_the_budget(llama, gguf_of, out, name, 
     assert memory / 3 < sum(buffers.values()) <= memory
 
 
-def test_the_card_and_the_host_each_keep_to_theirs(llama, gguf_of, out):
-    def sides(fit, ram):
-        file = ggufsmith.quantize_model(gguf_of("qwen3moe"), out, fit=fit, ram=ram, force=True, **QUICK)
-        host = sum(x.bytes for x in file.tensors if "_exps" in x.name or x.name == "token_embd.weight")
-        return sum(x.bytes for x in file.tensors) - host, host, file
+def devices_in(command, layers):
+    """The GPU of each layer and of the head, or None for the host, by llama.cpp's rule for -ngl and -ts."""
+    words = shlex.split(command)
+    offloaded = min(int(words[words.index("-ngl") + 1]), layers + 1)
+    shares = [*map(int, words[words.index("-ts") + 1].split(","))] if "-ts" in words else [1]
+    bounds = [total / sum(shares) for total in accumulate(shares)]
+    return [None] * (layers + 1 - offloaded) + [bisect_right(bounds, n / offloaded) for n in range(offloaded)]
 
-    def least(flag, **given):
-        with pytest.raises(ggufsmith.OptionError, match=f"^{flag}") as refused:
-            sides(**given)
-        needed, *others = re.findall(r"[\d.]+ [kM]B", str(refused.value))[::-1]
-        return round(1.1 * (parse_size(needed) + sum(map(parse_size, others[:-1]))))
 
-    gpu, host, _ = sides("1GB", "1GB")
-    ram = least("--ram", fit="1GB", ram=1000)
-    tight_host = sides("1GB", ram)
-    assert tight_host[0] == gpu
-    assert tight_host[1] < min(host, ram)
-    fit = least("--fit", fit=1000, ram=ram)
-    on_gpu, on_host, file = sides(fit, ram)
-    assert on_gpu < gpu
-    assert on_host == tight_host[1]
-    assert "--cpu-moe" in file.command
-    assert sum(allocated(llama, file.command).values()) - on_host <= fit
+def weights_by_device(file):
+    """The bytes of weights that a file's command puts on each GPU and, under None, on the host."""
+    layers = 1 + max(layer_of(x.name) or 0 for x in file.tensors)
+    devices = devices_in(file.command, layers)
+    moved = re.search(r"--n-cpu-moe (\d+)", file.command)
+    cpu_moe = int(moved[1]) if moved else layers * ("--cpu-moe" in file.command)
+    sizes = Counter()
+    for x in file.tensors:
+        layer = layer_of(x.name)
+        is_on_host = x.name == "token_embd.weight" or ("_exps" in x.name and layer < cpu_moe)
+        sizes[None if is_on_host else devices[-1 if layer is None else layer]] += x.bytes
+    return sizes, devices
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """A dense model and one with experts, whose weights outweigh llama.cpp's buffers."""
+    sizes = {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 2048}
+    experts = {"num_local_experts": 4, "intermediate_size": 512}
+
+    @functools.cache
+    def build(family):
+        folder = tmp_path_factory.mktemp(family)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(
+                MODELS, "deep", (family, "tokenizer.json", sizes | (experts if family == "mixtral" else {}))
+            )
+            return checkpoints.build("deep", folder)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("family", "fit", "ram", "flag"),
+    [
+        ("llama", "3x15MB", None, "-ts"),
+        ("llama", "16MB", "17MB", "-ngl"),
+        ("mixtral", "15MB", "13MB", "--n-cpu-moe"),
+        pytest.param("llama", "17MB,14MB", "15MB", "-ts", marks=pytest.mark.full),
+        pytest.param("mixtral", "2x13MB", "11MB", "--n-cpu-moe", marks=pytest.mark.full),
+    ],
+)
+def test_each_device_keeps_to_its_memory(llama, deep, out, family, fit, ram, flag):
+    file = ggufsmith.quantize_model(deep(family), out, fit=fit, ram=ram, context=256, **QUICK)
+    assert flag in shlex.split(file.command)
+    memories = dict(enumerate(map(parse_size, listed_sizes(fit)))) | ({None: parse_size(ram)} if ram else {})
+    weights, devices = weights_by_device(file)
+    buffers = allocated(llama, file.command)
+    for device, memory in memories.items():
+        cache = buffers["CPU KV"] * devices[:-1].count(device) / len(devices[:-1])
+        assert memory / 8 < weights[device]
+        assert weights[device] + cache + buffers["CPU compute"] <= memory
+    assert file.size > 1.3 * max(weights.values())
+
+
+def test_the_host_gets_nothing_of_a_model_that_the_gpu_holds_in_eight_bits(deep, out):
+    file = ggufsmith.quantize_model(
+        deep("llama"), out, fit="36MB", ram="1GB", context=256, dry_run=True, **QUICK
+    )
+    assert "-ngl 999" in file.command
+
+
+def test_a_macs_gpu_gets_a_part_of_its_memory(llama, deep, out):
+    file = ggufsmith.quantize_model(deep("llama"), out, fit="27MB", unified=True, context=256, **QUICK)
+    assert 9e6 < sum(allocated(llama, file.command).values()) <= 18e6
+    with pytest.raises(ggufsmith.OptionError, match="one size"):
+        ggufsmith.quantize_model(deep("llama"), out, fit="27MB", unified=True, ram="1GB")
 
 
 def test_the_hint_names_the_largest_context_that_fits(gguf_of, out):
@@ -130,7 +191,7 @@ def test_an_embedders_command_takes_a_text_of_its_whole_context(llama, gguf_of, 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen35"])
 def test_the_command_keeps_no_context_checkpoints(gguf_of, out, name):
-    command = Fit.of(open_model(gguf_of(name)), 10**9).command(out)
+    command = Fit.of(open_model(gguf_of(name)), [10**9]).command(out)
     assert "--ctx-checkpoints 0" in command
 
 
@@ -143,7 +204,7 @@ def test_the_command_keeps_no_context_checkpoints(gguf_of, out, name):
 )
 def test_the_projectors_compute_buffer_is_counted(llama, vision_model, out, name):
     file = ggufsmith.convert_model(vision_model(name), out)
-    fit = replace(Fit.of(open_model(vision_model(name)), 10**9), projector=file.projector.size)
+    fit = replace(Fit.of(open_model(vision_model(name)), [10**9]), projector=file.projector.size)
     with serving(llama, fit.command(file.path, file.projector.path), warming_up=True) as (log, _):
         reserved = sum(
             map(float, re.findall(r"alloc_compute_meta: +CPU compute buffer size = +([\d.]+)", log))

@@ -242,7 +242,7 @@ def passes(monkeypatch, saving_always):
 @pytest.mark.parametrize(
     ("name", "options", "steps"),
     [
-        ("llama3", {"validate": False}, 5 + 3),
+        ("llama3", {"validate": False}, 5 + 2),
         ("granitemoe", {"effort": "fast", "preset": "Q4_K_M", "validate": False}, 2),
         ("llama", {"calibration": "none"}, 2),
     ],

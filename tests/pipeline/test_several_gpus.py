@@ -29,12 +29,13 @@ def rounded(monkeypatch):
     weights.stop = None
     round_tile = GroupQuantizer._round_tile
 
-    def counted(quantizer, group, name, matrices, rows, *rest):
+    def counted(quantizer, group, variant, matrices, rows, *rest):
+        name = variant.name
         if name == weights.stop:
             raise KeyboardInterrupt
         count = (matrices.stop - matrices.start) * (rows.stop - rows.start)
         weights[quantizer.model.ops.device._index] += count * quantizer.model.source.tensors[name].columns
-        return round_tile(quantizer, group, name, matrices, rows, *rest)
+        return round_tile(quantizer, group, variant, matrices, rows, *rest)
 
     monkeypatch.setattr(GroupQuantizer, "_round_tile", counted)
     return weights

@@ -34,9 +34,9 @@ def rounded(monkeypatch):
     names = []
     round_tile = GroupQuantizer._round_tile
 
-    def noted(quantizer, group, name, *rest):
-        names.append(name)
-        return round_tile(quantizer, group, name, *rest)
+    def noted(quantizer, group, variant, *rest):
+        names.append(variant.name)
+        return round_tile(quantizer, group, variant, *rest)
 
     monkeypatch.setattr(GroupQuantizer, "_round_tile", noted)
     # This is asked of every tile that is rounded to nearest.

@@ -14,7 +14,6 @@ from support.older import OLDER
 
 import ggufsmith
 from ggufsmith.base.memory import MemoryBudget
-from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.formats.blocks import BF16, F16, F32, Q8_0
 from ggufsmith.formats.source import Layout, constant_tensor
 from ggufsmith.kernels.codec import decode, transcode
@@ -24,6 +23,7 @@ from ggufsmith.kernels.ops import Ops
 from ggufsmith.kernels.suite import selections
 from ggufsmith.kernels.suite.backward import backward
 from ggufsmith.quant import layerwise
+from ggufsmith.runtime.follower import Follower
 
 COVERING = "qwen35moe", "gpt-oss", "bert"
 
@@ -132,8 +132,8 @@ def test_stages_call_down_and_nothing_calls_back(gguf_of, out, monkeypatch):
         monkeypatch.setattr(owner, name, noted)
 
     noting(layerwise, "try_factorizing")
-    noting(OriginalStates, "advance")
+    noting(Follower, "advance")
     ggufsmith.quantize_model(gguf_of("llama"), out, chunks=1)
     above = {"base/options", "pipeline/quantize", "pipeline/stages", "pipeline/layer_loop"}
     assert stacks["try_factorizing"] == above | {"pipeline/layer_workers", "quant/layerwise"}
-    assert stacks["advance"] == above | {"evaluate/validation"}
+    assert stacks["advance"] == above

@@ -32,7 +32,8 @@ def stamps(folder, pattern="*"):
 
 def steps_in(caplog):
     """The steps that began since the last call."""
-    found = [match[1] for text in caplog.messages if (match := re.fullmatch(r"[\w-]+: ([\w .]+)", text))]
+    step = re.compile(r"[\w-]+: ([\w .]+?)( \(files? [\w ]+\))?")
+    found = [match[1] for text in caplog.messages if (match := step.fullmatch(text))]
     caplog.clear()
     return found
 

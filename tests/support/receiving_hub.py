@@ -40,10 +40,12 @@ def receive():
 
     `private` is None until the repository is made. `sent` lists the large files that arrived whole, by
     digest. While `drop` holds for the number of those, it closes the connection in the middle of the next.
-    If it is `full`, it takes no large file. Requests for org/ models go on to the stand-in at the address
-    `source`, and need the token if `source_access` is "private".
+    `fetched` lists the files that were downloaded again. If it is `full`, it takes no large file.
+    Requests for org/ models go on to the stand-in at the address `source`, and need the token if
+    `source_access` is "private".
     """
     hub = SimpleNamespace(files={}, stored={}, sent=[], commits=[], private=None, drop=lambda count: False)
+    hub.fetched = []
     hub.full = False
     hub.source = None
     hub.source_access = "public"
@@ -68,6 +70,11 @@ def receive():
         if data is None or name.endswith(".gguf"):
             return data and hashlib.sha256(data).hexdigest()
         return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+    def listed(name):
+        entry = {"type": "file", "path": name, "size": len(hub.files[name]), "oid": oid(name)}
+        pointer = {"oid": oid(name), "size": entry["size"], "pointerSize": 134}
+        return entry | ({"lfs": pointer} if name.endswith(".gguf") else {})
 
     def answer(path, body):
         if path == "/api/whoami-v2":
@@ -100,6 +107,8 @@ def receive():
                     for x in json.loads(body)["objects"]
                 ]
             }
+        if "/tree/" in path:
+            return [listed(name) for name in hub.files]
         if "/commit/" in path:
             _, *added = (json.loads(line)["value"] for line in body.splitlines())
             hub.files |= {
@@ -134,10 +143,22 @@ def receive():
                 self.end_headers()
                 return self.wfile.write(response.read())
 
+        def serve_file(self, name):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(hub.files[name])))
+            self.send_header("ETag", f'"{oid(name)}"')
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.end_headers()
+            if self.command == "GET":
+                hub.fetched.append(name)
+                self.wfile.write(hub.files[name])
+
         def do_POST(self):
             if "/org/" in self.path:
                 return self.serve_source()
             path = self.path.partition("?")[0]
+            if "/resolve/" in path:
+                return self.serve_file(path.rpartition("/")[2])
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             token = self.headers.get("Authorization", "").removeprefix("Bearer ")
             return self.reply(*refusal(path, body, token) or (200, answer(path, body)))

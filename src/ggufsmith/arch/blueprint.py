@@ -162,6 +162,9 @@ class Blueprint:
 
     def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False, batch: int = BATCH) -> int:
         """The size of one sequence's cache: in our runtime or, if `lean`, in llama.cpp."""
+        return sum(self.cache_bytes_by_depth(type, tokens, lean=lean, batch=batch))
+
+    def cache_bytes_by_depth(self, type: BlockType, tokens: int, *, lean: bool, batch: int) -> list[int]:
 
         def values(f: Footprint) -> int:
             kept = min(tokens, f.window + batch) if f.window else tokens
@@ -169,10 +172,11 @@ class Blueprint:
                 return kept * (f.cached - f.repeated) + tokens * f.indexed
             return tokens * f.cached
 
-        extra = 0 if lean else 4 * tokens * sum(part.extra_cached for layer in self.parts for part in layer)
-        return extra + sum(
-            type.row_bytes(values(f)) + 4 * f.state for layer in self._footprints() for f in layer
-        )
+        sizes = []
+        for parts, footprints in zip(self.parts, self._footprints(), strict=True):
+            extra = 0 if lean else 4 * tokens * sum(part.extra_cached for part in parts)
+            sizes.append(extra + sum(type.row_bytes(values(f)) + 4 * f.state for f in footprints))
+        return sizes
 
     @property
     def working_values(self) -> int:

@@ -24,6 +24,15 @@ def _nearest_folder(folder: Path) -> Path:
     return next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
 
 
+def free_bytes(folder: Path) -> int:
+    """The free bytes on the disk of a folder, which need not exist yet."""
+    return shutil.disk_usage(_nearest_folder(folder)).free
+
+
+def on_one_disk(folder: Path, other: Path) -> bool:
+    return _nearest_folder(folder).stat().st_dev == _nearest_folder(other).stat().st_dev
+
+
 def require_room(claims: Iterable[Claim]) -> None:
     """Refuses claims that are together more than their disk has free."""
     by_disk: dict[int, list[Claim]] = defaultdict(list)
@@ -32,7 +41,7 @@ def require_room(claims: Iterable[Claim]) -> None:
             by_disk[_nearest_folder(claim.folder).stat().st_dev].append(claim)
     for sharing in by_disk.values():
         folder = _nearest_folder(sharing[0].folder)
-        free = shutil.disk_usage(folder).free
+        free = free_bytes(folder)
         needed = sum(claim.size for claim in sharing)
         if needed > free:
             parts = ", ".join(f"{format_size(claim.size)} for {claim.purpose}" for claim in sharing)

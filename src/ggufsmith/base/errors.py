@@ -18,6 +18,10 @@ class InputError(GgufsmithError):
     """A model, imatrix or text is missing, damaged or does not fit the others."""
 
 
+class DownloadError(InputError):
+    """The Hub did not give a part of an input. That is no fault of the input, so a run can be resumed."""
+
+
 class UnsupportedError(GgufsmithError):
     """An input is valid, but uses something that ggufsmith does not implement."""
 

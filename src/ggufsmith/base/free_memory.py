@@ -1,6 +1,7 @@
 """How much memory llama.cpp will have for a model on this machine."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,10 @@ from ggufsmith.base.sizes import parse_size
 
 AUTO = "auto"
 _STEP = 256  # MiB, so that a small change does not give another file
+_MOST_GPUS = 16  # as in llama.cpp
+_SMALL_MAC = 32 << 30  # bytes
+_BETWEEN_SIZES = re.compile(r"(?<=[a-z])\s*[,+]\s*", re.IGNORECASE)
+_REPEATED = re.compile(r"(\d{1,6})\s*[x*\N{MULTIPLICATION SIGN}]\s*(.+)", re.IGNORECASE)
 _RENDER_DEVICES = Path("/sys/class/drm")
 _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 
@@ -67,8 +72,6 @@ def _visible(gpus: list[_NvidiaGpu], flag: str) -> list[_NvidiaGpu]:
 
 def _other_gpu() -> str | None:
     """The maker of a GPU that nvidia-smi does not list, if this machine has one."""
-    if sys.platform == "darwin":
-        return "Apple"
     for device in sorted(_RENDER_DEVICES.glob("renderD*/device")):
         vendor = (
             _VENDORS.get((device / "vendor").read_text().strip()) if (device / "vendor").exists() else None
@@ -79,8 +82,8 @@ def _other_gpu() -> str | None:
     return None
 
 
-def _free_on_gpu(flag: str) -> int | None:
-    """The free MiB of the visible GPU that has most, or None where llama.cpp will run on the CPU."""
+def _free_on_gpus(flag: str) -> list[int]:
+    """The free MiB of each visible GPU. There is none where llama.cpp will run on the CPU."""
     gpus = _nvidia_gpus()
     if not gpus and (maker := _other_gpu()):
         raise _ask_for_size(flag, f"this machine has a GPU by {maker}, which nvidia-smi does not list")
@@ -88,7 +91,7 @@ def _free_on_gpu(flag: str) -> int | None:
     for gpu in visible:
         if not gpu.free.isdigit():
             raise _ask_for_size(flag, f"nvidia-smi gives no free memory for the {gpu.name}")
-    return max((int(gpu.free) for gpu in visible), default=None)
+    return [int(gpu.free) for gpu in visible]
 
 
 def _free_on_host() -> int:
@@ -98,30 +101,58 @@ def _free_on_host() -> int:
     return int(min(psutil.virtual_memory().available, cgroup.memory_left())) >> 20
 
 
-def _in_steps(free: int, place: str, flag: str) -> int:
-    free -= free % _STEP
-    log.info(f"the {place} has {free}MiB free, so this is {flag} {free}MiB")
-    return free << 20
+def _in_steps(free: list[int], place: str, flag: str) -> tuple[int, ...]:
+    sizes = [each - each % _STEP for each in free]
+    text = ",".join(f"{size}MiB" for size in sizes)
+    log.info(f"{text} is free on the {place}, so this is {flag} {text}")
+    return tuple(size << 20 for size in sizes)
 
 
-def _is_auto(size: int | str) -> bool:
+def is_auto(size: int | str) -> bool:
     return str(size).strip().lower() == AUTO
 
 
 def host_memory(size: int | str, flag: str) -> int:
     """A size in bytes. "auto" is what is free on the host."""
-    return _in_steps(_free_on_host(), "host", flag) if _is_auto(size) else parse_size(size)
+    return _in_steps([_free_on_host()], "host", flag)[0] if is_auto(size) else parse_size(size)
 
 
-def device_memory(size: int | str, flag: str, *, needs_gpu: bool) -> int:
-    """A size in bytes. "auto" is what is free on the GPU or, without one, on the host."""
-    if not _is_auto(size):
-        return parse_size(size)
-    free = _free_on_gpu(flag)
-    if free is not None:
-        return _in_steps(free, "GPU", flag)
+def listed_sizes(sizes: int | str) -> list[str]:
+    """Each GPU's size in `24GiB,16GiB` or `4x24GiB`. Only a comma after a unit parts two sizes."""
+    listed = []
+    for item in _BETWEEN_SIZES.split(str(sizes).strip()):
+        repeated = _REPEATED.fullmatch(item)
+        listed += [repeated[2]] * min(int(repeated[1]), _MOST_GPUS + 1) if repeated else [item]
+    if not 0 < len(listed) <= _MOST_GPUS:
+        raise OptionError(f"llama.cpp runs on 1 to {_MOST_GPUS} GPUs, and {sizes} is not that", "Correct it.")
+    return listed
+
+
+def gpu_share(unified: int) -> int:
+    """The bytes that macOS lets the GPU use, by default, of a Mac with that much memory."""
+    return unified * 2 // 3 if unified <= _SMALL_MAC else unified * 3 // 4
+
+
+def _free_on_a_mac() -> int:
+    import psutil
+
+    return min(_free_on_host(), gpu_share(psutil.virtual_memory().total) >> 20)
+
+
+def device_memories(sizes: int | str, flag: str, *, needs_gpu: bool) -> tuple[int, ...]:
+    """The bytes of each device. "auto" is what is free on the GPUs or, without any, on the host."""
+    if not is_auto(sizes):
+        return tuple(map(parse_size, listed_sizes(sizes)))
+    if sys.platform == "darwin":
+        if needs_gpu:
+            raise OptionError(
+                "a Mac's GPU shares the host's memory, so --ram would count it twice", "Drop --ram."
+            )
+        return _in_steps([_free_on_a_mac()], "Mac's GPU", flag)
+    if free := _free_on_gpus(flag):
+        return _in_steps(free, "GPUs" if free[1:] else "GPU", flag)
     if needs_gpu:
         raise OptionError(
             f"{flag} auto finds no NVIDIA GPU, and --ram needs a GPU", "Give its memory as a size."
         )
-    return host_memory(size, flag)
+    return (host_memory(sizes, flag),)

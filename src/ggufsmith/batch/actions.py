@@ -1,18 +1,22 @@
 """What each kind of step does. Those that write no product leave their results in the cache, where the
 others find them, so a file has the same bytes as from `quantize` alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ggufsmith.base.digests import move
-from ggufsmith.base.errors import InputError
+from ggufsmith.base.errors import DownloadError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.locks import locked
+from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
+from ggufsmith.batch.fetching import local_copies
 from ggufsmith.batch.gpu_groups import within_job
 from ggufsmith.batch.inputs import require_unchanged
 from ggufsmith.batch.products import Product
+from ggufsmith.batch.relabelling import donor_of, relabel
 from ggufsmith.batch.steps import Step
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.texts import public_name
@@ -21,13 +25,17 @@ from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 from ggufsmith.kernels.device_names import listed_devices
 from ggufsmith.pipeline import measurements
+from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.quantize import plan_only, quantize
+from ggufsmith.pipeline.quantize import plan_only, quantize, write_models
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime.follower import Follower
 
 
 @dataclass(frozen=True)
@@ -49,13 +57,24 @@ class _Work:
             self.space.source, QuantizeOptions(self.step.arguments | changed), self.projector
         )
 
-    def finish(self, files: list[Path], facts: Mapping[str, Any]) -> None:
+    def finish(self, files: list[Path], facts: Mapping[str, Any], **more: object) -> None:
         try:
             require_unchanged(self.step.inputs, self.space.source)
         except InputError:
             self.product.abandon(self.step.key)
             raise
-        self.product.finish(self.step.key, files, facts)
+        self.product.finish(self.step.key, files, facts, **more)
+
+    @contextmanager
+    def member(self, step: Step) -> Iterator["_Work"]:
+        """The work of one of the step's members, with the model that is open already."""
+        product = _product_of(step)
+        with locked(product.work / "lock", step.name):
+            yield _Work(step, QuantizeOptions(step.arguments), self.space, product)
+
+
+def _product_of(step: Step) -> Product:
+    return Product(Path(step.folder), step.owner, step.on_hub)
 
 
 def _download(work: _Work) -> None:
@@ -91,27 +110,109 @@ def _mmproj(work: _Work) -> None:
     work.finish([path], {key: value for key, value in asdict(file).items() if key != "path"})
 
 
-def _write(work: _Work) -> None:
-    product = work.product
+def _place_to_write(work: _Work) -> dict[str, Any]:
+    """The arguments that put a model file and its recipe in the product's work folder."""
+    path = work.product.begin(work.step.key) / work.step.arguments["output"]
+    return {"output": path, "save_recipe": path.with_suffix(".recipe.toml"), "force": True}
+
+
+def _was_killed_at_its_end(work: _Work) -> bool:
+    """A model is named once it is complete. Without a receipt, it is of a run that was killed just then."""
     key = work.step.key
-    if product.find(key):
-        return
-    path = product.begin(key) / work.step.arguments["output"]
-    recipe = path.with_suffix(".recipe.toml")
-    place = {"output": path, "save_recipe": recipe, "force": True}
-    # A model gets its name once it is complete. Without a receipt, it is of a run that was killed just then.
-    killed = any(path.parent.glob("*.gguf")) and product.receipt().get("key") != key
-    file = plan_only(work.space, work.stages(**place, dry_run=True)) if killed else None
-    if not (file and all(path.exists() for path in file.files)):
-        file = quantize(work.space, work.stages(**place))
-    elif work.options.texts.calibration and file.calibration:
-        file = replace(file, coverage=work.load("calibration").coverage)
+    return any((work.product.work / key).glob("*.gguf")) and work.product.receipt().get("key") != key
+
+
+def _finish_model(work: _Work, file: ModelFile, recipe: Path) -> None:
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw", "types", "effort")}
     facts["calibration"] = file.calibration and public_name([file.calibration])
     facts["plan"] = key_of([(x.name, x.type + " rotated" * x.rotated) for x in file.tensors])
     if file.requires:
         facts["requires"] = file.requires
-    work.finish([*file.files, recipe], facts | {"coverage": file.coverage and asdict(file.coverage)})
+    facts["coverage"] = file.coverage and asdict(file.coverage)
+    work.finish([*file.files, recipe], facts, lineage=work.step.details["lineage"])
+
+
+def _write(work: _Work) -> None:
+    place = _place_to_write(work)
+    file = plan_only(work.space, work.stages(**place, dry_run=True)) if _was_killed_at_its_end(work) else None
+    if not (file and all(path.exists() for path in file.files)):
+        file = quantize(work.space, work.stages(**place))
+    elif work.options.texts.calibration and file.calibration:
+        file = replace(file, coverage=work.load("calibration").coverage)
+    _finish_model(work, file, place["save_recipe"])
+
+
+@contextmanager
+def _leaving_refusals() -> Iterator[None]:
+    """A refusal may concern only one of several files. Each file's own step then tries that file alone."""
+    try:
+        yield
+    except DownloadError:
+        raise
+    except (InputError, OptionError, OutputError, UnsupportedError) as error:
+        log.debug(f"left to each file's own step: {error}")
+
+
+def _followers(work: _Work, datasets: Datasets) -> "list[Follower | None]":
+    from ggufsmith.calibrate.imatrix import imatrix_follower
+
+    followers = []
+    if work.step.details["with_reference"]:
+        followers.append(work.space.reference(datasets).follower)
+    if work.step.details["with_imatrix"]:
+        followers.append(imatrix_follower(work.space.model, datasets.chunks))
+    return followers
+
+
+def _round(work: _Work) -> None:
+    """Writes the members' files in one pass through the model."""
+    space = work.space
+    with ExitStack() as stack, _leaving_refusals():
+        datasets = space.load(work.options.texts, work.step.details["purposes"])
+        members = []
+        planned = []
+        for member in [stack.enter_context(work.member(step)) for step in work.step.members]:
+            if member.product.find(member.step.key) or _was_killed_at_its_end(member):
+                continue
+            with _leaving_refusals():
+                stages = member.stages(**_place_to_write(member))
+                planned.append((stages, stages.make_plan.run(space, datasets)))
+                members.append(member)
+        files = write_models(space, planned, datasets, _followers(work, datasets))
+        for member, (stages, _), file in zip(members, planned, files, strict=True):
+            assert stages.write_gguf.recipe
+            coverage = datasets.coverage if "calibration" in stages.load_texts.purposes else None
+            _finish_model(member, replace(file, coverage=coverage), stages.write_gguf.recipe)
+
+
+def _relabel(work: _Work) -> None:
+    step = work.step
+    product = work.product
+    output = work.options.output
+    projector = work.projector.name if work.projector else None
+    path = product.work / step.key / step.arguments["output"]
+    destination = Destination(path, (), True, output.splitting, output.modelfile, projector, output.system)
+    donor = donor_of(step, product)
+    files, size = relabel(step, work.space.source, product, destination)
+    facts = donor.receipt()["facts"]
+    figures = donor.metrics(step.details["validation_key"])
+    product.note_placed()
+    work.finish(files, facts | {"size": size}, lineage=step.details["lineage"], rounded=donor.rounded())
+    if figures:
+        product.save_metrics(step.details["validation_key"], figures)
+    product.begin(step.key)  # which removes what the earlier key has left
+
+
+def _relabel_members(work: _Work) -> None:
+    """Copying and hashing leave Python's lock, so several files go side by side."""
+
+    def relabel_one(step: Step) -> None:
+        with work.member(step) as member, _leaving_refusals():
+            if not member.product.find(step.key):
+                _relabel(member)
+
+    with ThreadPoolExecutor(work.space.threads) as pool:
+        list(pool.map(relabel_one, work.step.members))
 
 
 def _score(work: _Work) -> None:
@@ -119,12 +220,7 @@ def _score(work: _Work) -> None:
     key = work.step.key
     if product.metrics(key):
         return
-    shards = [path for path in product.current() if path.suffix == ".gguf"]
-    if not shards:
-        raise InputError(f"a file of {product.work.name} was changed during the run", "Run the job again.")
-    for path in shards:  # a run may have been killed between moving two
-        if path.parent != shards[0].parent:
-            move(path, shards[0].with_name(path.name))
+    shards = local_copies(product, work.step.repo)
     datasets = work.load("validation")
     reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
     metrics = reference.evaluate(read_gguf(shards[0]))
@@ -139,13 +235,16 @@ _ACTIONS = {
     "imatrix": _imatrix,
     "mmproj": _mmproj,
     "write": _write,
+    "round": _round,
+    "relabel": _relabel,
+    "relabel together": _relabel_members,
     "score": _score,
 }
 
 
 def _with_gpus_it_can_use(step: Step) -> Step:
     """Only rounding divides its work among GPUs, so any other step gets the first of its GPUs."""
-    if step.action == "write":
+    if step.action in ("write", "round"):
         return step
     first = listed_devices(step.arguments["device"])[0]
     return replace(step, arguments=step.arguments | {"device": first})
@@ -153,13 +252,15 @@ def _with_gpus_it_can_use(step: Step) -> Step:
 
 def perform(step: Step) -> None:
     step = _with_gpus_it_can_use(step)
-    product = Product(Path(step.folder), step.owner)
+    product = _product_of(step)
     if not product.folder.is_dir():
         raise InputError(
             f"this machine does not see {product.folder}",
             "Workers need the job's files, its output and the cache at the same paths.",
         )
     with locked(product.work / "lock", step.name):  # a worker can outlive the run that gave it this step
+        if step.action in ("write", "relabel") and product.find(step.key):
+            return
         options = QuantizeOptions(step.arguments)
         resources = options.resources
         if step.job_memory is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ggufsmith.base.options import options_of, take
 from ggufsmith.base.progress import log
 from ggufsmith.batch.settings import TARGETS, VALIDATION, Options, Table, without
+from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.pipeline.options import TEXT_OPTIONS, CalibrationOptions, QuantizeOptions, ValidationOptions
 from ggufsmith.quant.target import TargetOptions
 
@@ -26,7 +27,8 @@ def _unused_for_the_source(arguments: Options) -> dict[str, str]:
         causes["mmproj_type"] = "`mmproj` is false"
     if is_local(source):
         causes["revision"] = "the source is not on the Hub"
-    if is_local(source) and os.path.isfile(source):  # noqa: PTH113 (Path's own raises for a name too long)
+    is_file = is_local(source) and os.path.isfile(source)  # noqa: PTH113 (Path's own raises for a long name)
+    if is_file or gguf_on_the_hub(source):
         causes |= dict.fromkeys(_OF_CHECKPOINTS, "the source is a GGUF, and so is converted already")
     return {key: cause for key, cause in causes.items() if key in arguments}
 

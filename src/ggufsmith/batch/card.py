@@ -11,6 +11,7 @@ from ggufsmith.batch.front_matter import front_matter, one_line
 from ggufsmith.data.texts import Sample
 from ggufsmith.evaluate.score import Metrics, figure_cells
 from ggufsmith.formats.plan import MEASURED
+from ggufsmith.quant.presets import PRESETS
 
 PLOT = "quality.png"
 
@@ -95,11 +96,29 @@ def _commands(report: Report, file: Report) -> Iterator[list[str]]:
         yield ["ollama", "create", "my-model", "-f", name]
 
 
+def _commands_from_the_hub(report: Report, file: Report) -> Iterator[list[str]]:
+    """The lines that fetch a file themselves. Ollama takes no shards, and is not known to rotate."""
+    if "/" not in report["repo"] or not report["in_llama_cpp"]:
+        return
+    yield ["llama-server", "-hf", f"{report['repo']}:{file['tag']}", *report["server_options"]]
+    first, *others = _named(file, ".gguf")
+    if not (others or file.get("requires")):
+        tag = file["tag"] if file["tag"] in PRESETS else first
+        yield ["ollama", "pull" if report["encoder"] else "run", f"hf.co/{report['repo']}:{tag}"]
+
+
 def _running(report: Report) -> Iterator[str]:
     file = _recommended(report)
     projector = report["projector"]
-    if lines := [*_commands(report, file)] if file else []:
+    direct = [*_commands_from_the_hub(report, file)] if file else []
+    lines = [*_commands(report, file)] if file else []
+    if lines:
         yield "## Running it"
+    if direct:
+        yield "A line here downloads the file and runs it. For another file, put its name after the colon."
+        yield _fenced("\n".join(map(shlex.join, direct)), "sh")
+        yield "Or download it yourself:"
+    if lines:
         yield _fenced("\n".join(map(shlex.join, lines)), "sh")
     for each in report["files"]:
         if each["tag"] != each["name"]:
@@ -145,8 +164,8 @@ def _figures(report: Report) -> Iterator[str]:
         yield (
             f"The figures are against the original, whose perplexity is {score['reference_ppl']:.4f}, on "
             f"{score['tokens']:,} tokens of {_plain(report['validation_text'])}, with {score['activations']} "
-            "activations. A lower KL divergence is closer to it. One token in a hundred diverges by more "
-            "than the 99th percentile."
+            "activations. KL divergence says how far a file's predictions are from the original's, so lower "
+            "is closer. One token in a hundred diverges by more than the 99th percentile."
         )
     if sample := files[0].get("sample"):
         yield f"The figures are from a sample of the text: {Sample(**sample)}."
@@ -182,6 +201,12 @@ def _paragraphs(report: Report) -> Iterator[str]:
     origin = f"[{source}](https://huggingface.co/{quote(report['source'])})" if report["commit"] else source
     runtime = " for llama.cpp" if report["in_llama_cpp"] else ""
     yield f"Quantized files of {_plain(report['name'])}{runtime}, made with ggufsmith from {origin}."
+    if report["in_llama_cpp"]:
+        yield (
+            "GGUF is the format of llama.cpp, and of programs such as Ollama and LM Studio. Each file is the "
+            "whole model with its weights rounded to fewer bits, so you need only one. A smaller "
+            "file takes less memory, and is further from the original."
+        )
     if names := report["license_files"]:
         yield f"The source's terms apply: {', '.join(_link(name, name) for name in names)}."
     for section in (_requirements, _choosing, _running, _figures, _reproducing):

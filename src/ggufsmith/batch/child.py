@@ -38,7 +38,7 @@ def _answer(request: dict[str, Any]) -> tuple[str, str] | None:
             if "gpus" in request:
                 _open_gpus(request["gpus"])
             else:
-                perform(Step(**request["step"]))
+                perform(Step.of(request["step"]))
     except Exception as error:
         return explain(error)
     return None

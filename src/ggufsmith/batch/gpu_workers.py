@@ -55,7 +55,7 @@ class _StepProcess:
         return self._runner.open_gpus(self._device)
 
     def run(self, step: Step) -> Failure | None:
-        self._subject = step.name
+        self._subject = step.title
         self._log(logging.INFO, f"started on {self._device}")
         arguments = {**step.arguments, **self._share, "device": self._device}
         failure = self._runner.run(replace(step, arguments=arguments, job_memory=self._job_memory))

@@ -13,11 +13,15 @@ from ggufsmith.batch.applying import applicable
 from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
 from ggufsmith.batch.keeping import Earlier, earlier_files
-from ggufsmith.batch.products import Product
-from ggufsmith.batch.settings import GATE, VALIDATION, Options, without
+from ggufsmith.batch.lineage import Lineage, find_donor
+from ggufsmith.batch.products import Checksums, Product
+from ggufsmith.batch.settings import FORM, GATE, VALIDATION, Options, without
 from ggufsmith.batch.steps import Failure
-from ggufsmith.cache.keys import source_key
+from ggufsmith.cache.keys import source_key, weights_key
 from ggufsmith.convert.hub import HubModel
+from ggufsmith.data.files import is_table, text_files
+from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.pipeline.hub_texts import with_local_texts
 from ggufsmith.pipeline.opening import locate
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
@@ -32,13 +36,15 @@ LARGEST_FILE = 50_000_000_000  # bytes that the Hub's client will download over 
 class Item:
     """One variant, the imatrix or the projector, whose receipt has or will have that `key`. Unless it is
     `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it. A file that the
-    job only keeps has its `earlier` run."""
+    job only keeps has its `earlier` run. One whose tensors a `donor` has gets only new headers."""
 
     label: str
     product: Product
     arguments: Options
     variant: Variant | None = None
     earlier: Earlier | None = None
+    lineage: Lineage | None = None
+    donor: Product | None = None
     key: str = ""
     reused: bool = False
     filename: str = ""
@@ -61,10 +67,16 @@ def _gates(model: JobModel, earlier: list[Earlier]) -> Options:
     return {key: each.options[key] for each in variants for key in GATE if key in each.options}
 
 
+def _with_local_texts(model: JobModel) -> JobModel:
+    """The model with a sample in place of each dataset on the Hub, so that all steps read the same text."""
+    gates = _gates(model, [])
+    return replace(model, options=without(with_local_texts(model.options | gates), *gates))
+
+
 def _kept(earlier: Earlier) -> Item:
     key = earlier.product.receipt()["key"]
     variant = earlier.variant
-    return Item(variant.label, earlier.product, earlier.arguments, variant, earlier, key, reused=True)
+    return Item(variant.label, earlier.product, earlier.arguments, variant, earlier, key=key, reused=True)
 
 
 class Inventory:
@@ -72,10 +84,13 @@ class Inventory:
 
     `machine` holds the threads, device and memory that were asked for. `shared` are the arguments for
     measuring the model, and `stages` are for the items that have to be written. If one file's gate
-    `counts_replies`, all replies of all files are written.
+    `counts_replies`, all replies of all files are written. `on_hub` has the `checksums` of its repository.
     """
 
-    def __init__(self, model: JobModel, folder: Path, machine: Options, *, force: bool) -> None:
+    def __init__(
+        self, model: JobModel, folder: Path, machine: Options, checksums: Checksums, *, force: bool
+    ) -> None:
+        model = _with_local_texts(model)
         self.model = model
         self.folder = folder
         self._force = force
@@ -85,13 +100,18 @@ class Inventory:
             self.place = self.place.pinned()
             options["revision"] = self.place.revision
         optional = ["mmproj_type"] if model.shares_mmproj_type else []
-        self.source = QuantizeOptions(without(options, *optional)).open_source()
+        if not isinstance(self.place, HubModel) and not model.options.get("base"):
+            options = without(options, "stream")  # which is for the job's other models
+        opening = QuantizeOptions(without(options, *optional) | _gates(model, []))
+        self.source = opening.open_source()
         if self.source.projector is None:
             options = without(options, *optional)
             self.model = replace(model, options=without(model.options, *optional))
-        earlier = earlier_files(self.model, folder, self.source_key) if model.adds else []
-        if earlier:
-            self.model = replace(self.model, repo=earlier[0].repo, private=earlier[0].private)
+        earlier = earlier_files(self.model, folder, self.source_key, checksums) if model.adds else []
+        if earlier and not model.names_repo:
+            private = earlier[0].private if model.private is None else model.private
+            self.model = replace(self.model, repo=earlier[0].repo, private=private)
+        self.on_hub = checksums(self.model.repo)
         gated = QuantizeOptions(options | _gates(model, earlier))
         self.counts_replies = gated.gate.counts_replies
         if gated.texts.validation_chunks != gated.calibration.chunks:
@@ -125,6 +145,17 @@ class Inventory:
         return source_key(self.source)
 
     @cached_property
+    def _weights_key(self) -> str:
+        return weights_key(self.source)
+
+    @cached_property
+    def _header_bytes(self) -> int:
+        return len(GgufLayout(self.source.metadata, {}).header)
+
+    def _product(self, owner: str) -> Product:
+        return Product(self.folder, owner, self.on_hub)
+
+    @cached_property
     def _model_key(self) -> str:
         return model_key(self.source)
 
@@ -143,9 +174,10 @@ class Inventory:
         files = [*map(self._path_key, texts.paths(purpose))]
         settings = texts.count(purpose), texts.seed, texts.parse_special, self.options.resources.activations
         if purpose == "calibration":
-            return key_of(self.source_key, files, settings, texts.overlap)
+            return key_of(self._weights_key, files, settings, texts.overlap)
+        may_have_chats = any(is_table(file) for path in texts.validation for file in text_files(path))
         return key_of(
-            self._model_key,
+            self.source_key if may_have_chats else self._weights_key,
             files,
             settings,
             self._calibration_key if files and texts.calibration else None,
@@ -153,28 +185,45 @@ class Inventory:
         )
 
     def _variant(self, variant: Variant, arguments: Options) -> Item:
-        item = Item(
-            variant.label, Product(self.folder, f"files/{variant.label}"), applicable(arguments), variant
-        )
+        item = Item(variant.label, self._product(f"files/{variant.label}"), applicable(arguments), variant)
         try:
             self._prepare(item, variant)
         except GgufsmithError as error:
             item.failure = Failure(str(error), error.hint)
         return item
 
-    def _keys(self, variant: Variant, arguments: Options, options: QuantizeOptions) -> tuple[str, str]:
-        """The key of a file that takes no calibration, and that of one that does."""
+    def _keys(
+        self, variant: Variant, arguments: Options, options: QuantizeOptions, *, of_tensors: bool = False
+    ) -> tuple[str, str]:
+        """The key of a file that takes no calibration, and that of one that does.
+
+        The keys `of_tensors` leave out all that changes only headers, shards or the Modelfile.
+        """
         own = {key: value for key, value in arguments.items() if key in (*variant.options, "split_max_size")}
         own |= {name: self._path_key(Path(path)) for name, path in options.keyed_files.items()}
-        if self.mmproj and options.depends_on_projector:
+        counts_projector = options.target.fit is not None if of_tensors else options.depends_on_projector
+        if self.mmproj and counts_projector:
             own["projector"] = self.mmproj.name, self.mmproj.layout.size
         plain = key_of(
-            self._model_key,
-            without(own, "effort", *VALIDATION),
+            self._weights_key if of_tensors else self._model_key,
+            without(own, "effort", *VALIDATION, *(FORM if of_tensors else ())),
             options.calibration.without_data,
             options.target.allow_requantize,
         )
         return plain, key_of(plain, self._calibration_key, options.effort.name)
+
+    def _trace_lineage(self, item: Item, options: QuantizeOptions, weights: str, stages: Stages) -> None:
+        """Finds a file whose tensors serve the item, unless its new headers would take it past its budget."""
+        splitting = stages.write_gguf.destination.splitting
+        item.lineage = Lineage(weights, self._header_bytes, repr(splitting))
+        donor = find_donor(item.product, weights)
+        old = Lineage.of(donor) if donor else None
+        if not (donor and old):
+            return
+        growth = item.lineage.growth(old, splitting.overhead(len(self.source.tensors)))
+        is_limited = options.target.size is not None or options.target.fit is not None
+        if not (is_limited and growth and donor.receipt()["facts"]["size"] + growth > item.size):
+            item.donor = donor
 
     def _stages(self, arguments: Options) -> Stages:
         with without_notes():  # its step will give them
@@ -200,10 +249,12 @@ class Inventory:
         calibrates = "calibration" in stages.load_texts.purposes
         plain, calibrated = self._keys(variant, item.arguments, options)
         item.key = calibrated if calibrates else plain
+        plain, calibrated = self._keys(variant, item.arguments, options, of_tensors=True)
         item.arguments = applicable(item.arguments, calibrates=calibrates)
         suffix = NAME_SUFFIX if options.target.rotate else ""
         item.filename = f"{self.model.name}-{item.label}{suffix}.gguf"
         item.size = stages.write_gguf.size
+        self._trace_lineage(item, options, calibrated if calibrates else plain, stages)
         destination = stages.write_gguf.destination
         path = self.folder / item.filename
         if path.exists():
@@ -217,7 +268,7 @@ class Inventory:
     def _projector(self, projector: Projector) -> Item:
         name = projector.name
         size = projector.layout.size
-        item = Item("mmproj", Product(self.folder, "mmproj"), self.shared, filename=name, size=size)
+        item = Item("mmproj", self._product("mmproj"), self.shared, filename=name, size=size)
         key = key_of(model_key(projector.source), name, bool(self.validation_key))
         try:
             if not (item.recognise(key) or self._force):
@@ -229,7 +280,7 @@ class Inventory:
 
     def _earlier_imatrix(self) -> Item | None:
         """The imatrix that is in the folder, for a run that keeps earlier files and makes none of its own."""
-        product = Product(self.folder, "imatrix")
+        product = self._product("imatrix")
         files = product.current()
         if not files:
             return None
@@ -241,9 +292,9 @@ class Inventory:
             return None
         name = f"{self.model.name}.imatrix{'.dat' if given and given.suffix.lower() == '.dat' else '.gguf'}"
         arguments = (without(options, "calibration") if given else options) | {"output": name}
-        item = Item("imatrix", Product(self.folder, "imatrix"), arguments, filename=name)
+        item = Item("imatrix", self._product("imatrix"), arguments, filename=name)
         try:
-            key = key_of(self.source_key, self._path_key(given)) if given else self._calibration_key
+            key = key_of(self._weights_key, self._path_key(given)) if given else self._calibration_key
             if not (item.recognise(key) or self._force):
                 item.product.refuse_foreign([name])
             item.key = key

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ggufsmith.base.errors import GgufsmithError, InputError, UnsupportedError, nearest
-from ggufsmith.base.free_memory import AUTO
+from ggufsmith.base.free_memory import AUTO, listed_sizes
 from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
@@ -26,7 +26,8 @@ from ggufsmith.batch.settings import (
     read_tables,
     without,
 )
-from ggufsmith.batch.tags import RECIPE_LABEL, distinct_label, matches, target_label
+from ggufsmith.batch.tags import RECIPE_LABEL, distinct_label, target_label
+from ggufsmith.convert.hub_gguf import matches
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS
 from ggufsmith.quant.presets import PRESETS, find_preset
@@ -69,7 +70,8 @@ class JobModel:
 
     `name` is its public name, for its folder and files. `private` is None where the job does not say. If it
     `adds` its variants to the folder, the files of earlier runs stay listed with them. If it
-    `shares_mmproj_type` with the job's other models, it need not have a projector.
+    `shares_mmproj_type` with the job's other models, it need not have a projector. Unless it `names_repo`,
+    `repo` is the default.
     """
 
     name: str
@@ -80,6 +82,7 @@ class JobModel:
     private: bool | None = None
     adds: bool = False
     shares_mmproj_type: bool = False
+    names_repo: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,8 +130,11 @@ def _target(key: str, value: Any) -> Options:
     """A target, with the value as `quantize_model` takes it."""
     if key == "preset":
         return {key: find_preset(value).name}
-    if key in ("size", "fit"):
+    if key == "size":
         _fixed_size(value)
+    if key == "fit":
+        for size in listed_sizes(value):
+            _fixed_size(size)
     return {key: value}
 
 
@@ -260,7 +266,14 @@ def _model(top: Table, own: Table, folder: Path, use: SettingUse) -> JobModel:
     shares_mmproj_type = "mmproj_type" in options and "mmproj_type" not in own.settings
     private = settings.get("private")
     return JobModel(
-        name, source, repo, options, tuple(variants), private, shares_mmproj_type=shares_mmproj_type
+        name,
+        source,
+        repo,
+        options,
+        tuple(variants),
+        private,
+        shares_mmproj_type=shares_mmproj_type,
+        names_repo="repo" in settings,
     )
 
 

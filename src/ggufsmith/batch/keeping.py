@@ -7,7 +7,7 @@ from ggufsmith.base.errors import listing
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import read_record, write_record
 from ggufsmith.batch.job import JobModel, Variant
-from ggufsmith.batch.products import Product
+from ggufsmith.batch.products import Checksums, Product
 from ggufsmith.batch.settings import GATE, TARGETS, Options, without
 from ggufsmith.formats.plan import MEASURED
 from ggufsmith.quant.target import DEFAULT_PRESET
@@ -70,13 +70,14 @@ def _earlier(label: str, product: Product, model: JobModel, source_key: str) -> 
     )
 
 
-def earlier_files(model: JobModel, folder: Path, source_key: str) -> list[Earlier]:
+def earlier_files(model: JobModel, folder: Path, source_key: str, checksums: Checksums) -> list[Earlier]:
     """The files of this model in the folder that are not among its variants."""
     listed = {variant.label.casefold() for variant in model.variants}
     found = []
     foreign = []
     for work in sorted(Product(folder, "files").work.glob("*")):
-        product = Product(folder, f"files/{work.name}")
+        repo = model.repo if model.names_repo else read_record(work / _ORIGIN).get("repo", model.repo)
+        product = Product(folder, f"files/{work.name}", checksums(repo))
         if work.name.casefold() in listed or not product.own(folder):
             continue
         if earlier := _earlier(work.name, product, model, source_key):

@@ -77,5 +77,5 @@ class Local(Runner):
 
     def next_result(self) -> tuple[str, Failure | None]:
         _, step = heapq.heappop(self._ready)
-        log.info(step.name)
+        log.info(step.title)
         return step.name, self.run(step)

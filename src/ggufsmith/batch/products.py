@@ -7,8 +7,8 @@ and the next finds each file in one of the three. Only what is as the job left i
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ from ggufsmith.base.records import key_of, read_record, write_record
 WORK = ".work"
 _KEY = "[0-9a-f]" * 32
 
+# Gives the SHA-256 of each large file in a repository, by its name. The job adds the files that it uploads.
+Checksums = Callable[[str], dict[str, str]]
+
 
 def _is_large(path: Path) -> bool:
     return path.suffix in (".gguf", ".dat")
@@ -29,8 +32,9 @@ def _is_large(path: Path) -> bool:
 
 def _put(path: Path, target: Path) -> Path:
     """A small file is copied, so that the job still has it when someone changes the copy."""
-    if _is_large(path) and path != target:
-        move(path, target)
+    if _is_large(path):
+        if path != target and path.exists():
+            move(path, target)
     elif not (target.is_file() and file_digest(target) == file_digest(path)):
         write_atomically(target, path.read_bytes())
     return target
@@ -38,10 +42,15 @@ def _put(path: Path, target: Path) -> Path:
 
 @dataclass(frozen=True)
 class Product:
-    """Files that are made together. `owner` is the path of their records within the model's work folder."""
+    """Files that are made together. `owner` is the path of their records within the model's work folder.
+
+    `on_hub` has the SHA-256 of the large files in the model's repository. A file that is there counts as
+    being in the folder, even once it is deleted.
+    """
 
     folder: Path
     owner: str
+    on_hub: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def work(self) -> Path:
@@ -54,7 +63,8 @@ class Product:
     def receipt(self) -> dict[str, Any]:
         """The record of what was last made.
 
-        `key` names its inputs, `files` has their digests by name, and `facts` is for the report.
+        `key` names its inputs, `files` has their digests by name, and `facts` is for the report. A model
+        file's `lineage` is a `Lineage`. If its headers were rewritten, `rounded` has its first digests.
         """
         return read_record(self.work / "made.json")
 
@@ -69,22 +79,32 @@ class Product:
         for name, digest in receipt.get("files", {}).items():
             paths = (folder / name for folder in (self.work / receipt["key"], self.folder, self.rejected))
             unchanged = next((path for path in paths if path.is_file() and file_digest(path) == digest), None)
+            if unchanged is None and self.on_hub.get(name) == digest and not (self.folder / name).exists():
+                unchanged = self.folder / name
             if unchanged is None:
                 return []
             found.append(unchanged)
         return found
 
+    def shards(self) -> list[Path]:
+        """The GGUF files among its current ones."""
+        return [path for path in self.current() if path.suffix == ".gguf"]
+
     def begin(self, key: str) -> Path:
         """The folder to write in. What a run with other inputs left is removed."""
         with writing(self.work):
             (self.work / key).mkdir(parents=True, exist_ok=True)
-            self._record(*self._placed())  # while the older receipt is there to be read
+            self.note_placed()
             for other in self.work.glob(_KEY):
                 if other.name != key:
                     shutil.rmtree(other)
             for partial in self.work.rglob(".*.partial"):
                 partial.unlink()
         return self.work / key
+
+    def note_placed(self) -> None:
+        """Records what is its own in the folders, while the receipt of those files is there to be read."""
+        self._record(*self._placed())
 
     def abandon(self, key: str) -> None:
         """Removes what was written under that key, unless it has a receipt."""
@@ -99,17 +119,25 @@ class Product:
                 for path in self.work.glob(pattern):
                     path.unlink()
 
-    def finish(self, key: str, files: Iterable[Path], facts: Mapping[str, Any]) -> None:
-        digests = {path.name: file_digest(path) for path in files}
-        write_record(self.work / "made.json", key=key, files=digests, facts=facts)
+    def finish(self, key: str, files: Iterable[Path], facts: Mapping[str, Any], **more: object) -> None:
+        """Writes the receipt. A file that is only on the Hub has the digest that the Hub states."""
+        digests = {
+            path.name: file_digest(path) if path.exists() else self.on_hub[path.name] for path in files
+        }
+        write_record(self.work / "made.json", key=key, files=digests, facts=facts, **more)
+
+    def rounded(self) -> object:
+        """What tells its tensors from any others, whatever its headers say by now."""
+        receipt = self.receipt()
+        return receipt.get("rounded", receipt.get("files"))
 
     def metrics(self, key: str) -> dict[str, Any]:
-        """The figures of the files in its receipt, if they were evaluated under that key."""
+        """The figures of the tensors in its receipt, if they were evaluated under that key."""
         record = read_record(self.work / "judged.json")
-        return record["figures"] if record.get("key") == key_of(key, self.receipt().get("files")) else {}
+        return record["figures"] if record.get("key") == key_of(key, self.rounded()) else {}
 
     def save_metrics(self, key: str, figures: Mapping[str, Any]) -> None:
-        write_record(self.work / "judged.json", key=key_of(key, self.receipt()["files"]), figures=figures)
+        write_record(self.work / "judged.json", key=key_of(key, self.rounded()), figures=figures)
 
     def _placed(self) -> tuple[set[str], set[str]]:
         """The names and the digests of what it has put in either folder. A record without digests is of the

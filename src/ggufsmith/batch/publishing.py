@@ -20,6 +20,7 @@ from ggufsmith.batch.merging import merged
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.products import Product
 from ggufsmith.batch.report import description, license_files, make_report, public_job
+from ggufsmith.batch.settings import FORM
 from ggufsmith.evaluate.plot import Point, plot
 from ggufsmith.quant.presets import PRESETS
 
@@ -88,13 +89,35 @@ class _Sidecars:
                 path.unlink()
 
 
-def _distinct(ready: list[Item]) -> list[Item]:
+def _identity(item: Item) -> str:
     """Files of one model have the same weights if they have the same types, rounded in the same way."""
+    facts = item.product.receipt()["facts"]
+    form = [item.arguments.get(key) for key in (*FORM, "imatrix")]
+    return key_of(facts["plan"], facts["effort"], facts["calibration"], form)
+
+
+def _is_uploaded(item: Item) -> bool:
+    return item.files[0].name in item.product.on_hub
+
+
+def _ready(plan: ModelPlan) -> list[Item]:
+    return [item for item in plan.items if item.files and item.files[0].parent == plan.folder]
+
+
+def is_to_be_published(plan: ModelPlan, item: Item) -> bool:
+    """Whether a file that was just placed is a model's, passed its gate, and repeats no uploaded one."""
+    ready = _ready(plan)
+    if item not in ready:
+        return False
+    twins = [other for other in ready if other is not item and _identity(other) == _identity(item)]
+    return _is_uploaded(item) or not any(map(_is_uploaded, twins))
+
+
+def _distinct(ready: list[Item]) -> list[Item]:
+    """Of equal files, one that is on the Hub stays, or else one whose name other programs know."""
     first: dict[str, Item] = {}
-    for item in sorted(ready, key=lambda item: item.label not in PRESETS):  # other programs know those names
-        facts = item.product.receipt()["facts"]
-        form = map(item.arguments.get, ("split_max_size", "modelfile", "system", "imatrix"))
-        earlier = first.setdefault(key_of(facts["plan"], facts["effort"], facts["calibration"], *form), item)
+    for item in sorted(ready, key=lambda item: (not _is_uploaded(item), item.label not in PRESETS)):
+        earlier = first.setdefault(_identity(item), item)
         if earlier is not item:
             item.same_as = earlier.label
             log.info(f"{item.label} has the same weights as {earlier.label}, and is not published")
@@ -118,7 +141,7 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     """Gives the names of the files to upload, if the folder has a model to publish."""
     folder = plan.folder
     sidecars = _Sidecars(plan.folder, force)
-    ready = [item for item in plan.items if item.files and item.files[0].parent == folder]
+    ready = _ready(plan)
     if not ready:
         if not any(item.failure or item.product.own(folder) for item in plan.items):
             # The files that these describe are gone.
@@ -145,8 +168,11 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
         sidecars.put(PLOT, [*map(asdict, points)], partial(plot, plan.model.name, points, "png"))
     else:
         sidecars.withdraw(PLOT)
-    made = [path.name for item in (*ready, plan.imatrix, plan.projector) if item for path in item.files]
-    sums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in sorted(sidecars.names + made))
+    made = {}
+    for item in filter(None, (*ready, plan.imatrix, plan.projector)):
+        made.update({path.name: item.product.receipt()["files"][path.name] for path in item.files})
+    digests = {name: file_digest(folder / name) for name in sidecars.names} | made
+    sums = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
     sidecars.put(_SUMS, sums, partial(os.fsencode, sums))
     sidecars.put_card(model_card(report))
     names = sorted({*sidecars.names, *made, _CARD})

@@ -13,6 +13,7 @@ import msgspec
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import as_path
 from ggufsmith.base.options import Option, options_of
+from ggufsmith.data.hub_datasets import dataset_on_the_hub
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.pipeline.options import OPTIONS, ValidationOptions
 
@@ -27,6 +28,7 @@ LISTS = {
     for name, option in TARGETS.items()
 }
 BUDGETS = {"size", "bpw", "fit"}
+FORM = "split_max_size", "metadata_shard", "modelfile", "system"  # which change no tensor
 GATE = options_of(Gate)
 VALIDATION = options_of(ValidationOptions, Gate)  # which change no byte of a file
 
@@ -81,6 +83,8 @@ def _one(option: Option, value: Any, label: str, folder: Path) -> Any:
         return value.strip()
     if not value.strip() or any(character < " " for character in value):
         raise InputError(f"{label} is {value!r}", "In double quotes a backslash is an escape: use / instead.")
+    if option.name in ("calibration", "text") and dataset_on_the_hub(value, folder):
+        return value
     path = folder / as_path(value)
     if os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name too long)
         return str(path)

@@ -1,9 +1,9 @@
 """A job's steps, and the order in which they may run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
-from typing import Protocol
+from typing import Any, Protocol
 
 from ggufsmith.batch.settings import Options
 
@@ -14,7 +14,12 @@ class Step:
     the steps of those names, and what it makes goes under `key` to the Product of that `folder` and `owner`.
     `inputs` has the keys that its model and its files had when it was planned. `memory` is in bytes, and
     `gpu` is whether a GPU would serve it. If `arguments` has only a share of the job's --memory,
-    `job_memory` is the whole."""
+    `job_memory` is the whole.
+
+    `position` says which of the model's files it works on, as in "file 2 of 9". `repo` has the files that are
+    `on_hub`, as in a Product. `details` are for the one action. A step with `members` does the work of those
+    later steps together, and each of them then finds its product made.
+    """
 
     name: str
     action: str
@@ -27,6 +32,20 @@ class Step:
     memory: int
     gpu: bool
     job_memory: int | None = None
+    position: str = ""
+    repo: str = ""
+    on_hub: Mapping[str, str] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    members: Sequence["Step"] = ()
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "Step":
+        """The step that `asdict` gave those fields."""
+        return cls(**{**fields, "members": [cls.of(member) for member in fields["members"]]})
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.position})" if self.position else self.name
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,10 @@
-"""The names of a model's files, as tags for llama.cpp's `-hf REPO:TAG`.
-
-llama.cpp takes the first file of the repository whose name has the tag anywhere before a dot or a dash, in
-any case. So `5bpw` also matches `Model-4.5bpw.gguf`, and `F16` matches `Model-BF16.gguf`.
-"""
+"""The names of a model's files, as tags for llama.cpp's `-hf REPO:TAG`. convert/hub_gguf.py has its rule."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from ggufsmith.convert.hub_gguf import matches
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 
 RECIPE_LABEL = "recipe"
@@ -23,14 +20,8 @@ def target_label(key: str, value: Any) -> str:
         return RECIPE_LABEL
     if key == "bpw":
         return f"{value:g}bpw"
-    text = "".join(str(value).split())
+    text = "".join(str(value).split()).replace(",", "+")
     return f"fit{text}" if key == "fit" else text
-
-
-def matches(tag: str, filenames: Iterable[str]) -> list[str]:
-    """The files that a tag matches, in the order in which the Hub lists them."""
-    pattern = re.compile(f"{re.escape(tag)}[.-]", re.IGNORECASE)
-    return sorted(filter(pattern.search, filenames))
 
 
 def distinct_label(label: str, others: Iterable[str]) -> str:

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
+from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import OutputError
 from ggufsmith.base.progress import log, progress_is_shown
 from ggufsmith.base.waiting import interruptibly
 from ggufsmith.batch.front_matter import one_line
+from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.convert.hub import hub_bars, hub_commit
-from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf_file
 
 _LOG_IN = "Run `hf auth login`, with a token that may write there."
 _AGAIN = "Run the same command again, which sends only what is missing."
@@ -50,7 +51,8 @@ def _sending(repo: str) -> Iterator[None]:
         yield
     except errors.HFValidationError as error:
         raise OutputError(
-            f"{repo!r} cannot name a repository", 'Set repo = "you/Model-GGUF" in the job.'
+            f"{repo!r} cannot name a repository",
+            "Give one as in --repo you/Model-GGUF, or as `repo` in a job.",
         ) from error
     except errors.LocalTokenNotFoundError as error:
         raise OutputError("no token for the Hub is set", _LOG_IN) from error
@@ -100,35 +102,61 @@ def check_card(plan: ModelPlan, card: str) -> None:
     )
 
 
-def check_repository(plan: ModelPlan) -> str:
-    """Gives the repository's id with its owner, and creates nothing.
+class Account:
+    """The user whose token is set, which must be a valid one. It asks the Hub once about each repository."""
 
-    It refuses a bad token, and a repository that the token may not write to or that has the wrong visibility.
-    """
-    from huggingface_hub import auth_check, errors, repo_info, whoami
+    def __init__(self, first_repo: str) -> None:
+        from huggingface_hub import whoami
+
+        with _sending(first_repo):
+            self._user = whoami(token=True)["name"]
+        self._checksums: dict[str, dict[str, str]] = {}
+
+    def full_id(self, repo: str) -> str:
+        return repo if "/" in repo else f"{self._user}/{repo}"
+
+    def checksums(self, repo: str) -> dict[str, str]:
+        repo = self.full_id(repo)
+        if repo not in self._checksums:
+            self._checksums[repo] = _checksums_on_the_hub(repo)
+        return self._checksums[repo]
+
+
+def _checksums_on_the_hub(repo: str) -> dict[str, str]:
+    """The SHA-256 of each large file at the top of a repository, which need not exist."""
+    from huggingface_hub import errors, list_repo_tree
+    from huggingface_hub.hf_api import RepoFile
+
+    absent = errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.EntryNotFoundError
+    with _sending(repo), suppress(*absent):
+        files = (entry for entry in list_repo_tree(repo, token=True) if isinstance(entry, RepoFile))
+        return {file.path: file.lfs.sha256 for file in files if file.lfs}
+    return {}
+
+
+def check_repository(plan: ModelPlan) -> None:
+    """Refuses a repository that the token may not write to, or that has the wrong visibility."""
+    from huggingface_hub import auth_check, errors, repo_info
 
     repo = plan.model.repo
-    with _sending(repo):
-        user = whoami(token=True)["name"]
-        repo = repo if "/" in repo else f"{user}/{repo}"
     with _sending(repo):
         try:
             is_private = repo_info(repo).private
         except errors.RepositoryNotFoundError:
-            return repo
+            return
         auth_check(repo, write=True)
     if not is_private and must_be_private(plan):
         cause = "the job says private" if plan.model.private else "its source is not known to be public"
         raise OutputError(
             f"{repo} is public, but {cause}",
-            "Make the repository private, name another `repo`, or publish with `private = false`.",
+            "Make the repository private, name another `repo`, or publish with `private = false` "
+            "(--no-private).",
         )
     if is_private and plan.model.private is False:
         raise OutputError(
             f"{repo} is private, but the job says `private = false`",
             "Make the repository public in its settings, or drop that key.",
         )
-    return repo
 
 
 def create_repository(plan: ModelPlan) -> None:
@@ -143,24 +171,42 @@ def create_repository(plan: ModelPlan) -> None:
         create_repo(plan.model.repo, token=True, private=private, exist_ok=True)
 
 
-def upload(folder: Path, names: Sequence[str], repo: str) -> None:
-    """Sends those files of a folder to a repository.
-
-    Each model is a commit, with all of its shards, and the card comes last. The library skips what the Hub
-    has already.
-    """
+def _commit(plan: ModelPlan, title: str, names: Sequence[str]) -> None:
+    """Sends the files that the Hub is not known to have. The library skips any others that it has."""
     from huggingface_hub import CommitOperationAdd, create_commit
 
-    models = groupby(
-        sorted(name for name in names if name.endswith(".gguf")), partial(SHARD_SUFFIX.sub, ".gguf")
-    )
-    commits = {name: [*shards] for name, shards in models}
-    commits["the card"] = [name for name in names if not name.endswith(".gguf")]
-    for title, files in commits.items():
+    repo = plan.model.repo
+    paths = (plan.folder / name for name in names)
+    new = [path for path in paths if path.exists() and plan.on_hub.get(path.name) != file_digest(path)]
+    if new:
         log.info(f"uploading {title} to {repo}")
         with _sending(repo), hub_bars(progress_is_shown()):
-            operations = [CommitOperationAdd(name, folder / name) for name in files]
+            operations = [CommitOperationAdd(path.name, path) for path in new]
             interruptibly(partial(create_commit, repo, operations, commit_message=f"Upload {title}"))
+
+
+def upload(plan: ModelPlan, names: Sequence[str]) -> None:
+    """Sends those files of a model's folder. Each model is a commit, and the card comes last."""
+    ggufs = sorted(name for name in names if name.endswith(".gguf"))
+    for title, shards in groupby(ggufs, partial(SHARD_SUFFIX.sub, ".gguf")):
+        _commit(plan, title, [*shards])
+    _commit(plan, "the card", [name for name in names if not name.endswith(".gguf")])
+
+
+def upload_and_delete(plan: ModelPlan, item: Item) -> None:
+    """Sends a model file, and deletes it once the Hub states its checksum. A shard without tensors stays."""
+    shards = [path for path in item.files if path.suffix == ".gguf"]
+    deletable = [path for path in shards if path.exists() and read_gguf_file(path).tensors]
+    _commit(plan, SHARD_SUFFIX.sub(".gguf", shards[0].name), [path.name for path in shards])
+    if not deletable:
+        return
+    plan.on_hub.update(_checksums_on_the_hub(plan.model.repo))
+    for path in deletable:
+        if plan.on_hub.get(path.name) != file_digest(path):
+            raise OutputError(
+                f"{plan.model.repo} does not state the checksum of {path.name}, so it is kept", _AGAIN
+            )
+        path.unlink()
 
 
 def upload_command(plan: ModelPlan, names: Sequence[str]) -> str:

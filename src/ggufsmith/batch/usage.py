@@ -43,7 +43,7 @@ def _prompt_format(source: WeightSource) -> str | None:
 
 def usage_of(source: WeightSource, projector: Projector | None) -> Usage:
     try:
-        fit = replace(Fit.of(source, 0), projector=projector.layout.size if projector else 0)
+        fit = replace(Fit.of(source, [0]), projector=projector.layout.size if projector else 0)
     except GgufsmithError:
         return Usage(_prompt_format(source))
     words = shlex.split(fit.command(Path("model.gguf")))

@@ -3,12 +3,13 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from ggufsmith.base.disks import free_bytes
 from ggufsmith.base.progress import log
 from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
 
@@ -20,6 +21,16 @@ class Resumable(Protocol):
     """A part of a snapshot, such as the hidden states of each batch."""
 
     def save(self) -> Iterable[Array]: ...
+
+    def restore(self, batches: Iterable[Array]) -> None: ...
+
+
+class Growing(Protocol):
+    """A part to which batches are only added, and which `restore` adds to as well."""
+
+    def __len__(self) -> int: ...
+
+    def save(self, first: int = 0) -> Iterable[Array]: ...
 
     def restore(self, batches: Iterable[Array]) -> None: ...
 
@@ -43,9 +54,11 @@ def save_parts(add: AddArray, parts: Mapping[str, Resumable]) -> None:
 
 
 def restore_parts(path: Path, parts: Mapping[str, Resumable]) -> None:
+    """Restores those of the parts that the file holds."""
     with np.load(path) as saved:
         for name, part in parts.items():
-            part.restore(saved[key] for key in saved if key.startswith(f"{name} "))
+            if keys := [key for key in saved if key.startswith(f"{name} ")]:
+                part.restore(saved[key] for key in keys)
 
 
 class Pace:
@@ -70,40 +83,93 @@ class Pace:
 class Snapshot:
     """The `parts` of a pass, in a cache entry. `steps_done` counts the steps that an earlier run saved.
 
-    Hidden states are saved batch by batch, so a run with other `batch_tokens` starts anew.
+    Hidden states are saved batch by batch, so a run with other `batch_tokens` starts anew. Each batch of the
+    `growing` part is written only once. With `every_step`, saving does not wait until it is worth its time.
     """
 
-    def __init__(self, folder: Path, parts: Mapping[str, Resumable], batch_tokens: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        parts: Mapping[str, Resumable],
+        batch_tokens: int,
+        *,
+        growing: Growing | None = None,
+        every_step: bool = False,
+    ) -> None:
         self._path = folder / "snapshot.npz"
         self._parts = parts
         self._batch_tokens = batch_tokens
+        self._growing = growing
+        self._every_step = every_step
         self._pace = Pace()
+        self._bounds = [0]  # of the growing part's batches that each of its files holds
         self.steps_done = 0
-        if is_whole(self._path):
-            with np.load(self._path) as saved:
-                if saved.get("batch tokens") == batch_tokens:
-                    self.steps_done = int(saved["done"])
+        if not self._open():
+            self.discard()
+
+    def _growing_path(self, first: int) -> Path:
+        return self._path.with_name(f"growing-{first}.npz")
+
+    def _open(self) -> bool:
+        """Whether an earlier run has left a snapshot that this one can use."""
+        if not is_whole(self._path):
+            return False
+        with np.load(self._path) as saved:
+            if saved.get("batch tokens") != self._batch_tokens or "bounds" not in saved:
+                return False
+            bounds = saved["bounds"].tolist()
+            if not all(is_whole(self._growing_path(first)) for first in bounds[:-1]):
+                return False
+            self._bounds = bounds
+            self.steps_done = int(saved["done"])
+        return True
 
     def resume(self, steps: int) -> int:
         """Puts the parts back as they were, and gives how many of the pass's `steps` are done."""
         if self.steps_done:
             log.info(f"resuming after step {self.steps_done} of {steps}")
             restore_parts(self._path, self._parts)
+        if self._growing is not None:
+            for first in self._bounds[:-1]:
+                restore_parts(self._growing_path(first), {"batch": self._growing})
         return self.steps_done
 
     @property
     def is_due(self) -> bool:
-        """Whether the last snapshot is old enough for `offer` to take a new one."""
-        return self._pace.is_due
+        """Whether `offer` would take a new snapshot. The disk needs room for that beside the last one."""
+        if not (self._every_step or self._pace.is_due):
+            return False
+        return not self._path.exists() or self._path.stat().st_size < free_bytes(self._path.parent)
+
+    def _save_growing(self) -> bool:
+        """Saves the growing part's new batches, and says whether all of its batches are on disk."""
+        first = self._bounds[-1]
+        if self._growing is None or len(self._growing) == first:
+            return True
+        path = self._growing_path(first)
+        with suppress(OSError):  # a killed run may have left one with other batches
+            path.unlink()
+        with array_writer(path) as add:
+            for index, x in enumerate(self._growing.save(first)):
+                add(f"batch {index}", x)
+        if path.exists():
+            self._bounds.append(len(self._growing))
+        return path.exists()
 
     def offer(self, steps_done: int) -> None:
-        """Takes a new snapshot, if the last one is old enough."""
-        if self.is_due:
-            with self._pace.saving(), array_writer(self._path) as add:
+        """Takes a new snapshot, if one is due."""
+        if not self.is_due:
+            return
+        with self._pace.saving():
+            if not self._save_growing():
+                return
+            with array_writer(self._path) as add:
                 add("done", np.array(steps_done))
                 add("batch tokens", np.array(self._batch_tokens))
+                add("bounds", np.array(self._bounds))
                 save_parts(add, self._parts)
 
     def discard(self) -> None:
-        if self._path.exists():
-            self._path.unlink()
+        for path in (self._path, *self._path.parent.glob("growing-*.npz")):
+            if path.exists():
+                path.unlink()

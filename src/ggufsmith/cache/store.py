@@ -4,26 +4,30 @@ import fcntl
 import math
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
+from ggufsmith.base.disks import free_bytes
 from ggufsmith.base.errors import OptionError, OutputError, writing
-from ggufsmith.base.locks import locked
+from ggufsmith.base.locks import acquire, locked
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import log
+from ggufsmith.base.records import key_of
 from ggufsmith.base.sizes import parse_size
 
-KINDS = "imatrix", "hessians", "costs", "reference", "resume"
+WINDOW = "window"
+KINDS = "imatrix", "hessians", "costs", "reference", "resume", WINDOW
 
 _DEFAULT_LIMIT = "50GB"
 _ENTRY = "[0-9a-f]" * 32
 # Whatever else lies in an entry is someone else's. `before-` files are a release's, which `clear` must free.
 _OWN_FILE = re.compile(
-    r"\.?(snapshot|costs|imatrix|states|replies|(before-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)"
+    r"\.?(snapshot|costs|imatrix|states|replies|(before-|growing-)?\d+)\.(json|npz|(json\.\w{8}\.)?partial)"
+    r"|\d+[-.][0-9a-f]+\.chunk"
 )
 _RESUME_SECONDS = 7 * 86400  # for which a stopped run is kept, whatever the limit
 _LABEL = ".label"  # is also the entry's lock, and has the time of its last use
@@ -63,6 +67,28 @@ def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Ite
     if is_empty:
         _remove(folder)
     prune(limit, sparing_stopped_runs=True)
+
+
+def _is_in_use(kind: str, key: str) -> bool:
+    try:
+        os.close(acquire(cache_folder(kind) / key / _LABEL, wait=False))
+    except BlockingIOError:
+        return True
+    return False
+
+
+def unused_entry(kind: str, key: str, model: str) -> AbstractContextManager[Path]:
+    """`cache_entry` for a key of which each of several runs at once needs an entry of its own."""
+    keys = (key_of(key, number) for number in count())
+    with writing(cache_folder(kind)):
+        return cache_entry(kind, next(each for each in keys if not _is_in_use(kind, each)), model)
+
+
+def remove_windows() -> None:
+    """Frees the chunks of streamed checkpoints that no run is reading."""
+    for entry in entries():
+        if entry.kind == WINDOW:
+            _remove(entry.path)
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -120,11 +146,6 @@ def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]
     return removed
 
 
-def free_bytes(folder: Path) -> int:
-    """The free bytes on an entry's disk."""
-    return shutil.disk_usage(folder).free if folder.is_dir() else 0
-
-
 def has_room(folder: Path, size: int) -> bool:
     """Whether an entry of that size would stay, and leave half of the disk's free space."""
-    return size <= 0.9 * size_limit() and size <= free_bytes(folder) / 2
+    return folder.is_dir() and size <= 0.9 * size_limit() and size <= free_bytes(folder) / 2

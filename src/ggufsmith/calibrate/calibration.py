@@ -90,6 +90,20 @@ class Calibration(ABC):
         """
 
 
+class NoCalibration(Calibration):
+    """For a pass in which every file is rounded to nearest."""
+
+    @property
+    def parts(self) -> dict[str, Resumable]:
+        return {}
+
+    def advance(
+        self, model: Model, depths: range, ahead: Sequence[int], progress: Advance
+    ) -> Iterator[InputGroup]:
+        progress(len(depths))
+        return iter(())
+
+
 class MeasuredGroup(InputGroup):
     def __init__(self, model: Model, inputs: Inputs) -> None:
         super().__init__(inputs.names, inputs.matrices, inputs.of_experts, inputs.score_hessians)

@@ -113,7 +113,8 @@ def rotate_hessian(algebra: Algebra, hessian: Hessian, transform: Callable[[Tens
     diagonal = hessian.diagonal
     products.diagonal(dim1=1, dim2=2).add_(diagonal.damping * diagonal.unit)
     for side in (products.mT, products):
-        for band in side.split(_ROTATED_AT_ONCE, 1):
+        for start in range(0, side.shape[1], _ROTATED_AT_ONCE):
+            band = side[:, start : start + _ROTATED_AT_ONCE]
             rows = algebra.gather(band).flatten(0, 1)
             band.copy_(transform(rows).view(band.shape))
     return Hessian(products, diagonal.after_damping(diagonals(products)))

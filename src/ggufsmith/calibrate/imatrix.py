@@ -1,13 +1,16 @@
 """Measures how large the inputs to each weight matrix are, column by column."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ggufsmith.base.records import key_of
 from ggufsmith.cache.arrays import Array, array_writer, is_whole
-from ggufsmith.cache.snapshot import Resumable, Snapshot, Table
+from ggufsmith.cache.snapshot import Resumable, Table
 from ggufsmith.calibrate.coarse import coarse_tensors
 from ggufsmith.calibrate.hessian import overflow
 from ggufsmith.data.chunks import Chunks
@@ -17,9 +20,12 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.operands import Route
 from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.follower import Follower
 from ggufsmith.runtime.layers.loader import Hooks
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.sweep import Sweep, even_batches
+
+_FILE = "imatrix.npz"
 
 
 class _DeviceTable(dict[str, Tensor]):
@@ -65,40 +71,76 @@ class _Squares:
             yield name, entry
 
 
+class _ImatrixPass:
+    """A text's pass that sums the squared inputs of every matmul in the layers, routers too."""
+
+    def __init__(self, model: Model, chunks: Chunks) -> None:
+        self._model = model
+        self._chunks = chunks
+        self._squares = _Squares(model.ops)
+        self.hooks = Hooks(matmul=self._squares.add)
+        self.sums: dict[str, Resumable] = {"sums": self._squares.sums, "counts": self._squares.counts}
+        batches = even_batches(torch.tensor(chunks), model.batch_tokens)
+        self.sweep = Sweep(model, batches, substitutes=coarse_tensors(model, Q8_0))
+
+    def finish(self, dataset: str, *, head: bool, planned: Mapping[str, Layout] | None) -> Imatrix:
+        """Runs the remaining layers. A stopped run goes on from a snapshot."""
+        model = self._model
+        chunks = self._chunks
+        with model.cache_entry("resume", "imatrix", chunks, model.ops.round_activations) as folder:
+            snapshot = model.snapshot(folder, {"states": self.sweep, **self.sums})
+            states = self.sweep.finish("Calibrating", self.hooks, snapshot, planned or {})
+            snapshot.discard()
+        model.check_weights(planned=planned)
+        if head and model.used_head:
+            for x in states:
+                self._squares.add(Role.OUTPUT.tensor(), model.head_input(x), None)
+        return Imatrix(COMPUTED, dict(self._squares.entries()), (dataset,), len(chunks), len(chunks[0]))
+
+
 def measure_imatrix(
     model: Model, chunks: Chunks, dataset: str, *, head: bool, planned: Mapping[str, Layout] | None = None
 ) -> Imatrix:
-    """The imatrix of every matmul in the layers, routers too, and with `head` of the output head.
+    """The imatrix of the layers and, with `head`, of the output head.
 
-    The weights must fit any types that are `planned` for them. A stopped run goes on from a snapshot.
+    The weights must fit any types that are `planned` for them.
     """
-    squares = _Squares(model.ops)
-    batches = even_batches(torch.tensor(chunks), model.batch_tokens)
-    sweep = Sweep(model, batches, substitutes=coarse_tensors(model, Q8_0))
-    with model.cache_entry("resume", "imatrix", chunks, model.ops.round_activations) as folder:
-        parts: dict[str, Resumable] = {"states": sweep, "sums": squares.sums, "counts": squares.counts}
-        snapshot = Snapshot(folder, parts, model.batch_tokens)
-        states = sweep.finish("Calibrating", Hooks(matmul=squares.add), snapshot, planned or {})
-        snapshot.discard()
-    model.check_weights(planned=planned)
-    if head and model.used_head:
-        for x in states:
-            squares.add(Role.OUTPUT.tensor(), model.head_input(x), None)
-    return Imatrix(COMPUTED, dict(squares.entries()), (dataset,), len(chunks), len(chunks[0]))
+    return _ImatrixPass(model, chunks).finish(dataset, head=head, planned=planned)
+
+
+def _cache_entry(model: Model, chunks: Chunks) -> AbstractContextManager[Path]:
+    return model.cache_entry("imatrix", chunks, model.ops.round_activations)
+
+
+def _store(imatrix: Imatrix, folder: Path) -> None:
+    with array_writer(folder / _FILE) as add:
+        for name, entry in imatrix.entries.items():
+            add(name, np.column_stack([entry.counts, entry.sums]))
 
 
 def cached_imatrix(
     model: Model, chunks: Chunks, dataset: str, planned: Mapping[str, Layout] | None = None
 ) -> Imatrix:
     """The imatrix with the head, from the cache if it is there."""
-    with model.cache_entry("imatrix", chunks, model.ops.round_activations) as folder:
-        path = folder / "imatrix.npz"
-        if is_whole(path):
-            with np.load(path) as saved:
+    with _cache_entry(model, chunks) as folder:
+        if is_whole(folder / _FILE):
+            with np.load(folder / _FILE) as saved:
                 entries = {name: Entry(rows[:, 1:], rows[:, 0]) for name, rows in saved.items()}
             return Imatrix(COMPUTED, entries, (dataset,), len(chunks), len(chunks[0]))
         imatrix = measure_imatrix(model, chunks, dataset, head=True, planned=planned)
-        with array_writer(path) as add:
-            for name, entry in imatrix.entries.items():
-                add(name, np.column_stack([entry.counts, entry.sums]))
+        _store(imatrix, folder)
         return imatrix
+
+
+def imatrix_follower(model: Model, chunks: Chunks) -> Follower | None:
+    """What measures the imatrix during another pass that checks the weights, unless the cache has it."""
+    with _cache_entry(model, chunks) as folder:
+        if is_whole(folder / _FILE):
+            return None
+    measuring = _ImatrixPass(model, chunks)
+
+    def finish() -> None:
+        with _cache_entry(model, chunks) as folder:
+            _store(measuring.finish("", head=True, planned=None), folder)
+
+    return Follower(f"imatrix-{key_of(chunks)}", measuring.sweep, finish, measuring.hooks, measuring.sums)

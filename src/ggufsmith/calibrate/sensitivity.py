@@ -190,12 +190,12 @@ class Trace(Capture):
         with with_gradients():
             self._backward = _Backward(model, self.context)
         self.sensitivity = self._backward.sensitivity
-        self._layer_inputs = self.keep()  # each layer's batches, one layer after another
+        self.layer_inputs = self.keep()  # each layer's batches, one layer after another
 
     @property
     def parts(self) -> dict[str, Resumable]:
-        """What a snapshot must hold."""
-        return {"states": self, "inputs": self._layer_inputs, "sensitivity": self.sensitivity}
+        """What a snapshot must hold, besides the `layer_inputs`."""
+        return {"states": self, "sensitivity": self.sensitivity}
 
     def run(self, snapshot: Snapshot) -> Iterator[list[Inputs]]:
         """Gives what the matrices of each layer were applied to, as soon as their `sensitivity` is known.
@@ -221,7 +221,7 @@ class Trace(Capture):
                 model.check_weights(depth, self.planned)
                 if depth < model.depth:
                     for x in self.states:
-                        self._layer_inputs.append(x)
+                        self.layer_inputs.append(x)
                     self.step(advance=advance)
                 else:
                     head_inputs = self.head_inputs()
@@ -244,7 +244,7 @@ class Trace(Capture):
                 model.read_ahead(*depths[index : index + 2])
                 recorder = InputRecorder(self)
                 first = depth * len(self.batches)
-                inputs = (self._layer_inputs[first + batch] for batch in range(len(self.batches)))
+                inputs = (self.layer_inputs[first + batch] for batch in range(len(self.batches)))
                 with with_gradients():
                     layer = self._backward.model.layer(depth, self._hooks(recorder), self.substitutes)
                     self.backward(layer, inputs, advance)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.base.progress import Advance, log, progress
 from ggufsmith.base.sizes import format_size
 from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
-from ggufsmith.cache.snapshot import Resumable, Snapshot
+from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.cache.store import has_room, own_files
 from ggufsmith.calibrate.calibration import Calibration, InputGroup, OriginalCalibration
 from ggufsmith.calibrate.capture import Capture, layer_groups
@@ -90,7 +90,7 @@ def store_hessians(model: Model, chunks: Chunks, size: int) -> None:
             )
             return
         calibration = OriginalCalibration(Capture(model, chunks))
-        snapshot = Snapshot(folder, calibration.parts, model.batch_tokens)
+        snapshot = model.snapshot(folder, calibration.parts)
         first = snapshot.resume(len(groups)) if snapshot.steps_done <= stored else 0
         with progress("Measuring Hessians", sum(map(len, groups[first:]))) as advance:
             for index, depths in enumerate(groups[first:], first):

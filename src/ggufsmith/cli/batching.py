@@ -10,7 +10,7 @@ from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.results import Batch, BatchFile
 from ggufsmith.batch.run import run_batch
-from ggufsmith.cli.options import MissedGate, command, flag, show
+from ggufsmith.cli.options import MissedGate, command, delete_uploaded, flag, show
 from ggufsmith.cli.printing import printable, table
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
 from ggufsmith.evaluate.score import Metrics, figure_cells
@@ -77,6 +77,7 @@ def report_batch(result: Batch, as_json: bool, *, dry_run: bool) -> None:
 @click.option("--wait", type=int, metavar="SECONDS", help="For a worker of the cluster. Default: 1800.")
 @flag("--dry-run", "List the files and what they need, and make nothing.")
 @flag("--upload", "Send each folder to its repository on the Hub.")
+@delete_uploaded
 @flag("--force", "Replace files that no job made, or that were changed since.")
 def batch(as_json: bool, **options: Any) -> None:
     """Make all files of a job, in folders that are ready to publish."""

@@ -82,4 +82,5 @@ def show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 model = click.argument("model")
 revision = click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
+delete_uploaded = flag("--delete-uploaded", "Upload each file once it is finished, and then delete it here.")
 mmproj = click.option("--mmproj", metavar="FILE", help="The projector for images. Default: the model's own.")

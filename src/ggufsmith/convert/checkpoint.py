@@ -18,7 +18,8 @@ from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
-from ggufsmith.convert.hub import HubModel, bytes_to_download, fetch, label_of
+from ggufsmith.convert.hub import HubModel, fetch, label_of
+from ggufsmith.convert.hub_weights import hub_weights
 from ggufsmith.convert.lora.adapter import Adapter
 from ggufsmith.convert.lora.export import adapter_tensors
 from ggufsmith.convert.lora.factors import MERGE_INSTEAD
@@ -33,7 +34,7 @@ from ggufsmith.convert.reranker import answer_ids, for_pairs, scoring_tensors
 from ggufsmith.convert.sentence_modules import SENTENCE_FILES
 from ggufsmith.convert.stored import CheckpointTensor, widened
 from ggufsmith.convert.tensor_names import short_name, text_weights
-from ggufsmith.convert.weight_files import WeightFiles, hub_weights, read_weights
+from ggufsmith.convert.weight_files import WeightFiles, read_weights
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.mtp import add_mtp_layers
 from ggufsmith.formats.original import Difference, Original, require_accepted
@@ -65,6 +66,8 @@ class Tuned:
 
 _HADAMARD_FILE = "hadamard_packing.json"
 _SMALL_FILES = (*TOKENIZER_FILES, *SENTENCE_FILES, *PROCESSOR_FILES, MODELOPT_FILE, CARD)
+# Keys of a config that change no tensor. What they say of tokens is in the metadata.
+_IDLE_KEYS = {"transformers_version", "_name_or_path", "use_cache", "eos_token_id"}
 _MLX_SHIFTS_NORMS = "qwen3next", "qwen35", "qwen35moe", "qwen4exp"
 _BY_TOKEN = Role.EMBEDDING.tensor(), Role.LAYER_EMBEDDING.tensor(), Role.OUTPUT.tensor(), "output.bias"
 
@@ -159,8 +162,8 @@ def _files(*places: Path | HubModel) -> tuple[Path, ...]:
     return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
 
 
-def _weights(model: Path | HubModel) -> WeightFiles:
-    return read_weights(model) if isinstance(model, Path) else hub_weights(model)
+def _weights(model: Path | HubModel, stream: bool | None = False) -> WeightFiles:
+    return read_weights(model) if isinstance(model, Path) else hub_weights(model, stream)
 
 
 def _dense_weights(purpose: Purpose, places: Sequence[Path | HubModel]) -> WeightFiles:
@@ -289,11 +292,17 @@ def _description(model: Path | HubModel, tuned: Tuned | None, family: Family) ->
 
 
 def open_checkpoint(
-    model: Path | HubModel, repairs: Repairs, tuned: Tuned | None = None, *, wide: bool = False
+    model: Path | HubModel,
+    repairs: Repairs,
+    tuned: Tuned | None = None,
+    *,
+    wide: bool = False,
+    stream: bool | None = False,
 ) -> WeightSource:
     """A checkpoint as GGUF metadata and tensors.
 
     With `wide`, weights that are decoded or merged are not rounded to the checkpoint's own type.
+    `stream` is as in `HubWeights`.
     """
     place = tuned.place if tuned else model
     family, config, whole = _read_config(model)
@@ -331,7 +340,7 @@ def open_checkpoint(
     tokens = len(vocabulary.tokens)
     metadata.put(f"{family.name}.vocab_size", tokens)
 
-    weights = _weights(model)
+    weights = _weights(model, stream)
     dense = _dense_weights(purpose, (place, model))
     stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide) | dense.tensors
     if tuned:
@@ -386,16 +395,14 @@ def open_checkpoint(
     def contents() -> dict[str, str]:
         """What the other files say is in the metadata."""
         return {
-            "config": key_of(whole.values),
+            "config": key_of({key: value for key, value in whole.values.items() if key not in _IDLE_KEYS}),
             **weights.contents(),
             **dense.contents(),
             **(tuned.adapter.contents() if tuned else {}),
         }
 
     files = _files(*dict.fromkeys((place, model)))
-    source = WeightSource(label, metadata, tensors, files, contents, original=original)
-    if isinstance(model, HubModel):
-        source = replace(source, bytes_to_download=partial(bytes_to_download, model))
+    source = WeightSource(label, metadata, tensors, files, contents, original=original, remote=weights.remote)
     if packing and not tuned:
         source = replace(source, repacked=partial(repacked, mapper, blueprint))
     if towers:

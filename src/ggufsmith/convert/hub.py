@@ -4,7 +4,6 @@ import errno
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -24,7 +23,6 @@ _CONFIGS = "config.json", "adapter_config.json"
 _ID = re.compile(r"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(?P<subfolder>(/\w[\w.=+ -]*)*)/?", re.ASCII)
 _ADDRESS = re.compile(r"(https?|hf)://|(huggingface|hf)\.co/", re.IGNORECASE)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_PARALLEL_REQUESTS = 8
 
 
 @contextmanager
@@ -42,7 +40,7 @@ def hub_bars(shown: bool) -> Iterator[None]:
         yield
 
 
-def _explained(error: BaseException) -> tuple[str, str]:
+def explain_failure(error: BaseException) -> tuple[str, str]:
     """Why a request failed, and what to do. The library wraps the first failure in one about its cache."""
     from huggingface_hub import constants, errors
 
@@ -116,7 +114,7 @@ class HubModel:
                 "Check the spelling. For a private model, run `hf auth login`.",
             ) from error
         except Exception as error:  # the HTTP client differs between versions, and so do its errors
-            cause, hint = _explained(error)
+            cause, hint = explain_failure(error)
             raise InputError(
                 f"{self.label} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint
             ) from error
@@ -179,6 +177,7 @@ class HubModel:
         configs = [path for path in map(PurePosixPath, self.files) if path.name in _CONFIGS]
         return sorted({str(self.label / config.parent) for config in configs})
 
+    @cached_property
     def digests(self) -> dict[str, str]:
         """The SHA-256 that the Hub states for each large file."""
         return {name: file.lfs.sha256 for name, file in self._own(self._tree()).items() if file.lfs}
@@ -214,26 +213,16 @@ class HubModel:
             )
         return names
 
-    def list_tensors(self) -> tuple[dict[str, tuple[str, tuple[int, ...]]], str]:
-        """Each tensor's dtype and shape, and the format that its file states, from the headers alone."""
-        from huggingface_hub import parse_safetensors_file_metadata
+    @property
+    def absent_weights(self) -> list[str]:
+        """The names of the weight files that are not in the commit's snapshot."""
+        return [name for name in self.weight_names if not (self.folder / name).exists()]
 
-        paths = [self._in_repository(name) for name in self.weight_names]
-        read_header = partial(parse_safetensors_file_metadata, self.id, revision=self.commit)
-        with self._asking(), ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            headers = list(pool.map(read_header, paths))
-        tensors = {
-            name: (str(tensor.dtype), tuple(tensor.shape))
-            for header in headers
-            for name, tensor in header.tensors.items()
-        }
-        return tensors, headers[0].metadata.get("format", "")
-
-
-def bytes_to_download(model: HubModel) -> int:
-    """The bytes of the weights that conversion reads, and that are not yet in the Hub's cache."""
-    absent = [name for name in model.weight_names if not (model.folder / name).exists()]
-    return sum(model.files[name].size for name in absent)
+    def bytes_to_download(self) -> int:
+        """The bytes of the weights that the Hub's cache lacks. It keeps one copy for all commits."""
+        blobs = self._snapshot_root.parents[1] / "blobs"
+        files = (self.files[name] for name in self.absent_weights)
+        return sum(file.size for file in files if not (file.lfs and (blobs / file.lfs.sha256).exists()))
 
 
 def _from_address(address: str, revision: str | None) -> HubModel:
@@ -246,11 +235,6 @@ def _from_address(address: str, revision: str | None) -> HubModel:
         raise InputError(f"{address} is not the address of a model on the Hub", hint) from error
     if uri.type != "model":
         raise InputError(f"{address} is a {uri.type} on the Hub, and not a model", hint)
-    if uri.path_in_repo.lower().endswith(".gguf"):
-        raise InputError(
-            f"{address} is a GGUF file, and only checkpoints are read from the Hub",
-            f"Run `hf download {uri.id} {uri.path_in_repo}`, and give the path that it prints.",
-        )
     # A commit pins a branch, as a job does for its steps.
     if revision and uri.revision not in (None, revision) and not _COMMIT.fullmatch(revision):
         raise OptionError(

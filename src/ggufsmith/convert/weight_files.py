@@ -2,24 +2,21 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.digests import file_digest, open_digest
+from ggufsmith.base.digests import open_digest
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile, reading, refuse_stand_in
-from ggufsmith.convert.hub import HubModel
 from ggufsmith.convert.stored import CheckpointTensor
 from ggufsmith.convert.tensor_names import unwrapped
 from ggufsmith.convert.weight_index import entry_points, shard_names, weight_paths
-from ggufsmith.formats.source import Contents, Layout, LazyTensor, stored_tensor
+from ggufsmith.formats.source import Contents, Layout, LazyTensor, RemoteWeights, stored_tensor
 from ggufsmith.formats.unfinished import Extent, refuse_zero_tail
 
 _TORCH_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
@@ -37,6 +34,7 @@ class WeightFiles:
     tensors: dict[str, CheckpointTensor]
     contents: Contents
     format: str = ""
+    remote: RemoteWeights | None = None
 
 
 def read_weight_file(path: Path) -> WeightFiles:
@@ -65,45 +63,6 @@ def read_weights(folder: Path, entry: str | None = None) -> WeightFiles:
         return {name: digest for shard in shards for name, digest in shard.contents().items()}
 
     return WeightFiles(tensors, contents, shards[0].format)
-
-
-def hub_weights(model: HubModel) -> WeightFiles:
-    """Weights that are downloaded when one is first read, so that a dry run or a refusal costs nothing."""
-    folder = model.folder
-    entry = model.weight_entry
-    names = model.weight_names
-
-    @cache
-    def download() -> WeightFiles:
-        return read_weights(model.download(names, large=True), entry)
-
-    if all((folder / name).exists() for name in names):
-        return read_weights(folder, entry)
-    if not all(name.endswith(".safetensors") for name in names):
-        return download()
-    downloading = Lock()
-    listed, format = model.list_tensors()
-
-    def open_later(name: str, layout: Layout) -> LazyTensor:
-        def read(start: int, stop: int) -> Bytes:
-            with downloading:
-                tensor = download().tensors[name].open(layout)
-            return tensor.read(start, stop)
-
-        return LazyTensor(layout.shape, layout.type, read)
-
-    def contents() -> Mapping[str, str]:
-        """A file that is here may have been changed. Of the others, the Hub states it if they are large."""
-        absent = {name for name in names if not (folder / name).exists()}
-        if not absent or not absent <= (stated := model.digests()).keys():
-            return download().contents()
-        return {name: stated[name] if name in absent else file_digest(folder / name) for name in names}
-
-    tensors = {
-        name: CheckpointTensor(dtype, shape, partial(open_later, name))
-        for name, (dtype, shape) in unwrapped(listed).items()
-    }
-    return WeightFiles(tensors, contents, format)
 
 
 def _read_safetensors(file: InputFile) -> tuple[dict[str, CheckpointTensor], str]:

@@ -27,6 +27,8 @@ from ggufsmith.data.json_stream import json_values
 PIECE = 1 << 14  # bytes
 _HIDDEN = "desktop.ini", "thumbs.db"  # by Windows, which does not mark them with a dot
 _IMAGES = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"
+_BOOKKEEPING = "dataset_info.json", "dataset_infos.json", "dataset_dict.json"
+_DOCUMENT = re.compile(r"\.|(licen[cs]e|readme|requirements|state)\.", re.IGNORECASE)
 _EXCEL_SEPARATOR = re.compile(r"sep=.\n")  # a line that some programs put first, for Excel
 
 # Each value of a file, and where it stands, as in "line 3".
@@ -47,9 +49,14 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 }
 
 
+def is_bookkeeping_name(name: str) -> bool:
+    """Whether a file of that name in a dataset's repository describes the data, and holds none."""
+    return name in _BOOKKEEPING or bool(_DOCUMENT.match(name))
+
+
 def _is_bookkeeping(file: Path) -> bool:
     """Whether a file is one that the `datasets` library keeps beside the data."""
-    if file.name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json"):
+    if file.name in _BOOKKEEPING:
         return True
     is_state_or_cache = file.name == "state.json" or file.match("cache-*.arrow")
     return is_state_or_cache and file.with_name("dataset_info.json").exists()
@@ -76,6 +83,11 @@ def _suffixes(path: Path) -> tuple[str, str]:
 def container_suffix(path: Path) -> str:
     """The end of a file's name that says how the file is read."""
     return "" if path.is_dir() else "".join(_suffixes(path))
+
+
+def is_data_name(name: str) -> bool:
+    """Whether a name ends as that of a text or a table does, compressed or not."""
+    return name.lower().endswith("".join(_suffixes(Path(name))))
 
 
 def is_table(path: Path) -> bool:

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ggufsmith.base.records import key_of
 from ggufsmith.cache.arrays import array_writer, is_whole
-from ggufsmith.cache.snapshot import Snapshot, restore_parts, save_parts
+from ggufsmith.cache.snapshot import restore_parts, save_parts
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.overflow import run_watching_for_overflow
 from ggufsmith.runtime.batch import TokenBatch
+from ggufsmith.runtime.follower import Follower
 from ggufsmith.runtime.model import Model
 from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import Sweep, last_states, uneven_batches
@@ -63,7 +65,6 @@ class OriginalStates:
     def __init__(self, model: Model, passages: Sequence[Passage]) -> None:
         self._model = model
         self._passages = passages
-        self._follows_calibration = False
         self._originals = [passage.original or passage for passage in passages]
         self._batches, self._masks = scored_batches(self._originals, model.batch_tokens)
 
@@ -71,33 +72,28 @@ class OriginalStates:
     def _sweep(self) -> Sweep:
         return Sweep(self._model, self._batches)
 
-    def _cache_entry(self) -> AbstractContextManager[Path]:
+    @cached_property
+    def _key(self) -> str:
         versions = (each for passage in self._passages for each in (passage, passage.original) if each)
         text = [(each.tokens.tolist(), repr(each.scored)) for each in versions]
-        return self._model.cache_entry(
-            "reference", text, self._model.cache_type.name, self._model.batch_tokens
-        )
+        return key_of(self._model.key, text, self._model.cache_type.name, self._model.batch_tokens)
+
+    def _cache_entry(self) -> AbstractContextManager[Path]:
+        return self._model.cache_entry("reference", self._key)
 
     def _new_states(self) -> States:
         memory = self._model.memory
         return States(self._model.ops, memory.last_states, memory.states_on_gpu)
 
-    def begin(self) -> None:
-        """Prepares for `advance`, unless the states are in the cache. Any images are embedded now."""
-        with self._cache_entry() as folder:
-            self._follows_calibration = not is_whole(folder / _FILE)
-        if self._follows_calibration:
-            _ = self._sweep
+    def follower(self) -> Follower | None:
+        """What computes the states along with another pass, unless the cache has them.
 
-    def advance(self, depths: range) -> None:
-        """Runs those layers while another pass has them in memory, if they are the next ones."""
-        if not self._follows_calibration or self._sweep.layers_done != depths.start:
-            return
-        for depth in depths:
-            if depth < self._model.depth:
-                self._sweep.step()
-            else:
-                _ = self.cached
+        Any images are embedded now.
+        """
+        with self._cache_entry() as folder:
+            if is_whole(folder / _FILE):
+                return None
+        return Follower(f"reference-{self._key}", self._sweep, lambda: self.cached)
 
     @cached_property
     def cached(self) -> States:
@@ -108,7 +104,7 @@ class OriginalStates:
                 states = self._new_states()
                 restore_parts(path, {"states": states})
                 return states
-            snapshot = Snapshot(folder, {"states": self._sweep}, self._model.batch_tokens)
+            snapshot = self._model.snapshot(folder, {"states": self._sweep})
             states = self._scored(self._sweep.finish(_TITLE, snapshot=snapshot, head_follows=True))
             with array_writer(path) as add:
                 save_parts(add, {"states": states})

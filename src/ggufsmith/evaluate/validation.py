@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.sentences import stated_pooling
@@ -15,6 +16,7 @@ from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
 from ggufsmith.evaluate.score import Metrics, Replies
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.backend import ComputeBackend
+from ggufsmith.runtime.follower import Follower
 from ggufsmith.runtime.model import Model
 
 
@@ -50,15 +52,10 @@ class Reference:
     def _states(self) -> OriginalStates:
         return OriginalStates(self._model, self._datasets.passages)
 
-    def begin(self) -> None:
-        """Prepares for `advance`."""
-        if self._datasets.passages:
-            self._states.begin()
-
-    def advance(self, depths: range) -> None:
-        """Runs the original through those layers, which calibration has in memory just now."""
-        if self._datasets.passages:
-            self._states.advance(depths)
+    @cached_property
+    def follower(self) -> Follower | None:
+        """What runs the original along with another pass, if the cache lacks its results."""
+        return self._states.follower() if self._datasets.passages else None
 
     def prepare(self) -> None:
         """Leaves in the cache what `evaluate` needs of a model that predicts."""
@@ -70,6 +67,9 @@ class Reference:
         exchanges = self._datasets.exchanges
         encoder = self._datasets.encoder
         if not (exchanges and encoder):
+            return None
+        if self._model.source.stream:
+            log.info("replies are not compared, since a streamed original cannot write them")
             return None
         own = replace(TextEncoder.of(copy.source), images=encoder.images)
         asked = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION
 
-from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
+from ggufsmith.base.errors import DownloadError, InputError, OptionError, UnsupportedError
 from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.outputs import Record, check_output, check_room, give_names
 from ggufsmith.base.progress import log
@@ -16,12 +16,17 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.ollama import modelfile_text, require_plain_name, require_plain_system
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, file_sizes, shards_writer
+from ggufsmith.formats.keys import HADAMARD
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import TYPES_KEY, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.model import QuantizedModel, partial_files
 from ggufsmith.quant.rotation import rotation_marker, rotation_metadata
+
+# How the keys begin that say how a file's tensors were made, and all that `file_layout` sets.
+_OF_THE_ROUNDING = "quantize.imatrix.", TYPES_KEY
+_OF_THE_FILE = *_OF_THE_ROUNDING, "general.quantization_version", "general.file_type", HADAMARD
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,13 @@ class Provenance:
     entries: int = 0
 
 
+def _kept_from(source: Metadata) -> Metadata:
+    kept = as_one_file(source).items()
+    return Metadata({key: value for key, value in kept if not key.startswith(_OF_THE_ROUNDING)})
+
+
 def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None = None) -> GgufLayout:
-    kept = as_one_file(source.metadata).items()
-    metadata = Metadata({k: value for k, value in kept if not k.startswith(("quantize.imatrix.", TYPES_KEY))})
+    metadata = _kept_from(source.metadata)
     metadata.put("general.quantization_version", GGML_QUANT_VERSION)
     metadata.put("general.file_type", plan.file_type)
     if plan.types:
@@ -52,6 +61,13 @@ def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None 
         metadata.update(rotation_metadata(source, plan.rotation))
         return GgufLayout(metadata, {**plan.tensors, **rotation_marker(source)})
     return GgufLayout(metadata, plan.tensors)
+
+
+def relabelled(source: Metadata, old: Metadata) -> Metadata:
+    """The metadata of a file that was `old`, if it were made of a `source` with the same weights."""
+    metadata = _kept_from(source)
+    metadata.update({key: value for key, value in old.items() if key.startswith(_OF_THE_FILE)})
+    return metadata
 
 
 def require_modelfile(system: str | None, modelfile: bool) -> None:
@@ -86,7 +102,8 @@ class Destination:
             require_plain_name(Path(name))
 
     @property
-    def _beside(self) -> list[Path]:
+    def beside(self) -> list[Path]:
+        """The Modelfile, if there is one."""
         name = f"{self.path.name.removesuffix('.gguf')}.Modelfile"
         return [self.path.with_name(name)] if self.modelfile else []
 
@@ -94,7 +111,7 @@ class Destination:
         return self.splitting.cut(layout, self.path)
 
     def files(self, layout: GgufLayout) -> tuple[Path, ...]:
-        return (*self.shards(layout), *self._beside)
+        return (*self.shards(layout), *self.beside)
 
     def size(self, layout: GgufLayout) -> int:
         """The size of the model's files together, without the Modelfile."""
@@ -119,7 +136,7 @@ class Destination:
 
     def check_ahead(self, size: int) -> None:
         """What can be refused while only a size is known. Shards are named by their number, which is not."""
-        self._check(self._beside + ([] if self.splitting else [self.path]), size)
+        self._check(self.beside + ([] if self.splitting else [self.path]), size)
 
     def check(self, layout: GgufLayout) -> None:
         """Refuses, before any long work, files that cannot or must not be written."""
@@ -143,7 +160,7 @@ class Destination:
                 log.warning(f"{content} cannot be divided, so its shard has {format_size(shard.size)}")
         texts = {
             path: modelfile_text(layout.metadata, list(shards), self.projector, self.system).encode()
-            for path in self._beside
+            for path in self.beside
         }
         record = partial(self.run.record, header=layout.header) if self.run else None
         return shards, texts, record
@@ -174,7 +191,7 @@ class Destination:
             give_names(quantized.temporaries, force=self.force, record=record)
         except BaseException as error:
             is_refusal = isinstance(error, InputError | OptionError | UnsupportedError)
-            if is_refusal or not quantized.is_resumable:
+            if (is_refusal and not isinstance(error, DownloadError)) or not quantized.is_resumable:
                 quantized.discard()
             raise
         quantized.discard()

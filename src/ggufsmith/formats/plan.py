@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ggufsmith.formats.source import Layout
+from ggufsmith.formats.source import Layout, WeightSource
 
 MEASURED, PRESET, RECIPE = ORIGINS = "measured", "preset", "recipe"
 TYPES_KEY = "ggufsmith.types"
@@ -38,6 +38,12 @@ class Plan:
 
     def rotates(self, name: str) -> bool:
         return self.rotation is not None and name in self.rotation.names
+
+
+def is_rounded(source: WeightSource, plan: Plan, name: str) -> bool:
+    """Whether a tensor gets a quantized type that it does not have yet."""
+    type = plan.tensors[name].type
+    return type.quantized and type != source.tensors[name].type
 
 
 def bits_per_weight(tensors: Mapping[str, Layout]) -> float:

@@ -38,14 +38,20 @@ def as_one_file(metadata: Metadata) -> Metadata:
 
 @dataclass(frozen=True)
 class Splitting:
-    """The most that one shard may hold. Its bytes count its header too."""
+    """The most that one shard may hold. Its bytes count its header too.
+
+    With `metadata_shard`, the first holds no tensor, so a change of metadata leaves the large files alone.
+    """
 
     bytes: int | None = None
     tensors: int | None = None
+    metadata_shard: bool = False
 
     @classmethod
-    def of(cls, size: int | str | None, tensors: int | None = None) -> "Splitting":
-        splitting = cls(None if size is None else parse_size(size), tensors)
+    def of(
+        cls, size: int | str | None, tensors: int | None = None, *, metadata_shard: bool = False
+    ) -> "Splitting":
+        splitting = cls(None if size is None else parse_size(size), tensors, metadata_shard)
         if splitting.bytes is not None and splitting.bytes < 1000:
             raise OptionError(f"a shard cannot have only {splitting.bytes} bytes", "Give a unit, as in 48GB.")
         if tensors is not None and tensors < 1:
@@ -53,7 +59,7 @@ class Splitting:
         return splitting
 
     def __bool__(self) -> bool:
-        return bool(self.bytes or self.tensors)
+        return bool(self.bytes or self.tensors or self.metadata_shard)
 
     def overhead(self, tensors: int) -> int:
         """The most that splitting adds to the size of a model with that many tensors, of any types."""
@@ -64,7 +70,7 @@ class Splitting:
         in no shard has its own, and the first shard may hold nothing but the metadata."""
         most_bytes = self.bytes or math.inf
         most_tensors = self.tensors or len(whole.tensors)
-        if whole.size <= most_bytes and len(whole.tensors) <= most_tensors:
+        if whole.size <= most_bytes and len(whole.tensors) <= most_tensors and not self.metadata_shard:
             return {path: whole}
         groups: list[dict[str, Layout]] = [{}]
         header = len(GgufLayout(Metadata(whole.metadata | _shard_keys(0, 0, 0)), {}).header)
@@ -73,7 +79,8 @@ class Splitting:
             entry = len(tensor_entry(name, tensor, 0))
             size = aligned(tensor.bytes, ALIGNMENT)
             too_large = aligned(header + entry, ALIGNMENT) + data + size > most_bytes
-            if too_large or len(groups[-1]) == most_tensors:
+            is_reserved = self.metadata_shard and len(groups) == 1
+            if too_large or is_reserved or len(groups[-1]) == most_tensors:
                 groups.append({})
                 header = _BARE_HEADER
                 data = 0

@@ -1,10 +1,10 @@
 """A model's weights as lazy tensors in GGUF layout, wherever they are stored."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -97,6 +97,29 @@ class LowRank:
     scale: float
 
 
+class RemoteWeights(Protocol):
+    """Weights of `size` bytes that are still on the Hub. They are downloaded whole, unless `is_streamed`.
+
+    If they `may_stream`, a run that finds no room for them sets `is_streamed` before it reads any.
+    """
+
+    size: int
+    may_stream: bool
+    is_streamed: bool
+
+    @property
+    def disk_bytes(self) -> int:
+        """The bytes that the download, or the stream's window, will add to a disk."""
+
+    def download(self) -> object: ...
+
+    def expect(self, layers: Sequence[int]) -> None:
+        """Tells a stream which layers are read next. The head counts as the layer after the last."""
+
+    def close(self) -> None:
+        """Ends a stream."""
+
+
 @dataclass(frozen=True)
 class WeightSource:
     """A checkpoint or a GGUF. `label` names it in messages, and `files` are all that it reads.
@@ -116,15 +139,26 @@ class WeightSource:
     exact: Mapping[str, Any] = field(default_factory=dict)
     projector: "Callable[[], WeightSource] | None" = None
     repacked: Callable[[BlockType], Mapping[str, LazyTensor]] | None = None  # of a quantized checkpoint
-    bytes_to_download: Callable[[], int] = lambda: 0  # of weights on the Hub that are not yet in its cache
+    remote: RemoteWeights | None = None
+
+    @property
+    def stream(self) -> RemoteWeights | None:
+        """The weights on the Hub, if they are streamed. Each pass through the model then downloads them."""
+        return self.remote if self.remote and self.remote.is_streamed else None
 
     @property
     def own_tokenizer(self) -> Callable[[str], list[int]] | None:
         return self.original.encode if self.original else None
 
     def download(self) -> None:
-        """Fetches a Hub model's weights now, by reading the first of them."""
-        next(iter(self.tensors.values())).read(0, 1)
+        """Fetches a Hub model's weights now, unless they are streamed."""
+        if self.remote and not self.stream:
+            self.remote.download()
+
+    def close(self) -> None:
+        """Ends any stream."""
+        if self.remote:
+            self.remote.close()
 
     def as_original(self) -> "WeightSource":
         return replace(self, exact=self.original.settings) if self.original else self

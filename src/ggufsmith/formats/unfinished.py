@@ -4,17 +4,27 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
-from ggufsmith.base.inputs import DOWNLOAD_AGAIN, InputFile
+from ggufsmith.base.inputs import DOWNLOAD_AGAIN
 
 _PAGE = 4096  # bytes: a shorter run of zeros proves nothing
 _CHANCE = 64  # bytes: a sound row may happen to end in fewer zeros
 _BY_TOKEN = re.compile(r"emb|head|wte|^output\.")
+
+
+class _File(Protocol):
+    """A file on this machine, or on the Hub."""
+
+    @property
+    def path(self) -> object: ...
+
+    def read(self, offset: int, size: int) -> Bytes: ...
 
 
 class Extent(NamedTuple):
@@ -30,7 +40,7 @@ class Extent(NamedTuple):
         return math.prod(self.shape[:-1])
 
 
-def _zeros_at_end(file: InputFile, tensor: Extent) -> int:
+def _zeros_at_end(file: _File, tensor: Extent) -> int:
     """Found by bisection, so that any tensor costs a few pages."""
 
     def filled(page: int) -> NDArray[np.intp]:
@@ -49,7 +59,7 @@ def _is_padding(tensor: Extent, zeros: int) -> bool:
     return rest < _CHANCE and (rows % height <= height // 16 or bool(_BY_TOKEN.search(tensor.name)))
 
 
-def refuse_zero_tail(file: InputFile, tensors: Iterable[Extent]) -> None:
+def refuse_zero_tail(file: _File, tensors: Iterable[Extent]) -> None:
     """Refuses a file that ends in the zeros of an unfinished download.
 
     Any vector may be zero, and so may one whole matrix, as in a layer that is yet to be trained.

@@ -14,7 +14,6 @@ from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import (
     Count,
     Paths,
-    as_paths,
     flags_of,
     one_or_many,
     options_of,
@@ -23,6 +22,7 @@ from ggufsmith.base.options import (
 )
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
+from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Sample, Texts, dataset_names
 from ggufsmith.evaluate.plot import FORMATS, Point, plot
@@ -30,6 +30,7 @@ from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.hub_texts import local_texts
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, open_models, require_same_tokens
 from ggufsmith.pipeline.workspace import Workspace
@@ -65,8 +66,8 @@ class Comparison:
     sample: Sample | None = None
 
 
-def _size(source: WeightSource, model: StrPath) -> int:
-    if as_path(model).is_file():
+def _size(source: WeightSource) -> int:
+    if not source.original:
         return sum(file.stat().st_size for file in source.files)
     return sum(tensor.bytes for tensor in source.tensors.values())
 
@@ -110,7 +111,7 @@ def compare_models(
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
     machine = Resources(**resources)
     require_at_least(4, context=context)
-    paths = as_paths(texts)
+    paths = local_texts(texts, "validation", chunks, context)
     wanted = Texts((), paths, None, chunks, context, seed, parse_special)
     given = one_or_many(models)
     if not given:
@@ -127,18 +128,20 @@ def compare_models(
     if path:
         read = chain(*(source.files for source in (original, *sources)), *map(text_files, paths))
         check_output(path, read, force=force)
-    name_counts = Counter(as_path(model).name for model in given)
+    short_names = [os.fspath(model) if gguf_on_the_hub(model) else as_path(model).name for model in given]
+    name_counts = Counter(short_names)
     names = [
-        as_path(model).name if name_counts[as_path(model).name] == 1 else os.fspath(model) for model in given
+        name if name_counts[name] == 1 else os.fspath(model)
+        for name, model in zip(short_names, given, strict=True)
     ]
 
     with Workspace(original, machine) as space:
         datasets = space.load(wanted, ["validation"])
         evaluate = space.reference(datasets).evaluate
         compared = []
-        for name, model, source in zip(names, given, sources, strict=True):
+        for name, source in zip(names, sources, strict=True):
             log.info(f"measuring {name}")
-            size = _size(source, model)
+            size = _size(source)
             bpw = bits_per_weight(source.tensors)
             compared.append(ComparedModel(name, size, bpw, *evaluate(source)))
     if path:

@@ -25,7 +25,7 @@ from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.opening import ModelOptions, model_name, open_adapter_alone
 from ggufsmith.pipeline.output_paths import output_folder, output_path
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.room import file_claims
+from ggufsmith.pipeline.room import file_claims, removing_windows, source_claims
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.rounding import round_tensors
@@ -120,9 +120,10 @@ def convert_model(
     )
     projector_name = projector.name if projector else None
     destination = Destination(path, inputs, force, splitting, modelfile, projector_name, system, run)
-    with output_folder(output):
+    with output_folder(output), removing_windows(source):
         destination.check(layout)
-        require_room(file_claims(source, destination, destination.size(layout), projector))
+        claims = file_claims(destination, destination.size(layout), projector)
+        require_room([*source_claims(source, claims, passes=1), *claims])
         with claimed(path):
             if projector:
                 projector.check(destination, threads)

@@ -13,6 +13,7 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log, progress
+from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
@@ -30,7 +31,8 @@ _TILES_AHEAD = 2
 
 def open_gguf(model: StrPath) -> WeightSource:
     """A GGUF as it is stored, whatever its family and its faults."""
-    path = as_path(model)
+    on_the_hub = gguf_on_the_hub(model)
+    path = on_the_hub.download() if on_the_hub else as_path(model)
     if path.is_dir():
         raise InputError(f"{path} is a folder", "Give a GGUF file. `convert` makes one from a checkpoint.")
     source = read_gguf(path)
@@ -44,7 +46,7 @@ def _output_path(output: StrPath | None, source: WeightSource) -> Path:
     return output_path(output, SHARD_SUFFIX.sub(".gguf", source.files[0].name))
 
 
-def _stored_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
+def copied_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
     """The tensors' rows in the file's order. A thread reads the next tiles while the caller writes one."""
 
     def read(name: str, start: int, stop: int) -> TensorRows:
@@ -66,7 +68,7 @@ def _stored_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRo
 def _copy(source: WeightSource, destination: Destination, layout: GgufLayout) -> ModelFile:
     """Writes the tensors that the layout has, and reports on all."""
     destination.check(layout)
-    with claimed(destination.path), closing(_stored_rows(source, layout)) as rows:
+    with claimed(destination.path), closing(copied_rows(source, layout)) as rows:
         destination.write(layout, rows)
     choices = {name: Choice(tensor.shape, tensor.type, "copied") for name, tensor in source.tensors.items()}
     plan = Plan(preset_name(source.metadata) or "none", 0, choices)
@@ -83,11 +85,15 @@ def split_model(
     *,
     split_max_size: int | str | None = None,
     split_max_tensors: int | None = None,
+    metadata_shard: bool = False,
     force: bool = False,
 ) -> ModelFile:
     """Writes a GGUF, or a set of shards, as shards that keep to both limits."""
-    if not (splitting := Splitting.of(split_max_size, split_max_tensors)):
-        raise OptionError("no limit is given for a shard", "Give --split-max-size or --split-max-tensors.")
+    splitting = Splitting.of(split_max_size, split_max_tensors, metadata_shard=metadata_shard)
+    if not splitting:
+        raise OptionError(
+            "no limit is given for a shard", "Give --split-max-size, --split-max-tensors or --metadata-shard."
+        )
     source = open_gguf(model)
     if source.metadata.find("general.type", str) == "adapter":
         raise OptionError(f"{source.label} is an adapter", "llama.cpp loads one only as a single file.")
@@ -141,6 +147,8 @@ def edit_model(
     which apply after the keys in `remove` are gone."""
     if in_place == (output is not None):
         raise OptionError("an edit goes either to a new file or in place", "Give one of -o and --in-place.")
+    if in_place and gguf_on_the_hub(model):
+        raise OptionError(f"{model} is on the Hub, and cannot be edited in place", "Give -o.")
     edits = Edits(remove=remove, **given)
     splitting = Splitting.of(split_max_size)
     if in_place and (splitting or modelfile or system is not None):

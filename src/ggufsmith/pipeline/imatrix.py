@@ -22,6 +22,7 @@ from ggufsmith.base.outputs import check_output, claimed
 from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import CONTEXT, Coverage, Texts, chunk_count
 from ggufsmith.formats.imatrix import is_imatrix, merge, read_imatrix, write_imatrix
+from ggufsmith.pipeline.hub_texts import local_texts
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
@@ -66,7 +67,7 @@ def compute_imatrix(
     resources = take(Resources, given)
     require_at_least(1, context=context)
     path = as_path(output)
-    paths = as_paths(texts)
+    paths = local_texts(texts, "calibration", chunks or "all", context)
     coverage = None
     wanted = Texts(paths, (), chunk_count(chunks) or "all", None, context, seed, parse_special)
     files = [file for file in as_paths(inputs) if is_imatrix(file)]

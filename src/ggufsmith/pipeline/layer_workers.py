@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,14 +13,16 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.write_behind import WriteBehind
 from ggufsmith.cache.snapshot import Table
 from ggufsmith.calibrate.calibration import InputGroup
-from ggufsmith.formats.plan import Plan
-from ggufsmith.quant.layerwise import GroupQuantizer
-from ggufsmith.quant.model import QuantizedModel
+from ggufsmith.formats.plan import is_rounded
+from ggufsmith.formats.roles import Role
+from ggufsmith.pipeline.partial_file import PartialFile
+from ggufsmith.quant.layerwise import GroupQuantizer, Recipient
+from ggufsmith.quant.rounding import round_tensors
 from ggufsmith.runtime.model import Model
 
 
 class LayerWorkers:
-    """Rounds layer groups into `quantized`, and commits them in order.
+    """Rounds layer groups into the `files`, and commits them in order.
 
     `models` are the same model on each device, and the groups go round them. Where there are several, each
     has a thread that gives it its work. Calibration has that many `tokens`. If it `reads_rounded` tensors,
@@ -26,30 +30,43 @@ class LayerWorkers:
     """
 
     def __init__(
-        self,
-        models: Sequence[Model],
-        plan: Plan,
-        quantized: QuantizedModel,
-        tokens: int,
-        *,
-        reads_rounded: bool,
+        self, models: Sequence[Model], files: Sequence[PartialFile], tokens: int, *, reads_rounded: bool
     ) -> None:
         self.experts_seen = Table()
-        self._quantized = quantized
+        self._files = files
         self._reads_rounded = reads_rounded
         self._disk = WriteBehind(models[0].memory.pending_blocks)
-        rounded = set(quantized)
-        self._quantizers = [
-            GroupQuantizer(model, plan, self._write, rounded, tokens, self.experts_seen) for model in models
+        self._written_before = {file: set(file.quantized) for file in files}
+        recipients = [
+            Recipient(file.plan, partial(self._write, file), set(file.quantized))
+            for file in files
+            if file.takes_hessians
         ]
+        self._quantizers = [GroupQuantizer(model, recipients, tokens, self.experts_seen) for model in models]
         self._threads = ThreadPoolExecutor(len(models))
         self._in_flight = deque[tuple[int, Future[None]]]()  # by each layer group's index
 
-    def _write(self, name: str, start: int, rows: Bytes) -> None:
-        self._disk.submit(partial(self._quantized.write, name, start, rows), rows.nbytes)
+    def _write(self, file: PartialFile, name: str, start: int, rows: Bytes) -> None:
+        self._disk.submit(partial(file.quantized.write, name, start, rows), rows.nbytes)
 
     def _commit(self, index: int) -> None:
-        self._disk.submit(partial(self._quantized.commit, groups_done=index + 1))
+        for file in self._files:
+            self._disk.submit(partial(file.quantized.commit, groups_done=index + 1))
+
+    def round_to_nearest(self, model: Model, names: Iterable[str]) -> None:
+        """Writes those of the tensors that GPTQ does not round, while the model has them at hand."""
+        source = model.source
+        tensors = {name: source.tensors[name] for name in names}
+        only_looked_up = {Role.EMBEDDING.tensor()} - {model.used_head}
+        for file in self._files:
+            by_gptq = {name for name in tensors if is_rounded(source, file.plan, name)} - only_looked_up
+            done = self._written_before[file] | (by_gptq if file.takes_hessians else set())
+            own = replace(source, tensors=tensors)
+            with closing(
+                round_tensors(own, file.plan, file.importance, model.ops.encoder, done, None)
+            ) as tiles:
+                for tile in tiles:
+                    self._write(file, *tile)
 
     def _quantizer_of(self, index: int) -> GroupQuantizer:
         return self._quantizers[index % len(self._quantizers)]

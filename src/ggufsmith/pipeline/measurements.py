@@ -23,6 +23,7 @@ class Measurement:
     purpose: str
     estimate: Callable[[Estimator, int], Needs]
     measure: Callable[[Workspace, Datasets], object]
+    passes: int = 1  # through the model's weights
 
     def needs(self, estimator: Estimator, texts: Texts) -> Needs:
         return self.estimate(estimator, texts.tokens(self.purpose))
@@ -62,6 +63,7 @@ COSTS = {
         "calibration",
         Estimator.costs,
         partial(costs, gptq=gptq, rotates=rotates),
+        passes=2,
     )
     for gptq, effort in ((False, "fast"), (True, "balanced"))
     for rotates, rotation in ((False, ""), (True, " with rotation"))

@@ -15,7 +15,8 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import changed_flags, choose, one_or_many, option, options_of, refuse_unused
 from ggufsmith.base.progress import log
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
-from ggufsmith.convert.hub import HubModel, fetch, label_of, parse_hub_model
+from ggufsmith.convert.hub import HubModel, fetch, hub_commit, label_of, parse_hub_model
+from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.convert.lora.reading import read_adapter
 from ggufsmith.convert.naming import hub_name
@@ -50,8 +51,17 @@ def _on_the_hub(model: StrPath, revision: str | None = None) -> HubModel | None:
     return found
 
 
+def is_on_the_hub(model: StrPath) -> bool:
+    return bool(gguf_on_the_hub(model) or _on_the_hub(model))
+
+
 def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
-    """A model's file or folder, or its place on the Hub. Only there does `revision` apply."""
+    """A model's file or folder, or its place on the Hub. Only there does `revision` apply.
+
+    A GGUF on the Hub is downloaded, and is then a file like any other.
+    """
+    if gguf := gguf_on_the_hub(model, revision):
+        return gguf.download()
     if found := _on_the_hub(model, revision):
         return found
     path = as_path(model)
@@ -63,9 +73,9 @@ def locate(model: StrPath, revision: str | None = None) -> Path | HubModel:
     )
 
 
-def _refuse_local_revision(place: Path | HubModel, revision: str | None) -> None:
-    if revision is not None and isinstance(place, Path):
-        refuse_unused(["--revision"], f"{place} is not on the Hub")
+def _refuse_local_revision(model: StrPath, revision: str | None) -> None:
+    if revision is not None and not is_on_the_hub(model):
+        refuse_unused(["--revision"], f"{as_path(model)} is not on the Hub")
 
 
 def _gguf_file(place: Path | HubModel) -> Path | None:
@@ -108,15 +118,16 @@ def open_model(
     *,
     base: StrPath | None = None,
     wide: bool = False,
+    stream: bool | None = False,
 ) -> WeightSource:
     """An adapter is merged into `base`, or into the one that it names. With `wide`, merged and decoded
-    weights stay in float32."""
+    weights stay in float32. `stream` is the option of that name."""
     place, tuned = _with_base(locate(model, revision), base)
     file = _gguf_file(place)
     return (
         _open_gguf(file, wide=wide)
         if file
-        else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide)
+        else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide, stream=stream)
     )
 
 
@@ -134,6 +145,11 @@ class ModelOptions:
     mtp: bool = option(True, "Keep the layers for multi-token prediction.")
     mmproj: bool = option(True, "Write a multimodal model's projector beside it.")
     mmproj_type: str | None = option(None, "The projector's type. Default: f16.", choices=_PROJECTOR_TYPES)
+    stream: bool | None = option(
+        None,
+        "Read a Hub model by ranges, and keep no copy. Default: if it does not fit the disk.",
+        scope="run",
+    )
 
     def __post_init__(self) -> None:
         if self.mmproj_type is not None:
@@ -149,12 +165,14 @@ class ModelOptions:
         """Opens a model. It refuses a checkpoint whose file would compute something else, and options that
         cannot apply to this kind of model."""
         place = locate(model, self.revision)
-        _refuse_local_revision(place, self.revision)
+        _refuse_local_revision(model, self.revision)
         if _gguf_file(place):
             self.refuse_unused(f"{place} is already converted", *_OF_CONVERSION, "mmproj")
         accepted = one_or_many(self.accept_differences)
         repairs = Repairs(self.split_rule, self.pad_embeddings, accepted, not self.mmproj, not self.mtp)
-        source = open_model(model, self.revision, repairs, base=self.base, wide=wide)
+        source = open_model(model, self.revision, repairs, base=self.base, wide=wide, stream=self.stream)
+        if self.stream and (_gguf_file(place) or not any(map(hub_commit, source.files))):
+            refuse_unused(["--stream"], f"{source.label} is not a checkpoint on the Hub")
         if source.projector is None:
             self.refuse_unused(f"{source.label} gives no projector", "mmproj_type")
         if source.metadata.find("tokenizer.ggml.model", str) != BYTE_LEVEL:
@@ -165,9 +183,9 @@ class ModelOptions:
 
 
 def open_adapter_alone(model: StrPath, options: ModelOptions) -> WeightSource:
-    options.refuse_unused("--adapter-only writes no model", *_OF_CONVERSION, "mtp")
+    options.refuse_unused("--adapter-only writes no model", *_OF_CONVERSION, "mtp", "stream")
     located = locate(model, options.revision)
-    _refuse_local_revision(located, options.revision)
+    _refuse_local_revision(model, options.revision)
     place, tuned = _with_base(located, options.base)
     if tuned is None:
         raise OptionError(f"{label_of(place)} is not a PEFT or MLX adapter", "Drop --adapter-only.")
@@ -205,7 +223,7 @@ def _open_gguf(place: Path, *, wide: bool) -> WeightSource:
 
 def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
     located = locate(model, revision)
-    _refuse_local_revision(located, revision)
+    _refuse_local_revision(model, revision)
     place, tuned = _with_base(located, None)
     file = _gguf_file(place)
     return read_gguf(file).metadata if file else checkpoint_vocabulary(place, tuned).to_metadata()
@@ -213,6 +231,8 @@ def open_tokenizer(model: StrPath, revision: str | None = None) -> Metadata:
 
 def model_name(model: StrPath) -> str:
     """The name that a model's output files start with. That of a GGUF is without its type or shard."""
+    if gguf := gguf_on_the_hub(model):
+        return gguf.name
     if found := _on_the_hub(model):
         return hub_name(found)
     path = Path(os.path.abspath(as_path(model)))  # noqa: PTH100 (a link keeps its own name)

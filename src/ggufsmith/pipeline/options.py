@@ -89,6 +89,9 @@ class OutputOptions:
     split_max_size: int | str | None = option(
         None, "Write shards of at most this size, such as 48GB.", "SIZE", scope="file"
     )
+    metadata_shard: bool = option(
+        False, "Keep the metadata in a first shard of its own, which is quick to replace.", scope="file"
+    )
     modelfile: bool = option(False, "Write an Ollama Modelfile beside the output.", scope="file")
     system: str | None = option(None, "A system prompt for the Modelfile.", "TEXT", scope="file")
     save_recipe: StrPath | None = option(
@@ -100,7 +103,7 @@ class OutputOptions:
     force: bool = option(False, "Replace an existing output.", scope="run")
 
     def __post_init__(self) -> None:
-        self.splitting = Splitting.of(self.split_max_size)
+        self.splitting = Splitting.of(self.split_max_size, metadata_shard=self.metadata_shard)
         require_modelfile(self.system, self.modelfile)
 
 
@@ -135,8 +138,8 @@ class QuantizeOptions:
     def file_settings(self) -> str:
         """The options that decide the file's bytes. The others may change when a stopped run is resumed."""
         output = self.output
-        groups = self.target, self.calibration, self.opening, self.edits
-        layout = output.split_max_size, output.modelfile, output.system, output.save_recipe
+        groups = self.target, self.calibration, replace(self.opening, stream=None), self.edits
+        layout = output.splitting, output.modelfile, output.system, output.save_recipe
         return repr((self.model, groups, layout, self.resources.activations))
 
     @property
@@ -225,6 +228,11 @@ class QuantizeOptions:
             raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
         if self.gate.counts_replies and not texts.validation:
             raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
+        if self.gate.counts_replies and self.opening.stream:
+            raise OptionError(
+                f"{flags[-1]} needs the original to write replies, which a streamed model cannot",
+                "Drop --stream, or gate with --max-kld.",
+            )
         unused = [OPTIONS[name].changing_flag for name in self.validation.unused]
         refuse_unused(unused, "--no-validate turns validation off")
 
@@ -260,7 +268,8 @@ class QuantizeOptions:
             refuse_unused([OPTIONS[unused.name].changing_flag], unused.cause, unused.remedy)
 
     def open_source(self) -> WeightSource:
-        source = self.edits.apply(self.opening.open(self.model))
+        opening = replace(self.opening, stream=False) if self.gate.counts_replies else self.opening
+        source = self.edits.apply(opening.open(self.model))
         if not self.target.allow_requantize:
             refuse_requantizing(source, "Or pass --allow-requantize.")
         if holds_only_mtp(source):

@@ -1,5 +1,7 @@
 """The `quantize` command."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +17,15 @@ from ggufsmith.base.progress import log
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.export.writer import file_layout
 from ggufsmith.formats.plan import Plan
+from ggufsmith.pipeline.hub_texts import with_local_texts
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
 from ggufsmith.pipeline.output_paths import output_folder
+from ggufsmith.pipeline.partial_file import PartialFile
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.room import file_claims, scratch_claim
+from ggufsmith.pipeline.room import file_claims, removing_windows, scratch_claim, source_claims
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.efforts import Reads
@@ -29,21 +33,31 @@ from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.needs import Needs
 
 if TYPE_CHECKING:
-    from ggufsmith.evaluate.validation import Reference
+    from ggufsmith.runtime.follower import Follower
 
 
-def write_model(
-    space: Workspace, stages: Stages, plan: Plan, datasets: Datasets, reference: "Reference | None"
-) -> ModelFile:
-    """Rounds the model into its file, as far as no stopped run has done so."""
-    destination = stages.write_gguf.destination
-    rounding = stages.round_layers.prepare(space, plan, datasets)
-    layout = file_layout(space.source, plan, rounding.provenance)
-    destination.check(layout)
-    if not destination.is_written(layout):
-        with destination.quantized_model(layout, rounding.fingerprint) as quantized:
-            stages.round_layers.run(space, plan, datasets, rounding, quantized, reference)
-    return stages.write_gguf.report(space, plan, written=True)
+def write_models(
+    space: Workspace,
+    planned: Sequence[tuple[Stages, Plan]],
+    datasets: Datasets,
+    followers: "Sequence[Follower | None]",
+) -> list[ModelFile]:
+    """Rounds the model into one file, or into several in one pass, as far as no stopped run has done so."""
+    with ExitStack() as stack:
+        unwritten = []
+        for stages, plan in planned:
+            destination = stages.write_gguf.destination
+            rounding = stages.round_layers.prepare(space, plan, datasets)
+            layout = file_layout(space.source, plan, rounding.provenance)
+            destination.check(layout)
+            if not destination.is_written(layout):
+                quantized = stack.enter_context(destination.quantized_model(layout, rounding.fingerprint))
+                unwritten.append(
+                    PartialFile(plan, stages.round_layers.effort, rounding.importance, quantized)
+                )
+        if unwritten:
+            planned[0][0].round_layers.run(space, unwritten, datasets, [each for each in followers if each])
+    return [stages.write_gguf.report(space, plan, written=True) for stages, plan in planned]
 
 
 def quantize(space: Workspace, stages: Stages, projector: Projector | None = None) -> ModelFile:
@@ -55,7 +69,7 @@ def quantize(space: Workspace, stages: Stages, projector: Projector | None = Non
             projector.check(destination, space.threads)
         reference = stages.validate.start(space, datasets)
         plan = stages.make_plan.run(space, datasets)
-        file = write_model(space, stages, plan, datasets, reference)
+        [file] = write_models(space, [(stages, plan)], datasets, [reference.follower if reference else None])
         if projector:
             projector.write(destination, space.threads)
             file = projector.added_to(file, space if reference else None)
@@ -85,7 +99,8 @@ def _checked_needs(
     runs_model = bool(stages.load_texts.purposes or stages.make_plan.draft.rotation)
     estimator = space.estimator(opened=runs_model and not dry_run)
     needs = stages.needs(estimator)
-    claims = file_claims(space.source, stages.write_gguf.destination, stages.write_gguf.size, projector)
+    files = file_claims(stages.write_gguf.destination, stages.write_gguf.size, projector)
+    claims = [*source_claims(space.source, [*files, scratch_claim(needs.scratch)], stages.passes), *files]
 
     def peak(allowed: Resources) -> int:
         return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
@@ -116,13 +131,13 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
     KEY=VALUE ones.
     """
-    options = QuantizeOptions({"model": model, "output": output, **given})
+    options = QuantizeOptions({"model": model, "output": output, **with_local_texts(given)})
     options.check()
     source = options.open_source()
     resources = options.resources
     dry_run = options.output.dry_run
     projector = Projector.of(source, options.opening.mmproj_type, model_name(model))
-    with output_folder(output), Workspace(source, resources) as space:
+    with output_folder(output), removing_windows(source), Workspace(source, resources) as space:
         stages = prepare_stages(source, options, projector, resumable=True)
         options.refuse_unused_for(stages.load_texts.purposes)
         if stages.load_texts.purposes and not dry_run:  # the cache's keys, while torch and the texts load

@@ -8,12 +8,12 @@ from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import options_of, refuse_unused, take
-from ggufsmith.convert.hub import HubModel, fetch
+from ggufsmith.convert.hub import fetch
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.export.edits import Edits
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import ModelOptions, locate, open_model
+from ggufsmith.pipeline.opening import ModelOptions, is_on_the_hub, locate, open_model
 
 # What every command that runs a model takes.
 RUN_OPTIONS = options_of(Resources) | options_of(
@@ -30,7 +30,7 @@ def _revisions(models: Sequence[StrPath], revision: str | None) -> list[str | No
     if revision is None:
         return revisions
     for index, model in enumerate(models):
-        if isinstance(locate(model), HubModel):
+        if is_on_the_hub(model):
             revisions[index] = revision
             return revisions
     raise OptionError("--revision is for a model on the Hub, and none is given", "Drop --revision.")

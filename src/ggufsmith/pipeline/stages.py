@@ -1,6 +1,7 @@
 """The five stages of `quantize`. A stage is a value, which says what it needs before it runs."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,17 +22,17 @@ from ggufsmith.formats.imatrix import COMPUTED, Imatrix
 from ggufsmith.formats.plan import Plan
 from ggufsmith.formats.recipe import write_recipe
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.kernels.codec import Encoder
 from ggufsmith.pipeline import measurements
 from ggufsmith.pipeline.measurements import COSTS, HESSIANS, IMATRIX, REFERENCE, Measurement
 from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.options import ValidationOptions
+from ggufsmith.pipeline.partial_file import PartialFile
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.budget import Allocator, CostTables
-from ggufsmith.quant.efforts import Effort, Reads
+from ggufsmith.quant.efforts import BALANCED, FAST, Effort, Reads
 from ggufsmith.quant.fitting import Fit
-from ggufsmith.quant.grids import find_grids
 from ggufsmith.quant.importance import Importance, fit_entries, for_both_layouts, match_imatrix
-from ggufsmith.quant.model import QuantizedModel
 from ggufsmith.quant.rotation import rotation_marker
 from ggufsmith.quant.rotation_choice import choose_rotation, costs_in_better_basis
 from ggufsmith.quant.rounding import round_tensors
@@ -39,6 +40,7 @@ from ggufsmith.runtime.needs import Estimator, Needs
 
 if TYPE_CHECKING:
     from ggufsmith.evaluate.validation import Reference
+    from ggufsmith.runtime.follower import Follower
 
 
 class Stage:
@@ -100,11 +102,10 @@ class MakePlan(Stage):
         if not self.measures:
             return plan
         costs = self._costs(space, datasets)
-        grids = find_grids(space.source, costs.plain)
-        off_grid = {name: row for name, row in costs.rotated.items() if name not in grids}
+        off_grid = {name: row for name, row in costs.rotated.items() if name not in costs.grids}
         costs = costs._replace(rotated=off_grid)
         if self.allocator:
-            plan = self.allocator.plan(costs_in_better_basis(plan, costs), grids)
+            plan = self.allocator.plan(costs_in_better_basis(plan, costs), costs.grids)
         return choose_rotation(space.source, plan, costs) if plan.rotation else plan
 
 
@@ -171,35 +172,49 @@ class RoundLayers(Stage):
         fingerprint = Fingerprint(key_of(_digest(importance), scales), space.source.files)
         return Rounding(importance, provenance_or_none, fingerprint)
 
+    @property
+    def can_share_a_pass(self) -> bool:
+        """Whether the file can be rounded beside others, a layer at a time."""
+        return self.effort == BALANCED or (self.effort == FAST and not self.draft.rotation)
+
     def run(
         self,
         space: Workspace,
-        plan: Plan,
+        files: Sequence[PartialFile],
         datasets: Datasets,
-        rounding: Rounding,
-        quantized: QuantizedModel,
-        reference: "Reference | None",
+        followers: "Sequence[Follower]",
     ) -> None:
-        """Rounds every tensor that `quantized` lacks. Those that no text reaches are rounded to nearest."""
-        if self.effort.reads > Reads.IMATRIX:
+        """Rounds every tensor that the files lack. Those that no text reaches are rounded to nearest.
+
+        The first file is this stage's own, and any others share its pass.
+        """
+        is_shared = bool(followers or files[1:]) and self.can_share_a_pass
+        if any(file.takes_hessians for file in files) or (is_shared and space.source.stream):
             from ggufsmith.pipeline.layer_loop import quantize_layers
 
-            quantize_layers(space.models, datasets.chunks, plan, self.effort, quantized, reference)
-        elif plan.rotation:
-            from ggufsmith.quant.imatrix_feedback import round_rotated
+            quantize_layers(space.models, datasets.chunks, files, followers)
+        encoder = space.encoder(runs_model=bool(datasets.chunks or datasets.passages or datasets.sentences))
+        for file in files:
+            _round_the_rest(space, file, encoder)
 
-            round_rotated(space.model, plan, rounding.importance, quantized)
-        for name, marker in rotation_marker(space.source).items() if plan.rotation else ():
-            if name not in quantized:
-                quantized.write(name, 0, marker.read_all())
-        encoder = space.encoder(runs_model=bool(datasets.chunks or reference))
-        pace = Pace()
-        with closing(round_tensors(space.source, plan, rounding.importance, encoder, quantized)) as tiles:
-            for tile in tiles:
-                quantized.write(*tile)
-                if pace.is_due:
-                    with pace.saving():
-                        quantized.commit()
+
+def _round_the_rest(space: Workspace, file: PartialFile, encoder: Encoder) -> None:
+    plan = file.plan
+    quantized = file.quantized
+    if plan.rotation and not file.takes_hessians:
+        from ggufsmith.quant.imatrix_feedback import round_rotated
+
+        round_rotated(space.model, plan, file.importance, quantized)
+    for name, marker in rotation_marker(space.source).items() if plan.rotation else ():
+        if name not in quantized:
+            quantized.write(name, 0, marker.read_all())
+    pace = Pace()
+    with closing(round_tensors(space.source, plan, file.importance, encoder, quantized)) as tiles:
+        for tile in tiles:
+            quantized.write(*tile)
+            if pace.is_due:
+                with pace.saving():
+                    quantized.commit()
 
 
 @dataclass(frozen=True)
@@ -251,7 +266,7 @@ class Validate(Stage):
         if self.gate.counts_replies and not datasets.exchanges:
             raise OptionError(f"{self.gate.flags[-1]} counts replies, and --text has none", "Give chats.")
         reference = space.reference(datasets, thorough=self.gate.counts_replies)
-        reference.begin()
+        _ = reference.follower
         return reference
 
     def run(self, reference: "Reference | None", file: ModelFile, datasets: Datasets) -> ModelFile:
@@ -281,3 +296,17 @@ class Stages(NamedTuple):
         """The needs of all stages, with nothing in the cache."""
         parts: list[Stage | Measurement] = [part for stage in self for part in (*stage.uses, stage)]
         return sum((part.needs(estimator, self.load_texts.texts) for part in parts), Needs())
+
+    @property
+    def passes(self) -> int:
+        """How often all stages read the whole model, if it is streamed and nothing is in the cache."""
+        rounding = self.round_layers
+        measured = {*self.make_plan.uses, *rounding.uses} - {HESSIANS}
+        is_followed = rounding.effort != FAST or rounding.can_share_a_pass
+        reference = self.validate.options.validate and not is_followed
+        return sum(each.passes for each in measured) + self.own_passes + reference
+
+    @property
+    def own_passes(self) -> int:
+        """The passes besides the measurements: one to round, and one for an imatrix to judge a rotation."""
+        return 1 + (self.make_plan.measures and not self.make_plan.uses)

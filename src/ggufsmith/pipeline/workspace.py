@@ -36,6 +36,7 @@ class Workspace(ExitStack):
         self.threads = resources.thread_count
         self._resources = resources
         self._images = Images(source)
+        self.callback(source.close)
 
     @cached_property
     def backend(self) -> "ComputeBackend":

@@ -26,10 +26,14 @@ Costs = Mapping[str, Mapping[BlockType, float]]
 
 
 class CostTables(NamedTuple):
-    """The costs of the tensors as they are, and of those that may be rotated after their rotation."""
+    """The costs of the tensors as they are, and of those that may be rotated after their rotation.
+
+    Tensors that lie on `grids` cost nothing in those types.
+    """
 
     plain: Costs
     rotated: Costs
+    grids: Grids
 
 
 OTHER_METADATA = 1024  # bytes by which another program's file of a preset may be smaller than ours
@@ -58,6 +62,7 @@ class Budget:
     preset: Preset | None = None  # whose size this is. The file keeps its name.
     tensors: Container[str] | None = None  # that count toward the limit, if not all do
     advice: Callable[[int], str] = lambda needed: _ALLOW_MORE  # given the bytes of the smallest file
+    most_bits: float = math.inf  # of a type, unless a tensor can take no other
 
     @property
     def keeps_speed(self) -> bool:
@@ -67,7 +72,9 @@ class Budget:
         """The layouts that a tensor may take. `recent` adds Q2_0, which older builds of llama.cpp lack."""
         types = [type for type in candidates(tensor) if type.decoding or not self.keeps_speed]
         types = [type for type in types if recent or type != Q2_0]
-        return [Layout(tensor.shape, type) for type in dict.fromkeys([*types, tensor.type])]
+        types = [*dict.fromkeys([*types, tensor.type])]
+        types = [type for type in types if type.bits <= self.most_bits] or types
+        return [Layout(tensor.shape, type) for type in types]
 
     def bytes_of(self, tensor: Layout) -> int:
         return aligned(tensor.bytes, ALIGNMENT) if self.whole_file else tensor.bytes

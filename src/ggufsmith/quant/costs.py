@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Doubles
 from ggufsmith.base.records import read_record, write_record
-from ggufsmith.cache.snapshot import Resumable, Snapshot
+from ggufsmith.cache.snapshot import Resumable, Table
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.calibrate.capture import Inputs
 from ggufsmith.calibrate.columns import column_costs
@@ -39,6 +39,7 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.devices import Download
 from ggufsmith.kernels.ops import float_bytes
 from ggufsmith.quant.budget import Costs, CostTables, candidates
+from ggufsmith.quant.grids import find_grids
 from ggufsmith.quant.input_range import INPUT_BLOCK, overflows
 from ggufsmith.quant.methods.two_sided import HeadFactor
 from ggufsmith.quant.rotation import hadamard_for
@@ -67,11 +68,12 @@ def cached_costs(
     settings = chunks, gptq, model.ops.round_activations, rotation and rotation.block_size
     with model.cache_entry("costs", *settings) as folder:
         record = read_record(folder / "costs.json")
-        if not record.get("plain"):
+        if "grids" not in record:
             record = _CostMeasurement(model, chunks, planned, gptq, rotation).run(folder)
             with if_cacheable():
                 write_record(folder / "costs.json", **record)
-    return CostTables(_by_type(**record["plain"]), _by_type(**record["rotated"]))
+    grids = {name: [TYPES[type] for type in types] for name, types in record["grids"].items() if types}
+    return CostTables(_by_type(**record["plain"]), _by_type(**record["rotated"]), grids)
 
 
 def _by_type(costs: Mapping[str, Mapping[str, float]], amax: Mapping[str, float]) -> Costs:
@@ -144,16 +146,17 @@ class _CostMeasurement:
         self._plain = _Sums()
         self._rotated = _Sums()
         self._diagonals = HostSums()  # the largest of each Hessian, which shows an overflow
+        self._grids = Table()  # the names of the types that hold each tensor without loss
         self._norms: dict[str, Download] = {}  # each row's, squared, until its sensitivity is known
 
     def run(self, folder: Path) -> dict[str, Any]:
-        """The record for the cache: in each basis, the costs and the range of each matrix's inputs."""
+        """The record for the cache: the grids and, in each basis, the costs and the inputs' ranges."""
         bases = {"plain": self._plain, "rotated": self._rotated}
-        parts: dict[str, Resumable] = {"diagonals": self._diagonals}
+        parts: dict[str, Resumable] = {"diagonals": self._diagonals, "grids": self._grids}
         for basis, sums in bases.items():
             parts[f"{basis} costs"] = sums.costs
             parts[f"{basis} amax"] = sums.amax
-        snapshot = Snapshot(folder, {**parts, **self._trace.parts}, self._model.batch_tokens)
+        snapshot = self._model.snapshot(folder, {**parts, **self._trace.parts}, self._trace.layer_inputs)
         for layer_inputs in self._trace.run(snapshot):
             self._try_layer(layer_inputs)
         for name in sorted(self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}):
@@ -165,7 +168,9 @@ class _CostMeasurement:
         for name, diagonal in self._diagonals.table.items():
             if not np.isfinite(diagonal).all():
                 raise overflow(name)
-        return {basis: sums.record(self._tensors) for basis, sums in bases.items()}
+        record = {basis: sums.record(self._tensors) for basis, sums in bases.items()}
+        record["grids"] = {name: types.tolist() for name, types in self._grids.items()}
+        return record
 
     def _measured_names(self, inputs: Inputs) -> list[str]:
         measurable = (name for name in inputs.names if not is_unmeasurable(name))
@@ -265,9 +270,17 @@ class _CostMeasurement:
         )
         return sensitivities
 
+    def _find_grids(self, names: set[str]) -> None:
+        """Looks at those tensors while their layer is in memory."""
+        grids = find_grids(self._model.source, names)
+        self._grids.update(
+            {name: np.array([type.name for type in grids.get(name, ())], str) for name in names}
+        )
+
     def _try_samples(self, samples: list[Sample]) -> None:
         """Adds the cost of each candidate but the last, which is the stored type and costs nothing."""
         model = self._model
+        self._find_grids({sample.name for sample in samples})
         samples = [sample for sample in samples if len(candidates(self._tensors[sample.name])) > 1]
         rotatable = [sample for sample in samples if sample.name in self._rotation.names]
         samples += [sample.rotated(model, self._rotation.block_size) for sample in rotatable]

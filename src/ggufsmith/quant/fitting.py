@@ -1,9 +1,12 @@
 """What --fit leaves for a file, and the llama.cpp command for which that holds."""
 
+import math
 import shlex
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from ggufsmith.arch.blueprint import BATCH, Blueprint
@@ -15,17 +18,14 @@ from ggufsmith.formats.gguf_writer import aligned
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.budget import Budget
+from ggufsmith.quant.placement import HOST, MOST_BITS_ON_HOST, Placement, Placer, is_expert
 from ggufsmith.quant.projector_buffer import ProjectorBuffer
 
 USUAL_CONTEXT = 4096
 _CONTEXT_STEP = 256  # tokens, to which llama.cpp rounds a context up
 _SPARE_FRACTION = 0.05
+_BATCHES_UNDER_WAY = 4  # in llama.cpp's pipeline over several GPUs
 _MASK_BYTES = 6  # for each pair of a token in the batch and one in the cache, in F32 and again in F16
-
-
-def _is_expert(name: str) -> bool:
-    """Whether llama.cpp's --cpu-moe keeps this tensor on the host."""
-    return ".ffn_" in name and "_exps." in name
 
 
 def least_memory(size: int, overhead: int) -> float:
@@ -39,17 +39,20 @@ class Fit:
 
     source: WeightSource
     blueprint: Blueprint
-    memory: int  # the GPU's or, without one, the host's
+    memories: tuple[int, ...]  # each GPU's or, without one, the host's
     context: int
     cache_type: BlockType = F16
-    ram: int | None = None  # the host's besides, where the experts then are
+    ram: int | None = None  # the host's besides, for the experts or else for whole layers
     projector: int = 0  # the size of the projector's file, if the model has one
     projector_buffer: ProjectorBuffer = field(default_factory=ProjectorBuffer)
+    in_bus_order: bool = False  # whether the GPUs are in nvidia-smi's order, which by default is not CUDA's
 
     @classmethod
-    def of(cls, source: WeightSource, memory: int, context: int | None = None) -> "Fit":
+    def of(cls, source: WeightSource, memories: Sequence[int], context: int | None = None) -> "Fit":
         blueprint = family_of_gguf(source.metadata).check(source)
-        fit = cls(source, blueprint, memory, context or min(USUAL_CONTEXT, blueprint.settings.context))
+        fit = cls(
+            source, blueprint, tuple(memories), context or min(USUAL_CONTEXT, blueprint.settings.context)
+        )
         if source.original and source.projector:
             fit = replace(fit, projector_buffer=ProjectorBuffer.of(source.projector()))
         return fit
@@ -82,67 +85,100 @@ class Fit:
 
     @property
     def _has_experts(self) -> bool:
-        return any(map(_is_expert, self.source.tensors))
+        return any(map(is_expert, self.source.tensors))
 
     @property
     def _projector(self) -> int:
         return self.projector + self.projector_buffer.bytes
 
-    @property
-    def _on_host(self) -> set[str]:
-        """The tensors that stay on the host: experts and embeddings. A tied embedding is on the GPU too."""
-        tables = {Role.LAYER_EMBEDDING.tensor()}
-        if Role.OUTPUT.tensor() in self.source.tensors:
-            tables.add(Role.EMBEDDING.tensor())
-        return {name for name in self.source.tensors if _is_expert(name) or name in tables}
-
-    @property
-    def _cache(self) -> int:
+    @cached_property
+    def _caches(self) -> list[int]:
+        """The bytes of each layer's KV cache."""
+        blueprint = self.blueprint
         cells = aligned(self.context, _CONTEXT_STEP)
-        return self.blueprint.cache_bytes(self.cache_type, cells, lean=True, batch=self.batch_size)
+        by_depth = blueprint.cache_bytes_by_depth(self.cache_type, cells, lean=True, batch=self.batch_size)
+        caches = [0] * blueprint.settings.blocks
+        for settings, size in zip(blueprint.order, by_depth, strict=False):
+            caches[settings.layer] += size
+        return caches
 
     @property
     def _batch(self) -> int:
         """The bytes of one batch's logits, activations and mask.
 
-        A GPU also dequantizes one layer's quantized cache to F16.
+        A GPU also dequantizes one layer's quantized cache to F16. Several GPUs each have batches under way.
         """
         blueprint = self.blueprint
         cells = aligned(self.context, _CONTEXT_STEP)
         values = blueprint.settings.vocabulary + blueprint.working_values
         dequantized = max((x.heads * (x.key_size + x.value_size) for x in blueprint.cells), default=0)
         dequantized *= 2 * cells if self.cache_type.quantized else 0
-        return min(self.batch_size, self.context) * (4 * values + _MASK_BYTES * cells) + dequantized
+        mask = _MASK_BYTES * cells
+        if self.memories[1:]:
+            mask *= _BATCHES_UNDER_WAY
+            values += _BATCHES_UNDER_WAY * blueprint.settings.hidden
+        return min(self.batch_size, self.context) * (4 * values + mask) + dequantized
 
     @property
-    def _headroom(self) -> int:
-        """The bytes kept free: a batch, a spare fraction, and the experts that a prompt copies over."""
-        copied = 0
-        if self.ram and self._has_experts:
-            layer_bytes = Counter[int | None]()
-            for name in filter(_is_expert, self.source.tensors):
-                layer_bytes[layer_of(name)] += self.source.tensors[name].bytes
-            copied = min(max(layer_bytes.values()), self.ram // len(layer_bytes))
-        return self._batch + copied + round(_SPARE_FRACTION * self.memory)
+    def _copied(self) -> int:
+        """The bytes that a prompt copies from the host to the first GPU: a layer, or its experts."""
+        if not self.ram:
+            return 0
+        layer_bytes = Counter[int | None]()
+        for name, tensor in self.source.tensors.items():
+            if is_expert(name) or not (self._has_experts or layer_of(name) is None):
+                layer_bytes[layer_of(name)] += tensor.bytes
+        return min(max(layer_bytes.values(), default=0), self.ram // max(1, len(layer_bytes)))
 
-    @property
-    def room(self) -> int:
-        """The bytes that are left for the weights."""
-        return max(0, self.memory - self._projector - self._cache - self._headroom)
+    def _headroom(self, device: int) -> int:
+        """The bytes that a device keeps free: a batch and a spare fraction.
+
+        The first GPU also takes the weights that a prompt copies over. The host has a tied embedding again.
+        """
+        if device != HOST:
+            copied = self._copied if device == 0 else 0
+            return self._batch + copied + round(_SPARE_FRACTION * self.memories[device])
+        is_tied = Role.OUTPUT.tensor() not in self.source.tensors
+        embedding = self.source.tensors[Role.EMBEDDING.tensor()].bytes if is_tied else 0
+        return self._batch + embedding + round(_SPARE_FRACTION * (self.ram or 0))
+
+    def _memory(self, device: int) -> int:
+        return (self.ram or 0) if device == HOST else self.memories[device]
+
+    def _for_layers(self, device: int) -> int:
+        """The bytes that a device has for weights and KV cache."""
+        return self._memory(device) - self._headroom(device) - (self._projector if device == 0 else 0)
+
+    @cached_property
+    def placement(self) -> Placement:
+        gpus = [self._for_layers(gpu) for gpu in range(len(self.memories))]
+        host = None if self.ram is None else max(0, self._for_layers(HOST))
+        return Placer(self.source, self._caches, gpus, host).best()
+
+    def _cache_on(self, device: int, placement: Placement) -> int:
+        return sum(size for size, its in zip(self._caches, placement.devices, strict=False) if its == device)
+
+    def _room(self, device: int, placement: Placement) -> int:
+        """The bytes that are left for a device's weights."""
+        return max(0, self._for_layers(device) - self._cache_on(device, placement))
 
     @property
     def overhead(self) -> int:
-        """The memory that llama.cpp takes besides the weights, without the spare fraction."""
-        return self._projector + self._cache + self._batch
+        """The memory that llama.cpp takes on one device besides the weights, without the spare fraction."""
+        return self._projector + sum(self._caches) + self._batch
 
-    def _advice(self, needed: int) -> str:
+    def _advice(self, device: int, needed: int) -> str:
+        def is_too_long(tokens: int) -> bool:
+            return replace(self, context=tokens)._room(device, self.placement) < needed
+
         contexts = range(_CONTEXT_STEP, self.context, _CONTEXT_STEP)
-        fitting = bisect_left(contexts, True, key=lambda tokens: replace(self, context=tokens).room < needed)
+        fitting = bisect_left(contexts, True, key=is_too_long)
         if fitting:
             smaller = "" if self.cache_type.quantized else ", and more with --cache-type q8_0"
             return f"The smallest file fits with --context {contexts[fitting - 1]}{smaller}."
-        if self.ram is None and self._has_experts:
-            return "No context is short enough. Keep the experts on the host, with --ram."
+        if self.ram is None:
+            part = "the experts" if self._has_experts else "some layers"
+            return f"No context is short enough. Allow more memory, or keep {part} on the host, with --ram."
         return "No context is short enough. Allow more memory, or take a smaller model."
 
     def _check(self) -> None:
@@ -152,27 +188,28 @@ class Fit:
         if self.context > trained:
             log.warning(f"the model was trained on at most {trained} tokens of context, not {self.context}")
 
-    def budgets(self) -> list[Budget]:
-        self._check()
-        parts = f"{format_size(self._projector)} of projector, " if self.projector else ""
-        parts += f"{format_size(self._cache)} of KV cache for {self.context} tokens"
-        text = (
-            f"--fit {format_size(self.memory)}, less {parts} and {format_size(self._headroom)} of headroom,"
+    def _budget(self, device: int) -> Budget:
+        placement = self.placement
+        flag = "--ram" if device == HOST else "--fit"
+        which = f" on GPU {device}" if self.memories[1:] and device != HOST else ""
+        parts = f"{format_size(self._projector)} of projector, " if self.projector and device == 0 else ""
+        cache = self._cache_on(device, placement)
+        parts += f"{format_size(cache)} of KV cache for {self.context} tokens and " if cache else ""
+        parts += f"{format_size(self._headroom(device))} of headroom"
+        is_alone = self.ram is None and not self.memories[1:]
+        return Budget(
+            f"{flag} {format_size(self._memory(device))}{which}, less {parts},",
+            self._room(device, placement),
+            tensors=None if is_alone else placement.tensors_on(device),
+            advice=partial(self._advice, device),
+            most_bits=MOST_BITS_ON_HOST if device == HOST else math.inf,
         )
-        gpu = Budget(text, self.room, advice=self._advice)
-        if self.ram is None:
-            return [gpu]
-        if not self._has_experts:
-            log.info("the model has no experts, so the host gets only its embeddings")
-        host = self._on_host
-        tied = Role.OUTPUT.tensor() not in self.source.tensors
-        spare = self._batch + round(_SPARE_FRACTION * self.ram)
-        spare += self.source.tensors[Role.EMBEDDING.tensor()].bytes if tied else 0
-        text = f"--ram {format_size(self.ram)}, less {format_size(spare)} of headroom,"
-        return [
-            replace(gpu, tensors=self.source.tensors.keys() - host),
-            Budget(text, max(0, self.ram - spare), tensors=host),
-        ]
+
+    def budgets(self) -> list[Budget]:
+        """A budget for each device that holds any of the model."""
+        self._check()
+        devices = [*range(len(self.memories)), HOST]
+        return [self._budget(device) for device in devices if self.placement.tensors_on(device)]
 
     def command(self, model: Path, projector: Path | None = None) -> str:
         """The llama-server command for this fit.
@@ -181,10 +218,17 @@ class Fit:
         and the context checkpoints of sliding and recurrent layers.
         """
         words = ["llama-server", "-m", str(model), *(["--mmproj", str(projector)] if projector else [])]
+        if self.in_bus_order and self.memories[1:]:
+            words = ["env", "CUDA_DEVICE_ORDER=PCI_BUS_ID", *words]
         words += self.purpose_flags
-        words += ["-c", str(self.context), *self.batch_flags, "-ngl", "999", "-fa", "on"]
+        words += [
+            "-c",
+            str(self.context),
+            *self.batch_flags,
+            *self.placement.flags(len(self.memories)),
+            "-fa",
+            "on",
+        ]
         if self.cache_type != F16:
             words += ["-ctk", self.cache_type.name.lower(), "-ctv", self.cache_type.name.lower()]
-        if self.ram and self._has_experts:
-            words.append("--cpu-moe")
         return shlex.join([*words, "-np", "1", "--cache-ram", "0", "--ctx-checkpoints", "0", "--no-repack"])

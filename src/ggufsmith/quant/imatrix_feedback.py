@@ -15,12 +15,14 @@ from ggufsmith.cache.snapshot import Pace, Table
 from ggufsmith.calibrate.calibration import InputGroup
 from ggufsmith.calibrate.hessian import Hessian, HessianDiagonal
 from ggufsmith.calibrate.host_sums import HostSums
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.plan import Plan
-from ggufsmith.formats.roles import Role
+from ggufsmith.formats.roles import Role, model_order
 from ggufsmith.kernels.algebra import SPAN, Algebra
 from ggufsmith.quant.budget import CostTables
+from ggufsmith.quant.grids import find_grids
 from ggufsmith.quant.importance import Importance
-from ggufsmith.quant.layerwise import GroupQuantizer
+from ggufsmith.quant.layerwise import GroupQuantizer, Recipient
 from ggufsmith.quant.model import QuantizedModel
 from ggufsmith.quant.trials import SAMPLED_EXPERTS, SAMPLED_ROWS, Sample, fractions_lost
 from ggufsmith.runtime.model import Model
@@ -69,7 +71,9 @@ def imatrix_costs(model: Model, plan: Plan, importance: Importance) -> CostTable
     names = [name for name in importance if plan.rotates(name) and plan.tensors[name].type.quantized]
     plain = HostSums()
     rotated = HostSums()
-    for name in names:
+    grids: dict[str, list[BlockType]] = {}
+    for name in sorted(names, key=model_order):
+        grids.update(find_grids(model.source, [name]))
         tensor = plan.tensors[name]
         height = tensor.rows // tensor.matrices
         samples = []
@@ -84,6 +88,7 @@ def imatrix_costs(model: Model, plan: Plan, importance: Importance) -> CostTable
     return CostTables(
         plain={name: {plan.tensors[name].type: float(plain[name][0])} for name in names},
         rotated={name: {plan.tensors[name].type: float(rotated[name][0])} for name in names},
+        grids=grids,
     )
 
 
@@ -91,7 +96,7 @@ def round_rotated(model: Model, plan: Plan, importance: Importance, quantized: Q
     """Rounds the rotated matrices that `quantized` lacks. Each of them has an `importance`."""
     assert plan.rotation
     names = [name for name in plan.tensors if plan.rotates(name) and name not in quantized]
-    quantizer = GroupQuantizer(model, plan, quantized.write, set(), 0, Table())
+    quantizer = GroupQuantizer(model, [Recipient(plan, quantized.write, set())], 0, Table())
     pace = Pace()
     with progress("Rounding", sum(plan.tensors[name].weights for name in names)) as advance:
         for name in names:

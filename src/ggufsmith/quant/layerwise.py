@@ -1,7 +1,8 @@
 """Rounds the matrices that share an input, by their Hessian. pipeline/layer_loop.py calls this."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ from ggufsmith.cache.snapshot import Table
 from ggufsmith.calibrate.assignments import ALL_COLUMNS
 from ggufsmith.calibrate.calibration import InputGroup, UpstreamError
 from ggufsmith.calibrate.hessian import Hessian, overflow, rotate_hessian
+from ggufsmith.formats.blocks import BlockType
 from ggufsmith.formats.gguf_writer import WriteRows
-from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.plan import Plan, is_rounded
 from ggufsmith.kernels.algebra import Algebra
 from ggufsmith.kernels.devices import Download
 from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize, gptq, try_factorizing
@@ -36,10 +38,34 @@ class _Checks(NamedTuple):
     are_definite: list[Download]  # [matrices], for each block of columns
 
 
-class _Tile(NamedTuple):
-    """The same `rows` of some `matrices` of a tensor, while their blocks come to the host."""
+class Recipient(NamedTuple):
+    """A file with the types of a `plan`, whose rows go to `write`. It has the `rounded` tensors already."""
+
+    plan: Plan
+    write: WriteRows
+    rounded: set[str]
+
+
+class _Variant(NamedTuple):
+    """A tensor in one type and one basis. It is rounded once, however many files have it."""
 
     name: str
+    type: BlockType
+    rotation_block: int  # columns, or 0 for the plain basis
+
+    @property
+    def factor_key(self) -> tuple[int, BlockGeometry]:
+        """Variants of a group share a factor if they agree in this. Plain ones sort before rotated ones."""
+        return self.rotation_block, BlockGeometry.of(self.type)
+
+
+_Wanted = Mapping[_Variant, list[Recipient]]
+
+
+class _Tile(NamedTuple):
+    """The same `rows` of some `matrices` of a variant, while their blocks come to the host."""
+
+    variant: _Variant
     matrices: slice
     rows: slice
     blocks: Download  # [matrices, rows, row_bytes]
@@ -47,60 +73,61 @@ class _Tile(NamedTuple):
     checks: _Checks
 
 
-class GroupQuantizer:
-    """Rounds a model's matrices to the plan's types, and gives their rows to `write`.
+_Written = set[tuple[_Variant, int, int]]  # each tile's variant, first matrix and first row
 
-    It leaves out the tensors that are `rounded`, and adds its own to them. Calibration has that many
-    `tokens`. It notes in `experts_seen`, for each stack that it has rounded, which experts met a token.
+
+class GroupQuantizer:
+    """Rounds a model's matrices for its `recipients`, which share Hessians, factors and equal tensors.
+
+    Calibration has that many `tokens`. It notes in `experts_seen`, for each stack that it has rounded, which
+    experts met a token.
     """
 
     def __init__(
-        self, model: Model, plan: Plan, write: WriteRows, rounded: set[str], tokens: int, experts_seen: Table
+        self, model: Model, recipients: Sequence[Recipient], tokens: int, experts_seen: Table
     ) -> None:
         self.model = model
-        self._plan = plan
-        self._write_rows = write
+        self._recipients = recipients
         self._tokens = tokens
         self._experts_seen = experts_seen
-        self._rounded = rounded
 
-    def _geometry(self, name: str) -> BlockGeometry:
-        return BlockGeometry.of(self._plan.tensors[name].type)
-
-    def _factor_key(self, name: str) -> tuple[bool, BlockGeometry]:
-        """Tensors of a group share a factor if they agree in this. Plain ones sort before rotated ones."""
-        return self._plan.rotates(name), self._geometry(name)
-
-    def _transform(self, name: str, columns: slice = ALL_COLUMNS) -> HadamardTransform[Tensor]:
+    def _transform(self, variant: _Variant, columns: slice = ALL_COLUMNS) -> HadamardTransform[Tensor]:
         """The rotation of a range of a rotated tensor's columns."""
-        assert self._plan.rotation
-        whole = hadamard_for(self._plan.rotation.block_size, self._plan.tensors[name].columns)
+        whole = hadamard_for(variant.rotation_block, self.model.source.tensors[variant.name].columns)
         return self.model.transform(Hadamard(whole.block_size, whole.signs[columns]))
 
-    def _rotated(self, name: str, rows: Tensor) -> Tensor:
-        """Rows [matrices, rows, columns] in the basis in which that tensor is stored."""
-        return self._transform(name)(rows.flatten(0, 1)).view(rows.shape)
+    def _rotated(self, variant: _Variant, rows: Tensor) -> Tensor:
+        """Rows [matrices, rows, columns] in the basis of that variant."""
+        return self._transform(variant)(rows.flatten(0, 1)).view(rows.shape)
 
-    def _is_to_be_rounded(self, name: str) -> bool:
-        type = self._plan.tensors[name].type
-        changes_type = type != self.model.source.tensors[name].type
-        return type.quantized and changes_type and name not in self._rounded
+    def _wanted(self, group: InputGroup) -> _Wanted:
+        """The variants of the group's tensors that get a quantized type, and that some recipient lacks."""
+        wanted: dict[_Variant, list[Recipient]] = defaultdict(list)
+        for name, recipient in product(group.names, self._recipients):
+            plan = recipient.plan
+            if is_rounded(self.model.source, plan, name) and name not in recipient.rounded:
+                rotation_block = plan.rotation.block_size if plan.rotation and plan.rotates(name) else 0
+                wanted[_Variant(name, plan.tensors[name].type, rotation_block)].append(recipient)
+        return {variant: wanted[variant] for variant in sorted(wanted, key=lambda each: each.factor_key)}
 
     def quantize(self, group: InputGroup) -> None:
-        """Rounds the group's tensors that get a quantized type, and that no earlier run has rounded.
+        """Rounds what the recipients lack of the group's tensors.
 
         The device is given all of that work at once, in the hope that every factorization succeeds. If one
         does not, or if the CPU disputes a block, what is not yet written is rounded again with more care.
         """
-        names = sorted(filter(self._is_to_be_rounded, group.names), key=self._factor_key)
-        if not names:
+        wanted = self._wanted(group)
+        if not wanted:
             return
-        self.model.check_tensors(names, self._plan.tensors)
-        written: set[tuple[str, int, int]] = set()  # each tile's name, first matrix and first row
+        names = list(dict.fromkeys(variant.name for variant in wanted))
+        for recipient in self._recipients:
+            self.model.check_tensors(names, recipient.plan.tensors)
+        written: _Written = set()
         factor_of: _Factorize = try_factorizing
-        while not self._write_all(self._round(group, names, factor_of), written):
+        while not self._write_all(self._round(group, list(wanted), factor_of), wanted, written):
             factor_of = self._careful_factorization(names[0])
-        self._rounded.update(names)
+        for recipient in self._recipients:
+            recipient.rounded.update(names)
         if group.of_experts:
             self._experts_seen.update(dict.fromkeys(names, group.met_tokens))
 
@@ -113,31 +140,31 @@ class GroupQuantizer:
 
         return factor_of
 
-    def _round(self, group: InputGroup, names: list[str], factor_of: _Factorize) -> Iterator[_Tile]:
+    def _round(self, group: InputGroup, variants: list[_Variant], factor_of: _Factorize) -> Iterator[_Tile]:
         """Gives the device the work for each tile in turn, and does not wait for it."""
         algebra = self.model.ops.algebra
         tensors = self.model.source.tensors
         column_blocks = group.column_blocks(self.model)
-        for matrices in group.slices(self.model, [tensors[name] for name in names], self._tokens):
+        for matrices in group.slices(self.model, [tensors[each.name] for each in variants], self._tokens):
             hessians = [group.hessian(matrices, columns) for columns in column_blocks]
             upstream_error = group.upstream_error(matrices)
             largest_diagonal = algebra.download(
                 torch.cat([each.diagonal.whole for each in hessians], 1).amax()
             )
             are_rotated = False
-            for (rotates, geometry), sharing in groupby(names, self._factor_key):
-                if rotates and not are_rotated:
+            for (rotation_block, geometry), sharing in groupby(variants, lambda each: each.factor_key):
+                if rotation_block and not are_rotated:
                     are_rotated = True
                     hessians = [
-                        rotate_hessian(algebra, hessian, self._transform(names[-1], columns))
+                        rotate_hessian(algebra, hessian, self._transform(variants[-1], columns))
                         for hessian, columns in zip(hessians, column_blocks, strict=True)
                     ]
                 factors = [factor_of(hessian, geometry, algebra) for hessian in hessians]
                 checks = _Checks(largest_diagonal, [factor.is_definite for factor in factors])
-                for name in sharing:
-                    for rows in self._row_ranges(group, name):
-                        blocks = self._round_tile(group, name, matrices, rows, factors, upstream_error)
-                        yield _Tile(name, matrices, rows, algebra.download(blocks), blocks.nbytes, checks)
+                for variant in sharing:
+                    for rows in self._row_ranges(group, variant.name):
+                        blocks = self._round_tile(group, variant, matrices, rows, factors, upstream_error)
+                        yield _Tile(variant, matrices, rows, algebra.download(blocks), blocks.nbytes, checks)
                 del factors  # before the next are made, since they are as large as the Hessians
             del hessians, upstream_error
 
@@ -153,7 +180,7 @@ class GroupQuantizer:
     def _round_tile(
         self,
         group: InputGroup,
-        name: str,
+        variant: _Variant,
         matrices: slice,
         rows: slice,
         factors: list[HessianFactor],
@@ -161,15 +188,16 @@ class GroupQuantizer:
     ) -> Tensor:
         """The blocks [matrices, rows, row_bytes]. Each of the `factors` is for the next range of columns."""
         ops = self.model.ops
-        type = self._plan.tensors[name].type
+        name = variant.name
+        type = variant.type
         weight = self.model.stack_weights(name, matrices, rows)
         correction = None
         if upstream_error:
             correction = upstream_correction(weight, rows, upstream_error, ops.algebra)
-        if self._plan.rotates(name):
-            weight = self._rotated(name, weight)
+        if variant.rotation_block:
+            weight = self._rotated(variant, weight)
             if correction is not None:
-                correction = self._rotated(name, ops.algebra.gather(correction.mT)).mT
+                correction = self._rotated(variant, ops.algebra.gather(correction.mT)).mT
         head_factor = None
         if name in group.score_hessians:
             hessians = group.score_hessians[name]
@@ -185,18 +213,18 @@ class GroupQuantizer:
                 rounded.append(gptq(part, factor, type, ops.algebra, correction).rows)
         return rounded[0] if len(rounded) == 1 else torch.cat(rounded, 2)
 
-    def _write_all(self, tiles: Iterable[_Tile], written: set[tuple[str, int, int]]) -> bool:
+    def _write_all(self, tiles: Iterable[_Tile], wanted: _Wanted, written: _Written) -> bool:
         """Writes the tiles, with as few waits for the device as memory allows. False if any is unsound."""
         pending: list[_Tile] = []
         for tile in tiles:
             pending.append(tile)
             if tile.blocks.is_ready or sum(each.bytes for each in pending) > self.model.memory.pending_blocks:
-                if not self._write(pending, written):
+                if not self._write(pending, wanted, written):
                     return False
                 pending = []
-        return self._write(pending, written)
+        return self._write(pending, wanted, written)
 
-    def _write(self, tiles: list[_Tile], written: set[tuple[str, int, int]]) -> bool:
+    def _write(self, tiles: list[_Tile], wanted: _Wanted, written: _Written) -> bool:
         """Writes the tiles that are not `written` yet, unless any of them is unsound."""
         is_finite = all(np.isfinite(tile.checks.largest_diagonal.array()) for tile in tiles)
         is_factored = is_finite and all(
@@ -208,12 +236,14 @@ class GroupQuantizer:
         if not self.model.ops.algebra.confirm_blocks():
             return False
         for tile in tiles:
-            key = tile.name, tile.matrices.start, tile.rows.start
+            key = tile.variant, tile.matrices.start, tile.rows.start
             if key in written:
                 continue
             written.add(key)
-            tensor = self.model.source.tensors[tile.name]
+            name = tile.variant.name
+            tensor = self.model.source.tensors[name]
             height = tensor.rows // tensor.matrices
             for matrix, blocks in enumerate(tile.blocks.array(), tile.matrices.start):
-                self._write_rows(tile.name, matrix * height + tile.rows.start, blocks)
+                for recipient in wanted[tile.variant]:
+                    recipient.write(name, matrix * height + tile.rows.start, blocks)
         return True

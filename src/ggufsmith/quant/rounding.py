@@ -4,8 +4,9 @@ import math
 from collections import deque
 from collections.abc import Container, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 
-from ggufsmith.base.progress import progress
+from ggufsmith.base.progress import no_progress, progress
 from ggufsmith.formats.blocks import F32, MINIFLOATS, OPAQUE, refuse_clipping
 from ggufsmith.formats.gguf_writer import TensorRows
 from ggufsmith.formats.plan import Plan
@@ -24,9 +25,12 @@ def round_tensors(
     importance: Importance,
     encoder: Encoder,
     done: Container[str] = (),
-    title: str = "Writing",
+    title: str | None = "Writing",
 ) -> Generator[TensorRows, None, None]:
-    """The rows of all tensors that are not `done`, in the plan's types. Each weight is checked on the way."""
+    """The rows of all tensors that are not `done`, in the plan's types. Each weight is checked on the way.
+
+    Without a `title`, no progress is shown.
+    """
 
     def round_tile(name: str, start: int, stop: int) -> TensorRows:
         assert not plan.rotates(name), f"{name} is to be rotated, which takes error feedback"
@@ -52,7 +56,8 @@ def round_tensors(
     pool = ThreadPoolExecutor(encoder.threads)
     pending = deque[Future[TensorRows]]()
     try:
-        with progress(title, sum(tensor.weights for tensor in tensors.values())) as advance:
+        weights = sum(tensor.weights for tensor in tensors.values())
+        with progress(title, weights) if title else nullcontext(no_progress) as advance:
             for name, tensor in tensors.items():
                 for start, stop in tensor.tiles(encoder.tile):
                     pending.append(pool.submit(round_tile, name, start, stop))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
-from ggufsmith.base.free_memory import device_memory, host_memory
+from ggufsmith.base.free_memory import device_memories, gpu_share, host_memory, is_auto, listed_sizes
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
@@ -25,7 +25,7 @@ from ggufsmith.quant.policy import Preset
 from ggufsmith.quant.presets import PRESETS, find_preset
 
 DEFAULT_PRESET = "Q4_K_M"
-_OF_FIT = "context", "cache_type", "ram"
+_OF_FIT = "context", "cache_type", "ram", "unified"
 _CACHE_TYPES = {type.name.lower(): type for type in (F16, Q8_0, Q4_0)}
 _SPARED_FROM = 10_000_000  # bytes of a file that does not miss OTHER_METADATA
 
@@ -57,7 +57,7 @@ class TargetOptions:
     bpw: float | None = option(None, "The same, in bits per weight.", "BITS", scope="target")
     fit: int | str | None = option(
         None,
-        "The same, for this much memory with the KV cache, or `auto` for what is free.",
+        "The same, for this much memory with the KV cache: 8GiB, 4x24GiB, 24GiB,12GiB or `auto`.",
         "SIZE",
         scope="target",
     )
@@ -75,7 +75,10 @@ class TargetOptions:
         None, "The type of that cache. Default: f16.", choices=[*_CACHE_TYPES], scope="file"
     )
     ram: int | str | None = option(
-        None, "With --fit for the GPU, the host's memory for the experts, or `auto`.", "SIZE", scope="file"
+        None, "With --fit for the GPU, the host's memory for the rest, or `auto`.", "SIZE", scope="file"
+    )
+    unified: bool = option(
+        False, "--fit is a Mac's whole memory, of which its GPU gets a part.", scope="file"
     )
     tensor_types: Sequence[str] = option(
         (), "The first match wins.", "REGEX=TYPE", flag="--tensor-type", scope="file"
@@ -128,7 +131,7 @@ class TargetOptions:
         """The names of the given options that only --fit reads, if --fit is absent."""
         if self.fit is not None:
             return []
-        return [name for name in _OF_FIT if getattr(self, name) is not None]
+        return [name for name in _OF_FIT if getattr(self, name) not in (None, False)]
 
 
 @dataclass
@@ -172,9 +175,18 @@ class Target(TargetOptions):
 
         self._recipe = None if self.recipe is None else read_recipe(as_path(self.recipe))
         self._bytes = 0 if self.size is None else parse_size(self.size)
-        if self.fit is not None:
-            self._bytes = device_memory(self.fit, "--fit", needs_gpu=self.ram is not None)
+        self._memories = () if self.fit is None else self._device_memories(self.fit)
         self._ram = None if self.ram is None else host_memory(self.ram, "--ram")
+
+    def _device_memories(self, fit: int | str) -> tuple[int, ...]:
+        if not self.unified:
+            return device_memories(fit, "--fit", needs_gpu=self.ram is not None)
+        if self.ram is not None or listed_sizes(fit)[1:] or is_auto(fit):
+            raise OptionError(
+                "--unified says that --fit is one size, which a Mac's GPU and its host share",
+                "Give just that, as in --fit 32GiB --unified. On the Mac itself, --fit auto is enough.",
+            )
+        return (gpu_share(parse_size(fit)),)
 
     def _given_flags(self) -> list[str]:
         """The given flags among the five that exclude each other."""
@@ -220,8 +232,9 @@ class Target(TargetOptions):
         """What --fit must hold, if it is given. `projector` is the size of a projector that is loaded too."""
         if self.fit is None:
             return None
-        fit = Fit.of(source, self._bytes, self.context)
-        return replace(fit, cache_type=self._cache_type, ram=self._ram, projector=projector)
+        fit = Fit.of(source, self._memories, self.context)
+        fit = replace(fit, cache_type=self._cache_type, ram=self._ram, projector=projector)
+        return replace(fit, in_bus_order=is_auto(self.fit))
 
     def allocator(
         self, source: WeightSource, plan: Plan, header: int, size: int, fit: Fit | None
@@ -236,7 +249,7 @@ class Target(TargetOptions):
         elif fit:
             budgets = fit.budgets()
             for budget in budgets:
-                log.info(f"{budget.text} leaves {format_size(budget.limit)} for the file")
+                log.info(f"{budget.text} leaves {format_size(budget.limit)} for weights")
         else:
             budgets = [bits_budget(source, self.bpw) if self.bpw else Budget("--size", self._bytes)]
         return Allocator(source, plan, self.free_tensors(source), budgets, header)

@@ -1,7 +1,7 @@
 """A model over a weight source. Callers load the layers that they need."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -20,13 +20,15 @@ from ggufsmith.arch.registry import family_of_gguf, is_encoder
 from ggufsmith.base.errors import InputError, OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
+from ggufsmith.cache.arrays import Array
 from ggufsmith.cache.keys import source_key
+from ggufsmith.cache.snapshot import Growing, Resumable, Snapshot, Table
 from ggufsmith.cache.store import cache_entry
 from ggufsmith.formats.blocks import BF16, F16, OPAQUE, BlockType, refuse_clipping
 from ggufsmith.formats.mtp import holds_only_mtp
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
-from ggufsmith.kernels.devices import Download
+from ggufsmith.kernels.devices import HOST, Download
 from ggufsmith.kernels.operands import Weight
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import TokenBatch
@@ -44,6 +46,18 @@ from ggufsmith.runtime.reader import LayerReader, held_rows, stored_rows
 
 Head = Callable[[Tensor], Tensor]  # from normed states [tokens, hidden] to logits
 _MOST_WEIGHTS_IN_A_RANGE = 1 << 24
+
+
+class _Magnitudes(dict[str, Download]):
+    """The largest magnitude of each tensor that was checked. A snapshot holds them, so none is read again."""
+
+    def save(self) -> Iterator[Array]:
+        return Table({name: amax.array() for name, amax in self.copy().items()}).save()
+
+    def restore(self, batches: Iterable[Array]) -> None:
+        table = Table()
+        table.restore(batches)
+        self.update({name: HOST.download(torch.from_numpy(amax)) for name, amax in table.items()})
 
 
 class Model:
@@ -94,7 +108,7 @@ class Model:
             image_cache=image_cache,
             rotations={name: self.transform(each) for name, each in self.blueprint.rotations.items()},
         )
-        self._amax: dict[str, Download] = {}  # so that each tensor is read for it only once
+        self._amax = _Magnitudes()
         self._loaded = WeakValueDictionary[str, Weight]()
         self._embedding_norm = optional_norm(self._load, self.stream.embedding_norm)
         if self.stream.plain_embedding_norm:
@@ -122,6 +136,14 @@ class Model:
 
     def cache_entry(self, kind: str, *settings: object, shared: bool = False) -> AbstractContextManager[Path]:
         return cache_entry(kind, key_of(self.key, *settings), self.source.label, shared=shared)
+
+    def snapshot(
+        self, folder: Path, parts: Mapping[str, Resumable], growing: Growing | None = None
+    ) -> Snapshot:
+        """The snapshot of a pass. A streamed layer is dear to read again, so then it follows every layer."""
+        all_parts = {**parts, "magnitudes": self._amax}
+        every_step = self.source.stream is not None
+        return Snapshot(folder, all_parts, self.batch_tokens, growing=growing, every_step=every_step)
 
     @cached_property
     def batch_tokens(self) -> int:
@@ -229,6 +251,13 @@ class Model:
     def read_ahead(self, *depths: int) -> None:
         """Holds the weights at those depths in memory, and no others. The head is the one after the last."""
         self.reader.hold(*dict.fromkeys(map(self._layer_at, depths)))
+
+    def names_at(self, depths: range) -> list[str]:
+        """The tensors that a pass reads at those depths. The first depth has an embedding that is no head."""
+        layers = dict.fromkeys(self._layer_at(depth) for depth in depths)
+        names = [name for layer in layers for name in self.reader.names[layer]]
+        embedding = Role.EMBEDDING.tensor()
+        return [embedding, *names] if 0 in depths and embedding in self.reader.names[None] else names
 
     def _layer_at(self, depth: int) -> int:
         return self.blueprint.order[depth].layer if depth < self.depth else self.settings.layers

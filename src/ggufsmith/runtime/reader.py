@@ -1,7 +1,7 @@
 """Reads each layer once for all who need it, and the next layer meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.formats.roles import layer_of
-from ggufsmith.formats.source import Layout, LazyTensor, WeightSource
+from ggufsmith.formats.source import Layout, LazyTensor, RemoteWeights, WeightSource
 from ggufsmith.kernels.ops import Ops
 
 _UPLOAD_TILE = 1 << 21  # weights: few enough to stay in the processor's cache until they are in pinned memory
@@ -117,6 +117,20 @@ class LayerReader:
 
     def hold(self, *layers: int) -> None:
         """Holds as many of these layers as fit, and no others. It waits until the first has been read."""
+        stream = self.source.stream
+        if stream and layers:
+            self._hold_streamed(stream, layers)
+        else:
+            self._hold(layers)
+
+    def _hold_streamed(self, stream: RemoteWeights, layers: Sequence[int]) -> None:
+        """Holds only the first layer. The others wait in the stream's window, which outlasts a killed run."""
+        stream.expect(layers)
+        self._hold(layers[:1])
+        if layers[1:] and layers[0] in self._held and not self._ops.memory.on_gpu:
+            stream.expect(layers[1:])  # the host has the first in memory, and will not read it again
+
+    def _hold(self, layers: Sequence[int]) -> None:
         room = self._ops.memory.read_ahead
         fitting = [layer for i, layer in enumerate(layers) if self._bytes(*layers[: i + 1]) <= room]
         for layer in self._held.keys() - fitting:

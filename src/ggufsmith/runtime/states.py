@@ -74,8 +74,8 @@ class States:
             return self._ops.algebra.gather(on_device[None], self._ops.to_device(indices)[None])[0]
         return self._ops.to_device(batch[:, columns].index_select(0, indices))
 
-    def save(self) -> Iterator[Floats]:
-        return (x.cpu().numpy() for x in self)
+    def save(self, first: int = 0) -> Iterator[Floats]:
+        return (self[index].cpu().numpy() for index in range(first, len(self)))
 
     def restore(self, batches: Iterable[Floats]) -> None:
         """Appends the batches that `save` gave."""

@@ -4,6 +4,7 @@ So one layer's weights are in memory at a time, and each is read once. Every chu
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -73,9 +74,13 @@ class Sweep:
         self._gpu_bytes = model.memory.states_on_gpu if gpu_bytes is None else gpu_bytes
         if model.image_cache and any(batch.has_images for batch in batches):
             model.image_cache.prepare(torch.cat([batch.tokens.flatten() for batch in batches]))
-        self.states = self.keep(map(model.embed, batches))
         self._unchecked: list[tuple[Download, int | None]] = []  # each batch's amax, with its depth
         self.layers_done = 0  # by `step` and `finish`
+
+    @cached_property
+    def states(self) -> States:
+        """They begin as the embeddings, which a sweep that is restored from a snapshot never reads."""
+        return self.keep(map(self.model.embed, self.batches))
 
     def keep(self, batches: Iterable[Tensor] = (), sets: int = 1) -> States:
         """A set of states. It is one of that many `sets`, which together have the memory of one."""
@@ -87,8 +92,9 @@ class Sweep:
     def move_to(self, model: Model) -> None:
         """Goes on with the same model on another GPU."""
         if model is not self.model:
+            states = self.states
             self.model = model
-            self.states = self.keep(map(model.ops.to_device, self.states))
+            self.states = self.keep(map(model.ops.to_device, states))
 
     def layer(self, depth: int, hooks: Hooks = NO_HOOKS) -> Layer:
         return self.model.layer(depth, hooks, self.substitutes, resident=len(self.batches) >= _PACKED_FROM)
