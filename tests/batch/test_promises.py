@@ -201,7 +201,7 @@ def test_no_modelfile_is_offered_while_its_projector_has_failed(vision_model, tm
 
 
 def card_commands(folder):
-    """The lines under "Running it", by their program. Those for a file that is downloaded by hand are last."""
+    """The lines under "Running it", by their program. The last for llama-server has a local file."""
     block = "".join(
         re.findall(r"(?s)```sh\n(.*?)```", (folder / "README.md").read_text().split("## All files")[0])
     )

@@ -48,8 +48,9 @@ def models_in(folder):
 
 @pytest.mark.parametrize("form", [{}, {"split_max_size": "500kB", "modelfile": True}])
 def test_new_metadata_gives_the_files_of_a_new_run_without_rounding(
-    job, template, folder, tmp_path, caplog, form
+    job, template, folder, tmp_path, caplog, form, monkeypatch
 ):
+    monkeypatch.setattr("ggufsmith.base.digests._LARGE", 1000)  # so that digests are taken while writing
     first = run_batch(job(**form))
     caplog.clear()
     changed = {"chat_template": str(template), "set": ["general.license=str:mit"], **form}

@@ -114,6 +114,13 @@ def file_digest(path: Path) -> str:
     return open_digest(InputFile(path))
 
 
+def note_digest(path: Path, digest: str) -> None:
+    """Keeps the digest that was taken while a file was written, so that the file is not read for it."""
+    file = InputFile(path)
+    if file.size >= _LARGE:
+        _remember(path, file.stamp(), digest)
+
+
 def move(path: Path, target: Path) -> None:
     """Renames a file, and keeps its digest known."""
     file = InputFile(path)

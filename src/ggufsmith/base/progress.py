@@ -41,6 +41,23 @@ def without_notes() -> Iterator[None]:
         log.removeFilter(is_warning)
 
 
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """A block in which each message is logged only once."""
+    seen = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_seen = record.getMessage() in seen
+        seen.add(record.getMessage())
+        return not was_seen
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def progress_is_shown() -> bool:
     return _shown.get()
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggufsmith.base.errors import DownloadError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.locks import locked
-from ggufsmith.base.progress import log
+from ggufsmith.base.progress import log, without_repeats
 from ggufsmith.base.records import key_of
 from ggufsmith.batch.fetching import local_copies
 from ggufsmith.batch.gpu_groups import within_job
@@ -167,7 +167,7 @@ def _followers(work: _Work, datasets: Datasets) -> "list[Follower | None]":
 def _round(work: _Work) -> None:
     """Writes the members' files in one pass through the model."""
     space = work.space
-    with ExitStack() as stack, _leaving_refusals():
+    with ExitStack() as stack, _leaving_refusals(), without_repeats():
         datasets = space.load(work.options.texts, work.step.details["purposes"])
         members = []
         planned = []

@@ -1,12 +1,15 @@
 """Gives a finished file the metadata that its model has now. Its tensors are copied, or are left alone."""
 
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from ggufsmith.base.digests import move
+from ggufsmith.base.digests import move, note_digest
 from ggufsmith.base.errors import InputError, writing
 from ggufsmith.base.outputs import write_atomically
+from ggufsmith.base.running_digest import RunningDigest
 from ggufsmith.batch.fetching import local_copies
 from ggufsmith.batch.lineage import Lineage
 from ggufsmith.batch.products import Product
@@ -14,7 +17,7 @@ from ggufsmith.batch.steps import Step
 from ggufsmith.export.ollama import modelfile_text
 from ggufsmith.export.writer import Destination, relabelled
 from ggufsmith.formats.gguf_reader import read_gguf, read_gguf_file
-from ggufsmith.formats.gguf_writer import GgufLayout
+from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.files import copied_rows
 
@@ -26,10 +29,26 @@ class Relabelled(NamedTuple):
     size: int
 
 
+def _hashed(rows: Iterable[TensorRows], layout: GgufLayout, digest: RunningDigest) -> Iterator[TensorRows]:
+    """The same rows, which `digest` takes in while they are written as one file."""
+    with digest.writing(0, memoryview(layout.header)):
+        pass
+    for each in rows:
+        offset = layout.offsets[each.name] + each.start * layout.tensors[each.name].row_bytes
+        with digest.writing(offset, each.data.reshape(-1).data):
+            yield each
+
+
 def _copy(old: WeightSource, layout: GgufLayout, destination: Destination) -> list[Path]:
     destination.check(layout)
-    with closing(copied_rows(old, layout)) as rows:
-        destination.write(layout, rows)
+    with closing(copied_rows(old, layout)) as rows, ThreadPoolExecutor(1) as hashing:
+        if len(destination.shards(layout)) > 1:  # which get a digest of each other at the end
+            destination.write(layout, rows)
+        else:
+            digest = RunningDigest(hashing)
+            destination.write(layout, _hashed(rows, layout, digest))
+            if known := digest.result(layout.size):
+                note_digest(destination.path, known.hex())
     return [*destination.files(layout)]
 
 
