@@ -234,21 +234,36 @@ def rotation(bench):
     print(f"\nRotated, llama.cpp generates {plain / rotated:.2f} times as fast as with Q4_K_M's types")
 
 
-def plot(bench):
+def draw(ratios, path):
+    """`ratios` has each model's KL divergence by the bar's label, as a ratio to llama-quantize's."""
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
-    lines = {"llama-quantize, with an imatrix": [1] * len(RUNS)}
-    for way, label in (("preset", "ggufsmith, the same types"), ("measured", "ggufsmith, measured types")):
-        lines[label] = [statistics.geometric_mean(bench.ratios(*run, way)) for run in RUNS]
-    for place, (label, ratios) in enumerate(lines.items()):
-        bars = axes.bar([4 * run + place for run in range(len(RUNS))], ratios, 0.9, label=label)
+    places = {model: 4 * number for number, model in enumerate(MODELS)}
+    lines = {"llama-quantize, with an imatrix": dict.fromkeys(MODELS, 1), **ratios}
+    for offset, (label, by_model) in enumerate(lines.items()):
+        bars = axes.bar([places[model] + offset for model in by_model], by_model.values(), 0.9, label=label)
         axes.bar_label(bars, fmt="%.2f")
-    axes.set_xticks(range(1, 4 * len(RUNS), 4), [f"{model}\nsize of {preset}" for model, preset in RUNS])
-    axes.set(ylabel="KL divergence, as a ratio", ylim=(0, 1.45), title="Closer at the same size")
+    axes.set_xticks(
+        [place + 1 for place in places.values()], [name.split("/")[1] for name in MODELS.values()]
+    )
+    axes.tick_params(axis="x", labelsize=8)
+    axes.set(ylabel="KL divergence, as a ratio", ylim=(0, 1.45), title="Closer at the size of Q4_K_M")
     axes.legend(ncols=2, loc="upper left", frameon=False)
-    figure.savefig(bench.folder / "quality.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def plot(bench):
+    def ratio(model, label, *flags):
+        file = bench.from_empty_cache(model, label, *flags)
+        return statistics.geometric_mean(bench.kld_ratios(model, file, bench.peer(model, "Q4_K_M")))
+
+    ratios = {
+        "ggufsmith": {model: ratio(model, "bare") for model in MODELS},
+        "ggufsmith --rotate": {model: ratio(model, "rotated", "--rotate") for model in ("135M", "1.7B")},
+    }
+    draw(ratios, bench.folder / "quality.svg")
 
 
 PARTS = {way: functools.partial(_ratio_table, way=way) for way in WAYS}

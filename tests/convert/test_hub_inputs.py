@@ -124,4 +124,16 @@ def test_a_job_makes_the_file_of_quantize_and_does_not_publish_the_name(on_the_h
         write_job(tmp_path, {"source": gguf_of("llama"), "presets": "Q4_0"}, **options)
     ).files
     assert (file.path.read_bytes(), file.validation) == (out.read_bytes(), alone.validation)
+    assert ggufsmith.quantize_ladder(gguf_of("llama"), dry_run=True, **options).files[0].status != "failed"
     assert not any(b"secret" in path.read_bytes() for path in file.path.parent.iterdir())
+
+
+def test_all_of_a_large_dataset_is_refused_before_any_download(
+    on_the_hub, gguf_of, monkeypatch, tmp_path, out
+):
+    save(tmp_path / "repo/train.jsonl", passages("TRAIN", 50))
+    traffic = on_the_hub("datasets/org/prose")
+    monkeypatch.setattr("ggufsmith.data.hub_samples._MOST_BYTES", 1000)
+    with pytest.raises(ggufsmith.OptionError, match="the limit is"):
+        ggufsmith.compute_imatrix(gguf_of("llama"), out, texts="org/prose")
+    assert not traffic.ranges

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ggufsmith.formats import blocks as t
 from ggufsmith.formats.source import Layout
-from ggufsmith.quant.allocation import Candidate, allocate, allocate_in_time
+from ggufsmith.quant.allocation import Candidate, _without_hopeless, allocate, allocate_in_time
 from ggufsmith.quant.budget import candidates
 
 CHOICES = st.lists(
@@ -28,6 +28,16 @@ def test_the_choice_is_as_good_as_any_by_brute_force(tensors, spare, slack):
     assert size <= room
     assert size >= room - slack or not full
     assert cost == min(cost for _, cost in full or fitting)
+
+
+@given(st.lists(CHOICES, min_size=1, max_size=5), st.integers(0, 900))
+def test_pruning_keeps_a_cheapest_choice(tensors, spare):
+    room = spare + sum(min(option.bytes for option in options) for options in tensors)
+
+    def cheapest(options):
+        return min(cost for size, cost in map(totals, product(*options)) if size <= room)
+
+    assert cheapest(_without_hopeless(dict(enumerate(tensors)), room).values()) == cheapest(tensors)
 
 
 @pytest.mark.parametrize("bits", [1.7, 3.3, 7.9])

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggufsmith.base.errors import DownloadError, InputError, OptionError, OutputError, UnsupportedError
+from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.locks import locked
 from ggufsmith.base.progress import log, without_repeats
 from ggufsmith.base.records import key_of
@@ -143,13 +143,14 @@ def _write(work: _Work) -> None:
 
 
 @contextmanager
-def _leaving_refusals() -> Iterator[None]:
-    """A refusal may concern only one of several files. Each file's own step then tries that file alone."""
+def _leaving_refusals(*kinds: type[GgufsmithError]) -> Iterator[None]:
+    """A refusal may concern only one of several files. Each file's own step then tries that file alone.
+
+    A fault of the model or of the Hub concerns all, and is left only where it is among the further `kinds`.
+    """
     try:
         yield
-    except DownloadError:
-        raise
-    except (InputError, OptionError, OutputError, UnsupportedError) as error:
+    except (OptionError, OutputError, UnsupportedError, *kinds) as error:
         log.debug(f"left to each file's own step: {error}")
 
 
@@ -207,7 +208,7 @@ def _relabel_members(work: _Work) -> None:
     """Copying and hashing leave Python's lock, so several files go side by side."""
 
     def relabel_one(step: Step) -> None:
-        with work.member(step) as member, _leaving_refusals():
+        with work.member(step) as member, _leaving_refusals(InputError):
             if not member.product.find(step.key):
                 _relabel(member)
 

@@ -100,8 +100,6 @@ class Inventory:
             self.place = self.place.pinned()
             options["revision"] = self.place.revision
         optional = ["mmproj_type"] if model.shares_mmproj_type else []
-        if not isinstance(self.place, HubModel) and not model.options.get("base"):
-            options = without(options, "stream")  # which is for the job's other models
         opening = QuantizeOptions(without(options, *optional) | _gates(model, []))
         self.source = opening.open_source()
         if self.source.projector is None:

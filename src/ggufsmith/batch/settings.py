@@ -83,8 +83,9 @@ def _one(option: Option, value: Any, label: str, folder: Path) -> Any:
         return value.strip()
     if not value.strip() or any(character < " " for character in value):
         raise InputError(f"{label} is {value!r}", "In double quotes a backslash is an escape: use / instead.")
-    if option.name in ("calibration", "text") and dataset_on_the_hub(value, folder):
-        return value
+    dataset = dataset_on_the_hub(value, folder) if option.name in ("calibration", "text") else None
+    if dataset:
+        return dataset.address  # which no folder of the same name can hide
     path = folder / as_path(value)
     if os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name too long)
         return str(path)

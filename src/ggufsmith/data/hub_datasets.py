@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import StrPath, as_path
@@ -38,6 +39,11 @@ class HubDataset:
     @property
     def label(self) -> str:
         return str(PurePosixPath(self.id, self.inside))
+
+    @property
+    def address(self) -> str:
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        return f"hf://datasets/{self.id}{revision}/{self.inside}".removesuffix("/")
 
     def _all_files(self) -> list[RemoteFile]:
         from huggingface_hub import dataset_info, errors, list_repo_tree

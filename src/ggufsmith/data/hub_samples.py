@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 
-from ggufsmith.base.errors import InputError, writing
+from ggufsmith.base.errors import InputError, OptionError, writing
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.base.sizes import format_size
@@ -19,6 +19,7 @@ from ggufsmith.data.files import container_suffix, is_table, read_pieces, read_r
 from ggufsmith.data.hub_datasets import HubDataset
 from ggufsmith.data.sampling import spread
 
+_MOST_BYTES = 10**9
 _MOST_PLACES = 8  # files or row groups, whose beginnings make the sample
 _PARQUET_BUFFER = 1 << 18  # bytes of a column in one request
 _PARQUET_BATCH = 32  # rows
@@ -128,6 +129,12 @@ def local_sample(dataset: HubDataset, purpose: str, size: float) -> Path:
 
     files = dataset.files(purpose)
     total = sum(file.size for file in files)
+    if min(total, size) > _MOST_BYTES:
+        raise OptionError(
+            f"this run would take {format_size(int(min(total, size)))} of {dataset.label}, "
+            f"and the limit is {format_size(_MOST_BYTES)}",
+            "Give a number of chunks, with --chunks or, under a gate, --validation-chunks.",
+        )
     if total <= size:
         size = math.inf
     else:

@@ -109,6 +109,7 @@ def convert_model(
     else:
         source = opening.open(model, wide=type != "auto")
         plan = _model_plan(source, type)
+    opening.refuse_idle_stream(source)
     source = edits.apply(source)
     layout = file_layout(source, plan)
     suffix = f"LoRA-{plan.preset}" if adapter_only else plan.preset

@@ -161,6 +161,11 @@ class ModelOptions:
         """Refuses those of the named options that were given."""
         refuse_unused(changed_flags(options_of(ModelOptions), vars(self), *names), cause)
 
+    def refuse_idle_stream(self, source: WeightSource) -> None:
+        """Refuses --stream for a local model. A job does not, since its other models may be streamed."""
+        if self.stream and not (source.original and any(map(hub_commit, source.files))):
+            refuse_unused(["--stream"], f"{source.label} is not a checkpoint on the Hub")
+
     def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
         """Opens a model. It refuses a checkpoint whose file would compute something else, and options that
         cannot apply to this kind of model."""
@@ -171,8 +176,6 @@ class ModelOptions:
         accepted = one_or_many(self.accept_differences)
         repairs = Repairs(self.split_rule, self.pad_embeddings, accepted, not self.mmproj, not self.mtp)
         source = open_model(model, self.revision, repairs, base=self.base, wide=wide, stream=self.stream)
-        if self.stream and (_gguf_file(place) or not any(map(hub_commit, source.files))):
-            refuse_unused(["--stream"], f"{source.label} is not a checkpoint on the Hub")
         if source.projector is None:
             self.refuse_unused(f"{source.label} gives no projector", "mmproj_type")
         if source.metadata.find("tokenizer.ggml.model", str) != BYTE_LEVEL:

@@ -134,6 +134,7 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     options = QuantizeOptions({"model": model, "output": output, **with_local_texts(given)})
     options.check()
     source = options.open_source()
+    options.opening.refuse_idle_stream(source)
     resources = options.resources
     dry_run = options.output.dry_run
     projector = Projector.of(source, options.opening.mmproj_type, model_name(model))
