@@ -65,6 +65,11 @@ def explain_failure(error: BaseException) -> tuple[str, str]:
     return cause, f"Check the network, and that it reaches {constants.ENDPOINT}, {local}"
 
 
+def not_fetched(label: str, error: BaseException) -> InputError:
+    cause, hint = explain_failure(error)
+    return InputError(f"{label} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint)
+
+
 @dataclass(frozen=True)
 class HubModel:
     """A checkpoint or an adapter in the repository `id`, at its top or in a `subfolder`. The names of its
@@ -114,10 +119,7 @@ class HubModel:
                 "Check the spelling. For a private model, run `hf auth login`.",
             ) from error
         except Exception as error:  # the HTTP client differs between versions, and so do its errors
-            cause, hint = explain_failure(error)
-            raise InputError(
-                f"{self.label} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint
-            ) from error
+            raise not_fetched(self.label, error) from error
 
     def _snapshot(self, revision: str | None, names: Sequence[str], *, large: bool = False) -> Path:
         from huggingface_hub import snapshot_download

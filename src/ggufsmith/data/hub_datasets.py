@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import StrPath, as_path
-from ggufsmith.convert.hub import explain_failure
+from ggufsmith.convert.hub import not_fetched
 from ggufsmith.convert.remote_file import RemoteFile
 from ggufsmith.data.files import container_suffix, is_bookkeeping_name, is_data_name
 
@@ -59,10 +59,7 @@ class HubDataset:
                 "Check the spelling. For a private or gated dataset, run `hf auth login`.",
             ) from error
         except Exception as error:  # the HTTP client differs between versions, and so do its errors
-            cause, hint = explain_failure(error)
-            raise InputError(
-                f"{self.label} is not a file or a folder, and cannot be fetched from the Hub: {cause}", hint
-            ) from error
+            raise not_fetched(self.label, error) from error
         files = (entry for entry in tree if isinstance(entry, RepoFile) and entry.size)
         return [RemoteFile(self.id, commit, file.path, file.size, "dataset") for file in files]
 
