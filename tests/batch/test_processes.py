@@ -43,9 +43,9 @@ def started(*command, **options):
 @pytest.mark.parametrize(
     "moments",
     [
-        ["cache/hessians/*/0.npz", "quants/.work/llama/files/Q4_K_M/*/*00001*.gguf"],
+        ["quants/.work/llama/files/Q4_K_M/*/.*.unfinished", "quants/.work/llama/files/Q4_K_M/*/*00001*.gguf"],
         pytest.param(
-            ["quants/llama/*imatrix*", "quants/.work/llama/files/Q3_K_M/*/.*.unfinished"],
+            ["quants/llama/*imatrix*", "quants/.work/llama/files/Q3_K_M/*/*00001*.gguf"],
             marks=pytest.mark.full,
         ),
         pytest.param(

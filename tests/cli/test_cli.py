@@ -48,6 +48,8 @@ def test_a_command_has_the_options_of_its_function(name):
     options = {option.name for option in commands.commands[name].params} - {"as_json"}
     if name == "evaluate":  # which also has a gate, and the choice of `evaluate_tasks`
         options -= {"min_expected", "max_changed", "hellaswag", "winogrande", "multiple_choice", "tasks"}
+    if name == "quantize":  # which also has the choice of `quantize_ladder`
+        options -= {"ladder", "upload", "delete_uploaded", "repo", "private"}
     assert options == set(inspect.signature(FUNCTIONS[name]).parameters) - {"on_text"}
 
 

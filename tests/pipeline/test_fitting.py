@@ -3,6 +3,7 @@
 import functools
 import http.client
 import json
+import os
 import re
 import shlex
 import socket
@@ -127,7 +128,7 @@ def deep(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize(
+MACHINES = pytest.mark.parametrize(
     ("family", "fit", "ram", "flag"),
     [
         ("llama", "3x15MB", None, "-ts"),
@@ -137,6 +138,9 @@ def deep(tmp_path_factory):
         pytest.param("mixtral", "2x13MB", "11MB", "--n-cpu-moe", marks=pytest.mark.full),
     ],
 )
+
+
+@MACHINES
 def test_each_device_keeps_to_its_memory(llama, deep, out, family, fit, ram, flag):
     file = ggufsmith.quantize_model(deep(family), out, fit=fit, ram=ram, context=256, **QUICK)
     assert flag in shlex.split(file.command)
@@ -148,6 +152,31 @@ def test_each_device_keeps_to_its_memory(llama, deep, out, family, fit, ram, fla
         assert memory / 8 < weights[device]
         assert weights[device] + cache + buffers["CPU compute"] <= memory
     assert file.size > 1.3 * max(weights.values())
+
+
+@pytest.mark.full
+@MACHINES
+def test_on_software_gpus_each_holds_what_the_fit_assumed(
+    llama, deep, out, monkeypatch, family, fit, ram, flag
+):
+    """Mesa's lavapipe is a Vulkan device on the CPU, and llama.cpp takes it as often as it is listed."""
+    drivers = [
+        *filter(None, [os.environ.get("LAVAPIPE_ICD")]),
+        *Path("/usr/share/vulkan/icd.d").glob("lvp_icd*"),
+    ]
+    if not drivers:
+        pytest.skip(
+            "needs Mesa's lavapipe: install mesa-vulkan-drivers, or set LAVAPIPE_ICD to its JSON file"
+        )
+    memories = [*map(parse_size, listed_sizes(fit))]
+    monkeypatch.setenv("VK_DRIVER_FILES", str(drivers[0]))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", ",".join("0" * len(memories)))
+    file = ggufsmith.quantize_model(deep(family), out, fit=fit, ram=ram, context=256, **QUICK)
+    weights, _ = weights_by_device(file)
+    buffers = allocated(llama, file.command)
+    for gpu, memory in enumerate(memories):
+        assert buffers[f"Vulkan{gpu} model"] == pytest.approx(weights[gpu], abs=20_000)
+        assert sum(size for name, size in buffers.items() if name.startswith(f"Vulkan{gpu} ")) <= memory
 
 
 def test_the_host_gets_nothing_of_a_model_that_the_gpu_holds_in_eight_bits(deep, out):

@@ -18,6 +18,8 @@ from ggufsmith.pipeline.stages import Stages, Validate
 from ggufsmith.runtime.memory_limit import require_memory
 from ggufsmith.runtime.needs import Estimator, Needs
 
+_USABLE_DISK = 0.97  # of what is free, for the files of one pass. The rest is for the reference and the card.
+
 
 @dataclass(frozen=True)
 class Conditions:
@@ -159,7 +161,9 @@ class Planner:
         inventory = self._inventory
         rounded = [item for item in items if not item.donor]
         others = [*download_claims(self._source), *self._claims_besides_files(rounded)] if rounded else []
-        room = free_bytes(inventory.folder) - taken
+        room = int(_USABLE_DISK * free_bytes(inventory.folder)) - taken
+        room -= 2 * self._estimator.imatrix_bytes  # in the folder, and in the cache
+        room -= inventory.projector.size if inventory.projector else 0
         room -= sum(claim.size for claim in others if on_one_disk(claim.folder, inventory.folder))
         deletes_uploaded = self._conditions.deletes_uploaded
         groups = in_passes(items, room, self._kind, deletes_uploaded=deletes_uploaded)

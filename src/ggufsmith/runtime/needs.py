@@ -122,6 +122,10 @@ class Estimator:
     def hessian_bytes(self) -> int:
         return sum(2 * x.matrices * x.columns * (self.hessian_width(x) + 256) for x in self.inputs)
 
+    @property
+    def imatrix_bytes(self) -> int:
+        return sum(4 * x.matrices * (x.columns + 1) for x in self.matrices.values())
+
     def _active_fraction(self, tensor: Layout) -> float:
         """The fraction of a stack's matrices that one token meets."""
         metadata = self.source.metadata
