@@ -14,6 +14,7 @@ from support.hub import point_at, serve
 from support.jobs import contents, statuses, steps_in
 from support.quota import set_quota, used_bytes
 from support.receiving_hub import TOKEN, receive
+from support.stand_in_gpus import emulate_gpus
 
 from ggufsmith import OutputError, manage_cache, quantize_ladder, quantize_model, run_batch, verify_model
 from ggufsmith.batch import run
@@ -224,3 +225,17 @@ def test_a_ladder_has_no_two_files_of_nearly_one_size(gguf_of, tmp_path):
     sizes = [file.size for file in files]
     assert 2 < len(files) < 6
     assert all(smaller < 0.98 * larger for larger, smaller in pairwise(sizes))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("effort", ["balanced", "best"])
+def test_on_a_gpu_a_streamed_ladder_has_the_files_of_quantize(checkpoint, monkeypatch, tmp_path, effort):
+    emulate_gpus(monkeypatch)
+    options = {"types": "measured", "effort": effort, "chunks": 1, "device": "xpu"}
+    with serve(checkpoint("llama")) as (address, _):
+        point_at(monkeypatch, address, tmp_path / "hf")
+        batch = quantize_ladder("org/tiny", ["Q8_0", "Q5_K_M", "Q4_K_M"], tmp_path, stream=True, **options)
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / "other cache"))
+    alone = quantize_model(checkpoint("llama"), tmp_path / "alone.gguf", preset="Q4_K_M", **options)
+    assert stored(batch.files[2].path) == stored(alone.path)
+    assert batch.files[2].validation == alone.validation

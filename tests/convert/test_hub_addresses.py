@@ -121,8 +121,8 @@ def test_the_bytes_to_download_are_those_of_an_adapters_base(checkpoint, hub_var
     edit_json(adapter / "adapter_config.json", {"base_model_name_or_path": "org/tiny"})
     script = (
         "import sys; from ggufsmith.pipeline.opening import open_model; source = open_model(sys.argv[1]);"
-        "print(source.metadata['general.name'].data, source.bytes_to_download());"
-        "source.download(); print(source.bytes_to_download())"
+        "print(source.metadata['general.name'].data, source.remote.disk_bytes);"
+        "source.download(); print(source.remote.disk_bytes)"
     )
     with serve(checkpoint("llama")) as (address, _):
         printed = subprocess.check_output([sys.executable, "-c", script, adapter], env=hub_variables(address))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import threading
 from itertools import count
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import pytest
 from support import checkpoints
+from support.adapters import train
 from support.hub import point_at, serve
 from support.models import MODELS
 from support.quota import set_quota, used_bytes
 from support.running import COMMAND
+from transformers import AutoModelForCausalLM
 
 import ggufsmith
 from ggufsmith.convert import remote_file, streaming
@@ -133,24 +136,31 @@ def test_after_an_outage_it_goes_on_where_it_was(folder, size, traffic, tmp_path
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("passes_done", [0.6, 1.5, 2.6])
-def test_kill_9_costs_at_most_one_layer(folder, size, traffic, tmp_path, out, passes_done):
-    def run(name, limit):
+@pytest.mark.parametrize(
+    ("types", "passes", "passes_done"),
+    [
+        ("preset", 1, 0.45),
+        ("preset", 1, 0.8),
+        ("measured", 3, 0.6),
+        ("measured", 3, 1.5),
+        ("measured", 3, 2.2),
+    ],
+)
+def test_kill_9_costs_at_most_one_layer(folder, size, traffic, tmp_path, out, types, passes, passes_done):
+    def run(limit):
         reached = threading.Event()
-        traffic.ranges.clear()
         traffic.fault = lambda *span: reached.set() if traffic.ranged_bytes > limit else None
-        command = [*COMMAND, "quantize", "org/tiny", "--stream", "--chunks", "1", "-o", out.with_name(name)]
-        with subprocess.Popen(command, env=os.environ | {"GGUFSMITH_CACHE": str(tmp_path / name)}) as child:
+        command = [*COMMAND, "quantize", "org/tiny", "--stream", "--types", types, "--chunks", "1", "-o", out]
+        with subprocess.Popen(command) as child:
             while child.poll() is None and not reached.wait(0.01):
                 pass
             child.kill()
-        return traffic.ranged_bytes
 
-    whole = run("whole.gguf", 10 * size)
-    before = run("killed.gguf", passes_done * size)
-    assert not out.with_name("killed.gguf").exists()
-    assert before + run("killed.gguf", 10 * size) <= whole + size / LAYERS
-    assert out.with_name("killed.gguf").read_bytes() == out.with_name("whole.gguf").read_bytes()
+    run(passes_done * size)
+    assert not out.exists()
+    run(10 * size)
+    assert traffic.ranged_bytes <= passes * size + size / LAYERS
+    assert out.read_bytes() == downloaded(folder, tmp_path, types=types, **QUICK).path.read_bytes()
 
 
 @pytest.mark.full
@@ -174,3 +184,50 @@ def test_it_is_refused_where_it_cannot_serve(folder, out, text):
         ggufsmith.quantize_model(folder, out, stream=True)
     with pytest.raises(ggufsmith.OptionError, match="write replies"):
         ggufsmith.quantize_model("org/tiny", out, stream=True, text=text, min_expected=1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name",
+    ["mixtral", "gemma4", "gpt-oss", "qwen4exp", "inkling2-loop", "bert", "vision", "adapter", "shards"],
+)
+def test_every_kind_of_model_gives_the_files_of_a_download(
+    checkpoint, vision_model, monkeypatch, tmp_path, name
+):
+    """These have stacked and packed experts, tables in every layer, a loop, no head, and a projector."""
+    monkeypatch.setattr(streaming, "_CHUNK", 70_001)
+    monkeypatch.setattr(streaming, "_SMALL", 1024)
+    model = "org/tiny"
+    options = dict(QUICK)
+    if name == "vision":
+        folder = vision_model("gemma3")
+    elif name == "adapter":
+        folder = checkpoint("llama")
+        model = tmp_path / "tuned"
+        train(folder, model)
+        options["base"] = "org/tiny"
+    elif name == "shards":
+        folder = Path(shutil.copytree(checkpoint("llama"), tmp_path / "sharded"))
+        (folder / "model.safetensors").unlink()
+        AutoModelForCausalLM.from_pretrained(checkpoint("llama")).save_pretrained(
+            folder, max_shard_size="1MB"
+        )
+    else:
+        folder = checkpoint(name)
+        options["accept_differences"] = checkpoints.accepted_for(name)
+        options["metadata"] = ["bert.pooling_type=1"] if name == "bert" else []
+
+    def files(stream):
+        monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / f"cache-{stream}"))
+        file = ggufsmith.quantize_model(model, tmp_path / f"out-{stream}", stream=stream, **options)
+        return [path.read_bytes() for path in file.files], file.validation, file.similarity
+
+    with serve(folder) as (address, traffic):
+        point_at(monkeypatch, address, tmp_path / "hf")
+        streamed = files(True)
+        assert not any(name.endswith(".safetensors") for name in traffic)
+        passes = 8 if name == "inkling2-loop" else 6  # whose looped layers come again for each iteration
+        assert traffic.ranged_bytes < passes * sum(
+            path.stat().st_size for path in folder.glob("*.safetensors")
+        )
+        assert streamed == files(False)

@@ -153,7 +153,8 @@ class Window:
                 self._threads -= 1
                 return None
             self._fetching.add(missing[0])
-            self._make_room()
+            if not missing[0].small:  # or a norm that is read early would empty a stopped run's window
+                self._make_room()
             return missing[0]
 
     def _fetch_missing(self) -> None:

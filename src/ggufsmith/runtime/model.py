@@ -343,6 +343,8 @@ class Model:
         names = list(self.source.tensors)
         if depth is not None and depth < self.depth:
             names = self.reader.names[self._layer_at(depth)]
+            if self.source.stream:  # whose embedding is at hand only at the start
+                names = self.names_at(range(depth, depth + 1))
         self.check_tensors(names, planned)
 
     def check_tensors(self, names: list[str], planned: Mapping[str, Layout] | None) -> None:

@@ -125,10 +125,16 @@ class LayerReader:
 
     def _hold_streamed(self, stream: RemoteWeights, layers: Sequence[int]) -> None:
         """Holds only the first layer. The others wait in the stream's window, which outlasts a killed run."""
-        stream.expect(layers)
+
+        def is_in_host_memory() -> bool:
+            """Whether the first layer will not be read from the window again."""
+            return layers[0] in self._held and not self._ops.memory.on_gpu
+
+        if not is_in_host_memory():
+            stream.expect(layers)
         self._hold(layers[:1])
-        if layers[1:] and layers[0] in self._held and not self._ops.memory.on_gpu:
-            stream.expect(layers[1:])  # the host has the first in memory, and will not read it again
+        if layers[1:] and is_in_host_memory():
+            stream.expect(layers[1:])
 
     def _hold(self, layers: Sequence[int]) -> None:
         room = self._ops.memory.read_ahead
