@@ -178,7 +178,7 @@ def test_six_files_are_published_from_a_disk_that_holds_two(
 ):
     """With room for `statistics`, the Hessians are measured once for all passes."""
     if statistics:
-        monkeypatch.setattr("ggufsmith.batch.planner.on_one_disk", lambda *folders: False)
+        monkeypatch.setattr("ggufsmith.batch.grouping.on_one_disk", lambda *folders: False)
         monkeypatch.setattr("ggufsmith.cache.store.free_bytes", lambda folder: 10**9)
     presets = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K"]
     options = {"types": "measured", "chunks": 1, "output": tmp_path / "quants"}

@@ -28,6 +28,7 @@ from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.quant.rotation import NAME_SUFFIX
+from ggufsmith.runtime.needs import Estimator
 
 LARGEST_FILE = 50_000_000_000  # bytes that the Hub's client will download over plain HTTP
 
@@ -137,6 +138,11 @@ class Inventory:
             raise OutputError(
                 f"{self.folder} would mix outputs with the inputs in {homes[0]}", "Change `output`."
             )
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        resources = self.options.resources
+        return Estimator(self.source, resources.thread_count, resources.working_memory)
 
     @cached_property
     def source_key(self) -> str:

@@ -1,41 +1,20 @@
 """Makes one model's steps, each with what it waits for and what it needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ggufsmith.base.disks import Claim, free_bytes, on_one_disk
 from ggufsmith.base.errors import OptionError
-from ggufsmith.base.machine import Resources, cache_root
+from ggufsmith.base.machine import Resources
+from ggufsmith.batch.conditions import Conditions
 from ggufsmith.batch.inventory import Inventory, Item
-from ggufsmith.batch.passes import in_passes, peak_growth, unwritten_bytes
-from ggufsmith.batch.products import Checksums
+from ggufsmith.batch.passes import unwritten_bytes
 from ggufsmith.batch.settings import GATE, Options, without
 from ggufsmith.batch.steps import Failure, Step
 from ggufsmith.convert.hub import hub_commit
 from ggufsmith.pipeline.measurements import HESSIANS, IMATRIX, REFERENCE, Measurement
-from ggufsmith.pipeline.room import download_claims, scratch_claim, stream_if_crowded
 from ggufsmith.pipeline.stages import Stages, Validate
 from ggufsmith.runtime.memory_limit import require_memory
-from ggufsmith.runtime.needs import Estimator, Needs
-
-_USABLE_DISK = 0.97  # of what is free, for the files of one pass. The rest is for the reference and the card.
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """What a run of a job is given besides its file.
-
-    `machine` has the threads, device, memory and streaming that were asked for. If it `limits_memory`, files
-    that the machine cannot hold fail. `gpus` is the number of GPUs that could each take a step.
-    """
-
-    machine: Options
-    checksums: Checksums
-    force: bool
-    limits_memory: bool
-    on_cluster: bool
-    gpus: int
-    deletes_uploaded: bool
+from ggufsmith.runtime.needs import Needs
 
 
 def _used(stages: Stages) -> list[Measurement]:
@@ -51,8 +30,8 @@ class Planner:
         self._conditions = conditions
         self._source = inventory.source
         self._texts = inventory.options.texts
-        self._resources = resources = inventory.options.resources
-        self._estimator = Estimator(self._source, resources.thread_count, resources.working_memory)
+        self._resources = inventory.options.resources
+        self._estimator = inventory.estimator
         self._stores_hessians = False
         self._positions: dict[Item, int] = {}
         self._followed: str | None = None  # the step that also runs the reference and the imatrix
@@ -104,7 +83,9 @@ class Planner:
             item.last = step.name
         return step.name
 
-    def number(self, items: Sequence[Item]) -> None:
+    def begin(self, items: Sequence[Item], *, stores_hessians: bool) -> None:
+        """Numbers the files that get any step, in the order in which they do."""
+        self._stores_hessians = stores_hessians
         self._positions = {item: number for number, item in enumerate(items, 1)}
 
     def _position(self, items: Sequence[Item | None]) -> str:
@@ -128,55 +109,6 @@ class Planner:
         return self._add(
             replace(step, action="measure"), needs, passes=0 if is_followed else measurement.passes
         )
-
-    def _claims_besides_files(self, items: Sequence[Item]) -> list[Claim]:
-        needs = sum((self._inventory.stages[item].needs(self._estimator) for item in items), Needs())
-        return [scratch_claim(needs.scratch + needs.resume)]
-
-    def decide_streaming(self, items: Sequence[Item]) -> None:
-        """Streams a Hub model that would not leave room to make those files one at a time."""
-        if not self._conditions.on_cluster:
-            size = peak_growth([[item] for item in items], deletes_uploaded=self._conditions.deletes_uploaded)
-            files = Claim(self._inventory.folder, size, "", "")
-            stream_if_crowded(self._source, [files, *self._claims_besides_files(items)])
-
-    def _kind(self, item: Item) -> str | None:
-        """The action that can make a file together with others, if any.
-
-        Several workers are better used by a step for each file, unless each would download the model.
-        """
-        if item.donor:
-            return "relabel"
-        rounding = self._inventory.stages[item].round_layers
-        if self._source.stream:
-            return "round" if rounding.can_share_a_pass else None
-        has_one_worker = self._conditions.gpus == 1 and not self._conditions.on_cluster
-        return "round" if has_one_worker and HESSIANS in rounding.uses else None
-
-    def group(self, items: Sequence[Item], taken: int) -> list[list[Item]]:
-        """The items in groups that are made together. Earlier models have `taken` bytes of the disk.
-
-        Hessians are large, so they are stored only if several groups read them, and only if they leave room.
-        """
-        inventory = self._inventory
-        rounded = [item for item in items if not item.donor]
-        others = [*download_claims(self._source), *self._claims_besides_files(rounded)] if rounded else []
-        room = int(_USABLE_DISK * free_bytes(inventory.folder)) - taken
-        room -= 2 * self._estimator.imatrix_bytes  # in the folder, and in the cache
-        room -= inventory.projector.size if inventory.projector else 0
-        room -= sum(claim.size for claim in others if on_one_disk(claim.folder, inventory.folder))
-        deletes_uploaded = self._conditions.deletes_uploaded
-        groups = in_passes(items, room, self._kind, deletes_uploaded=deletes_uploaded)
-
-        readers = [g for g in groups if not g[0].donor and HESSIANS in _used(inventory.stages[g[0]])]
-        if len(readers) < 2 or self._source.stream:
-            return groups
-        if on_one_disk(cache_root(), inventory.folder):
-            room -= self._estimator.hessian_bytes
-        if room < peak_growth([[item] for item in items], deletes_uploaded=deletes_uploaded):
-            return groups
-        self._stores_hessians = True
-        return in_passes(items, room, self._kind, deletes_uploaded=deletes_uploaded)
 
     def require_memory(self, item: Item, stages: Stages) -> None:
         """Fails a file that cannot be made within the memory that is allowed."""
@@ -277,7 +209,8 @@ class Planner:
             steps[item] = replace(
                 self._file_step("write", item, needs, runs_model=runs_model), after=waits_for
             )
-        if not (items[1:] or (self._source.stream and self._kind(items[0]))):
+        takes_followers = self._source.stream and all_stages[0].round_layers.can_share_a_pass
+        if not (items[1:] or takes_followers):
             return steps
         name = self._round(steps, waits_for, needs)
         return {item: replace(step, after=[name]) for item, step in steps.items()}

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.base.disks import Claim
+from ggufsmith.batch.conditions import Conditions
+from ggufsmith.batch.grouping import Grouping
 from ggufsmith.batch.inventory import Inventory, Item
 from ggufsmith.batch.job import JobModel
-from ggufsmith.batch.planner import Conditions, Planner
+from ggufsmith.batch.planner import Planner
 from ggufsmith.batch.steps import Step
 from ggufsmith.batch.usage import Usage, usage_of
 from ggufsmith.convert.hub import HubModel
@@ -48,7 +50,9 @@ class ModelPlan:
     on_hub: dict[str, str]
 
 
-def _add_steps(planner: Planner, inventory: Inventory, taken: int) -> list[list[Item]]:
+def _add_steps(
+    planner: Planner, inventory: Inventory, conditions: Conditions, taken: int
+) -> list[list[Item]]:
     """Adds all steps in the order in which they should run, and gives the groups of the files to write."""
 
     def is_to_be_made(item: Item) -> bool:
@@ -62,9 +66,10 @@ def _add_steps(planner: Planner, inventory: Inventory, taken: int) -> list[list[
 
     unmade = [item for item in inventory.items if is_to_be_made(item)]
     unmeasured = [item for item in inventory.items if item.reused and lacks_figures(item)]
-    planner.decide_streaming([item for item in unmade if not item.donor])
-    groups = planner.group(unmade, taken)
-    planner.number([*unmeasured, *(item for group in groups for item in group)])
+    grouping = Grouping(inventory, conditions, unmade, taken)
+    groups = grouping.groups
+    in_order = [*unmeasured, *(item for group in groups for item in group)]
+    planner.begin(in_order, stores_hessians=grouping.stores_hessians)
 
     imatrix = inventory.imatrix if inventory.imatrix and is_to_be_made(inventory.imatrix) else None
     projector = inventory.projector if inventory.projector and is_to_be_made(inventory.projector) else None
@@ -94,7 +99,7 @@ def plan_model(model: JobModel, folder: Path, conditions: Conditions, taken: int
         for item, stages in inventory.stages.items():
             if not item.donor:
                 planner.require_memory(item, stages)
-    groups = _add_steps(planner, inventory, taken)
+    groups = _add_steps(planner, inventory, conditions, taken)
     note_streaming(inventory.source, planner.passes)
     validates = inventory.options.validation.validate
     general = {

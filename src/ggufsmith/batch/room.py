@@ -7,8 +7,8 @@ from ggufsmith.base.disks import Claim, require_room
 from ggufsmith.base.errors import OutputError
 from ggufsmith.base.machine import cache_root
 from ggufsmith.base.progress import log
+from ggufsmith.batch.conditions import Conditions
 from ggufsmith.batch.passes import peak_growth
-from ggufsmith.batch.planner import Conditions
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.cache.store import size_limit
 from ggufsmith.pipeline.room import scratch_claim

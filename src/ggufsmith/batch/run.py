@@ -14,12 +14,12 @@ from ggufsmith.base.locks import locked
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.progress import log
+from ggufsmith.batch.conditions import Conditions
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import Job, read_job
 from ggufsmith.batch.keeping import record_origin
 from ggufsmith.batch.local import Local
 from ggufsmith.batch.passes import lasting_bytes
-from ggufsmith.batch.planner import Conditions
 from ggufsmith.batch.planning import ModelPlan, plan_model
 from ggufsmith.batch.products import WORK
 from ggufsmith.batch.publishing import card_ahead, is_to_be_published, publish
