@@ -64,7 +64,8 @@ def test_matrices(ops, shape):
         ops.matmul(matrix, zeros(1, columns))
         ops.matmul(matrix, zeros(TOKENS, columns))
         blas.matmul(matrix, zeros(TOKENS, columns))
-    assert ops.device.launched == {"stage_codes", "matvec", "stage_halves", "matmul", "dequantize_halves"}
+    for_blas = {"dequantize_halves", "scale_rows_by"}
+    assert ops.device.launched == {"stage_codes", "matvec", "stage_halves", "matmul", *for_blas}
 
 
 @pytest.mark.parametrize("type", [Q4_K, BF16], ids=str)
