@@ -148,9 +148,10 @@ def _leaving_refusals(*kinds: type[GgufsmithError]) -> Iterator[None]:
 
     A fault of the model or of the Hub concerns all, and is left only where it is among the further `kinds`.
     """
+    refusals: tuple[type[GgufsmithError], ...] = OptionError, OutputError, UnsupportedError, *kinds
     try:
         yield
-    except (OptionError, OutputError, UnsupportedError, *kinds) as error:
+    except refusals as error:
         log.debug(f"left to each file's own step: {error}")
 
 
