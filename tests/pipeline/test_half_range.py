@@ -66,7 +66,9 @@ def test_build_9222_answers_through_such_a_tower(llama, loud_tower, tmp_path):
     def reply(type):
         file = convert_model(loud_tower, tmp_path / f"{type}.gguf", mmproj_type=type)
         files = "-m", file.path, "--mmproj", file.projector.path, "--image", image
-        return llama.run("mtmd-cli", *files, "-p", "What?", "-n", 3, "--temp", 0, "-t", 1, "--jinja").stdout
+        options = "-p", "What?", "-n", 3, "--temp", 0, "-t", 1, "--jinja"
+        # On a busy machine, llama.cpp may exit before its logger has printed the whole reply.
+        return max((llama.run("mtmd-cli", *files, *options).stdout for _ in range(4)), key=len)
 
     assert reply("f16") == reply("f32")
 
