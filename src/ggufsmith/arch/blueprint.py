@@ -160,11 +160,12 @@ class Blueprint:
     def _footprints(self) -> list[list[Footprint]]:
         return [[f for part in layer for f in part.footprints(self.settings)] for layer in self.parts]
 
-    def cache_bytes(self, type: BlockType, tokens: int, *, lean: bool = False, batch: int = BATCH) -> int:
-        """The size of one sequence's cache: in our runtime or, if `lean`, in llama.cpp."""
-        return sum(self.cache_bytes_by_depth(type, tokens, lean=lean, batch=batch))
+    def cache_bytes(self, type: BlockType, tokens: int) -> int:
+        """The size of one sequence's cache in our runtime."""
+        return sum(self.cache_bytes_by_depth(type, tokens, lean=False, batch=BATCH))
 
     def cache_bytes_by_depth(self, type: BlockType, tokens: int, *, lean: bool, batch: int) -> list[int]:
+        """The size of one sequence's cache at each depth: in our runtime or, if `lean`, in llama.cpp."""
 
         def values(f: Footprint) -> int:
             kept = min(tokens, f.window + batch) if f.window else tokens

@@ -28,21 +28,20 @@ def show_progress() -> Iterator[None]:
 
 
 @contextmanager
-def without_notes() -> Iterator[None]:
-    """A block in which only warnings are logged."""
-
-    def is_warning(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.WARNING
-
-    log.addFilter(is_warning)
+def _logging_only(is_kept: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    log.addFilter(is_kept)
     try:
         yield
     finally:
-        log.removeFilter(is_warning)
+        log.removeFilter(is_kept)
 
 
-@contextmanager
-def without_repeats() -> Iterator[None]:
+def without_notes() -> AbstractContextManager[None]:
+    """A block in which only warnings are logged."""
+    return _logging_only(lambda record: record.levelno >= logging.WARNING)
+
+
+def without_repeats() -> AbstractContextManager[None]:
     """A block in which each message is logged only once."""
     seen = set()
 
@@ -51,11 +50,7 @@ def without_repeats() -> Iterator[None]:
         seen.add(record.getMessage())
         return not was_seen
 
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
+    return _logging_only(is_new)
 
 
 def progress_is_shown() -> bool:

@@ -19,7 +19,7 @@ from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.evaluate.gate import lost_model
 from ggufsmith.evaluate.plot import UNROUNDED
 from ggufsmith.evaluate.score import Metrics
-from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.gguf_reader import unsharded_name
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import stated_differences
 from ggufsmith.quant.fitting import least_memory
@@ -61,7 +61,7 @@ def license_files(plan: ModelPlan) -> dict[str, Path]:
 
 
 def _filename(item: Item) -> str:
-    return SHARD_SUFFIX.sub(".gguf", item.files[0].name)
+    return unsharded_name(item.files[0].name)
 
 
 def _entry(plan: ModelPlan, item: Item, source: str, ready: list[Item]) -> dict[str, Any]:

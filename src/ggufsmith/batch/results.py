@@ -19,11 +19,11 @@ class BatchFile:
     """The outcome of one file of a job.
 
     `status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is `reused`
-    if an earlier run made it. `path` is its first shard, which may be only on the Hub by now.
-    A planned budget's `size` is an upper bound. A
-    projector is named "mmproj". The names "imatrix", "card" and "upload" appear only for failures. A file
-    with the weights of another is the `same_as` that, and is not published. The figures are from a `sample`
-    where they leave out some of a given text. A file that has lost its model has a `warning`.
+    if an earlier run made it. `path` is its first shard, which may be only on the Hub by now. A planned
+    budget's `size` is an upper bound. A projector is named "mmproj". The names "imatrix", "card" and "upload"
+    appear only for failures. A file with the weights of another is the `same_as` that, and is not published.
+    The figures are from a `sample` where they leave out some of a given text. A file that has lost its model
+    has a `warning`.
     """
 
     model: str

@@ -15,7 +15,7 @@ from ggufsmith.batch.front_matter import one_line
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.convert.hub import hub_bars, hub_commit
-from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf_file
+from ggufsmith.formats.gguf_reader import read_gguf_file, unsharded_name
 
 _LOG_IN = "Run `hf auth login`, with a token that may write there."
 _AGAIN = "Run the same command again, which sends only what is missing."
@@ -188,7 +188,7 @@ def _commit(plan: ModelPlan, title: str, names: Sequence[str]) -> None:
 def upload(plan: ModelPlan, names: Sequence[str]) -> None:
     """Sends those files of a model's folder. Each model is a commit, and the card comes last."""
     ggufs = sorted(name for name in names if name.endswith(".gguf"))
-    for title, shards in groupby(ggufs, partial(SHARD_SUFFIX.sub, ".gguf")):
+    for title, shards in groupby(ggufs, unsharded_name):
         _commit(plan, title, [*shards])
     _commit(plan, "the card", [name for name in names if not name.endswith(".gguf")])
 
@@ -197,7 +197,7 @@ def upload_and_delete(plan: ModelPlan, item: Item) -> None:
     """Sends a model file, and deletes it once the Hub states its checksum. A shard without tensors stays."""
     shards = [path for path in item.files if path.suffix == ".gguf"]
     deletable = [path for path in shards if path.exists() and read_gguf_file(path).tensors]
-    _commit(plan, SHARD_SUFFIX.sub(".gguf", shards[0].name), [path.name for path in shards])
+    _commit(plan, unsharded_name(shards[0].name), [path.name for path in shards])
     if not deletable:
         return
     plan.on_hub.update(_checksums_on_the_hub(plan.model.repo))

@@ -76,9 +76,9 @@ class Calibration(ABC):
     """A source of Hessians, which goes through a model's `layer_groups` in order."""
 
     @property
-    @abstractmethod
     def parts(self) -> dict[str, Resumable]:
         """What a snapshot must hold for it to go on from between two layer groups."""
+        return {}
 
     @abstractmethod
     def advance(
@@ -92,10 +92,6 @@ class Calibration(ABC):
 
 class NoCalibration(Calibration):
     """For a pass in which every file is rounded to nearest."""
-
-    @property
-    def parts(self) -> dict[str, Resumable]:
-        return {}
 
     def advance(
         self, model: Model, depths: range, ahead: Sequence[int], progress: Advance

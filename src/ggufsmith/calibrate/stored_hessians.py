@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from ggufsmith.base.progress import Advance, log, progress
 from ggufsmith.base.sizes import format_size
 from ggufsmith.cache.arrays import AddArray, Array, array_writer, is_whole
-from ggufsmith.cache.snapshot import Resumable
 from ggufsmith.cache.store import has_room, own_files
 from ggufsmith.calibrate.calibration import Calibration, InputGroup, OriginalCalibration
 from ggufsmith.calibrate.capture import Capture, layer_groups
@@ -153,10 +152,6 @@ class StoredCalibration(Calibration):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-
-    @property
-    def parts(self) -> dict[str, Resumable]:
-        return {}
 
     def advance(
         self, model: Model, depths: range, ahead: Sequence[int], progress: Advance

@@ -15,7 +15,7 @@ from ggufsmith.base.errors import InputError, listing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.progress import log
 from ggufsmith.convert.hub import HubModel, parse_hub_model
-from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
+from ggufsmith.formats.gguf_reader import unsharded_name
 
 _TAGGED = re.compile(r"((hf|huggingface)\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*):(?P<tag>\w[\w.+-]*)", re.ASCII)
 _IS_NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
@@ -25,10 +25,6 @@ def matches(tag: str, filenames: Iterable[str]) -> list[str]:
     """The files that llama.cpp finds for a tag, in the order in which the Hub lists them."""
     pattern = re.compile(f"{re.escape(tag)}[.-]", re.IGNORECASE)
     return sorted(filter(pattern.search, filenames))
-
-
-def _whole_name(name: str) -> str:
-    return SHARD_SUFFIX.sub(".gguf", name)
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,9 @@ class HubGguf:
         repo = self.repository.id
         tag = self.tag.removesuffix(".gguf")
         found = (
-            [name for name in models if name == _whole_name(self.path)] if self.path else matches(tag, models)
+            [name for name in models if name == unsharded_name(self.path)]
+            if self.path
+            else matches(tag, models)
         )
         as_a_word = re.compile(rf"(^|[/.-]){re.escape(tag)}\.gguf$", re.IGNORECASE)
         found = [name for name in found if as_a_word.search(name)] or found
@@ -66,9 +64,9 @@ class HubGguf:
     def download(self) -> Path:
         """The model's first shard in the Hub's cache, with its other shards and any projector for it."""
         files = [name for name in self.repository.files if name.lower().endswith(".gguf")]
-        models = [_whole_name(name) for name in files if not _IS_NO_MODEL.search(PurePosixPath(name).name)]
+        models = [unsharded_name(name) for name in files if not _IS_NO_MODEL.search(PurePosixPath(name).name)]
         chosen = self._chosen(sorted(set(models)))
-        shards = sorted(name for name in files if _whole_name(name) == chosen)
+        shards = sorted(name for name in files if unsharded_name(name) == chosen)
         if not (self.repository.folder / shards[0]).exists():
             log.info(f"downloading {chosen} from {self.repository.id}")
         patterns = [*map(glob.escape, shards), f"mmproj-{glob.escape(self.name)}-F16.gguf"]

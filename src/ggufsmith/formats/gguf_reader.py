@@ -22,6 +22,11 @@ MOST_ALIGNMENT = 1 << 24
 MOST_SHARDS = (1 << 16) - 1
 
 
+def unsharded_name(name: str) -> str:
+    """The name that a shard's model would have as one file."""
+    return SHARD_SUFFIX.sub(".gguf", name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SplitSource(WeightSource):
     """A model that is stored in several shards. `shards` has the file of each tensor."""

@@ -16,7 +16,7 @@ from ggufsmith.base.progress import log, progress
 from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination
-from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf, read_gguf_file
+from ggufsmith.formats.gguf_reader import read_gguf, read_gguf_file, unsharded_name
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows
 from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.plan import Choice, Plan
@@ -43,7 +43,7 @@ def open_gguf(model: StrPath) -> WeightSource:
 
 def _output_path(output: StrPath | None, source: WeightSource) -> Path:
     """The file named, or the model's own name in the folder named or the current one."""
-    return output_path(output, SHARD_SUFFIX.sub(".gguf", source.files[0].name))
+    return output_path(output, unsharded_name(source.files[0].name))
 
 
 def copied_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRows, None, None]:
