@@ -99,7 +99,7 @@ def test_a_dropped_connection_and_a_rate_limit_cost_no_byte_again(folder, size, 
     requests = count()
     traffic.fault = lambda *span: {0: "limit", 9: "drop", 20: "drop", 30: "limit"}.get(next(requests))
     ggufsmith.convert_model("org/tiny", out, stream=True)
-    assert traffic.ranged_bytes < 1.02 * size
+    assert traffic.ranged_bytes < 1.001 * size  # a norm may be fetched twice
     assert out.read_bytes() == ggufsmith.convert_model(folder, tmp_path / "local.gguf").path.read_bytes()
 
 

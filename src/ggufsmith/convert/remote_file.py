@@ -12,7 +12,6 @@ from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import DownloadError
 from ggufsmith.convert.hub import explain_failure
 
-_PIECE = 1 << 20  # bytes
 _PAUSES = 1, 2, 4, 8, 16  # seconds before each further try, while a connection gives nothing
 _STATUSES_TO_RETRY = 408, 429, 500, 502, 503, 504
 _TRIES_AFTER_A_STATUS = 12  # the client waits between them for as long as the Hub's rate limit asks
@@ -69,7 +68,7 @@ class RemoteFile:
     def _one_answer(self, start: int, stop: int) -> Iterator[bytes]:
         with self._request(start, stop) as response:
             self._check(response, start, stop)
-            for piece in response.iter_bytes(_PIECE):
+            for piece in response.iter_bytes():  # unbuffered, so a dropped connection loses nothing
                 start += len(piece)
                 if start > stop:
                     raise self.changed("its answer is longer than the range")

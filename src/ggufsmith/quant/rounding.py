@@ -10,6 +10,7 @@ from ggufsmith.base.progress import no_progress, progress
 from ggufsmith.formats.blocks import F32, MINIFLOATS, OPAQUE, refuse_clipping
 from ggufsmith.formats.gguf_writer import TensorRows
 from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.roles import layer_of
 from ggufsmith.formats.source import WeightSource, not_finite
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.quant.importance import Importance
@@ -58,7 +59,12 @@ def round_tensors(
     try:
         weights = sum(tensor.weights for tensor in tensors.values())
         with progress(title, weights) if title else nullcontext(no_progress) as advance:
+            layer = None
             for name, tensor in tensors.items():
+                # A stream drops a layer when the next is read, so no slow thread may still need it then.
+                while source.stream and pending and layer_of(name) != layer:
+                    yield pending.popleft().result()
+                layer = layer_of(name)
                 for start, stop in tensor.tiles(encoder.tile):
                     pending.append(pool.submit(round_tile, name, start, stop))
                     if len(pending) > _TILES_FOR_A_THREAD * encoder.threads:
