@@ -45,7 +45,12 @@ def digests(folder, compiler, isa, *flags, runner=()):
     if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
         pytest.skip(f"needs {missing[0]}")
     options = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", f"-I{CPU}"]
-    sources = [Path(__file__).with_name("digest.cpp"), CPU / "pool.cpp", CPU / "backend.cpp"]
+    sources = [
+        Path(__file__).with_name("digest.cpp"),
+        CPU / "pool.cpp",
+        CPU / "processor.cpp",
+        CPU / "backend.cpp",
+    ]
     subprocess.run(
         [
             compiler,

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with GS_ISA as its name. All but the table at the end has
 // internal linkage, and no standard-library template is used, so the linker cannot mix two builds.
 #include "backend.h"
+#include "processor.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

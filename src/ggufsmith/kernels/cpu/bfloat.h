@@ -34,7 +34,7 @@ GS_FN void round_to_bfloats(const float* x, int64_t count, bool as_pairs, float*
 // Whether to multiply pairs. That is twice as fast as FMA on Zen 4. Intel's processors have not been timed, and keep to FMA.
 GS_FN bool has_pair_products() {
 #if defined(GS_AVX512) && defined(__AVX512F__)
-    return is_zen() && __builtin_cpu_supports("avx512bf16");
+    return is_zen() && processor().has_avx512_bf16;
 #else
     return false;
 #endif

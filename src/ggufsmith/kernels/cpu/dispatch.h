@@ -3,10 +3,7 @@
 #include <vector>
 
 #include "backend.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "processor.h"
 
 namespace gs {
 
@@ -19,15 +16,10 @@ namespace neon { extern const Backend backend; }
 inline std::vector<const Backend*> usable_backends() {
     std::vector<const Backend*> found{&baseline::backend};
 #if defined(__x86_64__)
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-    found.push_back(&avx2::backend);
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-        found.push_back(&avx512::backend);
-#elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::backend);
-#elif defined(__aarch64__) && defined(__APPLE__)
-    found.push_back(&neon::backend);
+    if (processor().has_avx2) found.push_back(&avx2::backend);
+    if (processor().has_avx512) found.push_back(&avx512::backend);
+#elif defined(__aarch64__)
+    if (processor().has_dot_product) found.push_back(&neon::backend);
 #endif
     return found;
 }

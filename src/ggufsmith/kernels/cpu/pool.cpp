@@ -3,6 +3,10 @@
 #include <chrono>
 #include <utility>
 
+#if defined(__MINGW32__)
+#include <pthread.h>
+#endif
+
 namespace gs {
 
 using Clock = std::chrono::steady_clock;
@@ -87,10 +91,30 @@ void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), co
     pool.run(count, task, context);
 }
 
+namespace {
+
+struct alignas(64) Line { char bytes[64]; };
+struct Buffers { std::vector<Line> of_slot[2]; };
+
+Buffers& own_buffers() {
+#if defined(__MINGW32__)  // where a thread_local is freed before its destructor runs (GCC's bug 80816)
+    static const pthread_key_t key = [] {
+        pthread_key_t created;
+        pthread_key_create(&created, [](void* buffers) { delete static_cast<Buffers*>(buffers); });
+        return created;
+    }();
+    if (!pthread_getspecific(key)) pthread_setspecific(key, new Buffers);
+    return *static_cast<Buffers*>(pthread_getspecific(key));
+#else
+    thread_local Buffers buffers;
+    return buffers;
+#endif
+}
+
+}  // namespace
+
 void* scratch(Scratch slot, size_t bytes) {
-    struct alignas(64) Line { char bytes[64]; };
-    thread_local std::vector<Line> buffers[2];
-    auto& buffer = buffers[int(slot)];
+    auto& buffer = own_buffers().of_slot[int(slot)];
     if (buffer.size() * sizeof(Line) < bytes) buffer = std::vector<Line>(bytes / sizeof(Line) + 1);
     return buffer.data();
 }

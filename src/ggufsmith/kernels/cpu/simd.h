@@ -71,6 +71,23 @@ GS_FN void store(float* p, vf x, int64_t count = LANES) {
     else if (count > 0) __builtin_memcpy(p, &x, 4 * count);
 }
 
+// a * b + c with one rounding, where no instruction does that. MinGW's fmaf is not exact.
+// The product is exact in double precision. Rounding the sum to odd there makes the second rounding harmless:
+// Boldo and Melquiond, "Emulation of FMA and correctly rounded sums", 2008.
+inline GS_APART vf emulated_fma(vf a, vf b, vf c) {
+    typedef double Doubles __attribute__((vector_size(8 * LANES)));
+    typedef long long Bits __attribute__((vector_size(8 * LANES)));
+    const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+    const Doubles addend = __builtin_convertvector(c, Doubles);
+    const Doubles sum = product + addend;
+    const Doubles from_addend = sum - product;
+    const Doubles error = (product - (sum - from_addend)) + (addend - from_addend);
+    const Doubles outward = error * sum;  // negative if the sum was rounded away from zero, and NaN if it is not finite
+    const Bits truncated = (Bits)sum + (Bits)(outward < 0);
+    const Bits is_inexact = (Bits)(outward < 0) | (Bits)(outward > 0);
+    return __builtin_convertvector((Doubles)(truncated | (is_inexact & 1)), vf);
+}
+
 GS_FN vf fma(vf a, vf b, vf c) {
 #if defined(GS_AVX512)
     return _mm512_fmadd_ps(a, b, c);
@@ -79,8 +96,7 @@ GS_FN vf fma(vf a, vf b, vf c) {
 #elif defined(__aarch64__)
     return vfmaq_f32(c, a, b);
 #else
-    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-    return c;
+    return emulated_fma(a, b, c);
 #endif
 }
 
@@ -279,7 +295,7 @@ GS_FN float amax_value(vi amax) {
 // Whether this is the AVX-512 build on one of AMD's processors, which have faster ways to the same bits.
 GS_FN bool is_zen() {
 #if defined(GS_AVX512) && defined(__AVX512F__)
-    return __builtin_cpu_is("amd");
+    return processor().is_amd;
 #else
     return false;
 #endif
