@@ -208,6 +208,7 @@ def emulate_metal(monkeypatch):
         (torch.cuda, {"is_available": False}),
         (torch.backends.mps, {"is_available": True, "get_name": "Emulator", "get_core_count": 8}),
         (torch.mps, {"recommended_max_memory": MEMORY, "current_allocated_memory": 0, "synchronize": None}),
+        (torch.mps, {"driver_allocated_memory": 0, "empty_cache": None}),
     ):
         for name, answer in answers.items():
             monkeypatch.setattr(module, name, lambda answer=answer: answer)

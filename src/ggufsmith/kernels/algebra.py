@@ -129,10 +129,11 @@ class Algebra:
     def _padded(self, x: Tensor, offsets: Offsets) -> tuple[Tensor, Tensor]:
         """x's rows as [matrices, most rows, columns], padded with zeros, and each row's index there."""
         counts = np.diff(offsets)
-        shifts = np.arange(len(counts)) * counts.max() - offsets[:-1]
+        height = self._device.padded_length(int(counts.max()))
+        shifts = np.arange(len(counts)) * height - offsets[:-1]
         indices = self.from_numpy(np.arange(len(x)) + shifts.repeat(counts))
-        padded = x.new_zeros((len(counts), int(counts.max()), x.shape[1]))
-        padded.view(-1, x.shape[1]).index_copy_(0, indices, x)
+        padded = x.new_zeros((len(counts), height, x.shape[1]))
+        self._device.scatter_rows(padded.view(-1, x.shape[1]), indices, x)
         return padded, indices
 
     def _stacked(self, x: Tensor, offsets: Offsets) -> Tensor:

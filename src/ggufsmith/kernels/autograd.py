@@ -67,6 +67,7 @@ class Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, ops: "Ops", indices: Tensor, weights: Tensor) -> Tensor:
+        context.device = ops.device
         context.save_for_backward(x, indices, weights)
         return ops.mix(x.detach(), indices, weights.detach())
 
@@ -77,7 +78,7 @@ class Mix(torch.autograd.Function):
         x_gradient = torch.empty_like(x)
         weight_gradients = []
         for rows, weight in zip(indices.unbind(1), weights.unbind(1), strict=True):
-            x_gradient.index_copy_(0, rows, gradient * weight[:, None])
+            context.device.scatter_rows(x_gradient, rows, gradient * weight[:, None])
             weight_gradients.append((x.index_select(0, rows) * gradient).sum(1))
         return x_gradient, None, None, torch.stack(weight_gradients, 1)
 

@@ -86,6 +86,14 @@ class Device:
     def synchronize(self) -> None:
         """Waits for all work that was queued."""
 
+    def padded_length(self, length: int) -> int:
+        """The length to pad a dimension to, where that differs from call to call."""
+        return length
+
+    def scatter_rows(self, out: Tensor, indices: Tensor, rows: Tensor) -> None:
+        """out[indices] = rows, for indices that are all different."""
+        out.index_copy_(0, indices, rows)
+
 
 HOST = Device()
 

@@ -1,10 +1,12 @@
 """Attention in torch: the KV cache's block types, SDPA, and an explicit form for what SDPA lacks."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from ggufsmith.formats.blocks import F16, Q8_0, BlockType
 from ggufsmith.kernels.operands import AttentionParams, Cache
@@ -95,22 +97,25 @@ def attention(q: Tensor, k: Tensor, v: Tensor, params: AttentionParams, dtype: t
             queries.to(dtype), k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=k.shape[1] < heads
         ).to(q.dtype)
 
+    step = max(1, _SCORES_AT_ONCE // (sequences * heads * keys))
+    # For a backward pass, SDPA on MPS keeps all scores (pytorch#179294), as the explicit form does anywhere.
+    recomputes = q.requires_grad and step < tokens and (q.is_mps or not fits_sdpa)
     is_within_window = not 0 < params.window < keys
-    if fits_sdpa and is_within_window and (tokens in (1, keys) or not params.causal):
+    if fits_sdpa and is_within_window and (tokens in (1, keys) or not params.causal) and not recomputes:
         return sdpa(q, is_causal=params.causal and tokens > 1)
 
     # With a mask, CUDA's fused kernels take no grouped heads.
     k = k.repeat_interleave(heads // k.shape[1], 1)
     v = v.repeat_interleave(heads // v.shape[1], 1)
     positions = q.new_ones(keys, dtype=torch.int32).cumsum(0)
-    step = max(1, _SCORES_AT_ONCE // (sequences * heads * keys))
-    results = []
-    for start in range(0, tokens, step):
-        rows = slice(start, start + step)
+
+    def attend(queries: Tensor, rows: slice) -> Tensor:
         distance = positions[keys - tokens :][rows, None] - positions
         if fits_sdpa:
-            results.append(sdpa(q[:, :, rows], ~_hidden(distance, params)))
-        else:
-            mask = None if params.mask is None else params.mask[:, rows]
-            results.append(_explicit(q[:, :, rows], k, v, distance, replace(params, mask=mask)))
-    return torch.cat(results, 2)
+            return sdpa(queries, ~_hidden(distance, params))
+        mask = None if params.mask is None else params.mask[:, rows]
+        return _explicit(queries, k, v, distance, replace(params, mask=mask))
+
+    run = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False) if recomputes else attend
+    slices = (slice(start, start + step) for start in range(0, tokens, step))
+    return torch.cat([run(q[:, :, rows], rows) for rows in slices], 2)

@@ -85,6 +85,6 @@ def two_sided(
             step_correction = corrections[:, step] + head_factor.feedback(step, corrections)
             step_correction = step_correction.reshape(1, -1, columns).mT
         rounded = gptq(target.view(1, -1, columns), factor, type, ops.algebra, step_correction)
-        result.index_copy_(1, rows[:, step].flatten(), rounded.rows)
+        ops.device.scatter_rows(result[0], rows[:, step].flatten(), rounded.rows[0])
         errors[:, step] -= ops.dequantize(rounded.rows, type).view(heads, -1, columns)
     return QuantizedTensor(type, result)
