@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=
 ORACLE := .tools/llama.cpp
 CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
-.PHONY: setup demo test test-all test-release lint oracle newest
+.PHONY: setup demo test test-all test-release test-windows lint oracle newest
 
 setup: .venv/.installed
 
@@ -39,11 +39,20 @@ test: setup oracle
 newest: setup
 	$(BIN)/pip install --quiet --upgrade 'llama-cpp-python>=0.3.38'
 
+# ziglang is a compiler for macOS.
 test-all: setup oracle newest
+	$(BIN)/pip install --quiet ziglang
 	$(PYTEST) --all
 
 test-release: setup
 	$(BIN)/pytest tests/release/installs.py
+
+# Builds a wheel for Windows and tests it under Wine. It installs Wine and MinGW with apt if they are missing.
+test-windows: setup
+	$(BIN)/mypy --platform win32
+	tests/windows/install
+	OMP_NUM_THREADS=1 tests/windows/wine -m pytest --numprocesses=2 --dist=worksteal @tests/windows/selection.txt
+	$(BIN)/pytest tests/windows/real_model.py
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +34,11 @@ def pytest_collection_modifyitems(config, items):
     left_out = "subset" if config.getoption("--all") else "full"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(left_out)])
     items[:] = [item for item in items if not item.get_closest_marker(left_out)]
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs Linux or macOS")
 
 
 @pytest.fixture

@@ -41,3 +41,16 @@ jobs:
       - run: make test
         env:
           MARKS: ${{ matrix.marks }}
+
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install '.[test]' --config-settings=cmake.args=-TClangCL
+      - run: python -m pytest --numprocesses=logical '@tests/windows/selection.txt'

@@ -8,7 +8,7 @@ import pytest
 PROGRAM = """
 import sys
 from pathlib import Path
-from ggufsmith.base.allocator import keeping_freed_memory
+from ggufsmith.base.system.allocator import keeping_freed_memory
 
 def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * {page} // 10**8

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from ggufsmith import OptionError
-from ggufsmith.base import cgroup, free_memory
+from ggufsmith.base import free_memory
 from ggufsmith.base.free_memory import device_memories, host_memory
 from ggufsmith.base.machine import Resources
+from ggufsmith.base.system import cgroup
 
 GIB = 2**30
 VERSION_2 = {"memory.max": 2 * GIB, "cpu.max": "100000 100000", "memory.stat": f"anon {GIB}\nfile {GIB}"}
@@ -38,7 +39,6 @@ def host(tmp_path, monkeypatch):
     """A Linux host with 16 processors, 64 GiB of which 20,000 MiB are free, and no GPU or limit."""
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(16)), raising=False)
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 16 << 20, "SC_PAGE_SIZE": 4096}.get)
     monkeypatch.setattr(
         "psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=20_000 << 20)
     )

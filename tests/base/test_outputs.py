@@ -22,7 +22,7 @@ def test_two_writers_of_one_name_leave_one_whole_file(out):
     assert out.read_bytes() == b"aaaa"
 
 
-@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+@pytest.mark.parametrize("link", [pytest.param("symlink_to", marks=pytest.mark.posix), "hardlink_to"])
 def test_an_input_is_never_the_output(tmp_path, out, link):
     (tmp_path / "input").write_bytes(b"x")
     getattr(out, link)(tmp_path / "input")

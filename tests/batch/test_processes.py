@@ -27,7 +27,7 @@ def undisturbed(job_in, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     done = run("batch", job_in(folder), env=os.environ | {"GGUFSMITH_CACHE": str(folder / "cache")})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1].startswith(f"hf upload llama-GGUF {folder}/quants/llama . --include")
+    assert done.stdout.splitlines()[-1].startswith(f"hf upload llama-GGUF {folder / 'quants/llama'} . --inc")
     return contents(folder / "quants/llama")
 
 

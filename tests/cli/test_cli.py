@@ -1,7 +1,7 @@
 import inspect
 import json
+import os
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -113,6 +113,7 @@ def test_ctrl_c_during_the_imports_shows_no_traceback():
 
 
 def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, out):
+    resource = pytest.importorskip("resource", reason="Windows sets no limit on a file's size")
     out.write_bytes(b"older")
     done = run(
         "convert",
@@ -131,6 +132,7 @@ def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, ou
     ("stage", "number"),
     [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Rounding", signal.SIGINT)],
 )
+@pytest.mark.posix
 def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, out, stage, number):
     if stage == "Writing":
         model = hollow(tmp_path / "m.gguf", hidden=2048, ffn=8192)
@@ -202,3 +204,14 @@ def test_inspect_imports_no_family_and_no_other_command(gguf_of):
 def test_every_public_name_can_be_imported():
     assert [getattr(ggufsmith, name).__name__ for name in ggufsmith.__all__] == ggufsmith.__all__
     assert not hasattr(ggufsmith, "absent")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", pytest.param("cp932", marks=pytest.mark.full)])
+def test_output_stays_readable_where_it_is_not_utf_8(gguf_of, text, encoding):
+    model = gguf_of("llama")
+    env = os.environ | {"PYTHONIOENCODING": encoding}
+    done = run(
+        "perplexity", model, "--reference", model, "-f", text, "--chunks", 1, env=env, encoding=encoding
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"RMS (delta |Δ)p +0.000% (\+/-|±)", done.stdout)

@@ -51,6 +51,7 @@ def test_a_file_that_appears_during_a_run_is_kept_and_so_is_the_runs(gguf_of, ou
     assert str(ours.parent) in refusal.value.hint
 
 
+@pytest.mark.posix
 def test_a_private_file_is_never_open_to_others(gguf_of, out, meanwhile):
     def modes():
         return {stat.S_IMODE(path.stat().st_mode) for path in out.parent.iterdir() if path.stat().st_size}

@@ -4,6 +4,8 @@ import shutil
 from collections import namedtuple
 from contextlib import suppress
 
+from ggufsmith.base.system import host
+
 _Usage = namedtuple("Usage", "total used free")
 
 
@@ -14,8 +16,7 @@ def used_bytes(*folders):
         with suppress(FileNotFoundError):
             for path in folder.rglob("*"):
                 with suppress(FileNotFoundError):
-                    status = path.lstat()
-                    total += 0 if path.is_dir() else min(status.st_size, 512 * status.st_blocks)
+                    total += 0 if path.is_dir() or path.is_symlink() else host.bytes_on_disk(path)
     return total
 
 

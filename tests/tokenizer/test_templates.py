@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from ggufsmith import InputError
@@ -7,7 +5,6 @@ from ggufsmith.tokenizer import renderer
 from ggufsmith.tokenizer.renderer import check_template, render_template
 
 LOOP = "{% for _ in range(99999) %}"
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory")
 
 
 @pytest.mark.parametrize(
@@ -21,7 +18,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits
         ("{{ 'a' * 2000000 }}", "writes 2,000,000 characters"),
         (f"{LOOP}{LOOP}{{% endfor %}}{{% endfor %}}", "runs for more than"),
         ("{{ 9 ** (9 ** 9) }}", "runs for more than"),
-        pytest.param("{{ 'a'.ljust(10 ** 9) }}", "more than 512 MiB", marks=on_linux),
     ],
 )
 def test_a_template_is_confined_and_spoils_no_later_one(monkeypatch, template, cause):
@@ -29,6 +25,12 @@ def test_a_template_is_confined_and_spoils_no_later_one(monkeypatch, template, c
     with pytest.raises(InputError, match=cause):
         render_template(template, {"messages": [1]})
     assert render_template("{{ text }}!", {"text": "é\n中"}) == "é\n中!"
+
+
+def test_a_template_is_stopped_when_it_takes_too_much_memory():
+    with pytest.raises(InputError, match="more than 512 MiB"):
+        render_template("{{ 'a'.ljust(3 * 10 ** 9) }}", {})
+    assert render_template("fine", {}) == "fine"
 
 
 def test_checking_compiles_a_template_and_does_not_run_it():

@@ -13,10 +13,11 @@ from ggufsmith.base.inputs import InputFile
 from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import progress
 from ggufsmith.base.records import key_of, read_record, write_record
+from ggufsmith.base.system import host
+from ggufsmith.base.waiting import POLLING_SECONDS
 
 _LARGE = 1 << 24
 _PIECE = 1 << 20
-_POLLING_SECONDS = 0.1
 
 
 def _note_on(path: Path) -> Path:
@@ -62,7 +63,7 @@ class _Hashing:
         """Waits for the digest, and shows the progress meanwhile. None if the hashing was stopped."""
         shown = self._bytes_done
         with progress("Hashing", self._file.size - shown) as advance:
-            while wait([self._digest], _POLLING_SECONDS).not_done:
+            while wait([self._digest], POLLING_SECONDS).not_done:
                 done = self._bytes_done
                 advance(done - shown)
                 shown = done
@@ -123,11 +124,9 @@ def note_digest(path: Path, digest: str) -> None:
 
 def move(path: Path, target: Path) -> None:
     """Renames a file, and keeps its digest known."""
-    file = InputFile(path)
-    digest = open_digest(file)
-    path.replace(target)
-    if file.size >= _LARGE:
-        _remember(target, file.stamp(), digest)
+    digest = file_digest(path)
+    host.replace(path, target)
+    note_digest(target, digest)
 
 
 def forget_missing() -> None:

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ggufsmith.base import cgroup
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.system import cgroup
 
 AUTO = "auto"
 _STEP = 256  # MiB, so that a small change does not give another file

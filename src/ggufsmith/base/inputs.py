@@ -16,8 +16,8 @@ import numpy as np
 import webencodings
 
 from ggufsmith.base.arrays import Bytes
-from ggufsmith.base.descriptors import descriptor_for
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.system import host
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -37,8 +37,10 @@ _DEEP_KEY = re.compile(
 )
 
 
-def as_path(path: StrPath) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+def as_path(path: StrPath, start: Path = Path()) -> Path:
+    """A path as a user gives it. A relative one begins at `start`."""
+    expanded = os.path.expanduser(path)  # noqa: PTH111 (Path's own raises for an unknown user)
+    return host.reachable(start / expanded)
 
 
 @contextmanager
@@ -64,35 +66,39 @@ class InputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._absolute = path.absolute()
-        self._opened = self._status()
+        with self._descriptor() as descriptor:
+            self._opened = os.fstat(descriptor)
         self.size = self._opened.st_size
 
-    def _status(self) -> os.stat_result:
-        with reading(self.path):
-            descriptor = descriptor_for(self, self._absolute)
-            return os.fstat(descriptor.number)
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
+        with reading(self.path), host.input_descriptor(self, self._absolute) as descriptor:
+            yield descriptor
+
+    def _require_unchanged(self, descriptor: int, *, is_cut_short: bool = False) -> None:
+        now = os.fstat(descriptor)
+        is_unchanged = (now.st_size, now.st_mtime_ns) == (self.size, self._opened.st_mtime_ns)
+        if is_cut_short or not is_unchanged or not os.path.samestat(now, self._opened):
+            raise InputError(
+                f"{self.path} changed while it was being read", "Run again when nothing is writing to it."
+            )
 
     def stamp(self) -> list[int]:
         """Numbers that change whenever the file's content does."""
-        now = self._status()
-        self.read(0, 0)
-        return [now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino]
+        with self._descriptor() as descriptor:
+            changed = host.change_time(descriptor)
+            self._require_unchanged(descriptor)
+        return [self.size, self._opened.st_mtime_ns, changed, self._opened.st_ino]
 
     def read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
         done = 0
         count = 1
-        with reading(self.path):
-            descriptor = descriptor_for(self, self._absolute)
+        with self._descriptor() as descriptor:
             while done < size and count:
-                count = os.preadv(descriptor.number, [data[done : done + (1 << 30)].data], offset + done)
+                count = host.read_at(descriptor, data[done : done + (1 << 30)].data, offset + done)
                 done += count
-        now = os.fstat(descriptor.number)
-        is_unchanged = (now.st_size, now.st_mtime_ns) == (self.size, self._opened.st_mtime_ns)
-        if done < size or not is_unchanged or not os.path.samestat(now, self._opened):
-            raise InputError(
-                f"{self.path} changed while it was being read", "Run again when nothing is writing to it."
-            )
+            self._require_unchanged(descriptor, is_cut_short=done < size)
         return data
 
 

@@ -2,15 +2,16 @@
 
 import os
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.base import cgroup
+import platformdirs
+
 from ggufsmith.base.errors import OptionError, require_at_least, writing
 from ggufsmith.base.memory import MemoryBudget
 from ggufsmith.base.options import choose, option
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.system import cgroup, host
 
 DEVICES = "auto", "cpu", "cuda", "mps", "xpu"
 LIMITS = "--threads", "--memory"  # a command that needs less than they allow still obeys them
@@ -23,14 +24,14 @@ def thread_count(threads: int | None) -> int:
     require_at_least(1, threads=threads)
     if threads is not None:
         return threads
-    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(processors, cgroup.processor_limit()))
+    return int(min(host.processor_count(), cgroup.processor_limit()))
 
 
 def usable_memory() -> int:
     """The machine's memory in bytes, or a container's limit where that is lower."""
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(min(installed, cgroup.memory_limit()))
+    import psutil
+
+    return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
 
 
 def device_named(device: str, option: str = "device") -> str:
@@ -100,6 +101,11 @@ class Resources:
         return self.device not in ("auto", "cpu")
 
     @property
+    def named_kind(self) -> str:
+        """The kind of GPU that was named, such as "cuda", or else "cpu"."""
+        return self.device.partition(":")[0] if self.names_gpu else "cpu"
+
+    @property
     def names_several_gpus(self) -> bool:
         """Whether `device` is a list of GPUs or `all` of them. Only torch can tell that `all` is just one."""
         return "," in self.device or self.device.endswith(":all")
@@ -107,10 +113,8 @@ class Resources:
 
 def cache_root() -> Path:
     """The folder that GGUFSMITH_CACHE names, or else `ggufsmith` in the user's cache folder."""
-    system = (
-        "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    )
-    return Path(os.environ.get("GGUFSMITH_CACHE") or Path(system, "ggufsmith")).expanduser()
+    folder = os.environ.get("GGUFSMITH_CACHE") or platformdirs.user_cache_dir("ggufsmith", appauthor=False)
+    return host.reachable(Path(folder).expanduser())
 
 
 def cache_folder(name: str) -> Path:

@@ -1,17 +1,14 @@
 """Atomic output files: check, write under a temporary name, sync, rename."""
 
-import fcntl
 import glob
 import hashlib
 import os
 import secrets
 import shutil
-import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
 from io import FileIO
 from pathlib import Path
 
@@ -22,6 +19,7 @@ from ggufsmith.base.errors import OutputError, writing
 from ggufsmith.base.locks import acquire
 from ggufsmith.base.running_digest import RunningDigest
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.system import host
 
 # Takes the temporary name of each output, once all are complete and before any is renamed.
 Record = Callable[[Mapping[Path, Path]], None]
@@ -31,6 +29,8 @@ _CACHED_BYTES = 1 << 25  # of a streamed file, between two releases of its pages
 
 def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int = 0) -> None:
     """Refuses, before any long work, an output that cannot or must not be written."""
+    if fault := host.name_fault(path.name):
+        raise OutputError(f"cannot write {path}: {fault}", "Choose another name.")
     with writing(path):
         if path.exists():
             for source in inputs:
@@ -40,6 +40,8 @@ def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int =
                 raise OutputError(f"{path} is not a regular file", "Name a file.")
             if not force:
                 raise OutputError(f"{path} already exists", "Pass --force to replace it.")
+            if host.is_pinned(path):
+                raise OutputError(f"{path} is open in another program", "Close that, or choose another name.")
     check_room(path, size)
 
 
@@ -47,22 +49,22 @@ def check_output(path: Path, inputs: Iterable[Path], *, force: bool, size: int =
 def claimed(path: Path) -> Iterator[None]:
     """Refuses an output that another run is making."""
     check_room(path, 0)
-    lock = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}.lock")
+    name = os.fsencode(os.path.normcase(path.name))
+    lock = path.with_name(f".{hashlib.sha256(name).hexdigest()[:16]}.lock")
     with ExitStack() as stack:
         try:
-            stack.callback(os.close, acquire(lock, wait=False))
+            stack.callback(host.unlock, acquire(lock, wait=False), removing=True)
         except BlockingIOError:
             raise OutputError(
                 f"another run is making {path}", "Wait for it to end, or name another output with -o."
             ) from None
         except OSError:  # a disk without locks, where the later run is refused when it ends
-            pass
-        stack.callback(_discard, lock)
+            stack.callback(_discard, lock)
         yield
 
 
 def _temporaries(paths: Iterable[Path]) -> dict[Path, Path]:
-    """The hidden names of a set of outputs. All begin as the first one's does, whose lock stands for all."""
+    """The hidden names of a set of outputs. All begin as the first one's does, whose mark stands for all."""
     first, *others = paths
     stem = f".{first.name[:48]}.{secrets.token_hex(4)}"
     numbered = {path: path.with_name(f"{stem}.{number}.partial") for number, path in enumerate(others)}
@@ -70,10 +72,9 @@ def _temporaries(paths: Iterable[Path]) -> dict[Path, Path]:
 
 
 def _remove_abandoned(path: Path) -> None:
-    """Removes the temporary files that killed runs left for this output. A live run locks its own."""
+    """Removes the temporary files that killed runs left for this output. A live run marks its own."""
     for first in path.parent.glob(f".{glob.escape(path.name[:48])}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError), first.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), host.abandoned(first):
             for other in path.parent.glob(f"{glob.escape(first.stem)}.*.partial"):
                 other.unlink()
             first.unlink()
@@ -99,12 +100,6 @@ def _as_view(data: bytes | Bytes) -> memoryview:
     return memoryview(data if isinstance(data, bytes) else data.reshape(-1).data)
 
 
-def _write_back(file: FileIO, offset: int, size: int) -> None:
-    """Starts to write a range to disk. Those of its pages that are on disk already leave the page cache."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
-
-
 class OutputFile:
     """A file of known size, written by range from any thread under its `temporary` name.
 
@@ -123,10 +118,11 @@ class OutputFile:
     def write(self, offset: int, data: bytes | Bytes) -> None:
         view = _as_view(data)
         with self._opened() as file:
+            file.seek(offset)
             done = 0
             while done < len(view):
-                done += os.pwrite(file.fileno(), view[done:], offset + done)
-            _write_back(file, offset, done)  # beside the work, and not all at the final sync
+                done += file.write(view[done:])
+            host.write_back(file, offset, done)  # beside the work, and not all at the final sync
 
     def read(self, offset: int, size: int) -> Bytes:
         """Reads back what was written."""
@@ -147,10 +143,7 @@ class OutputFile:
     def complete(self) -> None:
         """Gives the file the permissions of any that it replaces, and waits until it is on disk."""
         with self._opened() as file:
-            with suppress(FileNotFoundError, PermissionError):  # it replaces none, or it stays private
-                older = self._path.stat()
-                os.fchown(file.fileno(), -1, older.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(older.st_mode))
+            host.take_permissions(file, self._path)
             os.fsync(file.fileno())
 
 
@@ -175,7 +168,7 @@ class StreamedFile(OutputFile):
         if self._cached_bytes >= _CACHED_BYTES:
             self._cached_bytes = 0
             with self._opened() as file:
-                _write_back(file, 0, self._size)
+                host.write_back(file, 0, self._size)
 
     def digest(self) -> bytes:
         known = self._running_digest.result(self._size) if self._running_digest else None
@@ -184,12 +177,8 @@ class StreamedFile(OutputFile):
 
 def create_output(temporary: Path, path: Path, size: int) -> FileIO:
     """Creates an output of zeros under its temporary name. A replacement is private until it is complete."""
-    mode = 0o600 if path.exists() else 0o666
-    with writing(path), ExitStack() as stack:
-        file = stack.enter_context(FileIO(temporary, "x+", opener=partial(os.open, mode=mode)))
-        file.truncate(size)
-        stack.pop_all()
-    return file
+    with writing(path):
+        return host.create(temporary, size, replaces=path)
 
 
 def _discard(temporary: Path) -> None:
@@ -197,17 +186,15 @@ def _discard(temporary: Path) -> None:
         temporary.unlink()
 
 
-def _rename(temporary: Path, path: Path) -> None:
-    with writing(path):
-        temporary.replace(path)
-
-
-def _set_aside(temporaries: Mapping[Path, Path], taken: Path) -> OutputError:
-    with writing(taken):
-        folder = Path(tempfile.mkdtemp(prefix="ggufsmith-", dir=taken.parent))
-    for path, temporary in temporaries.items():
-        _rename(temporary, folder / path.name)
-    return OutputError(f"{taken} appeared during the run, and is kept", f"This run's output is in {folder}.")
+def _set_aside(temporaries: Mapping[Path, Path], cause: str) -> OutputError:
+    """Moves the outputs that cannot take their names into a new folder, so that no work is lost."""
+    first = next(iter(temporaries))
+    with writing(first):
+        folder = Path(tempfile.mkdtemp(prefix="ggufsmith-", dir=first.parent))
+        for path, temporary in temporaries.items():
+            if temporary.exists():
+                host.replace(temporary, folder / path.name)
+    return OutputError(cause, f"This run's output is in {folder}.")
 
 
 def _are_shards(paths: Iterable[Path]) -> bool:
@@ -216,25 +203,37 @@ def _are_shards(paths: Iterable[Path]) -> bool:
     return any(path.suffix == first.suffix for path in others)
 
 
+def _rename_all(temporaries: Mapping[Path, Path]) -> None:
+    with ExitStack() as stack:
+        for path, temporary in temporaries.items():
+            stack.callback(host.replace, temporary, path)  # so a signal during one does not skip the others
+        if _are_shards(temporaries):
+            try:
+                for path in temporaries:
+                    host.remove(path)
+            except OSError:
+                stack.pop_all()
+                raise
+
+
 def give_names(temporaries: Mapping[Path, Path], *, force: bool, record: Record | None = None) -> None:
     """Renames complete outputs from their temporary names, once all are on disk.
 
-    Without `force` they replace nothing. The first stands for all: it is named last, and an older one is
-    removed before any other is replaced. So a set that is half replaced cannot be opened.
+    Without `force` they replace nothing. The first stands for all: it is named last, and older shards
+    are removed before any is replaced. So a set that is half replaced cannot be opened.
     """
     for path, temporary in temporaries.items():
         OutputFile(path, temporary).complete()
     if not force and (taken := next(filter(Path.exists, temporaries), None)):
-        raise _set_aside(temporaries, taken)
+        raise _set_aside(temporaries, f"{taken} appeared during the run, and is kept")
     if record:
         record(temporaries)
-    with ExitStack() as stack:
-        for path, temporary in temporaries.items():
-            stack.callback(_rename, temporary, path)  # so a signal during one does not skip the others
-        if _are_shards(temporaries):
-            first = next(iter(temporaries))
-            with writing(first):
-                first.unlink(missing_ok=True)
+    with writing(next(iter(temporaries))):
+        try:
+            _rename_all(temporaries)
+        except PermissionError as error:
+            cause = f"cannot replace {error.filename2 or error.filename}, which another program may have open"
+            raise _set_aside(temporaries, cause) from error
 
 
 @contextmanager
@@ -248,11 +247,9 @@ def atomic_outputs(
         stack.callback(_discard, temporaries[first])
         with writing(first):
             _remove_abandoned(first)
-            # Another run may take the file for abandoned before it is locked.
+            # Another run may take the file for abandoned before it is marked.
             while not temporaries[first].exists():
-                locked = stack.enter_context(create_output(temporaries[first], first, sizes[first]))
-                with suppress(OSError):  # a disk without locks, where nothing counts as abandoned
-                    fcntl.flock(locked, fcntl.LOCK_EX)
+                host.mark_in_use(stack.enter_context(create_output(temporaries[first], first, sizes[first])))
         for path in others:
             stack.callback(_discard, temporaries[path])
             create_output(temporaries[path], path, sizes[path]).close()

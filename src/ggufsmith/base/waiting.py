@@ -2,14 +2,19 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
 
+POLLING_SECONDS = 0.05  # On Windows, Ctrl-C ends no wait for a lock or a pipe.
 
-def interruptibly(call: Callable[[], T]) -> T:
-    """Makes the call on a thread that is abandoned if the caller is interrupted."""
+
+def interruptibly(call: Callable[[], T], meanwhile: Callable[[], object] = lambda: None) -> T:
+    """Makes the call on a thread that is abandoned if the caller is interrupted.
+
+    During a long wait, the caller runs `meanwhile` again and again.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -19,4 +24,6 @@ def interruptibly(call: Callable[[], T]) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    while wait([future], POLLING_SECONDS).not_done:
+        meanwhile()
     return future.result()

@@ -9,6 +9,7 @@ from ggufsmith.base.errors import GgufsmithError, OutputError
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import without_notes
 from ggufsmith.base.records import key_of
+from ggufsmith.base.system import host
 from ggufsmith.batch.applying import applicable
 from ggufsmith.batch.inputs import MODEL, input_paths, model_key, path_key
 from ggufsmith.batch.job import JobModel, Variant
@@ -129,10 +130,13 @@ class Inventory:
         self.projector = self._projector(self.mmproj) if self.mmproj else None
 
     def _refuse_mixing(self) -> None:
-        folder = self.folder.resolve()
-        homes = [file.parent for file in self.source.files if file.parent.resolve() == folder]
+        def resolved(path: Path) -> Path:
+            return host.reachable(path.resolve(), is_deep=True)  # one form for all, so that they compare
+
+        folder = resolved(self.folder)
+        homes = [file.parent for file in self.source.files if resolved(file.parent) == folder]
         for text in (*self.options.texts.calibration, *self.options.texts.validation):
-            if folder.is_relative_to(text.resolve()):
+            if folder.is_relative_to(resolved(text)):
                 homes.append(text)
         if homes:
             raise OutputError(

@@ -1,6 +1,5 @@
 """Job files. A setting holds for all below the table that it is in: the job, a model, or a variant."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from ggufsmith.base.free_memory import AUTO, listed_sizes
 from ggufsmith.base.inputs import as_path, read_toml
 from ggufsmith.base.options import Option, choose
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.system import host
 from ggufsmith.batch.applying import SettingUse, applicable, applicable_to_any, is_local
 from ggufsmith.batch.settings import (
     BUDGETS,
@@ -247,7 +247,8 @@ def _model(top: Table, own: Table, folder: Path, use: SettingUse) -> JobModel:
         not name
         or name.startswith(".")
         or name.endswith(".rejected")
-        or os.sep in name
+        or "/" in name
+        or host.name_fault(name)
         or len(name) > _LONGEST_FOLDER
     ):
         raise InputError(f"{name!r} cannot name the folder of {where}", 'Give it another: folder = "…".')
@@ -291,7 +292,8 @@ def job_of(content: Options, folder: Path) -> Job:
     if name := _repeated([model.name for model in models]):
         raise InputError(f"two models would share the folder {name}", 'Give one another: folder = "…".')
     use.warn_of_unused()
-    return Job(folder / as_path(settings.get("output", "quants")), tuple(models))
+    output = as_path(settings.get("output", "quants"), folder)
+    return Job(host.reachable(output, is_deep=True), tuple(models))
 
 
 def read_job(path: Path) -> Job:

@@ -75,7 +75,7 @@ def earlier_files(model: JobModel, folder: Path, source_key: str, checksums: Che
     listed = {variant.label.casefold() for variant in model.variants}
     found = []
     foreign = []
-    for work in sorted(Product(folder, "files").work.glob("*")):
+    for work in sorted(Product(folder, "files").work.glob("*"), key=lambda path: path.name):
         repo = model.repo if model.names_repo else read_record(work / _ORIGIN).get("repo", model.repo)
         product = Product(folder, f"files/{work.name}", checksums(repo))
         if work.name.casefold() in listed or not product.own(folder):

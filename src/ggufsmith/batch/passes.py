@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ggufsmith.base.system import host
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.lineage import Lineage
 
@@ -26,8 +27,7 @@ def unwritten_bytes(item: Item) -> int:
     """
     if item.lineage and _keeps_its_shards(item):
         return item.lineage.header
-    left = (path.stat() for path in item.product.work.glob("*/*"))
-    taken = sum(min(status.st_size, 512 * status.st_blocks) for status in left)
+    taken = sum(map(host.bytes_on_disk, item.product.work.glob("*/*")))
     is_downloaded = item.donor and not all(path.exists() for path in item.donor.shards())
     return max(0, item.size - taken) + (item.size if is_downloaded else 0)
 

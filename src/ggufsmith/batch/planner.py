@@ -112,7 +112,7 @@ class Planner:
 
     def require_memory(self, item: Item, stages: Stages) -> None:
         """Fails a file that cannot be made within the memory that is allowed."""
-        estimator = replace(self._estimator, on_gpu=self._resources.names_gpu)
+        estimator = replace(self._estimator, device=self._resources.named_kind)
 
         def peak_memory(allowed: Resources) -> int:
             return stages.needs(replace(estimator, memory=allowed.working_memory)).memory
@@ -127,7 +127,7 @@ class Planner:
         files = [stages for item, stages in self._inventory.stages.items() if not item.failure]
         for count in range(most, 1, -1):
             share = replace(self._resources, memory=self._resources.memory_budget // count)
-            estimator = replace(self._estimator, memory=share.working_memory, on_gpu=True)
+            estimator = replace(self._estimator, memory=share.working_memory, device="cuda")
             needs = [stages.needs(estimator) for stages in files]
             needs.append(REFERENCE.needs(estimator, self._texts))  # a finished file may be scored again
             if all(each.memory <= share.memory_budget for each in needs):

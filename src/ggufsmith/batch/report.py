@@ -52,7 +52,9 @@ def license_files(plan: ModelPlan) -> dict[str, Path]:
             hub = hub_commit(config)
             folders.append(HubModel(*hub).download(_TERMS) if hub else config.parent)
     found: dict[str, Path] = {}
-    for path in (path for folder in folders for pattern in _TERMS for path in sorted(folder.glob(pattern))):
+    for path in (
+        path for folder in folders for pattern in _TERMS for path in sorted(folder.glob(pattern), key=str)
+    ):
         if _DOCUMENT.fullmatch(path.name) and path.is_file() and (hub_commit(path) or not path.is_symlink()):
             found.setdefault(f"BASE-{path.name}" if path.name in found else path.name, path)
         else:

@@ -86,7 +86,7 @@ def _one(option: Option, value: Any, label: str, folder: Path) -> Any:
     dataset = dataset_on_the_hub(value, folder) if option.name in ("calibration", "text") else None
     if dataset:
         return dataset.address  # which no folder of the same name can hide
-    path = folder / as_path(value)
+    path = as_path(value, folder)
     if os.path.exists(path):  # noqa: PTH110 (Path's own raises for a name too long)
         return str(path)
     if os.path.exists(value):  # noqa: PTH110

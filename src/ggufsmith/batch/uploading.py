@@ -1,7 +1,6 @@
 """Sends a model's folder to the Hub, and finds out before the long work whether the Hub will take it."""
 
 import glob
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,6 +9,7 @@ from itertools import groupby
 from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import OutputError
 from ggufsmith.base.progress import log, progress_is_shown
+from ggufsmith.base.system.shells import command_line
 from ggufsmith.base.waiting import interruptibly
 from ggufsmith.batch.front_matter import one_line
 from ggufsmith.batch.inventory import Item
@@ -213,4 +213,4 @@ def upload_command(plan: ModelPlan, names: Sequence[str]) -> str:
     """The `hf upload` line for a run that does not upload."""
     listed = (word for name in names for word in ("--include", glob.escape(name)))
     private = ["--private"] if must_be_private(plan) else []
-    return shlex.join(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed, *private])
+    return command_line(["hf", "upload", plan.model.repo, str(plan.folder), ".", *listed, *private])

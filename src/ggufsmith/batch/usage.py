@@ -1,10 +1,8 @@
 """What a card tells of running a model, whatever its file."""
 
 import re
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.formats.source import WeightSource
@@ -46,6 +44,4 @@ def usage_of(source: WeightSource, projector: Projector | None) -> Usage:
         fit = replace(Fit.of(source, [0]), projector=projector.layout.size if projector else 0)
     except GgufsmithError:
         return Usage(_prompt_format(source))
-    words = shlex.split(fit.command(Path("model.gguf")))
-    options = words[words.index("model.gguf") + 1 :]
-    return Usage(_prompt_format(source), fit.context, fit.overhead, tuple(options))
+    return Usage(_prompt_format(source), fit.context, fit.overhead, tuple(fit.server_options))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.errors import writing
+from ggufsmith.base.system import host
 from ggufsmith.cache.store import if_cacheable
 
 Array = NDArray[Any]
@@ -44,7 +45,8 @@ def array_writer(path: Path) -> Iterator[AddArray]:
                 archive.close()
                 file.flush()
                 os.fsync(file.fileno())
-                temporary.replace(path)
+                file.close()
+                host.replace(temporary, path)
     finally:
         with suppress(OSError):
             stack.close()

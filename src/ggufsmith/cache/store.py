@@ -1,6 +1,5 @@
 """The cache: results that are named by what they were made from, and dropped when least recently used."""
 
-import fcntl
 import math
 import os
 import re
@@ -18,6 +17,7 @@ from ggufsmith.base.machine import cache_folder
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.system import host
 
 WINDOW = "window"
 KINDS = "imatrix", "hessians", "costs", "reference", "resume", WINDOW
@@ -71,7 +71,7 @@ def cache_entry(kind: str, key: str, model: str, *, shared: bool = False) -> Ite
 
 def _is_in_use(kind: str, key: str) -> bool:
     try:
-        os.close(acquire(cache_folder(kind) / key / _LABEL, wait=False))
+        host.unlock(acquire(cache_folder(kind) / key / _LABEL, wait=False))
     except BlockingIOError:
         return True
     return False
@@ -122,15 +122,20 @@ def entries() -> list[CacheEntry]:
 
 def _remove(folder: Path) -> bool:
     """Removes an entry, unless a run is using it."""
-    with suppress(OSError), (folder / _LABEL).open("r+b") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(lock.fileno()), (folder / _LABEL).stat()):
-            for file in (*own_files(folder), folder / _LABEL):
+    try:
+        label = host.lock(folder / _LABEL, "r+", shared=False, wait=False)
+        is_emptied = False
+        try:
+            for file in own_files(folder):
                 file.unlink()
-            with suppress(OSError):  # a run that wants it has begun it anew, or it holds someone's file
-                folder.rmdir()
-            return True
-    return False
+            is_emptied = True
+        finally:
+            host.unlock(label, removing=is_emptied)
+    except OSError:
+        return False
+    with suppress(OSError):  # a run that wants it has begun it anew, or it holds someone's file
+        folder.rmdir()
+    return True
 
 
 def prune(limit: int, *, sparing_stopped_runs: bool = False) -> list[CacheEntry]:

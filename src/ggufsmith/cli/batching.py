@@ -10,7 +10,7 @@ from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.results import Batch, BatchFile
 from ggufsmith.batch.run import run_batch
-from ggufsmith.cli.options import MissedGate, command, delete_uploaded, flag, show
+from ggufsmith.cli.options import MissedGate, command, delete_uploaded, flag, models, show
 from ggufsmith.cli.printing import printable, table
 from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS
 from ggufsmith.evaluate.score import Metrics, figure_cells
@@ -103,7 +103,7 @@ def _comparison_text(comparison: Comparison) -> str:
 
 
 @command(compare_models, *GROUPS)
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@models("models")
 @click.option("--reference", required=True, metavar="MODEL", help="The original. It runs once.")
 @click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the built-in text.")
 @click.option(

@@ -6,6 +6,8 @@ import signal
 import sys
 from types import FrameType
 
+from ggufsmith.base.system import host
+
 
 class _Stopped(BaseException):
     """A signal, as an exception that removes partial files on its way out."""
@@ -23,8 +25,7 @@ def main() -> None:
         received.append(number)
         raise _Stopped
 
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    heeded = [number for number in host.STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     for number in heeded:
         signal.signal(number, _leave)  # there is nothing to remove yet
     gc.disable()  # what imports make is never garbage, and scanning it takes a fifth of a short command

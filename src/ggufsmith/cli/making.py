@@ -9,7 +9,17 @@ from ggufsmith.base.options import refuse_unused, take
 from ggufsmith.batch.ladder import quantize_ladder, with_measured_types
 from ggufsmith.cli import printing
 from ggufsmith.cli.batching import report_batch
-from ggufsmith.cli.options import MissedGate, choice, command, delete_uploaded, flag, mmproj, model, show
+from ggufsmith.cli.options import (
+    MissedGate,
+    choice,
+    command,
+    delete_uploaded,
+    flag,
+    mmproj,
+    model,
+    models,
+    show,
+)
 from ggufsmith.data.texts import CONTEXT
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.evaluate.score import Metrics
@@ -77,7 +87,7 @@ def convert(as_json: bool, **options: Any) -> None:
 
 
 @command(compute_imatrix, *GROUPS)
-@click.argument("inputs", nargs=-1, required=True, metavar="MODEL...")
+@models("inputs")
 @click.option("-o", "--output", required=True, metavar="OUT", help="A name in .dat selects the older form.")
 @click.option("-f", "--file", "texts", multiple=True, metavar="TEXT", help="Default: the built-in text.")
 @click.option("--chunks", metavar="N", help="Default: the whole text, or 32 of the built-in one.")

@@ -9,6 +9,7 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError
 from ggufsmith.base.options import Option, options_of
+from ggufsmith.base.system import host
 from ggufsmith.cli import printing
 
 SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110}
@@ -78,6 +79,17 @@ def choice(name: str, choices: list[str], help: str) -> Decorator:
 
 def show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
     click.echo(printing.as_json(result) if as_json else as_text(result))
+
+
+def models(name: str) -> Decorator:
+    """An argument that takes several models, which may be given by wildcards."""
+    return click.argument(
+        name,
+        nargs=-1,
+        required=True,
+        metavar="MODEL...",
+        callback=lambda context, parameter, given: host.expand_wildcards(given),
+    )
 
 
 model = click.argument("model")

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import json
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.system import host
 
 if TYPE_CHECKING:  # so that a command imports only what it runs
     from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
@@ -26,10 +31,30 @@ if TYPE_CHECKING:  # so that a command imports only what it runs
 
 Rows = Iterator[tuple[str, str]]
 
+_SPELLINGS = {"Δ": "delta ", "±": "+/-", "…": "..."}
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end]
+    return "".join(_SPELLINGS.get(char, ascii(char)[1:-1]) for char in lacking), error.end
+
+
+def spell_out_what_streams_lack() -> None:
+    """Where output is not UTF-8, as in a pipe on Windows, a character that it lacks is spelled in ASCII."""
+    codecs.register_error("spell out", _spell_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(errors="spell out")
+
 
 def printable(line: str) -> str:
     """Text from a file must not be able to steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def shown(path: Path) -> str:
+    return host.readable(str(path))
 
 
 def as_json(result: Any) -> str:
@@ -136,7 +161,7 @@ def embeddings_text(result: Embeddings) -> str:
 
 def model_file_text(file: ModelFile) -> str:
     rows = [
-        *(("file" if file.written else "would write", str(path)) for path in file.files),
+        *(("file" if file.written else "would write", shown(path)) for path in file.files),
         ("preset", f"{file.preset} ({type_counts(file.tensors)})"),
         ("size", f"{format_size(file.size)} ({file.size:,} bytes)"),
         ("bits per weight", f"{file.bpw:.2f}"),
@@ -184,7 +209,7 @@ def model_file_text(file: ModelFile) -> str:
 
 def imatrix_text(file: ImatrixFile) -> str:
     rows = [
-        ("file", str(file.path)),
+        ("file", shown(file.path)),
         ("entries", str(file.entries)),
         ("text", f"{file.chunks} chunks of {file.chunk_size} tokens from {', '.join(file.datasets)}"),
     ]

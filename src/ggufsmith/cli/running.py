@@ -1,6 +1,7 @@
 """Runs a command: its notes, errors and exit codes."""
 
 import logging
+import os
 import sys
 from importlib import import_module
 
@@ -8,8 +9,9 @@ import click
 
 from ggufsmith.base.errors import GgufsmithError, explain
 from ggufsmith.base.progress import log, show_progress
+from ggufsmith.base.system import host
 from ggufsmith.cli.options import SETTINGS
-from ggufsmith.cli.printing import printable
+from ggufsmith.cli.printing import printable, spell_out_what_streams_lack
 
 # The module of each command that may take less time to run than all commands take to import.
 _QUICK_COMMANDS = {
@@ -21,10 +23,14 @@ _QUICK_COMMANDS = {
 }
 
 
+def _say(kind: str, text: str) -> None:
+    click.echo(printable(f"{kind}: {host.readable(text)}"), err=True)
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         kind = "warning" if record.levelno >= logging.WARNING else "note"
-        click.echo(printable(f"{kind}: {record.getMessage()}"), err=True)
+        _say(kind, record.getMessage())
 
 
 def load_commands(first: list[str]) -> click.Group:
@@ -39,14 +45,18 @@ def load_commands(first: list[str]) -> click.Group:
 
 
 def run(commands: click.Group) -> None:
+    spell_out_what_streams_lack()
+    # On Windows the Hub's cache usually has no links, which costs a model's one download nothing.
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)
     try:
         with show_progress():
-            commands.main(prog_name="ggufsmith")
+            # On Windows, click would expand a `*` or a `%NAME%` in any argument, even in a prompt.
+            commands.main(prog_name="ggufsmith", windows_expand_args=False)
     except (GgufsmithError, MemoryError, OSError) as error:
         message, hint = explain(error)
-        click.echo(printable(f"error: {message}"), err=True)
+        _say("error", message)
         if hint:
-            click.echo(printable(f"hint: {hint}"), err=True)
+            _say("hint", hint)
         sys.exit(getattr(error, "exit_code", 1))

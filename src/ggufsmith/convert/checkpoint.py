@@ -11,8 +11,9 @@ from gguf import size_label
 from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
+from ggufsmith.arch.multimodal import text_config
 from ggufsmith.arch.parts.pooling import RANK
-from ggufsmith.arch.registry import family_of_config, text_config
+from ggufsmith.arch.registry import family_of_config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.progress import progress_is_shown
+from ggufsmith.base.system import host
 from ggufsmith.base.waiting import interruptibly
 from ggufsmith.convert.weight_index import entry_points, shard_names
 
@@ -127,7 +128,7 @@ class HubModel:
         patterns = [glob.escape(self._in_repository(name)) for name in names]
         with self._asking(), hub_bars(large and progress_is_shown()):
             download = partial(snapshot_download, self.id, revision=revision, allow_patterns=patterns)
-            return Path(interruptibly(download))
+            return host.reachable(Path(interruptibly(download)))
 
     @cached_property
     def _snapshot_root(self) -> Path:

@@ -15,6 +15,8 @@ from pathlib import Path
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import writing
 from ggufsmith.base.inputs import reading
+from ggufsmith.base.system import host
+from ggufsmith.base.waiting import POLLING_SECONDS
 from ggufsmith.cache.store import WINDOW, own_files, unused_entry
 from ggufsmith.convert.remote_file import RemoteFile
 
@@ -188,8 +190,10 @@ class Window:
                 raise chunk.file.changed(
                     f"the bytes from {chunk.start:,} on are not those of an earlier read"
                 )
+            path = self._path(chunk, checksum)
             with writing(self._folder):
-                return partial.replace(self._path(chunk, checksum))
+                host.replace(partial, path)
+            return path
         finally:
             with suppress(OSError):
                 partial.unlink()
@@ -205,9 +209,8 @@ class Window:
                 self._failures.pop(chunk, None)
                 if chunk not in self._on_disk or before != (self._layers, len(self._tables)):
                     self._start_threads()
-                self._changed.wait_for(
-                    lambda: chunk in self._on_disk or chunk in self._failures or self._is_closed
-                )
+                while not (chunk in self._on_disk or chunk in self._failures or self._is_closed):
+                    self._changed.wait(POLLING_SECONDS)
                 if self._is_closed:
                     raise InterruptedError("the stream is closed")
                 if chunk not in self._on_disk:

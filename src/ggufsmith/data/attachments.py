@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 from ggufsmith.base.errors import InputError
 from ggufsmith.tokenizer.chat import IMAGES, MARK, ImageSource, Message
@@ -62,7 +62,9 @@ def _image(name: Any, folder: Path) -> ImageSource:
             "Save it beside the data and give its path, or give it as a data URL.",
         )
     if name.startswith("file://"):
-        name = unquote(name.removeprefix("file://"))
+        from urllib.request import url2pathname
+
+        name = url2pathname(name.removeprefix("file://"))
     path: Path = folder / name
     return path if os.path.exists(path) else Path(folder, name.strip().replace("\\", "/"))  # noqa: PTH110
 

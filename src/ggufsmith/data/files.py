@@ -68,9 +68,8 @@ def text_files(path: Path) -> list[Path]:
         return [path]
     found = (file for file in path.rglob("*") if file.is_file() and file.name.lower() not in _HIDDEN)
     found = (file for file in found if file.suffix.lower() not in _IMAGES and not _is_bookkeeping(file))
-    return sorted(
-        file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
+    found = (file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+    return sorted(found, key=lambda file: file.parts)  # Windows would sort paths without regard to case
 
 
 def _suffixes(path: Path) -> tuple[str, str]:

@@ -108,6 +108,6 @@ def dataset_on_the_hub(text: StrPath, folder: Path = Path()) -> HubDataset | Non
             raise InputError(f"{text} is not the address of a dataset on the Hub", hint) from error
         return HubDataset(uri.id, uri.revision, uri.path_in_repo.strip("/"))
     match = _ID.fullmatch(text)
-    if not match or is_data_name(text) or os.path.exists(folder / as_path(text).parts[0]):  # noqa: PTH110
+    if not match or is_data_name(text) or os.path.exists(as_path(Path(text).parts[0], folder)):  # noqa: PTH110
         return None
     return HubDataset(match["id"], None, match["inside"].lstrip("/"))

@@ -13,6 +13,7 @@ from ggufsmith.base.options import refuse_unused
 from ggufsmith.base.outputs import Record, check_output, check_room, give_names
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.system import host
 from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.ollama import modelfile_text, require_plain_name, require_plain_system
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, file_sizes, shards_writer
@@ -126,7 +127,7 @@ class Destination:
         """The room that a model of that size takes, beyond what a stopped run has written of it."""
         if self.stopped_files:
             return 0
-        written = sum(512 * path.stat().st_blocks for path in partial_files(self.path))
+        written = sum(map(host.bytes_on_disk, partial_files(self.path)))
         return max(0, size - written)
 
     def _check(self, files: Iterable[Path], size: int) -> None:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ggufsmith.base.errors import writing
 from ggufsmith.base.inputs import StrPath, as_path
+from ggufsmith.base.system import host
 
 
 def _names_folder(output: StrPath) -> bool:
     """A new name is a file's if it has an extension. In `Qwen2.5-quants`, the dot begins no extension."""
     path = as_path(output)
-    if os.fspath(output).endswith(os.sep):
+    if os.fspath(output).endswith((os.sep, "/")):
         return True
     with writing(path):
         if path.exists():
@@ -23,8 +24,8 @@ def _names_folder(output: StrPath) -> bool:
 def output_path(output: StrPath | None, usual_name: str) -> Path:
     """The file that `output` names, or `usual_name` in the folder that it names or in the current one."""
     if output is None:
-        return Path(usual_name)
-    return as_path(output) / usual_name if _names_folder(output) else as_path(output)
+        return host.reachable(Path(usual_name))
+    return host.reachable(as_path(output) / usual_name) if _names_folder(output) else as_path(output)
 
 
 @contextmanager

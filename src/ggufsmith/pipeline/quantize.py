@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ggufsmith.base.allocator import keeping_freed_memory
 from ggufsmith.base.digests import hashing
 from ggufsmith.base.disks import require_room
 from ggufsmith.base.errors import OptionError, OutputError
@@ -14,6 +13,7 @@ from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
+from ggufsmith.base.system.allocator import keeping_freed_memory
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.export.writer import file_layout
 from ggufsmith.formats.plan import Plan

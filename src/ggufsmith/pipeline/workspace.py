@@ -62,8 +62,8 @@ class Workspace(ExitStack):
 
     def estimator(self, *, opened: bool) -> Estimator:
         """The estimator of needs. Unless the backend may be `opened`, only a GPU that was named counts."""
-        on_gpu = self.backend.ops.memory.on_gpu if opened else self._resources.names_gpu
-        return Estimator(self.source, self.threads, self._resources.working_memory, on_gpu)
+        device = self.backend.ops.name if opened else self._resources.named_kind
+        return Estimator(self.source, self.threads, self._resources.working_memory, device)
 
     def reference(self, datasets: Datasets, *, thorough: bool = False) -> "Reference":
         from ggufsmith.evaluate.validation import Reference

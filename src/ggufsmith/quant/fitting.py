@@ -1,7 +1,6 @@
 """What --fit leaves for a file, and the llama.cpp command for which that holds."""
 
 import math
-import shlex
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from ggufsmith.arch.blueprint import BATCH, Blueprint
 from ggufsmith.arch.registry import family_of_gguf, is_encoder, is_reranker
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.system.shells import command_line
 from ggufsmith.formats.blocks import F16, BlockType
 from ggufsmith.formats.gguf_writer import aligned
 from ggufsmith.formats.roles import Role, layer_of
@@ -211,24 +211,21 @@ class Fit:
         devices = [*range(len(self.memories)), HOST]
         return [self._budget(device) for device in devices if self.placement.tensors_on(device)]
 
-    def command(self, model: Path, projector: Path | None = None) -> str:
-        """The llama-server command for this fit.
+    @property
+    def server_options(self) -> list[str]:
+        """The options of llama-server for this fit.
 
-        The command turns off what would take more memory: repacking, further sequences, the store of prompts,
-        and the context checkpoints of sliding and recurrent layers.
+        They turn off what would take more memory: repacking, further sequences, the store of prompts, and the
+        context checkpoints of sliding and recurrent layers.
         """
-        words = ["llama-server", "-m", str(model), *(["--mmproj", str(projector)] if projector else [])]
-        if self.in_bus_order and self.memories[1:]:
-            words = ["env", "CUDA_DEVICE_ORDER=PCI_BUS_ID", *words]
-        words += self.purpose_flags
-        words += [
-            "-c",
-            str(self.context),
-            *self.batch_flags,
-            *self.placement.flags(len(self.memories)),
-            "-fa",
-            "on",
-        ]
+        words = [*self.purpose_flags, "-c", str(self.context), *self.batch_flags]
+        words += [*self.placement.flags(len(self.memories)), "-fa", "on"]
         if self.cache_type != F16:
             words += ["-ctk", self.cache_type.name.lower(), "-ctv", self.cache_type.name.lower()]
-        return shlex.join([*words, "-np", "1", "--cache-ram", "0", "--ctx-checkpoints", "0", "--no-repack"])
+        return [*words, "-np", "1", "--cache-ram", "0", "--ctx-checkpoints", "0", "--no-repack"]
+
+    def command(self, model: Path, projector: Path | None = None) -> str:
+        """The llama-server command for this fit, for the user's shell."""
+        files = ["-m", str(model), *(["--mmproj", str(projector)] if projector else [])]
+        variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if self.in_bus_order and self.memories[1:] else {}
+        return command_line(["llama-server", *files, *self.server_options], variables)

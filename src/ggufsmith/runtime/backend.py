@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ggufsmith.base.allocator import return_freed_memory
 from ggufsmith.base.errors import OptionError, nearest
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.progress import log
+from ggufsmith.base.system.allocator import return_freed_memory
 from ggufsmith.formats.blocks import CACHE_TYPES
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.backends import choose_device, make_ops, uses_kernels
@@ -44,7 +44,7 @@ class ComputeBackend:
             raise OptionError(f"there is no cache type {cache_type!r}", nearest(cache_type, _CACHE_TYPES))
 
         def peak(allowed: Resources) -> int:
-            return Estimator(source, 1, allowed.working_memory, self.ops.memory.on_gpu).reference(0).memory
+            return Estimator(source, 1, allowed.working_memory, self.ops.name).reference(0).memory
 
         require_memory(peak, self.resources)
         return Model(source, self.ops, type, image_cache=self.image_cache)

@@ -36,6 +36,8 @@ _CORE = Rates(3.5e10, 8e10, 6e10, 3.5e10, 8e10, 1)  # with AVX2 or AVX-512
 # From the data sheet of a 24 GB consumer GPU, at about a third of its top speed. An H100 takes a quarter of
 # the time that these rates give.
 _GPU = Rates(3e13, 3e13, 3e13, 1.3e13, 1.3e13, 30, 0.3)
+# The same for a mid-range Apple GPU, of about 6 TFLOPS. It has no tensor cores.
+_APPLE_GPU = Rates(1e12, 1e12, 1e12, 1e12, 1e12, 1, 0.5)
 _READ_BYTES = 1e9  # a second, by all cores together
 
 _TIMES = (86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds")
@@ -89,11 +91,16 @@ class Estimator:
     source: WeightSource
     threads: int
     memory: MemoryBudget
-    on_gpu: bool = False
+    device: str = "cpu"  # its kind, as in --device
 
     @cached_property
     def _rates(self) -> Rates:
-        return _GPU if self.on_gpu else Rates(*(self.threads * rate for rate in _CORE))
+        if self.device == "cpu":
+            return Rates(*(self.threads * rate for rate in _CORE))
+        if self.device == "cuda":
+            return _GPU
+        rates = _APPLE_GPU if self.device == "mps" else _GPU
+        return rates._replace(encoding=self.threads)  # only our CUDA kernels encode
 
     @cached_property
     def matrices(self) -> dict[str, Layout]:
@@ -173,7 +180,7 @@ class Estimator:
         layer = max(self._layers)
         working += layer + (1 << 15) * self._widest
         host = TORCH_BYTES + min(2 * layer, self.memory.read_ahead) + kept
-        if self.on_gpu:  # which uses more than this where it has more, for larger batches and the next layer
+        if self.device != "cpu":  # a GPU that has more uses more, for larger batches and the next layer
             return Needs(memory=host + _DRIVER_BYTES, seconds=seconds, gpu_memory=working + _DRIVER_BYTES)
         return Needs(memory=host + working, seconds=seconds)
 

@@ -2,16 +2,16 @@
 
 import atexit
 import os
-import signal
 import sys
+import time
 from collections.abc import Mapping
 from threading import Lock
 from typing import Any
 
-from ggufsmith.base.child_process import Child, ChildStoppedError
+from ggufsmith.base.child_process import Child, ChildMemoryError, ChildStoppedError
 from ggufsmith.base.errors import InputError
 
-MOST_SECONDS = 5.0  # of processor time, for one chat
+MOST_SECONDS = 5.0  # for one chat
 MOST_MEMORY = 1 << 29
 MOST_ADDED = 1 << 20  # characters, beyond four times those of the template and the chat
 
@@ -22,7 +22,13 @@ _lock = Lock()
 def _child() -> Child:
     if os.getpid() not in _children:
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        child = Child("ggufsmith.tokenizer.templates", str(MOST_MEMORY), env=env, own_session=True)
+        child = Child(
+            "ggufsmith.tokenizer.templates",
+            str(MOST_MEMORY),
+            env=env,
+            own_session=True,
+            most_memory=MOST_MEMORY,
+        )
         _children[os.getpid()] = child
     return _children[os.getpid()]
 
@@ -36,13 +42,17 @@ def _close_child() -> None:
 def _run(template: str, variables: Mapping[str, Any] | None) -> dict[str, str]:
     """The child's reply, which has a "text" or an "error"."""
     most_characters = MOST_ADDED + 4 * (len(template) + len(str(variables)))
-    try:
-        with _lock:
+    with _lock:
+        start = time.monotonic()
+        try:
             return dict(_child().ask([MOST_SECONDS, template, variables, most_characters]))
-    except ChildStoppedError as stopped:
-        if stopped.code == -signal.SIGPROF:
-            return {"error": f"it runs for more than {MOST_SECONDS:g} s"}
-        return {"error": "its process stopped"}
+        except ChildMemoryError:
+            return {"error": f"it needs more than {MOST_MEMORY >> 20} MiB"}
+        except ChildStoppedError:
+            is_late = time.monotonic() - start > 0.9 * MOST_SECONDS  # two clocks never quite agree
+            return {
+                "error": f"it runs for more than {MOST_SECONDS:g} s" if is_late else "its process stopped"
+            }
 
 
 def check_template(template: str) -> None:

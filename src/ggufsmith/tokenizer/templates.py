@@ -4,10 +4,7 @@ Run as a program, this module is the child process of renderer.py. It imports li
 """
 
 import json
-import resource
-import signal
 import sys
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, NoReturn
@@ -18,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ggufsmith.base.child_process import Parent
+from ggufsmith.base.system import host
 
 # Some templates print the date, and no output may depend on the clock.
 _TODAY = datetime(2025, 1, 1)
@@ -62,23 +60,19 @@ def _render(template: str, variables: dict[str, Any] | None, most: int) -> str:
 
 def _answer(request: list[Any], memory: int) -> dict[str, str]:
     seconds, template, variables, most = request
-    # The timer's signal ends the process, even inside one operation.
-    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        return {"text": _render(template, variables, most)}
+        with host.time_limit(seconds):
+            return {"text": _render(template, variables, most)}
     except MemoryError:
         return {"error": f"it needs more than {memory >> 20} MiB"}
     except Exception as error:  # a template is a program, and can fail in any way
         where = f"at line {error.lineno}, " if isinstance(error, TemplateSyntaxError) else ""
         return {"error": where + (str(error)[:1000] or type(error).__name__)}
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def main() -> None:
     memory = int(sys.argv[1])
-    with suppress(ValueError):  # macOS takes no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    host.limit_memory(memory)
     Parent().serve(partial(_answer, memory=memory))
 
 

@@ -1,7 +1,6 @@
 """Open files, of which only so many are kept. A model may have more shards than a process may open."""
 
 import os
-import resource
 import weakref
 from pathlib import Path
 from threading import Lock
@@ -21,14 +20,13 @@ _kept: weakref.WeakKeyDictionary[object, Descriptor] = weakref.WeakKeyDictionary
 _lock = Lock()
 
 
-def descriptor_for(owner: object, path: Path) -> Descriptor:
+def descriptor_for(owner: object, path: Path, limit: int | None) -> Descriptor:
     """The descriptor that is kept for `owner`, or else a new one for `path`. It stays open while the owner
-    lives, unless newer descriptors need its place."""
+    lives, unless newer descriptors need its place under the process's `limit`."""
     with _lock:
         descriptor = _kept.get(owner)
         if descriptor is None:
-            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-            if limit != resource.RLIM_INFINITY:
+            if limit:
                 for oldest in list(_kept)[: -(limit // _SHARE_OF_LIMIT)]:
                     del _kept[oldest]
             descriptor = Descriptor(path)
