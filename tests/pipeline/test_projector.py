@@ -128,9 +128,10 @@ def test_fit_counts_it(model, out):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3vl"])
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3vl", "qwen2.5vl"])
 def test_an_adapter_is_merged_into_it(newest, vision_model, tmp_path, out, name):
-    image, base = drawing((64, 64) if name == "idefics3" else (32, 32), 0), vision_model(name)
+    image = drawing({"idefics3": (64, 64), "qwen2.5vl": (56, 56)}.get(name, (32, 32)), 0)
+    base = vision_model(name)
     merged = train(base, tmp_path / "lora", load_vision_model(base)).merge_and_unload()
     found = newest.projected(*convert_model(tmp_path / "lora", out, mmproj_type="f32").files, np.array(image))
     expected, before = (their_embeddings(name, each, image) for each in (merged, load_vision_model(base)))
@@ -151,6 +152,7 @@ def test_an_adapter_is_merged_into_it(newest, vision_model, tmp_path, out, name)
             pytest.param(name, "best", marks=pytest.mark.full)
             for name in ("qwen3vl", "gemma3", "gemma4", "pixtral")
         ),
+        *(pytest.param(name, "balanced", marks=pytest.mark.full) for name in ("qwen2.5vl", "kimi-k2.5")),
     ],
 )
 def test_chats_with_images_calibrate_and_validate(vision_model, tmp_path, out, name, effort):

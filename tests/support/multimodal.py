@@ -8,8 +8,13 @@ import numpy as np
 import torch
 import transformers
 
+from ggufsmith.arch.projectors.registry import vision_tower
+from ggufsmith.data.images import pixels_of
+from ggufsmith.kernels.cpu_ops import CpuOps
+from ggufsmith.runtime.layers.vision import VisionTower
 from support.checkpoints import random_model, settings_of
 from support.models import MODELS
+from support.processors import torchvision_processor
 from support.tokenizers import save_tokenizer
 
 TEMPLATE = (
@@ -57,6 +62,15 @@ _GEMMA4 = _LAYERS | {"num_key_value_heads": 4, "head_dim": 24, "position_embeddi
 _WHOLE = {"use_bidirectional_attention": "vision"}
 AUDIO = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 96}
 AUDIO |= {"subsampling_conv_channels": [128, 8], "initializer_range": 0.1}
+
+_QWEN2 = {"depth": 3, "num_heads": 4, "patch_size": 14, "initializer_range": 0.1}
+_QWEN2S = (
+    "Qwen2VL",
+    _NORMAL | {"patch_size": 14, "min_pixels": 3136, "max_pixels": 12845056},
+    *_QWENS[2:4],
+    ((168, 168), (280, 140)),  # with whole and partial windows
+)
+_LFM2_TILES = [f"<|img_row_{y}_col_{x}|>" for y in range(1, 5) for x in range(1, 5)]
 
 VISION_MODELS = {
     "idefics3": VisionModel(
@@ -149,13 +163,63 @@ VISION_MODELS = {
         {"multimodal_projector_bias": True},
         {"rms_norm_eps": 1e-5},
     ),
+    "qwen2vl": VisionModel("qwen2_vl", "qwen2vl", _QWEN2 | {"embed_dim": 96, "hidden_size": 256}, *_QWEN2S),
+    "qwen2.5vl": VisionModel(
+        "qwen2_5_vl",
+        "qwen2.5vl",
+        _TOWER | _QWEN2 | {"out_hidden_size": 256, "fullatt_block_indexes": [1]},
+        *_QWEN2S,
+    ),
+    "lfm2": VisionModel(
+        "lfm2_vl",
+        "lfm2",
+        _LAYERS | {"num_patches": 256, "vision_use_head": False},
+        "Lfm2Vl",
+        _NORMAL | {"encoder_patch_size": 4, "tile_size": 64, "max_tiles": 4},
+        ("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>", *_LFM2_TILES),
+        "<image>",
+        ((64, 64), (160, 40)),
+        {"projector_hidden_size": 128},
+    ),
+    "lfm3": VisionModel(
+        "lfm3_vl",
+        "lfm3",
+        _LAYERS | {"num_hidden_layers": 4, "num_key_value_heads": 2},
+        *_QWENS,
+        {"projector_hidden_size": 128},
+    ),
+    "muse-glimmer": VisionModel(
+        "muse_glimmer",
+        "muse-glimmer",
+        _LAYERS | {"num_hidden_layers": 6, "pos_emb_height": 14, "pos_emb_width": 14},
+        "MuseGlimmer",
+        _NORMAL | {"patch_size": 4, "max_image_tokens": 128},
+        ("<|patch|>", "<|image_start|>", "<|image_end|>"),
+        "<|patch|>",
+        ((48, 48), (80, 64)),
+        {"out_hidden_size": 384, "projector_hidden_size": 128},
+    ),
+    "kimi-k2.5": VisionModel(
+        "kimi_k25",
+        "deepseek3",
+        _LAYERS | {"pos_emb_height": 10, "pos_emb_width": 10},
+        "Kimi_K25",
+        _NORMAL | {"patch_size": 4, "max_patches": 512, "size": {"max_height": 32, "max_width": 32}},
+        ("<|media_pad|>", "<|media_begin|>", "<|media_end|>"),
+        "<|media_begin|><|media_pad|><|media_end|>",
+        ((48, 48), (77, 30)),
+        {"projection_hidden_size": 96, "tie_word_embeddings": False},
+    ),
 }
 
 
-def processor_of(name):
-    return getattr(transformers, f"{VISION_MODELS[name].processor}ImageProcessorPil")(
-        **VISION_MODELS[name].preparation
-    )
+def processor_of(name, form=None):
+    form = form or VISION_MODELS[name]
+    if form.processor in ("Lfm2Vl", "MuseGlimmer", "Kimi_K25"):  # which have no form for Pillow
+        kind = torchvision_processor(form.model_type, f"{form.processor}ImageProcessor")
+    else:
+        kind = getattr(transformers, f"{form.processor}ImageProcessorPil")
+    return kind(**copy.deepcopy(form.preparation))
 
 
 def _make_telling(model):
@@ -163,14 +227,17 @@ def _make_telling(model):
     for key, tensor in model.state_dict().items():
         if key.endswith(("_min", "_max")):
             tensor.fill_(-2.5 if key.endswith("_min") else 2)
-        elif key.endswith(("position_embedding_table", "pos_embedding")):
+        elif key.endswith(
+            ("position_embedding_table", "pos_embedding", "table.weight", "pos_emb.position_embeddings")
+        ):
             tensor.normal_(0, 0.5)
         elif key.endswith(("std_bias", "std_scale")):
             tensor.normal_(1, 0.2)
 
 
-def build_vision_model(name, folder):
-    form = VISION_MODELS[name]
+def build_vision_model(name, folder, form=None):
+    """A `form` replaces the usual one of that name."""
+    form = form or VISION_MODELS[name]
     model_type, kind, changes = MODELS[form.name]
     save_tokenizer(folder, kind)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -195,6 +262,26 @@ def load_vision_model(folder):
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
+def load_as_stated(folder):
+    """The model, with the difference that muse-glimmer's file states: its position table's edges repeat."""
+    model = load_vision_model(folder)
+    if model.config.model_type == "muse_glimmer":
+        model.model.vision_tower.patch_embedder.interpolation_padding = "border"
+    return model
+
+
+def error(found, expected):
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def our_embeddings(projector, image):
+    tower = vision_tower(projector)
+    run = VisionTower(projector, CpuOps(1, False))
+    views = tower.sizing.views(tower.check(projector), image.size)
+    return torch.cat([run(pixels_of(image, view, tower)) for view in views]).numpy()
+
+
 def _padded_squares(image):
     """An image's squares as Inkling's processor gives them. That processor needs torchvision."""
     pixels = np.pad(
@@ -207,18 +294,20 @@ def _padded_squares(image):
     return {"pixel_values": squares.flatten(0, 1), "image_grid_thw": torch.tensor([[1, *squares.shape[:2]]])}
 
 
-def _inputs(name, image):
+def _inputs(name, image, form=None):
     if name == "inkling2":
         return _padded_squares(image)
-    inputs = dict(processor_of(name)(images=[image], return_tensors="pt"))
-    return {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
+    inputs = dict(processor_of(name, form)(images=[image], return_tensors="pt"))
+    return {key: value for key, value in inputs.items() if key.startswith(("pixel", "image", "spatial"))}
 
 
 @torch.no_grad()
-def their_embeddings(name, model, image):
+def their_embeddings(name, model, image, form=None):
     """[tokens, width], as llama.cpp gives them: with deepstack's features, and Pixtral's breaks."""
-    found = model.model.get_image_features(**_inputs(name, image), return_dict=True)
+    found = model.model.get_image_features(**_inputs(name, image, form), return_dict=True)
     rows = torch.cat([x.reshape(-1, 256) for x in found.pooler_output])
+    if name == "muse-glimmer":  # without the norm, which llama.cpp leaves to the text model
+        rows = model.model.vision_projection(model.model.vision_adapter(found.last_hidden_state))
     branches = getattr(found, "deepstack_features", None) or []
     if name == "pixtral":
         grid = rows.view(image.height // 8, -1, 256)

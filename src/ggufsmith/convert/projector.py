@@ -35,7 +35,8 @@ def _read_processor(folders: Sequence[Path], label: str) -> Config:
         if whole.exists() and (values := Config(str(whole), read_json(whole)).section("image_processor")):
             return Config(str(whole), values)
         if own.exists():
-            return Config(str(own), read_json(own))
+            processor = Config(str(own), read_json(own))
+            return processor.plus(processor.section("media_proc_cfg"))  # where Kimi has its settings
     raise InputError(
         f"{label} has no {PROCESSOR_FILES[1]}, which says how its images are prepared",
         "Copy it from the model that this one was trained from.",
@@ -162,6 +163,8 @@ class Multimodal:
                 metadata.put(s.name(key), value)
             tensors |= _Mapper(tower, config, self.stored(), self.label).tensors(s)
             differences += tower.sizing.differences(processor) if is_vision else ()
+            differences += tower.differences
+            exact |= tower.exact
             exact |= {"exact_blocks": True} if config.values.get("hidden_act") == "gelu" else {}
         metadata |= Original(differences, lambda text: []).to_metadata()
         return WeightSource(f"the projector of {self.label}", metadata, tensors, (), dict, exact=exact)

@@ -30,10 +30,10 @@ def pixels_of(image: "Image", view: View, tower: Tower) -> Floats:
     from PIL.Image import Resampling
 
     for size in view.sizes:
-        image = image.resize(size, Resampling[tower.sizing.filter])
+        image = image.resize(size, Resampling[view.filter or tower.sizing.filter])
     pixels = np.array(image.crop(view.box), np.float32)
     left, top = (view.box or (0, 0))[:2]
-    pixels[image.height - top :] = pixels[:, image.width - left :] = -1
+    pixels[image.height - top :] = pixels[:, image.width - left :] = view.fill
     return pixels / np.float32(255)
 
 

@@ -9,7 +9,13 @@ from ggufsmith.formats.source import WeightSource
 _LARGE_IMAGE = 8192, 8192  # pixels. Every tower scales this down to its own limit.
 _AUDIO_FRAMES = 3000  # of 10 ms, in the longest piece that llama.cpp encodes at once
 # llama.cpp reserves the buffer for an image of so many tokens, even where the processor allows fewer.
-_WARM_UP_TOKENS = {"qwen3vl_merger": 46 * 46, "pixtral": 256, "gemma4v": 256}
+_WARM_UP_TOKENS = {
+    **dict.fromkeys(("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger", "lfm3vl"), 46 * 46),
+    "muse-glimmer": 32 * 32,
+    "pixtral": 256,
+    "gemma4v": 256,
+}
+_MASK_BYTES = 4 + 2  # for each pair of patches: in float32, and again in half precision
 _HIDDEN_COPIES = 5  # the stream, queries, keys and values, and one of those again for RoPE
 _SUBSAMPLING_COPIES = 4  # of the first convolution's output, through its norm and activation
 _SUBSAMPLING_KERNEL = "a.conv1d.0.weight"
@@ -58,4 +64,6 @@ class ProjectorBuffer:
             embeddings = 2 * tokens * settings.text_width * (1 + tower.branches(settings))
             states = patches * _values_of_a_position(projector, settings)
             size += 4 * (states + pixels + embeddings)
+            if tower.has_windows(settings):
+                size += _MASK_BYTES * patches**2
         return cls(size, image_tokens)

@@ -7,9 +7,9 @@ import numpy as np
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.layouts import convolution
+from ggufsmith.arch.projectors.common import in_blocks
 from ggufsmith.arch.projectors.steps import TowerSettings, TowerSlot, TowerStep
 from ggufsmith.arch.projectors.tower import Tower
-from ggufsmith.arch.projectors.vision import in_blocks
 from ggufsmith.arch.transforms import Mapped, Source
 
 _MEL_BINS = 128

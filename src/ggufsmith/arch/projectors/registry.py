@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.projectors import audio, vision
+from ggufsmith.arch.projectors import audio, kimi, lfm, muse, qwen2, vision
 from ggufsmith.arch.projectors.steps import TowerSlot
 from ggufsmith.arch.projectors.tower import Tower
 from ggufsmith.base.errors import InputError, UnsupportedError
@@ -11,7 +11,8 @@ from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.source import WeightSource
 
-TOWERS = (*vision.TOWERS, *audio.TOWERS)
+_VISION_TOWERS = (*vision.TOWERS, *qwen2.TOWERS, *lfm.TOWERS, muse.MUSE_GLIMMER, kimi.KIMI_K25)
+TOWERS = (*_VISION_TOWERS, *audio.TOWERS)
 _INPUTS = {"vision": "images", "audio": "audio"}
 
 
@@ -57,10 +58,10 @@ def vision_tower(projector: WeightSource) -> Tower:
     kind = kinds_of(projector.metadata).get("vision")
     if not kind:
         raise InputError(f"{projector.label} is no projector for images", "Give the model's mmproj file.")
-    for tower in vision.TOWERS:
+    for tower in _VISION_TOWERS:
         if tower.kind == kind:
             return tower
     raise UnsupportedError(
         f"ggufsmith cannot run a projector of the kind {kind!r}",
-        f"It runs {', '.join(dict.fromkeys(tower.kind for tower in vision.TOWERS))}.",
+        f"It runs {', '.join(dict.fromkeys(tower.kind for tower in _VISION_TOWERS))}.",
     )

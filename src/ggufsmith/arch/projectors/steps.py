@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ggufsmith.arch.config import MOST_LAYERS, Config, Keys
+from ggufsmith.arch.projectors.windows import WINDOW_PERIOD, Windows
 from ggufsmith.arch.settings import Settings, Wanted, invalid
 
 BOUNDS = "input_min", "input_max", "output_min", "output_max"
 _MERGER = "merger_length"
 CLASS_TOKEN = "v.class_embd", "v.class_position_embd.weight"
+_KV_HEADS = "attention.head_count_kv"
 _TANH_GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast"
 
 
@@ -19,6 +21,8 @@ class TowerSettings(Settings):
 
     modality: str = "vision"
     merge_key: str = ""
+    usual_merge: int | None = None
+    merged_size: bool = False
 
     def name(self, key: str) -> str:
         return f"clip{key}" if key.startswith(".") else f"clip.{self.modality}.{key}"
@@ -40,12 +44,13 @@ class TowerSettings(Settings):
     @property
     def side(self) -> int:
         """The side, in patches, of the square that the tower was trained on."""
-        return self.count("image_size", least=self.patch) // self.patch
+        unit = self.patch * (self.merge if self.merged_size else 1)
+        return self.count("image_size", least=unit) // unit
 
     @property
     def merge(self) -> int:
         """How many patches along each axis become one token."""
-        return self.count(self.merge_key)
+        return self.count(self.merge_key, self.usual_merge)
 
     @property
     def heads(self) -> int:
@@ -136,15 +141,21 @@ class Positions(TowerStep):
     """Learned position embeddings, from a square that is resized to the grid, or a table for each of two
     `axes`.
 
-    Resizing aligns the centres of the corner patches or, with `edges`, the edges of the square.
+    The `filter` "corners" is bilinear, and aligns the centres of the corner patches. The others align the
+    edges of the square. A `flat` square is stored as a matrix. If `swapped`, the square is resized to the
+    transposed grid, whose embeddings the patches then take in turn.
     """
 
     axes: bool = False
-    edges: bool = False
+    filter: Literal["corners", "bilinear", "antialiased", "bicubic"] = "corners"
+    flat: bool = True
+    swapped: bool = False
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        positions = (2, s.count_or_zero("position_count")) if self.axes else (s.side**2,)
-        yield TowerSlot("v.position_embd", (*positions, width))
+        if self.axes:
+            yield TowerSlot("v.position_embd", (2, s.count_or_zero("position_count"), width))
+        else:
+            yield TowerSlot("v.position_embd", (s.side**2, width) if self.flat else (s.side, s.side, width))
 
     def keys(self, config: Config) -> Keys:
         return {"position_count": config.count("position_embedding_size")} if self.axes else {}
@@ -157,9 +168,13 @@ class TowerNorm(TowerStep):
     name: str = ""
     centered: bool = False
     epsilon: float = 0
+    wanted: Wanted = True
+
+    def is_present(self, s: TowerSettings) -> bool:
+        return s.holds(f"{self.name}.weight", self.wanted)
 
     def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        if self.name:
+        if self.name and self.is_present(s):
             yield TowerSlot(self.name, (width,), self.centered)
 
 
@@ -253,13 +268,21 @@ class GridRope:
     staggered: bool = False
 
 
+def convolution_flag(layer: int) -> str:
+    """The flag that a config derives for a layer which has a convolution in place of attention."""
+    return f"layer_{layer}_is_convolved"
+
+
 @dataclass(frozen=True)
 class Blocks(TowerStep):
-    """Transformer layers in which all patches attend to each other.
+    """Transformer layers in which all patches attend to each other, or those within `windows`.
 
     `classic` layers have layer norms, biases and no gate. A `sandwich` norms queries, keys, values and each
     sublayer's result, and does not scale its scores. `classed` layers begin with a class token and a norm of
     all tokens, drop that token at the end, and scale each sublayer's result.
+
+    `biased` layers have biases, with RMS norms and a gate. In `hybrid` layers, attention has grouped heads
+    and norms its queries and keys, or a gated 3 x 3 convolution takes its place.
 
     After some layers the states also go through a `branch`, whose results follow the tower's own. The
     branch's names have `{}` for the layer.
@@ -269,25 +292,35 @@ class Blocks(TowerStep):
     fused: bool = False
     sandwich: bool = False
     classed: bool = False
+    biased: bool = False
+    hybrid: bool = False
     always_gelu: bool = False  # llama.cpp ignores the keys that name another activation
     rope: GridRope | None = None
+    windows: Windows | None = None
     branch: tuple[TowerStep, ...] = ()
+    inner_key: str = ""  # our own key for the MLP's width, where other converters misstate the usual one
 
     def keys(self, config: Config) -> Keys:
-        config.one_of("num_key_value_heads", config.heads)
+        if not self.hybrid:
+            config.one_of("num_key_value_heads", config.heads)
         if config.heads * config.head_dim != config.count("hidden_size"):
             raise config.unsupported("head_dim", "llama.cpp needs a tower's heads to fill hidden_size.")
         if self.rope:
             rope = Config(config.label, {**config.values, **config.section("rope_parameters")})
             rope.one_of("rope_theta", self.rope.base)
-        others = () if self.always_gelu else ("silu",)
+        others = () if self.always_gelu else ("silu", "quick_gelu")
         activation = config.one_of("hidden_act", *_TANH_GELU, "gelu", *others)
-        keys: Keys = {
+        keys = {
             "block_count": config.layers,
             "feed_forward_length": config.count("intermediate_size"),
             "attention.head_count": config.heads,
-            ".use_silu" if activation == "silu" else ".use_gelu": True,
+            ".use_silu" if activation == "silu" else ".use_gelu": activation != "quick_gelu",
+            **(self.windows.keys(config) if self.windows else {}),
         }
+        if self.hybrid:
+            keys[_KV_HEADS] = config.kv_heads
+        if self.inner_key:
+            keys[self.inner_key] = config.count("intermediate_size")
         if not self.branch:
             return keys
         layers = config.numbers("deepstack_visual_indexes")
@@ -299,29 +332,52 @@ class Blocks(TowerStep):
         marks = s.metadata.read(s.name("is_deepstack_layers"), list, []) if self.branch else []
         return [layer for layer, mark in enumerate(marks) if mark]
 
-    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
-        if width % s.heads or (self.rope and width // s.heads % 4):
-            raise invalid(f"a tower of the width {width} cannot have {s.heads} heads")
-        inner = s.count("feed_forward_length")
-        attention = {"attn_qkv": 3 * width} if self.fused else {f"attn_{side}": width for side in "qkv"}
-        matrices = {name: (rows, width) for name, rows in (attention | {"attn_out": width}).items()}
+    def kv_heads(self, s: TowerSettings) -> int:
+        return s.count(_KV_HEADS) if self.hybrid else s.heads
+
+    def is_convolved(self, s: TowerSettings, layer: int) -> bool:
+        return self.hybrid and s.holds(f"v.blk.{layer}.conv2d_in_proj.weight", convolution_flag(layer))
+
+    def _matrices(self, s: TowerSettings, layer: int, width: int) -> dict[str, tuple[int, int]]:
+        kv_width = width // s.heads * self.kv_heads(s)
+        if self.is_convolved(s, layer):
+            mixer = {"conv2d_in_proj": 3 * width, "conv2d_out_proj": width}
+        elif self.fused:
+            mixer = {"attn_qkv": 3 * width, "attn_out": width}
+        else:
+            mixer = {"attn_q": width, "attn_k": kv_width, "attn_v": kv_width, "attn_out": width}
+        inner = s.count_or_zero(self.inner_key) if self.inner_key else s.count("feed_forward_length")
+        matrices = {name: (rows, width) for name, rows in mixer.items()}
         matrices |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
         if not self.classic:
             matrices["ffn_gate"] = inner, width
+        return matrices
+
+    def _layer_slots(self, s: TowerSettings, layer: int, width: int) -> Iterator[TowerSlot]:
+        prefix = f"v.blk.{layer}."
+        if self.classed:
+            yield from (TowerSlot(prefix + name, (width,)) for name in ("ls1", "ls2"))
+        for name, shape in self._matrices(s, layer, width).items():
+            bias = self.classic or self.biased
+            yield TowerSlot(prefix + name, shape, bias, "use_clipped_linears", multiplied=True)
         norms = {"ln1": width, "ln2": width}
         if self.sandwich:
             norms |= {"attn_post_norm": width, "ffn_post_norm": width}
+        if self.is_convolved(s, layer):
+            yield TowerSlot(f"{prefix}conv2d_spatial", (width, 1, 3, 3))
+        elif self.sandwich or self.hybrid:
             norms |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), width // s.heads)
+        yield from (TowerSlot(prefix + name, (size,), self.classic) for name, size in norms.items())
+
+    def slots(self, s: TowerSettings, width: int) -> Iterator[TowerSlot]:
+        if width % s.heads or s.heads % self.kv_heads(s) or (self.rope and width // s.heads % 4):
+            raise invalid(f"a tower of the width {width} cannot have {s.heads} heads")
+        if not self.windows:
+            s.refuse(WINDOW_PERIOD, unless=0)
         if self.classed:
             yield from (TowerSlot(name, (width,), bare=True) for name in CLASS_TOKEN)
             yield TowerSlot("v.pre_ln", (width,), bias=True)
         for layer in range(s.depth):
-            yield from (
-                TowerSlot(f"v.blk.{layer}.{name}", (width,)) for name in ("ls1", "ls2") if self.classed
-            )
-            for name, shape in matrices.items():
-                yield TowerSlot(f"v.blk.{layer}.{name}", shape, self.classic, "use_clipped_linears", True)
-            for name, size in norms.items():
-                yield TowerSlot(f"v.blk.{layer}.{name}", (size,), self.classic)
+            yield from self._layer_slots(s, layer, width)
         for layer in self.branching(s):
             yield from (replace(x, name=x.name.format(layer)) for x in slots_of(self.branch, s, width))

@@ -10,6 +10,7 @@ from ggufsmith.arch.projectors.steps import Blocks, RowBreaks, TowerSettings, To
 from ggufsmith.arch.transforms import Rule
 from ggufsmith.base.errors import InputError
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.original import Difference
 from ggufsmith.formats.source import WeightSource
 
 
@@ -38,9 +39,14 @@ class Tower:
     dropped: str = "(?!)"
     modality: str = "vision"
     merge_key: str = "projector.scale_factor"
+    usual_merge: int | None = None  # for the files of other converters that lack the key
+    merged_size: bool = False  # whether image_size counts the position table's side in tokens, not patches
     sizing: Sizing = field(default_factory=Sizing)
     framing: Framing = field(default_factory=Framing)
     normal: tuple[list[float], list[float]] | None = None  # the processor's usual mean and deviation
+    differences: tuple[Difference, ...] = ()
+    exact: Mapping[str, Any] = field(default_factory=dict)
+    reads_outer_keys: bool = True  # false where the config's outer keys are the text model's
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -49,7 +55,8 @@ class Tower:
     def read_config(self, whole: Config, text: Config) -> Config:
         """The tower's section of a model's config, over the model's other keys."""
         own = whole.section(f"{self.modality}_config")
-        outer = {key: value for key, value in whole.values.items() if key in (*self.defaults, *self.fixed)}
+        known = (*self.defaults, *self.fixed) if self.reads_outer_keys else ()
+        outer = {key: value for key, value in whole.values.items() if key in known}
         values = {**self.defaults, **outer, **own, "projection_dim": text.count("hidden_size")}
         values |= {key: values[theirs] for key, theirs in self.spellings.items() if theirs in values}
         config = Config(f"the {self.modality}_config of {whole.label}", values, self.spellings)
@@ -106,6 +113,8 @@ class Tower:
             exact,
             modality=self.modality,
             merge_key=self.merge_key,
+            usual_merge=self.usual_merge,
+            merged_size=self.merged_size,
         )
 
     def slots(self, s: TowerSettings) -> Iterator[TowerSlot]:
@@ -132,3 +141,8 @@ class Tower:
 
     def branches(self, s: TowerSettings) -> int:
         return sum(len(step.branching(s)) for step in self.steps if isinstance(step, Blocks))
+
+    def has_windows(self, s: TowerSettings) -> bool:
+        """Whether any layer attends within windows."""
+        windows = [step.windows for step in self.steps if isinstance(step, Blocks) and step.windows]
+        return any(each.side(s, layer) for each in windows for layer in range(s.depth))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.layouts import paired, plus_one
+from ggufsmith.arch.projectors.common import CLIP, HALF, by_pixel, frame_kernels, in_blocks, siglip, unswapped
 from ggufsmith.arch.projectors.sizing import Padded, Sizing, Tiles, WithinArea, WithinEdge
 from ggufsmith.arch.projectors.steps import (
     CLASS_TOKEN,
@@ -24,35 +25,9 @@ from ggufsmith.arch.projectors.steps import (
     TowerNorm,
 )
 from ggufsmith.arch.projectors.tower import Framing, Tower
-from ggufsmith.arch.transforms import Rearranged, Request, Reshaped, Rule, SelectColumns, SelectRows, Source
+from ggufsmith.arch.transforms import Rearranged, Request, Reshaped, SelectColumns, SelectRows, Source
 from ggufsmith.arch.views import Order
 from ggufsmith.formats.source import LazyTensor
-
-_HALF = [0.5] * 3, [0.5] * 3
-_CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
-
-
-def in_blocks(side: str, suffix: str = "", **modules: str) -> dict[str, Rule]:
-    return {f"{side}.blk.{{}}.{name}": Source(module + suffix) for name, module in modules.items()}
-
-
-def _siglip(root: str) -> dict[str, Rule]:
-    return {
-        "v.patch_embd": Source(f"{root}.embeddings.patch_embedding"),
-        "v.position_embd": Source(f"{root}.embeddings.position_embedding"),
-        "v.post_ln": Source(f"{root}.post_layernorm"),
-        **in_blocks("v", ln1="layer_norm1", ln2="layer_norm2", ffn_up="mlp.fc1", ffn_down="mlp.fc2"),
-        **in_blocks("v", **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")}),
-    }
-
-
-def _unswapped(config: Config) -> dict[str, Any]:
-    if config.count("intermediate_size") == config.count("hidden_size"):
-        raise config.unsupported(
-            "intermediate_size", "llama.cpp swaps this tower's two matrices if both are square."
-        )
-    return {}
-
 
 _SIGLIP = Patches(bias=True), Positions(), Blocks(classic=True), TowerNorm("v.post_ln", centered=True)
 _SIGLIP_DEFAULTS = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
@@ -62,12 +37,12 @@ IDEFICS3 = Tower(
     "idefics3",
     ("idefics3", "smolvlm"),
     (*_SIGLIP, Merge(), Dense("mm.model.fc")),
-    _siglip("vision_model") | {"mm.model.fc": Source("connector.modality_projection.proj")},
+    siglip("vision_model") | {"mm.model.fc": Source("connector.modality_projection.proj")},
     ("vision_model", "connector"),
     layer="vision_model.encoder.layers.{}.",
     sizing=Tiles("LANCZOS"),
     framing=Framing("<image>", closing="<fake_token_around_image>"),
-    normal=_HALF,
+    normal=HALF,
     defaults={
         **_SIGLIP_DEFAULTS,
         "hidden_size": 1152,
@@ -77,13 +52,13 @@ IDEFICS3 = Tower(
         "scale_factor": 2,
     },
     spellings={"merge": "scale_factor"},
-    derive=_unswapped,
+    derive=unswapped,
 )
 
 
 def _pooled_to_its_tokens(config: Config) -> dict[str, Any]:
     side = config.count("image_size") // config.count("patch_size")
-    return _unswapped(config) | {"merge": side // math.isqrt(config.count("mm_tokens_per_image"))}
+    return unswapped(config) | {"merge": side // math.isqrt(config.count("mm_tokens_per_image"))}
 
 
 GEMMA3 = Tower(
@@ -91,7 +66,7 @@ GEMMA3 = Tower(
     ("gemma3",),
     (*_SIGLIP, Pool(), TowerNorm("mm.soft_emb_norm"), Dense("mm.input_projection", transposed=True)),
     {
-        **_siglip("vision_tower"),
+        **siglip("vision_tower"),
         "mm.soft_emb_norm": plus_one("multi_modal_projector.mm_soft_emb_norm"),
         "mm.input_projection": Source("multi_modal_projector.mm_input_projection_weight", bare=True),
     },
@@ -100,18 +75,10 @@ GEMMA3 = Tower(
     dropped=r"vision_tower\.head\.",
     sizing=Sizing("BILINEAR"),
     framing=Framing("<start_of_image>", "\n\n<start_of_image>", "<end_of_image>\n\n"),
-    normal=_HALF,
+    normal=HALF,
     defaults={**_SIGLIP_DEFAULTS, "layer_norm_eps": 1e-6, "mm_tokens_per_image": 256},
     derive=_pooled_to_its_tokens,
 )
-
-
-def _frame(index: int) -> Rule:
-    return Rearranged(
-        Source("visual.patch_embed.proj"),
-        lambda out, *patch: (out, 3, 2, *patch[1:]),
-        lambda x: x[:, :, index],
-    )
 
 
 @dataclass(frozen=True)
@@ -156,8 +123,7 @@ QWEN3VL = Tower(
         Dense("mm.2", bias=True),
     ),
     {
-        "v.patch_embd": _frame(0),
-        "v.patch_embd.weight.1": _frame(1),
+        **frame_kernels("visual.patch_embed.proj"),
         "v.position_embd": Source("visual.pos_embed"),
         **in_blocks("v", ln1="norm1", ln2="norm2", attn_qkv="attn.qkv", attn_out="attn.proj"),
         **in_blocks("v", ffn_up="mlp.linear_fc1", ffn_down="mlp.linear_fc2"),
@@ -172,7 +138,7 @@ QWEN3VL = Tower(
     merge_key="spatial_merge_size",
     sizing=WithinArea(least_tokens=8),
     framing=Framing("<|image_pad|>"),
-    normal=_CLIP,
+    normal=CLIP,
     defaults={
         "hidden_size": 1152,
         "intermediate_size": 4304,
@@ -194,13 +160,6 @@ QWEN35 = replace(
 )
 
 
-def _by_pixel(module: str) -> Rule:
-    """A kernel that is stored as a matrix, with each pixel's colours together."""
-    return Rearranged(
-        Source(module), lambda out, *patch: (out, math.prod(patch)), lambda x: x.reshape(len(x), -1, 3).mT
-    )
-
-
 _GEMMA4_FRAMING = Framing("<|image|>", "<|image>", "<image|>")
 _GEMMA4_SIZING = WithinArea(most_tokens=280, fills=True)
 _GEMMA4_DEFAULTS = {"patch_size": 16, "pooling_kernel_size": 3, "rms_norm_eps": 1e-6, "image_size": 224}
@@ -219,7 +178,7 @@ GEMMA4 = Tower(
         Dense("mm.input_projection"),
     ),
     {
-        "v.patch_embd": _by_pixel("vision_tower.patch_embedder.input_proj"),
+        "v.patch_embd": by_pixel("vision_tower.patch_embedder.input_proj"),
         "v.position_embd": Source("vision_tower.patch_embedder.position_embedding_table", bare=True),
         **in_blocks("v", "_layernorm", ln1="input", attn_post_norm="post_attention"),
         **in_blocks("v", "_layernorm", ln2="pre_feedforward", ffn_post_norm="post_feedforward"),
@@ -326,7 +285,7 @@ PIXTRAL = Tower(
     merge_key="spatial_merge_size",
     sizing=WithinEdge(),
     framing=Framing("[IMG]", closing="[IMG_END]"),
-    normal=_CLIP,
+    normal=CLIP,
     defaults={
         "hidden_size": 1024,
         "intermediate_size": 4096,
@@ -357,7 +316,7 @@ INKLING2 = Tower(
     ("inkling2", "inkling2_loop"),
     (
         Patches(),
-        Positions(edges=True),
+        Positions(filter="bilinear"),
         Blocks(
             classic=True, classed=True, always_gelu=True, rope=GridRope("interleaved", columns_first=True)
         ),
@@ -367,7 +326,7 @@ INKLING2 = Tower(
         Dense("mm.2", bias="projector_bias"),
     ),
     {
-        "v.patch_embd": _by_pixel(f"{_EMBEDDINGS}.patch_embedding"),
+        "v.patch_embd": by_pixel(f"{_EMBEDDINGS}.patch_embedding"),
         "v.position_embd": Source(f"{_EMBEDDINGS}.position_embedding", bare=True),
         CLASS_TOKEN[0]: Source(f"{_EMBEDDINGS}.class_embedding", bare=True),
         CLASS_TOKEN[1]: Source(f"{_EMBEDDINGS}.cls_position_embedding", bare=True),
@@ -384,7 +343,7 @@ INKLING2 = Tower(
     merge_key="spatial_merge_size",
     sizing=Padded(),
     framing=Framing("<|unused_200054|>"),
-    normal=_HALF,
+    normal=HALF,
     defaults={
         "hidden_size": 1024,
         "num_hidden_layers": 23,

@@ -19,6 +19,7 @@ from ggufsmith.runtime.layers.functional import ordered_sum
 from ggufsmith.runtime.layers.linear import ClippedLinear
 from ggufsmith.runtime.layers.loader import NO_HOOKS, Hooks, TensorLoader
 from ggufsmith.runtime.layers.vision_layer import VisionLayer, grid_cos_sin, tower_norm
+from ggufsmith.runtime.layers.vision_positions import position_embeddings
 
 
 def _squares(x: Tensor, side: int) -> Tensor:
@@ -26,17 +27,6 @@ def _squares(x: Tensor, side: int) -> Tensor:
     rows = x.shape[0] // side
     columns = x.shape[1] // side
     return x[: rows * side, : columns * side].reshape(rows, side, columns, side, -1).transpose(1, 2)
-
-
-def _interpolate(table: Floats, size: int, align_corners: bool) -> Floats:
-    """Resizes the first of three axes by linear interpolation, as torch's `interpolate` does."""
-    last = len(table) - 1
-    inset = 0 if align_corners else (len(table) / size - 1) / 2
-    positions = np.linspace(inset, last - inset, size).clip(0, last)
-    below = positions.astype(int)
-    above = np.minimum(below + 1, last)
-    fractions = (positions % 1).astype(np.float32)[:, None, None]
-    return np.asarray(table[below] * (1 - fractions) + table[above] * fractions)
 
 
 def _for_layer(step: steps.TowerStep, layer: int) -> steps.TowerStep:
@@ -111,17 +101,13 @@ class VisionTower:
         return self._linear("v.patch_embd", patches, kernel.reshape(len(kernel), -1))
 
     def _positions(self, step: steps.Positions, x: Tensor) -> Tensor:
-        rows, columns, width = x.shape
         table = self._load.array("v.position_embd.weight")
-        if step.axes:
-            embeddings = table[0, None, :columns] + table[1, :rows, None]
-        else:
-            square = table.reshape(self._settings.side, -1, width)
-            embeddings = _interpolate(square, rows, align_corners=not step.edges).swapaxes(0, 1)
-            embeddings = _interpolate(embeddings, columns, align_corners=not step.edges).swapaxes(0, 1)
+        embeddings = position_embeddings(step, self._settings, table, x.shape[0], x.shape[1])
         return x + self._load.to_device(np.ascontiguousarray(embeddings))
 
     def _norm(self, step: steps.TowerNorm, x: Tensor) -> Tensor:
+        if not step.is_present(self._settings):
+            return x
         return tower_norm(self._load, self._settings, step, x.shape[-1])(x)
 
     def _merge(self, step: steps.Merge, x: Tensor) -> Tensor:
@@ -167,7 +153,7 @@ class VisionTower:
             cos_sin = self._load.to_device(grid_cos_sin(step.rope, positions, width // settings.heads))
 
         for index in range(settings.depth):
-            x = VisionLayer(step, self._load, settings, index, width)(x, cos_sin)
+            x = VisionLayer(step, self._load, settings, index, width)(x, cos_sin, columns)
             if index in step.branching(settings):
                 branch = [_for_layer(each, index) for each in step.branch]
                 self._branches.append(self._run(branch, x[patches].view(grid.shape)))
