@@ -5,14 +5,15 @@ from support.running import our_logits
 
 import ggufsmith
 from ggufsmith import quantize_model
-from ggufsmith.formats.blocks import F16, Q2_0, TYPES
+from ggufsmith.formats.blocks import F16, NVFP4, Q2_0, TYPES
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import Entry, Imatrix, read_imatrix, write_imatrix
 from ggufsmith.kernels.codec import decode
 from ggufsmith.quant.planner import Overrides, make_plan
 from ggufsmith.quant.presets import PRESETS
 
-OF_BUILD_9222 = {name: preset for name, preset in PRESETS.items() if name != "Q2_0"}
+OF_THE_NEWEST = {name: preset for name, preset in PRESETS.items() if name != "NVFP4"}
+OF_BUILD_9222 = {name: preset for name, preset in OF_THE_NEWEST.items() if name != "Q2_0"}
 SHAPES = {
     "dense": {},
     "tied": {"tied": True, "layers": 22, "kv_heads": 4},
@@ -59,7 +60,7 @@ def test_every_preset_picks_llama_quantizes_types(request, build, tmp_path, shap
     source = read_gguf(model)
     flags = ["--imatrix", flat_imatrix(source, tmp_path / "i.gguf")] if has_imatrix else []
     differences = {}
-    for name, preset in (PRESETS if build == "newest" else OF_BUILD_9222).items():
+    for name, preset in (OF_THE_NEWEST if build == "newest" else OF_BUILD_9222).items():
         plan = make_plan(source, preset, Overrides(), has_imatrix=has_imatrix)
         if build == "newest":
             importance = flags and {key: x.means() for key, x in read_imatrix(flags[1]).entries.items()}
@@ -138,7 +139,7 @@ def test_files_made_with_feedback_mean_the_same_to_llama_cpp(llama, gguf_of, tex
     [
         pytest.param(x, marks=[pytest.mark.full] * ("IQ1" in x.name))
         for x in TYPES.values()
-        if x.quantized and x != Q2_0
+        if x.quantized and x not in (Q2_0, NVFP4)  # test_nvfp4.py has the type that needs a scale
     ],
     ids=str,
 )

@@ -13,7 +13,7 @@ from support.models import MODELS
 from support.running import our_logits
 
 import ggufsmith
-from ggufsmith.convert.repacking import ARCHITECTURES
+from ggufsmith.arch.tensor_scales import ARCHITECTURES
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, Q2_0
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.source import LazyTensor, constant_tensor

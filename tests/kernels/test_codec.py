@@ -19,7 +19,7 @@ IMPORTANCE = np.exp(2 * RANDOM.standard_normal(512)).astype(np.float32)
 
 def allowance(type):
     """The RMS error allowed, as a share of the largest value: one step of a plain quantizer of that width."""
-    bits = {"F32": 24, "F16": 11, "BF16": 8, "MXFP4": 3}.get(type.name) or math.floor(
+    bits = {"F32": 24, "F16": 11, "BF16": 8, "MXFP4": 3, "NVFP4": 3}.get(type.name) or math.floor(
         8 * type.bytes / type.size
     )
     return min(2.0 ** (1 - bits), 0.7)
@@ -69,6 +69,8 @@ SHAPES = {
 )
 def test_finite_input_gives_output_close_to_it(type, seed, shape, exponent, skew):
     random = np.random.default_rng(seed)
+    if type == t.NVFP4:  # a tensor's scale brings it into the range of E4M3 scales
+        exponent = exponent % 4
     values = SHAPES[shape](random, (3, 512))
     values = (values * 10.0**exponent / np.abs(values).max()).astype(np.float32)
     importance = np.exp(skew * random.standard_normal(512)).astype(np.float32) if skew else None
@@ -122,8 +124,26 @@ def test_floats_round_to_nearest_even_at_any_width(type):
     )
 
 
-@pytest.mark.parametrize("type", [t.TQ1_0, t.TQ2_0, t.Q1_0, t.Q2_0, t.MXFP4], ids=str)
+@pytest.mark.parametrize("type", [t.TQ1_0, t.TQ2_0, t.Q1_0, t.Q2_0, t.MXFP4, t.NVFP4], ids=str)
 def test_a_model_trained_in_the_type_is_kept_exactly(type):
-    levels = {t.Q1_0: [-1, 1], t.MXFP4: codebook(t.MXFP4)}.get(type, [-1, 0, 1])
+    levels = {t.Q1_0: [-1, 1], t.MXFP4: codebook(t.MXFP4), t.NVFP4: codebook(t.NVFP4)}.get(type, [-1, 0, 1])
     values = (np.random.default_rng(2).choice(levels, (9, 512)) / 64).astype(np.float32)
     np.testing.assert_array_equal(round_trip(values, type, IMPORTANCE), values)
+
+
+def test_nvfp4_keeps_its_levels_under_every_scale():
+    blocks = np.random.default_rng(3).integers(0, 256, (126, t.NVFP4.bytes), np.uint8)
+    blocks[:, :4] = np.arange(1, 127)[:, None]
+    blocks[:, 4::8] = 7  # each sub-block has the top level
+    values = oracle_decode(blocks, t.NVFP4)
+    np.testing.assert_array_equal(round_trip(values, t.NVFP4), values)
+
+
+def test_nvfp4_comes_within_a_percent_of_its_best_scales():
+    values = WEIGHTS * 1000
+    scales = gguf.quants.NVFP4.ue4m3_to_fp32(np.arange(1, 127))
+    points = scales[:, None] * codebook(t.NVFP4)[:8]  # [scales, levels]
+    sub_blocks = np.abs(values[:4]).reshape(-1, 16, 1, 1)
+    least = ((sub_blocks - points) ** 2).min(3).sum(1).min(1).sum()
+    found = ((round_trip(values[:4], t.NVFP4) - values[:4]) ** 2).sum()
+    assert np.sqrt(found / least) < 1.01

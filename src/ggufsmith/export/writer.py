@@ -24,6 +24,7 @@ from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.model import QuantizedModel, partial_files
 from ggufsmith.quant.rotation import rotation_marker, rotation_metadata
+from ggufsmith.quant.tensor_scales import with_scales
 
 # How the keys begin that say how a file's tensors were made, and all that `file_layout` sets.
 _OF_THE_ROUNDING = "quantize.imatrix.", TYPES_KEY
@@ -58,10 +59,11 @@ def file_layout(source: WeightSource, plan: Plan, provenance: Provenance | None 
         metadata.put("quantize.imatrix.dataset", provenance.dataset)
         metadata.put("quantize.imatrix.entries_count", provenance.entries or quantized)
         metadata.put("quantize.imatrix.chunks_count", provenance.chunks)
+    tensors = with_scales(source, plan)
     if plan.rotation:
         metadata.update(rotation_metadata(source, plan.rotation))
-        return GgufLayout(metadata, {**plan.tensors, **rotation_marker(source)})
-    return GgufLayout(metadata, plan.tensors)
+        tensors.update(rotation_marker(source))
+    return GgufLayout(metadata, tensors)
 
 
 def relabelled(source: Metadata, old: Metadata) -> Metadata:

@@ -101,12 +101,17 @@ IQ1_S = _grid("IQ1_S")
 TQ2_0 = _row("TQ2_0", scales=(64,), substitute="Q4_0", ordinary=False)
 TQ1_0 = _row("TQ1_0", scales=(52,), substitute="Q4_0", ordinary=False)
 MXFP4 = _row("MXFP4", scales=(), codebook="MXFP4", clips=False, ordinary=False)  # its scale is an exponent
+# Its scales are E4M3, and a `.scale` tensor brings a matrix into their range.
+NVFP4 = _row(
+    "NVFP4", scales=(), sub_block=16, codebook="NVFP4", substitute="IQ4_NL", clips=False, ordinary=False
+)
 
 CACHE_TYPES = F16, F32, Q8_0, Q4_0
-NVFP4, F8_E4M3 = MINIFLOATS = _known("NVFP4"), _known("F8_E4M3")  # which are widened as a model is opened
+F8_E4M3 = _known("F8_E4M3")
+MINIFLOATS = NVFP4, F8_E4M3  # which are widened as a model is opened
 OPAQUE = tuple(map(_known, ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")))  # which are only copied
 I32 = _known("I32")
-TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), *MINIFLOATS, *OPAQUE)}
+TYPES_BY_ID = {type.id: type for type in (*TYPES.values(), F8_E4M3, *OPAQUE)}
 
 
 def refuse_clipping(name: str, type: BlockType, amax: float) -> None:

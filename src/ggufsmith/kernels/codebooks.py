@@ -1,4 +1,4 @@
-"""The codebooks of the IQ and MXFP4 types, and the programs that search their grids."""
+"""The codebooks of the IQ and FP4 types, and the programs that search their grids."""
 
 from functools import cache
 

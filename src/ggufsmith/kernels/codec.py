@@ -54,6 +54,11 @@ def decode(rows: Bytes, type: BlockType) -> Floats:
     return out
 
 
+def amax(rows: Bytes, type: BlockType) -> float:
+    """The largest magnitude, which is not finite if a value is not."""
+    return _single_threaded(instruction_set()).amax(readable(type), rows, _columns(rows, type))
+
+
 def hadamard(x: Floats, scales: Floats, block_size: int) -> Floats:
     """`Ops.hadamard`, for those who have no backend."""
     out = np.empty(x.shape, np.float32)

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import NVFP4, BlockType
 from ggufsmith.formats.source import Layout
 
 KEY_TILE = 48  # a CPU's attention gives the same bits after any multiple of so many hidden cells
@@ -173,7 +173,10 @@ class Recurrence:
 
 
 def activation_block(type: BlockType) -> int:
-    """How many activations share a scale when llama.cpp rounds them for a weight of this type, or 0."""
-    if not type.quantized:
+    """How many activations share a scale when llama.cpp rounds them for a weight of this type, or 0.
+
+    We round none for NVFP4, whose sub-scales are too large for integer sums.
+    """
+    if not type.quantized or type == NVFP4:
         return 0
     return 256 if type.size == 256 else 32

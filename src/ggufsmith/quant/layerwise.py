@@ -15,7 +15,7 @@ from ggufsmith.cache.snapshot import Table
 from ggufsmith.calibrate.assignments import ALL_COLUMNS
 from ggufsmith.calibrate.calibration import InputGroup, UpstreamError
 from ggufsmith.calibrate.hessian import Hessian, overflow, rotate_hessian
-from ggufsmith.formats.blocks import BlockType
+from ggufsmith.formats.blocks import NVFP4, BlockType
 from ggufsmith.formats.gguf_writer import WriteRows
 from ggufsmith.formats.plan import Plan, is_rounded
 from ggufsmith.kernels.algebra import Algebra
@@ -24,6 +24,7 @@ from ggufsmith.quant.methods.gptq import BlockGeometry, HessianFactor, factorize
 from ggufsmith.quant.methods.two_sided import HeadFactor, two_sided
 from ggufsmith.quant.methods.upstream import upstream_correction
 from ggufsmith.quant.rotation import hadamard_for
+from ggufsmith.quant.tensor_scales import measure_scales, scale_name, scale_rows
 from ggufsmith.runtime.model import Model
 
 _ROWS_TOGETHER = 32
@@ -90,6 +91,7 @@ class GroupQuantizer:
         self._recipients = recipients
         self._tokens = tokens
         self._experts_seen = experts_seen
+        self._scales: dict[_Variant, Tensor] = {}  # [matrices, 1, 1], for the group at hand
 
     def _transform(self, variant: _Variant, columns: slice = ALL_COLUMNS) -> HadamardTransform[Tensor]:
         """The rotation of a range of a rotated tensor's columns."""
@@ -110,6 +112,14 @@ class GroupQuantizer:
                 wanted[_Variant(name, plan.tensors[name].type, rotation_block)].append(recipient)
         return {variant: wanted[variant] for variant in sorted(wanted, key=lambda each: each.factor_key)}
 
+    def _write_scales(self, variant: _Variant, recipients: list[Recipient]) -> Tensor:
+        """Gives an NVFP4 tensor's scales to the recipients that lack them, and to the device."""
+        scales = measure_scales(self.model.source.tensors[variant.name])
+        for recipient in recipients:
+            if scale_name(variant.name) not in recipient.rounded:
+                recipient.write(*scale_rows(variant.name, scales))
+        return self.model.ops.algebra.from_numpy(scales[:, None, None])
+
     def quantize(self, group: InputGroup) -> None:
         """Rounds what the recipients lack of the group's tensors.
 
@@ -122,6 +132,7 @@ class GroupQuantizer:
         names = list(dict.fromkeys(variant.name for variant in wanted))
         for recipient in self._recipients:
             self.model.check_tensors(names, recipient.plan.tensors)
+        self._scales = {each: self._write_scales(each, wanted[each]) for each in wanted if each.type == NVFP4}
         written: _Written = set()
         factor_of: _Factorize = try_factorizing
         while not self._write_all(self._round(group, list(wanted), factor_of), wanted, written):
@@ -198,6 +209,11 @@ class GroupQuantizer:
             weight = self._rotated(variant, weight)
             if correction is not None:
                 correction = self._rotated(variant, ops.algebra.gather(correction.mT)).mT
+        if variant in self._scales:
+            scales = self._scales[variant][matrices]
+            weight = weight / scales
+            if correction is not None:
+                correction = correction / scales
         head_factor = None
         if name in group.score_hessians:
             hessians = group.score_hessians[name]

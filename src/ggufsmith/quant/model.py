@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 
 from ggufsmith.base.arrays import Bytes
@@ -19,8 +20,11 @@ from ggufsmith.base.outputs import OutputFile, create_output
 from ggufsmith.base.progress import log, progress
 from ggufsmith.base.records import read_record, write_record
 from ggufsmith.base.unfinished_run import Fingerprint
+from ggufsmith.convert.widening import widened_tensor
+from ggufsmith.formats.blocks import F32, NVFP4
 from ggufsmith.formats.gguf_writer import GgufLayout, ShardWriter
 from ggufsmith.formats.source import Layout, LazyTensor
+from ggufsmith.quant.tensor_scales import scale_name
 
 
 def _stem(output: Path) -> str:
@@ -46,7 +50,7 @@ class _Checksum:
 
 
 class QuantizedModel(Mapping[str, LazyTensor]):
-    """The finished tensors of the model that goes to `output`, by name.
+    """The finished tensors of the model that goes to `output`, by name. NVFP4 comes times its scale.
 
     `sizes` are those of all its files, of which some are the `shards`. It goes on from a stopped run with the
     same `fingerprint` and the same headers, and discards any other. `groups_done` counts the layer groups
@@ -126,7 +130,8 @@ class QuantizedModel(Mapping[str, LazyTensor]):
         if self.writer.missing_rows[name]:
             raise KeyError(name)
         layout = self._layout(name)
-        return LazyTensor(layout.shape, layout.type, lambda start, stop: self.writer.read(name, start, stop))
+        stored = LazyTensor(layout.shape, layout.type, partial(self.writer.read, name))
+        return widened_tensor(stored, self[scale_name(name)], F32) if layout.type == NVFP4 else stored
 
     def __iter__(self) -> Iterator[str]:
         return (name for name, missing in self.writer.missing_rows.items() if not missing)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ggufsmith.arch.tensor_scales import ARCHITECTURES
 from ggufsmith.base.errors import OptionError, listing
 from ggufsmith.base.progress import log
 from ggufsmith.formats import blocks as t
@@ -24,6 +25,7 @@ from ggufsmith.formats.source import Layout, WeightSource
 from ggufsmith.quant.exceptions import is_left_alone, least_type
 from ggufsmith.quant.policy import Category, Facts, ModelFacts, Preset
 from ggufsmith.quant.presets import PRESETS
+from ggufsmith.quant.tensor_scales import scalable_tensors
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,35 @@ def _holding(type: BlockType, columns: int) -> BlockType:
     return t.TYPES[type.substitute] if columns % 32 == 0 else t.F16
 
 
+def _nvfp4_substitutes(
+    source: WeightSource, choices: Mapping[str, Choice], *, strict: bool
+) -> dict[str, Choice]:
+    """Other choices for the matrices that are to be NVFP4, and whose scales llama.cpp would not apply."""
+    wanted = [name for name, choice in choices.items() if choice.type == t.NVFP4]
+    if not wanted:
+        return {}
+    scalable = scalable_tensors(source)
+    unscalable = [name for name in wanted if name not in scalable]
+    architecture = source.metadata.architecture
+    if architecture not in ARCHITECTURES:
+        raise OptionError(
+            f"NVFP4 needs a scale beside each matrix, which llama.cpp may ignore in {architecture}",
+            f"Take Q4_K_S or IQ4_NL, of about the same size. NVFP4 is for {', '.join(ARCHITECTURES)}.",
+        )
+    if unscalable == wanted or (unscalable and strict):
+        raise OptionError(
+            f"NVFP4 needs a scale beside each matrix, and llama.cpp takes none for {listing(unscalable)}",
+            "Give them another type, such as IQ4_NL, of the same size.",
+        )
+    substitute = t.TYPES[t.NVFP4.substitute]
+    if unscalable:
+        log.info(f"llama.cpp takes no scale for {len(unscalable)} tensors, so they are {substitute}")
+    return {
+        name: replace(choices[name], type=substitute, reason=f"{choices[name].reason}; NVFP4 needs a scale")
+        for name in unscalable
+    }
+
+
 def not_overridden(source: WeightSource, overrides: Overrides) -> list[str]:
     """The tensors whose types a budget chooses."""
     unseen = mtp_tensors(source)
@@ -244,4 +275,5 @@ def make_plan(
         )
     if misfits:
         log.info(f"{len(misfits)} tensors have widths that their types cannot hold, and take larger ones")
+    choices.update(_nvfp4_substitutes(source, choices, strict=strict))
     return Plan(preset.name, preset.file_type, choices)

@@ -54,7 +54,7 @@ EXPERT = When("experts", lambda f: f.layout.matrices > 1 and f.category in (GATE
 NO_EXPERT = When("not an expert", lambda f: True)
 
 PRESETS: dict[str, Preset] = {}
-_FILE_TYPES = {"F32": 0, "Q2_0": 41}  # that the gguf package lacks, or names otherwise
+_FILE_TYPES = {"F32": 0, "Q2_0": 41, "NVFP4": 39}  # that the gguf package lacks, or names otherwise
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 
@@ -103,6 +103,8 @@ def _tiny(name: str, base: BlockType, raised: BlockType, out: BlockType | None =
 for _float in (t.F32, t.F16, t.BF16):
     _add(_float.name, _float)
 _add("MXFP4_MOE", t.MXFP4, TypeRule(None, t.MXFP4, EXPERT), TypeRule(None, t.Q8_0, NO_EXPERT))
+# llama-quantize has no such preset. Neither the head nor the embedding takes the scale that NVFP4 needs.
+_add("NVFP4", t.NVFP4, *_head(t.NVFP4, t.Q6_K), TypeRule(EMBEDDING, t.Q4_K))
 
 _mix("Q8_0", t.Q8_0, head=t.Q8_0)
 _mix("Q5_1", t.Q5_1)

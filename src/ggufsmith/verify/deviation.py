@@ -1,18 +1,39 @@
 """How far a tensor is from its original, and whether rounding explains that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggufsmith.base.arrays import Floats
-from ggufsmith.formats.blocks import F32, MXFP4, OPAQUE, BlockType
-from ggufsmith.formats.source import LazyTensor
+from ggufsmith.formats.blocks import F32, MXFP4, NVFP4, OPAQUE, BlockType
+from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode, transcode
+from ggufsmith.quant.tensor_scales import scales_for
 
 _SAMPLE = 1 << 13  # weights of a tile that are rounded to see what its type gives
 _SLACK = 3  # for weighted rounding and GPTQ, which spend error where it does least harm
 _FLOOR = 2**-8  # for a pass through BF16 on the way
+
+
+@dataclass(frozen=True)
+class _WidenedTensor(LazyTensor):
+    rounded_to: BlockType
+
+
+def with_rounded_types(widened: WeightSource, stored: WeightSource) -> WeightSource:
+    """The widened model, in which the tensors that are `stored` in NVFP4 may have that type's errors."""
+    rounded = {
+        name: _WidenedTensor(tensor.shape, tensor.type, tensor.read, NVFP4)
+        for name, tensor in widened.tensors.items()
+        if stored.tensors[name].type == NVFP4
+    }
+    return replace(widened, tensors={**widened.tensors, **rounded})
+
+
+def rounded_type(tensor: LazyTensor) -> BlockType:
+    """The type whose rounding explains a tensor's errors."""
+    return tensor.rounded_to if isinstance(tensor, _WidenedTensor) else tensor.type
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,8 @@ def _squares(values: Floats) -> float:
 
 def _rounding(values: Floats, type: BlockType) -> float:
     """The relative error of plain rounding to a type."""
+    if type == NVFP4:
+        values = values / scales_for(np.abs(values).max())
     rounded = transcode(np.ascontiguousarray(values).view(np.uint8), F32, type)[0]
     return relative(_squares(decode(rounded, type) - values), _squares(values))
 
@@ -67,7 +90,7 @@ def measure_tile(tensor: LazyTensor, reference: LazyTensor | None, start: int, s
     size = _squares(original)
     errors = _squares(values - original)
     for step in (max(1, values.size // _SAMPLE), 1):  # a sample may clear a tile, but not condemn it
-        expected = _rounding(original[::step], tensor.type)
+        expected = _rounding(original[::step], rounded_type(tensor))
         if reference.type.quantized:
             expected = math.hypot(expected, _rounding(values[::step], reference.type))
         tile = TileErrors(start, stop, finite, zero, size, errors, expected**2 * size)

@@ -197,6 +197,26 @@ struct MXFP4 {
     }
 };
 
+// Four unsigned E4M3 scales, and then 8 bytes of codes for each: the low nibbles first, and then the high ones.
+struct NVFP4 {
+    GS_FACTS(64, 36, 16, -12, 12, 0)
+    // A scale in steps of E4M3's smallest, 2^-9. llama.cpp reads the NaN as 0.
+    static GS_FN int steps(int e4m3) {
+        const int exponent = e4m3 >> 3 & 15, mantissa = e4m3 & 7;
+        return e4m3 == 127 ? 0 : exponent == 0 ? mantissa : (8 + mantissa) << (exponent - 1);
+    }
+    static GS_FN void unpack(Bytes b, int g, Codebook levels, GS_LOCAL Group& out) {
+        set_scales(out, 1.0f / 1024, steps(b[2 * g]), steps(b[2 * g + 1]));  // half a step, since the levels are doubled
+        look_up_nibbles(b + 4 + 16 * g, levels, out);
+        // The first sub-block's high nibbles go before the second's low ones.
+        for (int i = 2; i < 4; i++) {
+            const unsigned low = out.word[i];
+            out.word[i] = out.word[i + 2];
+            out.word[i + 2] = low;
+        }
+    }
+};
+
 struct IQ4_NL {
     GS_FACTS(32, 18, 32, -127, 113, 0)
     static GS_FN void unpack(Bytes b, int, Codebook levels, GS_LOCAL Group& out) {
@@ -324,7 +344,13 @@ struct IQ1_M {
 };
 
 // Each with its type number in a GGUF file.
-#define GS_FORMATS(X) \
+#define GS_FORMATS(X) GS_INT8_FORMATS(X) GS_FLOAT_FORMATS(X)
+
+// Those whose sub-scales are too large for integer sums. They multiply as floats.
+#define GS_FLOAT_FORMATS(X) X(NVFP4, 40)
+
+// Those that multiply int8 activations.
+#define GS_INT8_FORMATS(X) \
     X(Q4_0, 2) X(Q4_1, 3) X(Q5_0, 6) X(Q5_1, 7) X(Q8_0, 8) \
     X(Q2_K, 10) X(Q3_K, 11) X(Q4_K, 12) X(Q5_K, 13) X(Q6_K, 14) \
     X(IQ2_XXS, 16) X(IQ2_XS, 17) X(IQ3_XXS, 18) X(IQ1_S, 19) X(IQ4_NL, 20) X(IQ3_S, 21) \

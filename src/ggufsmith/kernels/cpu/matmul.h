@@ -5,10 +5,10 @@ int64_t packed_bytes(int type, int64_t rows, int64_t columns) {
         case BF16: return cdiv(rows, HEIGHT) * bfloat_strip_bytes(columns);
         case COARSE: return cdiv(rows, HEIGHT) * (columns / NARROW_RUN) * sizeof(NarrowStrip);
 #define X(F, id) case id: return cdiv(rows, HEIGHT) * (columns / PanelOf<F>::run) * sizeof(PackedOf<F>);
-        GS_FORMATS(X)
+        GS_INT8_FORMATS(X)
 #undef X
     }
-    return cdiv(rows, HEIGHT) * HEIGHT * row_bytes(type, columns);
+    return cdiv(rows, HEIGHT) * float_strip_bytes(type, columns);
 }
 
 void pack(Pool& pool, const Matrix& first, int64_t matrices, unsigned char* out) {
@@ -24,9 +24,10 @@ void pack(Pool& pool, const Matrix& first, int64_t matrices, unsigned char* out)
             case BF16: return pack_bfloats(m, row, (BfloatHead*)to);
             case COARSE: return pack_coarse(m, row, (NarrowStrip*)to);
 #define X(F, id) case id: return pack_blocks<PanelOf<F>>(m, row, unpack_groups<F, PanelOf<F>::run / 32>, coding_of<F>(m.tables.codebook), (PackedOf<F>*)to);
-            GS_FORMATS(X)
+            GS_INT8_FORMATS(X)
 #undef X
         }
+        decode_strip(m, row, (vf*)to);
     });
 }
 
@@ -35,7 +36,7 @@ void matmul(Pool& pool, const Matmul& job) {
     switch (job.round_input || job.packed ? job.weights.type : F32) {
         case COARSE: return matmul_coarse(pool, job);
 #define X(F, id) case id: return matmul_int8<PanelOf<F>, PackedOf<F>>(pool, job, unpack_groups<F, PanelOf<F>::run / 32>, coding_of<F>(job.weights.tables.codebook));
-        GS_FORMATS(X)
+        GS_INT8_FORMATS(X)
 #undef X
     }
     matmul_float(pool, job);

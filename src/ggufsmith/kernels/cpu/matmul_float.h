@@ -83,6 +83,16 @@ void pack_floats(const Matrix& m, int64_t row, Vector* out) {
         }
 }
 
+// The same in float32, for any type. `out` has room for a whole number of vectors of columns.
+void decode_strip(const Matrix& m, int64_t row, vf* out) {
+    for (int r = 0; r < STRIP; r++)
+        for (int64_t first = 0; first < m.columns; first += SPAN)
+            decode_lanes(m, row + r * LANES, first, least(SPAN, m.columns - first), out + first * STRIP + r, STRIP);
+}
+
+// F16 is packed as it is, and any other type as float32.
+GS_FN int64_t float_strip_bytes(int type, int64_t columns) { return HEIGHT * row_bytes(type == F16 ? F16 : F32, columns); }
+
 template <int Type>
 void multiply_floats(const Strip& strip, Bytes panel, const float* inputs, int64_t stride) {
     auto column = [=](int64_t k, int r) {
@@ -108,14 +118,11 @@ void matmul_float(Pool& pool, const Matmul& job) {
         for_each_row(pool, job.input_rows, columns, [&](int64_t row) { __builtin_memcpy(spaced + row * stride, inputs + row * columns, 4 * columns); });
         inputs = spaced;
     }
-    for_each_strip(pool, job, HEIGHT * job.weights.row_bytes, [&](const Strip& strip) {
+    for_each_strip(pool, job, float_strip_bytes(type, columns), [&](const Strip& strip) {
         if (job.packed)
-            return (type == F32 ? multiply_floats<F32> : multiply_floats<F16>)(strip, strip.data(), inputs, stride);
+            return (type == F16 ? multiply_floats<F16> : multiply_floats<F32>)(strip, strip.data(), inputs, stride);
         vf* panel = (vf*)scratch(Scratch::task, (columns + LANES) * STRIP * sizeof(vf));
-        for (int r = 0; r < STRIP; r++)
-            for (int64_t first = 0; first < columns; first += SPAN)
-                decode_lanes(strip.weights, strip.row + r * LANES, first, least(SPAN, columns - first),
-                             panel + first * STRIP + r, STRIP);
+        decode_strip(strip.weights, strip.row, panel);
         multiply_floats<F32>(strip, (Bytes)panel, inputs, stride);
     });
 }

@@ -51,7 +51,7 @@ struct UnevenLevels {
     }
 };
 
-// MXFP4's levels, doubled: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives.
+// The levels of MXFP4 and NVFP4, doubled: 0, 1, 2, 3, 4, 6, 8, 12 and their negatives.
 struct Fp4Levels {
     GS_FN vf choose(vf x, vf inverse, vi& code) const {
         vf t = magnitude(x * inverse);

@@ -89,6 +89,12 @@ template <class B> GS_FN void pack(MXFP4, const B& b, vi* out) {
     put_planes<4, 16>(out + 1, b.code, 32);
 }
 
+template <> struct EncoderFor<NVFP4> { typedef Nvfp4Encoder Type; };
+template <class B> GS_FN void pack(NVFP4, const B& b, vi* out) {
+    for (int s = 0; s < 4; s++) out[s] = Nvfp4Encoder::e4m3_of(b.scale[s]);
+    put_planes<4, 8>(out + 4, b.code, 64);
+}
+
 // Base-3 digits as a fraction of 256, rounded up so that truncation reads them back.
 GS_FN void put_trits(vi* out, const vi* code, int run, int digits) {
     for (int i = 0; i < run; i++) {

@@ -128,3 +128,39 @@ struct Mxfp4Encoder {
         *rounded = b.d * Fp4Levels().choose(*x, 1.0f / b.d, b.code[column]);
     }
 };
+
+// NVFP4 has no scale for the block, and an E4M3 scale for each sub-block. Those are counted in steps, as NVFP4::steps does.
+// The levels are far apart at the top, so the best scale may put the amax at 4 and not at 6, or clip it.
+struct Nvfp4Encoder {
+    typedef Block<64, 16> State;
+    enum : int { group = 1, first_trial = -2, last_trial = 7, largest_e4m3 = 126 };
+    enum : int { rebias = 129 << 3 };  // from a float's exponent and three mantissa bits to E4M3's
+
+    GS_FN explicit Nvfp4Encoder(const Tables&) {}
+
+    // The largest E4M3 scale of at most that many steps, as if its exponent had no limit.
+    static GS_FN vi e4m3_of(vf steps) { return steps < 8.0f ? to_int(vmin(steps, splat(8))) : (as_int(steps) >> 20) - int(rebias); }
+    static GS_FN vf steps_of(vi e4m3) { return e4m3 < 8 ? to_float(e4m3) : as_float((e4m3 + int(rebias)) << 20); }
+
+    GS_FN void fit_ideal(const vf*, const vf*, int, State&) const {}
+
+    GS_FN void fit_scale(State& b) const { b.d = splat(1.0f / 1024); }
+
+    // The trials are the neighbours of the scale that puts the amax at the top level.
+    GS_FN void fit_sub(const vf* x, const vf* w, int s, State& b) const {
+        const vi fitting = e4m3_of(magnitude(extreme<16>(x)) * (1024.0f / 12));
+        vf least = splat(INFINITE), best = splat(1);
+        for (int trial = first_trial; trial <= last_trial; trial++) {
+            const vf steps = steps_of(vmin(vmax(fitting + trial, splat_int(1)), splat_int(largest_e4m3)));
+            const vf error = error_at<16>(x, w, Fp4Levels(), b.d * steps);
+            best = error < least ? steps : best;
+            least = vmin(error, least);
+        }
+        b.scale[s] = best;
+    }
+
+    GS_FN void assign(const vf* x, const vf*, int column, State& b, vf* rounded) const {
+        const vf scale = b.d * b.scale[column / 16];
+        *rounded = scale * Fp4Levels().choose(*x, ratio(splat(1), scale), b.code[column]);
+    }
+};
