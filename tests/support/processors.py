@@ -18,6 +18,7 @@ _TORCHVISION = "torchvision", "torchvision.transforms", "torchvision.transforms.
 class _WithoutTorchvision(image_processing_backends.TorchvisionBackend):
     def resize(self, image, size, resample=None, **options):
         images = [Image.fromarray(x.permute(1, 2, 0).numpy()) for x in image]
+        images = [x.resize((size.width, x.height), resample) for x in images]  # torchvision's order
         resized = np.stack([x.resize((size.width, size.height), resample) for x in images])
         return torch.from_numpy(resized).permute(0, 3, 1, 2).contiguous()
 

@@ -29,8 +29,11 @@ def pixels_of(image: "Image", view: View, tower: Tower) -> Floats:
     """[height, width, 3], from 0 to 1."""
     from PIL.Image import Resampling
 
+    resampling = Resampling[view.filter or tower.sizing.filter]
     for size in view.sizes:
-        image = image.resize(size, Resampling[view.filter or tower.sizing.filter])
+        if tower.sizing.width_first:
+            image = image.resize((size[0], image.height), resampling)
+        image = image.resize(size, resampling)
     pixels = np.array(image.crop(view.box), np.float32)
     left, top = (view.box or (0, 0))[:2]
     pixels[image.height - top :] = pixels[:, image.width - left :] = view.fill

@@ -70,7 +70,7 @@ KIMI_K25 = Tower(
     },
     ("vision_tower", "mm_projector"),
     layer="vision_tower.encoder.blocks.{}.",
-    sizing=WithinPatches(),
+    sizing=WithinPatches(width_first=True),
     framing=Framing("<|media_pad|>"),
     normal=HALF,
     differences=(_FRAMING,),

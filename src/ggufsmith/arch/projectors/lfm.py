@@ -54,7 +54,7 @@ LFM2_VL = Tower(
     ("vision_tower", "multi_modal_projector"),
     layer="vision_tower.encoder.layers.{}.",
     dropped=r"vision_tower\.head\.",
-    sizing=TilesIfLarge("BILINEAR", 64, 256, filters=("BILINEAR", "BICUBIC", "LANCZOS")),
+    sizing=TilesIfLarge("BILINEAR", 64, 256, filters=("BILINEAR", "BICUBIC", "LANCZOS"), width_first=True),
     framing=Framing("<image>", "<|image_start|>", "<|image_end|>"),
     normal=HALF,
     defaults={

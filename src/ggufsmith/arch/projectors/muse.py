@@ -77,7 +77,7 @@ MUSE_GLIMMER = Tower(
     layer="vision_tower.layers.{}.",
     merge_key="spatial_merge_size",
     merged_size=True,
-    sizing=NearestShape("LANCZOS"),
+    sizing=NearestShape("LANCZOS", width_first=True),
     framing=Framing("<|patch|>", "<|image_start|>", "<|image_end|>"),
     normal=HALF,
     differences=(_POSITIONS,),

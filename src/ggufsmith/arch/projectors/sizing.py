@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.projectors.steps import TowerSettings
@@ -39,9 +39,13 @@ class View:
 
 @dataclass(frozen=True)
 class Sizing:
-    """Scaling to the one square that the tower knows. `filter` is Pillow's name."""
+    """Scaling to the one square that the tower knows. `filter` is Pillow's name.
+
+    torchvision scales the `width_first`, where Pillow chooses the order. Each pass clips its pixels.
+    """
 
     filter: str = "BICUBIC"
+    width_first: bool = field(default=False, kw_only=True)
 
     def keys(self, processor: Config, config: Config) -> Keys:
         return {}
