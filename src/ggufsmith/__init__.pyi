@@ -11,6 +11,7 @@ from .batch.run import run_batch as run_batch
 from .cache.store import CacheEntry as CacheEntry
 from .data.texts import Coverage as Coverage
 from .data.texts import Sample as Sample
+from .evaluate.drafts import Acceptance as Acceptance
 from .evaluate.score import Accuracy as Accuracy
 from .evaluate.score import ChangedReply as ChangedReply
 from .evaluate.score import Ordering as Ordering
@@ -18,6 +19,7 @@ from .evaluate.score import Replies as Replies
 from .evaluate.score import Score as Score
 from .evaluate.score import Similarity as Similarity
 from .kernels.checks import Check as Check
+from .pipeline.acceptance import measure_acceptance as measure_acceptance
 from .pipeline.cache import CacheContents as CacheContents
 from .pipeline.cache import manage_cache as manage_cache
 from .pipeline.compare import ComparedModel as ComparedModel

@@ -1,17 +1,24 @@
 """Layers for multi-token prediction. transformers does not run them, so llama.cpp's drafts are the oracle."""
 
 import functools
+import json
 import logging
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from support.checkpoints import edit_json, edit_weights
+from support.drafters import echoing, with_mtp
 from support.ggufs import rewrite
+from support.hub import point_at, serve
+from support.jobs import write_job
 from support.layouts import only_mtp, only_trunk, rotated
 from support.running import our_logits
 
 import ggufsmith
+from ggufsmith.data.passages import Passage
+from ggufsmith.evaluate.acceptance import acceptance
 from ggufsmith.formats.blocks import F32
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.mtp import add_mtp_layers
@@ -34,48 +41,6 @@ KEPT = (
     "hy_v3",
     "nemotron_h_moe",
 )
-
-
-def with_mtp(folder, name):
-    """Copies of the last layers, and the tensors that join them to the model."""
-    copied = {".layers.1.": "model.layers.2."}
-    outer = "model.layers.2."
-    matrices = {"eh_proj": (256, 512)}
-    norms = {"enorm": 256, "hnorm": 256}
-    if "qwen" in name:
-        copied = {".layers.1.": "mtp.layers.0."}
-        outer = "mtp."
-        matrices = {"fc": (256, 512)}
-        norms = {"pre_fc_norm_embedding": 256, "pre_fc_norm_hidden": 256, "norm": 256}
-    if name == "qwen4exp":
-        copied |= {".hyper_connection_mixer.": "mtp.hyper_connection_mixer."}
-        matrices = dict.fromkeys(("fc_embedding", "fc_hidden"), (256, 256))
-        norms = {"pre_fc_norm_embedding": 256, "pre_fc_norm_hidden": 1024}
-    elif name == "nemotron_h_moe":
-        copied = {".layers.2.": "mtp.layers.0.", ".layers.3.": "mtp.layers.1."}
-        outer = "mtp.layers."
-        matrices = {"0.eh_proj": (256, 512)}
-        norms = dict.fromkeys(("0.enorm", "0.hnorm", "1.final_layernorm"), 256)
-    elif "qwen" not in name:
-        norms |= {"final_layernorm" if name == "hy_v3" else "shared_head.norm": 256}
-        matrices |= (
-            dict.fromkeys(("embed_tokens", "shared_head.head"), (1024, 256)) if name == "deepseek3" else {}
-        )
-        copied |= {".layers.0.self_attn.indexer.": "model.layers.2.self_attn.indexer."}
-
-    def change(tensors):
-        torch.manual_seed(0)
-        for old, new in copied.items():
-            tensors |= {
-                new + key.partition(old)[2]: x.clone()
-                for key, x in tensors.items()
-                if old in key and "mtp" not in key
-            }
-        tensors |= {f"{outer}{key}.weight": 0.06 * torch.randn(shape) for key, shape in matrices.items()}
-        tensors |= {f"{outer}{key}.weight": 1 + 0.2 * torch.randn(size) for key, size in norms.items()}
-
-    edit_weights(folder, change)
-    return folder
 
 
 def our_drafts(path):
@@ -231,3 +196,137 @@ def test_dropping_rotated_mtp_layers_drops_their_names(newest, separate_files, t
     assert np.abs(our_drafts(file) - newest.draft_logits(file, tokens)).max() < 0.005
     ggufsmith.convert_model(file, out, mtp=False)
     assert np.abs(newest.logits(out, tokens) - newest.logits(whole, tokens)).max() < 0.005
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KEPT)
+def test_mtp_only_writes_a_file_that_drafts_as_the_whole_model(newest, editable, gguf_of, tmp_path, name):
+    folder = with_mtp(editable(name), name)
+    whole = ggufsmith.convert_model(folder, tmp_path / "whole.gguf").path
+    drafter = ggufsmith.convert_model(folder, tmp_path, mtp_only=True).path
+    assert drafter.name == f"mtp-{folder.name}-F32.gguf"
+    assert drafter.read_bytes() == rewrite(whole, tmp_path / "cut.gguf", only_mtp).read_bytes()
+    tokens = TOKENS[0].tolist()
+    expected = newest.draft_logits(whole, tokens)
+    assert np.array_equal(newest.draft_logits(gguf_of(name), tokens, drafter), expected)
+
+    file = ggufsmith.quantize_model(folder, tmp_path, mtp_only=True, preset="Q6_K", chunks=1)
+    found = newest.draft_logits(gguf_of(name), tokens, file.path)
+    assert np.median(np.abs(found - expected)) < 0.1 * expected.std()
+    assert file.acceptance.same_draft > 0.7
+    assert ggufsmith.verify_model(file.path, reference=folder).ok
+
+
+@pytest.mark.full
+def test_acceptance_counts_what_llama_cpp_would_accept(newest, editable, tmp_path):
+    folder = echoing(editable("qwen35moe"))
+    whole = ggufsmith.convert_model(folder, tmp_path / "whole.gguf").path
+    options = {"mtp_only": True, "preset": "Q2_K", "calibration": "none", "validate": False}
+    rounded = ggufsmith.quantize_model(folder, tmp_path / "rounded.gguf", **options).path
+    drafter = ggufsmith.convert_model(rounded, tmp_path / "drafter.gguf", type="f32").path
+
+    tokens = TOKENS[0].tolist()
+    wanted = newest.logits(whole, tokens)[1:-1].argmax(1)
+    drafts, originals = (newest.draft_logits(whole, tokens, x)[:-1].argmax(1) for x in (drafter, None))
+    target = Model(open_model(whole), CpuOps(1, False), F32)
+    passages = [Passage(TOKENS[0].numpy(), [slice(1, None)])]
+    found = acceptance(target, open_model(drafter), open_model(folder), passages)
+    assert found.tokens == len(wanted)
+    assert found.rate == (drafts == wanted).mean()
+    assert found.reference_rate == (originals == wanted).mean()
+    assert found.same_draft == (drafts == originals).mean()
+    assert 0.1 < found.rate < found.reference_rate < 1
+
+
+def test_quantize_reports_the_acceptance_of_a_models_own_layers(editable, gguf_of, out):
+    folder = echoing(editable("qwen35moe"))
+    file = ggufsmith.quantize_model(folder, out, preset="Q4_0", calibration="none", chunks=1)
+    assert file.acceptance == ggufsmith.measure_acceptance(out, reference=folder, chunks=1)
+    assert file.acceptance.tokens == file.validation.tokens
+    assert file.acceptance.reference_rate > 0.3
+    assert abs(file.acceptance.rate - file.acceptance.reference_rate) < 1 - file.acceptance.same_draft < 0.3
+    with pytest.raises(ggufsmith.OptionError, match="has no MTP layers"):
+        ggufsmith.measure_acceptance(gguf_of("qwen35moe"))
+
+
+@pytest.mark.parametrize("name", [KEPT[0], *(pytest.param(x, marks=pytest.mark.full) for x in KEPT[1:])])
+def test_a_model_without_its_mtp_layers_gets_them_back(checkpoint, editable, gguf_of, tmp_path, out, name):
+    base = with_mtp(editable(name), name)
+    whole = open_model(ggufsmith.convert_model(base, tmp_path / "whole.gguf").path)
+    drafter = ggufsmith.convert_model(base, tmp_path, mtp_only=True).path
+    for model, donor in ((checkpoint(name), base), (gguf_of(name), drafter)):
+        found = open_model(ggufsmith.convert_model(model, out, mtp_from=donor, force=True).path)
+        assert found.tensors.keys() == whole.tensors.keys()
+        assert all(
+            np.array_equal(x.read_all(), whole.tensors[key].read_all()) for key, x in found.tensors.items()
+        )
+        assert all(
+            found.metadata[key] == x for key, x in whole.metadata.items() if not key.startswith("general.")
+        )
+
+
+@pytest.mark.full
+def test_borrowed_layers_draft_with_the_fine_tunes_head(newest, editable, gguf_of, tmp_path, out):
+    tuned = editable("qwen35moe")
+    base = with_mtp(shutil.copytree(tuned, tmp_path / "base"), "qwen35moe")
+    edit_weights(tuned, lambda tensors: tensors["lm_head.weight"].neg_())
+    tokens = TOKENS[0].tolist()
+    expected = -newest.draft_logits(ggufsmith.convert_model(base, tmp_path / "base.gguf").path, tokens)
+    for only in (False, True):
+        ggufsmith.convert_model(tuned, out, mtp_from=base, mtp_only=only, force=True)
+        assert np.allclose(newest.draft_logits(gguf_of("qwen35moe"), tokens, out), expected, atol=1e-5)
+
+    for model, options, match in (
+        (base, {"mtp_from": base}, "MTP layers of its own"),
+        (tuned, {"mtp_from": tuned}, "has no MTP layers"),
+        (tuned, {"mtp_only": True}, "has no MTP layers"),
+        (tuned, {"mtp_from": base, "mtp": False}, "would have no effect"),
+        (gguf_of("qwen35"), {"mtp_from": base}, "is not the base of"),
+        (out, {"mtp_only": True}, "only MTP layers already"),
+    ):
+        with pytest.raises(ggufsmith.GgufsmithError, match=match):
+            ggufsmith.convert_model(model, tmp_path / "refused.gguf", **options)
+
+
+@pytest.mark.full
+def test_a_job_publishes_a_file_of_borrowed_layers_once(checkpoint, editable, tmp_path, out):
+    base = with_mtp(editable("qwen35"), "qwen35")
+    model = {"source": checkpoint("qwen35"), "folder": "tuned", "presets": ["Q8_0"], "chunks": 1}
+    job = write_job(tmp_path / "job", model | {"mtp": False, "mtp_from": base, "mtp_file": "q4_0"})
+    plain, drafter = ggufsmith.run_batch(job).files
+    assert (drafter.name, drafter.status, drafter.path.name) == ("mtp", "ready", "mtp-tuned-Q4_0.gguf")
+    assert "qwen35.nextn_predict_layers" not in open_model(plain.path).metadata
+
+    options = {"mtp_from": base, "mtp_only": True, "preset": "Q4_0", "chunks": 1, "name": "tuned"}
+    alone = ggufsmith.quantize_model(checkpoint("qwen35"), out, **options)
+    assert out.read_bytes() == drafter.path.read_bytes()
+    folder = drafter.path.parent
+    assert json.loads((folder / "report.json").read_text())["mtp"]["acceptance"] == vars(alone.acceptance)
+    assert all(drafter.path.name in (folder / name).read_text() for name in ("README.md", "SHA256SUMS"))
+    published = (folder / "tuned.job.toml").read_text()
+    assert 'mtp_from = "model-with-mtp"\nmtp_file = "Q4_0"' in published
+    assert all(file.reused for file in ggufsmith.run_batch(job).files)
+
+
+@pytest.mark.full
+def test_a_streamed_checkpoint_gives_the_same_file_of_mtp_layers(editable, monkeypatch, tmp_path, out):
+    folder = echoing(editable("qwen35moe"))
+    options = {"mtp_only": True, "chunks": 1, "name": "tiny"}
+    local = ggufsmith.quantize_model(folder, tmp_path / "local.gguf", **options)
+    with serve(folder) as (address, traffic):
+        point_at(monkeypatch, address, tmp_path / "hf")
+        streamed = ggufsmith.quantize_model("org/tiny", out, stream=True, **options)
+    assert not any(name.endswith(".safetensors") for name in traffic)
+    assert out.read_bytes() == local.path.read_bytes()
+    assert streamed.acceptance == local.acceptance
+
+
+@pytest.mark.full
+def test_a_rotated_file_has_an_acceptance_too(editable, out):
+    options = {"preset": "Q4_0", "rotate": True, "chunks": 1}
+    file = ggufsmith.quantize_model(echoing(editable("qwen35moe")), out, **options)
+    assert file.requires
+    assert file.acceptance.rate > 0.3
+    assert file.acceptance.same_draft > 0.7
+    with pytest.raises(ggufsmith.UnsupportedError, match="rotated"):
+        ggufsmith.convert_model(out, out.parent, mtp_only=True)

@@ -93,14 +93,14 @@ def _context(loaded, length, **settings):
     return context
 
 
-def _decode(context, tokens, states=None):
+def _decode(context, tokens, states=None, start=0):
     batch = lib.llama_batch_init(len(tokens), 0, 1)
     batch.n_tokens = len(tokens)
     if states is not None:
         batch.embd = states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
     for i, token in enumerate(tokens):
         batch.token[i] = token
-        batch.pos[i] = i
+        batch.pos[i] = start + i
         batch.logits[i] = True
         batch.n_seq_id[i] = 1
         batch.seq_id[i][0] = 0
@@ -142,26 +142,103 @@ def draft_logits(model, tokens, drafter=None):
     loaded = _load(os.fsencode(drafter), load_mtp=True) if drafter else loaded
     draft = _context(loaded, len(tokens), ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP)
     _decode(draft, tokens[1:], last)
+    return _logits_of(draft, loaded, count)
+
+
+def _logits_of(context, loaded, count):
     size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(loaded))
-    return np.ctypeslib.as_array(lib.llama_get_logits(draft), (count, size)).copy()
+    return np.ctypeslib.as_array(lib.llama_get_logits(context), (count, size)).copy()
+
+
+def assistant_logits(model, tokens, drafter):
+    """An assistant's logits for the token after the last, and the state that it hands to its next draft."""
+    loaded = _load(model)
+    width = lib.llama_model_n_embd(loaded)
+    main = _context(loaded, 256)
+    assistant = _load(os.fsencode(drafter), load_mtp=True)
+    draft = _context(assistant, 256, ctx_type=lib.LLAMA_CONTEXT_TYPE_MTP, ctx_other=main)
+    for context in (main, draft):
+        lib.llama_set_embeddings_nextn(context, True, False)
+    *read, anchor = tokens
+    _decode(main, read)
+    last = np.ctypeslib.as_array(lib.llama_get_embeddings_nextn(main), (len(read), width))[-1:]
+    _decode(draft, [anchor], last, start=len(read))
+    state = np.ctypeslib.as_array(lib.llama_get_embeddings_nextn(draft), (width,)).copy()
+    return _logits_of(draft, loaded, 1)[0], state
+
+
+def _stated(loaded, key):
+    value = ctypes.create_string_buffer(64)
+    lib.llama_model_meta_val_str(loaded, key.encode(), value, len(value))
+    return value.value.decode()
+
+
+def block_logits(model, tokens, drafter):
+    """DFlash's logits [block, vocabulary] for the block that begins with the last token."""
+    loaded = _load(model)
+    main = _context(loaded, 256)
+    dflash = _load(os.fsencode(drafter))
+    draft = _context(dflash, 256, ctx_other=main)
+    lib.llama_set_causal_attn(draft, _stated(dflash, "dflash.attention.causal") == "true")
+    layers = lib.llama_model_target_layer_ids(dflash)[: lib.llama_model_target_layer_ids_n(dflash)]
+    for layer in layers:
+        lib.llama_set_embeddings_layer_inp(main, layer, True)
+    *read, anchor = tokens
+    _decode(main, read)
+    shape = len(read), lib.llama_model_n_embd(loaded)
+    inputs = [np.ctypeslib.as_array(lib.llama_get_embeddings_layer_inp(main, at), shape) for at in layers]
+    features = np.concatenate(inputs, 1)
+
+    batch = lib.llama_batch_init(len(read), features.shape[1], 1)
+    batch.n_tokens = len(read)
+    batch.embd = features.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    positions = np.tile(np.arange(len(read), dtype=np.int32), 4)  # M-RoPE has four for each token
+    batch.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+    for i in range(len(read)):
+        batch.logits[i] = False
+        batch.n_seq_id[i] = 1
+        batch.seq_id[i][0] = 0
+    assert lib.llama_decode(draft, batch) == 0
+
+    size = int(_stated(dflash, "dflash.block_size"))
+    mask = lib.llama_vocab_mask(lib.llama_model_get_vocab(dflash))
+    _decode(draft, [anchor, *[mask] * (size - 1)], start=len(read))
+    return _logits_of(draft, loaded, size)
 
 
 def states(model, tokens):
     loaded, context = _run(model, tokens, None, embeddings=True, pooling_type=0)
-    shape = len(tokens), lib.llama_model_n_embd(loaded)
+    shape = len(tokens), lib.llama_model_n_embd_out(loaded)
     return np.ctypeslib.as_array(lib.llama_get_embeddings(context), shape).copy()
 
 
 def embedding(model, tokens):
     """Pooled as the file says."""
     loaded, context = _run(model, tokens, None, embeddings=True)
-    shape = (lib.llama_model_n_embd(loaded),)
+    shape = (lib.llama_model_n_embd_out(loaded),)
     return np.ctypeslib.as_array(lib.llama_get_embeddings_seq(context, 0), shape).copy()
 
 
 def score(model, tokens):
     """A reranker's, for a pair."""
     return float(lib.llama_get_embeddings_seq(_run(model, tokens, None, embeddings=True)[1], 0)[0])
+
+
+def scores(model, pairs):
+    """A reranker's, for pairs that share one batch, as they may in a server."""
+    count = sum(map(len, pairs))
+    context = _context(_load(model), count, embeddings=True, n_seq_max=len(pairs), kv_unified=True)
+    batch = lib.llama_batch_init(count, 0, 1)
+    batch.n_tokens = count
+    tokens = ((sequence, *each) for sequence, ids in enumerate(pairs) for each in enumerate(ids))
+    for i, (sequence, position, token) in enumerate(tokens):
+        batch.token[i] = token
+        batch.pos[i] = position
+        batch.logits[i] = True
+        batch.n_seq_id[i] = 1
+        batch.seq_id[i][0] = sequence
+    assert lib.llama_decode(context, batch) == 0
+    return [float(lib.llama_get_embeddings_seq(context, sequence)[0]) for sequence in range(len(pairs))]
 
 
 def _chunks(model, projector, media, text):

@@ -11,6 +11,7 @@ import ggufsmith
 from support import adapters
 from support.chats import WITH_TOOLS, chat, json_lines
 from support.checkpoints import add_token, edit_json, edit_weights, random_model
+from support.drafters import echoing, save_dflash
 from support.jobs import write_job
 from support.texts import PROSE
 
@@ -150,6 +151,23 @@ class OptionInputs:
 
         edit_weights(self._copy("qwen35", path), add_layer)
         edit_json(path / "config.json", lambda config: config.update(mtp_num_hidden_layers=1))
+        return path
+
+    def without_mtp(self, path):
+        return self._gguf_of("qwen35")
+
+    def drafting(self, path):
+        """A model that accepts many of its MTP layer's tokens."""
+        return echoing(self._copy("qwen35moe", path))
+
+    def other_mtp(self, path):
+        """It drafts other tokens than the MTP layer of `drafting`."""
+        shutil.copytree(self["drafting"], path)
+        edit_weights(path, lambda weights: weights["mtp.fc.weight"].neg_())
+        return ggufsmith.convert_model(path, path.with_suffix(".gguf"), mtp_only=True).path
+
+    def dflash(self, path):
+        save_dflash(path)
         return path
 
     def vision(self, path):

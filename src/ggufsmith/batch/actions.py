@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ggufsmith.base.errors import GgufsmithError, InputError, OptionError, OutputError, UnsupportedError
 from ggufsmith.base.locks import locked
+from ggufsmith.base.machine import Resources
+from ggufsmith.base.options import options_of
 from ggufsmith.base.progress import log, without_repeats
 from ggufsmith.base.records import key_of
 from ggufsmith.batch.fetching import local_copies
@@ -25,11 +27,12 @@ from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
 from ggufsmith.kernels.device_names import listed_devices
 from ggufsmith.pipeline import measurements
+from ggufsmith.pipeline.acceptance import own_acceptance
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.quantize import plan_only, quantize, write_models
+from ggufsmith.pipeline.quantize import plan_only, quantize, quantize_model, write_models
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
@@ -108,6 +111,18 @@ def _mmproj(work: _Work) -> None:
         path, projector.error(space, path) if work.options.validation.validate else None
     )
     work.finish([path], {key: value for key, value in asdict(file).items() if key != "path"})
+
+
+def _mtp(work: _Work) -> None:
+    step = work.step
+    path = work.product.begin(step.key) / step.details["filename"]
+    machine = {
+        key: value for key, value in step.arguments.items() if key in (*options_of(Resources), "stream")
+    }
+    arguments = step.details["arguments"] | machine
+    file = quantize_model(**arguments, output=path, mtp_only=True, force=True)
+    facts = {name: getattr(file, name) for name in ("preset", "size", "bpw")}
+    work.finish([path], facts | {"acceptance": file.acceptance and asdict(file.acceptance)})
 
 
 def _place_to_write(work: _Work) -> dict[str, Any]:
@@ -226,9 +241,9 @@ def _score(work: _Work) -> None:
     datasets = work.load("validation")
     reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
     metrics = reference.evaluate(read_gguf(shards[0]))
+    more = {"sample": datasets.sample, "acceptance": own_acceptance(work.space, shards[0], datasets)}
     require_unchanged(work.step.inputs, work.space.source)
-    sample = {"sample": asdict(datasets.sample)} if datasets.sample else {}
-    product.save_metrics(key, metrics.figures | sample)
+    product.save_metrics(key, metrics.figures | {name: asdict(each) for name, each in more.items() if each})
 
 
 _ACTIONS = {
@@ -236,6 +251,7 @@ _ACTIONS = {
     "measure": _measure,
     "imatrix": _imatrix,
     "mmproj": _mmproj,
+    "mtp": _mtp,
     "write": _write,
     "round": _round,
     "relabel": _relabel,

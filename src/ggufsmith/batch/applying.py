@@ -11,7 +11,15 @@ from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.pipeline.options import TEXT_OPTIONS, CalibrationOptions, QuantizeOptions, ValidationOptions
 from ggufsmith.quant.target import TargetOptions
 
-_OF_CHECKPOINTS = "split_rule", "pad_embeddings", "accept_differences", "mmproj", "mmproj_type"
+_OF_CHECKPOINTS = (
+    "answer_tokens",
+    "rerank_prompt",
+    "split_rule",
+    "pad_embeddings",
+    "accept_differences",
+    "mmproj",
+    "mmproj_type",
+)
 _ABOUT_TEXTS = {"model", *options_of(CalibrationOptions), *VALIDATION, *TEXT_OPTIONS}
 
 

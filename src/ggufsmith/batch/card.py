@@ -128,6 +128,8 @@ def _running(report: Report) -> Iterator[str]:
             )
     if projector:
         yield " ".join(_about_the_projector(projector))
+    if "mtp" in report:
+        yield " ".join(_about_the_mtp_file(report["mtp"]))
     if report["prompt_format"] and not report["encoder"]:
         yield "The chat template is in each file. It gives this prompt:"
         yield _fenced(report["prompt_format"], "text")
@@ -140,6 +142,14 @@ def _about_the_projector(projector: Report) -> Iterator[str]:
     error = projector["error"]
     if error is not None:
         yield f"Its embeddings of generated images are within {error:.3%} of the original's."
+
+
+def _about_the_mtp_file(mtp: Report) -> Iterator[str]:
+    yield f"{_link(mtp['name'], mtp['name'])} ({format_size(mtp['size'])}) drafts for any of the files:"
+    yield "give it to llama.cpp with `--spec-type draft-mtp --model-draft`."
+    if found := mtp["acceptance"]:
+        yield f"The original model accepts {found['rate']:.1%} of its first tokens,"
+        yield f"and {found['reference_rate']:.1%} of the unquantized drafter's."
 
 
 def _figures(report: Report) -> Iterator[str]:

@@ -61,7 +61,7 @@ class Grouping:
         others = [*download_claims(inventory.source), self._working_claim()] if self._rounded else []
         room = int(_USABLE_DISK * free_bytes(inventory.folder))
         room -= 2 * inventory.estimator.imatrix_bytes  # in the folder, and in the cache
-        room -= inventory.projector.size if inventory.projector else 0
+        room -= sum(item.size for item in (inventory.projector, inventory.mtp) if item)
         return room - sum(claim.size for claim in others if on_one_disk(claim.folder, inventory.folder))
 
     def _reads_hessians(self, item: Item) -> bool:

@@ -1,6 +1,7 @@
 """Which of one model's files are made already, and which are to be. It reads weights only to hash them."""
 
 import glob
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -36,9 +37,11 @@ LARGEST_FILE = 50_000_000_000  # bytes that the Hub's client will download over 
 
 @dataclass(eq=False)
 class Item:
-    """One variant, the imatrix or the projector, whose receipt has or will have that `key`. Unless it is
-    `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it. A file that the
-    job only keeps has its `earlier` run. One whose tensors a `donor` has gets only new headers."""
+    """One variant, the imatrix, the projector or the MTP layers, whose receipt has or will have that `key`.
+
+    Unless it is `reused`, `filename` and `size` are what is planned. `last` is the step that finishes it. A
+    file that the job only keeps has its `earlier` run. One whose tensors a `donor` has gets only new headers.
+    """
 
     label: str
     product: Product
@@ -126,8 +129,11 @@ class Inventory:
         self.stages: dict[Item, Stages] = {}
         self.items = [self._variant(variant, options | variant.options) for variant in model.variants]
         self.items += map(_kept, earlier)
-        self.imatrix = self._imatrix(options) or (self._earlier_imatrix() if earlier else None)
+        self.imatrix = self._imatrix(options) or (self._kept_product("imatrix") if earlier else None)
         self.projector = self._projector(self.mmproj) if self.mmproj else None
+        self.mtp = self._mtp(options | model.mtp_file) if model.mtp_file else None
+        if earlier and not self.mtp:
+            self.mtp = self._kept_product("mtp")
 
     def _refuse_mixing(self) -> None:
         def resolved(path: Path) -> Path:
@@ -286,13 +292,36 @@ class Inventory:
         item.key = key
         return item
 
-    def _earlier_imatrix(self) -> Item | None:
-        """The imatrix that is in the folder, for a run that keeps earlier files and makes none of its own."""
-        product = self._product("imatrix")
+    def _mtp(self, options: Options) -> Item:
+        """The file of MTP layers. Its step opens the model with them, even if the other files have none."""
+        name = f"mtp-{self.model.name}-{options['preset']}.gguf"
+        item = Item("mtp", self._product("mtp"), self.shared, filename=name)
+        arguments = applicable(without(options, "mtp", "mmproj_type"))
+        try:
+            own = QuantizeOptions(arguments | {"mtp_only": True, "dry_run": True})
+            with without_notes():  # its step will give them
+                source = own.open_source()
+                stages = prepare_stages(source, own)
+            with closing(source):
+                given = [self._path_key(Path(path)) for path in own.keyed_files.values()]
+                calibration = self._calibration_key if stages.round_layers.calibrates else given
+                key = key_of(model_key(source), name, calibration, self.validation_key)
+            if not (item.recognise(key) or self._force):
+                item.product.refuse_foreign([name])
+            item.key = key
+            item.size = stages.write_gguf.size
+            item.arguments = applicable(arguments, calibrates=stages.round_layers.calibrates)
+        except GgufsmithError as error:
+            item.failure = Failure(str(error), error.hint)
+        return item
+
+    def _kept_product(self, label: str) -> Item | None:
+        """The imatrix or MTP file in the folder, for a run that keeps earlier files and makes none."""
+        product = self._product(label)
         files = product.current()
         if not files:
             return None
-        return Item("imatrix", product, {}, key=product.receipt()["key"], reused=True, filename=files[0].name)
+        return Item(label, product, {}, key=product.receipt()["key"], reused=True, filename=files[0].name)
 
     def _imatrix(self, options: Options) -> Item | None:
         given = Path(options["imatrix"]) if "imatrix" in options else None

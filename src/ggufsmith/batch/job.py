@@ -50,7 +50,14 @@ _ALIASES = {
 # The keys that each table may have. Those of None hold tables.
 Keys = Mapping[str, Option | None]
 _TEXT = Option("", str, None)
-_INHERITED: Keys = {**MODEL, **FILE, **LISTS, "variants": None, "private": Option("", bool, None)}
+_INHERITED: Keys = {
+    **MODEL,
+    **FILE,
+    **LISTS,
+    "variants": None,
+    "private": Option("", bool, None),
+    "mtp_file": Option("", str, None, "It is the preset of mtp-<Model>-<PRESET>.gguf."),
+}
 _JOB: Keys = {"output": _TEXT, "models": None, **_INHERITED}
 _MODEL: Keys = {"source": replace(MODEL["base"], help=""), "folder": _TEXT, "repo": _TEXT, **_INHERITED}
 _VARIANT: Keys = {"name": _TEXT, **TARGETS, **FILE}
@@ -71,7 +78,7 @@ class JobModel:
     `name` is its public name, for its folder and files. `private` is None where the job does not say. If it
     `adds` its variants to the folder, the files of earlier runs stay listed with them. If it
     `shares_mmproj_type` with the job's other models, it need not have a projector. Unless it `names_repo`,
-    `repo` is the default.
+    `repo` is the default. `mtp_file` has the preset and any base of a file with only its MTP layers.
     """
 
     name: str
@@ -83,6 +90,7 @@ class JobModel:
     adds: bool = False
     shares_mmproj_type: bool = False
     names_repo: bool = False
+    mtp_file: Options | None = None
 
 
 @dataclass(frozen=True)
@@ -256,6 +264,9 @@ def _model(top: Table, own: Table, folder: Path, use: SettingUse) -> JobModel:
     if not files:
         raise InputError(f"{where} has no file to make", 'List some: presets = ["Q4_K_M"].')
     options = {key: settings[key] for key in MODEL if key in settings} | _naming(settings, name)
+    mtp_file = _target("preset", settings["mtp_file"]) if "mtp_file" in settings else None
+    if mtp_file and "mtp_from" in options and not options.get("mtp", True):  # only that file has the layers
+        mtp_file["mtp_from"] = options.pop("mtp_from")
     shared = {key: settings[key] for key in FILE if key in settings}
     variants = []
     for file in _with_distinct_tags(files, where):
@@ -275,6 +286,7 @@ def _model(top: Table, own: Table, folder: Path, use: SettingUse) -> JobModel:
         private,
         shares_mmproj_type=shares_mmproj_type,
         names_repo="repo" in settings,
+        mtp_file=mtp_file,
     )
 
 

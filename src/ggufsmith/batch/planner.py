@@ -148,6 +148,12 @@ class Planner:
         needs = Needs(disk=item.size)
         return self._add(self._step("mmproj", [self._download()], needs, item=item), needs, item)
 
+    def mtp(self, item: Item) -> str:
+        needs = REFERENCE.needs(self._estimator, self._texts) + Needs(disk=item.size)
+        step = self._step("mtp", [self._download()], needs, item=item)
+        details = {"arguments": item.arguments, "filename": item.filename}
+        return self._add(replace(step, details=details), needs, item, passes=2)
+
     def _file_step(self, action: str, item: Item, needs: Needs, *, runs_model: bool) -> Step:
         arguments = without(item.arguments, *GATE) | {"output": item.filename, "validate": False}
         step = self._step(

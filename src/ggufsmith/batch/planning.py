@@ -38,6 +38,7 @@ class ModelPlan:
     items: list[Item]
     imatrix: Item | None
     projector: Item | None
+    mtp: Item | None
     validation_key: str
     validation_text: str | None
     steps: list[Step]
@@ -77,6 +78,9 @@ def _add_steps(
         planner.imatrix(imatrix)
     if projector:
         planner.projector(projector)
+    mtp = inventory.mtp if inventory.mtp and is_to_be_made(inventory.mtp) else None
+    if mtp:
+        planner.mtp(mtp)
     for item in unmeasured:
         planner.score(item)
     for group in groups:
@@ -87,7 +91,7 @@ def _add_steps(
                 planner.score(item)
     if imatrix:
         planner.imatrix(imatrix)
-    return [[projector], *groups] if projector else groups
+    return [*([item] for item in (projector, mtp) if item), *groups]
 
 
 def plan_model(model: JobModel, folder: Path, conditions: Conditions, taken: int = 0) -> ModelPlan:
@@ -115,6 +119,7 @@ def plan_model(model: JobModel, folder: Path, conditions: Conditions, taken: int
         inventory.items,
         inventory.imatrix,
         inventory.projector,
+        inventory.mtp,
         inventory.validation_key,
         public_name(dataset_names(inventory.options.texts.validation)) if validates else None,
         [*planner.steps.values()],

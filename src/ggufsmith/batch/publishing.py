@@ -169,7 +169,7 @@ def publish(plan: ModelPlan, *, force: bool) -> list[str]:
     else:
         sidecars.withdraw(PLOT)
     made = {}
-    for item in filter(None, (*ready, plan.imatrix, plan.projector)):
+    for item in filter(None, (*ready, plan.imatrix, plan.projector, plan.mtp)):
         made.update({path.name: item.product.receipt()["files"][path.name] for path in item.files})
     digests = {name: file_digest(folder / name) for name in sidecars.names} | made
     sums = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))

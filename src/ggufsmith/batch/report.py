@@ -81,7 +81,7 @@ def _entry(plan: ModelPlan, item: Item, source: str, ready: list[Item]) -> dict[
     }
 
 
-def _projector(item: Item) -> dict[str, Any]:
+def _side_file(item: Item) -> dict[str, Any]:
     receipt = item.product.receipt()
     return {"name": item.files[0].name, **receipt["facts"], "sha256": receipt["files"]}
 
@@ -177,12 +177,13 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
     return description(plan) | {
         "by_memory": _by_memory(plan, files),
         "license_files": [*licenses],
-        "projector": _projector(plan.projector) if plan.projector and plan.projector.files else None,
+        "projector": _side_file(plan.projector) if plan.projector and plan.projector.files else None,
+        **({"mtp": _side_file(plan.mtp)} if plan.mtp and plan.mtp.files else {}),
         "validation_text": plan.validation_text,
         "files": sorted(files, key=lambda file: -file["size"]),
         "rejected": [
             item.label for item in plan.items if item.files and item not in ready and not item.same_as
         ],
         "duplicates": {item.label: item.same_as for item in plan.items if item.same_as},
-        "failed": [item.label for item in (*plan.items, plan.projector) if item and item.failure],
+        "failed": [item.label for item in (*plan.items, plan.projector, plan.mtp) if item and item.failure],
     }

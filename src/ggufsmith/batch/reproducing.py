@@ -20,6 +20,7 @@ def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str
         "recipe": filename.removesuffix(".gguf") + ".recipe.toml",
         "imatrix": imatrix,
         "base": "base-model",
+        "mtp_from": "model-with-mtp",
         "chat_template": "chat_template.jinja",
     }
     found = {arguments[key]: name for key, name in names.items() if key in arguments}
@@ -83,6 +84,9 @@ def job_text(model: JobModel, source: str, filenames: Mapping[str, str], imatrix
     options = applicable_to_any(model.source, model.options, (each.options for each in model.variants))
     common = _common(model.variants)
     table |= _public(options, "", imatrix) | common
+    if model.mtp_file:
+        table |= _public(without(model.mtp_file, "preset"), "", imatrix)
+        table["mtp_file"] = model.mtp_file["preset"]
     for variant in model.variants:
         own = without(variant.options, *common)
         if _is_listable(variant.label, own):

@@ -20,10 +20,10 @@ class BatchFile:
 
     `status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is `reused`
     if an earlier run made it. `path` is its first shard, which may be only on the Hub by now. A planned
-    budget's `size` is an upper bound. A projector is named "mmproj". The names "imatrix", "card" and "upload"
-    appear only for failures. A file with the weights of another is the `same_as` that, and is not published.
-    The figures are from a `sample` where they leave out some of a given text. A file that has lost its model
-    has a `warning`.
+    budget's `size` is an upper bound. A projector is named "mmproj", and a file of MTP layers "mtp". The
+    names "imatrix", "card" and "upload" appear only for failures. A file with the weights of another is the
+    `same_as` that, and is not published. The figures are from a `sample` where they leave out some of a given
+    text. A file that has lost its model has a `warning`.
     """
 
     model: str
@@ -107,8 +107,7 @@ def model_results(
         yield from (_failed(model, variant.label, failures["plan"]) for variant in model.variants)
         return
     yield from (_result(plan, item) for item in plan.items)
-    if plan.projector:
-        yield _result(plan, plan.projector)
+    yield from (_result(plan, item) for item in (plan.projector, plan.mtp) if item)
     if plan.imatrix and plan.imatrix.failure:
         yield _failed(model, "imatrix", plan.imatrix.failure)
     yield from (_failed(model, name, failure) for name, failure in failures.items())

@@ -108,7 +108,7 @@ def _finished_models(
     items = [
         (plan, item)
         for plan in plans
-        for item in (plan.imatrix, plan.projector, *plan.items)
+        for item in (plan.imatrix, plan.projector, plan.mtp, *plan.items)
         if item and not item.failure
     ]
     for plan, item in items:

@@ -44,7 +44,7 @@ class _DeviceTable(dict[str, Tensor]):
         self.update({name: self._ops.to_device(torch.from_numpy(x)) for name, x in table.items()})
 
 
-class _Squares:
+class Squares:
     """Each tensor's `sums` of squared inputs [matrices, columns], and the `counts` of the tokens in them."""
 
     def __init__(self, ops: Ops) -> None:
@@ -77,7 +77,7 @@ class _ImatrixPass:
     def __init__(self, model: Model, chunks: Chunks) -> None:
         self._model = model
         self._chunks = chunks
-        self._squares = _Squares(model.ops)
+        self._squares = Squares(model.ops)
         self.hooks = Hooks(matmul=self._squares.add)
         self.sums: dict[str, Resumable] = {"sums": self._squares.sums, "counts": self._squares.counts}
         batches = even_batches(torch.tensor(chunks), model.batch_tokens)

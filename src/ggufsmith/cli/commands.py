@@ -34,6 +34,7 @@ def doctor(as_json: bool, **options: Any) -> None:
         batching.batch,
         batching.compare,
         evaluating.evaluate,
+        evaluating.acceptance,
         measuring.perplexity,
         measuring.embed,
         measuring.rerank,

@@ -1,4 +1,4 @@
-"""The `evaluate` command, and its results as text."""
+"""The `evaluate` and `acceptance` commands, and their results as text."""
 
 import shutil
 import textwrap
@@ -11,10 +11,11 @@ import click
 from ggufsmith.base.errors import OptionError
 from ggufsmith.cli.measuring import cache_type
 from ggufsmith.cli.options import MissedGate, command, flag, mmproj, model, show
-from ggufsmith.cli.printing import printable, reply_counts, table
+from ggufsmith.cli.printing import acceptance_rows, printable, reply_counts, table
 from ggufsmith.data.tasks import FORMATS
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.evaluate.score import Accuracy, ChangedReply, Metrics, Replies
+from ggufsmith.pipeline.acceptance import measure_acceptance
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
@@ -95,3 +96,14 @@ def evaluate(as_json: bool, tasks: int | None, **options: Any) -> None:
     if miss := gate.miss(Metrics(replies=found)):
         raise MissedGate(miss, "Try a larger file, or calibrate on chats like these.")
     return None
+
+
+@command(measure_acceptance, *GROUPS)
+@model
+@click.option("--drafter", metavar="MODEL", help="Default: the model's own MTP layers.")
+@click.option("--reference", metavar="MODEL", help="The original drafter, to compare with.")
+@click.option("-f", "--file", "text", metavar="TEXT", help="Default: the built-in text.")
+@click.option("--chunks", metavar="N", help="Of 512 tokens, or `all`. Default: 8.")
+def acceptance(as_json: bool, **options: Any) -> None:
+    """Measure how often a model accepts its drafter's token."""
+    show(measure_acceptance(**options), as_json, lambda found: table(acceptance_rows(found)))

@@ -37,6 +37,10 @@ def _make_folder(presets: list[str], cause: str, as_json: bool, options: dict[st
             raise OptionError(
                 f"{cause} and {OPTIONS[name].flags[0]} exclude each other", "List them in a `batch` job."
             )
+    for name in ("mtp_only", "drafts_for"):
+        if options.pop(name):
+            hint = "Make one drafter at a time. A `batch` job's `mtp_file` puts one beside its models."
+            raise OptionError(f"{cause} and {OPTIONS[name].flags[0]} exclude each other", hint)
     if cause == "--ladder" or not presets:
         options = with_measured_types(options)
     chosen = presets or (None if cause == "--ladder" else [DEFAULT_PRESET])

@@ -19,6 +19,7 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.base.system import host
 
 if TYPE_CHECKING:  # so that a command imports only what it runs
+    from ggufsmith.evaluate.drafts import Acceptance
     from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
     from ggufsmith.kernels.checks import Check
     from ggufsmith.pipeline.doctor import Backend, Diagnosis
@@ -146,6 +147,18 @@ def _ordering_rows(found: Ordering, text: str | None = None) -> Rows:
     yield "measured on", f"{queries}, {found.activations} activations, {found.device}"
 
 
+def acceptance_rows(found: Acceptance, text: str | None = None) -> Rows:
+    original = "" if found.reference_rate is None else f" (original {found.reference_rate:.1%})"
+    yield "drafts accepted", f"{found.rate:.1%} ± {found.rate_error:.1%}{original}"
+    if found.reference_rate is not None:
+        yield (
+            "change in acceptance",
+            f"{found.rate - found.reference_rate:+.1%} ± {found.difference_error:.1%}",
+        )
+        yield "same draft", f"{found.same_draft:.1%}"
+    yield "drafted on", f"{found.tokens:,} tokens{f' of {text}' if text else ''}"
+
+
 def ranking_text(result: Ranking) -> str:
     rows = [(f"{each.score:10.6f}", str(each.index + 1), each.text[:80]) for each in result.passages]
     ranked = table([(f"{'score':>10}", "passage", "text"), *rows])
@@ -180,6 +193,8 @@ def model_file_text(file: ModelFile) -> str:
         )
     if file.validation:
         rows += _score_rows(file.validation, file.validation_text)
+    if file.acceptance:
+        rows += acceptance_rows(file.acceptance, file.validation_text)
     if file.replies:
         rows.append(("replies", reply_counts(file.replies)))
     if file.similarity:

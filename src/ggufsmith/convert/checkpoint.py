@@ -19,6 +19,7 @@ from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.convert.card import CARD, card_metadata
+from ggufsmith.convert.embedding_prompt import for_embedding
 from ggufsmith.convert.hub import HubModel, fetch, label_of
 from ggufsmith.convert.hub_weights import hub_weights
 from ggufsmith.convert.lora.adapter import Adapter
@@ -29,7 +30,7 @@ from ggufsmith.convert.mapping import Mapper, end_names, pad_rows
 from ggufsmith.convert.naming import checkpoint_name
 from ggufsmith.convert.packed.methods import MODELOPT_FILE, packing_of, unpack
 from ggufsmith.convert.projector import PROCESSOR_FILES, Multimodal
-from ggufsmith.convert.purpose import Purpose, read_purpose
+from ggufsmith.convert.purpose import Purpose, RerankOptions, read_purpose
 from ggufsmith.convert.repacking import repacked
 from ggufsmith.convert.reranker import answer_ids, for_pairs, scoring_tensors
 from ggufsmith.convert.sentence_modules import SENTENCE_FILES
@@ -55,6 +56,7 @@ class Repairs:
     accepted: Sequence[str] = ()
     without_projector: bool = False
     without_mtp: bool = False
+    rerank: RerankOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ def _tokenizer(
 def _folders(model: Path | HubModel, tuned: Tuned | None) -> list[Path]:
     """An adapter's comes first."""
     return [fetch(place, _SMALL_FILES) for place in ([tuned.place, model] if tuned else [model])]
+
+
+def own_tokenizer(model: Path | HubModel, config: Config) -> tuple[Vocabulary, Original]:
+    """The tokenizer of a checkpoint that only a recent llama.cpp loads, with a token for each row."""
+    [folder] = _folders(model, None)
+    return _tokenizer(folder, None, config, config.count("vocab_size"), None, writes=True, recent=True)
 
 
 def _writes(family: Family, purpose: Purpose) -> bool:
@@ -148,7 +156,7 @@ def _read_config(model: Path | HubModel) -> tuple[Family, Config, Config]:
     return family, family.read_config(text), config
 
 
-def _metadata(family: Family, config: Config) -> Metadata:
+def family_metadata(family: Family, config: Config) -> Metadata:
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "model")
@@ -158,12 +166,12 @@ def _metadata(family: Family, config: Config) -> Metadata:
     return metadata
 
 
-def _files(*places: Path | HubModel) -> tuple[Path, ...]:
+def small_files(*places: Path | HubModel) -> tuple[Path, ...]:
     kinds = ".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".md", ".tiktoken"
     return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
 
 
-def _weights(model: Path | HubModel, stream: bool | None = False) -> WeightFiles:
+def weight_files(model: Path | HubModel, stream: bool | None = False) -> WeightFiles:
     return read_weights(model) if isinstance(model, Path) else hub_weights(model, stream)
 
 
@@ -208,8 +216,10 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     _refuse_rotated(tuned.place)
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
-    mapper = Mapper(family, config, text_weights(_weights(model).tensors) if family.constants(config) else {})
-    blueprint = mapper.blueprint(Metadata(_metadata(family, config) | mapper.constants()))
+    mapper = Mapper(
+        family, config, text_weights(weight_files(model).tensors) if family.constants(config) else {}
+    )
+    blueprint = mapper.blueprint(Metadata(family_metadata(family, config) | mapper.constants()))
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "adapter")
@@ -222,10 +232,10 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
         config,
         mapper,
         blueprint,
-        lambda: text_weights(_weights(model).tensors),
+        lambda: text_weights(weight_files(model).tensors),
     )
     return WeightSource(
-        tuned.adapter.label, metadata, tensors, _files(model, tuned.place), tuned.adapter.contents
+        tuned.adapter.label, metadata, tensors, small_files(model, tuned.place), tuned.adapter.contents
     )
 
 
@@ -279,7 +289,7 @@ def _mapped(
     return mapper, blueprint, complete, tensors
 
 
-def _description(model: Path | HubModel, tuned: Tuned | None, family: Family) -> Metadata:
+def description(model: Path | HubModel, tuned: Tuned | None, family: Family) -> Metadata:
     """The model's name, and what its cards say. A subfolder on the Hub may have its licence at the top."""
     place = tuned.place if tuned else model
     base = model if tuned else None
@@ -315,12 +325,12 @@ def open_checkpoint(
     label = label_of(place)
     packing = packing_of(whole, folders[-1])
     hub_ids = [each.label for each in (place, model) if isinstance(each, HubModel)]
-    purpose = read_purpose(folders, family, config, whole, hub_ids)
+    purpose = read_purpose(folders, family, config, whole, hub_ids, repairs.rerank)
     config = config.plus(purpose.settings)
     ranker = family.stream.ranker if purpose.pooling == RANK else None
     require_accepted(label, (each for each in purpose.differences if not each.followed), repairs.accepted)
     config = resized(config, family, tuned.adapter) if tuned else config
-    metadata = _metadata(family, config)
+    metadata = family_metadata(family, config)
     rows = config.count("vocab_size")
     vocabulary, original = _tokenizer(
         folders[-1],
@@ -331,17 +341,19 @@ def open_checkpoint(
         writes=_writes(family, purpose),
         recent=bool(family.since),
     )
-    of_pairs: list[Difference] = []
+    of_prompt: list[Difference] = []
     if ranker:
-        vocabulary, of_pairs = for_pairs(label, family, vocabulary, config, purpose.sentence)
-        config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, purpose.sentence, label)})
+        vocabulary, of_prompt = for_pairs(label, family, vocabulary, config, purpose)
+        config = config.plus({"answer_ids": answer_ids(ranker, vocabulary, purpose, label)})
+    elif purpose.pooling:
+        vocabulary, of_prompt = for_embedding(label, vocabulary, purpose.sentence)
     differences = [*family.differences(config), *purpose.differences, *original.differences]
     if set(vocabulary.tokens[rows:]) <= set(family.spare_tokens):
         vocabulary = vocabulary.first(rows)
     tokens = len(vocabulary.tokens)
     metadata.put(f"{family.name}.vocab_size", tokens)
 
-    weights = _weights(model, stream)
+    weights = weight_files(model, stream)
     dense = _dense_weights(purpose, (place, model))
     stored = unpack(label_of(model), text_weights(weights.tensors), packing, wide=wide) | dense.tensors
     if tuned:
@@ -355,7 +367,7 @@ def open_checkpoint(
         merge_by_rule(tuned.adapter, updates, mapper, blueprint, tensors)
 
     if ranker:
-        tensors = scoring_tensors(tensors, config.numbers("answer_ids"))
+        tensors = scoring_tensors(label, tensors, config.numbers("answer_ids"), wide=wide)
     if tokens > rows:
         if not repairs.pad_embeddings:
             raise InputError(
@@ -385,9 +397,9 @@ def open_checkpoint(
 
     multimodal = Multimodal(label, folders, whole, config, vocabulary.tokens, weights.tensors, by_short_name)
     towers, of_towers = multimodal.convertible_towers(wanted=not repairs.without_projector)
-    original = replace(original, differences=[*differences, *of_towers, *of_pairs])
+    original = replace(original, differences=[*differences, *of_towers, *of_prompt])
 
-    metadata |= _description(model, tuned, family)
+    metadata |= description(model, tuned, family)
     metadata.put(
         "general.size_label", size_label(sum(tensor.weights for tensor in tensors.values()), 0, 0, 0)
     )
@@ -399,10 +411,11 @@ def open_checkpoint(
             "config": key_of({key: value for key, value in whole.values.items() if key not in _IDLE_KEYS}),
             **weights.contents(),
             **dense.contents(),
+            **({"answers": key_of(config.numbers("answer_ids"))} if ranker else {}),
             **(tuned.adapter.contents() if tuned else {}),
         }
 
-    files = _files(*dict.fromkeys((place, model)))
+    files = small_files(*dict.fromkeys((place, model)))
     source = WeightSource(label, metadata, tensors, files, contents, original=original, remote=weights.remote)
     if packing and not tuned:
         source = replace(source, repacked=partial(repacked, mapper, blueprint))

@@ -144,7 +144,8 @@ class Mapper:
                 slot.bias and self._config.flag(slot.bias) and bias.has(rule.first_name(bias))
             ):
                 tensors[slot.role.tensor(layer, "bias")] = rule.build(bias)
-        self._settle_head(blueprint, tensors)
+        if Role.EMBEDDING.tensor() in tensors:  # a drafter may use its target's
+            self._settle_head(blueprint, tensors)
         self._unused -= {
             n for n in self._unused if self._stored[n].spare and not self._stored[n].array().any()
         }

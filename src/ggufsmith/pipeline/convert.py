@@ -16,6 +16,7 @@ from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.edits import FILE_EDITS, Edits
 from ggufsmith.export.writer import Destination, file_layout
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, BlockType
+from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.roles import model_order
 from ggufsmith.formats.shards import Splitting
@@ -104,16 +105,19 @@ def convert_model(
     if adapter_only:
         source = open_adapter_alone(model, opening)
         plan = _adapter_plan(source, type)
-    elif type in _PACKED:
-        source, plan = _with_its_codes(opening.open(model), _PACKED[type])
     else:
-        source = opening.open(model, wide=type != "auto")
-        plan = _model_plan(source, type)
+        source, _ = opening.with_target(opening.open(model, wide=type not in ("auto", *_PACKED)))
+        if modelfile and is_drafter(source):
+            raise OptionError(f"{as_drafter(source)}, which Ollama cannot run", "Drop --modelfile.")
+        if type in _PACKED:
+            source, plan = _with_its_codes(source, _PACKED[type])
+        else:
+            plan = _model_plan(source, type)
     opening.refuse_idle_stream(source)
     source = edits.apply(source)
     layout = file_layout(source, plan)
     suffix = f"LoRA-{plan.preset}" if adapter_only else plan.preset
-    path = output_path(output, f"{model_name(model)}-{suffix}.gguf")
+    path = output_path(output, f"{opening.file_stem(model)}-{suffix}.gguf")
     projector = Projector.of(source, opening.mmproj_type, model_name(model))
     inputs = [*source.files, *edits.files]
     run = UnfinishedRun(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.data.texts import Coverage, Sample
+from ggufsmith.evaluate.drafts import Acceptance
 from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_writer import GgufLayout
@@ -47,7 +48,8 @@ class ModelFile:
     from rounding. `types` is how a quantized file's were chosen: "measured", "preset" or "recipe".
     `replies` are counted on chats. `command` starts llama.cpp as a `fit` assumed. `sample` is the part of a
     given text that validation used, unless that was all of it. A file that is far from its original has a
-    `warning`. A rotated file says which llama.cpp it `requires`."""
+    `warning`. A rotated file says which llama.cpp it `requires`. `acceptance` is that of a
+    drafter, or of a model's MTP layers."""
 
     path: Path
     preset: str
@@ -72,6 +74,7 @@ class ModelFile:
     sample: Sample | None = None
     warning: str | None = None
     requires: str | None = None
+    acceptance: Acceptance | None = None
 
 
 def describe(destination: Destination, plan: Plan, layout: GgufLayout, *, written: bool) -> ModelFile:

@@ -5,21 +5,25 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
+from ggufsmith.arch.drafting import require_fit
 from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, OptionError, UnsupportedError
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import changed_flags, choose, one_or_many, option, options_of, refuse_unused
 from ggufsmith.base.progress import log
+from ggufsmith.convert.borrowed_mtp import refuse_rotated_mtp, with_mtp_of
 from ggufsmith.convert.checkpoint import Repairs, Tuned, checkpoint_vocabulary, open_adapter, open_checkpoint
+from ggufsmith.convert.drafter import drafter_family, open_drafter
 from ggufsmith.convert.hub import HubModel, fetch, hub_commit, label_of, parse_hub_model
 from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.convert.lora.adapter import CONFIG
 from ggufsmith.convert.lora.reading import read_adapter
 from ggufsmith.convert.naming import hub_name
+from ggufsmith.convert.purpose import RerankOptions
 from ggufsmith.convert.weight_index import weight_paths
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.formats.blocks import MINIFLOATS
@@ -27,14 +31,22 @@ from ggufsmith.formats.gguf_reader import SHARD_SUFFIX, read_gguf
 from ggufsmith.formats.imatrix import holds_imatrix
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.migration import migrated_model
-from ggufsmith.formats.mtp import without_mtp
+from ggufsmith.formats.mtp import holds_only_mtp, is_drafter, mtp_tensors, only_mtp, without_mtp
 from ggufsmith.formats.original import require_accepted
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.quant.presets import NAMES
 from ggufsmith.tokenizer.vocabulary import BYTE_LEVEL, refuse_duplicates
 
 _PROJECTOR_TYPES = "f16", "bf16", "f32", "q8_0"
-_OF_CONVERSION = "split_rule", "pad_embeddings", "accept_differences", "mmproj_type"
+_OF_CONVERSION = (
+    "answer_tokens",
+    "rerank_prompt",
+    "split_rule",
+    "pad_embeddings",
+    "accept_differences",
+    "mmproj_type",
+)
+_OF_DRAFTING = "mtp", "mtp_from", "mtp_only", "drafts_for"
 _GIVE_BASE = "Give the folder or Hub id of its base, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(NAMES)}|fp16|fp32)$", re.IGNORECASE)
 
@@ -119,16 +131,21 @@ def open_model(
     base: StrPath | None = None,
     wide: bool = False,
     stream: bool | None = False,
+    target: WeightSource | None = None,
 ) -> WeightSource:
     """An adapter is merged into `base`, or into the one that it names. With `wide`, merged and decoded
-    weights stay in float32. `stream` is the option of that name."""
+    weights stay in float32. `stream` is the option of that name. `target` is the model that a drafter is for.
+    """
     place, tuned = _with_base(locate(model, revision), base)
-    file = _gguf_file(place)
-    return (
-        _open_gguf(file, wide=wide)
-        if file
-        else open_checkpoint(place, repairs or Repairs(), tuned, wide=wide, stream=stream)
-    )
+    if file := _gguf_file(place):
+        return _open_gguf(file, wide=wide)
+    if not (family := drafter_family(place)):
+        return open_checkpoint(place, repairs or Repairs(), tuned, wide=wide, stream=stream)
+    if tuned:
+        raise UnsupportedError(
+            f"{tuned.adapter.label} is an adapter of a drafter", "Merge it with PEFT first."
+        )
+    return open_drafter(place, family, target, wide=wide, stream=stream)
 
 
 @dataclass
@@ -142,7 +159,18 @@ class ModelOptions:
     accept_differences: Sequence[str] = option(
         (), "Write the file, though it cannot express this setting.", "NAME", flag="--accept-difference"
     )
+    answer_tokens: Sequence[str] = option(
+        (), "A reranker's token for a relevant passage, then for any other.", "TOKEN", flag="--answer-token"
+    )
+    rerank_prompt: str | None = option(None, "A reranker's prompt, with {query} and {document}.", "TEXT")
     mtp: bool = option(True, "Keep the layers for multi-token prediction.")
+    mtp_from: StrPath | None = option(
+        None, "Take those layers from this base, if a fine-tune lost them.", "MODEL"
+    )
+    mtp_only: bool = option(False, "Write only those layers, as mtp-<Model>-<TYPE>.gguf.", scope="run")
+    drafts_for: StrPath | None = option(
+        None, "For a drafter: the model that it drafts for.", "MODEL", scope="run"
+    )
     mmproj: bool = option(True, "Write a multimodal model's projector beside it.")
     mmproj_type: str | None = option(None, "The projector's type. Default: f16.", choices=_PROJECTOR_TYPES)
     stream: bool | None = option(
@@ -156,6 +184,12 @@ class ModelOptions:
             self.mmproj_type = choose("mmproj_type", self.mmproj_type, *_PROJECTOR_TYPES)
         if not self.mmproj:
             self.refuse_unused("--no-mmproj leaves the projector out", "mmproj_type")
+        if not self.mtp:
+            self.refuse_unused("--no-mtp leaves the MTP layers out", "mtp_from", "mtp_only")
+        if self.mtp_only:
+            self.refuse_unused(
+                "--mtp-only writes only the model's own MTP layers", "mmproj_type", "drafts_for"
+            )
 
     def refuse_unused(self, cause: str, *names: str) -> None:
         """Refuses those of the named options that were given."""
@@ -166,6 +200,18 @@ class ModelOptions:
         if self.stream and not (source.original and any(map(hub_commit, source.files))):
             refuse_unused(["--stream"], f"{source.label} is not a checkpoint on the Hub")
 
+    @property
+    def _repairs(self) -> Repairs:
+        accepted = one_or_many(self.accept_differences)
+        without_projector = self.mtp_only or not self.mmproj
+        return Repairs(self.split_rule, self.pad_embeddings, accepted, without_projector, not self.mtp)
+
+    @cached_property
+    def _target(self) -> WeightSource | None:
+        if self.drafts_for is None:
+            return None
+        return open_model(self.drafts_for, repairs=replace(self._repairs, without_projector=True))
+
     def open(self, model: StrPath, *, wide: bool = False) -> WeightSource:
         """Opens a model. It refuses a checkpoint whose file would compute something else, and options that
         cannot apply to this kind of model."""
@@ -173,20 +219,49 @@ class ModelOptions:
         _refuse_local_revision(model, self.revision)
         if _gguf_file(place):
             self.refuse_unused(f"{place} is already converted", *_OF_CONVERSION, "mmproj")
-        accepted = one_or_many(self.accept_differences)
-        repairs = Repairs(self.split_rule, self.pad_embeddings, accepted, not self.mmproj, not self.mtp)
-        source = open_model(model, self.revision, repairs, base=self.base, wide=wide, stream=self.stream)
+        repairs = replace(self._repairs, rerank=RerankOptions.of(self.answer_tokens, self.rerank_prompt))
+        source = open_model(
+            model, self.revision, repairs, base=self.base, wide=wide, stream=self.stream, target=self._target
+        )
         if source.projector is None:
             self.refuse_unused(f"{source.label} gives no projector", "mmproj_type")
         if source.metadata.find("tokenizer.ggml.model", str) != BYTE_LEVEL:
             self.refuse_unused(f"the tokenizer of {source.label} is not byte-level BPE", "split_rule")
         if source.original:
             require_accepted(source.label, source.original.differences, repairs.accepted)
+        if self.mtp_from is not None:
+            base = open_model(
+                self.mtp_from, repairs=replace(self._repairs, without_projector=True), wide=wide
+            )
+            return with_mtp_of(source, base)
         return source if self.mtp else without_mtp(source)
+
+    def with_target(self, source: WeightSource) -> tuple[WeightSource, WeightSource | None]:
+        """What is to be written of an opened model and, if that is a drafter, the target if one is known."""
+        if self.mtp_only and not holds_only_mtp(source):
+            if not mtp_tensors(source):
+                raise OptionError(
+                    f"{source.label} has no MTP layers that llama.cpp can draft with",
+                    "If its base has them, add --mtp-from BASE. Otherwise drop --mtp-only.",
+                )
+            refuse_rotated_mtp(source, "--mtp-only")
+            return only_mtp(source), source
+        self.refuse_unused(f"{source.label} holds only MTP layers already", "mtp_only")
+        if not is_drafter(source):
+            self.refuse_unused(f"{source.label} is not a drafter", "drafts_for")
+        if not self._target:
+            return source, None
+        require_fit(source, self._target)
+        inputs = *source.files, *self._target.files  # which no output may replace
+        return replace(source, files=inputs), self._target
+
+    def file_stem(self, model: StrPath) -> str:
+        """The name that the output starts with. llama.cpp knows a file of MTP layers by its prefix."""
+        return f"mtp-{model_name(model)}" if self.mtp_only else model_name(model)
 
 
 def open_adapter_alone(model: StrPath, options: ModelOptions) -> WeightSource:
-    options.refuse_unused("--adapter-only writes no model", *_OF_CONVERSION, "mtp", "stream")
+    options.refuse_unused("--adapter-only writes no model", *_OF_CONVERSION, *_OF_DRAFTING, "stream")
     located = locate(model, options.revision)
     _refuse_local_revision(model, options.revision)
     place, tuned = _with_base(located, options.base)

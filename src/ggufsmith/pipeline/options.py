@@ -25,13 +25,13 @@ from ggufsmith.data.texts import Texts, chunk_count
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.export.edits import Edits
 from ggufsmith.export.writer import require_modelfile
-from ggufsmith.formats.mtp import holds_only_mtp
+from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.opening import ModelOptions
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED
 from ggufsmith.quant.efforts import BALANCED, EFFORTS, FAST, Effort, Reads
-from ggufsmith.quant.target import Target, TargetOptions, refuse_requantizing
+from ggufsmith.quant.target import DEFAULT_PRESET, Target, TargetOptions, refuse_requantizing
 
 
 @dataclass
@@ -268,16 +268,45 @@ class QuantizeOptions:
             refuse_unused([OPTIONS[unused.name].changing_flag], unused.cause, unused.remedy)
 
     def open_source(self) -> WeightSource:
+        source, _ = self.open_with_target()
+        return source
+
+    def open_with_target(self) -> tuple[WeightSource, WeightSource | None]:
+        """What is to be written and, if that is a drafter, the target if one is known."""
         opening = replace(self.opening, stream=False) if self.gate.counts_replies else self.opening
-        source = self.edits.apply(opening.open(self.model))
+        opened = self.edits.apply(opening.open(self.model))
         if not self.target.allow_requantize:
-            refuse_requantizing(source, "Or pass --allow-requantize.")
-        if holds_only_mtp(source):
+            refuse_requantizing(opened, "Or pass --allow-requantize.")
+        source, target = opening.with_target(merge_adapters(opened))
+        if is_drafter(source) and self.output.modelfile:
+            raise OptionError(f"{as_drafter(source)}, which Ollama cannot run", "Drop --modelfile.")
+        if target:
+            self._fit_a_drafter()
+        elif is_drafter(source):
             self._do_without_running(source)
-        return merge_adapters(source)
+        return source, target
+
+    def _fit_a_drafter(self) -> None:
+        """A drafter does not change what its target writes, so it has no divergence to measure or spend."""
+        effort = (self.calibration.effort or FAST.name).lower()
+        unfit = {
+            "a budget or `--types measured`": self.target.must_measure,
+            f"--effort {effort}": effort != FAST.name,
+            "--rotate": self.target.rotate,
+            **dict.fromkeys(self.gate.flags, True),
+        }
+        for flag, is_given in unfit.items():
+            if is_given:
+                raise OptionError(
+                    f"{flag} is for a whole model, and a drafter is rounded by its imatrix to given types",
+                    "Drop it, and give a preset with -t.",
+                )
+        self.calibration = replace(self.calibration, effort=FAST.name)
+        if self.target.is_default:
+            self.target = replace(self.target, preset=DEFAULT_PRESET)
 
     def _do_without_running(self, source: WeightSource) -> None:
-        """A file of MTP layers alone cannot be run, so by default it is rounded as llama-quantize rounds it.
+        """A drafter cannot be run without its target, so by default it is rounded as llama-quantize does.
 
         Options that ask for a run stay, and the runtime refuses them.
         """
@@ -293,4 +322,4 @@ class QuantizeOptions:
         if not (self.gate.flags or self.validation.text or self.validation.validation_chunks):
             self.validation = replace(self.validation, validate=False)
         vars(self).pop("texts", None)  # it was cached from the earlier options
-        log.info(f"{source.label} holds only MTP layers, so it is neither calibrated nor validated")
+        log.info(f"{as_drafter(source)}, so without --drafts-for it is neither calibrated nor validated")

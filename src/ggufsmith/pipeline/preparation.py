@@ -14,12 +14,11 @@ from ggufsmith.data.files import text_files
 from ggufsmith.data.texts import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
-from ggufsmith.formats.gguf_writer import ALIGNMENT
+from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned
 from ggufsmith.formats.imatrix import COMPUTED, read_imatrix
 from ggufsmith.formats.plan import MEASURED, Plan
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import WeightSource
-from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.output_paths import output_path
 from ggufsmith.pipeline.projector import Projector
@@ -89,8 +88,8 @@ def prepare_stages(
     fit = target.fitting(source, projector.layout.size if projector else 0)
     if measures:
         measured = file_layout(source, replace(plan, types=MEASURED), provenance)
-        markers = len(measured.tensors) - len(plan.tensors)
-        header = min(measured.offsets.values()) + markers * ALIGNMENT
+        unplanned = [tensor for name, tensor in measured.tensors.items() if name not in plan.tensors]
+        header = min(measured.offsets.values()) + sum(aligned(x.bytes, ALIGNMENT) for x in unplanned)
         shards = output.splitting.overhead(len(measured.tensors))
         allocator = target.allocator(source, plan, header + shards, layout.size + shards, fit)
         plan = allocator.draft
@@ -128,7 +127,9 @@ def _destination(
     output = options.output
     texts = options.texts
     suffix = NAME_SUFFIX if options.target.rotate else ""
-    path = output_path(output.output, f"{model_name(options.model)}-{plan.preset}{suffix}.gguf")
+    path = output_path(
+        output.output, f"{options.opening.file_stem(options.model)}-{plan.preset}{suffix}.gguf"
+    )
     given = *texts.calibration, *as_paths(options.calibration.imatrix)
     calibrating = [file for path in given for file in text_files(path)]
     inputs = [*calibrating, *source.files, *as_paths(options.target.recipe), *options.edits.files]

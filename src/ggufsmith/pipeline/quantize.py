@@ -17,6 +17,9 @@ from ggufsmith.base.system.allocator import keeping_freed_memory
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.export.writer import file_layout
 from ggufsmith.formats.plan import Plan
+from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.acceptance import own_acceptance
+from ggufsmith.pipeline.drafter import calibrated_stages, with_acceptance
 from ggufsmith.pipeline.hub_texts import with_local_texts
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.opening import model_name
@@ -74,8 +77,24 @@ def quantize(space: Workspace, stages: Stages, projector: Projector | None = Non
             projector.write(destination, space.threads)
             file = projector.added_to(file, space if reference else None)
         file = stages.validate.run(reference, file, datasets)
+        if reference:
+            file = replace(file, acceptance=own_acceptance(space, file.path, datasets))
         destination.finish()
         return file
+
+
+def quantize_drafter(space: Workspace, target: Workspace, stages: Stages) -> ModelFile:
+    """Calibrates and writes the drafter of `space`, and measures how often the target accepts its token."""
+    destination = stages.write_gguf.destination
+    with claimed(destination.path):
+        datasets = stages.load_texts.run(target)
+        if stages.round_layers.calibrates:
+            stages = calibrated_stages(target, space.source, stages, datasets)
+        [file] = write_models(space, [(stages, stages.make_plan.draft)], Datasets(), [])
+        if stages.validate.options.validate:
+            file = with_acceptance(target, space.source, stages, file, datasets)
+        destination.finish()
+        return replace(file, coverage=datasets.coverage)
 
 
 def plan_only(space: Workspace, stages: Stages) -> ModelFile:
@@ -116,6 +135,20 @@ def _checked_needs(
     return replace(needs, disk=sum(claim.size for claim in claims))
 
 
+def _make_drafter(source: WeightSource, target: WeightSource, options: QuantizeOptions) -> ModelFile:
+    """The target has the run's device. The drafter is small, and is rounded on the CPU."""
+    on_cpu = replace(options.resources, device="cpu")
+    with Workspace(target, options.resources) as running, Workspace(source, on_cpu) as space:
+        stages = prepare_stages(source, options, resumable=True)
+        options.refuse_unused_for(stages.load_texts.purposes)
+        if options.output.dry_run:
+            return plan_only(space, stages)
+        files = file_claims(stages.write_gguf.destination, stages.write_gguf.size, None)
+        passes = 1 + len(stages.load_texts.purposes)
+        require_room([*source_claims(source, files, passes), *files])
+        return quantize_drafter(space, running, stages)
+
+
 @taking(OPTIONS)
 def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
     """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
@@ -130,11 +163,17 @@ def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) 
     a built-in text serves. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
     validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
     KEY=VALUE ones.
+
+    With `mtp_only`, or for a drafter that `drafts_for` a model, the result has an `acceptance` in place of a
+    `validation`. A model with MTP layers has both.
     """
     options = QuantizeOptions({"model": model, "output": output, **with_local_texts(given)})
     options.check()
-    source = options.open_source()
+    source, target = options.open_with_target()
     options.opening.refuse_idle_stream(source)
+    if target:
+        with output_folder(output), removing_windows(source):
+            return _make_drafter(source, target, options)
     resources = options.resources
     dry_run = options.output.dry_run
     projector = Projector.of(source, options.opening.mmproj_type, model_name(model))

@@ -3,10 +3,11 @@
 import numpy as np
 from gguf import TokenType
 
-from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.arch.drafting import blueprint_of
 from ggufsmith.base.errors import listing
 from ggufsmith.formats.metadata import Kind, Value
 from ggufsmith.formats.mtp import (
+    OWN_COPIES,
     holds_only_mtp,
     metadata_without_mtp,
     mtp_tensors,
@@ -19,7 +20,6 @@ from ggufsmith.verify.soundness import Faults
 
 _HEAD = Role.OUTPUT.tensor()
 _EMBEDDING = Role.EMBEDDING.tensor()
-_OWN_COPIES = Role.MTP_EMBEDDING.tensor(), Role.MTP_HEAD.tensor()  # of the model's, in an MTP layer
 # Where the last two matter, the shapes of tensors differ too.
 _HARMLESS = ".context_length", ".vocab_size", ".feed_forward_length"
 
@@ -57,7 +57,7 @@ def tensor_list(source: WeightSource, reference: WeightSource) -> Faults:
         yield "warning", f"the reference has nothing to compare these with: {listing(extra)}"
     drafting = mtp_tensors(reference)
     needed = drafting if holds_only_mtp(source) else theirs.keys() - drafting
-    needed -= {name for name in drafting if name.endswith(_OWN_COPIES)}
+    needed -= {name for name in drafting if name.endswith(OWN_COPIES)}
     if missing := [name for name in theirs if name in needed and name not in ours and not is_idle(name)]:
         yield "failed", f"the file lacks these of the reference: {listing(missing)}"
 
@@ -85,7 +85,7 @@ def settings(source: WeightSource, reference: WeightSource) -> Faults:
         detail = f"{key} is {ours[key].data}, and {theirs[key].data} in the reference"
         yield "warning" if key.endswith(_HARMLESS) else "failed", detail
     if not differing and (unshared := sorted(ours.keys() ^ theirs.keys())):
-        one, other = (family_of_gguf(s.metadata).check(s) for s in (source, reference))
+        one, other = map(blueprint_of, (source, reference))
         compared = slice(one.depth, None) if holds_only_mtp(source) else slice(one.depth)
         blocks = zip(one.blocks[compared], other.blocks[compared], strict=False)
         if one.stream != other.stream or any(ours != theirs for ours, theirs in blocks):

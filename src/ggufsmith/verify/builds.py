@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from gguf import MODEL_ARCH_NAMES, MODEL_TENSORS, TENSOR_NAMES
 
+from ggufsmith.arch.families.drafters import DRAFTERS
 from ggufsmith.arch.family import NOVEMBER_2026, Family
 from ggufsmith.arch.hadamard import hadamard_rotations
 from ggufsmith.arch.parts.feed_forward import ACTIVATION
+from ggufsmith.arch.parts.pooling import FoldedRanker
 from ggufsmith.arch.parts.window import PATTERN
-from ggufsmith.arch.registry import FAMILIES
+from ggufsmith.arch.registry import FAMILIES, is_reranker
 from ggufsmith.base.errors import GgufsmithError, listing
 from ggufsmith.formats.joined import JOINED, RECENT_JOINS, optional_joins
 from ggufsmith.formats.metadata import Metadata
@@ -50,7 +52,7 @@ def _keys_for_newer_builds(source: WeightSource, family: Family) -> list[str]:
 def build_limits(source: WeightSource) -> Iterator[str]:
     """Each reason why a sound file does not run in every llama.cpp from build 9222 on."""
     architecture = source.metadata.architecture
-    family = next((family for family in FAMILIES if family.name == architecture), None)
+    family = next((family for family in (*FAMILIES, *DRAFTERS) if family.name == architecture), None)
     drafting = mtp_tensors(source)
     if not (family.in_llama_cpp if family else architecture in _ARCHITECTURES):
         yield f"llama.cpp is not known to load the architecture {architecture!r}"
@@ -58,6 +60,11 @@ def build_limits(source: WeightSource) -> Iterator[str]:
         yield f"llama.cpp is known to load the architecture {architecture!r} since {family.since}"
     elif family and (ignored := _keys_for_newer_builds(source, family)):
         yield f"llama.cpp is known to obey {listing(ignored)} since {NOVEMBER_2026}; build 9222 does not"
+    if family and isinstance(family.stream.ranker, FoldedRanker) and is_reranker(source):
+        yield (
+            f"llama.cpp is known to score by this reranker's last token since {NOVEMBER_2026}; "
+            "build 9222 does not"
+        )
     if holds_only_mtp(source):
         yield (
             f"the file holds only MTP layers, which llama.cpp is known to load since {NOVEMBER_2026}, "

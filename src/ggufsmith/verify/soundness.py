@@ -8,6 +8,7 @@ from typing import Literal
 
 from gguf import TokenType
 
+from ggufsmith.arch.drafting import blueprint_of
 from ggufsmith.arch.projectors.registry import is_projector, vision_tower
 from ggufsmith.arch.registry import family_of_gguf
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
@@ -96,10 +97,10 @@ def _tensors(source: WeightSource) -> Faults:
     tensors = source.tensors
     if long := [name for name in tensors if len(name.encode(errors="replace")) > _LONGEST_NAME]:
         yield "failed", f"a name may have {_LONGEST_NAME} bytes, and these have more: {listing(long)}"
-    family = family_of_gguf(source.metadata)
     try:
-        family.check(source)
+        blueprint_of(source)
     except UnsupportedError:
+        family_of_gguf(source.metadata)  # only a known family's tensors can be strays
         unknown = strays(source)
         if not unknown:
             raise
