@@ -1,4 +1,4 @@
-"""Quantized checkpoints, against transformers, compressed-tensors and bitsandbytes."""
+"""Quantized checkpoints, against transformers, compressed-tensors, bitsandbytes and auto-round."""
 
 import shutil
 from functools import partial
@@ -12,6 +12,7 @@ from support.running import our_logits
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from ggufsmith import GgufsmithError, convert_model
+from ggufsmith.convert.packed.weights import fields
 from ggufsmith.pipeline.opening import open_model
 
 FP8 = {"quant_method": "fp8"}
@@ -79,6 +80,65 @@ def nvfp4(weight, modelopt=False):
     return parts | {"weight_scale_2": torch.tensor(1 / 256), "input_scale": torch.ones(())}, decoded
 
 
+def microscaled(bits):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(f"MXFP{bits}A16", ["Linear"])
+    return scheme, BaseCompressor.get_value_from_registry(MX_FORMATS[bits])
+
+
+def mxfp(weight, bits):
+    scheme, compressor = microscaled(bits)
+    exponents = torch.randint(-7, -4, (len(weight), weight.shape[1] // 32))
+    packed = compressor.compress({"weight": weight, "weight_scale": 2.0**exponents}, scheme)
+    return packed, compressor.decompress(packed, scheme)["weight"]
+
+
+def as_linear(weight):
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    linear.weight.data = weight
+    return linear
+
+
+def round_integers(weight, module, bits, group_size=32):
+    """Packed by a layer of auto-round's, and decoded by that layer's forward pass."""
+    layers = pytest.importorskip(f"auto_round_extension.torch.{module}", reason="needs the oracles extra")
+    rows, columns = weight.shape
+    zeros = torch.randint(1, 2**bits, (rows, columns // group_size))
+    scales = ((1 + torch.rand(zeros.shape)) / 2 ** (bits + 2)).half().float()
+    codes = torch.randint(2**bits, weight.shape) - zeros.repeat_interleave(group_size, 1)
+    layer = layers.QuantLinear(bits, group_size, columns, rows, False)
+    layer.device = "cpu"
+    layer.pack(as_linear(codes * scales.repeat_interleave(group_size, 1)), scales, zeros, device="cpu")
+    parts = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    return parts, layer.float()(torch.eye(columns)).T
+
+
+def round_mixed(weight):
+    """The widest matrices have a scheme of their own."""
+    return round_integers(weight, "qlinear_torch_zp", *((8, 64) if weight.shape[1] > 256 else (2, 32)))
+
+
+def round_awq(weight):
+    awq = pytest.importorskip("auto_round.export.export_to_awq.utils", reason="needs the oracles extra")
+    _, zeros, scales, _, decoded = grouped(weight, 4)
+    layer = awq.WQLinear_GEMM.from_linear(as_linear(decoded), 4, 32, False, scales, zeros, "cpu")
+    parts = layer.state_dict()
+    return parts, awq.dequantize_gemm(parts["qweight"], parts["qzeros"], parts["scales"].float(), 4, 32).T
+
+
+def round_floats(weight, data_type, bits):
+    """Packed by auto-round. Its format is compressed-tensors', which decodes it."""
+    path = "auto_round.export.export_to_autoround.qlinear_fp"
+    layers = pytest.importorskip(path, reason="needs the oracles extra")
+    rows, columns = weight.shape
+    layer = layers.QuantLinear(bits, 32, columns, rows, False, data_type=data_type, act_bits=16)
+    layer.pack(as_linear(weight), torch.randint(-4, -2, (rows, columns // 32)).float(), device="cpu")
+    scheme, compressor = microscaled(bits)
+    return layer.state_dict(), compressor.decompress(dict(layer.state_dict()), scheme)["weight"]
+
+
 def bnb4(weight, **options):
     functional = pytest.importorskip("bitsandbytes.functional")
     packed, state = functional.quantize_4bit(weight, **options)
@@ -130,8 +190,20 @@ def awq(weight):
 
 
 GPTQ, BNB = {"quant_method": "gptq", "group_size": 32}, {"quant_method": "bitsandbytes"}
+MX_FORMATS = {4: "mxfp4-pack-quantized", 8: "mxfp8-quantized"}
 MODELOPT = {"quant_method": "modelopt"}
 GROUPS = {"strategy": "group", "group_size": 32}
+
+
+def auto_round(packing, pack, **settings):
+    packing = packing and f"auto_round:{packing}".removesuffix(":own")
+    return (
+        "llama",
+        {"quant_method": "auto-round", "group_size": 32, "packing_format": packing} | settings,
+        pack,
+    )
+
+
 CASES = {
     "fp8 blocks": ("llama", FP8, partial(fp8, block=(128, 128))),
     "fp8 ragged": ("odd", FP8 | {"weight_block_size": [32, 64]}, partial(fp8, block=(32, 64))),
@@ -145,6 +217,30 @@ CASES = {
     "modelopt fp8": ("odd", MODELOPT | {"quant_algo": "FP8"}, partial(fp8, key="weight_scale", flat=True)),
     "nvfp4 modelopt": ("qwen3moe", MODELOPT | {"quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
     "nvfp4": (*compressed("nvfp4-pack-quantized", **NVFP4)[:2], nvfp4),
+    **{
+        f"mxfp{bits}": (
+            *compressed(name, num_bits=bits, type="float", **GROUPS)[:2],
+            partial(mxfp, bits=bits),
+        )
+        for bits, name in MX_FORMATS.items()
+    },
+    **{
+        f"round {bits} {packing}": auto_round(packing, partial(round_integers, module=module, bits=bits))
+        for packing, module in (("auto_gptq", "qlinear_torch_zp"), ("own", "qlinear_torch"))
+        for bits in (2, 3, 4, 5, 8)
+    },
+    "round mixed": auto_round(
+        "auto_gptq", round_mixed, extra_config={".*down_proj": {"bits": 8, "group_size": 64}}
+    ),
+    "round awq": auto_round("auto_awq", round_awq),
+    "round mxfp4": auto_round("llm_compressor", partial(round_floats, data_type="mx_fp", bits=4)),
+    "round mxfp8": auto_round("llm_compressor", partial(round_floats, data_type="mx_fp", bits=8)),
+    "round nvfp4": auto_round("llm_compressor", nvfp4, data_type="nv_fp"),
+    "round fp8": auto_round(None, partial(fp8, block=(1, 0), key="weight_scale", flat=True), fmt="e4m3"),
+    "round early": auto_round(
+        None, partial(gptq, shuffled=False), quant_method="intel/auto-round", backend="gptq:exllamav2"
+    ),
+    "gptq 3": ("llama", GPTQ | {"bits": 3}, partial(round_integers, module="qlinear_torch_zp", bits=3)),
     "float8 rows": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "float8 blocks": compressed(
         "float-quantized", num_bits=8, type="float", strategy="block", block_structure=[64, 128]
@@ -162,7 +258,16 @@ CASES = {
     "fp4 as floats": ("llama", BNB, partial(bnb4, quant_type="fp4", quant_storage=torch.bfloat16)),
     "llm.int8": ("odd", BNB, bnb8),
 }
-COVERING = "fp8 ragged", "fp8 mistral", "pack 4 zeros", "gptq 4", "awq", "nf4 nested", "llm.int8"
+COVERING = (
+    "fp8 ragged",
+    "fp8 mistral",
+    "pack 4 zeros",
+    "gptq 4",
+    "awq",
+    "nf4 nested",
+    "llm.int8",
+    "round early",
+)
 
 
 @pytest.fixture
@@ -208,8 +313,16 @@ def test_a_packed_checkpoint_gives_the_weights_that_it_stands_for(folders, case,
         np.testing.assert_allclose(
             found.view("f4"), theirs[name].read_all().view("f4"), rtol=3e-7, err_msg=name
         )
-    narrow = case.startswith(("pack 4", "gptq 4", "gptq 2", "gptq v2", "awq", "nf4", "fp4", "nvfp4"))
+    narrow = "8" not in case
     assert ("that loss stays in the result" in caplog.text) == narrow
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_fields_may_straddle_words(bits):
+    codes = np.random.default_rng(0).integers(2**bits, size=(3, 64))
+    numbers = (sum(code << bits * index for index, code in enumerate(row)) for row in codes.tolist())
+    packed = np.stack([np.frombuffer(number.to_bytes(8 * bits, "little"), "<i4") for number in numbers])
+    np.testing.assert_array_equal(fields(packed, bits), codes)
 
 
 @pytest.mark.full
@@ -243,6 +356,19 @@ def test_decoded_weights_take_the_type_of_the_others(folders, tmp_path):
         ("fp8 blocks", lambda x: x.pop(f"{UP}.weight_scale_inv"), f"lacks the tensor {UP}.weight_scale"),
         ("fp8 blocks", lambda x: x.update({f"{UP}.weight_scale_inv": torch.ones(8, 4)}), r"is F32 \[8, 4\]"),
         ("fp8 blocks", lambda x: x[f"{UP}.weight"].view(torch.uint8)[3, 3].fill_(127), f"{UP}.weight .* NaN"),
+        ("round early", lambda x: x.pop(f"{UP}.qzeros"), f"lacks the tensor {UP}.qzeros"),
+        pytest.param(
+            "mxfp4",
+            lambda x: x[f"{UP}.weight_scale"][3].fill_(255),
+            f"{UP}.weight .* NaN",
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
+            "nvfp4",
+            lambda x: x.pop(f"{UP}.weight_global_scale"),
+            "lacks .*global_scale",
+            marks=pytest.mark.full,
+        ),
         ("gptq 4", lambda x: x.pop(f"{UP}.g_idx"), f"lacks the tensor {UP}.g_idx"),
         ("gptq 4", lambda x: x[f"{UP}.g_idx"][0].fill_(-1), "groups that have no scale"),
         ("gptq 4", lambda x: x[f"{UP}.bias"][0].fill_(1), f"does not use: {UP}.bias"),
@@ -253,3 +379,20 @@ def test_a_damaged_one_is_refused(folders, out, case, damage, message):
     with pytest.raises(GgufsmithError, match=message):
         convert_model(packed, out)
     assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"packing_format": "auto_round:fake"}, "packing_format = 'auto_round:fake'"),
+        ({"backend": "auto_round:exllamav2"}, "backend = 'auto_round:exllamav2'"),
+        ({"extra_config": {UP: {"data_type": "mx_int"}}}, "data_type = 'mx_int'"),
+        ({"rotation_config": {"hadamard_type": "hadamard"}}, "rotation_config"),
+        ({"group_size": 64}, "g_idx"),
+    ],
+)
+def test_what_auto_round_leaves_unclear_is_refused(folders, out, settings, message):
+    packed = folders("round early")[0]
+    edit_json(packed / "config.json", lambda config: config["quantization_config"].update(settings))
+    with pytest.raises(GgufsmithError, match=message):
+        convert_model(packed, out)

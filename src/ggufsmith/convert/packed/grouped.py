@@ -1,5 +1,6 @@
 """GPTQ and AWQ. Both store a matrix with its inputs first, so one is read whole, still packed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,25 +13,45 @@ from ggufsmith.convert.stored import FLOATS, Array, held
 _AWQ_ORDER = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # of eight outputs, in their word
 
 
-def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> None:
-    """The first version of the format stores its zero points `lowered` by 1."""
+def _zero_points(words: Array, bits: int, *, lowered: bool) -> Array:
+    """Where fields fill their words, a zero point of 0 that was lowered has borrowed from the next field."""
+    if not lowered:
+        return fields(words, bits)
+    if 32 % bits:
+        return np.asarray((fields(words, bits) + 1) % 2**bits)
+    return fields(words.view(np.uint32) + np.uint32((2**32 - 1) // (2**bits - 1)), bits)
+
+
+def _group_size(schemes: Sequence[Config], columns: int, groups: int) -> int | None:
+    """The one size, among those of the schemes, that cuts so many columns into so many groups."""
+    if groups == 1:
+        return columns
+    sizes = {each.count("group_size") for each in schemes if each.values.get("group_size") != -1}
+    fitting = [size for size in sizes if cdiv(columns, size) == groups]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def gptq_matrix(weights: Weights, module: str, schemes: Sequence[Config], *, lowered: bool) -> None:
+    """Reads a module that has one of the `schemes`, of which the first is the whole model's.
+
+    The first version of the format stores its zero points `lowered` by 1.
+    """
     words = weights.take(f"{module}.qweight", "I32", shape=(None, None))
     count, rows = words.shape
     scales = weights.take(f"{module}.scales", *FLOATS, shape=(None, rows))
     zeros = weights.take(f"{module}.qzeros", "I32", shape=(scales.shape[0], None))
     bits, rest = divmod(32 * zeros.shape[1], rows)  # a config may give some modules sizes of their own
-    if rest or bits not in (2, 4, 8):
+    if rest or not 2 <= bits <= 8 or count * 32 % bits:
         raise weights.misfit(f"{module}.qzeros", zeros)
     columns = count * 32 // bits
     index = f"{module}.g_idx"
     order = weights.take(index, "I32", shape=(columns,)) if index in weights.tensors else None
-    size = columns if order or scales.shape[0] == 1 else config.count("group_size")
-    if not order and (config.flag("desc_act") or cdiv(columns, size) != scales.shape[0]):
-        weights.take(index)
-    ones = np.uint32(lowered * (2**32 - 1) // (2**bits - 1))
+    size = columns if order else _group_size(schemes, columns, scales.shape[0])
+    if not size or (not order and schemes[0].flag("desc_act")):
+        raise weights.lack(index)
 
     def load() -> tuple[Array, ...]:
-        points = fields(zeros.array().view(np.uint32) + ones, bits)
+        points = _zero_points(zeros.array(), bits, lowered=lowered)
         groups = weights.groups(index, order.array() if order else np.arange(columns) // size, len(points))
         return words.array().T, points.T.astype(np.float32), scales.array().T, groups
 
@@ -46,17 +67,17 @@ def _gptq(weights: Weights, module: str, config: Config, *, lowered: bool) -> No
 
 
 def gptq(weights: Weights, config: Config) -> None:
-    config.one_of("bits", 4, 8, 2)
+    config.one_of("bits", 4, 8, 2, 3)
     config.one_of("is_marlin_format", False)
     config.one_of("pack_dtype", "int32")
     version = config.one_of(
         "checkpoint_format" if config.has("checkpoint_format") else "format", "gptq", "gptq_v2"
     )
     for module in weights.stems(".qweight"):
-        _gptq(weights, module, config, lowered=version == "gptq")
+        gptq_matrix(weights, module, [config], lowered=version == "gptq")
 
 
-def _awq(weights: Weights, module: str) -> None:
+def awq_matrix(weights: Weights, module: str) -> None:
     words = weights.take(f"{module}.qweight", "I32", shape=(None, None))
     columns, count = words.shape
     scales = weights.take(f"{module}.scales", *FLOATS, shape=(None, 8 * count))
@@ -88,4 +109,4 @@ def awq(weights: Weights, config: Config) -> None:
     for key in ("version", "format", "checkpoint_format"):
         config.one_of(key, "gemm", "GEMM")
     for module in weights.stems(".qweight"):
-        _awq(weights, module)
+        awq_matrix(weights, module)

@@ -8,6 +8,7 @@ from ggufsmith.arch.config import Config
 from ggufsmith.base.errors import UnsupportedError
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.progress import log
+from ggufsmith.convert.packed.auto_round import auto_round
 from ggufsmith.convert.packed.bitsandbytes import bitsandbytes
 from ggufsmith.convert.packed.grouped import awq, gptq
 from ggufsmith.convert.packed.mxfp4 import mxfp4
@@ -25,8 +26,11 @@ _METHODS: dict[str, Callable[[Weights, Config], None]] = {
     "compressed-tensors": compressed_tensors,
     "gptq": gptq,
     "awq": awq,
+    "auto-round": auto_round,
     "bitsandbytes": bitsandbytes,
 }
+_OTHER_NAMES = {"intel/auto-round": "auto-round", "auto_round:fp8": "fp8"}
+_ROTATIONS = "transform_config", "rotation_config", "spinquant_config", "hadamard_config"
 
 
 def packing_of(config: Config, folder: Path) -> Config | None:
@@ -42,13 +46,18 @@ def packing_of(config: Config, folder: Path) -> Config | None:
         return None
     elif not method and (values.get("load_in_4bit") or values.get("load_in_8bit")):
         method = "bitsandbytes"
-    if str(method).lower() not in _METHODS:
+    name = _OTHER_NAMES.get(str(method).lower(), str(method).lower())
+    if name not in _METHODS:
         label = config.label.removesuffix("/config.json")
         raise UnsupportedError(
             f"{label} is already quantized, by {method or 'an unnamed method'}",
             f"Start from the model's 16-bit weights, or from one of {', '.join(_METHODS)}.",
         )
-    return Config(config.label, {**values, "quant_method": str(method).lower()})
+    packing = Config(config.label, {**values, "quant_method": name})
+    for key in _ROTATIONS:
+        if packing.values.get(key):
+            raise packing.unsupported(key, "Its rotations have no place in a GGUF.")
+    return packing
 
 
 def unpack(

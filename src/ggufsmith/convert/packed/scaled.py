@@ -1,4 +1,4 @@
-"""Codes with a scale for each tensor, row, group or block: FP8, NVFP4 and compressed-tensors."""
+"""Codes with a scale for each tensor, row, group or block: FP8, NVFP4, MXFP4 and compressed-tensors."""
 
 import math
 import re
@@ -20,7 +20,10 @@ BlockShape = tuple[int, int]
 _OF_ACTIVATIONS = re.compile(
     r".*(\.(input|output|[qkv]|kv|prob)_(scale|global_scale|scale_ub|zero_point)|[._]activation_scale|\.qscale_act)"
 )
-_FORMATS = "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized"
+_FORMATS = (
+    *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 _SCALE_CODES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0}
 
 
@@ -154,8 +157,35 @@ def _nvfp4(weights: Weights, name: str, codes: CheckpointTensor, powers: Mapping
         weights.keep_codes(name, NVFP4, blocks, overall)
 
 
+def _mxfp4(weights: Weights, name: str, codes: CheckpointTensor) -> None:
+    """Each 32 weights have an exponent for their scale."""
+    rows, pairs = codes.shape
+    scales = weights.tensors.get(f"{name}_scale")
+    if scales and (scales.dtype not in ("U8", "F8_E8M0") or scales.shape != (rows, cdiv(pairs, 16))):
+        raise weights.misfit(f"{name}_scale", scales)
+
+    def read(start: int, stop: int) -> Array:
+        return np.asarray(E2M1[fields(codes.rows(start, stop), 4)])
+
+    _put(weights, name, (rows, 2 * pairs), 4, read, [(1, 32)])
+
+
 def _drop_activation_scales(weights: Weights) -> None:
     weights.tensors = {name: x for name, x in weights.tensors.items() if not _OF_ACTIVATIONS.fullmatch(name)}
+
+
+def fp4_matrices(weights: Weights) -> None:
+    """Reads NVFP4 and MXFP4 under compressed-tensors' names. Only NVFP4 has scales in E4M3."""
+    _drop_activation_scales(weights)
+    for name in weights.stems("_packed"):
+        if weights.tensors[f"{name}_packed"].dtype != "U8":
+            continue
+        codes = weights.take(f"{name}_packed", "U8", shape=(None, None))
+        scales = weights.tensors.get(f"{name}_scale")
+        if f"{name}_global_scale" in weights.tensors or (scales and scales.dtype == "F8_E4M3"):
+            _nvfp4(weights, name, codes, {"_global_scale": -1})
+        else:
+            _mxfp4(weights, name, codes)
 
 
 def _block(config: Config, key: str) -> BlockShape:
@@ -187,8 +217,6 @@ def modelopt(weights: Weights, config: Config) -> None:
 
 def compressed_tensors(weights: Weights, config: Config) -> None:
     config.one_of("format", *_FORMATS, "mixed-precision")
-    if config.section("transform_config"):
-        raise config.unsupported("transform_config", "Its rotations have no place in a GGUF.")
     Config(config.label, config.section("sparsity_config"), {"format": "sparse format"}).one_of(
         "format", "dense"
     )
@@ -204,8 +232,8 @@ def compressed_tensors(weights: Weights, config: Config) -> None:
             "num_bits", *((8, 4, 2) if scheme.one_of("type", "int", "float") == "int" else (8, 4))
         )
         if (bits, scheme.values.get("type")) == (4, "float"):
-            scheme.one_of("group_size", 16)
-            scheme.one_of("strategy", "tensor_group")
+            is_nvfp4 = scheme.one_of("group_size", 16, 32) == 16
+            scheme.one_of("strategy", *(["tensor_group"] if is_nvfp4 else ["group", "tensor_group"]))
             continue
         sizes.add(int(bits))
         match scheme.one_of("strategy", "tensor", "channel", "group", "block"):
@@ -213,10 +241,7 @@ def compressed_tensors(weights: Weights, config: Config) -> None:
                 blocks.append((1, scheme.count("group_size")))
             case "block":
                 blocks.append(_block(scheme, "block_structure"))
-    _drop_activation_scales(weights)
-    for name in weights.stems("_global_scale"):
-        codes = weights.take(f"{name}_packed", "U8", shape=(None, None))
-        _nvfp4(weights, name, codes, {"_global_scale": -1})
+    fp4_matrices(weights)
     if not sizes:
         if not weights.bits:
             raise config.invalid("config_groups", "a scheme for its weights")

@@ -30,7 +30,7 @@ class Weights:
         """Takes a stored tensor, after checking its dtype and shape. None in a shape stands for any size."""
         tensor = self.tensors.pop(name, None)
         if tensor is None:
-            raise InputError(f"{self.label} lacks the tensor {name}, which its packing calls for", DAMAGED)
+            raise self.lack(name)
         fits = shape is None or (
             len(shape) == len(tensor.shape)
             and all(size in (None, found) for size, found in zip(shape, tensor.shape, strict=True))
@@ -38,6 +38,9 @@ class Weights:
         if tensor.dtype not in dtypes or not fits or 0 in tensor.shape:
             raise self.misfit(name, tensor)
         return tensor
+
+    def lack(self, name: str) -> InputError:
+        return InputError(f"{self.label} lacks the tensor {name}, which its packing calls for", DAMAGED)
 
     def misfit(self, name: str, tensor: CheckpointTensor) -> InputError:
         found = f"{tensor.dtype} {list(tensor.shape)}"
@@ -72,7 +75,10 @@ class Weights:
 
 
 def fields(words: Array, bits: int) -> Array:
-    """The unsigned numbers in each row of words, lowest bits first."""
+    """The unsigned numbers in each row of words, lowest bits first. One may straddle two words."""
     data = np.ascontiguousarray(words).view(np.uint8)
+    if 8 % bits:
+        stream = np.unpackbits(data, axis=1, bitorder="little").reshape(len(words), -1, bits)
+        return np.packbits(stream, axis=2, bitorder="little")[..., 0]
     parts = [(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     return np.stack(parts, -1).reshape(len(words), -1)
