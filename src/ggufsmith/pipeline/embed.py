@@ -80,10 +80,14 @@ def embed_texts(
     with open_backend(resources) as backend:
         tested = backend.model(source.as_original())
         exact = backend.model(original.as_original()) if original else tested
-        if exact.settings.hidden != tested.settings.hidden:
+        width, exact_width = (
+            each.stream.projection.width if each.stream.projection else each.settings.hidden
+            for each in (tested, exact)
+        )
+        if width != exact_width:
             raise InputError(
-                f"the reference's embeddings have {exact.settings.hidden} values, "
-                f"and those of {source.label} have {tested.settings.hidden}",
+                f"the reference's embeddings have {exact_width} values, "
+                f"and those of {source.label} have {width}",
                 "The reference must be the model that this one was made from.",
             )
         check_lengths(ids, tested.settings.context)

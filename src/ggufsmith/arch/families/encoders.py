@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.families.gemma import GEMMA4
 from ggufsmith.arch.families.gpt import GPT_SPELLINGS
-from ggufsmith.arch.family import Family
+from ggufsmith.arch.family import NOVEMBER_2026, Family
 from ggufsmith.arch.layouts import sources
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Part
-from ggufsmith.arch.parts.feed_forward import GELU_MLP, FeedForward
-from ggufsmith.arch.parts.pooling import Ranker
+from ggufsmith.arch.parts.encoder_attention import GemmaEncoderAttention
+from ggufsmith.arch.parts.feed_forward import GELU_MLP, FeedForward, LayerInput
+from ggufsmith.arch.parts.pooling import OutputProjection, Ranker
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import LAYER_NORMED, Stream
 from ggufsmith.arch.parts.window import SymmetricWindow
@@ -140,4 +142,57 @@ MODERN_BERT = Family(
     dropped=r"head\.|decoder\.",
 )
 
-FAMILIES = BERT, ROBERTA, XLM_ROBERTA, NOMIC_BERT, MODERN_BERT
+
+def _as_gemma4(config: Config) -> dict[str, Any]:
+    """Gemma 4's layer types and head sizes. None of its other options is read."""
+    period = config.count("sliding_window_pattern", 6)
+    types = [
+        "sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(config.layers)
+    ]
+    settings = {
+        "layer_types": config.values.get("layer_types") or types,
+        "attention_k_eq_v": True,  # with which Gemma 4 reads num_global_key_value_heads
+        "vocab_size_per_layer_input": None,
+    }
+    return {
+        **GEMMA4.derive(config.plus(settings)),
+        "intermediate_size": config.count("intermediate_size"),
+        "hidden_size_per_layer_input": config.count("hidden_size_per_layer_input"),
+        "tie_word_embeddings": False,
+    }
+
+
+def _with_projected_inputs(mixer: Part, ffn: Part) -> tuple[Sublayer, ...]:
+    return (
+        Sublayer((Normed((mixer,), Role.ATTN_NORM, Role.ATTN_POST_NORM),)),
+        Sublayer((Normed((ffn,), Role.FFN_NORM, Role.FFN_POST_NORM),)),
+        Sublayer((LayerInput(table=False),), scale=Role.LAYER_SCALE),
+    )
+
+
+EMBEDDING_GEMMA2 = GEMMA4.variant(
+    "gemma-embedding2",
+    "embedding_gemma2_text",
+    "EmbeddingGemma2Model",
+    defaults={
+        "max_position_embeddings": 262144,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_global_key_value_heads": 1,
+        "hidden_size_per_layer_input": 512,
+        "embedding_dim": 768,
+        "rope_parameters": {"full_attention": {"rope_theta": 1e6}},
+    },
+    fixed={"use_bidirectional_attention": True, "is_causal": False},
+    derive=_as_gemma4,
+    stream=Stream(root_scaled=True, head="none", projection=OutputProjection()),
+    wiring=_with_projected_inputs,
+    mixer=GemmaEncoderAttention(any_head_dim=True, qk_norm=True, causal=False),
+    tensors=sources(OUTPUT="embedding_projection", LAYER_INPUT_NORM="ple_block.post_per_layer_input_norm")
+    | sources("ple.per_layer_", LAYER_PROJECTION="model_projection", LAYER_PROJECTION_NORM="projection_norm")
+    | sources("ple_block.per_layer_", LAYER_INPUT_GATE="input_gate", LAYER_INPUT_OUT="projection"),
+    fixed_vocabulary=True,
+    since=NOVEMBER_2026,
+)
+
+FAMILIES = BERT, ROBERTA, XLM_ROBERTA, NOMIC_BERT, MODERN_BERT, EMBEDDING_GEMMA2

@@ -40,6 +40,22 @@ class DenseModules(Part):
 
 
 @dataclass(frozen=True)
+class OutputProjection(Part):
+    """A linear map from an encoder's states to embeddings of another `width`. It takes the head's name."""
+
+    width: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        return {"embedding_length_out": config.count("embedding_dim")}
+
+    def sized(self, s: Settings) -> Self:
+        return replace(self, width=s.count_or_zero("embedding_length_out") or s.hidden)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.OUTPUT, (self.width, s.hidden))
+
+
+@dataclass(frozen=True)
 class Ranker(Part):
     """A reranker's head, which scores a query and a passage that are read as one text.
 
@@ -93,3 +109,31 @@ class Ranker(Part):
         if self.norm:
             yield Slot(Role.RANK_NORM, (s.hidden,))
         yield Slot(Role.RANK_OUTPUT, (self.labels, s.hidden), not self.answers and "ranks")
+
+
+@dataclass(frozen=True)
+class FoldedRanker(Ranker):
+    """A language model's score where llama.cpp loads no head for it: the first value of the last state.
+
+    convert/folded_head.py puts the score there. llama.cpp steps from one text's result to the next by the
+    number of labels, so there is a label for each value of a state.
+    """
+
+    pooling: str = "last"
+    answers: tuple[str, ...] = ("yes", "no")
+
+    def keys(self, config: Config) -> Keys:
+        if not config.flag("ranks"):
+            return {}
+        return {_LABELS: ["score", *["unused"] * (config.count("hidden_size") - 1)]}
+
+    def sized(self, s: Settings) -> Self | None:
+        labels = len(s.metadata.read(s.name(_LABELS), list, []))
+        if s.count_or_zero("pooling_type") != RANK or labels != s.hidden:
+            return None
+        s.refuse("attention.causal", unless=True)  # llama.cpp would take the first token's state
+        s.refuse(_POOLING, unless=POOLING_TYPES["last"])
+        return replace(self, labels=labels)
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield from ()

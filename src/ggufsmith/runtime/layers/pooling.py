@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from ggufsmith.arch.parts.pooling import FoldedRanker
 from ggufsmith.formats.roles import Role
 from ggufsmith.runtime.layers.feed_forward import activate
 from ggufsmith.runtime.layers.linear import Linear
@@ -17,10 +18,12 @@ POOLED = {"mean": slice(None), "cls": slice(1), "last": slice(-1, None)}  # the 
 def after_pooling(load: Loader) -> list[Callable[[Tensor], Tensor]]:
     """The steps that pooled states [texts, hidden] go through."""
     steps: list[Callable[[Tensor], Tensor]] = []
+    if load.stream.projection:  # which is linear, so it may follow the pooling
+        steps.append(Linear(load, Role.OUTPUT))
     if load.stream.dense_modules:
         steps += [Linear(load, Role.POOLED_UP), Linear(load, Role.POOLED_DOWN)]
     ranker = load.stream.ranker
-    if not ranker:
+    if not ranker or isinstance(ranker, FoldedRanker):
         return steps
     if ranker.dense:
         activation = "tanh" if ranker.activation == "tanh" else "exact_gelu"
