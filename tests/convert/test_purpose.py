@@ -1,7 +1,6 @@
 """What a checkpoint is for follows from its files: its card, its templates and sentence-transformers'."""
 
 import functools
-import json
 import shutil
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import torch
 import transformers
 from support.checkpoints import add_token, edit_json, random_model
+from support.sentence_files import PAIR_TEMPLATE, as_cross_encoder
 
 from ggufsmith import InputError, UnsupportedError, convert_model, quantize_model, rerank_passages
 from ggufsmith.arch.registry import is_reranker
@@ -21,10 +21,6 @@ QWEN3_VL_PROMPT = (
     'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
     "<Instruct>: Given a search query, retrieve relevant candidates that answer the query."
     "<Query>:{}\n<Document>:{}<|im_end|>\n<|im_start|>assistant\n"
-)
-PAIR_TEMPLATE = (
-    "{% for role in ['system', 'query', 'document'] %}{% for m in messages if m.role == role %}"
-    "{{ role }}: {{ m.content }}\n{% endfor %}{% endfor %}{% if add_generation_prompt %}Relevant?{% endif %}"
 )
 
 
@@ -58,34 +54,6 @@ def with_answers(checkpoint, vision_model, tmp_path_factory):
 @pytest.fixture
 def qwen3(with_answers, tmp_path):
     return shutil.copytree(with_answers("qwen3"), tmp_path / "model")
-
-
-def as_cross_encoder(folder, true_id, false_id):
-    """The files that sentence-transformers saves."""
-    modules = [
-        {"path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"},
-        {
-            "path": "1_LogitScore",
-            "type": "sentence_transformers.cross_encoder.modules.logit_score.LogitScore",
-        },
-    ]
-    (folder / "1_LogitScore").mkdir()
-    files = {
-        "modules.json": modules,
-        "1_LogitScore/config.json": {"true_token_id": true_id, "false_token_id": false_id},
-        "config_sentence_transformers.json": {
-            "model_type": "CrossEncoder",
-            "prompts": {"query": "Find the definition"},
-            "default_prompt_name": "query",
-        },
-        "sentence_bert_config.json": {
-            "modality_config": {"text": {}, "message": {"format": "flat"}},
-            "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
-        },
-    }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE)
 
 
 @torch.no_grad()
@@ -127,6 +95,23 @@ def test_llama_cpp_scores_with_qwen3_vl(llama, newest, vision_reranker):
 @pytest.mark.full
 def test_qwen3_vl_is_validated_by_order(vision_reranker, out):
     assert quantize_model(vision_reranker[0], out, preset="Q8_0", chunks=1).ordering.same_order > 0.8
+
+
+@pytest.mark.full
+def test_qwen3_vl_may_have_a_template_for_messages_in_parts(with_answers, vision_reranker, tmp_path, out):
+    folder = shutil.copytree(with_answers("qwen3vl"), tmp_path / "model")
+    answers = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(["yes", "no"])
+    as_cross_encoder(folder, *answers)
+    inputs = {
+        "modality_config": {"text": {}, "image": {}, "message": {"format": "structured"}},
+        "processing_kwargs": {"chat_template": {"chat_template": "reranker", "add_generation_prompt": True}},
+    }
+    edit_json(folder / "sentence_bert_config.json", inputs)
+    edit_json(folder / "config_sentence_transformers.json", {"default_prompt_name": None})
+    texts = (f"{{{{ messages[{index}].content[0].text }}}}" for index in (0, 1))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/reranker.jinja").write_text(QWEN3_VL_PROMPT.format(*texts) + "\n")
+    np.testing.assert_allclose(our_scores(convert_model(folder, out).path), vision_reranker[2], atol=3e-3)
 
 
 @pytest.mark.parametrize("false_id", [40, None])
@@ -184,9 +169,9 @@ def test_a_task_that_the_file_would_not_do_is_refused(editable, out, name, task,
 
 
 def test_a_cross_encoder_that_cannot_be_converted_is_refused(qwen3, editable, out):
-    as_cross_encoder(llama := editable(), 50, 40)
-    with pytest.raises(UnsupportedError, match="LlamaForCausalLM and LogitScore, whose head is not"):
-        convert_model(llama, out)
+    as_cross_encoder(gemma := editable("gemma2"), 50, 40)
+    with pytest.raises(UnsupportedError, match="Gemma2ForCausalLM and LogitScore, whose head is not"):
+        convert_model(gemma, out)
     as_cross_encoder(qwen3, 50, 40)
     (qwen3 / "chat_template.jinja").write_text(PAIR_TEMPLATE.replace("m.content", "m.content | tojson"))
     with pytest.raises(UnsupportedError, match="changes the query or the passage"):

@@ -1,15 +1,19 @@
 """Embedders as sentence-transformers saves them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
-from support.checkpoints import edit_json, edit_weights, load
+from support.checkpoints import edit_json, edit_weights, load, random_model, settings_of
+from support.models import MODELS
+from support.sentence_files import as_embedder
 
 import ggufsmith
-from ggufsmith import UnsupportedError, convert_model, embed_texts
+from ggufsmith import OptionError, UnsupportedError, convert_model, embed_texts
 from ggufsmith.evaluate.embedding import similarity
 
 SENTENCE = "The first of many words that it reads, " * 4
@@ -84,6 +88,98 @@ def test_a_decoder_that_pools_needs_no_head(editable, tmp_path, out):
     np.testing.assert_allclose(embed_texts(out, SENTENCE, normalize=False).embeddings[0], expected, atol=0.01)
 
 
+INSTRUCTION = "Represent the user's input."
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|vision_start|>{{ m.role }}\n{{ m.content[0].text }}<|vision_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|vision_start|>assistant\n{% endif %}"
+)
+
+
+def in_prompt(text, instruction=INSTRUCTION):
+    turns = f"system\n{instruction}<|vision_end|>\n", f"user\n{text}<|vision_end|>\n", "assistant\n"
+    return "".join(f"<|vision_start|>{turn}" for turn in turns)
+
+
+@pytest.fixture(scope="module")
+def vision_embedder(vision_model, tmp_path_factory):
+    """As Qwen3-VL-Embedding: no head, and a tokenizer that closes each text. Gives its folder, its converted
+    file, and a function from a prompt to its ids and transformers' embedding."""
+    folder = shutil.copytree(vision_model("qwen3vl"), tmp_path_factory.mktemp("embedder") / "model")
+    model = transformers.AutoModel.from_pretrained(folder)
+    edit_weights(folder, lambda tensors: tensors.pop("lm_head.weight", None))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, add_eos_token=True)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    as_embedder(folder, "lasttoken", ("text", "image", "video", "message"), INSTRUCTION)
+
+    @torch.no_grad()
+    def theirs(prompt):
+        ids = tokenizer.encode(prompt)
+        assert ids[-1] == tokenizer.eos_token_id
+        return ids, model(torch.tensor([ids]))[0][0, -1]
+
+    return folder, convert_model(folder, folder.with_name("model.gguf")), theirs
+
+
+def test_qwen3_vl_embeds_a_text_in_its_prompt(vision_embedder):
+    _, file, theirs = vision_embedder
+    own = in_prompt("a b", "Find a definition.")
+    found = embed_texts(file.path, [SENTENCE, own], normalize=False)
+    for embedding, prompt in zip(found.embeddings, (in_prompt(SENTENCE), own), strict=True):
+        np.testing.assert_allclose(embedding, theirs(prompt)[1], atol=0.01)
+    assert any(repr(in_prompt("{text}")) in text for text in file.differences)
+
+
+def test_a_cut_keeps_the_end_of_the_prompt(vision_embedder):
+    _, file, theirs = vision_embedder
+    ids, expected = theirs(in_prompt("The first of"))
+    found = embed_texts(file.path, SENTENCE, context=len(ids), normalize=False)
+    np.testing.assert_allclose(found.embeddings[0], expected, atol=0.01)
+    with pytest.raises(OptionError, match="leaves a text none"):
+        embed_texts(file.path, SENTENCE, context=8)
+
+
+@pytest.mark.full
+def test_llama_cpp_embeds_with_qwen3_vl(llama, newest, vision_embedder, out):
+    folder, file, theirs = vision_embedder
+    ids, expected = theirs(in_prompt(SENTENCE))
+    assert newest.tokenize(file.path, in_prompt(SENTENCE)) == ids
+    np.testing.assert_allclose(newest.embedding(file.path, ids), expected, atol=5e-3)
+    last = llama.states(file.path, SENTENCE)[1][-1]  # that program parses no control tokens, so no prompt
+    np.testing.assert_allclose(last, theirs(SENTENCE)[1], atol=5e-3)
+    assert ggufsmith.quantize_model(folder, out, preset="Q8_0", chunks=1).similarity.worst > 0.999
+    assert len([*out.parent.glob("mmproj-*.gguf")]) == 1
+
+
+@pytest.mark.full
+def test_a_chat_template_alone_closes_a_text_models_prompt(editable, out):
+    folder = editable("qwen3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, add_eos_token=True)
+    tokenizer.chat_template = "Embed: {{ messages[-1].content }}."
+    tokenizer.save_pretrained(folder)
+    as_embedder(folder, "lasttoken", ("text", "message"))
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": SENTENCE}], return_dict=False)
+    with torch.no_grad():
+        expected = load(folder).model(torch.tensor([ids]))[0][0, -1]
+    found = embed_texts(convert_model(folder, out).path, SENTENCE, normalize=False)
+    np.testing.assert_allclose(found.embeddings[0], expected, atol=0.01)
+
+
+@pytest.mark.full
+def test_embedding_gemma2_as_it_is_published(newest, editable, tmp_path, out):
+    folder = editable("gemma-embedding2")
+    text = settings_of(MODELS["gemma-embedding2"][2]) | {"pad_token_id": 0}
+    model = random_model(transformers.EmbeddingGemma2Config(text_config=text))
+    model.save_pretrained(folder)
+    as_embedder(folder, "mean")
+    ids = ids_of(convert_model(folder, out).path, tmp_path)
+    with torch.no_grad():
+        expected = model(torch.tensor([ids]))[0][0].mean(0)
+    np.testing.assert_allclose(embed_texts(out, SENTENCE, normalize=False).embeddings[0], expected, atol=5e-3)
+    np.testing.assert_allclose(newest.embedding(out, ids), expected, atol=5e-3)
+    assert ggufsmith.quantize_model(folder, out, chunks=2, force=True).similarity.mean > 0.99
+
+
 def test_neighbours_are_counted():
     def on_a_circle(angles):
         return np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
@@ -95,3 +191,17 @@ def test_neighbours_are_counted():
         20 * 9 / 22
     )
     assert similarity(on_a_circle(angles[:11]), on_a_circle(angles[:11]), "", "").neighbours is None
+
+
+@pytest.mark.full
+def test_a_prompted_embedder_is_sentence_transformers(editable, tmp_path, out):
+    library = pytest.importorskip("sentence_transformers", reason="needs the oracles extra")
+    folder = editable("qwen3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, add_eos_token=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\\n{% endfor %}"
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(folder)
+    model = library.SentenceTransformer(str(folder), prompts={"a": INSTRUCTION}, default_prompt_name="a")
+    model.save_pretrained(str(saved := tmp_path / "saved"), create_model_card=False)
+    found = embed_texts(convert_model(saved, out).path, SENTENCE, normalize=False).embeddings[0]
+    np.testing.assert_allclose(found, library.SentenceTransformer(str(saved)).encode(SENTENCE), atol=0.01)

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.arch.config import Config
-from ggufsmith.arch.family import Family
-from ggufsmith.arch.parts.pooling import POOLING_TYPES, RANK
+from ggufsmith.arch.family import NOVEMBER_2026, Family
+from ggufsmith.arch.parts.pooling import POOLING_TYPES, RANK, FoldedRanker
 from ggufsmith.arch.registry import is_known_class
-from ggufsmith.base.errors import UnsupportedError
+from ggufsmith.base.errors import OptionError, UnsupportedError
+from ggufsmith.base.options import one_or_many
 from ggufsmith.base.progress import log
+from ggufsmith.convert import folded_head
 from ggufsmith.convert.card import CARD, card_texts, front_matter
-from ggufsmith.convert.rerank_prompt import pair_templates
+from ggufsmith.convert.rerank_prompt import has_both_placeholders, pair_templates
 from ggufsmith.convert.sentence_modules import SentenceModules
 from ggufsmith.formats.original import Difference
 from ggufsmith.tokenizer.huggingface import chat_templates
@@ -27,11 +29,34 @@ _RANKING_TASK = "text-ranking"
 _EMBEDDING_TASKS = "sentence-similarity", "feature-extraction"
 _SCORING_CLASS = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Rerank|Ranking")
 _WRITING_CLASSES = "ForCausalLM", "ForConditionalGeneration"
+_SUBMODELS = "text_config", "vision_config", "audio_config"
 _TITLE = re.compile(rb"^# +(\S+)", re.MULTILINE)
 _CONVERTED_RERANKERS = (
-    "Those that are converted have one label, in BERT, RoBERTa, XLM-RoBERTa or ModernBERT, or are of Qwen3 "
-    "or Qwen3-VL with `pipeline_tag: text-ranking` in README.md."
+    "Those that are converted have one label, in BERT, RoBERTa, XLM-RoBERTa or ModernBERT, or score by the "
+    f"logits of tokens, in qwen3, qwen3vl or a text model of {', '.join(folded_head.ARCHITECTURES)}."
 )
+
+
+@dataclass(frozen=True)
+class RerankOptions:
+    """What the user states of a reranker. It comes before what the checkpoint's files do."""
+
+    answers: Sequence[str] = ()
+    prompt: str | None = None
+
+    @classmethod
+    def of(cls, answers: str | Sequence[str], prompt: str | None) -> "RerankOptions | None":
+        answers = [*one_or_many(answers)]
+        if len(answers) > 2 or len(set(answers)) < len(answers):
+            raise OptionError(
+                f"--answer-token takes one token or two different ones, and not {answers}",
+                "Give the token for a relevant passage, and then any for an irrelevant one.",
+            )
+        if prompt is not None and not has_both_placeholders(prompt):
+            raise OptionError(
+                "--rerank-prompt lacks {query} or {document}", "Put each where the model reads that text."
+            )
+        return cls(answers, prompt) if answers or prompt else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +71,7 @@ class Purpose:
     sentence: SentenceModules
     dense: Sequence[Path] = ()
     dense_width: int = 0
+    given: RerankOptions = RerankOptions()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -101,9 +127,11 @@ def _is_called_a_reranker(folders: Sequence[Path], hub_ids: Sequence[str]) -> bo
 
 
 def _answers_pairs(
-    sentence: SentenceModules, task: str, folders: Sequence[Path], hub_ids: Sequence[str]
+    family: Family, sentence: SentenceModules, task: str, folders: Sequence[Path], hub_ids: Sequence[str]
 ) -> bool:
     """Whether a language model was trained to score a query and a passage."""
+    if isinstance(family.stream.ranker, FoldedRanker):  # such a family has no usual answers or prompt
+        return sentence.is_cross_encoder
     if sentence.is_cross_encoder or task == _RANKING_TASK:
         return True
     if any(pair_templates(chat_templates(folder)) for folder in folders):
@@ -120,8 +148,9 @@ def _answers_pairs(
 
 
 def _own_code(hf_class: str, config: Config, whole: Config, *, headless: bool) -> Iterator[Difference]:
-    is_custom = hf_class and (headless or whole.has("auto_map")) and not is_known_class(hf_class)
-    if is_custom and not any(map(whole.has, ("text_config", "vision_config", "audio_config"))):
+    is_known = is_known_class(hf_class) or is_known_class(hf_class.replace("TextModel", "Model"))
+    is_custom = hf_class and (headless or whole.has("auto_map")) and not is_known
+    if is_custom and not any(map(whole.has, _SUBMODELS)):
         model_type = config.values.get("model_type")
         text = f"Its class {hf_class} has code of its own, and the file is a plain {model_type}."
         yield Difference("architectures", text, followed=False)
@@ -132,6 +161,8 @@ def _unmet_task(task: str, family: Family, config: Config, *, headless: bool) ->
     writes = family.stream.head != "none" and not headless and config.values.get("is_causal") is not False
     if task == _RANKING_TASK:
         text = f"Its card calls it a reranker, and this {family.name} file would give no scores."
+        if family.name in folded_head.ARCHITECTURES:
+            text += " If it scores by the logits of tokens, pass --answer-token and --rerank-prompt."
         yield Difference("pipeline_tag", text)
     elif task in _EMBEDDING_TASKS and writes:
         text = (
@@ -140,8 +171,31 @@ def _unmet_task(task: str, family: Family, config: Config, *, headless: bool) ->
         yield Difference("pipeline_tag", text)
 
 
+def _can_answer(family: Family, whole: Config, hf_class: str, *, scores_a_pair: bool) -> bool:
+    """Whether llama.cpp can score by the logits of this language model's answers."""
+    ranker = family.stream.ranker
+    if not isinstance(ranker, FoldedRanker):
+        return bool(ranker and ranker.answers and (scores_a_pair or hf_class.endswith(_WRITING_CLASSES)))
+    is_plain = not any(map(whole.has, _SUBMODELS)) and whole.values.get("is_causal") is not False
+    return family.name in folded_head.ARCHITECTURES and is_plain and hf_class.endswith(_WRITING_CLASSES)
+
+
+def _folded(family: Family) -> Iterator[Difference]:
+    if isinstance(family.stream.ranker, FoldedRanker):
+        text = (
+            f"The file needs a llama.cpp of {NOVEMBER_2026} or later, as build 9222 gives every passage the "
+            "same score. Its weights are transformed, so no GGUF adapter fits them."
+        )
+        yield Difference("pooling_type", text, tolerated=True)
+
+
 def read_purpose(
-    folders: list[Path], family: Family, config: Config, whole: Config, hub_ids: Sequence[str] = ()
+    folders: list[Path],
+    family: Family,
+    config: Config,
+    whole: Config,
+    hub_ids: Sequence[str] = (),
+    given: RerankOptions | None = None,
 ) -> Purpose:
     """A checkpoint's purpose. A head that is not converted is refused.
 
@@ -157,13 +211,20 @@ def read_purpose(
     ranker = None if pooling else family.stream.ranker
     labels = whole.count("num_labels", len(whole.section("id2label")) or 2)
     scores_a_pair = hf_class.endswith("ForSequenceClassification") and labels == 1
+    can_answer = not pooling and _can_answer(family, whole, hf_class, scores_a_pair=scores_a_pair)
+    if given and not can_answer:
+        raise UnsupportedError(
+            f"{whole.label} describes a model that llama.cpp cannot score by the logits of tokens",
+            f"Drop --answer-token and --rerank-prompt. {_CONVERTED_RERANKERS}",
+        )
+    if given and given.answers and scores_a_pair:
+        raise OptionError(f"{whole.label} describes a model with a head for scores", "Drop --answer-token.")
     if ranker and not ranker.answers and scores_a_pair:
         return Purpose(RANK, True, [*sentence.differences(config, [])], sentence)
-    can_answer = ranker and ranker.answers and (scores_a_pair or hf_class.endswith(_WRITING_CLASSES))
-    if can_answer and _answers_pairs(sentence, task, folders, hub_ids):
-        differences = [*sentence.differences(config, ["LogitScore", "default_prompt_name"])]
+    if can_answer and (given or _answers_pairs(family, sentence, task, folders, hub_ids)):
+        differences = [*sentence.differences(config, ["LogitScore", "default_prompt_name"]), *_folded(family)]
         differences += _own_code(hf_class, config, whole, headless=False)
-        return Purpose(RANK, True, differences, sentence)
+        return Purpose(RANK, True, differences, sentence, given=given or RerankOptions())
     if _SCORING_CLASS.search(hf_class) or sentence.is_cross_encoder:
         head = " and ".join([hf_class or family.hf_class, *(each.kind for each in sentence.modules[1:])])
         raise UnsupportedError(
@@ -174,7 +235,9 @@ def read_purpose(
     headless = hf_class.endswith("Model") and not hf_class.endswith("LMHeadModel")
     dense, width = _dense_modules(sentence, family)
     differences = [*_own_code(hf_class, config, whole, headless=headless)]
-    differences += sentence.differences(config, ["Dense"] if dense else [])
+    taken = ["Dense"] if dense else []
+    taken += ["default_prompt_name"] if pooling and sentence.takes_messages else []
+    differences += sentence.differences(config, taken)
     if not pooling:
         differences += _unmet_task(task, family, config, headless=headless)
         return Purpose(0, headless, differences, sentence)

@@ -5,21 +5,18 @@ llama.cpp takes it as plain text, with {query} and {document} as placeholders.
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
-from ggufsmith.arch.config import Config
-from ggufsmith.base.errors import InputError
+from ggufsmith.base.errors import OptionError
 from ggufsmith.convert.sentence_modules import SentenceModules
+from ggufsmith.convert.sentence_prompts import INSTRUCTION, stated_prompt
 from ggufsmith.formats.original import Difference
-from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.pairs import RERANK_TEMPLATE
 from ggufsmith.tokenizer.vocabulary import Vocabulary
 
 _QUERY = "{query}"
 _DOCUMENT = "{document}"
-_INSTRUCTION = "{instruction}"
+_PLACEHOLDERS = {"query": _QUERY, "document": _DOCUMENT}
 _PAIR_ROLES = re.compile(r"""(?s)(?=.*["']query["'])(?=.*["']document["'])""")
-_AWKWARD_TEXT = 'A "quoted" <é>\nline'
 
 _QWENS_OPENING = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
@@ -40,70 +37,43 @@ _USUAL_PROMPTS = {
 }
 
 
-def _has_both_placeholders(prompt: str) -> bool:
+def has_both_placeholders(prompt: str) -> bool:
     return _QUERY in prompt and _DOCUMENT in prompt
 
 
 def pair_templates(templates: Mapping[str, str]) -> list[str]:
     """The chat templates that are written for a query and a passage, as llama.cpp's or as Jinja."""
-    if _has_both_placeholders(templates.get(RERANK_TEMPLATE, "")):
+    if has_both_placeholders(templates.get(RERANK_TEMPLATE, "")):
         return [templates[RERANK_TEMPLATE]]
     return [template for template in templates.values() if _PAIR_ROLES.match(template)]
-
-
-def _from_template(
-    label: str, vocabulary: Vocabulary, template: str, settings: Config, instruction: str
-) -> tuple[str, list[Difference]]:
-    """The prompt that a chat template prints, given a message for each text as by sentence-transformers."""
-    vocabulary = replace(vocabulary, templates={"default": template})
-
-    def render(query: str, document: str) -> str:
-        turns = {"system": instruction and _INSTRUCTION, "query": query, "document": document}
-        messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-        chat = Chat(messages, settings.values)
-        text = render_chat(vocabulary, chat, prompt_reply=settings.flag("add_generation_prompt"))
-        return text.replace(_INSTRUCTION, instruction)
-
-    hint = "Restore its chat template, which prints the messages of the roles `query` and `document`."
-    try:
-        prompt = render(_QUERY, _DOCUMENT)
-        awkward = render(_AWKWARD_TEXT, _AWKWARD_TEXT)
-    except InputError as error:
-        raise InputError(f"{label} is a reranker, and {error}", hint) from error
-    if not _has_both_placeholders(prompt):
-        raise InputError(f"{label} is a reranker, and its chat template drops the query or the passage", hint)
-    if awkward == prompt.replace(_QUERY, _AWKWARD_TEXT).replace(_DOCUMENT, _AWKWARD_TEXT):
-        return prompt, []
-    text = "Its template changes the query or the passage, and llama.cpp inserts them as they are."
-    return prompt, [Difference("chat_template", text)]
 
 
 def rerank_prompt(
     label: str, family: str, vocabulary: Vocabulary, sentence: SentenceModules
 ) -> tuple[str, list[Difference]]:
     """The prompt that the checkpoint's files state, or else the one that is usual for its family."""
-    modalities = sentence.inputs.section("modality_config")
-    if modalities and "message" not in modalities:
+    subject = f"{label} is a reranker"
+    if sentence.takes_messages:  # sentence-transformers then uses its template, whatever that was written for
+        return stated_prompt(subject, vocabulary, sentence, _PLACEHOLDERS)
+    if sentence.modalities.values:
         text = "sentence-transformers tokenizes the query and the passage apart, and llama.cpp together."
+        adds_tokens = vocabulary.add_bos or vocabulary.add_eos  # to each of the two
         joined = sentence.default_prompt + _QUERY + _DOCUMENT
-        return joined, [Difference("modality_config", text, tolerated=True)]
+        return joined, [Difference("modality_config", text, tolerated=not adds_tokens)]
 
-    processing = Config(sentence.inputs.label, sentence.inputs.section("processing_kwargs"))
-    settings = Config(processing.label, processing.section("chat_template"))
-    templates = pair_templates(vocabulary.templates)
-    if modalities:  # sentence-transformers then uses this template, whatever it was written for
-        chosen = str(settings.values.get("chat_template", "default"))
-        templates = [vocabulary.templates.get(chosen, chosen)]
-    else:
-        settings = settings.plus({"add_generation_prompt": True})
-    if templates and _has_both_placeholders(templates[0]):
-        return templates[0], []
-    if templates:
-        return _from_template(label, vocabulary, templates[0], settings, sentence.default_prompt)
+    for template in pair_templates(vocabulary.templates):
+        if has_both_placeholders(template):
+            return template, []
+        return stated_prompt(subject, vocabulary, sentence, _PLACEHOLDERS, template)
 
+    if family not in _USUAL_PROMPTS:
+        raise OptionError(
+            f"{subject}, and states no prompt for a query and a passage",
+            "Give the one that it was trained on, with --rerank-prompt.",
+        )
     usual, instruction = _USUAL_PROMPTS[family]
     text = (
         "The checkpoint states no prompt for a query and a passage, so the file has that of Qwen's reranker."
     )
-    prompt = usual.replace(_INSTRUCTION, sentence.default_prompt or instruction)
+    prompt = usual.replace(INSTRUCTION, sentence.default_prompt or instruction)
     return prompt, [Difference("chat_template", text, tolerated=True)]

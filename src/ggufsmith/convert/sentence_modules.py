@@ -80,6 +80,30 @@ class SentenceModules:
         name = str(self.settings.values.get("default_prompt_name"))
         return str(self.settings.section("prompts").get(name) or "")
 
+    @property
+    def modalities(self) -> Config:
+        return Config(self.inputs.label, self.inputs.section("modality_config"))
+
+    @property
+    def takes_messages(self) -> bool:
+        """Whether sentence-transformers passes every input through a chat template."""
+        return "message" in self.modalities.values
+
+    @property
+    def has_structured_messages(self) -> bool:
+        """Whether a message's content is a list of parts."""
+        return self.modalities.section("message").get("format") == "structured"
+
+    @property
+    def is_multimodal(self) -> bool:
+        return bool(self.modalities.values.keys() - {"text", "message"})
+
+    @property
+    def template_settings(self) -> Config:
+        """The arguments with which a chat template is applied."""
+        processing = Config(self.inputs.label, self.inputs.section("processing_kwargs"))
+        return Config(processing.label, processing.section("chat_template"))
+
     def differences(self, config: Config, taken: Container[str]) -> Iterator[Difference]:
         """What sentence-transformers does to a text before the model, and to its result after. `taken` are
         the kinds of module, and the settings, that the file takes in."""

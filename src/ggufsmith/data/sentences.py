@@ -21,6 +21,7 @@ from ggufsmith.data.sampling import spread, thinned
 from ggufsmith.data.texts import Sample
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.tokenizer.chat import MARK, Chat
+from ggufsmith.tokenizer.embedding_prompt import prompt_around
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.merging import Encode
 
@@ -101,15 +102,31 @@ def check_lengths(texts: Sequence[Ids], most: int) -> None:
 
 
 def encode_sentence(
-    tokenizer: Tokenizer, text: str, context: int | None = None, original: Encode | None = None
+    tokenizer: Tokenizer,
+    text: str,
+    context: int | None = None,
+    original: Encode | None = None,
+    *,
+    prompted: bool = True,
 ) -> Ids:
     """A sentence's tokens, as llama-embedding makes them or by a checkpoint's `original` tokenizer.
 
-    A cut to `context` keeps the tokens that open and close a text.
+    If `prompted`, the sentence stands in the prompt that the file may have. A cut to `context` keeps the
+    tokens that open a text, and the prompt's end and the tokens that close it.
     """
     encode = original or partial(tokenizer.encode, parse_control=True)
-    ids = tokenizer.with_prefix(encode(beginning(encode, text, context) if context else text))
-    return np.array(ids[: context and context - len(tokenizer.suffix)] + tokenizer.suffix, np.int64)
+    before, after = prompt_around(tokenizer, text) if prompted else ("", "")
+    text = beginning(encode, text, context) if context else text
+    ids = tokenizer.with_prefix(encode(before + text + after)) + tokenizer.suffix
+    if context and len(ids) > context:
+        ending = (encode(after) if after else []) + tokenizer.suffix
+        kept = context - len(ending)
+        if before and kept <= len(tokenizer.with_prefix(encode(before))):
+            raise OptionError(
+                f"the model's prompt leaves a text none of {context} tokens", "Raise --context."
+            )
+        ids = ids[:kept] + ending
+    return np.array(ids, np.int64)
 
 
 def validation_sentences(
@@ -140,7 +157,7 @@ def validation_sentences(
     tokens = 0
     too_long = 0
     for index in spread(len(found), seed):
-        ids = encode_sentence(tokenizer, found[index], context + 1)
+        ids = encode_sentence(tokenizer, found[index], context + 1, prompted=False)
         if calibration.saw(ids[len(tokenizer.prefix) : min(len(ids), context) - len(tokenizer.suffix)]):
             continue
         texts.append(beginning(tokenizer.encode, found[index], context))
