@@ -47,6 +47,7 @@ def test_qwen2_is_scored_as_its_logit_score_module_says(editable, out, false_id)
     file = convert_model(folder, out)
     np.testing.assert_allclose(our_scores(out), true - false if false_id else true, atol=3e-3)
     assert any("build 9222" in text for text in file.differences)
+    assert ggufsmith.verify_model(out).ok
 
 
 @pytest.mark.full

@@ -145,8 +145,11 @@ def test_llama_cpp_embeds_with_qwen3_vl(llama, newest, vision_embedder, out):
     ids, expected = theirs(in_prompt(SENTENCE))
     assert newest.tokenize(file.path, in_prompt(SENTENCE)) == ids
     np.testing.assert_allclose(newest.embedding(file.path, ids), expected, atol=5e-3)
-    last = llama.states(file.path, SENTENCE)[1][-1]  # that program parses no control tokens, so no prompt
-    np.testing.assert_allclose(last, theirs(SENTENCE)[1], atol=5e-3)
+    tokens, states = llama.states(file.path, SENTENCE)
+    assert tokens[0].tolist() == theirs(SENTENCE)[0][:-1]  # llama-debug adds no EOS
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(folder)(torch.from_numpy(tokens))[0][0]
+    np.testing.assert_allclose(states, expected, atol=5e-3)
     assert ggufsmith.quantize_model(folder, out, preset="Q8_0", chunks=1).similarity.worst > 0.999
     assert len([*out.parent.glob("mmproj-*.gguf")]) == 1
 
