@@ -28,6 +28,7 @@ FUNCTIONS = {
     "rerank": ggufsmith.rerank_passages,
     "generate": ggufsmith.generate_text,
     "passkey": ggufsmith.measure_passkey,
+    "acceptance": ggufsmith.measure_acceptance,
     "tokenize": ggufsmith.tokenize_file,
     "inspect": ggufsmith.inspect_model,
     "verify": ggufsmith.verify_model,

@@ -74,14 +74,14 @@ def index(shard):
         (config(rope_parameters={"rope_type": "spiral", "factor": 2}), "rope_type = 'spiral'"),
         (config(quantization_config={"quant_method": "hqq"}), "already quantized, by hqq"),
         (config(quantization={"group_size": 64, "bits": 4}), "already quantized, by MLX"),
-        (config(quantization_config={"quant_method": "gptq", "bits": 3}), "bits = 3"),
+        (config(quantization_config={"quant_method": "gptq", "bits": 1}), "bits = 1"),
         (config(quantization_config={"quant_method": "gptq", "checkpoint_format": "marlin"}), "'marlin'"),
         (config(quantization_config={"quant_method": "awq", "version": "gemv"}), "version = 'gemv'"),
         (
             config(
-                quantization_config={"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+                quantization_config={"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}
             ),
-            "mxfp4",
+            "mxfp6",
         ),
         (
             lambda folder: edit_weights(folder, lambda x: x.update({UP: x[UP].to(torch.int8)})),

@@ -38,6 +38,7 @@ KEPT = (
     "glm4moe",
     "glm-dsa",
     "deepseek3",
+    "deepseek32",
     "hy_v3",
     "nemotron_h_moe",
 )
@@ -330,3 +331,12 @@ def test_a_rotated_file_has_an_acceptance_too(editable, out):
     assert file.acceptance.same_draft > 0.7
     with pytest.raises(ggufsmith.UnsupportedError, match="rotated"):
         ggufsmith.convert_model(out, out.parent, mtp_only=True)
+
+
+@pytest.mark.full
+def test_a_jobs_report_has_the_acceptance_of_a_files_own_layers(editable, tmp_path):
+    folder = echoing(editable("qwen35moe"))
+    model = {"source": folder, "presets": ["Q8_0"], "calibration": "none", "chunks": 1}
+    [file] = ggufsmith.run_batch(write_job(tmp_path / "job", model)).files
+    [entry] = json.loads((file.path.parent / "report.json").read_text())["files"]
+    assert entry["acceptance"] == vars(ggufsmith.measure_acceptance(file.path, reference=folder, chunks=1))

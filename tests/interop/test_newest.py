@@ -53,6 +53,8 @@ def test_its_presets_are_ours(newest, gguf_of, out, name, has_imatrix):
     }
     differences = {}
     for preset in PRESETS.values():
+        if preset.name == "NVFP4":
+            continue  # llama-quantize has no such preset
         if preset.name == "Q1_0" and any(x.columns % 128 for x in source.tensors.values() if x.rows > 1):
             continue  # llama.cpp has no substitute for it, and fails
         plan = make_plan(source, preset, Overrides(), has_imatrix=has_imatrix).tensors

@@ -118,7 +118,20 @@ def as_kimi_linear(config):
     }
 
 
+def as_mimo_v2_flash(config):
+    ropes = config.pop("rope_parameters")
+    config.update(
+        rope_theta=ropes["full_attention"]["rope_theta"],
+        swa_rope_theta=ropes["sliding_attention"]["rope_theta"],
+        partial_rotary_factor=ropes["full_attention"]["partial_rotary_factor"],
+        hybrid_layer_pattern=[int(x == "sliding_attention") for x in config.pop("layer_types")],
+        moe_layer_freq=[int(x == "sparse") for x in config.pop("mlp_layer_types")],
+    )
+    renamed(config, rms_norm_eps="layernorm_epsilon")
+
+
 PUBLISHED = {
+    "mimo2": as_mimo_v2_flash,
     "inkling2-loop": as_inkling_2_mini,
     "deepseek4": as_deepseek_v4_flash,
     "kimi-linear": as_kimi_linear,

@@ -160,12 +160,14 @@ def test_generating_with_a_shift_and_a_saved_state_matches_the_cpus(gpu, gguf_of
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["qwen3vl", "gemma3", "gemma4", "gemma4-unified", "pixtral", "qwen4exp", "inkling2"]
+    "name",
+    ["qwen3vl", "gemma3", "gemma4", "gemma4-unified", "pixtral", "qwen4exp", "inkling2", "qwen2.5vl", "lfm3"],
 )
 def test_an_answer_about_an_image_matches_the_cpus(gpu, vision_model, tmp_path, name):
     folder = shutil.copytree(vision_model(name), tmp_path / name)
     edit_json(folder / "preprocessor_config.json", {"max_soft_tokens": 12})
-    drawing((40, 32), 0).save(tmp_path / "p.png")
+    size = (252, 28) if name == "qwen2.5vl" else (40, 32)  # two whole windows, and part of a third
+    drawing(size, 0).save(tmp_path / "p.png")
     ours, expected = (
         ggufsmith.generate_text(folder, "Why?", images=tmp_path / "p.png", tokens=2, device=d).sequences[0]
         for d in (gpu.name, "cpu")

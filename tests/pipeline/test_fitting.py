@@ -229,6 +229,7 @@ def test_the_command_keeps_no_context_checkpoints(gguf_of, out, name):
     [
         "idefics3",
         *(pytest.param(name, marks=pytest.mark.full) for name in ("gemma3", "gemma4", "qwen3vl", "pixtral")),
+        pytest.param("qwen2.5vl", marks=pytest.mark.full),
     ],
 )
 def test_the_projectors_compute_buffer_is_counted(llama, vision_model, out, name):

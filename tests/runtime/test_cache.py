@@ -22,7 +22,8 @@ IDS = torch.randint(800, (150,), generator=torch.Generator().manual_seed(0)).tol
 OPS = CpuOps(1, round_activations=True)
 KINDS = "llama3", "granitemoe", "mistral3", "phi3", "qwen35moe", "gemma4", "deepseek3", "lfm2", "mamba"
 KINDS += "nemotron_h", "gpt2", "bloom", "lfm3"
-RECENT = "kimi-linear", "glm-dsa-sparse", "qwen4exp-sparse", "deepseek4-sparse", "inkling2-loop"
+RECENT = "kimi-linear", "glm-dsa-sparse", "qwen4exp-sparse", "deepseek4-sparse", "glm5-next-sparse"
+RECENT += "gemma3n", "falcon-h1", "mimo2", "inkling2-loop"
 
 
 def in_full(*names):

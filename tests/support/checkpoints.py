@@ -12,7 +12,24 @@ from support.models import BASE, MODELS, SPARSE
 from support.older import OLDER
 from support.tokenizers import VOCABULARY, save_tokenizer
 
-ENCODERS = "bert", "nomic-bert", "roberta", "xlm-roberta", "modern-bert", "gemma-embedding"
+ENCODERS = (
+    "bert",
+    "nomic-bert",
+    "roberta",
+    "xlm-roberta",
+    "modern-bert",
+    "gemma-embedding",
+    "gemma-embedding2",
+)
+_HEADLESS = {
+    "qwen2_vl_text",
+    "qwen2_5_vl_text",
+    "qwen3_vl_text",
+    "qwen3_vl_moe_text",
+    "muse_glimmer_text",
+    "glm5_next_text",
+    "mistral4",
+}
 
 
 @functools.cache
@@ -45,11 +62,11 @@ def _with_a_head(text_model):
 
 
 def _kind(config):
-    if config.model_type in ("qwen3_vl_text", "qwen3_vl_moe_text", "muse_glimmer_text"):
+    if config.model_type in _HEADLESS:
         name = type(config).__name__.replace("Config", "Model")
         return _with_a_head(getattr(transformers, name))
     looks_ahead = config.model_type == "gemma3_text" and config.use_bidirectional_attention is True
-    embeds = looks_ahead or "bert" in config.model_type
+    embeds = looks_ahead or "bert" in config.model_type or "embedding" in config.model_type
     return transformers.AutoModel if embeds else transformers.AutoModelForCausalLM
 
 
@@ -67,21 +84,25 @@ def random_model(config, kind=None):
                 tensor += 0.2 * torch.randn_like(tensor)
             elif not tensor.any():
                 tensor += 0.06 * torch.randn_like(tensor)
+            if "embedding_gemma2" in config.model_type and "q_norm" in name:  # as in Gemma 4, below
+                tensor /= 8
             if name.endswith("gate_up_proj_bias"):  # gpt-oss clamps at 7
                 tensor[:, :4] = torch.tensor([7, 0, 1, -7])
-            if "gemma4" in config.model_type and "q_norm" in name:  # its scores are not scaled
+            if (
+                config.model_type.startswith(("gemma4", "gemma3n")) and "q_norm" in name
+            ):  # its scores are not scaled
                 tensor /= 8
     return model
 
 
 def settings_of(changes):
-    """The config settings for some changes. False, for a rank, stands for null."""
+    """The config settings for some changes. False, for a rank or a window, stands for null."""
     settings = {key: value for key, value in (BASE | changes).items() if value is not None}
-    settings |= {"q_lora_rank": None} if settings.get("q_lora_rank") is False else {}
+    settings |= {key: None for key in ("q_lora_rank", "sliding_window") if settings.get(key) is False}
     return {"pad_token_id": None} | copy.deepcopy(settings)
 
 
-def _save(model_type, tokenizer, changes, folder):
+def save_checkpoint(model_type, tokenizer, changes, folder):
     save_tokenizer(folder, tokenizer)
     random_model(transformers.AutoConfig.for_model(model_type, **settings_of(changes))).save_pretrained(
         folder
@@ -102,9 +123,9 @@ def accepted_for(name):
 def build(name, folder):
     """An older family's donor is kept in a folder of that name."""
     if form := (MODELS | SPARSE).get(name):
-        return _save(*form, folder)
+        return save_checkpoint(*form, folder)
     (folder / "donor").mkdir()
-    donor = _save(*OLDER[name].donor, folder / "donor")
+    donor = save_checkpoint(*OLDER[name].donor, folder / "donor")
     save_tokenizer(folder, OLDER[name].donor[1])
     (folder / "config.json").write_text(json.dumps(OLDER[name].config))
     save_file(OLDER[name].rearranged(load_file(donor / "model.safetensors")), folder / "model.safetensors")

@@ -50,6 +50,9 @@ class NewestEvaluator(Evaluator):
 
     def errors(self, model, results_of, *flags):
         tokens = torch.tensor([ggufsmith.tokenize_file(model, self.text)[:128]])
+        if is_encoder(open_model(model)):
+            expected = self.llama.states(model, tokens[0].tolist())
+            return np.sqrt(((results_of(tokens)[0].numpy() - expected) ** 2).mean(-1))
         expected = torch.from_numpy(self.llama.logits(model, tokens[0].tolist()))
         return (
             (results_of(tokens)[0].log_softmax(-1) - expected.log_softmax(-1))

@@ -52,6 +52,11 @@ LATENT = {
 SLIDING = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 = SLIDING | {"head_dim": 32, "global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
 SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5, "mrope_section": [16, 16, 16]}}
+CONTIGUOUS_SECTIONS = {
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]},
+}
+INDEXED = {"index_topk": 140, "index_n_heads": 32, "index_head_dim": 64}
 CONVOLVED = {"layer_types": ["conv", "full_attention"]}
 NEMOTRON = {
     **{"num_hidden_layers": None, "head_dim": 96, "chunk_size": 32},
@@ -393,6 +398,92 @@ FURTHER = {
             "layer_types": ["hybrid", "hybrid_sliding", "hybrid"],
         },
     ),
+    "qwen2vl": ("qwen2_vl_text", "qwen2", CONTIGUOUS_SECTIONS),
+    "qwen2.5vl": ("qwen2_5_vl_text", "qwen2", CONTIGUOUS_SECTIONS | TIED),
+    "exaone4": (
+        "exaone4",
+        "gpt-2",
+        TIED
+        | {"sliding_window": False, "layer_types": ["full_attention"] * 2, "rope_parameters": LLAMA3_ROPE},
+    ),
+    "mimo2": (
+        "mimo_v2_flash",
+        "qwen2",
+        {
+            **ROUTED,
+            **HEAD,
+            "n_routed_experts": 4,
+            "num_key_value_heads": 1,
+            "v_head_dim": 64,
+            "sliding_window": 32,
+        },
+    ),
+    "mistral4": (
+        "mistral4",
+        "tekken",
+        {
+            **LATENT,
+            **ROUTED,
+            "n_routed_experts": 4,
+            "first_k_dense_replace": 0,
+            "qk_nope_head_dim": 32,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+        },
+    ),
+    "deepseek32": (
+        "deepseek_v32",
+        "deepseek-v3",
+        {**LATENT, **GROUPED, **INDEXED, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "glm5-next": (
+        "glm5_next_text",
+        "dbrx",
+        {
+            **LATENT,
+            **ROUTED,
+            **INDEXED,
+            **{"first_k_dense_replace": None, "qk_rope_head_dim": 0, "n_routed_experts": 4, "index_kpool": 4},
+            **{"linear_head_dim": 32, "linear_num_heads": 4, "swiglu_limit": 2.0},
+            "layer_types": ["linear_attention", "indexed_attention"],
+            "mlp_layer_types": ["dense", "sparse"],
+        },
+    ),
+    "falcon-h1": (
+        "falcon_h1",
+        "llama-bpe",
+        {
+            **HEAD,
+            **{"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_state": 32, "mamba_n_groups": 2},
+            **{"mamba_chunk_size": 32, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
+            **{"embedding_multiplier": 5.6, "lm_head_multiplier": 0.8, "mlp_multipliers": [0.9, 0.6]},
+            **{"attention_in_multiplier": 1.1, "attention_out_multiplier": 0.9, "key_multiplier": 0.4},
+            **{
+                "ssm_in_multiplier": 1.25,
+                "ssm_out_multiplier": 0.3,
+                "ssm_multipliers": [0.7, 0.5, 0.4, 1.0, 0.8],
+            },
+        },
+    ),
+    "gemma3n": (
+        "gemma3n_text",
+        "tokenizer.json",
+        {
+            **SLIDING,
+            **{"head_dim": 64, "vocab_size_per_layer_input": 768, "num_kv_shared_layers": 0},
+            "activation_sparsity_pattern": [0.95, 0.95],
+        },
+    ),
+    "gemma-embedding2": (  # google/embeddinggemma-2
+        "embedding_gemma2_text",
+        "gemma4",
+        {
+            **SLIDING,
+            "head_dim": 32,
+            "per_layer_config": {"1": {"head_dim": 64, "num_key_value_heads": 1}},
+            "hidden_size_per_layer_input": 32,
+            "embedding_dim": 384,
+        },
+    ),
 }
 MODELS |= FURTHER
 
@@ -403,5 +494,7 @@ SPARSE = {
         ("glm-dsa", "index_topk", 20),
         ("qwen4exp", "indexer_budget", 20),
         ("deepseek4", "index_topk", 5),
+        ("deepseek32", "index_topk", 20),
+        ("glm5-next", "index_topk", 20),
     )
 }

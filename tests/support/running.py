@@ -31,6 +31,7 @@ def our_logits(path, tokens, ops=None, cache=F32, memory=1 << 30, *, as_original
     )
     states = sweep(model, tokens)
     head = model.head() if model.head_name else lambda x: x
+    head = model.after_pooling if model.stream.projection else head
     return torch.cat([head(states[index]) for index in range(len(states))]).view(*tokens.shape, -1)
 
 

@@ -42,6 +42,7 @@ _VALUES = {
     "classifier_pooling": ["cls", "mean"],
     "mrope_section": [[24, 12, 12]],
     "ple_layer_ids": [[]],
+    "activation_sparsity_pattern": [[0.5, 0.5], [0.95, 0.0]],
     "norm_type": ["layernorm", "rmsnorm"],
 }
 # For keys that are null or absent.
@@ -99,6 +100,8 @@ def _other_values(key, value):
             return [value // 2 if value > 4 else value * 2 or 1]
         case float():
             return [0.05 if value < 0.01 else value / 2]
+        case [int(only), *others] if key == "intermediate_size" and set(others) == {only}:
+            return [[only // 2] * len(value), [only // 2, *others]]
         case [*items] if len(set(map(str, items))) > 1:
             return [
                 items[::-1],

@@ -102,8 +102,12 @@ class Blueprint:
 
     @property
     def rope(self) -> Rope | None:
-        """The RoPE of full attention, whose scaling may need tensors."""
-        return next((part.rope for part in self._all(Attention) if part.rope and not part.reach), None)
+        """The RoPE that the file states, whose scaling may need tensors. Sliding layers may have another."""
+        parts = self._all(Attention)
+        unaltered = (
+            part for part in parts if not part.reach or (part.window and part.window.rope == "alone")
+        )
+        return next((part.rope for part in unaltered if part.rope), None)
 
     @property
     def rotates(self) -> bool:

@@ -7,8 +7,10 @@ from ggufsmith.arch.config import Config
 from ggufsmith.arch.families import (
     deepseek4,
     encoders,
+    falcon_h1,
     gated,
     gemma,
+    gemma3n,
     gpt,
     hybrid,
     inkling,
@@ -19,6 +21,7 @@ from ggufsmith.arch.families import (
     qwen,
     qwen4,
     routed,
+    sliding,
 )
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.parts.pooling import RANK
@@ -31,11 +34,14 @@ _GROUPS = (
     qwen,
     qwen4,
     gemma,
+    gemma3n,
+    sliding,
     routed,
     latent,
     deepseek4,
     mixtures,
     hybrid,
+    falcon_h1,
     gated,
     inkling,
     gpt,

@@ -230,6 +230,23 @@ class Scaled(_Wrapping):
 
 
 @dataclass(frozen=True)
+class ScaledRows(_Wrapping):
+    """A matrix whose rows are each multiplied by a constant that llama.cpp has no key for."""
+
+    factors: Callable[[Config], Floats]
+
+    def build(self, request: Request) -> LazyTensor:
+        tensor = self.rule.build(request)
+        factors = self.factors(request.config)
+
+        def read(start: int, stop: int) -> Bytes:
+            rows = request.decode(tensor.read(start, stop), tensor.type)
+            return (rows * factors[start:stop, None]).view(np.uint8)
+
+        return LazyTensor(tensor.shape, F32, read)
+
+
+@dataclass(frozen=True)
 class Where(_Wrapping):
     """Another form of the rule, where the config has the flag."""
 

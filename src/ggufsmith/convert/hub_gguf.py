@@ -49,6 +49,8 @@ class HubGguf:
             if self.path
             else matches(tag, models)
         )
+        # A file of MTP layers has the same tags as its model's files.
+        found = [name for name in found if not PurePosixPath(name).name.startswith("mtp-")] or found
         as_a_word = re.compile(rf"(^|[/.-]){re.escape(tag)}\.gguf$", re.IGNORECASE)
         found = [name for name in found if as_a_word.search(name)] or found
         if len(found) == 1:

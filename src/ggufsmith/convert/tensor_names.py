@@ -34,6 +34,7 @@ def unwrapped(stored: Mapping[str, T]) -> dict[str, T]:
 
 def short_name(name: str) -> str:
     """A name as a family's rules spell it: without the model's own prefix."""
+    name = name.replace("language_model.model.blocks.", "layers.")  # as transformers saves Kimi K2.5
     name = _ROOT.sub("", name, count=1).replace("vision_tower.vision_model.", "vision_tower.")
     module, dot, suffix = name.rpartition(".")
     return module + dot + _OLD_SUFFIXES.get(suffix, suffix)

@@ -7,23 +7,20 @@ import numpy as np
 
 from ggufsmith.base.arrays import Bytes, Floats
 from ggufsmith.formats.blocks import BF16, F32, MINIFLOATS, NVFP4, BlockType
-from ggufsmith.formats.minifloats import E2M1, E4M3
+from ggufsmith.formats.minifloats import E4M3
 from ggufsmith.formats.roles import Role, layer_of
 from ggufsmith.formats.source import LazyTensor, WeightSource
 from ggufsmith.kernels.codec import decode
 
 
 def _values(rows: Bytes, type: BlockType) -> Floats:
-    """NVFP4 or F8_E4M3 rows as floats: [rows, columns].
-
-    An NVFP4 block has four scales, and for each 8 bytes: first their low nibbles, then their high ones.
-    """
+    """NVFP4 or F8_E4M3 rows as floats: [rows, columns]."""
     if type != NVFP4:
         return np.asarray(E4M3[rows])
-    blocks = rows.reshape(-1, type.bytes)
-    codes = blocks[:, 4:].reshape(-1, 4, 8)
-    values = E2M1[np.concatenate([codes & 15, codes >> 4], 2)] * E4M3[blocks[:, :4, None] & 127]
-    return np.asarray(values.reshape(len(rows), -1))
+    values = decode(rows, type)
+    sub_scales = rows.reshape(-1, type.bytes)[:, :4].ravel()
+    values.reshape(-1, type.sub_block)[sub_scales & 127 == 127] = np.nan  # which the decoder hides
+    return values
 
 
 def _read(tensor: LazyTensor, scales: LazyTensor | None, type: BlockType, start: int, stop: int) -> Bytes:
@@ -34,6 +31,11 @@ def _read(tensor: LazyTensor, scales: LazyTensor | None, type: BlockType, start:
     if type == F32:
         return values.view(np.uint8)
     return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16).view(np.uint8)  # a NaN stays one
+
+
+def widened_tensor(tensor: LazyTensor, scales: LazyTensor | None, type: BlockType) -> LazyTensor:
+    """A tensor times its matrices' `scales`, in F32 or BF16."""
+    return LazyTensor(tensor.shape, type, partial(_read, tensor, scales, type))
 
 
 def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
@@ -53,5 +55,5 @@ def widened_model(source: WeightSource, *, wide: bool) -> WeightSource:
         is_learned = stem.endswith(Role.EXPERT_DOWN) and Role.ROUTER_SCALE.tensor(layer_of(name)) in tensors
         folded = scales and not is_learned and scales.weights in (1, tensor.matrices)
         scales = tensors.pop(f"{stem}.scale") if folded else None
-        tensors[name] = LazyTensor(tensor.shape, type, partial(_read, tensor, scales, type))
+        tensors[name] = widened_tensor(tensor, scales, type)
     return replace(source, tensors=tensors)

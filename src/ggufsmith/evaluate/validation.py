@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ggufsmith.base.arrays import Floats
 from ggufsmith.base.progress import log
+from ggufsmith.convert.widening import widened_model
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets
 from ggufsmith.data.sentences import stated_pooling
@@ -80,7 +81,7 @@ class Reference:
 
     def evaluate(self, source: WeightSource) -> Metrics:
         backend = self._backend
-        copy = self._backend.model(source)
+        copy = self._backend.model(widened_model(source, wide=False))
         datasets = self._datasets
         if passages := datasets.passages:
             found_score = score(

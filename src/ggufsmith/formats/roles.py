@@ -30,6 +30,12 @@ class Role(StrEnum):
     HC_HEAD_BASE = "output_hc_base"
     HC_HEAD_SCALE = "output_hc_scale"
     OUTPUT_DEPTH_QUERY = "output_res_query"
+    ALTUP_PROJECTION = "altup_proj"
+    ALTUP_UNEMBEDDING = "altup_unembd_proj"
+    DRAFT_INPUT = "nextn.pre_projection"
+    DRAFT_OUTPUT = "nextn.post_projection"
+    DRAFT_FEATURES = "fc"
+    DRAFT_FEATURE_NORM = "enc.output_norm"
     # All from here on are in a layer.
     ATTN_NORM = "attn_norm"
     ATTN_NORM_2 = "attn_norm_2"
@@ -108,6 +114,7 @@ class Role(StrEnum):
     CONV = "shortconv.conv"
     CONV_OUT = "shortconv.out_proj"
     FFN_NORM = "ffn_norm"
+    BARE_FFN_NORM = "bare_ffn_norm"  # `ffn_norm`, without a suffix
     FFN_GATE = "ffn_gate"
     FFN_UP = "ffn_up"
     FFN_DOWN = "ffn_down"
@@ -138,6 +145,14 @@ class Role(StrEnum):
     LAYER_INPUT_NORM = "post_norm"
     LAYER_NORM = "layer_output_norm"
     LAYER_SCALE = "layer_output_scale"
+    ALTUP_ROUTER = "altup_router"
+    ALTUP_ROUTER_NORM = "altup_router_norm"
+    ALTUP_PREDICTION = "altup_predict_coef"
+    ALTUP_CORRECTION = "altup_correct_coef"
+    ALTUP_SCALE = "altup_correct_scale"
+    LAUREL_DOWN = "laurel_l"
+    LAUREL_UP = "laurel_r"
+    LAUREL_NORM = "laurel_post_norm"
     HC_ATTN_NORM = "hc_attn_norm"
     HC_ATTN_DOWN = "hc_attn_down"
     HC_ATTN_UP = "hc_attn_up"
@@ -192,8 +207,10 @@ class Role(StrEnum):
             Role.SSM_A,
             Role.SSM_SKIP,
             Role.BARE_ROUTER_CORRECTION,
+            Role.BARE_FFN_NORM,
         )
-        name = str(self) if whole and suffix == "weight" else f"{self}.{suffix}"
+        stem = self.removeprefix("bare_")
+        name = stem if whole and suffix == "weight" else f"{stem}.{suffix}"
         return f"blk.{layer}.{name}" if layer is not None and self.in_layer else name
 
 

@@ -12,12 +12,13 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
 from ggufsmith.convert.widening import widened_model
-from ggufsmith.formats.blocks import F32, MINIFLOATS
+from ggufsmith.formats.blocks import F32, MINIFLOATS, NVFP4
+from ggufsmith.formats.plan import TYPES_KEY
 from ggufsmith.formats.source import LazyTensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
 from ggufsmith.pipeline.running import open_models
 from ggufsmith.verify import agreement
-from ggufsmith.verify.deviation import TileErrors, measure_tile, relative
+from ggufsmith.verify.deviation import TileErrors, measure_tile, relative, rounded_type, with_rounded_types
 from ggufsmith.verify.layouts import in_layout_of
 from ggufsmith.verify.soundness import Faults, Finding, Status, examine, run_check
 
@@ -91,9 +92,10 @@ def _unexplained_errors(measured: Measured) -> Iterator[tuple[str, Status, str]]
         if bad := [tile for tile in tiles if not tile.explained]:
             place = f", in rows {bad[0].start} to {bad[-1].stop - 1}," if len(bad) < len(tiles) else ""
             error, expected = _errors(bad)
-            detail = f"{name}{place} is off by {error:.1%}, where {tensor.type} gives {expected:.1%}"
+            type = rounded_type(tensor)
+            detail = f"{name}{place} is off by {error:.1%}, where {type} gives {expected:.1%}"
             worst = max(relative(tile.errors, tile.original) for tile in bad)
-            if tensor.type.quantized and worst <= min(coarsest, _MOST_MOVED):
+            if type.quantized and worst <= min(coarsest, _MOST_MOVED):
                 yield name, "warning", f"{detail}; it may be making up for coarser tensors"
             else:
                 yield name, "failed", detail
@@ -103,7 +105,7 @@ def _deviations(measured: Measured) -> Iterator[TensorDeviation]:
     failed = {name for name, status, _ in _unexplained_errors(measured) if status == "failed"}
     for name, (tensor, original, tiles) in measured.items():
         if original and all(tile.finite for tile in tiles):
-            yield TensorDeviation(name, tensor.type.name, *_errors(tiles), name not in failed)
+            yield TensorDeviation(name, rounded_type(tensor).name, *_errors(tiles), name not in failed)
 
 
 def _tensor_errors(measured: Measured) -> Faults:
@@ -146,12 +148,16 @@ def verify_model(
             "Give the model that the file was made from.",
         )
     narrow = next((x.type for x in source.tensors.values() if x.type in MINIFLOATS), None)
-    if original and narrow and not (original.repacked and original.repacked(narrow)):
+    has_own_codes = original and narrow and original.repacked and original.repacked(narrow)
+    if original and narrow not in (None, NVFP4) and not has_own_codes:
         raise OptionError(
             f"{source.label} has weights in {narrow}, and we cannot tell what rounding to that explains",
             "Drop --reference, or measure the loss with `perplexity --reference`.",
         )
-    source = widened_model(stacked_by_group(source), wide=True)
+    stored = stacked_by_group(source)
+    source = widened_model(stored, wide=True)
+    if TYPES_KEY in source.metadata or not has_own_codes:  # `convert` keeps a checkpoint's codes exactly
+        source = with_rounded_types(source, stored)
     checks = examine(source)
     comparable = original and in_layout_of(source, original)
     measured = _measure(source, comparable, threads)

@@ -161,7 +161,8 @@ class _CostMeasurement:
             self._try_layer(layer_inputs)
         for name in sorted(self._tensors.keys() & {_EMBEDDING, Role.LAYER_EMBEDDING.tensor()}):
             self._try_samples([self._embedding_sample(name)])
-        for name in sorted(self._tensors.keys() & AFTER_POOLING):
+        projection = {Role.OUTPUT.tensor()} if self._model.stream.projection else set()
+        for name in sorted(self._tensors.keys() & (AFTER_POOLING | projection)):
             if is_quantizable(name, self._tensors[name].shape):
                 self._try_samples([self._sample_after_pooling(name)])
         snapshot.discard()

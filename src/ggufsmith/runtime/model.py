@@ -25,7 +25,7 @@ from ggufsmith.cache.keys import source_key
 from ggufsmith.cache.snapshot import Growing, Resumable, Snapshot, Table
 from ggufsmith.cache.store import cache_entry
 from ggufsmith.formats.blocks import BF16, F16, OPAQUE, BlockType, refuse_clipping
-from ggufsmith.formats.mtp import holds_only_mtp
+from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.roles import Role
 from ggufsmith.formats.source import Layout, LazyTensor, WeightSource, not_finite
 from ggufsmith.kernels.devices import HOST, Download
@@ -74,10 +74,10 @@ class Model:
         hooks: Hooks = NO_HOOKS,
         image_cache: ImageEmbeddingCache | None = None,
     ) -> None:
-        if holds_only_mtp(source):
+        if is_drafter(source):
             raise OptionError(
-                f"{source.label} holds only MTP layers, which do not run without their model",
-                "Give the model's own file or checkpoint. This one is quantized by a preset, with no text.",
+                f"{as_drafter(source)}, and does not run without its model",
+                "Give the model itself. To calibrate a drafter, name that model with --drafts-for.",
             )
         self.ops = ops
         self.memory = ops.memory

@@ -91,11 +91,14 @@ def render_chat(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> st
         if any(message["content"].strip() in text for message in chat.messages):
             return text
         with suppress(InputError):
-            parted = _render(
-                vocabulary, replace(chat, messages=[*map(_in_parts, chat.messages)]), prompt_reply
-            )
+            parted = render_in_parts(vocabulary, chat, prompt_reply=prompt_reply)
             return parted if any(message["content"].strip() in parted for message in chat.messages) else text
         return text
+    return render_in_parts(vocabulary, chat, prompt_reply=prompt_reply)
+
+
+def render_in_parts(vocabulary: Vocabulary, chat: Chat, *, prompt_reply: bool) -> str:
+    """A chat as text, with each content given to the template as a list of parts."""
     return _render(vocabulary, replace(chat, messages=[*map(_in_parts, chat.messages)]), prompt_reply)
 
 

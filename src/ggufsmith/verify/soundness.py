@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from ggufsmith.arch.drafting import blueprint_of
 from ggufsmith.arch.projectors.registry import is_projector, vision_tower
-from ggufsmith.arch.registry import family_of_gguf
+from ggufsmith.arch.registry import family_of_gguf, is_reranker
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.formats.keys import BY_LAYER, required_kind
 from ggufsmith.formats.metadata import Kind
@@ -18,6 +18,7 @@ from ggufsmith.formats.migration import lacked_key
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.tokenizer.chat import Chat, render_chat
 from ggufsmith.tokenizer.encoder import Tokenizer
+from ggufsmith.tokenizer.pairs import RERANK_TEMPLATE
 from ggufsmith.tokenizer.renderer import check_template
 from ggufsmith.tokenizer.vocabulary import (
     BYTE_LEVEL,
@@ -155,8 +156,10 @@ def _template(source: WeightSource) -> Faults:
         return
     check_template(template)
     vocabulary = Vocabulary.from_metadata(source.metadata)
-    text = render_chat(vocabulary, Chat.asking(_QUESTION), prompt_reply=True)
-    if _QUESTION not in text:
+    # A reranker's chat template may print only a query and a passage, and llama.cpp does not use it.
+    prompt = vocabulary.templates.get(RERANK_TEMPLATE) if is_reranker(source) else None
+    text = prompt or render_chat(vocabulary, Chat.asking(_QUESTION), prompt_reply=True)
+    if not prompt and _QUESTION not in text:
         yield "failed", "the chat template does not print the user's message"
     if unknown := sorted(set(re.findall(r"<\|\w+\|>", text)).difference(vocabulary.tokens)):
         yield "warning", f"the chat template prints markers that are not tokens: {listing(unknown)}"

@@ -156,7 +156,7 @@ def _pattern(config: Config) -> str:
     return "".join(letters)
 
 
-def _refuse_limited_dt(config: Config) -> None:
+def refuse_limited_dt(config: Config) -> None:
     limits = config.values.get("time_step_limit")
     if limits and (not isinstance(limits, list) or limits[0]):
         raise config.unsupported("time_step_limit", "llama.cpp does not limit dt.")
@@ -167,7 +167,7 @@ def _nemotron_sizes(config: Config) -> dict[str, Any]:
     config.require_layers("*" in pattern, "attention")
     config.require_layers("M" in pattern, "Mamba")
     width = config.count("moe_intermediate_size" if "E" in pattern else "intermediate_size")
-    _refuse_limited_dt(config)
+    refuse_limited_dt(config)
     return {
         "num_hidden_layers": len(pattern),
         "num_key_value_heads": tuple(config.kv_heads if kind == "*" else 0 for kind in pattern),
@@ -179,7 +179,7 @@ def _column(rule: Rule) -> Rule:
     return Reshaped(rule, lambda rows, columns: (rows * columns,))
 
 
-def _mamba2(module: str) -> dict[Role, Rule]:
+def mamba2_tensors(module: str) -> dict[Role, Rule]:
     return {
         **sources(f"{module}.", SSM_IN="in_proj", SSM_OUT="out_proj"),
         Role.SSM_CONV: convolution(f"{module}.conv1d"),
@@ -227,7 +227,7 @@ NEMOTRON_H = PLAIN.variant(
         Role.ATTN_K: paired(Source("mixer.k_proj")),
         **sources("mixer.", ATTN_V="v_proj", ATTN_OUTPUT="o_proj"),
         **sources("mixer.", FFN_UP="up_proj", FFN_DOWN="down_proj"),
-        **_mamba2("mixer"),
+        **mamba2_tensors("mixer"),
     },
 )
 
@@ -274,7 +274,7 @@ def _granite_sizes(config: Config) -> dict[str, Any]:
     ]
     config.require_layers(any(attending), "attention")
     config.require_layers(not all(attending), "Mamba")
-    _refuse_limited_dt(config)
+    refuse_limited_dt(config)
     shared = config.count("shared_intermediate_size")
     routed = bool(config.count_or_zero("num_local_experts"))
     return {
@@ -325,7 +325,7 @@ GRANITE_HYBRID = GRANITE_MOE.variant(
         having(Role.ROUTER, "routed"), Sum((GRANITE_MOE.ffn, SharedExpert(optional=True))), FeedForward()
     ),
     tensors={
-        **_mamba2("mamba"),
+        **mamba2_tensors("mamba"),
         **{
             Role[f"{block}_{name}"]: rule
             for block in ("FFN", "SHARED")

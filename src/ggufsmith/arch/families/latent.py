@@ -1,19 +1,20 @@
-"""Latent attention with something more: GLM 5's indexer, and Kimi Linear's recurrent layers."""
+"""Latent attention with something more: an indexer, recurrent layers or a temperature."""
 
 from typing import Any
 
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.families.hybrid import ATTENDS
-from ggufsmith.arch.families.routed import DEEPSEEK3, dense_layers
+from ggufsmith.arch.families.routed import DEEPSEEK2, DEEPSEEK3, dense_layers
 from ggufsmith.arch.family import OCTOBER_2026
 from ggufsmith.arch.layouts import experts, from_a_log, shared_expert, sources
 from ggufsmith.arch.parts.feed_forward import Experts, SharedExpert, dense_at_first
-from ggufsmith.arch.parts.indexer import TokenIndexer
+from ggufsmith.arch.parts.hyper import Averaging, MixedStreams, hyper_connected
+from ggufsmith.arch.parts.indexer import PooledIndexer, TokenIndexer
 from ggufsmith.arch.parts.latent import LatentAttention
 from ggufsmith.arch.parts.recurrent import KimiDelta
 from ggufsmith.arch.parts.rope import rope_parameters
 from ggufsmith.arch.parts.stream import Stream
-from ggufsmith.arch.parts.wiring import Either
+from ggufsmith.arch.parts.wiring import Either, Normed
 from ggufsmith.arch.transforms import FirstOf, Reshaped, Source
 from ggufsmith.formats.roles import Role
 
@@ -63,6 +64,53 @@ GLM_DSA = DEEPSEEK3.variant(
     },
     mtp_since="",
     since=OCTOBER_2026,
+)
+
+
+def _deepseek32(config: Config) -> dict[str, Any]:
+    config.count("q_lora_rank")
+    rope_parameters(config).one_of("partial_rotary_factor", 1)
+    return _dense_layers(config) | {"indexer_bias": True}
+
+
+DEEPSEEK32 = GLM_DSA.variant(
+    "deepseek32",
+    "deepseek_v32",
+    "DeepseekV32ForCausalLM",
+    defaults={**DEEPSEEK3.defaults, "max_position_embeddings": 163840, "index_n_heads": 64},
+    derive=_deepseek32,
+    mixer=LatentAttention(indexer=TokenIndexer(may_share=False, neox=True), plain_at=()),
+)
+
+
+def _mistral4(config: Config) -> dict[str, Any]:
+    """Its `partial_rotary_factor` is of the whole head, and only repeats qk_rope_head_dim."""
+    rope = rope_parameters(config)
+    rotated = config.count("qk_rope_head_dim")
+    rope.one_of("partial_rotary_factor", rotated / (rotated + config.count("qk_nope_head_dim")))
+    return {"rope_scaling": {**rope.values, "partial_rotary_factor": 1}}
+
+
+_YARN_128 = {"rope_type": "yarn", "factor": 128.0, "original_max_position_embeddings": 8192}
+
+MISTRAL4 = DEEPSEEK2.variant(
+    "mistral4",
+    "mistral4",
+    "Mistral4ForCausalLM",
+    defaults={
+        **{
+            "max_position_embeddings": 1 << 20,
+            "q_lora_rank": 1024,
+            "kv_lora_rank": 256,
+            "qk_nope_head_dim": 64,
+        },
+        **{"n_shared_experts": 1, "num_experts_per_tok": 4, "norm_topk_prob": True},
+        "rope_parameters": _YARN_128 | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    },
+    derive=_mistral4,
+    mixer=LatentAttention(tempered=True),
+    ffn=dense_at_first(Experts(stated=True, ranks_groups_by_one=False), SharedExpert(counted=True)),
+    mtp_layer=None,
 )
 
 _LINEAR = {"head_dim": "head_dim", "num_heads": "num_heads", "short_conv_kernel_size": "conv_kernel_dim"}
@@ -133,4 +181,68 @@ KIMI_LINEAR = DEEPSEEK3.variant(
     mtp_layer=None,
 )
 
-FAMILIES = GLM_DSA, KIMI_LINEAR
+
+def _glm5_next(config: Config) -> dict[str, Any]:
+    layers = range(config.layers)
+    kinds = "linear_attention", "indexed_attention", "full_attention"
+    types = config.layer_types(*kinds) if config.has("layer_types") else [kinds[i % 4 == 3] for i in layers]
+    attending = ["linear_attention" if type == kinds[0] else "full_attention" for type in types]
+    bound = config.section("linear_attn_config").get("gate_lower_bound", config.values["linear_lower_bound"])
+    return (
+        _glm_dsa(config)
+        | _kimi_linear(config.plus({"layer_types": attending}))
+        | {"linear_lower_bound": bound}
+    )
+
+
+_CONNECTIONS = [Role(f"hc_{side}_{name}") for side in ("attn", "ffn") for name in ("fn", "base", "scale")]
+
+GLM5_NEXT = GLM_DSA.variant(
+    "glm5-next",
+    "glm5_next_text",
+    "Glm5NextForConditionalGeneration",
+    defaults={
+        **{
+            "max_position_embeddings": 1 << 20,
+            "q_lora_rank": 1536,
+            "qk_nope_head_dim": 256,
+            "qk_rope_head_dim": 0,
+        },
+        **{
+            "linear_head_dim": 128,
+            "linear_num_heads": 64,
+            "linear_conv_kernel_dim": 4,
+            "linear_lower_bound": -5.0,
+        },
+        **{"hc_count": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "swiglu_limit": 10.0, "index_kpool": 16},
+    },
+    spellings={"hc_count": "hc_mult"},
+    fixed={"hc_count": 4, "qk_rope_head_dim": 0},
+    derive=_glm5_next,
+    more_keys=lambda config: {"attention.layer_norm_epsilon": 1e-6},  # of the indexer's keys
+    stream=Stream(head="own"),
+    wiring=lambda mixer, ffn: hyper_connected(
+        MixedStreams, Normed((mixer,), Role.ATTN_NORM), Normed((ffn,), Role.FFN_NORM), end=Averaging()
+    ),
+    mixer=Either(
+        ATTENDS,
+        LatentAttention(rotated=False, indexer=PooledIndexer(), plain_at=(), own_epsilon=False),
+        KimiDelta(bounded=True),
+    ),
+    ffn=dense_at_first(
+        Experts("limited", sigmoid=True, stated=True, correction=True),
+        SharedExpert("limited", counted=True),
+        activation="limited",
+    ),
+    tensors={
+        **{role: rule for role, rule in KIMI_LINEAR.tensors.items() if role.startswith("ssm_")},
+        **{role: Source(role, bare=True) for role in _CONNECTIONS},
+        Role.SSM_A: from_a_log(Source("self_attn.A_log", bare=True)),
+        Role.INDEXER_COMPRESSOR_GATE: Source("self_attn.indexer.index_kpool_compress_gate", bare=True),
+        Role.INDEXER_COMPRESSOR_APE: Source("self_attn.indexer.index_kpool_compress_ape", bare=True),
+    },
+    renames=KIMI_LINEAR.renames,
+    mtp_layer=None,
+)
+
+FAMILIES = GLM_DSA, DEEPSEEK32, MISTRAL4, KIMI_LINEAR, GLM5_NEXT

@@ -49,6 +49,19 @@ QWEN2 = PLAIN.variant(
     mixer=Attention(bias="qkv_bias", ignored_window=_LATER_LAYERS),
 )
 
+QWEN2_VL = QWEN2.variant(
+    "qwen2vl",
+    "qwen2_vl_text",
+    "Qwen2VLForConditionalGeneration",
+    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8, "max_window_layers": 80},
+    stream=Stream(ignored_epsilon=True),
+    mixer=Attention(
+        Rope(sections=(16, 24, 24), contiguous_sections=True), bias=True, ignored_window=_LATER_LAYERS
+    ),
+)
+
+QWEN2_5_VL = QWEN2_VL.variant("qwen2vl", "qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration")
+
 _ALL_LAYERS = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 _COUNT = {"num_local_experts": "num_experts"}
 _SHARED = {
@@ -259,4 +272,16 @@ QWEN35 = QWEN35_MOE.variant(
     "qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", defaults={"num_key_value_heads": 4}, ffn=PLAIN.ffn
 )
 
-FAMILIES = QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_VL, QWEN3_VL_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE
+FAMILIES = (
+    QWEN2,
+    QWEN2_VL,
+    QWEN2_5_VL,
+    QWEN2_MOE,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
+    QWEN3_NEXT,
+    QWEN35,
+    QWEN35_MOE,
+)

@@ -1,6 +1,6 @@
 """Grouped-query attention, with all that families add to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -62,6 +62,7 @@ class Attention(Part):
     output_bias: Wanted = False
     fused: bool = False  # queries, keys and values in one matrix
     any_head_dim: bool = False  # otherwise llama.cpp needs the heads to be as wide as the stream
+    any_value_dim: bool = False  # otherwise a head has as many values as keys
     qk_norm: Wanted = False
     norm_span: Literal["head", "each", "all"] = "head"
     gated: bool = False  # each head's queries are followed by the gates of its results
@@ -81,7 +82,9 @@ class Attention(Part):
     heads: int = 0
     kv_heads: int = 0
     head_dim: int = 0
+    value_dim: int = 0  # where that is not `head_dim`
     scale: float = 0
+    output_scale: float = 1
     reach: int = 0
     clamp: float = 0
     temperature: float = 0
@@ -103,7 +106,7 @@ class Attention(Part):
             "attention.head_count": config.counts("heads_by_layer", heads),
             "attention.head_count_kv": config.counts("num_key_value_heads", heads),
             "attention.key_length": head_dim,
-            "attention.value_length": head_dim,
+            "attention.value_length": config.count("v_head_dim") if self.any_value_dim else head_dim,
             **(self.rope.keys(config, head_dim) if self.rope else {}),
             **(self.window.keys(config) if self.window else {}),
             **(self.indexer.keys(config) if self.indexer else {}),
@@ -146,7 +149,8 @@ class Attention(Part):
         head_dim = s.count("attention.key_length", s.hidden // heads)
         if heads % kv_heads:
             raise invalid(f"{heads} heads cannot share {kv_heads} key-value heads")
-        if s.count("attention.value_length", head_dim) != head_dim:
+        value_dim = s.count("attention.value_length", head_dim)
+        if value_dim != head_dim and not self.any_value_dim:
             raise s.unsupported("attention.value_length")
         rope = self.rope and self.rope.sized(s, head_dim)
         reach = self.window.reach(s) if self.window else 0
@@ -169,14 +173,23 @@ class Attention(Part):
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
+            value_dim=value_dim if self.any_value_dim else 0,
             scale=stated or (s.hidden // heads if s.layers == self.widely_scaled_at else head_dim) ** -0.5,
             reach=s.exact["windows"][s.layer] if "windows" in s.exact else reach,
         )
 
     @property
+    def value_size(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
     def widths(self) -> list[int]:
         """The widths of the queries, the keys and the values."""
-        return [self.heads * self.head_dim * (1 + self.gated), *[self.kv_heads * self.head_dim] * 2]
+        return [
+            self.heads * self.head_dim * (1 + self.gated),
+            self.kv_heads * self.head_dim,
+            self.kv_heads * self.value_size,
+        ]
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         def norm(role: Role, heads: int) -> Slot:
@@ -194,19 +207,19 @@ class Attention(Part):
             yield Slot(Role.ATTN_Q, (self.widths[0], s.hidden), self.bias)
             roles = [Role.ATTN_K] if self.keys_as_values else [Role.ATTN_K, Role.ATTN_V]
         own = [
-            Slot(role, (self.widths[1], s.hidden), self.bias, remembered=True, same_input_as=Role.ATTN_Q)
-            for role in roles
+            Slot(role, (width, s.hidden), self.bias, remembered=True, same_input_as=Role.ATTN_Q)
+            for role, width in zip(roles, self.widths[1:], strict=False)
         ]
         if self.qk_norm:
             yield norm(Role.ATTN_Q_NORM, self.heads)
             own.append(norm(Role.ATTN_K_NORM, self.kv_heads))
-        yield from (slot if self.takes is None else replace(slot, need="leftover") for slot in own)
+        yield from own if self.takes is None else map(self._unread, own)
         if self.output_gate:
             gates = self.heads * (1 if self.output_gate.per_head else self.head_dim)
             yield Slot(
                 Role.ATTN_GATE, (gates, s.hidden), same_input_as=Role.ATTN_QKV if self.fused else Role.ATTN_Q
             )
-        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.head_dim), self.output_bias)
+        yield Slot(Role.ATTN_OUTPUT, (s.hidden, self.heads * self.value_size), self.output_bias)
         if self.indexer:
             yield from self.indexer.slots(s)
         if self.sinks:
@@ -214,12 +227,20 @@ class Attention(Part):
         if self.rope:
             yield from (Slot(role, (self.rope.size // 2,)) for role in self.rope.tables)
 
+    def _unread(self, slot: Slot) -> Slot:
+        """The slot of a tensor that this layer does not read, since it takes another's keys and values."""
+        return replace(slot, need="leftover")
+
     @property
     def cells(self) -> Cells:
-        return Cells(self.kv_heads, self.head_dim, self.head_dim, self.rope)
+        return Cells(self.kv_heads, self.head_dim, self.value_size, self.rope)
+
+    @property
+    def direct(self) -> bool:
+        return self.output_scale == 1
 
     def footprints(self, s: Settings) -> Iterator[Footprint]:
-        cached = 2 * self.widths[1]
+        cached = sum(self.widths[1:])
         yield Footprint(cached, repeated=0 if self.takes is None else cached, window=self.reach or self.chunk)
         if self.indexer:
             yield from self.indexer.footprints(s)
@@ -270,6 +291,21 @@ class TemperedAttention(Attention):
         assert part.rope
         steps = part.rope.original_context, 0
         return replace(part, temperature=s.real("attention.temperature_scale", 0.0), temperature_steps=steps)
+
+
+@dataclass(frozen=True)
+class ScaledValueAttention(Attention):
+    """MiMo's attention, whose values are narrower than its keys and are scaled. Sliding layers have sinks."""
+
+    any_value_dim: bool = True
+
+    def keys(self, config: Config) -> Keys:
+        return {**super().keys(config), "attention.value_scale": config.real("attention_value_scale", 1.0)}
+
+    def sized(self, s: Settings) -> Attention:
+        part = super().sized(s)
+        sinks = s.has(Role.ATTN_SINKS, "sliding_sinks" if part.reach else "")
+        return replace(part, sinks=sinks, output_scale=s.real("attention.value_scale", 0.0) or 1)
 
 
 @dataclass(frozen=True)
@@ -337,15 +373,22 @@ class SharingAttention(Attention):
         return replace(part, head_dim=head_dim, rope=rope, reach=window_size(s), whole_images=whole_images)
 
     def sized(self, s: Settings) -> Attention:
-        part = self._alone(s)
-        first = s.layers - s.count_or_zero("attention.shared_kv_layers")
-        if first == s.layers or s.layer < first - 2:
-            return part
-        givers = [self._alone(s.at(layer)) for layer in range(max(0, first - 2), first)]
-        if [bool(giver.reach) for giver in givers] != [True, False]:
-            raise s.unsupported("attention.shared_kv_layers")
-        if s.layer < first:
-            return replace(part, gives=True)
-        if part.kv_heads != givers[not part.reach].kv_heads:
-            raise invalid(f"layer {s.layer} has other key-value heads than the one whose keys it takes")
-        return replace(part, takes=0 if part.reach else 2 * givers[0].widths[1])
+        return sharing_kv(self._alone, s, s.layers - s.count_or_zero("attention.shared_kv_layers"))
+
+
+def sharing_kv(alone: Callable[[Settings], Attention], s: Settings, first: int, start: int = 0) -> Attention:
+    """A layer's attention, where the layers from the `first` on take the keys and values of the two before.
+
+    `alone` sizes a layer as if it shared nothing. The keys and values are carried from the column `start` on.
+    """
+    part = alone(s)
+    if first >= s.layers or s.layer < first - 2:
+        return part
+    givers = [alone(s.at(layer)) for layer in range(max(0, first - 2), first)]
+    if [bool(giver.reach) for giver in givers] != [True, False]:
+        raise s.unsupported("attention.shared_kv_layers")
+    if s.layer < first:
+        return replace(part, gives=True)
+    if part.kv_heads != givers[not part.reach].kv_heads:
+        raise invalid(f"layer {s.layer} has other key-value heads than the one whose keys it takes")
+    return replace(part, takes=start if part.reach else start + 2 * givers[0].widths[1])

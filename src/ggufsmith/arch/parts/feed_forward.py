@@ -11,12 +11,13 @@ from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
 
-Activation = Literal["silu", "gelu", "relu2", "clamped", "limited", "capped", "exact_gelu"]
+Activation = Literal["silu", "gelu", "relu2", "clamped", "limited", "capped", "exact_gelu", "sparse_gelu"]
 
 _EXACT_GELU = "gelu", "gelu_python"  # llama.cpp has only the tanh form, which is within 0.0005 of it
 _SPELLINGS = {
     "silu": ("silu", "swish", "swiglu"),
     "gelu": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", *_EXACT_GELU),
+    "sparse_gelu": ("gelu_pytorch_tanh",),
     "relu2": ("relu2",),
     "clamped": ("silu", "swiglu"),
     **dict.fromkeys(("limited", "capped"), ("silu",)),
@@ -50,7 +51,8 @@ class FeedForward(Part):
     """A dense feed-forward block, which is gated unless `gate` is None.
 
     If `fused`, the gate is the first half of the up matrix. "clamped" is gpt-oss's activation. "limited" is
-    SwiGLU of clamped inputs, and "capped" has soft caps.
+    SwiGLU of clamped inputs, and "capped" has soft caps. "sparse_gelu" keeps about the top 5% of a token's
+    gates.
     """
 
     activation: Activation = "silu"
@@ -169,6 +171,7 @@ class Experts(FeedForward):
     stated: bool = False
     fixed_norm: bool = False  # the config says whether to renormalize, and llama.cpp does not ask
     fixed_scoring: bool = False  # whatever the file says
+    ranks_groups_by_one: bool = True  # in the original, where routing is by softmax
     learned_scales: bool = False  # experts and router each norm the input, and each expert has a scale
 
     count: int = 0
@@ -214,7 +217,8 @@ class Experts(FeedForward):
                 "of this family's experts to sum to 1."
             )
             yield Difference("norm_topk_prob", text, settings={"renormalize": wanted})
-        if self.stated and not self.sigmoid and config.count("n_group", 1) > config.count("topk_group", 1):
+        ranks_by_one = self.stated and not self.sigmoid and self.ranks_groups_by_one
+        if ranks_by_one and config.count("n_group", 1) > config.count("topk_group", 1):
             text = "llama.cpp ranks groups of experts by their best two, and this model by their best one."
             yield Difference("topk_method", text, tolerated=True, settings={"group_leaders": 1})
 
@@ -307,13 +311,13 @@ class HashedExperts(Experts):
             yield Slot(Role.EXPERTS_BY_TOKEN, (s.vocabulary, self.used), holds="integers")
 
 
-def dense_at_first(*later: Part) -> Part:
+def dense_at_first(*later: Part, activation: Activation = "silu") -> Part:
     """A dense block in the first few layers, and the `later` parts in the rest."""
     first = Test(
         lambda s: s.layer < s.count_or_zero("leading_dense_block_count"),
         lambda config: {"leading_dense_block_count": config.count_or_zero("first_k_dense_replace")},
     )
-    return Either(first, FeedForward(), Sum(later))
+    return Either(first, FeedForward(activation), Sum(later))
 
 
 def dense_between(*routed: Part) -> Part:
@@ -331,9 +335,10 @@ def dense_between(*routed: Part) -> Part:
 class LayerInput(Part):
     """A short embedding of the token for each layer, mixed with a projection of the token's main embedding.
 
-    The stream gates the result.
+    The stream gates the result. Without a `table`, the projection is all that there is.
     """
 
+    table: bool = True
     width: int = 0
 
     def keys(self, config: Config) -> Keys:
@@ -344,7 +349,8 @@ class LayerInput(Part):
         return replace(self, width=width) if width else None
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        yield Slot(Role.LAYER_EMBEDDING, (s.vocabulary, s.layers * self.width))
+        if self.table:
+            yield Slot(Role.LAYER_EMBEDDING, (s.vocabulary, s.layers * self.width))
         yield Slot(Role.LAYER_PROJECTION, (s.layers * self.width, s.hidden))
         yield Slot(Role.LAYER_PROJECTION_NORM, (self.width,))
         yield Slot(Role.LAYER_INPUT_GATE, (self.width, s.hidden))

@@ -38,6 +38,11 @@ class Branching(Part):
 
 
 @dataclass(frozen=True)
+class Averaging(Part):
+    """An end of the streams that has no weights: their mean."""
+
+
+@dataclass(frozen=True)
 class HyperConnection(Sum):
     """Parts that read a mixture of the streams, and whose result is added to each stream with a weight.
 
@@ -115,11 +120,11 @@ class MixedStreams(HyperConnection):
 
 
 def hyper_connected(
-    kind: type[HyperConnection], mixer: Part, ffn: Part, *first: Part
+    kind: type[HyperConnection], mixer: Part, ffn: Part, *first: Part, end: Part | None = None
 ) -> tuple[Sublayer, ...]:
     """The wiring of a layer with several streams. Any `first` parts rewrite them before the mixer."""
     drafting = Test(lambda s: s.layer >= s.layers and kind is GatedStreams)
-    ending = Either(LAST_LAYER, kind(()), Either(drafting, kind((), "nextn.hc_head")))
+    ending = Either(LAST_LAYER, end or kind(()), Either(drafting, kind((), "nextn.hc_head")))
     branching = Either(FIRST_LAYER, Branching())
     parts = branching, *first, kind((mixer,), "hc_attn"), kind((ffn,), "hc_ffn"), ending
     return tuple(Rewrite((part,)) for part in parts)

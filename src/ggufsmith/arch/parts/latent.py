@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.attention import causality
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
-from ggufsmith.arch.parts.indexer import TokenIndexer
+from ggufsmith.arch.parts.indexer import PooledIndexer, TokenIndexer
 from ggufsmith.arch.parts.rope import Rope, rope_parameters
 from ggufsmith.arch.settings import Settings
 from ggufsmith.formats.original import Difference
@@ -24,7 +24,9 @@ class LatentAttention(Part):
 
     rope: Rope = Rope(neox=False, partial=True, scalings=("yarn",), damping_unit=0.1)  # noqa: RUF009
     rotated: bool = True  # otherwise `rope` gives only the size of the part that all heads share
-    indexer: TokenIndexer | None = None
+    indexer: TokenIndexer | PooledIndexer | None = None
+    tempered: bool = False  # its queries may grow with their position, as TemperedAttention's do
+    own_epsilon: bool = True  # transformers ignores the config's for its norms
     plain_at: tuple[int, ...] = (26, 27)  # with so many layers, llama.cpp takes queries to have one matrix
 
     heads: int = 0
@@ -33,12 +35,14 @@ class LatentAttention(Part):
     plain_size: int = 0  # of a head's query, without the part that is rotated
     value_size: int = 0
     scale: float = 0
+    temperature: float = 0
+    temperature_interval: int = 1
     causal: bool = True
     epsilon: float | None = None  # of its own norms, if not the stream's
 
     def keys(self, config: Config) -> Keys:
         rank = config.count("kv_lora_rank")
-        rope_size = config.count("qk_rope_head_dim")
+        rope_size = (config.count if self.rotated else config.count_or_zero)("qk_rope_head_dim")
         rope = self.rope.keys(config, rope_size)
         if "rope.scaling.type" in rope and (
             "rope.scaling.attn_factor" in rope or "rope.scaling.yarn_log_multiplier" not in rope
@@ -57,23 +61,34 @@ class LatentAttention(Part):
             "attention.value_length_mla": config.count("v_head_dim"),
             **rope,
             **causality(config),
+            **(self._temperature_keys(config) if self.tempered else {}),
             **(self.indexer.keys(config) if self.indexer else {}),
+        }
+
+    @staticmethod
+    def _temperature_keys(config: Config) -> Keys:
+        rope = rope_parameters(config)
+        return {
+            "attention.temperature_scale": rope.real_or_zero("llama_4_scaling_beta"),
+            "attention.temperature_length": rope.count("original_max_position_embeddings"),
         }
 
     def differences(self, config: Config) -> Iterator[Difference]:
         yield from self.rope.differences(config)
         epsilon = config.real("rms_norm_eps")
-        if epsilon != _EPSILON:
+        if self.own_epsilon and epsilon != _EPSILON:
             text = f"llama.cpp norms latent attention with an epsilon of {epsilon:g}, and not {_EPSILON:g}."
             yield Difference("rms_norm_eps", text, tolerated=epsilon <= 1e-5, settings={"epsilon": _EPSILON})
 
     def sized(self, s: Settings) -> "LatentAttention":
         if not s.states("attention.key_length_mla"):
             raise s.unsupported("attention.key_length_mla")
-        if s.real("attention.temperature_scale", 0.0):
+        temperature = s.real("attention.temperature_scale", 0.0)
+        if temperature and not self.tempered:
             raise s.unsupported("attention.temperature_scale")
         size = s.count("attention.key_length_mla")
-        rope = self.rope.sized(s, size)
+        has_shared_part = self.rotated or s.count("rope.dimension_count", size, least=0)
+        rope = self.rope.sized(s, size) if has_shared_part else self.rope
         if not rope.yarn and rope.scaling_factor != 1:
             raise s.unsupported("rope.scaling.type")
         if rope.scaling_factor < 1:
@@ -81,6 +96,8 @@ class LatentAttention(Part):
         return replace(
             self,
             causal=s.flag("attention.causal", True),
+            temperature=temperature,
+            temperature_interval=s.count("attention.temperature_length") if temperature else 1,
             epsilon=s.exact.get("epsilon"),
             rope=rope,
             indexer=self.indexer and self.indexer.sized(s),

@@ -6,9 +6,11 @@ from typing import ClassVar, Self
 
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Footprint, Part, Slot, joinable_slots
-from ggufsmith.arch.settings import Settings, invalid
+from ggufsmith.arch.settings import Settings, Wanted, invalid
 from ggufsmith.base.sizes import cdiv
 from ggufsmith.formats.roles import Role
+
+_LOWER_BOUND = "kda.gate_lower_bound"
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Mamba(Scanning):
 
 @dataclass(frozen=True)
 class Mamba2(Scanning):
+    normed: Wanted = True  # its gated result
+
     def keys(self, config: Config) -> Keys:
         heads = config.count("mamba_num_heads")
         inner = heads * config.count("mamba_head_dim")
@@ -114,7 +118,8 @@ class Mamba2(Scanning):
         }
 
     def sized(self, s: Settings) -> Self:
-        return replace(super().sized(s), groups=s.count("ssm.group_count"))
+        normed = s.has(Role.SSM_NORM, self.normed)
+        return replace(super().sized(s), groups=s.count("ssm.group_count"), normed=normed)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.SSM_IN, (self.inner + self.convolved + self.rank, s.hidden))
@@ -122,7 +127,8 @@ class Mamba2(Scanning):
         yield Slot(Role.SSM_DT_BIAS, (self.rank,))
         yield Slot(Role.SSM_A, (self.rank, 1))
         yield Slot(Role.SSM_SKIP, (self.rank, 1))
-        yield Slot(Role.SSM_NORM, (self.groups, self.inner // self.groups))
+        if self.normed:
+            yield Slot(Role.SSM_NORM, (self.groups, self.inner // self.groups))
         yield Slot(Role.SSM_OUT, (s.hidden, self.inner))
 
 
@@ -170,26 +176,38 @@ class DeltaNet(Scanning):
 class KimiDelta(Part):
     """A gated delta-net in which each row of a head's state has its own decay `g`.
 
-    Kimi Team, arXiv 2510.26692.
+    Kimi Team, arXiv 2510.26692. If `bounded`, g is the `lower_bound` times a sigmoid.
     """
 
     CONTROLS: ClassVar = Role.SSM_BETA, Role.SSM_F_DOWN, Role.SSM_GATE
     CONVOLUTIONS: ClassVar = Role.SSM_Q_CONV, Role.SSM_K_CONV, Role.SSM_V_CONV
 
+    bounded: bool = False
+
     taps: int = 0
     heads: int = 0
     size: int = 0
+    lower_bound: float = 0
 
     def keys(self, config: Config) -> Keys:
         config.one_of("linear_num_heads", config.heads)
         config.one_of("is_causal", True)
         taps = config.count("linear_conv_kernel_dim")
         size = config.count("linear_head_dim")
-        return {"ssm.conv_kernel": taps, "kda.head_dim": size}
+        keys = {"ssm.conv_kernel": taps, "kda.head_dim": size}
+        if not self.bounded:
+            return keys
+        bound = config.values.get("linear_lower_bound")
+        if not isinstance(bound, int | float) or not -1000 < bound < 0:
+            raise config.unsupported("linear_lower_bound", "It must be a negative number.")
+        return {**keys, _LOWER_BOUND: float(bound)}
 
     def sized(self, s: Settings) -> Self:
         taps, heads, size = map(s.count, ("ssm.conv_kernel", "attention.head_count", "kda.head_dim"))
-        return replace(self, taps=taps, heads=heads, size=size)
+        lower_bound = s.real(_LOWER_BOUND) if self.bounded else 0
+        if self.bounded and lower_bound >= 0:
+            raise s.unsupported(_LOWER_BOUND)
+        return replace(self, taps=taps, heads=heads, size=size, lower_bound=lower_bound)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         inner = self.heads * self.size
@@ -200,7 +218,7 @@ class KimiDelta(Part):
         yield from (Slot(role, (inner, 1, self.taps)) for role in self.CONVOLUTIONS)
         yield from (Slot(role, (inner, self.size)) for role in (Role.SSM_F_UP, Role.SSM_GATE_UP))
         yield Slot(Role.SSM_DT_BIAS, (inner,))
-        yield Slot(Role.SSM_A, (self.heads, 1))
+        yield Slot(Role.SSM_A, (self.heads,) if self.bounded else (self.heads, 1))
         yield Slot(Role.SSM_NORM, (self.size,))
         yield Slot(Role.ATTN_OUTPUT, (s.hidden, inner))
 

@@ -59,7 +59,7 @@ class Rope:
     `scalings` are the ones that llama.cpp applies for the family. llama.cpp reads YaRN's mscale_all_dim,
     times `damping_unit`, for few families, and the ends of YaRN's ramp only with `stated_ramp`. With
     `sections` (M-RoPE), an image's tokens have three positions. The pairs then alternate among time, row and
-    column, and `sections` counts the pairs of each.
+    column or, with `contiguous_sections`, go to each in turn. `sections` counts the pairs of each.
     """
 
     neox: bool = True  # value j of a head is paired with j + size / 2; otherwise pairs are interleaved
@@ -67,6 +67,7 @@ class Rope:
     scalings: tuple[str, ...] = ("linear", "yarn")
     damping_unit: float = 0
     sections: tuple[int, ...] = ()
+    contiguous_sections: bool = False
     needs_table: bool = False  # llama.cpp wants divisors even where they are all 1
 
     stated_ramp: bool = False
@@ -90,12 +91,14 @@ class Rope:
             return "longrope"  # by Phi-3's older names for it
         if self.scalings and rope.values["rope_type"] == "dynamic":
             return "default"  # which it is, up to the context that the file states
+        if self.contiguous_sections and rope.values["rope_type"] == "mrope":
+            return "default"
         return str(rope.one_of("rope_type", "default", *self.scalings))
 
     def differences(self, config: Config) -> Iterator[Difference]:
         rope = rope_parameters(config)
         scaling = self._scaling(rope)
-        if self.sections:
+        if self.sections and not self.contiguous_sections:
             yield from self._uneven_sections(config, rope)
         if scaling == "longrope":
             text = (
@@ -130,7 +133,9 @@ class Rope:
             "rope.dimension_count": head_dim,
             "rope.freq_base": rope.real("rope_theta", 10000.0),
         }
-        if self.sections:
+        if self.contiguous_sections:
+            keys[_SECTIONS] = [*self._contiguous_sections(rope, head_dim // 2), 0]
+        elif self.sections:
             # llama.cpp does not rotate a pair that is in no section, where transformers rotates it by time.
             keys[_SECTIONS] = [*(len(range(axis, head_dim // 2, 3)) for axis in range(3)), 0]
         original = rope.count(_ORIGINAL)
@@ -145,6 +150,12 @@ class Rope:
             usual = math.sqrt(1 + math.log(max(rope.real("factor", reach), 1), max(original, 2)))
             keys["rope.scaling.attn_factor"] = rope.real("attention_factor", usual)
         return keys
+
+    def _contiguous_sections(self, rope: Config, pairs: int) -> list[int]:
+        sections = [*map(int, rope.numbers("mrope_section", [*self.sections]))]
+        if len(sections) != 3 or sum(sections) != pairs:
+            raise rope.invalid("mrope_section", f"three numbers that add up to {pairs}")
+        return sections
 
     def _yarn_keys(self, rope: Config, factor: float) -> dict[str, float | str]:
         keys: dict[str, float | str] = {"rope.scaling.type": "yarn", "rope.scaling.factor": factor}
@@ -243,7 +254,10 @@ class Rope:
             return ()
         if s.exact.get("sections"):
             return tuple(s.exact["sections"])
-        return tuple(s.at(axis).count(_SECTIONS, least=0) for axis in range(3))
+        sections = tuple(s.at(axis).count(_SECTIONS, least=0) for axis in range(3))
+        if self.contiguous_sections and (not any(sections) or s.at(3).count(_SECTIONS, least=0)):
+            raise s.unsupported(_SECTIONS)
+        return sections
 
     def unscaled(self, base: float, size: int) -> "Rope":
         return Rope(self.neox, size=size, base=base)
@@ -260,6 +274,8 @@ class Rope:
     def axes(self) -> NDArray[np.int64]:
         """For each pair, which of a token's three positions rotates it: [size / 2]."""
         pairs = np.arange(self.size // 2)
+        if self.contiguous_sections:
+            return np.searchsorted(np.cumsum(self.sections), pairs % sum(self.sections), "right")
         return np.where(pairs // 3 < np.array(self.sections)[pairs % 3], pairs % 3, 0)
 
     def frequencies(self) -> NDArray[np.float64]:

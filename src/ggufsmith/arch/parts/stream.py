@@ -7,11 +7,12 @@ from typing import Literal
 from ggufsmith.arch.config import Config, Keys
 from ggufsmith.arch.parts.base import Part, Slot, norm_slot
 from ggufsmith.arch.parts.depth import Loop
-from ggufsmith.arch.parts.pooling import DenseModules, Ranker
+from ggufsmith.arch.parts.pooling import DenseModules, FoldedRanker, OutputProjection, Ranker
 from ggufsmith.arch.settings import Settings, Wanted
 from ggufsmith.formats.roles import Role
 
 ROPE_SWITCH = "rope.scaling.finetuned"  # as Granite uses it
+_SMALL_EPSILON = 1e-5
 _MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
     "attention.scale": "attention_multiplier",
@@ -48,9 +49,11 @@ class Stream(Part):
     head_bias: bool = False
     softcap: float | None = None
     always_capped: bool = False  # llama.cpp does not take a `softcap` of 0 for none
+    ignored_epsilon: bool = False  # llama.cpp takes it for 0, which only a small one can bear
     both_epsilons: bool = False  # llama.cpp reads the layer norm's key too
-    ranker: Ranker | None = None  # where a model of the family may be a reranker
+    ranker: Ranker | None = FoldedRanker()  # how the model would score, as a reranker  # noqa: RUF009
     dense_modules: DenseModules | None = None
+    projection: OutputProjection | None = None
 
     epsilon: float = 0
     embedding_scale: float = 1
@@ -68,6 +71,8 @@ class Stream(Part):
             "embedding_length": config.count("hidden_size"),
             self._epsilon_key: config.real("rms_norm_eps"),
         }
+        if self.ignored_epsilon and config.real("rms_norm_eps") > _SMALL_EPSILON:
+            raise config.unsupported("rms_norm_eps", "llama.cpp takes it for 0 in this family.")
         if self.both_epsilons:
             keys["attention.layer_norm_epsilon"] = config.real("rms_norm_eps")
         if self.multipliers:
@@ -84,7 +89,7 @@ class Stream(Part):
 
     @property
     def _others(self) -> list[Part]:
-        return [part for part in (self.loop, self.ranker, self.dense_modules) if part]
+        return [part for part in (self.loop, self.ranker, self.dense_modules, self.projection) if part]
 
     def sized(self, s: Settings) -> "Stream":
         def multiplier(key: str) -> float:
@@ -95,18 +100,22 @@ class Stream(Part):
                 raise s.unsupported(key)
         if self.multipliers and not self.optional_rope and not s.flag(ROPE_SWITCH, True):
             raise s.unsupported(ROPE_SWITCH)
+        if self.ignored_epsilon and s.real(self._epsilon_key) > _SMALL_EPSILON:
+            raise s.unsupported(self._epsilon_key)
         if self.scaled_logits and not s.real("logit_scale"):
             raise s.unsupported("logit_scale")
         if self.multipliers and 0 in s.metadata.read(s.name("deepstack_mapping"), list, []):
             raise s.unsupported("deepstack_mapping")  # 0 adds a text's own embeddings to a later layer
         if self.always_capped and not s.real("final_logit_softcapping", self.softcap):
             raise s.unsupported("final_logit_softcapping")
-        s.refuse("embedding_length_out", unless=s.hidden)
+        if not self.projection:
+            s.refuse("embedding_length_out", unless=s.hidden)
         return replace(
             self,
             loop=self.loop and self.loop.sized(s),
             ranker=self.ranker and self.ranker.sized(s),
             dense_modules=self.dense_modules and self.dense_modules.sized(s),
+            projection=self.projection and self.projection.sized(s),
             epsilon=s.real(self._epsilon_key),
             embedding_scale=s.hidden**0.5 if self.root_scaled else multiplier("embedding_scale"),
             residual_scale=multiplier("residual_scale"),

@@ -55,11 +55,12 @@ class Normed(Sum):
 class Sublayer(Sum):
     """A residual connection, which adds its parts' results to the stream.
 
-    The stream may then be normed, or multiplied by a learned `scale`.
+    The stream may then be normed, or multiplied by a learned `scale` or by a constant `factor`.
     """
 
     norm: Role | None = None
     scale: Role | None = None
+    factor: float = 1
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from super().slots(s)
@@ -70,7 +71,7 @@ class Sublayer(Sum):
 
     @property
     def direct(self) -> bool:
-        return not (self.norm or self.scale) and super().direct
+        return not (self.norm or self.scale) and self.factor == 1 and super().direct
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,13 @@ _NEVER_APPLIED = {
     *(Role.POSITIONS, Role.TOKEN_TYPES, Role.LAYER_EMBEDDING, Role.LAYER_PROJECTION),
     *(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_DOWN, Role.LATENT_K, Role.LATENT_V),
     *(Role.EXPERT_LATENT_DOWN, Role.EXPERT_LATENT_UP),
-    *(role for role in Role if role.startswith("indexer")),
+    *(role for role in Role if role.startswith(("indexer", "altup"))),
 }
 _NOT_APPLIED_IN = {
     "deepseek2": {Role.ATTN_Q, Role.OUTPUT},
+    "mistral4": {Role.ATTN_Q, Role.OUTPUT},
+    "deepseek32": {Role.OUTPUT},
+    "glm5-next": {role for role in Role if role.startswith(("attn_", "ssm_", "hc_", "output"))},
     "kimi-linear": {role for role in Role if role.startswith(("attn_", "ssm_", "output"))},
     "glm4": {Role.ATTN_OUTPUT, Role.FFN_DOWN},
     "glm4moe": {Role.ATTN_OUTPUT, Role.FFN_DOWN, Role.SHARED_DOWN},

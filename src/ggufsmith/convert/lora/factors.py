@@ -78,6 +78,9 @@ class Tracer:
             case t.Scaled():
                 found = self.factors(rule.rule, request)
                 return found and (found[0] * np.float32(rule.factor(config)), found[1])
+            case t.ScaledRows():
+                found = self.factors(rule.rule, request)
+                return found and (found[0] * rule.factors(config)[:, None], found[1])
             case t.Reshaped() if (flat := rule.stored(*request.shape))[1:] == (columns,):
                 found = self.factors(rule.rule, request.shaped(*flat))
                 return found and (found[0].reshape(*stack, rows, -1), np.tile(found[1], (*stack, 1, 1)))

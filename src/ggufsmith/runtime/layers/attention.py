@@ -3,23 +3,19 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ggufsmith.arch.parts import attention as parts
-from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import Activation, AttentionParams
-from ggufsmith.runtime.batch import Positions, TokenBatch
-from ggufsmith.runtime.layers.attention_core import CachedAttention
+from ggufsmith.runtime.layers.attention_core import CachedAttention, tempered
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.functional import identity
+from ggufsmith.runtime.layers.functional import identity, scaled
 from ggufsmith.runtime.layers.indexer import BlockIndexer
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import optional_norm, plain_norm
-from ggufsmith.runtime.layers.position_tables import at_positions
 from ggufsmith.runtime.layers.rope import RotaryEmbedding, alibi_slopes, no_rope
 
 
@@ -33,18 +29,14 @@ def _input_roles(part: parts.Attention) -> list[Role]:
     return [Role.ATTN_Q, Role.ATTN_K, Role.ATTN_V]
 
 
-def _temperatures_at(positions: Positions, temperature: float, interval: int, offset: int) -> Floats:
-    intervals = ((positions + offset) // interval).tolist()
-    return np.array([1 + temperature * math.log1p(n) for n in intervals], np.float32)
-
-
 class Attention:
     """Grouped-query attention (Ainslie et al., arXiv 2305.13245), with all that families add to it."""
 
     def __init__(self, part: parts.Attention, load: Loader) -> None:
         self.part = part
         self.ops = load.ops
-        self.hook = load.hooks.attention
+        # Calibration takes a fused matrix for heads of one size.
+        self.hook = None if part.fused and part.value_size != part.head_dim else load.hooks.attention
         self.qkv_projs = [Linear(load, role) for role in _input_roles(part)]
         self.o_proj = Linear(load, Role.ATTN_OUTPUT)
         self.gate_proj = Linear(load, Role.ATTN_GATE) if part.output_gate else None
@@ -78,7 +70,7 @@ class Attention:
         q = self.rope(self.q_norm(q), batch)
         gate = self.gate_proj(x) if self.gate_proj else q_and_gate[..., part.head_dim :]
         if part.temperature:
-            q = q * self._temperatures(batch)[..., None, None]
+            q = tempered(self.ops, q, batch, part.temperature, *part.temperature_steps)
         k, v = self._own_kv(kv, context) if part.takes is None else self._shared_kv(part.takes, context)
         if self.hook:
             self.hook(self, q, k, batch)
@@ -87,7 +79,7 @@ class Attention:
         output = self.attend(q, k, v, context, masks).reshape(len(x), -1)
         if part.gated or part.output_gate:
             output = self._apply_gate(output, gate)
-        return self.o_proj(output)
+        return scaled(self.o_proj(output), part.output_scale)
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:
         """The queries, followed by the keys and values that this layer computes itself."""
@@ -96,14 +88,6 @@ class Attention:
         if part.clamp:
             projected = [y.clamp(-part.clamp, part.clamp) for y in projected]
         return projected[0].split_with_sizes(part.widths, 1) if part.fused else projected
-
-    def _temperatures(self, batch: TokenBatch) -> Tensor:
-        """The factors [sequences or 1, tokens] by which queries grow with their position."""
-        part = self.part
-        factors = at_positions(
-            self.ops.device, batch, _temperatures_at, part.temperature, *part.temperature_steps
-        )
-        return factors.view(-1, batch.shape[1])
 
     def _own_kv(self, projected: list[Tensor], context: ForwardContext) -> tuple[Tensor, Tensor]:
         """k and v [sequences, tokens, kv_heads, head_dim], from two projections or from one for both."""
@@ -115,7 +99,7 @@ class Attention:
         if part.gives:
             tokens = len(context.carried)
             context.carried = torch.cat([context.carried, k.reshape(tokens, -1), v.reshape(tokens, -1)], 1)
-        return k, batch.split(v, part.kv_heads, part.head_dim)
+        return k, batch.split(v, part.kv_heads, part.value_size)
 
     def _shared_kv(self, start: int, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """An earlier layer's k and v, which are carried from that column on."""

@@ -10,15 +10,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ggufsmith.arch.parts.base import Cells
+from ggufsmith.base.arrays import Floats
 from ggufsmith.formats.image_ids import view_of
 from ggufsmith.kernels.gpu.device import NotCapturableError
 from ggufsmith.kernels.gpu.ops import GpuOps
 from ggufsmith.kernels.operands import AttentionParams
-from ggufsmith.runtime.batch import Cursor
+from ggufsmith.kernels.ops import Ops
+from ggufsmith.runtime.batch import Cursor, Positions, TokenBatch
 from ggufsmith.runtime.device_batch import DeviceBatch
 from ggufsmith.runtime.layers.context import ForwardContext
 from ggufsmith.runtime.layers.functional import additive_mask
 from ggufsmith.runtime.layers.loader import Loader
+from ggufsmith.runtime.layers.position_tables import at_positions
+
+
+def _temperatures_at(positions: Positions, temperature: float, interval: int, offset: int) -> Floats:
+    intervals = ((positions + offset) // interval).tolist()
+    return np.array([1 + temperature * math.log1p(n) for n in intervals], np.float32)
+
+
+def tempered(
+    ops: Ops, q: Tensor, batch: TokenBatch, temperature: float, interval: int, offset: int = 0
+) -> Tensor:
+    """Queries [sequences, tokens, heads, size] that grow with the logarithm of the intervals before them."""
+    factors = at_positions(ops.device, batch, _temperatures_at, temperature, interval, offset)
+    return q * factors.view(-1, batch.shape[1], 1, 1)
 
 
 class CachedAttention:

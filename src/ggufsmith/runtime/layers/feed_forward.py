@@ -11,10 +11,12 @@ from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import Activation, Route
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.layers.context import ForwardContext, Module
-from ggufsmith.runtime.layers.functional import softcap
+from ggufsmith.runtime.layers.functional import row_sums, softcap, sqrt
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import load_norm
+
+_QUANTILE_95 = 1.6448536  # of the normal distribution
 
 
 def activate(ops: Ops, activation: str, x: Tensor) -> Tensor:
@@ -25,6 +27,10 @@ def activate(ops: Ops, activation: str, x: Tensor) -> Tensor:
         return x * ops.activate(Activation.SIGMOID, x * 1.702)
     if activation == "unfused_silu":  # `glu` fuses "silu" with its product, which rounds differently
         return ops.activate(Activation.SILU, x)
+    if activation == "sparse_gelu":
+        centered = ops.center(x)
+        deviation = sqrt(row_sums(ops, centered.square()) / x.shape[1] + 1e-30)
+        return ops.activate(Activation.GELU, (centered - _QUANTILE_95 * deviation).relu())
     if activation == "relu2":
         return x.relu() * x
     return ops.activate(Activation[activation.upper()], x)
@@ -101,7 +107,7 @@ class LayerInput:
         self.activation = load.settings.exact.get("activation", "gelu")
         start = load.settings.layer * part.width
         stop = start + part.width
-        self.columns = slice(start, stop)
+        self.columns = slice(start, stop) if part.table else None
         self.projection = load.rows(load.source.tensors[Role.LAYER_PROJECTION.tensor()], start, stop)
         self.projection_norm = load_norm(load, Role.LAYER_PROJECTION_NORM)
         self.norm = load_norm(load, Role.LAYER_INPUT_NORM)
@@ -112,8 +118,10 @@ class LayerInput:
         load = self.load
         # The embedding's scale and the projection's cancel.
         projected = self.projection_norm(load.ops.matmul(self.projection, load.embeddings(context.batch)))
-        embedded = load.look_up_tokens(Role.LAYER_EMBEDDING, context.batch)[:, self.columns]
-        embedded = embedded * projected.shape[1] ** 0.5
+        per_layer_input = projected
+        if self.columns:
+            embedded = load.look_up_tokens(Role.LAYER_EMBEDDING, context.batch)[:, self.columns]
+            embedded = embedded * projected.shape[1] ** 0.5
+            per_layer_input = (projected + embedded) * 0.5**0.5
         gate = self.gate_proj(x)
-        per_layer_input = (projected + embedded) * 0.5**0.5
         return self.norm(self.out_proj(glu(load.ops, self.activation, gate, per_layer_input)))

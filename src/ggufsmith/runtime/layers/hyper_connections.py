@@ -20,6 +20,14 @@ def branching(part: parts.Branching, load: Loader) -> Module:
     return lambda x, context: x.repeat(1, part.count)
 
 
+def averaging(part: parts.Averaging, load: Loader) -> Module:
+    def mean(streams: Tensor, context: ForwardContext) -> Tensor:
+        x = streams.view(len(streams), -1, load.settings.hidden)
+        return ordered_sum(x, 1) / x.shape[1]
+
+    return mean
+
+
 class GatedStreams:
     """`inner` reads the mean of the gated streams, and each stream adds its output with a weight."""
 

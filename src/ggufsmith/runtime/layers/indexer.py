@@ -4,6 +4,8 @@ DeepSeek-AI, arXiv 2512.02556. An indexer's matrices are applied to every token,
 short for a choice, so that calibration sees their inputs.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from ggufsmith.formats.source import Layout
 from ggufsmith.kernels.ops import Ops
 from ggufsmith.runtime.batch import Positions
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.functional import additive_mask, stable_topk, weighted_sum
+from ggufsmith.runtime.layers.functional import additive_mask, row_sums, stable_topk, weighted_sum
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import load_norm
@@ -58,7 +60,7 @@ class TokenIndexer:
     def __init__(self, part: parts.TokenIndexer, load: Loader, rope: Rope) -> None:
         self.part = part
         self.ops = load.ops
-        self.rope = RotaryEmbedding(load, rope)
+        self.rope = RotaryEmbedding(load, replace(rope, neox=part.neox))
         if part.chooses:
             self.q_proj = Linear(load, Role.INDEXER_Q_UP)
             self.k_proj = Linear(load, Role.INDEXER_K)
@@ -100,6 +102,65 @@ class TokenIndexer:
         return torch.cat(topk_ids).float()
 
 
+def _block_mask(
+    ops: Ops, q: Tensor, weights: Tensor, k: Tensor, cells: int, block_size: int, top_k: int
+) -> Tensor:
+    """The mask [tokens, cells] of a sequence's last tokens, given the key k of each whole block.
+
+    A token sees the blocks that it chooses, of `top_k` tokens in all, and the tokens that fill no block yet.
+    """
+    visible_blocks = (cells - len(q) + 1 + np.arange(len(q))) // block_size
+    mask = additive_mask(ops, np.arange(cells) < block_size * visible_blocks[:, None])
+    topk_ids = topk_keys(ops, q, weights, k, visible_blocks, top_k // block_size)
+    chosen = topk_mask(topk_ids, len(k)).repeat_interleave(block_size, 1)
+    end = len(k) * block_size
+    mask[:, :end] = mask[:, :end].maximum(chosen)
+    return mask
+
+
+class PooledIndexer:
+    """Chooses blocks of consecutive tokens. A token's row of the indexer cache is its key and its gates."""
+
+    def __init__(self, part: parts.PooledIndexer, load: Loader) -> None:
+        self.part = part
+        self.ops = load.ops
+        self.q_proj = Linear(load, Role.INDEXER_Q_UP)
+        self.k_proj = Linear(load, Role.INDEXER_K)
+        self.gate_proj = Linear(load, Role.INDEXER_COMPRESSOR_GATE)
+        self.weights_proj = Linear(load, Role.INDEXER_WEIGHTS)
+        self.k_norm = load_norm(load, Role.INDEXER_K_NORM, _EPSILON, centered=True)
+        self.position_bias = load.floats(Role.INDEXER_COMPRESSOR_APE)
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, q_latent: Tensor, context: ForwardContext) -> list[Tensor]:
+        """Each sequence's mask [tokens, cells], or no masks if all blocks are chosen."""
+        part = self.part
+        q = context.batch.split(self.q_proj(q_latent), part.heads, -1)
+        cached = context.update_indexer_cache(torch.cat([self.k_norm(self.k_proj(x)), self.gate_proj(x)], 1))
+        weights = context.batch.split(self.weights_proj(x), -1)
+        if max(map(len, cached)) // part.block <= part.count // part.block:
+            return []
+        return [*map(self._mask, q, weights, cached)]
+
+    def _mask(self, q: Tensor, weights: Tensor, cached: Tensor) -> Tensor:
+        part = self.part
+        blocks = len(cached) // part.block
+        if not blocks:
+            return q.new_zeros((len(q), len(cached)))
+        keys, gates = cached[: blocks * part.block].reshape(blocks, part.block, -1).chunk(2, 2)
+        pooling = self.ops.softmax((gates + self.position_bias).mT.reshape(-1, part.block))
+        k = row_sums(self.ops, pooling * keys.mT.reshape(-1, part.block)).reshape(blocks, part.size)
+        return _block_mask(self.ops, q, weights, k, len(cached), part.block, part.count)
+
+
+def latent_indexer(
+    part: parts.TokenIndexer | parts.PooledIndexer, load: Loader, rope: Rope
+) -> TokenIndexer | PooledIndexer:
+    return (
+        TokenIndexer(part, load, rope) if isinstance(part, parts.TokenIndexer) else PooledIndexer(part, load)
+    )
+
+
 class BlockIndexer:
     """Chooses blocks of consecutive tokens, by the mean of their keys.
 
@@ -134,23 +195,16 @@ class BlockIndexer:
         return masks
 
     def _mask(self, q: Tensor, cached: Tensor, positions: Positions, context: int) -> Tensor:
-        """One sequence's mask. A token sees its chosen blocks, and the tokens that fill no block yet."""
         ops = self.ops
         block_size = self.part.block
         head_dim = self.part.size
         blocks = len(cached) // block_size
-        visible_blocks = (len(cached) - len(q) + 1 + np.arange(len(q))) // block_size
-        mask = additive_mask(ops, np.arange(len(cached)) < block_size * visible_blocks[:, None])
         if not blocks:
-            return mask
+            return q.new_zeros((len(q), len(cached)))
 
         end = blocks * block_size
         means = weighted_sum(ops, cached[:end, :head_dim], q.new_full((blocks, block_size), 1 / block_size))
         offsets = cached[:end:block_size, head_dim:].cpu().long().numpy()
         block_positions = positions[:end:block_size, None] - offsets
         k = self.rope.at(self.k_norm(means)[None, :, None], block_positions, context)[0, :, 0]
-        weights = q.new_ones(q.shape[:2])
-        topk_ids = topk_keys(ops, q, weights, k, visible_blocks, self.part.count // block_size)
-        chosen = topk_mask(topk_ids, blocks).repeat_interleave(block_size, 1)
-        mask[:, :end] = mask[:, :end].maximum(chosen)
-        return mask
+        return _block_mask(ops, q, q.new_ones(q.shape[:2]), k, len(cached), block_size, self.part.count)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ggufsmith.arch.parts import altup as altup_parts
 from ggufsmith.arch.parts import attention as attention_parts
 from ggufsmith.arch.parts import compressed as compressed_parts
 from ggufsmith.arch.parts import depth as depth_parts
@@ -20,6 +21,7 @@ from ggufsmith.arch.parts import wiring
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.runtime.batch import TokenBatch
 from ggufsmith.runtime.layers import (
+    altup,
     attention,
     compressed_attention,
     depth,
@@ -82,6 +84,12 @@ _BUILDERS: dict[type, Callable[[Any, Loader], Module]] = {
     wiring.Normed: Normed,
     wiring.Deepstack: _deepstack,
     hyper_parts.Branching: hyper_connections.branching,
+    hyper_parts.Averaging: hyper_connections.averaging,
+    altup_parts.Widening: altup.Widening,
+    altup_parts.Prediction: altup.Prediction,
+    altup_parts.Correction: _around(altup.Correction),
+    altup_parts.Narrowing: altup.Narrowing,
+    altup_parts.Laurel: altup.Laurel,
     hyper_parts.GatedStreams: _around(hyper_connections.GatedStreams),
     hyper_parts.MixedStreams: _around(hyper_connections.MixedStreams),
     depth_parts.NextIteration: depth.next_iteration,
@@ -122,6 +130,7 @@ class Sublayer:
         self.branch = Sum(part, load) if part.parts else None
         self.residual_scale = load.stream.residual_scale
         self.norm = optional_norm(load, part.norm)
+        self.factor = part.factor
         self.output_scale = load.floats(part.scale) if part.scale else None
 
     def __call__(self, stream: Tensor, batch: TokenBatch, cache: LayerCache | None = None) -> Tensor:
@@ -129,7 +138,7 @@ class Sublayer:
         context = ForwardContext(batch, cache, carried=stream[:, self.hidden :])
         if self.branch:
             x = self.ops.add(x, scaled(self.branch(x, context), self.residual_scale))
-        x = self.norm(x)
+        x = scaled(self.norm(x), self.factor)
         if self.output_scale is not None:
             x = x * self.output_scale
         return torch.cat([x, context.carried], 1) if context.carried.shape[1] else x

@@ -6,9 +6,9 @@ from torch import Tensor
 from ggufsmith.arch.parts import latent as parts
 from ggufsmith.formats.roles import Role
 from ggufsmith.kernels.operands import AttentionParams
-from ggufsmith.runtime.layers.attention_core import CachedAttention
+from ggufsmith.runtime.layers.attention_core import CachedAttention, tempered
 from ggufsmith.runtime.layers.context import ForwardContext
-from ggufsmith.runtime.layers.indexer import TokenIndexer
+from ggufsmith.runtime.layers.indexer import latent_indexer
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import load_norm
@@ -20,6 +20,7 @@ class LatentAttention:
 
     def __init__(self, part: parts.LatentAttention, load: Loader) -> None:
         self.part = part
+        self.ops = load.ops
         if part.query_rank:
             self.q_a_proj = Linear(load, Role.LATENT_Q_DOWN)
             self.q_a_norm = load_norm(load, Role.LATENT_Q_NORM, part.epsilon)
@@ -30,7 +31,7 @@ class LatentAttention:
         self.o_proj = Linear(load, Role.ATTN_OUTPUT)
         self.kv_a_norm = load_norm(load, Role.LATENT_NORM, part.epsilon)
         self.rope = RotaryEmbedding(load, part.rope) if part.rotated else no_rope
-        self.indexer = TokenIndexer(part.indexer, load, part.rope) if part.indexer else None
+        self.indexer = latent_indexer(part.indexer, load, part.rope) if part.indexer else None
         self.attend = CachedAttention(load, part.cells, AttentionParams(part.scale, part.causal))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -47,6 +48,8 @@ class LatentAttention:
         q_nope = self.k_b_proj.per_head(q[..., : part.plain_size])  # [..., heads, kv_lora_rank]
         q_pe = self.rope(q[..., part.plain_size :], batch)
         q = torch.cat([q_nope, q_pe], 3)
+        if part.temperature:
+            q = tempered(self.ops, q, batch, part.temperature, part.temperature_interval)
 
         output = self.attend(q, k, kv_latent, context, masks)
         output = self.v_b_proj.per_head(output)  # [sequences, tokens, heads, v_head_dim]

@@ -11,7 +11,7 @@ from ggufsmith.runtime.layers.context import ForwardContext
 from ggufsmith.runtime.layers.convolution import CausalConv1d
 from ggufsmith.runtime.layers.linear import JoinableLinears, Linear
 from ggufsmith.runtime.layers.loader import Loader
-from ggufsmith.runtime.layers.norm import Norm, load_norm
+from ggufsmith.runtime.layers.norm import Norm, load_norm, optional_norm
 
 
 def _scan(ops: Ops, recurrence: Recurrence, context: ForwardContext) -> Tensor:
@@ -87,7 +87,7 @@ class Mamba2(_StateSpace):
     def __init__(self, part: parts.Mamba2, load: Loader) -> None:
         super().__init__(part, load)
         self.dt_bias = load.floats(Role.SSM_DT_BIAS)
-        self.norm = load_norm(load, Role.SSM_NORM)
+        self.norm = optional_norm(load, Role.SSM_NORM if part.normed else None)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part = self.part
@@ -170,6 +170,7 @@ class KimiDelta:
 
     def __init__(self, part: parts.KimiDelta, load: Loader) -> None:
         self.heads = part.heads
+        self.lower_bound = part.lower_bound
         self.ops = load.ops
         self.norm = load_norm(load, Role.SSM_NORM)
         self.qkv_proj = JoinableLinears(load, Role.ATTN_QKV, [part.heads * part.size] * 3)
@@ -195,14 +196,23 @@ class KimiDelta:
         q, k, v = (
             ops.activate(Activation.SILU, conv(y, context)) for conv, y in zip(self.convs, qkv, strict=True)
         )
+        A, g = self._decay(self.g_b_proj(g) + self.dt_bias)
         recurrence = Recurrence(
             queries=batch.split(self.q_norm(q), self.heads, -1),
             keys=batch.split(self.k_norm(k), self.heads, -1),
             values=batch.split(v, self.heads, -1),
             dt=batch.split(torch.ones_like(beta), self.heads),
-            A=self.A,
+            A=A,
             beta=batch.split(ops.activate(Activation.SIGMOID, beta), self.heads),
-            g=batch.split(ops.activate(Activation.SOFTPLUS, self.g_b_proj(g) + self.dt_bias), self.heads, -1),
+            g=batch.split(g, self.heads, -1),
         )
         y = self.norm(_scan(ops, recurrence, context)).reshape(v.shape)
         return self.out_proj(ops.activate(Activation.SIGMOID, self.z_b_proj(z)) * y)
+
+    def _decay(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """A [heads, 1] and g [tokens, heads * head_dim], whose product is the logarithm of the decay."""
+        if not self.lower_bound:
+            return self.A, self.ops.activate(Activation.SOFTPLUS, logits)
+        sharpened = logits.view(len(logits), self.heads, -1) * -self.A
+        g = self.ops.activate(Activation.SIGMOID, sharpened.flatten(1))
+        return torch.full_like(self.A, self.lower_bound), g
