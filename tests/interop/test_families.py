@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -52,10 +53,11 @@ def assert_matches_transformers(folder, donor, converted, monkeypatch):
     assert torch.equal(our_logits(folder, TOKENS), found)
 
 
-def assert_has_the_donors_tensors(converted, donor):
+def assert_has_the_donors_tensors(converted, donor, added):
     theirs = open_model(donor).tensors
     for name, tensor in open_model(converted).tensors.items():
-        np.testing.assert_array_equal(tensor.read_all(), theirs[name].read_all(), name)
+        if not re.search(added, name):
+            np.testing.assert_array_equal(tensor.read_all(), theirs[name].read_all(), name)
 
 
 def each_of(names):
@@ -93,7 +95,7 @@ def test_a_family_passes_every_check(
         if family.in_llama_cpp:
             evaluator.agrees(converted, functools.partial(their_logits, donor))
     else:
-        assert_has_the_donors_tensors(converted, donor)
+        assert_has_the_donors_tensors(converted, donor, OLDER[name].added)
     if family.in_llama_cpp:
         evaluator.quantize(converted, out, "F16")
         evaluator.agrees(out, lambda tokens: our_logits(out, tokens, cache=F16))

@@ -42,7 +42,8 @@ def test_an_indexer_chooses_as_in_llama_cpp(newest, gguf_of, name):
 @pytest.mark.parametrize("name", [*SPARSE, "kimi-linear", "inkling2-loop"])
 def test_a_budget_makes_a_recipe_that_gives_the_same_file(gguf_of, text, out, name):
     options = {"calibration": text, "chunks": 1, "validate": False}
-    first = ggufsmith.quantize_model(gguf_of(name), out, bpw=7.5, **options)
+    bpw = 10 if name == "glm5-next-sparse" else 7.5  # whose indexer llama.cpp leaves unquantized
+    first = ggufsmith.quantize_model(gguf_of(name), out, bpw=bpw, **options)
     assert {x.type for x in first.tensors if ".indexer" in x.name} <= {"Q8_0", "F32"}
     again = ggufsmith.quantize_model(gguf_of(name), out.with_name("again.gguf"), recipe=out, **options)
     assert [x.type for x in again.tensors] == [x.type for x in first.tensors]

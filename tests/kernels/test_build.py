@@ -31,3 +31,19 @@ def test_a_missing_compiler_gets_a_message_that_says_what_to_install(tmp_path):
     )
     assert done.returncode != 0
     assert "apt install g++" in done.stderr
+
+
+def test_msvc_alone_gets_a_message_that_says_what_to_install(tmp_path):
+    if not shutil.which("cmake") or not shutil.which("c++"):
+        pytest.skip("needs cmake and a compiler")
+    (tmp_path / "msvc.cmake").write_text(
+        "set(CMAKE_CXX_COMPILER_ID_RUN TRUE)\n"
+        "set(CMAKE_CXX_COMPILER_FORCED TRUE)\n"
+        "set(CMAKE_CXX_COMPILER_ID MSVC)\n"
+        "set(CMAKE_CXX_COMPILER_VERSION 19.40)\n"
+    )
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, "--toolchain", tmp_path / "msvc.cmake"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode != 0
+    assert "MSVC lacks" in done.stderr
+    assert "cmake.args=-TClangCL" in done.stderr

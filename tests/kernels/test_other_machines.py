@@ -3,8 +3,11 @@
 On Debian the tools are: g++-aarch64-linux-gnu qemu-user libsimde-dev clang.
 """
 
+import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,7 @@ pytestmark = pytest.mark.full
 
 CPU = Path(__file__).parents[2] / "src/ggufsmith/kernels/cpu"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 ARM = "aarch64-linux-gnu-g++"
 
 # SIMDe stands in for the intrinsics. It lacks one, misdeclares one, and its multiply-add rounds twice.
@@ -98,3 +102,42 @@ def test_avx512_through_simde(expected, tmp_path):
 
 def test_clang(expected, tmp_path):
     assert digests(tmp_path, "clang++", "avx2", *AVX2) == expected
+
+
+def test_the_core_links_for_apple_silicon(tmp_path):
+    """Zig brings macOS's headers. Nothing here can run the result."""
+    pytest.importorskip("ziglang", reason="needs `pip install ziglang`")
+    nanobind = Path(pytest.importorskip("nanobind").include_dir()).parent
+    compiler = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-std=c++17", "-O1", "-w"]
+    for isa, processor in (("baseline", "generic"), ("neon", "apple_m1")):
+        options = [f"-mcpu={processor}", f"-DGS_ISA={isa}", f"-DGS_{isa.upper()}", "-ffp-contract=off"]
+        subprocess.run(
+            [*compiler, *options, "-c", CPU / "backend.cpp", "-o", tmp_path / f"{isa}.o"], check=True
+        )
+
+    # Debian's pyconfig.h only includes the one for the processor.
+    python = Path(sysconfig.get_path("include"))
+    shutil.copytree(python, tmp_path / "python")
+    shutil.copy(sysconfig.get_config_h_filename(), tmp_path / "python")
+    for config in python.parent.glob(f"*-linux-gnu/{python.name}/pyconfig.h"):
+        shutil.copy(config, tmp_path / "python")
+    includes = [f"-I{tmp_path / 'python'}", f"-I{nanobind / 'include'}"]
+    sources = [CPU / name for name in ("bindings.cpp", "pool.cpp", "processor.cpp")]
+    linking = ["-shared", "-undefined", "dynamic_lookup", *tmp_path.glob("*.o"), "-o", tmp_path / "core.so"]
+    subprocess.run([*compiler, *includes, *sources, *linking], check=True)
+    core = (tmp_path / "core.so").read_bytes()
+    assert core.startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, for arm64
+    assert b"_PyInit__core" in core
+
+
+@pytest.mark.parametrize(("isa", "flags"), [("baseline", []), ("avx512", AVX512)])
+def test_clang_cl_compiles_the_kernels_without_its_runtime(tmp_path, isa, flags):
+    """Microsoft's headers and libraries are not here, so that is as far as this build can be tested."""
+    if not shutil.which("clang") or not shutil.which("nm"):
+        pytest.skip("needs clang and nm")
+    options = [f"/clang:{x}" for x in ("-O1", "-ffreestanding", "-ffp-contract=off", *flags)]
+    command = ["clang", "--driver-mode=cl", "/std:c++17", f"/DGS_ISA={isa}", f"/DGS_{isa.upper()}", *options]
+    subprocess.run([*command, "/c", f"/Fo{tmp_path / 'core.obj'}", "--", CPU / "backend.cpp"], check=True)
+    needed = subprocess.check_output(["nm", "--undefined-only", tmp_path / "core.obj"], text=True)
+    assert "run_tasks" in needed
+    assert not re.search(r"__cpu_|hf2|sf2|ti3", needed)  # such names are compiler-rt's

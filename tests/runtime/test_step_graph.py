@@ -147,7 +147,9 @@ def test_a_family_is_captured(gpu, counts, gguf_of, caplog, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["mamba", "lfm2", "glm-dsa-sparse", "deepseek4-sparse", "inkling2"])
+@pytest.mark.parametrize(
+    "name", ["mamba", "lfm2", "glm-dsa-sparse", "deepseek4-sparse", "deepseek41", "inkling2"]
+)
 def test_a_family_that_needs_the_host_is_never_replayed(gpu, counts, gguf_of, name):
     assert_like_the_cpu(gguf_of(name), GpuOps(gpu, False), [0, 2], [3, 0])
     assert counts["replay"] == 0

@@ -38,8 +38,10 @@ class Evaluator:
         """A close choice of expert can flip. In half precision that is likely, and moves all later tokens."""
         routed = any("_exps" in name for name in open_model(model).tensors)
         flags = ("-fa", "off", "-ctk", "f32", "-ctv", "f32") if routed else ()
-        close = self.errors(model, results_of, *flags) < 0.005
-        assert (~close).sum() <= routed  # in single precision, one token of one family was seen to flip
+        errors = self.errors(model, results_of, *flags)
+        close = errors < 0.005
+        # In single precision, one token of one family was seen to flip.
+        assert (~close).sum() <= routed, f"{errors[~close]}, where the median is {np.median(errors)}"
 
 
 class NewestEvaluator(Evaluator):

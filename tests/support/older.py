@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from support.models import MHA, TIED
+from support.models import MHA, MODELS, TIED, YARN
 
 SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 LLAMA = SIZES | {"num_attention_heads": 4, "rms_norm_eps": 1e-6, "max_position_embeddings": 1024}
@@ -36,6 +36,8 @@ class Older:
     fused: dict = field(default_factory=dict)
     change: object = lambda tensors: None
     computes_alike: bool = True
+    dropped: str = "[qk]_norm"  # a pattern of the donor's tensors
+    added: str = "(?!)"  # a pattern of the GGUF's tensors that are not the donor's
 
     def rearranged(self, tensors):
         for module, (parts, groups) in self.fused.items():
@@ -44,7 +46,7 @@ class Older:
                     tensors.pop(first.replace(parts[0], part)).unflatten(0, (groups, -1)) for part in parts
                 ]
                 tensors[first.replace(parts[0], module)] = torch.cat(pieces, 1).flatten(0, 1)
-        tensors = {name: x for name, x in tensors.items() if not re.search("[qk]_norm", name)}
+        tensors = {name: x for name, x in tensors.items() if not re.search(self.dropped, name)}
         self.change(tensors)
         pattern = re.compile("|".join(map(re.escape, self.names)) or "(?!)")
         return {pattern.sub(lambda match: self.names[match[0]], name): x for name, x in tensors.items()}
@@ -59,6 +61,52 @@ def _plamo(tensors):
             tensors[name] = torch.cat([heads[h % 2 * 4 + h // 2] for h in range(8)], axis)
         if "post_attention" in name:
             del tensors[name]
+
+
+# The keys of DeepSeek-V4.1-Flash. Its layers are a window alone, a source of pairs, a reader of that, a
+# source of single tokens that picks candidates, and an indexer that chooses among those.
+_V41_RATIOS = [0, 2, 2, 1, 1]
+_V41 = {
+    **{"model_type": "deepseek_v41_text", "vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 5},
+    **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128, "qk_rope_head_dim": 32},
+    **{"q_lora_rank": 96, "o_groups": 2, "o_lora_rank": 64, "sliding_window": 32, "rms_norm_eps": 1e-20},
+    **{"max_position_embeddings": 1024, "rope_theta": 10000, "compress_rope_theta": 160000},
+    **{"rope_scaling": YARN, "compress_ratios": [*_V41_RATIOS, 0], "num_nextn_predict_layers": 1},
+    **{"n_routed_experts": 4, "n_shared_experts": 1, "moe_intermediate_size": 64, "swiglu_limit": 1.5},
+    **{"num_experts_per_tok": 2, "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc"},
+    **{"norm_topk_prob": True, "routed_scaling_factor": 1.5},
+    **{"kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4]},
+    **{"index_n_heads": 32, "index_head_dim": 64, "index_topk": 512},
+    **{"candidate_source_layer_id": 3, "candidate_topk_blocks": 2048, "candidate_block_size": 8},
+    **{"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6},
+    **{"engram_layer_ids": [1, 3], "engram_max_ngram_size": 3, "engram_n_heads": 2, "engram_head_dim": 64},
+    **{"engram_vocab_size": 100, "engram_num_embeddings": [420, 508], "engram_pad_token_id": 2},
+    "engram_compressed_vocab_size": 821,
+}
+
+
+def _deepseek41(tensors):
+    """Adds what V4.1 has in place of V4's compressors, and Engram."""
+    shapes = {}
+    for layer in _V41["kv_source_layer_ids"]:
+        matrices = {f"compressor.{x}": (128, 256) for x in ("wkv", "wgate")[: _V41_RATIOS[layer]]}
+        matrices |= {"compressor.norm": (128,), "indexer.wk": (64, 128), "indexer.k_norm": (64,)}
+        shapes |= {f"{layer}.attn.{name}.weight": shape for name, shape in matrices.items()}
+    for layer in _V41["index_source_layer_ids"]:
+        shapes[f"{layer}.attn.indexer.wq_b.weight"] = 32 * 64, 96
+        shapes[f"{layer}.attn.indexer.weights_proj.weight"] = 32, 256
+    for layer, rows in zip(_V41["engram_layer_ids"], _V41["engram_num_embeddings"], strict=True):
+        shapes |= {f"{layer}.engram.embed.weight": (rows, 64), f"{layer}.engram.wkv.weight": (5 * 256, 256)}
+        shapes |= {f"{layer}.engram.{x}_weight": (4, 256) for x in "qk"}
+    for layer in range(1, 5):  # with five layers of close choices, some would flip in half precision
+        tensors[f"model.layers.{layer}.ffn.gate.bias"] += 3 * torch.arange(4).roll(layer)
+    generator = torch.Generator().manual_seed(0)
+    for name, shape in shapes.items():
+        noise = torch.randn(shape, generator=generator)
+        scales = name.endswith(("_weight", "norm.weight"))
+        tensors[f"model.layers.{name}"] = (
+            1 + 0.2 * noise if scales else noise * (0.3 if "embed" in name else 0.06)
+        )
 
 
 def _baichuan(layers):
@@ -147,6 +195,18 @@ OLDER = {
         {"model.layers": "model.layers.layers", "input_layernorm": "norm"},
         change=_plamo,
         computes_alike=False,
+    ),
+    "deepseek41": Older(
+        (
+            *MODELS["deepseek4"][:2],
+            MODELS["deepseek4"][2]
+            | {"num_hidden_layers": 5, "compress_ratios": [4, 0, 0, 0, 0], "num_hash_layers": 0},
+        ),
+        {"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"], "text_config": _V41},
+        change=_deepseek41,
+        computes_alike=False,
+        dropped="compressor|indexer|hc_head",
+        added="compressor|indexer|engram|per_layer|exp_probs_b",
     ),
     "codeshell": Older(
         ("starcoder2", "smollm", {}),

@@ -9,7 +9,7 @@ from ggufsmith.arch.hadamard import Hadamard
 from ggufsmith.arch.parts.attention import Attention
 from ggufsmith.arch.parts.base import Cells, Footprint, Part, Slot
 from ggufsmith.arch.parts.compressed import CompressedAttention
-from ggufsmith.arch.parts.ngrams import NgramInput
+from ggufsmith.arch.parts.ngrams import HashedNgrams
 from ggufsmith.arch.parts.rope import Rope
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Sublayer, Sum
@@ -86,7 +86,7 @@ class Blueprint:
         return found
 
     def is_hashed(self, name: str) -> bool:
-        return name == Role.LAYER_EMBEDDING.tensor() and bool(self._all(NgramInput))
+        return name == Role.LAYER_EMBEDDING.tensor() and bool(self._all(HashedNgrams))
 
     @cached_property
     def parts(self) -> list[list[Part]]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggufsmith.base.errors import InputError, UnsupportedError
-from ggufsmith.formats.metadata import Plain
+from ggufsmith.formats.metadata import Plain, Value
 
 MOST_LAYERS = 4096
 MOST_SIZE = 1 << 21  # of a width, or a number of heads, experts or tokens
 _MOST_REAL = 3.4e38
 
 # What a config becomes: metadata, without the architecture's prefix.
-Keys = Mapping[str, Plain]
+Keys = Mapping[str, Plain | Value]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ggufsmith.arch.blueprint import Blueprint
@@ -15,7 +16,7 @@ from ggufsmith.arch.parts.wiring import Sum, Wiring, sequential
 from ggufsmith.arch.settings import Settings
 from ggufsmith.arch.transforms import Rule
 from ggufsmith.formats.blocks import BlockType
-from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.metadata import Metadata, Value
 from ggufsmith.formats.mtp import mtp_tensors
 from ggufsmith.formats.original import Difference
 from ggufsmith.formats.roles import Role
@@ -45,6 +46,7 @@ class Family:
     derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # values that follow from others
     more_keys: Callable[[Config], Keys] = lambda config: {}  # that llama.cpp needs, and no part reads
     constants: Callable[[Config], Mapping[str, str]] = lambda config: {}  # keys that tensors of integers give
+    token_keys: Callable[[Config, Path], Mapping[str, Value]] = lambda config, folder: {}  # from a tokenizer
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
 
     layer: str = "layers.{layer}."

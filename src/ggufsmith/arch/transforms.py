@@ -312,6 +312,22 @@ class Unpadded(_Wrapping):
 
 
 @dataclass(frozen=True)
+class Product(_Wrapping):
+    """The product of two tensors, value by value, in float32."""
+
+    other: Rule
+
+    def build(self, request: Request) -> LazyTensor:
+        factors = self.rule.build(request), self.other.build(request)
+
+        def read(start: int, stop: int) -> Bytes:
+            first, second = (request.decode(x.read(start, stop), x.type) for x in factors)
+            return (first * second).view(np.uint8)
+
+        return LazyTensor(request.shape, F32, read)
+
+
+@dataclass(frozen=True)
 class SideBySide(_Wrapping):
     """Two matrices joined along their columns."""
 

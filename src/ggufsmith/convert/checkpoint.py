@@ -166,6 +166,11 @@ def family_metadata(family: Family, config: Config) -> Metadata:
     return metadata
 
 
+def _token_keys(family: Family, config: Config, folder: Path) -> Metadata:
+    keys = family.token_keys(config, folder)
+    return Metadata({f"{family.name}.{key}": value for key, value in keys.items()})
+
+
 def small_files(*places: Path | HubModel) -> tuple[Path, ...]:
     kinds = ".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".md", ".tiktoken"
     return tuple(path for place in places for path in fetch(place).iterdir() if path.suffix in kinds)
@@ -219,7 +224,8 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     mapper = Mapper(
         family, config, text_weights(weight_files(model).tensors) if family.constants(config) else {}
     )
-    blueprint = mapper.blueprint(Metadata(family_metadata(family, config) | mapper.constants()))
+    constants = mapper.constants() | _token_keys(family, config, _folders(model, None)[-1])
+    blueprint = mapper.blueprint(Metadata(family_metadata(family, config) | constants))
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
     metadata.put("general.type", "adapter")
@@ -352,6 +358,7 @@ def open_checkpoint(
         vocabulary = vocabulary.first(rows)
     tokens = len(vocabulary.tokens)
     metadata.put(f"{family.name}.vocab_size", tokens)
+    metadata |= _token_keys(family, config, folders[-1])
 
     weights = weight_files(model, stream)
     dense = _dense_weights(purpose, (place, model))

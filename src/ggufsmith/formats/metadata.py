@@ -54,9 +54,11 @@ class Value:
 
 
 class Metadata(dict[str, Value]):
-    def put(self, key: str, data: Plain) -> None:
-        """Stores a value as the kind that llama.cpp expects of counts, reals, flags and texts."""
-        if isinstance(data, list):
+    def put(self, key: str, data: Plain | Value) -> None:
+        """Stores a plain value as the kind that llama.cpp expects of counts, reals, flags and texts."""
+        if isinstance(data, Value):
+            self[key] = data
+        elif isinstance(data, list):
             kind = Kind.INT32 if type(data[0]) is int else _USUAL_KINDS[type(data[0])]
             self[key] = Value(kind, np.array(data, np.float32).tolist() if kind == Kind.FLOAT32 else data)
         else:

@@ -175,6 +175,8 @@ class Role(StrEnum):
     NGRAM_NORM_QUERY = "ple_norm_query"
     NGRAM_NORM_CONV = "ple_norm_conv"
     NGRAM_CONV1D = "ple_conv1d"
+    ENGRAM_KV = "engram_kv"
+    ENGRAM_GATE = "engram_gate"
     LOOP_QUERY = "loop_msg_query"
     LOOP_Q_DOWN = "loop_q_ctrl_down"
     LOOP_Q_GAIN = "loop_q_ctrl_gain"
@@ -235,7 +237,7 @@ def model_order(name: str) -> tuple[int, str]:
 _UNQUANTIZED = re.compile(
     r"_norm\.weight|ffn_gate_inp\.weight|^position_embd\.|^token_types\.|ssm_conv1d|shortconv\.conv\.|attn_rel_b\."
     r"|altup|laurel|per_layer_model_proj|time_mix_(first|[wav][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
-    r"|\.position_embd\.|\.patch_embd|\.patch_merger|ffn_gate_tid2eid\.weight"
+    r"|\.position_embd\.|\.patch_embd|\.patch_merger|ffn_gate_tid2eid\.weight|engram_gate\.weight"
 )
 
 

@@ -1,17 +1,21 @@
-"""DeepSeek V4."""
+"""DeepSeek V4 and V4.1."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ggufsmith.arch import views
 from ggufsmith.arch.config import Config
+from ggufsmith.arch.engram import engram_keys
 from ggufsmith.arch.family import NOVEMBER_2026, Family
 from ggufsmith.arch.layouts import experts, sources
 from ggufsmith.arch.parts.compressed import COARSE, FINE, CompressedAttention
 from ggufsmith.arch.parts.feed_forward import HashedExperts, SharedExpert
-from ggufsmith.arch.parts.hyper import MixedStreams, hyper_connected
+from ggufsmith.arch.parts.hyper import LaggedStreams, MixedStreams, hyper_connected
+from ggufsmith.arch.parts.ngrams import Engram
+from ggufsmith.arch.parts.shared_compression import SharedCompression
 from ggufsmith.arch.parts.stream import Stream
 from ggufsmith.arch.parts.wiring import Normed, Sum
-from ggufsmith.arch.transforms import FirstOf, Request, Reshaped, Rule, Source
+from ggufsmith.arch.transforms import FirstOf, Product, Request, Reshaped, Rule, Source, require_one_type
 from ggufsmith.base.arrays import Bytes
 from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import DOWNLOAD_AGAIN
@@ -183,4 +187,54 @@ DEEPSEEK4 = Family(
     since=NOVEMBER_2026,
 )
 
-FAMILIES = (DEEPSEEK4,)
+
+def _derived_41(config: Config) -> dict[str, Any]:
+    return {
+        **_ropes(config),
+        "compress_ratios": config.numbers("compress_ratios")[: config.layers],
+        "intermediate_size": config.count("moe_intermediate_size"),
+        "tie_word_embeddings": False,
+    }
+
+
+@dataclass(frozen=True)
+class _EngramTables(Source):
+    """The tables of all of Engram's layers, one after another."""
+
+    def first_name(self, request: Request) -> str:
+        return super().first_name(replace(request, layer=request.config.numbers("engram_layer_ids")[0]))
+
+    def build(self, request: Request) -> LazyTensor:
+        layers, heights = map(request.config.numbers, ("engram_layer_ids", "engram_num_embeddings"))
+        tables = [
+            request.take(Source.first_name(self, replace(request, layer=layer)), (rows, request.shape[1]))
+            for layer, rows in zip(layers, heights, strict=True)
+        ]
+        require_one_type(tables, self.first_name(request))
+        return views.join_rows(tables, request.shape)
+
+
+DEEPSEEK41 = DEEPSEEK4.variant(
+    "deepseek41",
+    "deepseek_v41_text",
+    "DeepseekV41ForCausalLM",
+    defaults={"num_hash_layers": 0, "engram_pad_token_id": 2},
+    fixed={"num_hash_layers": 0, "gate_temp": 1},
+    derive=_derived_41,
+    token_keys=engram_keys,
+    wiring=lambda mixer, ffn: hyper_connected(
+        LaggedStreams, Normed((mixer,), Role.ATTN_NORM), Normed((ffn,), Role.FFN_NORM), Engram()
+    ),
+    mixer=SharedCompression(),
+    ffn=Sum((HashedExperts("limited", renormalizes_one=False), SharedExpert("limited", counted=True))),
+    tensors={
+        **sources("attn.indexer.", INDEXER_K="wk", INDEXER_K_NORM="k_norm"),
+        Role.LAYER_EMBEDDING: _EngramTables("layers.<layer>.engram.embed", outside=True),
+        Role.ENGRAM_KV: Source("engram.wkv"),
+        Role.ENGRAM_GATE: Product(*(Source(f"engram.{x}_weight", bare=True) for x in "qk")),
+    },
+    dropped=r"^(vision\.|aligner\.|image_|mtp\.).*|.*\.bias_vl$",
+    in_transformers=False,
+)
+
+FAMILIES = DEEPSEEK4, DEEPSEEK41

@@ -1,6 +1,6 @@
 """Gemma 3n."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,7 @@ GEMMA3N = GEMMA4.variant(
         **{"laurel_rank": LAUREL_RANK, "hidden_size_per_layer_input": 256},
     },
     derive=_derived,
+    stream=replace(GEMMA4.stream, fixed_cap=True),
     wiring=with_altup,
     mixer=AltUpAttention(
         Rope(scalings=("linear",)), any_head_dim=True, qk_norm=True, window=Window(5, "none")

@@ -22,6 +22,14 @@ _GROUPS = "attention.output_group_count"
 _BASE = "attention.compress_rope_freq_base"
 
 
+def block_of(s: Settings, *allowed: int) -> int:
+    """The tokens in each of a layer's compressed entries, or 0 if it has only its window."""
+    ratios = s.metadata.read(s.name(RATIOS), list)  # which may list more layers than there are
+    if len(ratios) < s.blocks or type(block := ratios[s.layer]) is not int or block not in (0, *allowed):
+        raise s.unsupported(RATIOS)
+    return block
+
+
 @dataclass(frozen=True)
 class Compressor:
     """The matrices that compress a block of tokens into one KV entry.
@@ -69,6 +77,9 @@ class CompressedAttention(Part):
 
     def keys(self, config: Config) -> Keys:
         config.require_layers(FINE in config.numbers("compress_ratios"), "sparse")
+        return {**self._common_keys(config), **Indexer().keys(config)}
+
+    def _common_keys(self, config: Config) -> Keys:
         return {
             "attention.head_count": config.heads,
             "attention.head_count_kv": config.one_of("num_key_value_heads", 1),
@@ -80,31 +91,34 @@ class CompressedAttention(Part):
             RATIOS: config.numbers("compress_ratios"),
             _BASE: config.real("compress_rope_theta"),
             **self.rope.keys(config, config.head_dim),
-            **Indexer().keys(config),
         }
 
     def differences(self, config: Config) -> Iterator[Difference]:
         return self.rope.differences(config)
 
     def sized(self, s: Settings) -> Self:
+        block = block_of(s, FINE, COARSE)
+        part = self._with_common_sizes(s, compresses=bool(block))
+        indexer = Indexer().sized(s)
+        compressors = Compressor("attn", block, part.size), Compressor("indexer", block, indexer.size)
+        return replace(
+            part,
+            compressors=compressors[: {0: 0, COARSE: 1, FINE: 2}[block]],
+            indexer=indexer if block == FINE else None,
+        )
+
+    def _with_common_sizes(self, s: Settings, *, compresses: bool) -> Self:
         heads, size, groups = (
             s.count(f"attention.{x}") for x in ("head_count", "key_length", "output_group_count")
         )
-        ratios = s.metadata.read(s.name(RATIOS), list)  # which may list more layers than there are
-        if (
-            len(ratios) < s.blocks
-            or type(block := ratios[s.layer]) is not int
-            or block not in (0, FINE, COARSE)
-        ):
-            raise s.unsupported(RATIOS)
         if heads % groups:
             raise invalid(f"{heads} heads cannot be {groups} groups")
         rope = self.rope.sized(s, size)
-        indexer = Indexer().sized(s)
         s.refuse("rope.dimension_count_swa", unless=rope.size)
-        compressors = Compressor("attn", block, size), Compressor("indexer", block, indexer.size)
         rope = (
-            replace(rope, base=s.real(_BASE), magnitude=1) if block else rope.unscaled(rope.base, rope.size)
+            replace(rope, base=s.real(_BASE), magnitude=1)
+            if compresses
+            else rope.unscaled(rope.base, rope.size)
         )
         return replace(
             self,
@@ -115,14 +129,12 @@ class CompressedAttention(Part):
             window=window_size(s),
             groups=groups,
             group_rank=s.count("attention.output_lora_rank"),
-            compressors=compressors[: {0: 0, COARSE: 1, FINE: 2}[block]],
-            indexer=indexer if block == FINE else None,
         )
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.SHARED_KV, (self.size, s.hidden), remembered=True)
         yield Slot(Role.LATENT_NORM, (self.size,))
-        yield from (slot for compressor in self.compressors for slot in compressor.slots(s))
+        yield from self._compression_slots(s)
         yield Slot(Role.LATENT_Q_DOWN, (self.query_rank, s.hidden), same_input_as=Role.SHARED_KV)
         yield Slot(Role.LATENT_Q_NORM, (self.query_rank,))
         yield Slot(Role.LATENT_Q_UP, (self.heads * self.size, self.query_rank))
@@ -138,6 +150,10 @@ class CompressedAttention(Part):
             Role.ATTN_OUTPUT_DOWN, (self.groups, self.group_rank, self.heads // self.groups * self.size)
         )
         yield Slot(Role.ATTN_OUTPUT_UP, (s.hidden, self.groups * self.group_rank))
+
+    def _compression_slots(self, s: Settings) -> Iterator[Slot]:
+        for compressor in self.compressors:
+            yield from compressor.slots(s)
 
     @property
     def extra_cached(self) -> int:
@@ -159,7 +175,7 @@ def stacked_by_group(source: WeightSource) -> WeightSource:
     stacks = {
         name: replace(x, shape=(groups, x.rows // groups, x.columns))
         for name, x in source.tensors.items()
-        if groups and source.metadata.architecture == "deepseek4" and x.rows % groups == 0
+        if groups and source.metadata.architecture in ("deepseek4", "deepseek41") and x.rows % groups == 0
         if name == Role.ATTN_OUTPUT_DOWN.tensor(layer_of(name))
     }
     return replace(source, tensors={**source.tensors, **stacks}) if stacks else source

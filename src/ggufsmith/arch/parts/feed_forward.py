@@ -133,6 +133,9 @@ class SharedExpert(FeedForward):
         return {_SHARED_WIDTH: count("shared_expert_intermediate_size")}
 
     def sized(self, s: Settings) -> Self | None:
+        key = "swiglu_clamp_shexp"
+        if self.activation == "limited" and s.states(key) and s.positive(key) != self.bounds(s)[0]:
+            raise s.unsupported(key)
         if self.optional and not s.count_or_zero(_SHARED_WIDTH):
             return None
         if self.counted:
@@ -288,6 +291,8 @@ class HashedExperts(Experts):
 
     stated: bool = True
     fixed_scoring: bool = True
+    renormalizes_one: bool = True  # the weight of a token's only expert
+
     by_token: bool = False
 
     def keys(self, config: Config) -> Keys:
@@ -296,14 +301,12 @@ class HashedExperts(Experts):
 
     def sized(self, s: Settings) -> Self:
         s.refuse("expert_gating_func", unless=_ROOT_OF_SOFTPLUS)
-        key = "swiglu_clamp_shexp"
-        if s.states(key) and s.positive(key) != self.bounds(s)[0]:
-            raise s.unsupported(key)
         by_token = s.layer < s.count_or_zero("hash_layer_count")
         part = super().sized(s)
         if part.groups > part.groups_used:
             raise s.unsupported("expert_group_count")
-        return replace(part, by_token=by_token, correction=not by_token)
+        renormalize = part.renormalize and (self.renormalizes_one or part.used > 1)
+        return replace(part, by_token=by_token, correction=not by_token, renormalize=renormalize)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from super().slots(s)

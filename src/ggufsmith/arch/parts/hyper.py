@@ -119,6 +119,14 @@ class MixedStreams(HyperConnection):
         yield from super().slots(s)
 
 
+@dataclass(frozen=True)
+class LaggedStreams(MixedStreams):
+    """mHC in which the weights of each mixture come from the sublayer before, so that the end needs none."""
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        return super().slots(s) if self.parts else iter(())
+
+
 def hyper_connected(
     kind: type[HyperConnection], mixer: Part, ffn: Part, *first: Part, end: Part | None = None
 ) -> tuple[Sublayer, ...]:

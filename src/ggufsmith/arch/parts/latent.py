@@ -91,6 +91,14 @@ class LatentAttention(Part):
         rope = self.rope.sized(s, size) if has_shared_part else self.rope
         if not rope.yarn and rope.scaling_factor != 1:
             raise s.unsupported("rope.scaling.type")
+        # Only in deepseek2 does llama.cpp take mscale to equal mscale_all_dim. Elsewhere it takes it for 1.
+        damping = "rope.scaling.yarn_log_multiplier"
+        if (
+            rope.yarn
+            and s.metadata.architecture != "deepseek2"
+            and round(s.real(damping, 0.0), 6) not in (0, 0.1)
+        ):
+            raise s.unsupported(damping)
         if rope.scaling_factor < 1:
             raise s.unsupported("rope.scaling.factor")
         return replace(

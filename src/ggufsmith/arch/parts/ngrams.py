@@ -13,24 +13,50 @@ from ggufsmith.formats.roles import Role
 MULTIPLIERS = "ple.layer_multipliers"
 OFFSETS = "ple.head_offsets"
 SIZES = "ple.head_vocab_sizes"
+TOKEN_MAP = "engram.token_map"
 _WIDTH = "embedding_length_per_layer_input"
 
 
 @dataclass(frozen=True)
-class NgramInput(Part):
-    """Hashed n-gram embeddings, which one layer adds to each stream.
+class HashedNgrams(Part):
+    """Embeddings that a layer adds to each stream, under a gate that the stream sets.
 
-    The stream gates the embeddings, and a convolution of them is added too. Each length of n-gram has several
-    heads, and each head has its own range of rows. No n-gram reaches back past an `end` token.
+    Each length of n-gram has several heads, and each head has its own range of rows.
     """
 
     streams: int = 0
-    taps: int = 0
-    end: int = 0
-    image: int = 0  # the id that stands for an image's tokens
     multipliers: tuple[int, ...] = ()  # of the token, and of each one before it
     offsets: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
+
+    def _with_hash(self, s: Settings, earlier: int = 0) -> Self:
+        """The keys list the constants of `earlier` layers first."""
+        length = s.count("ple.ngram_size", least=2)
+        heads = (length - 1) * s.count("ple.heads_per_ngram")
+
+        def own(key: str, count: int, least: int) -> tuple[int, ...]:
+            return tuple(s.at(earlier * count + i).count(key, least=least) for i in range(count))
+
+        return replace(
+            self,
+            streams=stream_count(s),
+            multipliers=own(MULTIPLIERS, length, 0),
+            offsets=own(OFFSETS, heads, 0),
+            sizes=own(SIZES, heads, 1),
+        )
+
+    @property
+    def rows(self) -> int:
+        return max(map(sum, zip(self.offsets, self.sizes, strict=True)))
+
+
+@dataclass(frozen=True)
+class NgramInput(HashedNgrams):
+    """Qwen's form, which adds a convolution of the embeddings too. No n-gram reaches back past an `end`."""
+
+    taps: int = 0
+    end: int = 0
+    image: int = 0  # the id that stands for an image's tokens
 
     def keys(self, config: Config) -> Keys:
         layers = config.numbers("ple_layer_ids", [])
@@ -57,26 +83,16 @@ class NgramInput(Part):
     def sized(self, s: Settings) -> Self | None:
         if s.layer not in s.metadata.read(s.name("ple.layers"), list, []):
             return None
-        length = s.count("ple.ngram_size", least=2)
+        part = self._with_hash(s)
         end = s.count("ple.eos_token_id", least=0)
-        heads = (length - 1) * s.count("ple.heads_per_ngram")
-        if heads * s.count(_WIDTH) != s.hidden:
-            raise invalid(f"{heads} heads of n-grams do not fill its width")
-        return replace(
-            self,
-            streams=stream_count(s),
-            taps=s.count("ple.conv_kernel"),
-            end=end,
-            image=s.count_or_zero("ple.image_token_id") or end,
-            multipliers=tuple(s.at(i).count(MULTIPLIERS, least=0) for i in range(length)),
-            offsets=tuple(s.at(head).count(OFFSETS, least=0) for head in range(heads)),
-            sizes=tuple(s.at(head).count(SIZES) for head in range(heads)),
-        )
+        if len(part.sizes) * s.count(_WIDTH) != s.hidden:
+            raise invalid(f"{len(part.sizes)} heads of n-grams do not fill its width")
+        image = s.count_or_zero("ple.image_token_id") or end
+        return replace(part, taps=s.count("ple.conv_kernel"), end=end, image=image)
 
     def slots(self, s: Settings) -> Iterator[Slot]:
-        rows = max(map(sum, zip(self.offsets, self.sizes, strict=True)))
         width = self.streams * s.hidden
-        yield Slot(Role.LAYER_EMBEDDING, (rows, s.count(_WIDTH)), padded=True)
+        yield Slot(Role.LAYER_EMBEDDING, (self.rows, s.count(_WIDTH)), padded=True)
         yield Slot(Role.NGRAM_KEY, (width, s.hidden))
         yield Slot(Role.NGRAM_VALUE, (s.hidden, s.hidden), same_input_as=Role.NGRAM_KEY)
         for role in (Role.NGRAM_NORM_KEY, Role.NGRAM_NORM_QUERY, Role.NGRAM_NORM_CONV):
@@ -86,3 +102,51 @@ class NgramInput(Part):
     def footprints(self, s: Settings) -> Iterator[Footprint]:
         width = self.streams * s.hidden
         yield Footprint(state=(self.taps - 1) * len(self.multipliers) * width, working=6 * width)
+
+
+@dataclass(frozen=True)
+class Engram(HashedNgrams):
+    """DeepSeek's form, in which several layers have their rows in one table. Cheng et al., arXiv 2601.07372.
+
+    It hashes `classes` of tokens that read alike. Before a text's start stands the class `padding`.
+    """
+
+    classes: tuple[int, ...] = ()  # of each token
+    padding: int = 0
+    table_rows: int = 0
+
+    def keys(self, config: Config) -> Keys:
+        layers = config.numbers("engram_layer_ids", [])
+        if not layers:
+            return {}
+        return {
+            "ple.layers": layers,
+            "ple.ngram_size": config.count("engram_max_ngram_size"),
+            "ple.heads_per_ngram": config.count("engram_n_heads"),
+            "engram.pad_token_id": config.count_or_zero("engram_pad_token_id"),
+            _WIDTH: config.count("engram_head_dim"),
+        }
+
+    def sized(self, s: Settings) -> Self | None:
+        layers = s.metadata.read(s.name("ple.layers"), list, [])
+        if layers != [layer for layer in range(s.layers) if layer in layers]:
+            raise s.unsupported("ple.layers")
+        if s.layer not in layers:
+            return None
+        classes = s.metadata.read(s.name(TOKEN_MAP), list)
+        if len(classes) != s.vocabulary or not all(type(x) is int and x >= 0 for x in classes):
+            raise invalid(f"{s.name(TOKEN_MAP)} lacks a class for some token")
+        return replace(
+            self._with_hash(s, layers.index(s.layer)),
+            classes=tuple(classes),
+            padding=s.at(s.count("engram.pad_token_id", least=0)).count(TOKEN_MAP, least=0),
+            table_rows=max(self._with_hash(s, earlier).rows for earlier in range(len(layers))),
+        )
+
+    def slots(self, s: Settings) -> Iterator[Slot]:
+        yield Slot(Role.LAYER_EMBEDDING, (self.table_rows, s.count(_WIDTH)), padded=True)
+        yield Slot(Role.ENGRAM_KV, ((self.streams + 1) * s.hidden, len(self.sizes) * s.count(_WIDTH)))
+        yield Slot(Role.ENGRAM_GATE, (self.streams, s.hidden))
+
+    def footprints(self, s: Settings) -> Iterator[Footprint]:
+        yield Footprint(state=2 * len(self.multipliers), working=4 * self.streams * s.hidden)

@@ -49,6 +49,7 @@ class Stream(Part):
     head_bias: bool = False
     softcap: float | None = None
     always_capped: bool = False  # llama.cpp does not take a `softcap` of 0 for none
+    fixed_cap: bool = False  # llama.cpp takes `softcap`, whatever the file says
     ignored_epsilon: bool = False  # llama.cpp takes it for 0, which only a small one can bear
     both_epsilons: bool = False  # llama.cpp reads the layer norm's key too
     ranker: Ranker | None = FoldedRanker()  # how the model would score, as a reranker  # noqa: RUF009
@@ -106,6 +107,8 @@ class Stream(Part):
             raise s.unsupported("logit_scale")
         if self.multipliers and 0 in s.metadata.read(s.name("deepstack_mapping"), list, []):
             raise s.unsupported("deepstack_mapping")  # 0 adds a text's own embeddings to a later layer
+        if self.fixed_cap:
+            s.refuse("final_logit_softcapping", unless=self.softcap)
         if self.always_capped and not s.real("final_logit_softcapping", self.softcap):
             raise s.unsupported("final_logit_softcapping")
         if not self.projection:

@@ -31,6 +31,7 @@ _NOT_APPLIED_IN = {
     "deepseek2": {Role.ATTN_Q, Role.OUTPUT},
     "mistral4": {Role.ATTN_Q, Role.OUTPUT},
     "deepseek32": {Role.OUTPUT},
+    "deepseek41": {Role.ATTN_OUTPUT_DOWN, Role.OUTPUT},
     "glm5-next": {role for role in Role if role.startswith(("attn_", "ssm_", "hc_", "output"))},
     "kimi-linear": {role for role in Role if role.startswith(("attn_", "ssm_", "output"))},
     "glm4": {Role.ATTN_OUTPUT, Role.FFN_DOWN},

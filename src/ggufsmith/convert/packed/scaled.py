@@ -195,12 +195,27 @@ def _block(config: Config, key: str) -> BlockShape:
     return math.ceil(sizes[0]), math.ceil(sizes[1])
 
 
+def _engram_table(weights: Weights, name: str) -> None:
+    """Each 32 values of a row have an exponent. Those take gigabytes, and so are read by rows."""
+    codes = weights.take(name, "F8_E4M3", shape=(None, None))
+    rows, columns = codes.shape
+    scales = weights.take(name.removesuffix("weight") + "scale", "F8_E8M0", "U8", shape=(rows, columns // 32))
+
+    def values(matrix: int, start: int, stop: int) -> Array:
+        return np.asarray(E4M3[codes.rows(start, stop)] * E8M0[scales.rows(start, stop)].repeat(32, 1))
+
+    weights.put(name, codes.shape, 8, values)
+
+
 def fp8(weights: Weights, config: Config) -> None:
     _drop_activation_scales(weights)
     for name in [name for name, x in weights.tensors.items() if x.dtype == "I8" and ".experts." in name]:
         fp4_expert(weights, name)
     for name in [name for name, tensor in weights.tensors.items() if tensor.dtype == "F8_E4M3"]:
-        _bytes(weights, name, [_block(config, "weight_block_size")])
+        if name.endswith(".engram.embed.weight"):
+            _engram_table(weights, name)
+        else:
+            _bytes(weights, name, [_block(config, "weight_block_size")])
 
 
 def modelopt(weights: Weights, config: Config) -> None:

@@ -17,7 +17,7 @@ from ggufsmith.kernels.operands import KEY_TILE, AttentionParams
 from ggufsmith.runtime.batch import Positions
 from ggufsmith.runtime.layers.context import ForwardContext
 from ggufsmith.runtime.layers.functional import additive_mask, row_sums
-from ggufsmith.runtime.layers.indexer import topk_keys, topk_mask
+from ggufsmith.runtime.layers.indexer import topk_keys, topk_mask, visible_blocks
 from ggufsmith.runtime.layers.linear import Linear
 from ggufsmith.runtime.layers.loader import Loader
 from ggufsmith.runtime.layers.norm import load_norm, plain_norm
@@ -65,13 +65,15 @@ class _Compressor:
         return x.mT.reshape(len(x) * head_dim, -1)
 
 
-class CompressedAttention:
-    """All heads share one KV, which is both key and value. A second compressor makes the indexer's keys."""
+class WindowAndBlocks:
+    """What V4 and V4.1 have in common. All heads share one KV, which is both key and value."""
 
     def __init__(self, part: parts.CompressedAttention, load: Loader) -> None:
-        self.part = part
         self.load = load
         self.ops = load.ops
+        self.head_dim = part.size
+        self.window = part.window
+        self.groups = part.groups
         self.kv_proj = Linear(load, Role.SHARED_KV)
         self.q_a_proj = Linear(load, Role.LATENT_Q_DOWN)
         self.q_b_proj = Linear(load, Role.LATENT_Q_UP)
@@ -79,16 +81,54 @@ class CompressedAttention:
         self.o_b_proj = Linear(load, Role.ATTN_OUTPUT_UP)
         self.kv_norm = load_norm(load, Role.LATENT_NORM)
         self.q_a_norm = load_norm(load, Role.LATENT_Q_NORM)
-        self.q_norm = plain_norm(load, part.size)
         self.sinks = load.floats(Role.ATTN_SINKS)
         self.rope = RotaryEmbedding(load, part.rope, part.size - part.rope.size)
+        if part.indexer:
+            self.indexer_q_proj = Linear(load, Role.INDEXER_Q_UP)
+            self.indexer_weights_proj = Linear(load, Role.INDEXER_WEIGHTS)
+
+    def _attend(
+        self, q: Tensor, kv: Tensor, blocks: tuple[Tensor, Tensor] | None, positions: Positions, context: int
+    ) -> Tensor:
+        """Attention for one sequence's last tokens. `blocks` has the compressed KV and its mask.
+
+        The compressed KV precedes the window, and both start at a tile.
+        """
+        length = len(q)
+        head_dim = self.head_dim
+        first_in_window = int(np.argmax(positions > positions[-length] - self.window))
+        start = first_in_window // KEY_TILE * KEY_TILE
+        kv = self.rope.at(kv[None, start:, None], positions[start:], context)[0, :, 0]
+        mask = additive_mask(self.ops, positions[-length:, None] - positions[start:] >= self.window)
+        if blocks:
+            compressed, compressed_mask = blocks
+            padding = -len(compressed) % KEY_TILE
+            kv = torch.cat([compressed, kv.new_zeros((padding, head_dim)), kv])
+            mask = torch.cat([compressed_mask, mask.new_full((length, padding), -torch.inf), mask], 1)
+
+        cache, _ = self.load.keys_and_values(Cells(1, head_dim, head_dim, None), 1, len(kv))
+        self.ops.store(cache, kv[None, :, None], 0)
+        params = AttentionParams(head_dim**-0.5, sinks=self.sinks, mask=mask[None])
+        output = self.ops.attention(q[None], cache, cache, len(kv) - length, params)
+        return self.rope.at(output, -positions[-length:], context)  # the values had RoPE too
+
+    def _project(self, outputs: list[Tensor]) -> Tensor:
+        """From each sequence's [1, tokens, heads, head_dim] to [tokens, hidden]."""
+        grouped = torch.cat(outputs).view(len(outputs), outputs[0].shape[1], self.groups, -1)
+        return self.o_b_proj(self.o_a_proj.per_head(grouped).flatten(0, 1).flatten(1))
+
+
+class CompressedAttention(WindowAndBlocks):
+    """A layer with compressors of its own. The second makes the indexer's keys."""
+
+    def __init__(self, part: parts.CompressedAttention, load: Loader) -> None:
+        super().__init__(part, load)
+        self.part = part
+        self.q_norm = plain_norm(load, part.size)
         self.compressors = [
             _Compressor(each, load, RotaryEmbedding(load, part.rope, each.size - part.rope.size))
             for each in part.compressors
         ]
-        if part.indexer:
-            self.indexer_q_proj = Linear(load, Role.INDEXER_Q_UP)
-            self.indexer_weights_proj = Linear(load, Role.INDEXER_WEIGHTS)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         part = self.part
@@ -108,34 +148,12 @@ class CompressedAttention:
         for i, cached in enumerate(context.update_indexer_cache(torch.cat(new, 1))):
             query = None if weights is None else _IndexerQuery(indexer_q[i], weights[i])
             positions = batch.cursors[i].positions(q.shape[1])
-            outputs.append(self._attend(q[i], cached, positions, query, batch.context))
-        grouped = torch.cat(outputs).view(*q.shape[:2], part.groups, -1)
-        return self.o_b_proj(self.o_a_proj.per_head(grouped).reshape(len(x), -1))
-
-    def _attend(
-        self, q: Tensor, cached: Tensor, positions: Positions, query: _IndexerQuery | None, context: int
-    ) -> Tensor:
-        """Attention for one sequence. The compressed KV precedes the window, and both start at a tile."""
-        part = self.part
-        length = len(q)
-        head_dim = part.size
-        first_in_window = int(np.argmax(positions > positions[-length] - part.window))
-        start = first_in_window // KEY_TILE * KEY_TILE
-        kv = self.rope.at(cached[None, start:, None, :head_dim], positions[start:], context)[0, :, 0]
-        mask = additive_mask(self.ops, positions[-length:, None] - positions[start:] >= part.window)
-        if self.compressors and len(cached) >= part.compressors[0].block:
-            compressed, compressed_mask = self._compress(
-                cached[:, head_dim:], positions, length, query, context
-            )
-            padding = -len(compressed) % KEY_TILE
-            kv = torch.cat([compressed, kv.new_zeros((padding, head_dim)), kv])
-            mask = torch.cat([compressed_mask, mask.new_full((length, padding), -torch.inf), mask], 1)
-
-        cache, _ = self.load.keys_and_values(Cells(1, head_dim, head_dim, None), 1, len(kv))
-        self.ops.store(cache, kv[None, :, None], 0)
-        params = AttentionParams(head_dim**-0.5, sinks=self.sinks, mask=mask[None])
-        output = self.ops.attention(q[None], cache, cache, len(kv) - length, params)
-        return self.rope.at(output, -positions[-length:], context)  # the values had RoPE too
+            kv, inputs = cached.tensor_split([part.size], 1)
+            blocks = None
+            if self.compressors and len(cached) >= part.compressors[0].block:
+                blocks = self._compress(inputs, positions, q.shape[1], query, batch.context)
+            outputs.append(self._attend(q[i], kv, blocks, positions, batch.context))
+        return self._project(outputs)
 
     def _compress(
         self, cached: Tensor, positions: Positions, length: int, query: _IndexerQuery | None, context: int
@@ -144,7 +162,7 @@ class CompressedAttention:
         part = self.part
         inputs = cached.split_with_sizes([2 * each.width for each in part.compressors], 1)
         compressed = self.compressors[0](inputs[0], positions, context)
-        visible = (len(cached) - length + 1 + np.arange(length)) // part.compressors[0].block
+        visible = visible_blocks(len(cached), length, part.compressors[0].block)
         mask = additive_mask(self.ops, np.arange(len(compressed)) >= visible[:, None])
         if query and part.indexer and len(compressed) > part.indexer.count:
             k = self.compressors[1](inputs[1], positions, context)

@@ -41,14 +41,14 @@ class ForwardContext:
     def keys_and_values(self) -> tuple[Cache, Cache] | None:
         return self.cache.keys_and_values if self.cache else None
 
-    def update_indexer_cache(self, x: Tensor) -> list[Tensor]:
+    def update_indexer_cache(self, x: Tensor, first_column: int = 0) -> list[Tensor]:
         """Appends x [tokens, width] to the indexer cache, and returns each sequence's [cells, width]."""
         new = self.batch.split(x, -1)
         if self.cache is None or self.cache.indexer_cache is None:
             return [*new]
         sequences = []
         for cursor, rows in zip(self.batch.cursors, new, strict=True):
-            cells = self.cache.indexer_cache[cursor.slot, 0]
+            cells = self.cache.indexer_cache[cursor.slot, 0, :, first_column : first_column + x.shape[1]]
             end = cursor.cell + len(rows)
             cells[cursor.cell : end] = rows
             sequences.append(cells[:end])

@@ -60,6 +60,10 @@ class GatedStreams:
         return streams + (h_post[..., None] * self.inner(mixture, context)[:, None]).flatten(1)
 
 
+def _mixture(h_pre: Tensor, streams: Tensor) -> Tensor:
+    return ordered_sum(h_pre[..., None] * streams.reshape(*h_pre.shape, -1), 1)
+
+
 class MixedStreams:
     """mHC, which computes H_res x + H_post inner(H_pre x). Xie et al., arXiv 2512.24880."""
 
@@ -67,7 +71,8 @@ class MixedStreams:
         self.part = part
         self.ops = load.ops
         self.inner = inner
-        self.norm = plain_norm(load, part.count * load.settings.hidden)
+        self.hidden = load.settings.hidden
+        self.norm = plain_norm(load, part.count * self.hidden)
         self.proj = Linear(load, part.role("fn"))
         self.bias = load.floats(part.role("base"))
         # H_pre, H_post and H_res have one scale each.
@@ -75,20 +80,24 @@ class MixedStreams:
         self.scales = load.floats(part.role("scale"))[scale_of_output]
 
     def __call__(self, streams: Tensor, context: ForwardContext) -> Tensor:
-        part = self.part
-        x = streams.view(len(streams), part.count, -1)  # [tokens, streams, hidden]
-        logits = self.proj(self.norm(streams)) * self.scales + self.bias
-        pre_logits, *output_logits = logits.split_with_sizes(part.widths, 1)
-        h_pre = self.ops.activate(Activation.SIGMOID, pre_logits) + part.epsilon  # [tokens, streams]
-        mixture = ordered_sum(h_pre[..., None] * x, 1)
+        h_pre, output_logits = self._weights(streams)
+        mixture = _mixture(h_pre, streams)
         if not output_logits:
             return torch.cat([mixture, streams], 1)
+        return self._update(streams, self.inner(mixture, context), *output_logits)
 
-        post_logits, res_logits = output_logits
+    def _weights(self, streams: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """H_pre [tokens, streams], and the logits of any H_post and H_res."""
+        logits = self.proj(self.norm(streams)) * self.scales + self.bias
+        pre_logits, *output_logits = logits.split_with_sizes(self.part.widths, 1)
+        return self.ops.activate(Activation.SIGMOID, pre_logits) + self.part.epsilon, output_logits
+
+    def _update(self, streams: Tensor, output: Tensor, post_logits: Tensor, res_logits: Tensor) -> Tensor:
+        x = streams.reshape(len(streams), self.part.count, -1)
         h_post = self.ops.activate(Activation.SIGMOID, post_logits) * 2  # [tokens, streams]
         h_res = self._sinkhorn(res_logits)  # [tokens, from stream, to stream]
-        y = h_post[..., None] * self.inner(mixture, context)[:, None]
-        for source in range(part.count):
+        y = h_post[..., None] * output[:, None]
+        for source in range(self.part.count):
             y = y + h_res[:, source, :, None] * x[:, source, None]
         return y.flatten(1)
 
@@ -100,3 +109,22 @@ class MixedStreams:
         for dim in [1, *[2, 1] * (self.part.iterations - 1)]:
             x = x / (ordered_sum(x, dim).unsqueeze(dim) + epsilon)
         return x
+
+
+class _LaggedStreams(MixedStreams):
+    """The streams are followed by the last sublayer's H_pre, and then by any carried columns."""
+
+    def __call__(self, stream: Tensor, context: ForwardContext) -> Tensor:
+        width = self.part.count * self.hidden
+        streams, earlier, context.carried = stream.tensor_split([width, width + self.part.count], 1)
+        h_pre, output_logits = self._weights(streams)
+        mixture = _mixture(earlier, streams) if earlier.shape[1] else streams[:, : self.hidden]
+        streams = self._update(streams, self.inner(mixture, context), *output_logits)
+        return torch.cat([streams, h_pre, context.carried], 1)
+
+
+def lagged_streams(part: parts.LaggedStreams, load: Loader, inner: Module) -> Module:
+    if part.parts:
+        return _LaggedStreams(part, load, inner)
+    width = part.count * load.settings.hidden
+    return lambda stream, context: _mixture(stream[:, width : width + part.count], stream[:, :width])

@@ -4,6 +4,7 @@ DeepSeek-AI, arXiv 2512.02556. An indexer's matrices are applied to every token,
 short for a choice, so that calibration sees their inputs.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -29,23 +30,32 @@ _EPSILON = 1e-6
 
 
 @torch.no_grad()
-def topk_keys(ops: Ops, q: Tensor, weights: Tensor, k: Tensor, visible: Positions, top_k: int) -> Tensor:
-    """Each token's best keys [tokens, top_k or fewer], by the sum over heads of weight * relu(q . k).
+def index_scores(
+    ops: Ops, q: Tensor, weights: Tensor, k: Tensor, visible: Positions
+) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of tokens, each with its scores [tokens, keys]: the sum over heads of weight * relu(q . k).
 
-    q: [tokens, heads, head_dim]; weights: [tokens, heads]; k: [keys, head_dim]. Token t prefers the first
-    visible[t] keys to all others.
+    q: [tokens, heads, head_dim]; weights: [tokens, heads]; k: [keys, head_dim]. Token t gives -inf to all but
+    the first visible[t] keys.
     """
     rows = k.detach().contiguous().cpu().numpy().view(np.uint8)
     matrix = ops.load(Layout(tuple(k.shape), F32), rows)
     tokens_at_once = max(1, _SCORES_AT_ONCE // (q.shape[1] * len(k)))
-    topk_ids = []
     for start in range(0, len(q), tokens_at_once):
         tokens = slice(start, start + tokens_at_once)
         head_scores = ops.matmul(matrix, q[tokens].flatten(0, 1)).relu()
         scores = weighted_sum(ops, head_scores, weights[tokens])
-        causal_mask = additive_mask(ops, np.arange(len(k)) >= visible[tokens, None])
-        topk_ids.append(stable_topk(scores + causal_mask, top_k))
-    return torch.cat(topk_ids)
+        yield tokens, scores + additive_mask(ops, np.arange(len(k)) >= visible[tokens, None])
+
+
+def topk_keys(ops: Ops, q: Tensor, weights: Tensor, k: Tensor, visible: Positions, top_k: int) -> Tensor:
+    """Each token's best keys [tokens, top_k or fewer], by `index_scores`."""
+    return torch.cat([stable_topk(scores, top_k) for _, scores in index_scores(ops, q, weights, k, visible)])
+
+
+def padded_choices(ids: Tensor, count: int) -> Tensor:
+    """Choices [tokens, count], in which the first is repeated where there are too few."""
+    return torch.cat([ids, ids[:, :1].expand(-1, count - ids.shape[1])], 1)
 
 
 def topk_mask(topk_ids: Tensor, keys: int) -> Tensor:
@@ -97,9 +107,13 @@ class TokenIndexer:
             k = self.rope.at(cached_keys[i][None, :, None], cursor.positions(length), batch.context)[0, :, 0]
             visible = cursor.cell + 1 + np.arange(length)
             ids = topk_keys(self.ops, q[i], weights[i], k, visible, top_k)
-            padding = ids[:, :1].expand(-1, top_k - ids.shape[1])
-            topk_ids.append(torch.cat([ids, padding], 1))
+            topk_ids.append(padded_choices(ids, top_k))
         return torch.cat(topk_ids).float()
+
+
+def visible_blocks(cells: int, length: int, block: int) -> Positions:
+    """How many whole blocks each of a sequence's last `length` tokens sees."""
+    return (cells - length + 1 + np.arange(length)) // block
 
 
 def _block_mask(
@@ -109,9 +123,9 @@ def _block_mask(
 
     A token sees the blocks that it chooses, of `top_k` tokens in all, and the tokens that fill no block yet.
     """
-    visible_blocks = (cells - len(q) + 1 + np.arange(len(q))) // block_size
-    mask = additive_mask(ops, np.arange(cells) < block_size * visible_blocks[:, None])
-    topk_ids = topk_keys(ops, q, weights, k, visible_blocks, top_k // block_size)
+    visible = visible_blocks(cells, len(q), block_size)
+    mask = additive_mask(ops, np.arange(cells) < block_size * visible[:, None])
+    topk_ids = topk_keys(ops, q, weights, k, visible, top_k // block_size)
     chosen = topk_mask(topk_ids, len(k)).repeat_interleave(block_size, 1)
     end = len(k) * block_size
     mask[:, :end] = mask[:, :end].maximum(chosen)

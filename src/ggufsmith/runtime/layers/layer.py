@@ -17,6 +17,7 @@ from ggufsmith.arch.parts import mtp as mtp_parts
 from ggufsmith.arch.parts import ngrams as ngram_parts
 from ggufsmith.arch.parts import recurrent as recurrent_parts
 from ggufsmith.arch.parts import relative as relative_parts
+from ggufsmith.arch.parts import shared_compression as shared_parts
 from ggufsmith.arch.parts import wiring
 from ggufsmith.arch.parts.base import Part
 from ggufsmith.runtime.batch import TokenBatch
@@ -32,6 +33,7 @@ from ggufsmith.runtime.layers import (
     mtp,
     ngrams,
     relative_attention,
+    shared_compression,
     ssm,
 )
 from ggufsmith.runtime.layers.context import ForwardContext, LayerCache, Module
@@ -92,6 +94,7 @@ _BUILDERS: dict[type, Callable[[Any, Loader], Module]] = {
     altup_parts.Laurel: altup.Laurel,
     hyper_parts.GatedStreams: _around(hyper_connections.GatedStreams),
     hyper_parts.MixedStreams: _around(hyper_connections.MixedStreams),
+    hyper_parts.LaggedStreams: _around(hyper_connections.lagged_streams),
     depth_parts.NextIteration: depth.next_iteration,
     depth_parts.OverDepth: _around(depth.OverDepth),
     relative_parts.Convolved: _around(relative_attention.convolved),
@@ -99,6 +102,8 @@ _BUILDERS: dict[type, Callable[[Any, Loader], Module]] = {
     mtp_parts.NextToken: mtp.NextToken,
     mtp_parts.DraftHead: mtp.draft_head,
     ngram_parts.NgramInput: ngrams.NgramInput,
+    ngram_parts.Engram: ngrams.Engram,
+    shared_parts.SharedCompression: shared_compression.SharedCompression,
     compressed_parts.CompressedAttention: compressed_attention.CompressedAttention,
     attention_parts.Attention: attention.Attention,
     latent_parts.LatentAttention: mla.LatentAttention,
