@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.adapters import train
 from support.checkpoints import edit_json, edit_weights, load
 from support.sentence_files import PAIR_TEMPLATE, as_cross_encoder
 
@@ -129,3 +130,11 @@ def test_answers_with_equal_rows_are_refused(editable, out):
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"].fill_(1))
     with pytest.raises(ggufsmith.InputError, match="equal logits"):
         convert_model(folder, out)
+
+
+@pytest.mark.full
+def test_an_adapter_of_its_own_is_refused(editable, tmp_path, out):
+    train(folder := editable("qwen2"), tmp_path / "adapter")
+    as_cross_encoder(folder, 50, 40)
+    with pytest.raises(UnsupportedError, match="transformed weights"):
+        convert_model(tmp_path / "adapter", out, base=folder, adapter_only=True)

@@ -254,3 +254,8 @@ def test_weights_that_are_not_finite_are_refused(gguf_of, tmp_path, out, factor)
     damaged = rewrite(gguf_of("llama"), tmp_path / "damaged.gguf", multiplied(UP, [factor]))
     with pytest.raises(ggufsmith.InputError, match=f"{UP}.*NaN or infinite"):
         ggufsmith.quantize_model(damaged, out, **PLAIN)
+
+
+def test_measured_types_would_hold_none_and_are_refused(gguf_of, out):
+    with pytest.raises(ggufsmith.OptionError, match="never choose NVFP4"):
+        ggufsmith.quantize_model(gguf_of("llama"), out, preset="NVFP4", types="measured")

@@ -12,7 +12,7 @@ from ggufsmith.arch.blueprint import Blueprint
 from ggufsmith.arch.config import Config
 from ggufsmith.arch.family import Family
 from ggufsmith.arch.multimodal import text_config
-from ggufsmith.arch.parts.pooling import RANK
+from ggufsmith.arch.parts.pooling import RANK, FoldedRanker
 from ggufsmith.arch.registry import family_of_config
 from ggufsmith.base.errors import InputError, UnsupportedError, listing
 from ggufsmith.base.inputs import read_json
@@ -217,8 +217,13 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
 
     The base's weights are read only to compare them with a copy.
     """
-    family, config, _ = _read_config(model)
+    family, config, whole = _read_config(model)
     _refuse_rotated(tuned.place)
+    is_foldable = isinstance(family.stream.ranker, FoldedRanker)
+    if is_foldable and read_purpose(_folders(model, tuned), family, config, whole).pooling == RANK:
+        raise UnsupportedError(
+            "a GGUF adapter would not fit this reranker's transformed weights", MERGE_INSTEAD
+        )
     if family.stream.head == "none":
         raise UnsupportedError(f"a GGUF adapter is not written for the encoder {family.name}", MERGE_INSTEAD)
     mapper = Mapper(

@@ -11,7 +11,7 @@ from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.options import choose, one_or_many, option
 from ggufsmith.base.progress import log
 from ggufsmith.base.sizes import format_size, parse_size
-from ggufsmith.formats.blocks import F16, Q4_0, Q8_0, BlockType, block_type
+from ggufsmith.formats.blocks import F16, NVFP4, Q4_0, Q8_0, BlockType, block_type
 from ggufsmith.formats.joined import twins
 from ggufsmith.formats.mtp import mtp_tensors
 from ggufsmith.formats.plan import MEASURED, PRESET, Plan
@@ -166,6 +166,8 @@ class Target(TargetOptions):
             self.types = MEASURED
         if self.has_measured_types and self.pure:
             raise OptionError("--types measured and --pure exclude each other", "Give one.")
+        if self.has_measured_types and self._preset.base == NVFP4:
+            raise OptionError("measured types never choose NVFP4", "Drop --types, or name another preset.")
         if self.types and not self.pure and not self.takes_types:
             raise OptionError(
                 f"--types {self.types} is for a preset, and {target_flag} has none", "Drop one."
