@@ -320,12 +320,19 @@ def test_llama_cpp_applies_each_update_or_it_is_refused(newest, checkpoint, gguf
         if type(module) is torch.nn.Linear and key != "lm_head"
     }
     faults = []
-    refused_by_peft = {"granitehybrid": {"out_proj"}, "ernie": {"gate_proj", "up_proj"}}
-    refused_by_peft = (refused_by_peft | {"glm": refused_by_peft["ernie"]}).get(name.split("-")[0], set())
+    refused_by_peft = {
+        **dict.fromkeys(("granitehybrid", "falcon"), {"out_proj"}),  # noqa: RUF024
+        **dict.fromkeys(("ernie", "glm", "deepseek32"), {"gate_proj", "up_proj"}),  # noqa: RUF024
+        "gemma3n": {"0", "1", "2"},  # which name its layers too
+    }.get(name.split("-")[0], set())
     for module in sorted(modules - refused_by_peft):
         expected = logits(train(checkpoint(name), folder := tmp_path / module, target_modules=[module]))[0]
         merged = convert_model(folder, out, force=True).path
         assert np.quantile((our_logits(merged, TOKENS)[0] - expected).abs().amax(1), 0.9) < 0.001, module
+        if (
+            name == "gemma3n"
+        ):  # llama.cpp's deviation of 512 gates moves a logit by 0.0085 without any adapter
+            expected = torch.from_numpy(newest.logits(merged, TOKENS[0].tolist()))
         with suppress(UnsupportedError):
             file = convert_model(folder, out, adapter_only=True, force=True).path
             try:

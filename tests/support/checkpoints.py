@@ -50,8 +50,8 @@ def _with_a_head(text_model):
         def from_config(cls, config):
             return cls(config)
 
-        def forward(self, tokens, **options):
-            logits = self.lm_head(self.model(tokens, **options)[0])
+        def forward(self, input_ids, **options):
+            logits = self.lm_head(self.model(input_ids, **options)[0])
             if self.config.model_type == "muse_glimmer_text":  # as its multimodal class does
                 cap = self.config.final_logit_softcapping
                 logits = (logits * self.config.output_multiplier / cap).tanh() * cap

@@ -46,7 +46,7 @@ class Family:
     derive: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # values that follow from others
     more_keys: Callable[[Config], Keys] = lambda config: {}  # that llama.cpp needs, and no part reads
     constants: Callable[[Config], Mapping[str, str]] = lambda config: {}  # keys that tensors of integers give
-    token_keys: Callable[[Config, Path], Mapping[str, Value]] = lambda config, folder: {}  # from a tokenizer
+    token_keys: Callable[[Config, Path], Mapping[str, Value]] | None = None  # from a tokenizer's folder
     suits: Callable[[Config], bool] = lambda config: True  # where families share a model_type
 
     layer: str = "layers.{layer}."

@@ -166,8 +166,8 @@ def family_metadata(family: Family, config: Config) -> Metadata:
     return metadata
 
 
-def _token_keys(family: Family, config: Config, folder: Path) -> Metadata:
-    keys = family.token_keys(config, folder)
+def _token_keys(family: Family, config: Config, model: Path | HubModel) -> Metadata:
+    keys = family.token_keys(config, fetch(model, TOKENIZER_FILES)) if family.token_keys else {}
     return Metadata({f"{family.name}.{key}": value for key, value in keys.items()})
 
 
@@ -219,8 +219,9 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     """
     family, config, whole = _read_config(model)
     _refuse_rotated(tuned.place)
+    described = [fetch(place, SENTENCE_FILES) for place in (tuned.place, model)]
     is_foldable = isinstance(family.stream.ranker, FoldedRanker)
-    if is_foldable and read_purpose(_folders(model, tuned), family, config, whole).pooling == RANK:
+    if is_foldable and read_purpose(described, family, config, whole).pooling == RANK:
         raise UnsupportedError(
             "a GGUF adapter would not fit this reranker's transformed weights", MERGE_INSTEAD
         )
@@ -229,7 +230,7 @@ def open_adapter(model: Path | HubModel, tuned: Tuned) -> WeightSource:
     mapper = Mapper(
         family, config, text_weights(weight_files(model).tensors) if family.constants(config) else {}
     )
-    constants = mapper.constants() | _token_keys(family, config, _folders(model, None)[-1])
+    constants = mapper.constants() | _token_keys(family, config, model)
     blueprint = mapper.blueprint(Metadata(family_metadata(family, config) | constants))
     metadata = Metadata()
     metadata.put("general.architecture", family.name)
@@ -363,7 +364,7 @@ def open_checkpoint(
         vocabulary = vocabulary.first(rows)
     tokens = len(vocabulary.tokens)
     metadata.put(f"{family.name}.vocab_size", tokens)
-    metadata |= _token_keys(family, config, folders[-1])
+    metadata |= _token_keys(family, config, model)
 
     weights = weight_files(model, stream)
     dense = _dense_weights(purpose, (place, model))
