@@ -207,7 +207,7 @@ def test_every_public_name_can_be_imported():
     assert not hasattr(ggufsmith, "absent")
 
 
-@pytest.mark.parametrize("encoding", ["ascii", pytest.param("cp932", marks=pytest.mark.full)])
+@pytest.mark.parametrize("encoding", ["cp866", pytest.param("cp932", marks=pytest.mark.full)])
 def test_output_stays_readable_where_it_is_not_utf_8(gguf_of, text, encoding):
     model = gguf_of("llama")
     env = os.environ | {"PYTHONIOENCODING": encoding}

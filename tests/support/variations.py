@@ -101,7 +101,8 @@ def _other_values(key, value):
         case float():
             return [0.05 if value < 0.01 else value / 2]
         case [int(only), *others] if key == "intermediate_size" and set(others) == {only}:
-            return [[only // 2] * len(value), [only // 2, *others]]
+            # Gemma 3n's. The narrower it is, the more llama.cpp's deviation of the gates differs.
+            return [[only * 2] * len(value), [only * 2, *others]]
         case [*items] if len(set(map(str, items))) > 1:
             return [
                 items[::-1],

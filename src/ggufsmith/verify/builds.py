@@ -28,8 +28,8 @@ _UNLISTED = (
     r"|post_attention_norm|ffn_(gate|up|gate_up)_exps|ffn\.act\.scales|nextn\.\w+)"
 )
 _ALWAYS_JOINED_EXPERTS = "inkling2", "inkling2_loop"
-# llama.cpp loads that tensor in the first, and then crashes. In the second it refuses the file.
-_WITHOUT_JOINED_QKV = "qwen4exp", "gemma-embedding2"
+# llama.cpp loads that tensor in the first two, and then crashes. In the last it refuses the file.
+_WITHOUT_JOINED_QKV = "qwen4exp", "glm5-next", "gemma-embedding2"
 
 
 def _tensors_of(source: WeightSource, roles: set[Role]) -> list[str]:
