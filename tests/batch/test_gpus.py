@@ -192,6 +192,7 @@ def test_a_clusters_worker_divides_its_own_gpus(without_children, monkeypatch, t
     assert sorted(devices) == expected
 
 
+@pytest.mark.full
 def test_two_gpus_make_the_folder_that_one_makes(job, folder, in_process, tmp_path, monkeypatch):
     path = job(presets=["Q4_K_M", "Q4_0"], effort="balanced")
     stand_in_gpus.emulate_gpus(monkeypatch)

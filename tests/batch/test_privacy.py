@@ -75,6 +75,7 @@ def gguf_model(home, gguf_of, adapter):
     return {"source": path, "folder": "Renamed", "presets": "Q4_0", "lora": f"{lora}:0.5"}
 
 
+@pytest.mark.full
 def test_a_job_with_a_mark_in_every_local_name_and_text_publishes_no_mark(
     home, vision_model, checkpoint, gguf_of, imatrix_of
 ):

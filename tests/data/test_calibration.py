@@ -124,6 +124,7 @@ def test_validation_scores_nothing_that_calibration_saw(encoder, decode, tmp_pat
     assert not [text for text in scored if text[:14] in seen]
 
 
+@pytest.mark.full
 def test_one_file_serves_both_steps_and_a_part_of_it_does_not(gguf_of, tmp_path, out):
     whole, part = json_lines(tmp_path / "a.jsonl", CHATS), json_lines(tmp_path / "b.jsonl", CHATS[:5])
     options = {"calibration": whole, "chunks": "all", "effort": "fast", "force": True}
@@ -143,6 +144,7 @@ def test_one_file_serves_both_steps_and_a_part_of_it_does_not(gguf_of, tmp_path,
         pytest.param("c.jsonl.gz", 3e8, marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_memory_does_not_grow_with_the_text(gguf_of, tmp_path, out, name, size):
     piece = (
         PROSE[:40_000] if name == "t.txt" else "".join(json.dumps({"messages": c}) + "\n" for c in CHATS * 2)

@@ -38,6 +38,7 @@ def test_a_gate_evaluates_all_that_it_was_given(gguf_of, chats, out, gate):
 
 @pytest.mark.usefixtures("short_replies")
 @pytest.mark.parametrize("options", [[], ["--min-expected", "0", "--validation-chunks", "1"]])
+@pytest.mark.full
 def test_a_figure_from_a_sample_says_so(gguf_of, chats, out, options):
     words = ["quantize", gguf_of("llama"), "-t", "Q8_0", "--text", chats, "-o", out, *options]
     lines = CliRunner().invoke(commands, [*map(str, words)]).stdout.splitlines()

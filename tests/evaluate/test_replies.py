@@ -123,6 +123,7 @@ def test_a_system_prompt_that_all_chats_share_is_run_once(models, tmp_path, toke
     assert sum(tokens_run) < 4 * of_one
 
 
+@pytest.mark.full
 def test_a_chat_costs_in_proportion_to_its_turns_if_the_template_marks_the_last(models, tmp_path, tokens_run):
     template = tmp_path / "chat.jinja"
     template.write_text(

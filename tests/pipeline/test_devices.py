@@ -227,6 +227,7 @@ def test_quantize_writes_the_cpus_bytes(gpu, gguf_of, imatrix_of, tmp_path, monk
 @pytest.mark.parametrize(
     "name", ["odd", *(pytest.param(x, marks=pytest.mark.full) for x in ("qwen35", "gpt2"))]
 )
+@pytest.mark.full
 def test_gptq_and_a_budget_work_on_the_device(
     gpu, gguf_of, text, held_out, tmp_path, monkeypatch, caplog, name
 ):
@@ -404,6 +405,7 @@ def test_a_gpu_is_chosen_by_its_number(cuda, gguf_of, text, monkeypatch):
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("MPS backend out of memory (...)")]
 )
+@pytest.mark.full
 def test_running_out_of_device_memory_is_explained(cuda, gguf_of, text, out, monkeypatch, error):
     def refuse(*_):
         raise error

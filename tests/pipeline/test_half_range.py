@@ -111,6 +111,7 @@ def test_llama_cpp_runs_those_measured_types(llama, loud_layer, text, out):
     assert (np.exp(expected) * (expected - found)).sum(-1).mean() < 1e-3
 
 
+@pytest.mark.full
 def test_validation_warns_of_a_presets_overflow(loud_layer, out, caplog):
     quantize_model(loud_layer, out, preset="F16", chunks=1)
     assert "the inputs of blk.1.ffn_down.weight reach" in caplog.text

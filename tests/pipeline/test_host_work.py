@@ -36,6 +36,7 @@ def waits(counts):
     ("name", "sizes", "expected"),
     [("8B", {"inner": 2048}, 11), pytest.param("30B", {"inner": 1024}, 12, marks=pytest.mark.full)],
 )
+@pytest.mark.full
 def test_a_layer_takes_few_waits_and_goes_up_once_in_each_pass(measure, name, sizes, expected):
     counts, layer_bytes = measure(name, chunks=1, **sizes)
     assert counts[ALL]["waits"] == expected

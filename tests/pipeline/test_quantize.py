@@ -48,6 +48,7 @@ def test_a_dry_run_gives_the_exact_size_and_writes_nothing(checkpoint, imatrix_o
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced", pytest.param("best", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_calibration_and_all_give_the_same_bytes_on_any_threads_and_instruction_set(
     checkpoint, text, out, monkeypatch, effort
 ):

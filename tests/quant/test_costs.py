@@ -56,6 +56,7 @@ def test_sensitivity_matches_the_fisher_information_that_transformers_samples(
     [("llama", "blk.1.ffn_down.weight"), ("llama", "output.weight"), ("granite", "token_embd.weight")],
 )
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.full
 def test_a_cost_predicts_the_kl_divergence_of_rounding_that_tensor_alone(
     gguf_of, text, held_out, out, name, tensor, effort
 ):

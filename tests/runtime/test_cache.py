@@ -152,6 +152,7 @@ def test_a_context_shift_equals_reading_what_is_left(editable, name, type, allow
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
+@pytest.mark.full
 def test_divided_positions_match_transformers_given_those_positions(editable, name):
     folder = first_layer_only(editable(name))
     decoder, cache = running(folder, F32)
