@@ -85,6 +85,14 @@ class TokenIndexer(Indexer):
         return self.size * self.chooses
 
 
+def _block_size(s: Settings, key: str, kept: int) -> int:
+    """The tokens in a block, for an indexer that keeps `kept` tokens in whole blocks."""
+    block = s.count(key, least=2)
+    if kept % block:
+        raise invalid(f"an indexer cannot keep {kept} tokens in blocks of {block}")
+    return block
+
+
 @dataclass(frozen=True)
 class PooledIndexer(Indexer):
     """The indexer of latent attention without RoPE. It chooses whole runs of `block` tokens.
@@ -108,10 +116,7 @@ class PooledIndexer(Indexer):
         if not s.count(_TYPES, 1, least=0):
             raise s.unsupported(_TYPES)
         part = super().sized(s)
-        block = s.count(_POOL, least=2)
-        if part.count % block:
-            raise invalid(f"an indexer cannot keep {part.count} tokens in blocks of {block}")
-        return replace(part, block=block)
+        return replace(part, block=_block_size(s, _POOL, part.count))
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield from _latent_slots(self, s)
@@ -142,10 +147,7 @@ class BlockIndexer(Indexer):
 
     def sized(self, s: Settings) -> Self:
         part = super().sized(s)
-        block = s.count(RATIOS, least=2)
-        if part.count % block:
-            raise invalid(f"an indexer cannot keep {part.count} tokens in blocks of {block}")
-        return replace(part, block=block)
+        return replace(part, block=_block_size(s, RATIOS, part.count))
 
     def slots(self, s: Settings) -> Iterator[Slot]:
         yield Slot(Role.BLOCK_INDEXER_Q, (self.heads * self.size, s.hidden), same_input_as=Role.ATTN_Q)
