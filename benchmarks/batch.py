@@ -1,4 +1,4 @@
-"""A job beside a script over llama.cpp's programs. docs/benchmarks.md has the method."""
+"""A job beside a script over llama.cpp's programs. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import json

@@ -1,6 +1,6 @@
 """Times each command beside llama.cpp's counterpart, through the command line and through Python.
 
-docs/command-speed.md has the method and the figures.
+docs/reference/command-speed.md has the method and the figures.
 """
 
 import argparse

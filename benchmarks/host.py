@@ -1,6 +1,6 @@
 """What the host does in the default command and in `perplexity`, beside a device that takes no time.
 
-docs/benchmarks.md has the method.
+docs/reference/benchmarks.md has the method.
 """
 
 import argparse

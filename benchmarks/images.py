@@ -1,5 +1,5 @@
 """Calibrates a model that sees with images and with text alone, and scores both on held-out chats about
-images. docs/vision.md has the method."""
+images. docs/reference/vision.md has the method."""
 
 import argparse
 import json

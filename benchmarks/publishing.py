@@ -1,4 +1,7 @@
-"""Times a ladder, a change of its template, and a streamed checkpoint. docs/benchmarks.md has the method."""
+"""Times a ladder, a change of its template, and a streamed checkpoint.
+
+docs/reference/benchmarks.md has the method.
+"""
 
 import argparse
 import filecmp

@@ -1,4 +1,4 @@
-"""Our files beside llama-quantize, by KL divergence. docs/quality.md has the method."""
+"""Our files beside llama-quantize, by KL divergence. docs/reference/quality.md has the method."""
 
 import argparse
 import functools

@@ -1,4 +1,7 @@
-"""ggufsmith beside llama.cpp: speed, error, KL divergence and memory. docs/benchmarks.md has the method."""
+"""ggufsmith beside llama.cpp: speed, error, KL divergence and memory.
+
+docs/reference/benchmarks.md has the method.
+"""
 
 import argparse
 import os

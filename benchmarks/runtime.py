@@ -1,4 +1,4 @@
-"""Our runtime beside llama.cpp's, compiled for this machine. docs/benchmarks.md has the method."""
+"""Our runtime beside llama.cpp's, compiled for this machine. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import subprocess

@@ -1,5 +1,5 @@
 """Times the default command on a few layers of a large model's shape, and extrapolates to the whole.
-docs/benchmarks.md has the method."""
+docs/reference/benchmarks.md has the method."""
 
 import argparse
 import os

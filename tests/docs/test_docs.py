@@ -17,7 +17,7 @@ from ggufsmith.cli.commands import commands
 
 ROOT = Path(__file__).parents[2]
 README, DOCS = ROOT / "README.md", ROOT / "docs"
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -89,7 +89,7 @@ def test_the_python_examples_run(editable, tmp_path, monkeypatch, capsys):
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
     monkeypatch.chdir(tmp_path)
     names = {}
-    for code in blocks(DOCS / "python.md", "python"):
+    for code in blocks(DOCS / "reference" / "python.md", "python"):
         exec(code, names)
     path, size, kld = capsys.readouterr().out.splitlines()[0].split()
     assert Path(path).stat().st_size == int(size)
@@ -106,7 +106,7 @@ def test_shell_examples_parse(page):
 def test_each_flag_that_stands_for_one_of_llama_cpps_exists():
     """In a table's second column, a flag belongs to the command before it, or else to the section's."""
     checked = 0
-    for section in prose(DOCS / "llama-cpp.md").split("\n## ")[1:]:
+    for section in prose(DOCS / "reference" / "llama-cpp.md").split("\n## ")[1:]:
         usual = re.search(r"`ggufsmith (\w+)", section)[1]
         for cell in re.findall(r"(?m)^\| .*? \| (.*?) \|", section):
             for span in re.findall(r"`(.*?)`", cell):
@@ -129,7 +129,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_example_job_reads_and_every_key_is_listed(tmp_path):
-    (tmp_path / "job.toml").write_text(*blocks(DOCS / "batch.md", "toml"))
+    (tmp_path / "job.toml").write_text(*blocks(DOCS / "reference" / "batch.md", "toml"))
     assert len(read_job(tmp_path / "job.toml").models[0].variants) == 5
-    listed = set(re.findall(r"`(\w+)`", prose(DOCS / "batch.md")))
+    listed = set(re.findall(r"`(\w+)`", prose(DOCS / "reference" / "batch.md")))
     assert {*MODEL, *FILE, *LISTS, *TARGETS} - listed == {"metadata"}  # which it lists as `set`

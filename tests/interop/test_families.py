@@ -142,8 +142,8 @@ def docs_row(architecture):
 
 def test_the_docs_list_the_registry():
     table = "".join(map(docs_row, dict.fromkeys(family.name for family in FAMILIES)))
-    docs = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    assert f"|---|\n{table}\n" in docs, f"docs/models.md should have this table:\n{table}"
+    docs = (Path(__file__).parents[2] / "docs/reference/models.md").read_text(encoding="utf-8")
+    assert f"|---|\n{table}\n" in docs, f"docs/reference/models.md should have this table:\n{table}"
 
 
 @each_of(MODELS)

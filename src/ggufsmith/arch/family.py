@@ -29,7 +29,10 @@ _MERGED = "defaults", "spellings", "fixed", "tensors"
 
 @dataclass(frozen=True)
 class Family:
-    """A model family's parts, config keys and tensor names. docs/adding-a-family.md explains each field."""
+    """A model family's parts, config keys and tensor names.
+
+    docs/internals/adding-a-family.md explains each field.
+    """
 
     name: str  # the GGUF architecture
     model_type: str

@@ -1,4 +1,4 @@
-"""The fields of a GGUF file's header, read within limits that docs/limits.md states."""
+"""The fields of a GGUF file's header, read within limits that docs/reference/limits.md states."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""What a checkpoint computes and its GGUF does not. docs/models.md has the rules of conversion."""
+"""What a checkpoint computes and its GGUF does not. docs/reference/models.md has the rules of conversion."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -2,7 +2,7 @@
 
 A whole Hessian takes memory with the square of its width, and time to factor with the cube. A feed-forward
 network's neurons are only weakly correlated, so little is lost if errors stay within a block of them.
-docs/rounding.md has the measurement.
+docs/internals/rounding.md has the measurement.
 """
 
 import math

@@ -28,7 +28,10 @@ class Framing:
 
 @dataclass(frozen=True)
 class Tower:
-    """An encoder of images or audio, with its projection. docs/adding-a-family.md explains each field."""
+    """An encoder of images or audio, with its projection.
+
+    docs/internals/adding-a-family.md explains each field.
+    """
 
     kind: str  # llama.cpp's projector type
     model_types: tuple[str, ...]  # of the whole model
