@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=
 ORACLE := .tools/llama.cpp
 CORE := CMakeLists.txt pyproject.toml $(wildcard $(addprefix src/ggufsmith/kernels/,blocks/* encoders/* cpu/*))
 
-.PHONY: setup demo test test-all test-release test-windows lint oracle newest
+.PHONY: setup demo test test-all test-release test-windows lint docs oracle newest
 
 setup: .venv/.installed
 
@@ -59,3 +59,7 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the reference of options again, from the commands.
+docs: setup
+	$(BIN)/python tests/docs/options_page.py

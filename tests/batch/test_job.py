@@ -124,7 +124,8 @@ def test_a_later_version_is_refused(read):
 
 def test_a_job_can_say_all_that_quantize_can():
     of_the_run = {"model", "output", "save_recipe", "dry_run", "threads", "device", "memory", "force"}
-    of_the_run.add("stream")
+    of_the_run |= {"stream", "tokenizer", "ladder", "upload", "delete_uploaded"}
+    of_the_run |= {"repo", "private"}  # which a job has apart from these options
     of_the_run |= {"mtp_only", "drafts_for"}  # a job's files are models, and `mtp_file` adds their drafter
     assert {*MODEL, *FILE, *TARGETS} == {*inspect.signature(ggufsmith.quantize_model).parameters} - of_the_run
 

@@ -35,6 +35,7 @@ FUNCTIONS = {
     "split": ggufsmith.split_model,
     "merge": ggufsmith.merge_model,
     "edit": ggufsmith.edit_model,
+    "list": ggufsmith.list_supported,
 }
 
 
@@ -47,11 +48,9 @@ def result(*arguments):
 @pytest.mark.parametrize("name", commands.commands)
 def test_a_command_has_the_options_of_its_function(name):
     options = {option.name for option in commands.commands[name].params} - {"as_json"}
-    if name == "evaluate":  # which also has a gate, and the choice of `evaluate_tasks`
-        options -= {"min_expected", "max_changed", "hellaswag", "winogrande", "multiple_choice", "tasks"}
-    if name == "quantize":  # which also has the choice of `quantize_ladder`
-        options -= {"ladder", "upload", "delete_uploaded", "repo", "private"}
-    assert options == set(inspect.signature(FUNCTIONS[name]).parameters) - {"on_text"}
+    if name == "evaluate":  # these choose `evaluate_tasks`
+        options -= {"hellaswag", "winogrande", "multiple_choice", "tasks"}
+    assert options == set(inspect.signature(FUNCTIONS[name]).parameters) - {"on_text", "tokenizer"}
 
 
 def test_the_main_job_prints_its_figures(checkpoint, tmp_path):
@@ -66,7 +65,7 @@ def test_the_main_job_prints_its_figures(checkpoint, tmp_path):
         "int8 activations",
     ):
         assert expected in done.stdout
-    assert "Rounding" in done.stderr
+    assert "Quantizing" in done.stderr
 
 
 def test_each_command_prints_one_json_object(checkpoint, text, tmp_path):
@@ -131,7 +130,7 @@ def test_a_write_that_fails_names_the_cause_and_keeps_the_older_file(gguf_of, ou
 
 @pytest.mark.parametrize(
     ("stage", "number"),
-    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Rounding", signal.SIGINT)],
+    [("Writing", signal.SIGINT), ("Writing", signal.SIGTERM), ("Quantizing", signal.SIGINT)],
 )
 @pytest.mark.posix
 def test_a_signal_stops_long_work_at_once_and_leaves_nothing(gguf_of, tmp_path, out, stage, number):

@@ -63,6 +63,7 @@ USES = {
     "cache": ["list"],
     "tokenize": ["{model} -f {text}"],
     "doctor": ["--device cpu"],
+    "list": ["presets"],
 }
 
 # What to give each option, after its flag. A flag needs no entry. "command option" takes precedence.
@@ -97,11 +98,13 @@ VALUES = {
     "load_state": "{other_models_state}",
     "lora": "{lora}",
     "max_changed": "0",
+    "max_worse": "0",
     "max_kld": "0",
     "max_size": "1",
     "memory": "3GB",
     "metadata": "general.version=str:2",
     "min_expected": "1",
+    "scorer": "regex:.?",
     "min_p": "0.01",
     "mirostat": "2",
     "mirostat_entropy": "1",
@@ -192,7 +195,7 @@ WHERE_IT_ACTS = {
         "split_rule": f"{{checkpoint}} {_QUICK}",
         "strict": "{odd} -t Q4_K_M --calibration none --no-validate",
         "system": f"{{model}} {_QUICK} --modelfile",
-        "min_expected max_changed": "{model} -t Q4_0 --calibration none --text {few_chats}",
+        "min_expected max_changed max_worse scorer": "{model} -t Q4_0 --calibration none --text {few_chats}",
         "validate": "{model} -t Q4_0 --calibration none",
     },
     "convert": {
@@ -215,11 +218,12 @@ WHERE_IT_ACTS = {
         "base": "{quantized} --reference {adapter} --chunks 1",
         "force": "{quantized} --reference {model} --chunks 1 -o taken.png",
         "parse_special": "{quantized} --reference {model} -f {text} --chunks 1",
+        "scorer": "{quantized} --reference {model} -f {few_chats}",
     },
     "evaluate": {
         "base": "{quantized} -f {few_chats} -n 4 --reference {adapter}",
         "hellaswag": "{quantized} -f {hellaswag}",
-        "max_changed": "{quantized} -f {chats} -n 4 --reference {model}",
+        "max_changed max_worse": "{quantized} -f {chats} -n 4 --reference {model}",
         "mmproj": "{vision} -f {image_chats} -n 16",
     },
     "perplexity": {

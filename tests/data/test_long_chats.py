@@ -104,7 +104,9 @@ def test_the_questions_of_a_chat_have_their_whole_prompts_for_linear_tokenizing(
     costs = []
     for count in (30, 120):
         encoder = encoder_with()
-        asked = read_exchanges(encoder, json_lines(tmp_path / "c.jsonl", [joined(exchanges(count))]))
+        asked = read_exchanges(
+            encoder, json_lines(tmp_path / "c.jsonl", [joined(exchanges(count))]), has_reference=False
+        )
         questions = ask(encoder, asked)
         costs.append(sum(encoder.tokenizer.sizes))
     assert costs[1] < 6 * costs[0]  # and not 16 times

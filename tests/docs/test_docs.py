@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from docs.options_page import PAGE, options_page
 from support.hub import serve
 from support.running import run
 from support.texts import PROSE
@@ -133,3 +134,7 @@ def test_the_example_job_reads_and_every_key_is_listed(tmp_path):
     assert len(read_job(tmp_path / "job.toml").models[0].variants) == 5
     listed = set(re.findall(r"`(\w+)`", prose(DOCS / "reference" / "batch.md")))
     assert {*MODEL, *FILE, *LISTS, *TARGETS} - listed == {"metadata"}  # which it lists as `set`
+
+
+def test_the_reference_of_options_is_what_the_commands_generate():
+    assert PAGE.read_text(encoding="utf-8") == options_page(), "run `make docs`"

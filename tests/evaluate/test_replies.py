@@ -1,18 +1,21 @@
 """`evaluate` on chats, and the counts that a validation gives."""
 
 import json
+from dataclasses import astuple, replace
 
-import gguf
 import pytest
+import torch
+import transformers
 from support.chats import WITH_TOOLS, chat, json_lines
-from support.jobs import write_job
+from support.checkpoints import load
+from support.jobs import contents, write_job
 from support.running import run
+from support.talkative import talkative
 from support.texts import PROSE
 
 import ggufsmith
 from ggufsmith.evaluate import greedy
 from ggufsmith.evaluate.meaning import meaning
-from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.runtime.model import Model
 
 LIMIT = 12
@@ -27,24 +30,6 @@ def models(gguf_of, tmp_path_factory):
     return original, ggufsmith.quantize_model(
         original, folder, preset="Q4_0", calibration="none", validate=False
     ).path
-
-
-def talkative(path, folder):
-    (template := folder / "chat.jinja").write_text(WITH_TOOLS)
-    copy = ggufsmith.edit_model(path, folder / "original.gguf", chat_template=template).path
-    tokens = read_gguf(copy).metadata.read("tokenizer.ggml.tokens", list)
-    reader = gguf.GGUFReader(copy, "r+")
-    [head] = [x.data for x in reader.tensors if x.name == "output.weight"]
-    words = [
-        at
-        for at, token in enumerate(tokens)
-        if token[0] == "Ġ" and token[1:].isascii() and token[2:].isalpha()
-    ]
-    rows = head[words[:8]].copy()
-    head[:] = 0
-    head[words[:3]], head[words[3:6]] = rows[:3], -rows[:3]
-    head[tokens.index("<|end|>")] = 1.3 * rows[6]
-    return copy
 
 
 def written(model, path, prompts):
@@ -88,8 +73,14 @@ def test_the_counts_are_those_of_writing_each_reply(models, chats, tmp_path, mon
     assert (found.reference_expected, found.identical) == (alike(theirs, expected), alike(ours, theirs))
     assert 0 < found.expected < found.reference_expected < 30
     changed = [(a, b, c) for a, b, c in zip(ours, theirs, expected, strict=True) if a != b]
-    assert [(each.reply, each.reference_reply, each.expected) for each in found.changed] == changed
-    assert started == ([30 - found.reference_expected, len(changed)] if checks_guesses else [30, 30])
+    assert sorted((each.reply, each.reference_reply, each.expected) for each in found.changed) == sorted(
+        changed
+    )
+    assert started == (
+        [30 - found.reference_expected, len(changed)] if checks_guesses else [30, 30, len(changed)]
+    )
+    assert found.worse + found.better + found.different == len(changed)
+    assert found.worse >= found.reference_expected - found.expected
 
     alone = ggufsmith.evaluate_replies(copy, path, tokens=LIMIT)
     assert (alone.expected, alone.identical, len(alone.changed)) == (
@@ -144,31 +135,35 @@ def test_a_chat_costs_in_proportion_to_its_turns_if_the_template_marks_the_last(
 def test_the_command_shows_them_side_by_side_and_gates(models, chats):
     arguments = "evaluate", models[1], "-f", chats[0], "--reference", models[0], "-n", LIMIT
     found = json.loads(run(*arguments, "--json").stdout)
-    assert [*found] == ["replies", "expected", "reference_expected", "identical", "changed"]
-    done = run(*arguments, "--max-changed", 0)
+    assert [*found][:5] == ["replies", "expected", "reference_expected", "identical", "changed"]
+    done = run(*arguments, "--max-worse", 0)
     assert done.returncode == 3
-    first, _, place, headings, *_ = done.stdout.splitlines()
-    counts = (
-        f"{found['expected']} of 30 replies are as expected; the original has {found['reference_expected']}"
-    )
-    assert first == f"{counts}; {len(found['changed'])} changed:"
+    assert f"{found['worse']} of 30 replies are worse" in done.stderr
+    conclusion, counts, worst, *_ = done.stdout.split("\n\n")
+    assert "beyond chance" in conclusion
+    assert (
+        f"{found['expected']} of 30 replies are as expected; the original has {found['reference_expected']}; "
+        f"{len(found['changed'])} changed"
+    ) in counts
+    place, verdict, headings, *_ = worst.splitlines()
     assert place.startswith(found["changed"][0]["place"])
-    assert headings.split() == ["expected", "original", "this", "file"]
+    assert verdict.startswith("worse: this file's reply is not as expected")
+    assert headings.replace("(cut short)", "").split() == ["expected", "original", "this", "file"]
 
 
 @pytest.mark.full
 def test_quantize_compare_and_a_card_have_the_counts_and_a_gate_can_require_them(models, chats, tmp_path):
     (original, copy), path = models, chats[0]
     exact = ggufsmith.evaluate_replies(copy, path, reference=original)
-    counts = ggufsmith.Replies(30, exact.expected, exact.reference_expected, exact.identical)
+    counts = 30, exact.expected, exact.reference_expected, exact.identical, None, exact.worse, exact.better
     settings = {"calibration": "none", "text": path}
     for share, passed in ((exact.expected / 30, True), ((exact.expected + 1) / 30, False)):
         file = ggufsmith.quantize_model(
             original, tmp_path, preset="Q4_0", min_expected=share, force=True, **settings
         )
-        assert (file.replies, file.passed) == (counts, passed)
+        assert (astuple(file.replies)[:7], file.passed) == (counts, passed)
     compared = ggufsmith.compare_models(copy, original, texts=path, output=tmp_path / "plot.png")
-    assert compared.models[0].replies == counts
+    assert astuple(compared.models[0].replies)[:7] == counts
 
     model = {
         "source": original,
@@ -239,5 +234,87 @@ def test_calls_are_compared_by_name_and_arguments(reply):
         assert meaning(reply.replace(old, new)) != meaning(reply)
 
 
-def test_other_json_is_text():
-    assert meaning(' {"name": "Ann"}\n') == '{"name": "Ann"}'
+@pytest.mark.parametrize("checks_guesses", [True, False])
+def test_the_likelihood_shift_is_what_transformers_computes(
+    checkpoint, tmp_path, monkeypatch, checks_guesses
+):
+    monkeypatch.setenv("GGUFSMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(greedy, "_is_worth_checking", lambda *_: checks_guesses)
+    folder = checkpoint("llama")
+    copy = ggufsmith.quantize_model(folder, tmp_path, preset="Q2_K", calibration="none", validate=False)
+    prompts = QUESTIONS[:6]
+    found = ggufsmith.evaluate_replies(copy, prompts, reference=folder, tokens=5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = load(folder)
+
+    def likelihood(writer, prompt):
+        [sequence] = ggufsmith.generate_text(writer, prompt, chat=True, tokens=5).sequences
+        asked = tokenizer.apply_chat_template(chat(prompt), add_generation_prompt=True)["input_ids"]
+        logits = model(torch.tensor([[*asked, *sequence.ids]])).logits[0, len(asked) - 1 : -1]
+        return -torch.nn.functional.cross_entropy(logits, torch.tensor(sequence.ids)).item()
+
+    assert found.changed
+    for changed in found.changed:
+        assert changed.cut_short
+        shift = likelihood(copy, changed.prompt) - likelihood(folder, changed.prompt)
+        assert changed.likelihood_shift == pytest.approx(shift, abs=2e-3)
+
+
+def test_prompts_alone_are_compared_with_the_original_in_any_form(models, tmp_path):
+    original, copy = models
+    lines = tmp_path / "prompts.txt"
+    lines.write_text("\r\n\r\n".join(QUESTIONS), encoding="utf-8-sig", newline="")
+    forms = lines, QUESTIONS, [{"prompt": each} for each in QUESTIONS], [chat(each) for each in QUESTIONS]
+    results = [ggufsmith.evaluate_replies(copy, form, reference=original, tokens=LIMIT) for form in forms]
+    first = results[0]
+    assert first.prompts_alone
+    assert 0 < first.identical == first.expected < first.reference_expected == 30
+    assert {reply.expected for reply in first.changed} == {None}
+    assert f"{30 - first.identical} of 30 replies changed" in str(first)
+    for other in results[1:]:
+        assert replace(other, changed=None) == replace(first, changed=None)
+    with pytest.raises(ggufsmith.InputError, match="give the original with --reference"):
+        ggufsmith.evaluate_replies(copy, lines)
+
+
+def test_a_scorer_alone_decides_what_is_worse_and_a_gate_sets_passed(models, chats):
+    original, copy = models
+    options = {"reference": original, "tokens": LIMIT, "max_worse": 0}
+    assert ggufsmith.evaluate_replies(copy, chats[0], **options).passed is False
+    lenient = ggufsmith.evaluate_replies(copy, chats[0], scorer=lambda reply, expected: True, **options)
+    assert (lenient.expected, lenient.worse, lenient.better, lenient.passed) == (30, 0, 0, True)
+    assert lenient.different > 0
+    with pytest.raises(ggufsmith.InputError, match=r"line 1, expects .* no number"):
+        ggufsmith.evaluate_replies(copy, chats[0], scorer="number")
+
+
+@pytest.mark.full
+def test_a_job_follows_its_scorers_file_and_does_not_publish_its_name(models, chats, tmp_path):
+    job = write_job(
+        tmp_path,
+        {"source": models[0], "presets": ["Q4_0"]},
+        calibration="none",
+        text=chats[0],
+        scorer="secret.py:is_right",
+        min_expected=1,
+    )
+    for verdict, status in (("False", "rejected"), ("True", "ready")):
+        (tmp_path / "secret.py").write_text(f"def is_right(reply, expected):\n    return {verdict}\n")
+        assert [file.status for file in ggufsmith.run_batch(job).files] == [status]
+    published = b"".join(contents(tmp_path / "quants/original").values())
+    assert b"scorer.py:is_right" in published
+    assert b"secret" not in published
+
+
+@pytest.mark.full
+def test_a_gate_and_a_job_take_prompts_alone(models, tmp_path):
+    path = json_lines(tmp_path / "prompts.jsonl", [{"prompt": each} for each in QUESTIONS])
+    exact = ggufsmith.evaluate_replies(models[1], path, reference=models[0])
+    settings = {"calibration": "none", "text": path}
+    file = ggufsmith.quantize_model(models[0], tmp_path, preset="Q4_0", max_changed=0, **settings)
+    assert (file.replies.replies, file.replies.identical, file.passed) == (30, exact.identical, False)
+    assert "tokens of built-in text (model-written)" in str(file)
+    ggufsmith.run_batch(write_job(tmp_path / "job", {"source": models[0], "presets": ["Q4_0"]}, **settings))
+    card = (tmp_path / "job/quants/original/README.md").read_text()
+    assert "tokens of built-in text (model-written)" in card
+    assert "worse / better" in card

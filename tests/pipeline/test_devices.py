@@ -295,7 +295,7 @@ def test_a_kernel_that_fails_falls_back_alone_until_doctor_passes_it(
 
         result = CliRunner().invoke(commands, ["doctor"])
         assert "FAILED  cuda  rms_norm" in result.stdout
-        assert str(result.exception) == "1 of the checks failed, on cuda"
+        assert result.exception.message == "1 of the checks failed, on cuda"
     assert backends.choose_device("auto")[1].failed_overrides == ["rms_norm"]
     assert ggufsmith.check_backends().ok
     assert backends.choose_device("auto")[1].failed_overrides == []

@@ -179,7 +179,7 @@ def test_an_edited_recipe_is_read_as_people_save_it(edited):
 def test_a_faulty_recipe_is_refused_with_the_cause(edited, old, new, message):
     with pytest.raises(GgufsmithError) as refusal:
         edited(old, new)
-    assert re.search(message, f"{refusal.value} {refusal.value.hint}")
+    assert re.search(message, f"{refusal.value.message} {refusal.value.hint}")
 
 
 def test_another_models_file_gives_its_types_if_it_has_the_same_matrices(quantize, gguf_of, out):

@@ -134,6 +134,7 @@ def test_stages_call_down_and_nothing_calls_back(gguf_of, out, monkeypatch):
     noting(layerwise, "try_factorizing")
     noting(Follower, "advance")
     ggufsmith.quantize_model(gguf_of("llama"), out, chunks=1)
-    above = {"base/options", "pipeline/quantize", "pipeline/stages", "pipeline/layer_loop"}
+    api = {"base/options", "pipeline/in_memory", "batch/quantize"}
+    above = api | {"pipeline/quantize", "pipeline/stages", "pipeline/layer_loop"}
     assert stacks["try_factorizing"] == above | {"pipeline/layer_workers", "quant/layerwise"}
     assert stacks["advance"] == above

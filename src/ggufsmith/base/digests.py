@@ -62,7 +62,7 @@ class _Hashing:
     def result(self) -> str | None:
         """Waits for the digest, and shows the progress meanwhile. None if the hashing was stopped."""
         shown = self._bytes_done
-        with progress("Hashing", self._file.size - shown) as advance:
+        with progress("Computing a checksum", self._file.size - shown) as advance:
             while wait([self._digest], POLLING_SECONDS).not_done:
                 done = self._bytes_done
                 advance(done - shown)

@@ -7,11 +7,15 @@ from pathlib import Path
 
 
 class GgufsmithError(Exception):
-    """A refused input or a failure. `hint` says what to do about it."""
+    """A refused input or a failure. `message` says what is wrong, and `hint` what to do about it."""
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
+        self.message = message
         self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nHint: {self.hint}" if self.hint else self.message
 
 
 class InputError(GgufsmithError):
@@ -37,7 +41,7 @@ class OutputError(GgufsmithError):
 def explain(error: Exception) -> tuple[str, str]:
     """Any error, as one line and a hint."""
     if isinstance(error, GgufsmithError):
-        return str(error), error.hint
+        return error.message, error.hint
     if isinstance(error, MemoryError):
         return "out of memory", "Lower --memory, --context or --threads."
     if isinstance(error, OSError):

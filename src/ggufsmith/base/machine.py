@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import platformdirs
 
@@ -74,7 +75,11 @@ def device_named(device: str, option: str = "device") -> str:
 
 @dataclass
 class Resources:
-    threads: int | None = option(None, "Default: one for each processor.", "N", scope="run")
+    title: ClassVar[str] = "Machine"
+
+    threads: int | None = option(
+        None, "The number of CPU threads. Default: one for each processor.", "N", scope="run"
+    )
     device: str = option(
         "auto",
         "cpu, cuda, mps, xpu, or GPUs as in cuda:1, cuda:0,1 and cuda:all. auto takes a GPU that works.",
@@ -82,9 +87,16 @@ class Resources:
         scope="run",
     )
     memory: int | str | None = option(
-        None, "Such as 8GiB. Default: three quarters of the machine's.", "SIZE", scope="run"
+        None,
+        "The most memory to use, such as 8GiB. Default: three quarters of the machine's.",
+        "SIZE",
+        scope="run",
     )
-    activations: str = option("int8", "int8 rounds them as llama.cpp does on a CPU.", choices=_ACTIVATIONS)
+    activations: str = option(
+        "int8",
+        "The precision of activations. int8 rounds them as llama.cpp does on a CPU.",
+        choices=_ACTIVATIONS,
+    )
 
     def __post_init__(self) -> None:
         self.device = device_named(self.device)

@@ -1,4 +1,7 @@
-"""An option is declared once, as a field of its group. The command line and the job file derive from that."""
+"""An option is declared once, as a field of its group. The command line and the job file derive from that.
+
+A group is a dataclass. Its `title` heads its options in --help and in the reference.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -15,6 +15,7 @@ log = logging.getLogger("ggufsmith")
 
 _shown = ContextVar("progress is shown", default=False)
 _SECONDS_BETWEEN_LINES = 10
+_TITLE_WIDTH = 31
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def _bar(title: str, total: float) -> Iterator[Advance]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
     columns = (
-        f"{title:<18}",
+        f"{title:<{_TITLE_WIDTH}}",
         BarColumn(),
         TaskProgressColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
@@ -82,6 +83,7 @@ def _bar(title: str, total: float) -> Iterator[Advance]:
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total)
         yield lambda amount: bar.advance(task, amount)
+        bar.update(task, completed=total)  # a total may be an upper bound, or a sum of floats
 
 
 @contextmanager
@@ -101,4 +103,4 @@ def _lines(title: str, total: float) -> Iterator[Advance]:
             due = now + _SECONDS_BETWEEN_LINES
 
     yield advance
-    print(f"{title}: done in {time.monotonic() - start:.1f} s", file=sys.stderr)
+    print(f"{title}: 100%, done in {time.monotonic() - start:.1f} s", file=sys.stderr)

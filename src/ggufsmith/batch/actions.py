@@ -21,7 +21,8 @@ from ggufsmith.batch.products import Product
 from ggufsmith.batch.relabelling import donor_of, relabel
 from ggufsmith.batch.steps import Step
 from ggufsmith.data.datasets import Datasets
-from ggufsmith.data.texts import public_name
+from ggufsmith.data.text_names import BUILT_IN, public_name
+from ggufsmith.evaluate.scorers import find_scorer
 from ggufsmith.export.writer import Destination
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import read_imatrix, write_imatrix
@@ -32,7 +33,7 @@ from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.preparation import prepare_stages
 from ggufsmith.pipeline.projector import Projector
-from ggufsmith.pipeline.quantize import plan_only, quantize, quantize_model, write_models
+from ggufsmith.pipeline.quantize import plan_only, quantize, quantize_file, write_models
 from ggufsmith.pipeline.stages import Stages
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
@@ -120,7 +121,7 @@ def _mtp(work: _Work) -> None:
         key: value for key, value in step.arguments.items() if key in (*options_of(Resources), "stream")
     }
     arguments = step.details["arguments"] | machine
-    file = quantize_model(**arguments, output=path, mtp_only=True, force=True)
+    file = quantize_file(**arguments, output=path, mtp_only=True, force=True)
     facts = {name: getattr(file, name) for name in ("preset", "size", "bpw")}
     work.finish([path], facts | {"acceptance": file.acceptance and asdict(file.acceptance)})
 
@@ -239,11 +240,15 @@ def _score(work: _Work) -> None:
         return
     shards = local_copies(product, work.step.repo)
     datasets = work.load("validation")
-    reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies)
+    scorer = find_scorer(work.options.validation.scorer)
+    reference = work.space.reference(datasets, thorough=work.options.gate.counts_replies, scorer=scorer)
     metrics = reference.evaluate(read_gguf(shards[0]))
     more = {"sample": datasets.sample, "acceptance": own_acceptance(work.space, shards[0], datasets)}
     require_unchanged(work.step.inputs, work.space.source)
-    product.save_metrics(key, metrics.figures | {name: asdict(each) for name, each in more.items() if each})
+    figures = metrics.figures | {name: asdict(each) for name, each in more.items() if each}
+    if work.options.texts.validation and datasets.validation_names == (BUILT_IN,):
+        figures["validation_text"] = BUILT_IN  # the given text had no replies to score
+    product.save_metrics(key, figures)
 
 
 _ACTIONS = {

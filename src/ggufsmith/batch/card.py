@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from ggufsmith.base.sizes import format_size
 from ggufsmith.batch.front_matter import front_matter, one_line
+from ggufsmith.data.text_names import display_name
 from ggufsmith.data.texts import Sample
 from ggufsmith.evaluate.score import Metrics, figure_cells
 from ggufsmith.formats.plan import MEASURED
@@ -23,6 +24,10 @@ _MARKUP = re.compile(r"[^\w ,./-]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.", re.IGNOR
 def _plain(text: str) -> str:
     """Character references are never markup: not to Markdown, to HTML, to a table or to a formula."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", one_line(text))
+
+
+def _text_name(name: str) -> str:
+    return display_name(_plain(name))
 
 
 def _link(text: str, filename: str) -> str:
@@ -173,18 +178,25 @@ def _figures(report: Report) -> Iterator[str]:
     if score := files[0].get("validation"):
         yield (
             f"The figures are against the original, whose perplexity is {score['reference_ppl']:.4f}, on "
-            f"{score['tokens']:,} tokens of {_plain(report['validation_text'])}, with {score['activations']} "
-            "activations. KL divergence says how far a file's predictions are from the original's, so lower "
+            f"{score['tokens']:,} tokens of {_text_name(report['validation_text'])}, "
+            f"with {score['activations']} activations. "
+            "KL divergence says how far a file's predictions are from the original's, so lower "
             "is closer. One token in a hundred diverges by more than the 99th percentile."
         )
     if sample := files[0].get("sample"):
         yield f"The figures are from a sample of the text: {Sample(**sample)}."
-    if replies := files[0].get("replies"):
+    replies = files[0].get("replies", {})
+    if replies and not replies.get("prompts_alone"):
         yield f"Of the original's greedy completions, {replies['reference_expected']} are as expected."
+    if any(file.get("replies", {}).get("worse") is not None for file in files):
+        yield (
+            'The column "worse / better" counts the replies that are worse and better than the original\'s. '
+            "Rounding changes some replies in both directions, so a difference matters only beyond chance."
+        )
     if score:
         yield f"![KL divergence against size]({PLOT})"
     if texts := dict.fromkeys(filter(None, (file["calibration"] for file in files))):
-        yield f"Calibrated on {_plain('; '.join(texts))}."
+        yield f"Calibrated on {'; '.join(map(_text_name, texts))}."
     if differences := [*report["differences"], *(projector["differences"] if projector else ())]:
         yield "Apart from rounding, these files differ from the original:"
         yield "\n".join(f"- {_plain(text)}" for text in differences)

@@ -11,6 +11,7 @@ from ggufsmith.batch.settings import Options
 from ggufsmith.cache.keys import source_key
 from ggufsmith.data.files import container_suffix, text_files
 from ggufsmith.data.records import image_files
+from ggufsmith.evaluate.scorers import function_in_a_file
 from ggufsmith.formats.source import WeightSource
 
 MODEL = "model"
@@ -21,7 +22,9 @@ def input_paths(arguments: Options) -> list[Path]:
     paths = (
         path for key in ("calibration", "text", "imatrix", "recipe") for path in as_paths(arguments.get(key))
     )
-    return [path for path in paths if str(path).lower() != "none"]
+    scorer = function_in_a_file(arguments.get("scorer"))
+    scorer_files = [Path(scorer[0])] if scorer else []
+    return [path for path in paths if str(path).lower() != "none"] + scorer_files
 
 
 def path_key(path: Path, source: WeightSource) -> str:

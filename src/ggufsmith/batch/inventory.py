@@ -22,6 +22,7 @@ from ggufsmith.batch.steps import Failure
 from ggufsmith.cache.keys import source_key, weights_key
 from ggufsmith.convert.hub import HubModel
 from ggufsmith.data.files import is_table, text_files
+from ggufsmith.evaluate.scorers import function_in_a_file
 from ggufsmith.formats.gguf_writer import GgufLayout
 from ggufsmith.pipeline.hub_texts import with_local_texts
 from ggufsmith.pipeline.opening import locate
@@ -182,6 +183,15 @@ class Inventory:
     def _calibration_key(self) -> str:
         return "none" if self.options.calibration.without_data else self._key_for("calibration")
 
+    @property
+    def _scorer_key(self) -> object:
+        """A function counts by its name and its file's content, wherever that file is."""
+        scorer = self.options.validation.scorer
+        if located := function_in_a_file(scorer):
+            file, name = located
+            return self._path_key(Path(file)), name
+        return scorer
+
     def _key_for(self, purpose: str) -> str:
         """Validation skips what calibration saw, and a text for both is divided between them."""
         texts = self.options.texts
@@ -191,7 +201,7 @@ class Inventory:
             return key_of(self._weights_key, files, settings, texts.overlap)
         may_have_chats = any(is_table(file) for path in texts.validation for file in text_files(path))
         return key_of(
-            self.source_key if may_have_chats else self._weights_key,
+            (self.source_key, self._scorer_key) if may_have_chats else self._weights_key,
             files,
             settings,
             self._calibration_key if files and texts.calibration else None,
@@ -203,7 +213,7 @@ class Inventory:
         try:
             self._prepare(item, variant)
         except GgufsmithError as error:
-            item.failure = Failure(str(error), error.hint)
+            item.failure = Failure(error.message, error.hint)
         return item
 
     def _keys(
@@ -288,7 +298,7 @@ class Inventory:
             if not (item.recognise(key) or self._force):
                 item.product.refuse_foreign([name])
         except GgufsmithError as error:
-            item.failure = Failure(str(error), error.hint)
+            item.failure = Failure(error.message, error.hint)
         item.key = key
         return item
 
@@ -312,7 +322,7 @@ class Inventory:
             item.size = stages.write_gguf.size
             item.arguments = applicable(arguments, calibrates=stages.round_layers.calibrates)
         except GgufsmithError as error:
-            item.failure = Failure(str(error), error.hint)
+            item.failure = Failure(error.message, error.hint)
         return item
 
     def _kept_product(self, label: str) -> Item | None:
@@ -336,5 +346,5 @@ class Inventory:
                 item.product.refuse_foreign([name])
             item.key = key
         except GgufsmithError as error:
-            item.failure = Failure(str(error), error.hint)
+            item.failure = Failure(error.message, error.hint)
         return item

@@ -316,4 +316,4 @@ def read_job(path: Path) -> Job:
     try:
         return job_of(content, path.absolute().parent)
     except GgufsmithError as error:
-        raise InputError(f"{path}: {error}", error.hint) from error
+        raise InputError(f"{path}: {error.message}", error.hint) from error

@@ -19,6 +19,7 @@ from ggufsmith.batch.run import RunOptions, run_job
 from ggufsmith.batch.settings import FILE, MODEL, Options
 from ggufsmith.batch.usual_sizes import usual_presets
 from ggufsmith.formats.plan import MEASURED
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.options import OPTIONS, CalibrationOptions, QuantizeOptions
 from ggufsmith.quant.presets import find_preset
 
@@ -58,6 +59,7 @@ def with_measured_types(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "types": MEASURED}
 
 
+@taking_objects(data=["text"], lists=["calibration"])
 @taking({name: OPTIONS[name] for name in (*MODEL, *FILE, "stream", "threads", "device", "memory")})
 def quantize_ladder(
     model: StrPath,
@@ -87,6 +89,11 @@ def quantize_ladder(
     )
     if os.fspath(output or "").lower().endswith(".gguf"):
         raise OptionError(f"{output} names one file, and this makes a folder to publish", "Give a folder.")
+    if callable(given.get("scorer")):
+        raise OptionError(
+            "a ladder validates its files in other processes, which cannot call a function of this one",
+            'Save the function in a file, and give scorer="FILE.py:FUNCTION".',
+        )
     given = {
         key: _plain(value) for key, value in given.items() if value not in (OPTIONS[key].default, (), [])
     }

@@ -120,7 +120,7 @@ class Planner:
         try:
             require_memory(peak_memory, self._resources)
         except OptionError as error:
-            item.failure = Failure(str(error), error.hint)
+            item.failure = Failure(error.message, error.hint)
 
     def steps_at_once(self, most: int) -> int:
         """The largest number of steps, up to `most`, of which each keeps to its share of the memory."""
@@ -155,7 +155,7 @@ class Planner:
         return self._add(replace(step, details=details), needs, item, passes=2)
 
     def _file_step(self, action: str, item: Item, needs: Needs, *, runs_model: bool) -> Step:
-        arguments = without(item.arguments, *GATE) | {"output": item.filename, "validate": False}
+        arguments = without(item.arguments, *GATE, "scorer") | {"output": item.filename, "validate": False}
         step = self._step(
             f"{action} {item.label}", [], needs, arguments=arguments, item=item, runs_model=runs_model
         )

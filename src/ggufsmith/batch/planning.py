@@ -12,7 +12,7 @@ from ggufsmith.batch.planner import Planner
 from ggufsmith.batch.steps import Step
 from ggufsmith.batch.usage import Usage, usage_of
 from ggufsmith.convert.hub import HubModel
-from ggufsmith.data.texts import dataset_names, public_name
+from ggufsmith.data.text_names import dataset_names, public_name
 from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.room import download_claims, note_streaming

@@ -179,7 +179,7 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
         "license_files": [*licenses],
         "projector": _side_file(plan.projector) if plan.projector and plan.projector.files else None,
         **({"mtp": _side_file(plan.mtp)} if plan.mtp and plan.mtp.files else {}),
-        "validation_text": plan.validation_text,
+        "validation_text": (files[0].get("validation_text") if files else None) or plan.validation_text,
         "files": sorted(files, key=lambda file: -file["size"]),
         "rejected": [
             item.label for item in plan.items if item.files and item not in ready and not item.same_as

@@ -12,6 +12,7 @@ from ggufsmith.batch.job import JobModel, Variant, default_folder
 from ggufsmith.batch.settings import FILE, MODEL, TARGETS, Options, without
 from ggufsmith.batch.tags import target_label
 from ggufsmith.data.files import container_suffix
+from ggufsmith.evaluate.scorers import function_in_a_file
 
 
 def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str]:
@@ -24,6 +25,8 @@ def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str
         "chat_template": "chat_template.jinja",
     }
     found = {arguments[key]: name for key, name in names.items() if key in arguments}
+    if located := function_in_a_file(arguments.get("scorer")):
+        found[arguments["scorer"]] = f"scorer.py:{located[1]}"
     for key, stem in (("calibration", "calibration"), ("text", "held-out"), ("lora", "adapter")):
         for number, path in enumerate(one_or_many(arguments.get(key, ())), 1):
             scale = re.search(r"(:[-+.\de]+)?$", str(path))

@@ -4,18 +4,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ggufsmith.base.errors import OptionError, listing
 from ggufsmith.base.options import take
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table, printable
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.job import JobModel
 from ggufsmith.batch.planning import ModelPlan
 from ggufsmith.batch.steps import Failure
 from ggufsmith.data.texts import Sample
 from ggufsmith.evaluate.gate import Gate, lost_model
-from ggufsmith.evaluate.score import Metrics, Ordering, Replies, Score, Similarity
+from ggufsmith.evaluate.reply_results import Replies
+from ggufsmith.evaluate.score import Metrics, Ordering, Score, Similarity, figure_cells
+from ggufsmith.runtime.needs import Needs
 
 
-@dataclass(frozen=True)
-class BatchFile:
+@dataclass(frozen=True, repr=False)
+class BatchFile(Result):
     """The outcome of one file of a job.
 
     `status` is "ready", "rejected" (it missed a gate), "failed" or, in a dry run, "planned". It is `reused`
@@ -43,9 +48,31 @@ class BatchFile:
     sample: Sample | None = None
     warning: str | None = None
 
+    _main_fields = ("model", "name", "status", "path", "validation")
 
-@dataclass(frozen=True)
-class Batch:
+    def cells(self) -> dict[str, str]:
+        """The file's row in a table of many, by heading."""
+        remark = ""
+        if self.same_as:
+            remark = f" (same as {self.same_as})"
+        elif self.reused:
+            remark = " (made before)"
+        name = self.path.name if self.path else self.name
+        figures = figure_cells(self.size, self.bpw, Metrics.within(self)) if self.size else {}
+        return {"model": self.model, "file": name, "status": self.status + remark} | figures
+
+    def __fspath__(self) -> str:
+        if self.path is None or self.status == "planned":
+            raise OptionError(f"{self.model} {self.name} was not made: it is {self.status}", "Make it first.")
+        return str(self.path)
+
+    def _sections(self) -> Sections:
+        yield Table(self.cells().items())
+        yield from (printable(text) for text in (self.error, self.hint, self.warning) if text)
+
+
+@dataclass(frozen=True, repr=False)
+class Batch(Result):
     """The outcome of a job.
 
     `uploads` has a command for each folder with files to publish. `disk`, `memory` and `seconds` are rough
@@ -59,6 +86,35 @@ class Batch:
     memory: int
     seconds: float
     uploaded: tuple[str, ...] = ()
+
+    _main_fields = ("files", "uploaded")
+
+    def __iter__(self) -> Iterator[BatchFile]:
+        """The models that are ready, without projectors and drafters."""
+        return (file for file in self.files if file.status == "ready" and file.name not in ("mmproj", "mtp"))
+
+    def _failures(self) -> Iterator[str]:
+        """A paragraph for each error, with the files that it stopped."""
+        names_by_error: dict[tuple[str, str, str | None], list[str]] = {}
+        for file in self.files:
+            if file.error:
+                names_by_error.setdefault((file.model, file.error, file.hint), []).append(file.name)
+        for (model, error, hint), names in names_by_error.items():
+            line = printable(f"{model} {listing(names)} failed: {error}")
+            yield f"{line}\n  {printable(hint)}" if hint else line
+
+    def _sections(self) -> Sections:
+        yield Table.of_records([file.cells() for file in self.files])
+        yield from self._failures()
+        samples = {file.model: file.sample for file in self.files if file.sample}
+        for model, sample in samples.items():
+            yield printable(f"The figures of {model} are from a sample of the text: {sample}.")
+        if any(file.status == "planned" for file in self.files):
+            yield f"This needs {Needs(self.disk, self.memory, self.seconds)}."
+        if self.uploaded:
+            yield printable(f"Uploaded to {', '.join(self.uploaded)}.")
+        if self.uploads:
+            yield "\n".join(["To publish:", *map(printable, self.uploads)])
 
 
 def _failed(model: JobModel, name: str, failure: Failure) -> BatchFile:

@@ -33,4 +33,6 @@ def check_room(output: Path, plans: Sequence[ModelPlan], conditions: Conditions,
     try:
         require_room([*claims, Claim(cache_root(), cached, "Hessians, which the job can do without", "")])
     except OutputError as error:
-        log.warning(f"{error}. Lower GGUFSMITH_CACHE_LIMIT, so that the cache leaves room for the files.")
+        log.warning(
+            f"{error.message}. Lower GGUFSMITH_CACHE_LIMIT, so that the cache leaves room for the files."
+        )

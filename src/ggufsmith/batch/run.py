@@ -196,7 +196,7 @@ def _check_room(
     except OutputError as error:
         if not dry_run:
             raise
-        log.warning(f"a real run would be refused: {error}. {error.hint}")
+        log.warning(f"a real run would be refused: {error.message}. {error.hint}")
 
 
 def _conditions(

@@ -15,6 +15,7 @@ from ggufsmith.base.inputs import as_path
 from ggufsmith.base.options import Option, options_of
 from ggufsmith.data.hub_datasets import dataset_on_the_hub
 from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.scorers import function_in_a_file
 from ggufsmith.pipeline.options import OPTIONS, ValidationOptions
 
 Options = dict[str, Any]
@@ -79,6 +80,9 @@ def _one(option: Option, value: Any, label: str, folder: Path) -> Any:
     value = _convert(value, reduce(or_, option.scalars), label, expected)
     if not isinstance(value, str):
         return value
+    if option.name == "scorer" and (located := function_in_a_file(value.strip())):
+        file, name = located
+        return f"{as_path(file, folder)}:{name}"
     if not option.is_path:
         return value.strip()
     if not value.strip() or any(character < " " for character in value):

@@ -43,7 +43,7 @@ def usual_presets(source: WeightSource, arguments: Options) -> list[str]:
         except OptionError as error:
             if not sizes:  # then the fault is not this preset's
                 raise
-            log.info(f"{preset} is left out, since {error}")
+            log.info(f"{preset} is left out, since {error.message}")
             continue
         near = [name for name, other in sizes.items() if abs(size - other) < _LEAST_STEP * max(size, other)]
         if near:

@@ -37,7 +37,7 @@ def size_limit() -> int:
     try:
         return parse_size(os.environ.get("GGUFSMITH_CACHE_LIMIT") or _DEFAULT_LIMIT)
     except OptionError as error:
-        raise OptionError(f"GGUFSMITH_CACHE_LIMIT: {error}", error.hint) from error
+        raise OptionError(f"GGUFSMITH_CACHE_LIMIT: {error.message}", error.hint) from error
 
 
 @contextmanager
@@ -46,7 +46,9 @@ def if_cacheable() -> Iterator[None]:
     try:
         yield
     except OutputError as error:
-        log.warning(f"{error}, so the run goes on without the cache; GGUFSMITH_CACHE names another place")
+        log.warning(
+            f"{error.message}, so the run goes on without the cache; GGUFSMITH_CACHE names another place"
+        )
 
 
 @contextmanager

@@ -18,7 +18,7 @@ def drafter_imatrix(source: WeightSource, target: Model, chunks: Chunks, dataset
     squares = Squares(target.ops)
     drafter = load_drafter(source, target, Hooks(matmul=squares.add))
     batches = even_batches(torch.tensor(chunks), target.batch_tokens)
-    streams = run_target(target, batches, drafter.depths, "Calibrating")
+    streams = run_target(target, batches, drafter.depths, "Computing the imatrix")
     anchors = [torch.zeros(batch.shape, dtype=torch.bool) for batch in batches]
     for mask in anchors:
         mask[:, 1 :: drafter.stride] = True

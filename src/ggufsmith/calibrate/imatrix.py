@@ -89,7 +89,7 @@ class _ImatrixPass:
         chunks = self._chunks
         with model.cache_entry("resume", "imatrix", chunks, model.ops.round_activations) as folder:
             snapshot = model.snapshot(folder, {"states": self.sweep, **self.sums})
-            states = self.sweep.finish("Calibrating", self.hooks, snapshot, planned or {})
+            states = self.sweep.finish("Computing the imatrix", self.hooks, snapshot, planned or {})
             snapshot.discard()
         model.check_weights(planned=planned)
         if head and model.used_head:

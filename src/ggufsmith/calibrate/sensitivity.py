@@ -215,7 +215,7 @@ class Trace(Capture):
         model = self.model
         self.layers_done = steps_done
         depths = range(steps_done, model.depth + 1)
-        with progress("Measuring forward", len(depths)) as advance:
+        with progress("Choosing types, pass 1 of 2", len(depths)) as advance:
             for depth in depths:
                 model.read_ahead(depth, depth + 1)
                 model.check_weights(depth, self.planned)
@@ -239,7 +239,7 @@ class Trace(Capture):
         model = self.model
         last_step = 2 * model.depth + 1
         depths = range(min(model.depth, last_step - steps_done))[::-1]
-        with progress("Measuring backward", len(depths)) as advance:
+        with progress("Choosing types, pass 2 of 2", len(depths)) as advance:
             for index, depth in enumerate(depths):
                 model.read_ahead(*depths[index : index + 2])
                 recorder = InputRecorder(self)

@@ -91,7 +91,7 @@ def store_hessians(model: Model, chunks: Chunks, size: int) -> None:
         calibration = OriginalCalibration(Capture(model, chunks))
         snapshot = model.snapshot(folder, calibration.parts)
         first = snapshot.resume(len(groups)) if snapshot.steps_done <= stored else 0
-        with progress("Measuring Hessians", sum(map(len, groups[first:]))) as advance:
+        with progress("Running the calibration text", sum(map(len, groups[first:]))) as advance:
             for index, depths in enumerate(groups[first:], first):
                 path = _file_of(folder, depths)
                 with array_writer(path) as add:

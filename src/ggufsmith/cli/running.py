@@ -10,8 +10,9 @@ import click
 from ggufsmith.base.errors import GgufsmithError, explain
 from ggufsmith.base.progress import log, show_progress
 from ggufsmith.base.system import host
+from ggufsmith.base.tables import printable
 from ggufsmith.cli.options import SETTINGS
-from ggufsmith.cli.printing import printable, spell_out_what_streams_lack
+from ggufsmith.cli.printing import spell_out_what_streams_lack
 
 # The module of each command that may take less time to run than all commands take to import.
 _QUICK_COMMANDS = {

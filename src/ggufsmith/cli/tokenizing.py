@@ -11,7 +11,12 @@ from ggufsmith.pipeline.tokenize import tokenize_file
 @command(tokenize_file)
 @model
 @click.option(
-    "-f", "--file", "text", required=True, metavar="TEXT", help="A UTF-8 file, taken byte for byte."
+    "-f",
+    "--file",
+    "text",
+    required=True,
+    metavar="TEXT",
+    help="The text to tokenize: a UTF-8 file, taken byte for byte.",
 )
 @click.option("--special/--no-special", default=True, help="Add BOS and EOS, and parse control tokens.")
 @revision

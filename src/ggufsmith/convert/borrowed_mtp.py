@@ -66,6 +66,6 @@ def with_mtp_of(source: WeightSource, base: WeightSource) -> WeightSource:
     try:
         family_of_gguf(metadata).check(joined)
     except InputError as error:
-        raise InputError(f"the MTP layers of {base.label} do not fit: {error}", _GIVE_BASE) from error
+        raise InputError(f"the MTP layers of {base.label} do not fit: {error.message}", _GIVE_BASE) from error
     log.info(f"the MTP layers are those of {base.label}")
     return joined

@@ -292,7 +292,7 @@ def _mapped(
         if not extra:
             raise
         mapped = _mapped(replace(family, mtp_layer=None), config, stored, metadata, vocabulary)
-        log.warning(f"the MTP layers are left out, since {error}")
+        log.warning(f"the MTP layers are left out, since {error.message}")
         return mapped
     if extra and family.mtp_since:
         log.info(

@@ -137,7 +137,9 @@ class Multimodal:
             try:
                 self.projector([tower])
             except (InputError, UnsupportedError) as error:
-                log.warning(f"the {tower.modality} projector is left out, since {error}. {error.hint}")
+                log.warning(
+                    f"the {tower.modality} projector is left out, since {error.message}. {error.hint}"
+                )
                 causes[tower.modality] = "could not be converted"
             else:
                 towers.append(tower)

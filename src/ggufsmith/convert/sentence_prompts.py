@@ -48,7 +48,7 @@ def stated_prompt(
         prompt = render(placeholders)
         awkward = render(dict.fromkeys(placeholders, _AWKWARD_TEXT))
     except InputError as error:
-        raise InputError(f"{subject}, and {error}", hint) from error
+        raise InputError(f"{subject}, and {error.message}", hint) from error
     expected = prompt
     for placeholder in placeholders.values():
         if placeholder not in prompt:

@@ -26,6 +26,10 @@ _HELD_OUT = 5  # one part in so many, of data that serves for validation too
 _LONG_CHAT = 4 * PIECE  # characters
 
 
+class TooShortToDivideError(InputError):
+    """What is left of a text, once a fifth is held out, fills no chunk."""
+
+
 def reply_keys(chat: Chat) -> dict[int, str]:
     """The key of each reply, by its index. A reply is known by its chat up to there."""
     keys = {}
@@ -193,7 +197,7 @@ def read_calibration(
     by_text.append(_chunk_starts([_pooled(short)], context, seed, hold_out))
     starts = [*islice(filter(None, chain.from_iterable(zip_longest(*by_text))), most)]
     if not starts and hold_out and tokens:
-        raise InputError(
+        raise TooShortToDivideError(
             f"{', '.join(map(str, paths))} is too short to be divided between calibration and validation",
             "Give a longer text, or drop --text.",
         )

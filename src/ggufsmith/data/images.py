@@ -122,7 +122,9 @@ class Images:
                 for piece in (*self._of(image), after)
             ]
         except InputError as error:
-            raise InputError(f"{chat.place}: {error}" if chat.place else str(error), error.hint) from error
+            raise InputError(
+                f"{chat.place}: {error.message}" if chat.place else error.message, error.hint
+            ) from error
         ids: list[int] = []
         waiting = first
         for piece in pieces:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.progress import log
 from ggufsmith.data.chunks import TextEncoder
-from ggufsmith.data.records import read_records
+from ggufsmith.data.files import is_table, text_files
+from ggufsmith.data.records import read_placed_records, read_records, read_running_text
 from ggufsmith.data.replies import find_reply
 from ggufsmith.tokenizer.chat import Chat
 from ggufsmith.tokenizer.detokenizer import spelled_out
 from ggufsmith.tokenizer.encoder import Tokenizer
+
+_OTHER_TEXTS = "For plain text use `perplexity`. For a benchmark, name its format, as with --hellaswag."
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,12 @@ class Question:
     """A prompt, and the reply that a chat expects.
 
     `reply` has the tokens that are expected after the `prompt`, with any that ends the turn, and `expected`
-    is their text.
+    is their text. For a prompt alone, `reply` is empty and `expected` is None.
     """
 
     prompt: list[int]
     reply: list[int]
-    expected: str
+    expected: str | None
 
 
 def reply_text(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -33,8 +37,10 @@ def reply_text(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 def _ask(encoder: TextEncoder, exchange: Chat) -> Question:
     """The question for the last message of a chat, with the prompt that `generate` gives it."""
+    prompt = encoder.chat(exchange.prompt, prompt_reply=True)
+    if not exchange.ends_in_a_reply:
+        return Question(prompt, [], None)
     last = len(exchange.messages) - 1
-    prompt = encoder.chat(exchange.up_to(last), prompt_reply=True)
     whole = encoder.chat(exchange)
     follows = whole[: len(prompt)] == prompt
     reply = whole[len(prompt) :] if follows else whole[find_reply(encoder, exchange, last, whole) or slice(0)]
@@ -55,19 +61,37 @@ def ask(encoder: TextEncoder, exchanges: Iterable[Chat]) -> list[Question]:
     return [_ask(remembering, exchange) for exchange in exchanges]
 
 
-def _exchanges(encoder: TextEncoder, path: Path) -> Iterator[Chat]:
-    for record in encoder.fitted(read_records(path)):
-        if isinstance(record, Chat):
-            yield from (record.up_to(i + 1) for i in record.replies if record.is_answer(i))
+def _file_prompts(path: Path) -> Iterator[Chat]:
+    """A table's chats and strings, or each line of a plain text that is not blank."""
+    if is_table(path):
+        for place, record in read_placed_records(path):
+            yield record if isinstance(record, Chat) else replace(Chat.asking(record), place=place)
+        return
+    lines = "".join(read_running_text(path)).split("\n")
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield replace(Chat.asking(line.strip()), place=f"{path}, line {number}")
 
 
-def read_exchanges(encoder: TextEncoder, path: Path) -> list[Chat]:
-    """Each chat of a file or folder, up to each of its replies."""
-    exchanges = [*_exchanges(encoder, path)]
+def read_prompts(path: Path) -> list[Chat]:
+    """The prompts of a file or folder in which no chat ends in a reply."""
+    return [prompt for file in text_files(path) for prompt in _file_prompts(file)]
+
+
+def read_exchanges(encoder: TextEncoder, path: Path, *, has_reference: bool) -> list[Chat]:
+    """Each chat of a file or folder, up to each of its replies.
+
+    Where no chat ends in a reply and there is a reference to compare with, they are the prompts instead.
+    """
+    if not encoder.tokenizer.vocabulary.templates:
+        raise InputError("the model has no chat template", _OTHER_TEXTS)
+    chats = [record for record in encoder.fitted(read_records(path)) if isinstance(record, Chat)]
+    if has_reference and not any(chat.ends_in_a_reply for chat in chats):
+        exchanges = chats or read_prompts(path)
+        log.info(f"{path} has no replies, so it is read as {len(exchanges):,} prompts")
+    else:
+        exchanges = [chat.up_to(i + 1) for chat in chats for i in chat.replies if chat.is_answer(i)]
     if not exchanges:
-        templated = bool(encoder.tokenizer.vocabulary.templates)
-        raise InputError(
-            f"{path} has no chat with a reply" if templated else "the model has no chat template",
-            "For plain text use `perplexity`. For a benchmark, name its format, as with --hellaswag.",
-        )
+        hint = f"To compare the replies to prompts alone, give the original with --reference. {_OTHER_TEXTS}"
+        raise InputError(f"{path} has no chat with a reply", _OTHER_TEXTS if has_reference else hint)
     return exchanges

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from ggufsmith.base.errors import InputError
+from ggufsmith.base.progress import without_notes
 from ggufsmith.data.files import PIECE, Rows, is_table, read_pieces, read_rows, text_files
 from ggufsmith.data.shapes import COLUMNS, ShapeReader, is_lone_message, split_columns
 from ggufsmith.tokenizer.chat import Chat
 
+_LOOKED_AT = 64  # files of a folder, and records of a file
 _RECORDS_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(messages|conversations|instruction)"\s*:')
 
 
@@ -35,13 +37,13 @@ def _values(path: Path) -> Rows:
         try:
             records = split_columns(value)
         except InputError as error:
-            raise InputError(f"{path}, {place}, {error}", error.hint) from None
+            raise InputError(f"{path}, {place}, {error.message}", error.hint) from None
         for number, record in enumerate(records, 1):
             yield (f"{place}, item {number}" if len(records) > 1 else place), record
 
 
-def read_table(path: Path) -> Iterator[str | Chat]:
-    """The texts and chats of a file that holds records. Empty records are skipped."""
+def read_placed_records(path: Path) -> Iterator[tuple[str, str | Chat]]:
+    """The texts and chats of a file that holds records, each after its place. Empty records are skipped."""
 
     def read_again() -> Iterator[object]:
         """Up to any fault, which the first reading reports in its turn."""
@@ -52,7 +54,11 @@ def read_table(path: Path) -> Iterator[str | Chat]:
     reader = ShapeReader(path, read_again)
     for place, value in _values(path):
         if record := reader.read(value, f"{path}, {place}"):
-            yield record
+            yield f"{path}, {place}", record
+
+
+def read_table(path: Path) -> Iterator[str | Chat]:
+    return (record for _, record in read_placed_records(path))
 
 
 def read_running_text(path: Path) -> Iterator[str]:
@@ -95,3 +101,16 @@ def image_files(path: Path) -> list[Path]:
     records = chain.from_iterable(map(read_table, filter(is_table, text_files(path))))
     images = (image for record in records if isinstance(record, Chat) for image in record.images)
     return [image for image in images if isinstance(image, Path)]
+
+
+def first_chats(path: Path) -> list[Chat]:
+    """The chats among the first records of each table of a file or folder, to tell what kind of data it is.
+
+    A pipe can be read only once, so it is not looked at. A fault is left to the reading that follows.
+    """
+    chats: list[Chat] = []
+    with suppress(InputError), without_notes():
+        tables = (file for file in text_files(path) if is_table(file) and file.is_file())
+        for table in islice(tables, _LOOKED_AT):
+            chats += (record for record in islice(read_table(table), _LOOKED_AT) if isinstance(record, Chat))
+    return chats

@@ -276,4 +276,4 @@ class ShapeReader:
                 return self._of_fields(_filled(value), place)
             raise InputError(f"holds {value!r:.40}, which is neither a text nor a chat", _SHAPES)
         except InputError as error:
-            raise InputError(f"{place}, {error}", error.hint) from None
+            raise InputError(f"{place}, {error.message}", error.hint) from None

@@ -10,13 +10,14 @@ from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import Count
 from ggufsmith.data.files import text_files
+from ggufsmith.data.records import first_chats
+from ggufsmith.data.text_names import dataset_names, public_name
 
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
 VALIDATION_CHUNKS = 8
-BUILT_IN = "model-written text"
-_GIVEN_TEXT = "user-supplied text"
 _BYTES_IN_A_TOKEN = 4
+_FEWEST_CHATS = 5
 
 
 def chunk_count(chunks: Count) -> int | None:
@@ -29,21 +30,19 @@ def chunk_count(chunks: Count) -> int | None:
     return int(chunks)
 
 
-def dataset_names(paths: Sequence[Path]) -> tuple[str, ...]:
-    """What a result calls its texts."""
-    return tuple("folder of texts" if path.is_dir() else path.name for path in paths) or (BUILT_IN,)
-
-
-def public_name(names: Sequence[str]) -> str:
-    """What a file or a card calls them. Those get published, and a text's name may be private."""
-    return BUILT_IN if set(names) == {BUILT_IN} else _GIVEN_TEXT
+def with_chats_to_hold_out(paths: Sequence[Path]) -> list[Path]:
+    """Those of the calibration's texts that have enough chats for a fifth to validate on."""
+    return [
+        path for path in paths if sum(chat.ends_in_a_reply for chat in first_chats(path)) >= _FEWEST_CHATS
+    ]
 
 
 @dataclass(frozen=True)
 class Texts:
     """The texts of a run, and how many chunks to take from them.
 
-    A purpose is "calibration" or "validation". Without paths for it, the built-in text serves.
+    A purpose is "calibration" or "validation". Without paths for it, the built-in text serves. Validation
+    `is_implied` if its paths were not given, and are those of the calibration's chats.
     """
 
     calibration: Sequence[Path] = ()
@@ -53,6 +52,7 @@ class Texts:
     context: int = CONTEXT
     seed: int = 0
     parse_special: bool | None = None
+    is_implied: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(0, seed=self.seed)
@@ -62,6 +62,12 @@ class Texts:
     @property
     def public_name(self) -> str:
         return public_name(dataset_names(self.calibration))
+
+    @cached_property
+    def validates_on_prompts(self) -> bool:
+        """Whether the validation's chats all end in a prompt, and so have no reply to score."""
+        chats = [chat for path in self.validation for chat in first_chats(path)]
+        return bool(chats) and not any(chat.ends_in_a_reply for chat in chats)
 
     def paths(self, purpose: str) -> Sequence[Path]:
         return self.calibration if purpose == "calibration" else self.validation
@@ -85,6 +91,8 @@ class Texts:
     @cached_property
     def overlap(self) -> bool:
         """Whether one file, under any name, serves both purposes."""
+        if self.is_implied:
+            return True
         sides = self._files("calibration"), self._files("validation")
         sizes = set.intersection(*({file.stat().st_size for file in files} for files in sides)) - {0}
         one, other = (

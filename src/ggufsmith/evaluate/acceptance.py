@@ -48,7 +48,7 @@ def acceptance(
 
     drafters = [load_drafter(each, target) for each in (source, original) if each]
     depths = sorted({depth for drafter in drafters for depth in drafter.depths})
-    streams = run_target(target, batches, depths, "Drafting")
+    streams = run_target(target, batches, depths, "Running the target model")
     rows = head_rows(target)
     last = zip(streams[target.depth], anchors, strict=True)
     normed = (target.final_norm(select_rows(x, mask, target)) for x, mask in last)

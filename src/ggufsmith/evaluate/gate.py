@@ -1,6 +1,7 @@
 """What a file must meet."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import option
@@ -30,12 +31,19 @@ def lost_model(metrics: Metrics) -> str | None:
 class Gate:
     """The limits that a file's metrics must keep to."""
 
-    max_kld: float | None = option(None, "Exit with 3 if the KL divergence is higher.", "X", scope="file")
+    title: ClassVar[str] = "Gates"
+
+    max_kld: float | None = option(
+        None, "Exit with 3 if the KL divergence from the original is above X.", "X", scope="file"
+    )
     min_expected: float | None = option(
         None, "Exit with 3 if a smaller share of replies is as expected, such as 0.9.", "SHARE", scope="file"
     )
     max_changed: int | None = option(
-        None, "Exit with 3 if more replies differ from the original's.", "N", scope="file"
+        None, "Exit with 3 if more than N replies differ from the original's.", "N", scope="file"
+    )
+    max_worse: int | None = option(
+        None, "Exit with 3 if more than N replies are worse than the original's.", "N", scope="file"
     )
 
     def __post_init__(self) -> None:
@@ -45,7 +53,7 @@ class Gate:
             raise OptionError(
                 f"--min-expected is {self.min_expected:g}, but a share is from 0 to 1", "Try 0.9."
             )
-        require_at_least(0, max_changed=self.max_changed)
+        require_at_least(0, max_changed=self.max_changed, max_worse=self.max_worse)
 
     @property
     def flags(self) -> list[str]:
@@ -54,7 +62,7 @@ class Gate:
 
     @property
     def counts_replies(self) -> bool:
-        return self.min_expected is not None or self.max_changed is not None
+        return any(limit is not None for limit in (self.min_expected, self.max_changed, self.max_worse))
 
     def miss(self, metrics: Metrics) -> str | None:
         """How the metrics fall short, if they do."""
@@ -72,4 +80,7 @@ class Gate:
         changed = found.replies - (found.identical or 0)
         if self.max_changed is not None and changed > self.max_changed:
             return f"{changed} of {found.replies} replies changed, above --max-changed {self.max_changed}"
+        worse = changed if found.worse is None else found.worse  # a change that was not judged may be worse
+        if self.max_worse is not None and worse > self.max_worse:
+            return f"{worse} of {found.replies} replies are worse, above --max-worse {self.max_worse}"
         return None

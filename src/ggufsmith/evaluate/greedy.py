@@ -4,15 +4,19 @@ As in speculative decoding, one pass checks a guess at each. Decoding starts whe
 That pass is left out where decoding every reply costs no more, as when many prompts begin alike.
 """
 
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from ggufsmith.base.progress import progress
+from ggufsmith.base.arrays import Floats
+from ggufsmith.base.progress import Advance, no_progress, progress
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.overflow import watched_matrices
-from ggufsmith.evaluate.predictions import predict
+from ggufsmith.evaluate.predictions import Predicted, predict
 from ggufsmith.runtime.decoder import Decoder, what_fits
 from ggufsmith.runtime.generating.generation import Generator, Prediction
 from ggufsmith.runtime.generating.prefixes import as_ids, shared_prefix
@@ -24,6 +28,9 @@ from ggufsmith.tokenizer.encoder import Tokenizer
 # A forward pass takes about as long for any number of tokens up to this, since it must read the weights.
 _FREE_TOKENS_ON_CPU = 8
 _FREE_TOKENS_ON_GPU = 256
+_LEAST_PROBABILITY = 1e-30  # in place of one that float32 rounds to 0
+
+Choice = Callable[[Floats, list[int]], int]  # the next token, from its logits and the tokens before it
 
 
 @dataclass(frozen=True)
@@ -39,31 +46,45 @@ class Guess:
     may_write: bool
 
 
-class _Completion:
+class Written(NamedTuple):
+    """A reply's tokens, with any that ended it, and the log-probability that the model gave each."""
+
+    ids: list[int]
+    log_probs: list[float]
+
+
+class Completion:
     """A completion as far as it is known, which a `Generator` can continue."""
 
-    def __init__(self, guess: Guess, known: list[int], ending: Container[int], sampler: Sampler) -> None:
-        self.tokens = guess.prompt + known
-        self._guess = guess
+    def __init__(self, guess: Guess, known: Written, ending: Container[int], sampler: Choice) -> None:
+        self.tokens = guess.prompt + known.ids
+        self.log_probs = [*known.log_probs]
+        self.guess = guess
         self._ending = ending
         self._sampler = sampler
-        self.on_end: Callable[[], None] = lambda: None
+        self.on_progress: Advance = no_progress
 
     @property
     def ids(self) -> list[int]:
-        return self.tokens[len(self._guess.prompt) :]
+        return self.tokens[len(self.guess.prompt) :]
 
     @property
     def ended_by(self) -> str:
         ids = self.ids
         if ids and ids[-1] in self._ending:
             return "token"
-        return "length" if len(ids) >= self._guess.limit else ""
+        return "length" if len(ids) >= self.guess.limit else ""
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the completion may have."""
+        return self.guess.limit - len(self.log_probs)
 
     def advance(self, prediction: Prediction, row: int) -> None:
-        self.tokens.append(self._sampler(prediction.logits[row], self.tokens))
-        if self.ended_by:
-            self.on_end()
+        token = self._sampler(prediction.logits[row], self.tokens)
+        self.tokens.append(token)
+        self.log_probs.append(math.log(max(_LEAST_PROBABILITY, prediction.probabilities[row, token])))
+        self.on_progress(1 + self.room if self.ended_by else 1)
 
     def end(self, cause: Exception) -> None:
         raise cause
@@ -129,44 +150,50 @@ def _is_worth_checking(model: Model, guesses: Sequence[Guess], passages: Sequenc
     return checking_cost < _decoding_cost(guesses, sequences, free_tokens)
 
 
-def _known_starts(model: Model, guesses: Sequence[Guess], ending: Container[int]) -> list[list[int]]:
-    """The start of each reply that is known without decoding."""
+def check_in_one_pass(model: Model, guesses: Sequence[Guess]) -> list[Predicted] | None:
+    """The model's predictions along each guess's reply, or None if decoding costs less than that pass."""
     passages = _passages(guesses)
     if not (passages and _is_worth_checking(model, guesses, passages)):
-        return [[] for _ in guesses]
+        return None
     predictions = predict(model, passages)
-    all_top_tokens = (token for predicted in predictions for token in predicted.top_tokens.tolist())
+    lengths = [len(guess.reply) for guess in guesses]
+    log_probs = torch.split(torch.cat([each.log_probs for each in predictions]), lengths)
+    top_tokens = torch.split(torch.cat([each.top_tokens for each in predictions]), lengths)
+    return [*map(Predicted, log_probs, top_tokens)]
+
+
+def _known_starts(model: Model, guesses: Sequence[Guess], ending: Container[int]) -> list[Written]:
+    """The start of each reply that is known without decoding."""
+    predictions = check_in_one_pass(model, guesses)
+    if predictions is None:
+        return [Written([], []) for _ in guesses]
     starts = []
-    for guess in guesses:
-        top_tokens = [next(all_top_tokens) for _ in guess.reply]
-        starts.append(_confirmed(guess.reply, top_tokens, ending)[: guess.limit])
+    for guess, predicted in zip(guesses, predictions, strict=True):
+        ids = _confirmed(guess.reply, predicted.top_tokens.tolist(), ending)[: guess.limit]
+        starts.append(Written(ids, predicted.log_probs[: len(ids)].tolist()))
     return starts
 
 
-def _decode(model: Model, completions: dict[_Completion, Guess]) -> None:
+def decode(model: Model, completions: Sequence[Completion], title: str) -> None:
     """Continues those completions to their ends."""
-    longest = _longest(completions.values())
+    longest = _longest(completion.guess for completion in completions)
     most_sequences, resident = what_fits(model, longest)
     cache = KvCache(model, min(most_sequences, len(completions)), longest, longest)
-    with progress("Writing replies", len(completions)) as advance:
+    with progress(title, sum(completion.room for completion in completions)) as advance:
         for completion in completions:
-            completion.on_end = lambda: advance(1)
-        Generator(Decoder(model, resident), cache, None).run([*completions])
+            completion.on_progress = advance
+        Generator(Decoder(model, resident), cache, None).run(completions)
 
 
 def greedy_completions(
-    model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess]
-) -> list[list[int] | None]:
-    """The completion of each guess's prompt, with any token that ended it, or None where it stays unknown."""
+    model: Model, tokenizer: Tokenizer, guesses: Sequence[Guess], title: str
+) -> list[Written | None]:
+    """The completion of each guess's prompt, or None where it stays unknown."""
     ending = tokenizer.ending_ids
     completions = []
-    to_decode = {}
     for guess, known in zip(guesses, _known_starts(model, guesses, ending), strict=True):
         sampler = Sampler(Sampling(), 0, guess.prompt, tokenizer.vocabulary.suppressed)
-        completion = _Completion(guess, known, ending, sampler)
-        completions.append(completion)
-        if guess.may_write and not completion.ended_by:
-            to_decode[completion] = guess
-    if to_decode:
-        _decode(model, to_decode)
-    return [completion.ids if completion.ended_by else None for completion in completions]
+        completions.append(Completion(guess, known, ending, sampler))
+    if to_decode := [each for each in completions if each.guess.may_write and not each.ended_by]:
+        decode(model, to_decode, title)
+    return [Written(each.ids, each.log_probs) if each.ended_by else None for each in completions]

@@ -22,7 +22,7 @@ from ggufsmith.runtime.states import States
 from ggufsmith.runtime.sweep import Sweep, last_states, uneven_batches
 
 _FILE = "states.npz"
-_TITLE = "Running reference"
+_TITLE = "Running the original model"
 
 
 def _mask(passages: list[Passage]) -> Tensor:
@@ -52,7 +52,7 @@ def _only_scored(model: Model, batches: Iterable[Tensor], masks: list[Tensor]) -
 
 def scored_states(model: Model, batches: list[TokenBatch], masks: list[Tensor]) -> States:
     """Runs the model, and gives each batch's last hidden states: [scored positions, hidden]."""
-    states = run_watching_for_overflow(model, batches, "Evaluating", head_follows=True)
+    states = run_watching_for_overflow(model, batches, "Running the model on the text", head_follows=True)
     return _only_scored(model, states, masks)
 
 

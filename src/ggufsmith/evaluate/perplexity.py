@@ -150,7 +150,9 @@ def score(
             if save:
                 save(saved.numpy())
 
-    with progress("Scoring", math.ceil(vocabulary / slice_rows) * sum(counts)) as advance:
+    with progress(
+        "Computing token probabilities", math.ceil(vocabulary / slice_rows) * sum(counts)
+    ) as advance:
         for parts in _rounds(counts, round_size):
             score_round(parts)
     model.read_ahead()

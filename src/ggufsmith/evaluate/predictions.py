@@ -29,7 +29,9 @@ def predict(model: Model, passages: Sequence[Passage]) -> list[Predicted]:
     states = scored_states(model, batches, masks)
     slice_rows = head_rows(model)
     softmaxes = [Softmax(batch.tokens[mask], model) for batch, mask in zip(batches, masks, strict=True)]
-    with progress("Scoring", math.ceil(model.settings.vocabulary / slice_rows)) as advance:
+    with progress(
+        "Computing token probabilities", math.ceil(model.settings.vocabulary / slice_rows)
+    ) as advance:
         for start, head in model.head_tiles(slice_rows):
             for x, softmax in zip(states, softmaxes, strict=True):  # x: [scored positions, hidden]
                 softmax.add(start, head(x))

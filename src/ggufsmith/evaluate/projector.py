@@ -32,7 +32,7 @@ def projector_error(copy: WeightSource, original: WeightSource, ops: Ops) -> flo
     """The root mean square by which a copy's embeddings differ from the original's, relative to those."""
     errors = 0.0
     squares = 0.0
-    for pixels in _built_in_pixels(original, "Checking projector"):
+    for pixels in _built_in_pixels(original, "Checking the projector"):
         found = VisionTower(copy, ops)(pixels).cpu().double()
         exact = VisionTower(original, ops)(pixels).cpu().double()
         errors += float((found - exact).square().sum())
@@ -49,6 +49,6 @@ def input_ranges(projector: WeightSource, threads: int) -> dict[str, float]:
         amax[name] = max(amax.get(name, 0), float(x.abs().max()))
 
     tower = VisionTower(projector, CpuOps(threads, round_activations=False), Hooks(matmul=observe))
-    for pixels in _built_in_pixels(projector, "Measuring projector"):
+    for pixels in _built_in_pixels(projector, "Calibrating the projector"):
         tower(pixels)
     return amax

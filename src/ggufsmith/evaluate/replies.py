@@ -1,24 +1,23 @@
-"""Compares a model's greedy completions with those that some chats expect, and with the original's."""
+"""Asks a model the questions of some chats, and collects its greedy completions."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 from ggufsmith.base.errors import OptionError
-from ggufsmith.base.progress import log
 from ggufsmith.base.records import read_record, write_record
 from ggufsmith.cache.store import if_cacheable
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.questions import ask, reply_text
-from ggufsmith.evaluate.greedy import Guess, greedy_completions, stays_in_memory
-from ggufsmith.evaluate.meaning import meaning
-from ggufsmith.evaluate.score import ChangedReply, Replies
+from ggufsmith.evaluate.faults import Reply
+from ggufsmith.evaluate.greedy import Guess, Written, greedy_completions, stays_in_memory
+from ggufsmith.evaluate.likelihood import mean_log_prob, rate_replies
 from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.chat import Chat
 
 _LEAST_LIMIT = 256  # tokens, or twice as many as are expected
 _SHORT = 128  # tokens that are expected
 
-Written = list[list[int] | None]
+Completions = list[Written | None]  # None for a reply that was not written
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Asked:
         self._writing = writing
         self.questions = ask(encoder, exchanges)
         for exchange, question in zip(exchanges, self.questions, strict=True):
-            length = len(question.prompt) + len(question.reply)
+            length = len(question.prompt) + max(1, len(question.reply))
             if length > model.longest:
                 raise OptionError(
                     f"{exchange.place}, has {length} tokens, and the model takes {model.longest}",
@@ -52,7 +51,7 @@ class Asked:
                 )
         model.warn_of_length(max(len(each.prompt) + len(each.reply) for each in self.questions))
 
-    def _guesses(self, likely: Written) -> list[Guess]:
+    def _guesses(self, likely: Completions) -> list[Guess]:
         model = self._model
         writing = self._writing
         guesses = []
@@ -62,52 +61,37 @@ class Asked:
             limit = writing.tokens or max(_LEAST_LIMIT, 2 * len(question.reply))
             limit = int(min(limit, model.longest - len(question.prompt)))
             may_write = not writing.brief or (fits and len(question.reply) <= _SHORT)
-            guesses.append(Guess(question.prompt, (reply or question.reply)[:limit], limit, may_write))
+            guess = reply.ids if reply else question.reply
+            guesses.append(Guess(question.prompt, guess[:limit], limit, may_write))
         return guesses
 
-    def replies(self, likely: Written | None = None) -> Written:
+    def write(self, title: str, likely: Completions | None = None) -> Completions:
         """The model's replies.
 
         They come fastest where they are the `likely` ones, or else the expected ones.
         """
         guesses = self._guesses(likely or [None] * len(self.questions))
-        return greedy_completions(self._model, self._tokenizer, guesses)
+        return greedy_completions(self._model, self._tokenizer, guesses, title)
 
-    def cached_replies(self) -> Written:
+    def write_cached(self, title: str) -> Completions:
         guesses = [*map(astuple, self._guesses([None] * len(self.questions)))]
-        with self._model.cache_entry("reference", "replies", guesses) as folder:
+        with self._model.cache_entry("reference", "replies with log-probabilities", guesses) as folder:
             found = read_record(folder / "replies.json").get("replies")
             if not found:
-                found = self.replies()
+                found = self.write(title)
                 with if_cacheable():
                     write_record(folder / "replies.json", replies=found)
-        return [*found]
+        return [each and Written(*each) for each in found]
 
-    def texts(self, written: Written) -> list[str | None]:
-        return [None if ids is None else reply_text(self._tokenizer, ids) for ids in written]
+    def _read(self, written: Written) -> Reply:
+        ids = written.ids
+        cut_short = ids[-1] not in self._tokenizer.ending_ids
+        return Reply(ids, reply_text(self._tokenizer, ids), cut_short, mean_log_prob(written))
 
+    def read(self, completions: Completions) -> list[Reply | None]:
+        return [self._read(written) if written else None for written in completions]
 
-def _alike(one: str | None, other: str | None) -> bool:
-    return one is not None and other is not None and meaning(one) == meaning(other)
-
-
-def compare_replies(exchanges: Sequence[Chat], copy: Asked, original: Asked | None = None) -> Replies:
-    exact = original.cached_replies() if original else None
-    found = copy.texts(copy.replies(exact))
-    expected = [question.expected for question in copy.questions]
-    standard = original.texts(exact) if original and exact else None
-    changed = tuple(
-        ChangedReply(
-            chat.place, chat.messages[-2]["content"], wanted, reply or "", other if standard else None
-        )
-        for chat, wanted, reply, other in zip(exchanges, expected, found, standard or expected, strict=True)
-        if not _alike(reply, other)
-    )
-    as_expected = sum(map(_alike, found, expected))
-    if not (original and standard):
-        return Replies(len(found), as_expected, changed=changed)
-    originals = sum(map(_alike, standard, (question.expected for question in original.questions)))
-    if any(pair == (None, None) for pair in zip(found, standard, strict=True)):
-        log.info("not all replies were written, so only `ggufsmith evaluate` can tell which changed")
-        return Replies(len(found), as_expected, originals)
-    return Replies(len(found), as_expected, originals, len(found) - len(changed), changed)
+    def rate(self, replies: Sequence[tuple[int, Reply]]) -> list[float]:
+        """The likelihood under this model of another model's replies, each to the question of that index."""
+        sequences = [(self.questions[index].prompt, reply.ids) for index, reply in replies]
+        return [*map(mean_log_prob, rate_replies(self._model, sequences))]

@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.results import Result, Sections
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.tables import Rows, Table
+from ggufsmith.evaluate.reply_results import Replies
 
 
-@dataclass(frozen=True)
-class Score:
+def _measured_on(amount: str, text: str | None, activations: str, device: str) -> tuple[str, str]:
+    source = f" of {text}" if text else ""
+    return "measured on", f"{amount}{source}, {activations} activations, {device}"
+
+
+@dataclass(frozen=True, repr=False)
+class Score(Result):
     """Errors are standard errors over the `tokens` scored. The optional figures need a reference:
     `kld` is in nats, and `same_top` is the share of tokens where both models' likeliest agree.
 
@@ -45,9 +53,43 @@ class Score:
     kld_percentiles: dict[str, float] | None = field(default=None, hash=False)
     delta_p_percentiles: dict[str, float] | None = field(default=None, hash=False)
 
+    _main_fields = ("ppl", "kld", "same_top", "tokens")
 
-@dataclass(frozen=True)
-class Similarity:
+    def rows(self, text: str | None = None) -> Rows:
+        """The main figures, for a table. `text` names what was scored."""
+        original = ""
+        if self.reference_ppl is not None:
+            original = f" (original {self.reference_ppl:.4f} ± {self.reference_ppl_error:.4f})"
+        yield "perplexity", f"{self.ppl:.4f} ± {self.ppl_error:.4f}{original}"
+        if self.kld is not None:
+            yield "KL divergence", f"{self.kld:.6f} ± {self.kld_error:.6f}"
+            yield "same top token", f"{self.same_top:.1%} ± {self.same_top_error:.1%}"
+        yield _measured_on(f"{self.tokens:,} tokens", text, self.activations, self.device)
+
+    def _sections(self) -> Sections:
+        *rows, measured_on = self.rows()
+        if not (self.kld_percentiles and self.delta_p_percentiles):
+            yield Table([*rows, measured_on])
+            return
+        rows += [
+            ("Δp", f"{self.delta_p:.3%} ± {self.delta_p_error:.3%}"),
+            ("RMS Δp", f"{self.delta_p_rms:.3%} ± {self.delta_p_rms_error:.3%}"),
+            ("perplexity ratio", f"{self.ppl_ratio:.6f} ± {self.ppl_ratio_error:.6f}"),
+            ("log of the ratio", f"{self.log_ppl_ratio:.6f} ± {self.log_ppl_ratio_error:.6f}"),
+            ("difference", f"{self.ppl_difference:.6f} ± {self.ppl_difference_error:.6f}"),
+        ]
+        if self.correlation is not None:
+            rows.append(("loss correlation", f"{self.correlation:.2%}"))
+        yield Table([*rows, measured_on])
+        percentiles = [
+            (key, f"{kld:13.6f}", f"{self.delta_p_percentiles[key]:9.3%}")
+            for key, kld in reversed(self.kld_percentiles.items())
+        ]
+        yield Table(percentiles, ("percentile", "KL divergence", f"{'Δp':>9}"))
+
+
+@dataclass(frozen=True, repr=False)
+class Similarity(Result):
     """The cosine between a model's embedding of a text and the reference's, over that many `texts`.
     `worst_index` counts them from 0. `neighbours` is how many of a text's ten nearest stay the same, on
     average. It needs at least twelve texts."""
@@ -60,9 +102,20 @@ class Similarity:
     device: str
     neighbours: float | None = None
 
+    _main_fields = ("mean", "worst", "texts")
 
-@dataclass(frozen=True)
-class Ordering:
+    def rows(self, text: str | None = None) -> Rows:
+        yield "cosine similarity", f"{self.mean:.6f} (worst {self.worst:.6f}, text {self.worst_index + 1})"
+        if self.neighbours is not None:
+            yield "same neighbours", f"{self.neighbours:.1f} of the 10 nearest"
+        yield _measured_on(f"{self.texts:,} texts", text, self.activations, self.device)
+
+    def _sections(self) -> Sections:
+        yield Table(self.rows())
+
+
+@dataclass(frozen=True, repr=False)
+class Ordering(Result):
     """A reranker against its reference, on `queries` with that many `passages` each. `same_order` is the
     share of pairs of passages that both order alike, and `same_top` that of queries with the same best one.
     `score_error` is the root mean square of the scores' differences."""
@@ -75,39 +128,22 @@ class Ordering:
     activations: str
     device: str
 
+    _main_fields = ("same_order", "same_top", "queries")
 
-@dataclass(frozen=True)
-class ChangedReply:
-    """A reply that is not the reference's, or not the expected one.
+    def rows(self, text: str | None = None) -> Rows:
+        yield "same order", f"{self.same_order:.1%} of pairs of passages"
+        yield "same top passage", f"{self.same_top:.1%}"
+        yield "score error", f"{self.score_error:.6f}"
+        yield _measured_on(
+            f"{self.queries:,} x {self.passages:,} passages", text, self.activations, self.device
+        )
 
-    `place` is its chat's, and `prompt` is the message before it.
-    """
-
-    place: str
-    prompt: str
-    expected: str
-    reply: str
-    reference_reply: str | None = None
-
-
-@dataclass(frozen=True)
-class Replies:
-    """The counts of a model's greedy completions.
-
-    Of so many `replies`, how many are as `expected`, how many of the reference's are, and how many are
-    `identical` to the reference's. The others are `changed` or, without a reference, those that are not as
-    expected. A validation has only the counts.
-    """
-
-    replies: int
-    expected: int
-    reference_expected: int | None = None
-    identical: int | None = None
-    changed: tuple[ChangedReply, ...] | None = None
+    def _sections(self) -> Sections:
+        yield Table(self.rows())
 
 
-@dataclass(frozen=True)
-class Accuracy:
+@dataclass(frozen=True, repr=False)
+class Accuracy(Result):
     """The share of so many `tasks` that are answered rightly, with its standard error. `difference` is the
     model's less the reference's. Its error is of pairs, so it is smaller than theirs."""
 
@@ -119,6 +155,18 @@ class Accuracy:
     reference_accuracy_error: float | None = None
     difference: float | None = None
     difference_error: float | None = None
+
+    _main_fields = ("kind", "tasks", "accuracy", "reference_accuracy")
+
+    def rows(self) -> Rows:
+        yield "tasks", f"{self.tasks:,} of {self.kind}"
+        yield "accuracy", f"{self.accuracy:.2%} ± {self.accuracy_error:.2%}"
+        if self.reference_accuracy is not None:
+            yield "original", f"{self.reference_accuracy:.2%} ± {self.reference_accuracy_error:.2%}"
+            yield "difference", f"{self.difference:+.2%} ± {self.difference_error:.2%}"
+
+    def _sections(self) -> Sections:
+        yield Table(self.rows())
 
 
 class Metrics(NamedTuple):
@@ -157,10 +205,7 @@ def figure_cells(size: int, bpw: float | None, metrics: Metrics) -> dict[str, st
         cells["same top token"] = f"{score.same_top:.1%}"
         cells["perplexity"] = f"{score.ppl:.4f}"
     if replies:
-        cells["as expected"] = f"{replies.expected} of {replies.replies}"
-        cells["same replies"] = (
-            "" if replies.identical is None else f"{replies.identical} of {replies.replies}"
-        )
+        cells |= replies.cells()
     if similarity:
         cells["cosine similarity"] = f"{similarity.mean:.6f}"
     if similarity and similarity.neighbours is not None:

@@ -4,17 +4,22 @@ from dataclasses import replace
 from functools import cached_property
 
 from ggufsmith.base.arrays import Floats
+from ggufsmith.base.errors import OptionError
 from ggufsmith.base.progress import log
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets
+from ggufsmith.data.questions import ask
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.evaluate.embedding import embed, similarity
 from ggufsmith.evaluate.last_states import OriginalStates
 from ggufsmith.evaluate.perplexity import score
 from ggufsmith.evaluate.ranking import ordering, rank
-from ggufsmith.evaluate.replies import Asked, Writing, compare_replies
-from ggufsmith.evaluate.score import Metrics, Replies
+from ggufsmith.evaluate.replies import Asked, Writing
+from ggufsmith.evaluate.reply_comparison import check_expected, compare_with_original
+from ggufsmith.evaluate.reply_results import Replies
+from ggufsmith.evaluate.score import Metrics
+from ggufsmith.evaluate.scorers import Scorer
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.backend import ComputeBackend
 from ggufsmith.runtime.follower import Follower
@@ -24,16 +29,29 @@ from ggufsmith.runtime.model import Model
 class Reference:
     """The original model, against which files are evaluated.
 
-    Unless it is `thorough`, it writes only those replies that take little time.
+    Unless it is `thorough` or has a `scorer`, it writes only those replies that take little time.
     """
 
     def __init__(
-        self, backend: ComputeBackend, source: WeightSource, datasets: Datasets, *, thorough: bool
+        self,
+        backend: ComputeBackend,
+        source: WeightSource,
+        datasets: Datasets,
+        *,
+        thorough: bool,
+        scorer: Scorer | None,
     ) -> None:
-        self._writing = Writing(brief=not thorough)
+        self._writing = Writing(brief=not (thorough or scorer))
+        self._scorer = scorer
         self._backend = backend
         self._model = backend.model(source.as_original())
         self._datasets = datasets
+        if scorer and not (datasets.exchanges and datasets.encoder):
+            raise OptionError(
+                "--scorer judges replies, and the text has none", "Give chats, or drop --scorer."
+            )
+        if scorer and datasets.encoder:
+            check_expected(datasets.exchanges, ask(datasets.encoder, datasets.exchanges), scorer)
 
     @cached_property
     def _pooling(self) -> str:
@@ -42,12 +60,12 @@ class Reference:
     @cached_property
     def _embeddings(self) -> Floats:
         sentences = self._datasets.original_sentences
-        return embed(self._model, sentences, self._pooling, "Running reference")
+        return embed(self._model, sentences, self._pooling, "Running the original model")
 
     @cached_property
     def _scores(self) -> Floats:
         pairs = self._datasets.original_sentences
-        return rank(self._model, pairs, "Running reference")
+        return rank(self._model, pairs, "Running the original model")
 
     @cached_property
     def _states(self) -> OriginalStates:
@@ -73,11 +91,10 @@ class Reference:
             log.info("replies are not compared, since a streamed original cannot write them")
             return None
         own = replace(TextEncoder.of(copy.source), images=encoder.images)
-        asked = (
-            Asked(copy, own, exchanges, self._writing),
-            Asked(self._model, encoder, exchanges, self._writing),
-        )
-        return replace(compare_replies(exchanges, *asked), changed=None)
+        asked_copy = Asked(copy, own, exchanges, self._writing)
+        asked_original = Asked(self._model, encoder, exchanges, self._writing)
+        replies = compare_with_original(exchanges, asked_copy, asked_original, self._scorer)
+        return replace(replies, changed=None)
 
     def evaluate(self, source: WeightSource) -> Metrics:
         backend = self._backend
@@ -89,8 +106,8 @@ class Reference:
             )
             return Metrics(found_score, replies=self._replies(copy))
         if datasets.queries:
-            scores = rank(copy, datasets.sentences, "Evaluating"), self._scores
+            scores = rank(copy, datasets.sentences, "Running the model on the text"), self._scores
             found, exact = (each.reshape(datasets.queries, -1) for each in scores)
             return Metrics(ordering=ordering(found, exact, backend.activations, backend.ops.name))
-        found = embed(copy, datasets.sentences, self._pooling, "Evaluating")
+        found = embed(copy, datasets.sentences, self._pooling, "Running the model on the text")
         return Metrics(similarity=similarity(found, self._embeddings, backend.activations, backend.ops.name))

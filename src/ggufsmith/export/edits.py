@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -168,13 +169,19 @@ class Edits:
     """The first four are llama.cpp's options for one run, and are taken as given. The others are for a file,
     and are refused if they add a fault. `remove` is for `edit` alone."""
 
-    lora: Paths = option((), "A GGUF adapter to apply.", "FILE[:SCALE]")
-    override_kv: Sequence[str] = option((), "Set a metadata key.", "KEY=TYPE:VALUE")
-    rope_freq_base: float | None = option(None, "Override RoPE's base.", "X")
-    rope_freq_scale: float | None = option(None, "Multiply positions by this.", "X")
+    title: ClassVar[str] = "Changes to the model"
+
+    lora: Paths = option((), "Apply this LoRA adapter, in GGUF format.", "FILE[:SCALE]")
+    override_kv: Sequence[str] = option(
+        (), "Override a metadata key, as llama.cpp's option does.", "KEY=TYPE:VALUE"
+    )
+    rope_freq_base: float | None = option(None, "Override the base frequency of RoPE.", "X")
+    rope_freq_scale: float | None = option(None, "Multiply RoPE's positions by this factor.", "X")
     name: str | None = option(None, "The name that programs show for the model.", "NAME")
-    metadata: Sequence[str] = option((), "Set a metadata key.", "KEY=[TYPE:]VALUE", flag="--set")
-    chat_template: StrPath | None = option(None, "A Jinja file, in place of the model's template.", "FILE")
+    metadata: Sequence[str] = option((), "Set a metadata key in the file.", "KEY=[TYPE:]VALUE", flag="--set")
+    chat_template: StrPath | None = option(
+        None, "Replace the model's chat template with this Jinja file.", "FILE"
+    )
     remove: Sequence[str] = ()
 
     def __post_init__(self) -> None:

@@ -129,7 +129,8 @@ def modelfile_text(
             lines += _chat_lines(metadata)
         except GgufsmithError as error:
             log.warning(
-                f"the Modelfile has no TEMPLATE, since {error}; Ollama takes the file's own from 0.30 on"
+                f"the Modelfile has no TEMPLATE, since {error.message}; "
+                "Ollama takes the file's own from 0.30 on"
             )
     if system is not None:
         require_plain_system(system)

@@ -93,5 +93,5 @@ def _from_toml(path: Path) -> Recipe:
         try:
             types[name] = block_type(str(value))
         except OptionError as error:
-            raise InputError(f"{path}, {name}: {error}", error.hint) from error
+            raise InputError(f"{path}, {name}: {error.message}", error.hint) from error
     return Recipe(path, types, str(content.get("preset", "")).strip() or None, origin)

@@ -124,5 +124,5 @@ def choose_device(device: str) -> tuple[Device, CheckResult]:
         try:
             return _checked(name, again=False)
         except GgufsmithError as error:
-            log.info(f"using the CPU: {error}. {error.hint}")
+            log.info(f"using the CPU: {error.message}. {error.hint}")
     return HOST, CheckResult()

@@ -62,7 +62,7 @@ def run_races(gpu: KernelDevice, disabled: Sequence[str]) -> list[Race]:
     memory = UNLIMITED.with_gpu(gpu.free_memory() or 0, unified=gpu.unified)
     make_ops = partial(GpuOps, gpu, memory=memory, disabled=disabled)
     races = []
-    with progress(f"Timing {gpu.name}", len(entries)) as advance:
+    with progress(f"Timing libraries on {gpu.name}", len(entries)) as advance:
         for library, tokens, case in entries:
             races.append(_race(library, tokens, case, make_ops))
             advance(1)

@@ -63,7 +63,7 @@ def _run(
 
     checks = []
     with (
-        progress(f"{'Timing' if timed else 'Checking'} {backend}", len(cases)) as advance,
+        progress(f"{'Timing' if timed else 'Checking'} kernels on {backend}", len(cases)) as advance,
         ThreadPoolExecutor(threads) as pool,
     ):
         for result in pool.map(check, cases) if threads > 1 else map(check, cases):

@@ -16,6 +16,7 @@ from ggufsmith.evaluate.drafts import Acceptance
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.mtp import as_drafter, is_drafter, mtp_tensors
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.opening import open_model
 from ggufsmith.pipeline.workspace import Workspace
 
@@ -44,6 +45,7 @@ def _drafting(source: WeightSource, target: WeightSource) -> WeightSource:
     return source
 
 
+@taking_objects(data=["text"])
 @taking(options_of(Resources))
 def measure_acceptance(
     model: StrPath,

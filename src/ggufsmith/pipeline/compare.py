@@ -22,15 +22,21 @@ from ggufsmith.base.options import (
 )
 from ggufsmith.base.outputs import check_output, write_atomically
 from ggufsmith.base.progress import log
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Rows, Table
 from ggufsmith.convert.hub_gguf import gguf_on_the_hub
 from ggufsmith.data.files import text_files
-from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Sample, Texts, dataset_names
+from ggufsmith.data.text_names import display_name
+from ggufsmith.data.texts import CONTEXT, VALIDATION_CHUNKS, Sample, Texts
 from ggufsmith.evaluate.plot import FORMATS, Point, plot
-from ggufsmith.evaluate.score import Ordering, Replies, Score, Similarity
+from ggufsmith.evaluate.reply_results import Replies
+from ggufsmith.evaluate.score import Metrics, Ordering, Score, Similarity, figure_cells
+from ggufsmith.evaluate.scorers import ScorerSpec, find_scorer
 from ggufsmith.formats.gguf_reader import SHARD_SUFFIX
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.hub_texts import local_texts
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.opening import model_name
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, open_models, require_same_tokens
 from ggufsmith.pipeline.workspace import Workspace
@@ -53,8 +59,8 @@ class ComparedModel:
     replies: Replies | None = None
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Result):
     """The models in the order given, and their plot.
 
     Encoders have no `plot`. `sample` is the part of a given text that was used, unless that was all of it.
@@ -64,6 +70,36 @@ class Comparison:
     text: str
     plot: Path | None
     sample: Sample | None = None
+
+    _main_fields = ("models", "plot")
+
+    def _notes(self) -> Rows:
+        first = self.models[0]
+        score = first.validation
+        text = display_name(self.text)
+        if score:
+            yield "original's perplexity", f"{score.reference_ppl:.4f}"
+        if first.replies and not first.replies.prompts_alone:
+            yield (
+                "original's replies",
+                f"{first.replies.reference_expected} of {first.replies.replies} as expected",
+            )
+        if score:
+            yield "measured on", f"{score.tokens:,} tokens of {text}, {score.activations} activations"
+            yield "plot", str(self.plot)
+        else:
+            yield "measured on", text
+        if self.sample:
+            yield "sample", str(self.sample)
+
+    def _sections(self) -> Sections:
+        yield Table.of_records(
+            [
+                {"file": model.name} | figure_cells(model.size, model.bpw, Metrics.within(model))
+                for model in self.models
+            ]
+        )
+        yield Table(self._notes())
 
 
 def _size(source: WeightSource) -> int:
@@ -91,6 +127,7 @@ def _plot_path(output: StrPath | None, reference: StrPath, force: bool) -> Path:
     return path
 
 
+@taking_objects(lists=["texts"])
 @taking(options_of(Resources))
 def compare_models(
     models: Paths,
@@ -104,6 +141,7 @@ def compare_models(
     revision: str | None = None,
     base: StrPath | None = None,
     seed: int = 0,
+    scorer: ScorerSpec | None = None,
     force: bool = False,
     **resources: Any,
 ) -> Comparison:
@@ -111,6 +149,7 @@ def compare_models(
     against size. The plot goes to `output`, or takes a name that is free in the current folder."""
     machine = Resources(**resources)
     require_at_least(4, context=context)
+    found_scorer = find_scorer(scorer)
     paths = local_texts(texts, "validation", chunks, context)
     wanted = Texts((), paths, None, chunks, context, seed, parse_special)
     given = one_or_many(models)
@@ -137,7 +176,7 @@ def compare_models(
 
     with Workspace(original, machine) as space:
         datasets = space.load(wanted, ["validation"])
-        evaluate = space.reference(datasets).evaluate
+        evaluate = space.reference(datasets, scorer=found_scorer).evaluate
         compared = []
         for name, source in zip(names, sources, strict=True):
             log.info(f"measuring {name}")
@@ -151,4 +190,4 @@ def compare_models(
             if model.validation
         ]
         write_atomically(path, plot(model_name(reference), points, path.suffix.lower()[1:]), force=force)
-    return Comparison(tuple(compared), ", ".join(dataset_names(paths)), path, datasets.sample)
+    return Comparison(tuple(compared), ", ".join(datasets.validation_names), path, datasets.sample)

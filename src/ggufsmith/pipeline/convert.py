@@ -22,6 +22,7 @@ from ggufsmith.formats.roles import model_order
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.model_file import ModelFile, describe
 from ggufsmith.pipeline.opening import ModelOptions, model_name, open_adapter_alone
 from ggufsmith.pipeline.output_paths import output_folder, output_path
@@ -75,6 +76,7 @@ def _adapter_plan(source: WeightSource, type: str) -> Plan:
     return Plan(preset.name, preset.file_type, choices)
 
 
+@taking_objects()
 @taking(options_of(ModelOptions) | FILE_EDITS)
 def convert_model(
     model: StrPath,

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from ggufsmith.base.options import as_paths
 from ggufsmith.data.datasets import Datasets
-from ggufsmith.data.texts import dataset_names
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.pipeline.model_file import ModelFile
@@ -31,5 +29,5 @@ def with_acceptance(
     from ggufsmith.evaluate.acceptance import acceptance
 
     found = acceptance(target.model, read_gguf(file.path), source, datasets.passages)
-    [text] = dataset_names(as_paths(stages.validate.options.text))
+    text = ", ".join(datasets.validation_names)
     return replace(file, acceptance=found, validation_text=text, sample=datasets.sample)

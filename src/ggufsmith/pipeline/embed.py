@@ -11,6 +11,8 @@ from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import choose, take, taking
 from ggufsmith.base.progress import log
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table
 from ggufsmith.data.sentences import (
     POOLINGS,
     check_lengths,
@@ -19,12 +21,13 @@ from ggufsmith.data.sentences import (
     stated_pooling,
 )
 from ggufsmith.evaluate.score import Similarity
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
-@dataclass(frozen=True, eq=False)
-class Embeddings:
+@dataclass(frozen=True, eq=False, repr=False)
+class Embeddings(Result):
     """The texts' embeddings.
 
     `embeddings` has a row for each text, and `tokens` has its length. `similarity` needs a reference.
@@ -37,7 +40,22 @@ class Embeddings:
     device: str
     similarity: Similarity | None = None
 
+    _main_fields = ("shape", "pooling", "similarity")
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.embeddings.shape
+
+    def _sections(self) -> Sections:
+        """A summary. The vectors are too long to show."""
+        if self.similarity:
+            yield Table([("pooling", self.pooling), *self.similarity.rows()])
+            return
+        count, width = self.shape
+        yield Table([("embeddings", f"{count:,} texts x {width:,} dimensions"), ("pooling", self.pooling)])
+
+
+@taking_objects(data=["file"], strings={"texts": "file"})
 @taking(RUN_OPTIONS)
 def embed_texts(
     model: StrPath,
@@ -92,10 +110,10 @@ def embed_texts(
             )
         check_lengths(ids, tested.settings.context)
         check_lengths(original_ids, exact.settings.context)
-        found = embed(tested, ids, pooling, "Embedding")
+        found = embed(tested, ids, pooling, "Embedding the texts")
         alike = None
         if original:
-            expected = embed(exact, original_ids, pooling, "Running reference")
+            expected = embed(exact, original_ids, pooling, "Running the original model")
             alike = similarity(found, expected, backend.activations, backend.ops.name)
     found = normalized(found) if normalize else found
     return Embeddings(found, pooling, tuple(map(len, ids)), backend.activations, backend.ops.name, alike)

@@ -54,7 +54,7 @@ def copied_rows(source: WeightSource, layout: GgufLayout) -> Generator[TensorRow
 
     pending = deque[Future[TensorRows]]()
     weights = sum(tensor.weights for tensor in layout.tensors.values())
-    with ThreadPoolExecutor(1) as reader, progress("Copying", weights) as advance:
+    with ThreadPoolExecutor(1) as reader, progress("Copying the tensors", weights) as advance:
         for name, tensor in layout.tensors.items():
             for start, stop in tensor.tiles(2 * TILE):
                 pending.append(reader.submit(read, name, start, stop))

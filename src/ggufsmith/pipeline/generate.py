@@ -23,9 +23,12 @@ from ggufsmith.base.options import (
 )
 from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.files import is_table, read_pieces
 from ggufsmith.data.records import read_table
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.runtime.generating.continuation import Continuation, Draft, Ending
 from ggufsmith.runtime.generating.samplers import Sampler, Sampling
@@ -40,11 +43,20 @@ GENERATION_CONTEXT = 4096
 KEPT_TOKENS = 4
 
 
-@dataclass(frozen=True)
-class Generation:
+@dataclass(frozen=True, repr=False)
+class Generation(Result):
     """A continuation for each prompt, in the order of the prompts."""
 
     sequences: tuple[Continuation, ...]
+
+    _main_fields = ("sequences",)
+
+    def _sections(self) -> Sections:
+        rows = [
+            (str(number), each.error or each.ended_by, each.text)
+            for number, each in enumerate(self.sequences, 1)
+        ]
+        yield Table(rows, ("prompt", "ended by", "text"))
 
 
 def _read_prompts(path: Path) -> Iterator[str | Chat]:
@@ -103,6 +115,7 @@ def _refuse_unfit(drafts: Sequence[Draft], context: int) -> None:
         raise drafts[0].error
 
 
+@taking_objects(lists=["files"], strings={"prompts": "files"})
 @taking(options_of(Sampling) | RUN_OPTIONS)
 def generate_text(
     model: StrPath,

@@ -19,17 +19,22 @@ from ggufsmith.base.options import (
     taking,
 )
 from ggufsmith.base.outputs import check_output, claimed
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.system import host
+from ggufsmith.base.tables import Table
 from ggufsmith.data.files import text_files
+from ggufsmith.data.text_names import display_name
 from ggufsmith.data.texts import CONTEXT, Coverage, Texts, chunk_count
 from ggufsmith.formats.imatrix import is_imatrix, merge, read_imatrix, write_imatrix
 from ggufsmith.pipeline.hub_texts import local_texts
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import BUILT_IN_IS_PARSED, RUN_OPTIONS, open_to_run, require_images
 from ggufsmith.pipeline.workspace import Workspace
 from ggufsmith.quant.importance import fit_entries, for_both_layouts
 
 
-@dataclass(frozen=True)
-class ImatrixFile:
+@dataclass(frozen=True, repr=False)
+class ImatrixFile(Result):
     """`experts_seen` of the `experts` expert matrices saw at least one token. `coverage` is how much of a
     given text was used."""
 
@@ -42,7 +47,26 @@ class ImatrixFile:
     experts_seen: int
     coverage: Coverage | None = None
 
+    _main_fields = ("path", "entries", "chunks")
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _sections(self) -> Sections:
+        texts = display_name(", ".join(self.datasets))
+        rows = [
+            ("file", host.readable(str(self.path))),
+            ("entries", str(self.entries)),
+            ("text", f"{self.chunks} chunks of {self.chunk_size} tokens from {texts}"),
+        ]
+        if self.coverage:
+            rows.append(("used", str(self.coverage)))
+        if self.experts:
+            rows.append(("expert coverage", f"{self.experts_seen} of {self.experts} matrices saw tokens"))
+        yield Table(rows)
+
+
+@taking_objects(lists=["texts"])
 @taking(RUN_OPTIONS)
 def compute_imatrix(
     inputs: Paths,

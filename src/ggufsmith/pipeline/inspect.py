@@ -4,9 +4,8 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,68 +16,11 @@ from ggufsmith.formats.metadata import Metadata
 from ggufsmith.formats.plan import bits_per_weight
 from ggufsmith.formats.roles import model_order
 from ggufsmith.formats.source import LazyTensor, WeightSource
+from ggufsmith.pipeline.in_memory import taking_objects
+from ggufsmith.pipeline.inspection import ImatrixEntry, ImatrixSummary, Inspection, RoleSummary, StoredTensor
 from ggufsmith.quant.presets import PRESETS
 
 _LONGEST_LIST = 256
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    shape: tuple[int, ...]
-    type: str
-    bytes: int
-
-
-@dataclass(frozen=True)
-class RoleSummary:
-    """The tensors of one name, in all layers. `types` counts them."""
-
-    role: str
-    parameters: int
-    bytes: int
-    bpw: float
-    types: Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class ImatrixEntry:
-    """`mean` and `largest` are of the columns' mean squared inputs, and `top_share` is the part of their sum
-    in the largest hundredth. `idle_columns` were always zero, and `idle_matrices` saw no token."""
-
-    name: str
-    matrices: int
-    columns: int
-    tokens: int
-    mean: float
-    largest: float
-    top_share: float
-    idle_columns: int
-    idle_matrices: int
-
-
-@dataclass(frozen=True)
-class ImatrixSummary:
-    datasets: tuple[str, ...]
-    chunks: int
-    chunk_size: int
-    entries: tuple[ImatrixEntry, ...]
-
-
-@dataclass(frozen=True)
-class Inspection:
-    """`size` counts the tensors' bytes. In `metadata`, a list of over 256 items is {"items": count}.
-    `roles` has the largest first. `imatrix` is there if the file is one."""
-
-    architecture: str | None
-    preset: str | None
-    parameters: int
-    size: int
-    bpw: float
-    metadata: Mapping[str, Any]
-    tensors: tuple[StoredTensor, ...]
-    roles: tuple[RoleSummary, ...] = ()
-    imatrix: ImatrixSummary | None = None
 
 
 def preset_name(metadata: Metadata) -> str | None:
@@ -150,6 +92,7 @@ def _inspect(source: WeightSource) -> Inspection:
     )
 
 
+@taking_objects()
 def inspect_model(model: StrPath, *, revision: str | None = None) -> Inspection:
     """What any GGUF or imatrix file holds, or what a checkpoint converts to. No weight is read."""
     place = as_path(model)

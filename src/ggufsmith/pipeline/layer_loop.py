@@ -92,7 +92,7 @@ def quantize_layers(
         first = snapshot.resume(len(groups)) if snapshot.steps_done <= groups_done else 0
 
         stride = 1 if is_streamed else len(models)  # a stream has one window for all devices
-        with progress("Rounding", sum(map(len, groups[first:]))) as advance:
+        with progress("Quantizing the layers", sum(map(len, groups[first:]))) as advance:
             for index, depths in enumerate(groups[first:], first):
                 on_device = workers.model_for(index)
                 its_next = [later.start for later in groups[index + stride :][:1]]

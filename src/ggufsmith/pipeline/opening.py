@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import ClassVar
 
 from ggufsmith.arch.drafting import require_fit
 from ggufsmith.arch.parts.compressed import stacked_by_group
@@ -114,7 +115,7 @@ def _with_base(place: Path | HubModel, base: StrPath | None) -> tuple[Path | Hub
             fetch(found)
         except InputError as error:
             raise InputError(
-                f"the base of the adapter {adapter.label}: {error}", f"{_GIVE_BASE} {error.hint}"
+                f"the base of the adapter {adapter.label}: {error.message}", f"{_GIVE_BASE} {error.hint}"
             ) from error
     if _gguf_file(found):
         raise OptionError(f"the base {found} is a file, and not a checkpoint", _GIVE_BASE)
@@ -152,30 +153,42 @@ def open_model(
 class ModelOptions:
     """How a model is opened, to be written as a file."""
 
+    title: ClassVar[str] = "Reading the model"
+
     revision: str | None = option(None, "A branch, tag or commit of a Hub model.", "R")
-    base: StrPath | None = option(None, "For an adapter. Default: the base that it names.", "MODEL")
-    split_rule: str | None = option(None, "llama.cpp's word-split rule, if not recognised.", "NAME")
-    pad_embeddings: bool = option(False, "Add rows for tokens that have none.")
+    base: StrPath | None = option(
+        None, "The base model of a LoRA adapter. Default: the base that the adapter names.", "MODEL"
+    )
+    split_rule: str | None = option(
+        None, "llama.cpp's name for the pre-tokenizer, if ggufsmith does not recognise it.", "NAME"
+    )
+    pad_embeddings: bool = option(False, "Add embedding rows for tokens that have none.")
     accept_differences: Sequence[str] = option(
-        (), "Write the file, though it cannot express this setting.", "NAME", flag="--accept-difference"
+        (),
+        "Write the file, though GGUF cannot express this setting of the checkpoint.",
+        "NAME",
+        flag="--accept-difference",
     )
     answer_tokens: Sequence[str] = option(
-        (), "A reranker's token for a relevant passage, then for any other.", "TOKEN", flag="--answer-token"
+        (),
+        "A reranker's answer tokens: first for a relevant passage, then for any other.",
+        "TOKEN",
+        flag="--answer-token",
     )
     rerank_prompt: str | None = option(None, "A reranker's prompt, with {query} and {document}.", "TEXT")
-    mtp: bool = option(True, "Keep the layers for multi-token prediction.")
+    mtp: bool = option(True, "Keep the layers for multi-token prediction (MTP).")
     mtp_from: StrPath | None = option(
-        None, "Take those layers from this base, if a fine-tune lost them.", "MODEL"
+        None, "Take the MTP layers from this base model, if a fine-tune lost them.", "MODEL"
     )
-    mtp_only: bool = option(False, "Write only those layers, as mtp-<Model>-<TYPE>.gguf.", scope="run")
+    mtp_only: bool = option(False, "Write only the MTP layers, as mtp-<Model>-<TYPE>.gguf.", scope="run")
     drafts_for: StrPath | None = option(
-        None, "For a drafter: the model that it drafts for.", "MODEL", scope="run"
+        None, "If MODEL is a drafter, the target model that it drafts for.", "MODEL", scope="run"
     )
     mmproj: bool = option(True, "Write a multimodal model's projector beside it.")
     mmproj_type: str | None = option(None, "The projector's type. Default: f16.", choices=_PROJECTOR_TYPES)
     stream: bool | None = option(
         None,
-        "Read a Hub model by ranges, and keep no copy. Default: if it does not fit the disk.",
+        "Stream a Hub model, and keep no copy. Default: only if it does not fit the disk.",
         scope="run",
     )
 

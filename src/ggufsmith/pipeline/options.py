@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ggufsmith.base.errors import OptionError
 from ggufsmith.base.inputs import StrPath
@@ -21,8 +21,9 @@ from ggufsmith.base.options import (
 )
 from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_adapters
-from ggufsmith.data.texts import Texts, chunk_count
+from ggufsmith.data.texts import Texts, chunk_count, with_chats_to_hold_out
 from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.scorers import ScorerSpec, find_scorer
 from ggufsmith.export.edits import Edits
 from ggufsmith.export.writer import require_modelfile
 from ggufsmith.formats.mtp import as_drafter, is_drafter
@@ -36,19 +37,25 @@ from ggufsmith.quant.target import DEFAULT_PRESET, Target, TargetOptions, refuse
 
 @dataclass
 class CalibrationOptions:
+    title: ClassVar[str] = "Calibration"
+
     effort: str | None = option(
         None,
-        "How hard to round. Default: balanced, or fast with --imatrix.",
+        "How much work goes into rounding. Default: balanced, or fast with --imatrix.",
         choices=[*EFFORTS],
         scope="file",
     )
     imatrix: StrPath | None = option(None, "Use this imatrix, and do not calibrate.", "FILE")
-    calibration: Paths | None = option(None, "A text, or `none`. Default: the built-in one.", "FILE")
-    chunks: Count = option(None, "Of 512 tokens, or `all`. Default: 32 to calibrate, 8 to validate.", "N")
-    parse_special: bool | None = option(
-        None, "Read control tokens in a text as such. Default: where it holds rendered chats."
+    calibration: Paths | None = option(
+        None, "Text or chats to calibrate on, or `none`. Default: the built-in text.", "FILE"
     )
-    seed: int = option(0, "Chooses the chunks of a text.")
+    chunks: Count = option(
+        None, "How many chunks of 512 tokens to use, or `all`. Default: 32 to calibrate, 8 to validate.", "N"
+    )
+    parse_special: bool | None = option(
+        None, "Parse control tokens in a text. Default: only if the text holds rendered chats."
+    )
+    seed: int = option(0, "The random seed, which picks a text's chunks or the sampled tokens.")
 
     def __post_init__(self) -> None:
         self.paths = as_paths(self.calibration)
@@ -67,10 +74,25 @@ class CalibrationOptions:
 
 @dataclass
 class ValidationOptions:
+    title: ClassVar[str] = "Validation"
+
     validate: bool = option(True, "Measure the file against the original.")
-    text: StrPath | None = option(None, "The text to validate on. Default: the built-in one.", "FILE")
+    text: StrPath | None = option(
+        None,
+        "Text, chats or prompts to validate on. "
+        "Default: a fifth of the calibration's chats, or the built-in text.",
+        "FILE",
+    )
     validation_chunks: Count = option(
-        None, "In place of --chunks, for validation. Default with a gate: all of --text.", "N"
+        None,
+        "How many chunks to validate on, or `all`. Default: --chunks, or all of --text with a gate.",
+        "N",
+    )
+    scorer: ScorerSpec | None = option(
+        None,
+        "What makes a reply right: json, exact, number, contains, regex:PATTERN or FILE.py:FUNCTION. "
+        "Default: json, and other changes are judged by their likelihood and their faults.",
+        "SCORER",
     )
 
     @property
@@ -78,13 +100,19 @@ class ValidationOptions:
         """The names of the given options that --no-validate leaves with no effect."""
         if self.validate:
             return []
-        return [name for name in ("text", "validation_chunks") if getattr(self, name) is not None]
+        return [name for name in ("text", "validation_chunks", "scorer") if getattr(self, name) is not None]
 
 
 @dataclass
 class OutputOptions:
+    title: ClassVar[str] = "Output"
+
     output: StrPath | None = option(
-        None, "A file or folder. Default: <Model>-<TYPE>.gguf here.", "OUT", flag="-o --output", scope="run"
+        None,
+        "The file or folder to write. Default: <Model>-<TYPE>.gguf in the current folder.",
+        "OUT",
+        flag="-o --output",
+        scope="run",
     )
     split_max_size: int | str | None = option(
         None, "Write shards of at most this size, such as 48GB.", "SIZE", scope="file"
@@ -167,14 +195,25 @@ class QuantizeOptions:
     @cached_property
     def texts(self) -> Texts:
         calibration = self.calibration
+        calibration_paths = [] if calibration.without_data else calibration.paths
+        given = as_paths(self.validation.text)
+        # Chats are held out even with --no-validate, so that validating never changes a file's bytes.
+        held_out = [] if given else with_chats_to_hold_out(calibration_paths)
         return Texts(
-            [] if calibration.without_data else calibration.paths,
-            as_paths(self.validation.text),
+            calibration_paths,
+            given or held_out,
             calibration.chunks,
             self._validation_chunks,
             seed=calibration.seed,
             parse_special=calibration.parse_special,
+            is_implied=bool(held_out),
         )
+
+    @property
+    def _flag_that_needs_replies(self) -> str | None:
+        if self.gate.counts_replies:
+            return self.gate.flags[-1]
+        return None if self.validation.scorer is None else "--scorer"
 
     @property
     def measures_types(self) -> bool:
@@ -226,15 +265,17 @@ class QuantizeOptions:
         flags = self.gate.flags
         if flags and not self.validation.validate:
             raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
-        if self.gate.counts_replies and not texts.validation:
-            raise OptionError(f"{flags[-1]} counts the replies of chats", "Give them with --text.")
-        if self.gate.counts_replies and self.opening.stream:
-            raise OptionError(
-                f"{flags[-1]} needs the original to write replies, which a streamed model cannot",
-                "Drop --stream, or gate with --max-kld.",
-            )
         unused = [OPTIONS[name].changing_flag for name in self.validation.unused]
         refuse_unused(unused, "--no-validate turns validation off")
+        find_scorer(self.validation.scorer)  # which refuses one that cannot be loaded
+        flag = self._flag_that_needs_replies
+        if flag and not texts.validation:
+            raise OptionError(f"{flag} counts the replies of chats", "Give them with --text.")
+        if flag and self.opening.stream:
+            raise OptionError(
+                f"{flag} needs the original to write replies, which a streamed model cannot",
+                "Drop --stream, or gate with --max-kld.",
+            )
 
     def _check_rotation(self) -> None:
         if self.calibration.without_data:
@@ -273,7 +314,7 @@ class QuantizeOptions:
 
     def open_with_target(self) -> tuple[WeightSource, WeightSource | None]:
         """What is to be written and, if that is a drafter, the target if one is known."""
-        opening = replace(self.opening, stream=False) if self.gate.counts_replies else self.opening
+        opening = replace(self.opening, stream=False) if self._flag_that_needs_replies else self.opening
         opened = self.edits.apply(opening.open(self.model))
         if not self.target.allow_requantize:
             refuse_requantizing(opened, "Or pass --allow-requantize.")
@@ -293,6 +334,7 @@ class QuantizeOptions:
             "a budget or `--types measured`": self.target.must_measure,
             f"--effort {effort}": effort != FAST.name,
             "--rotate": self.target.rotate,
+            "--scorer": self.validation.scorer is not None,
             **dict.fromkeys(self.gate.flags, True),
         }
         for flag, is_given in unfit.items():

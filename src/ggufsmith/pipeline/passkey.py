@@ -13,6 +13,9 @@ from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import flags_of, refuse_unused, take, taking
 from ggufsmith.base.progress import progress
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -33,19 +36,40 @@ class PasskeyTrial:
     reference_found: bool | None = None
 
 
-@dataclass(frozen=True)
-class Retrieval:
+@dataclass(frozen=True, repr=False)
+class Retrieval(Result):
     """`found` is the share of the trials in which the key was."""
 
     trials: tuple[PasskeyTrial, ...]
     found: float
     reference_found: float | None = None
 
+    _main_fields = ("found", "reference_found", "trials")
+
+    def _sections(self) -> Sections:
+        answers = {True: "yes", False: "no", None: ""}
+        is_compared = self.reference_found is not None
+        rows = [
+            [
+                str(trial.length),
+                f"{trial.depth:g}",
+                str(trial.key),
+                answers[trial.found],
+                answers[trial.reference_found],
+                trial.reply[:40],
+            ]
+            for trial in self.trials
+        ]
+        yield Table(rows, ["length", "depth", "key", "found", "reference" if is_compared else "", "reply"])
+        reference = f" (reference {self.reference_found:.0%})" if is_compared else ""
+        yield f"found {self.found:.0%}{reference}"
+
 
 def _gives(reply: str, key: int) -> bool:
     return re.findall(r"\d+", reply)[:1] == [str(key)]
 
 
+@taking_objects()
 @taking(RUN_OPTIONS)
 def measure_passkey(
     model: StrPath,
@@ -101,8 +125,12 @@ def measure_passkey(
                     for prompt, (length, _) in zip(prompts, plan, strict=True)
                 ]
 
-        ours = replies(tested, "Asking")
-        theirs = replies(backend.model(original.as_original()), "Asking reference") if original else []
+        ours = replies(tested, "Asking the model for the key")
+        theirs = (
+            replies(backend.model(original.as_original()), "Asking the original for the key")
+            if original
+            else []
+        )
     found = list(map(_gives, ours, keys))
     expected = list(map(_gives, theirs, keys))
     trials = tuple(

@@ -20,6 +20,7 @@ from ggufsmith.data.passages import first_chunks, first_passages, second_halves
 from ggufsmith.data.texts import CONTEXT, chunk_count
 from ggufsmith.evaluate.score import Score
 from ggufsmith.formats.logits_file import LogitsFile, file_size, logits_writer
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference, require_images
 from ggufsmith.tokenizer.encoder import Tokenizer
 
@@ -49,6 +50,7 @@ def _recorded_chunks(base: LogitsFile, encoder: TextEncoder, texts: list[Path], 
     return chunks
 
 
+@taking_objects(data=["text"])
 @taking(RUN_OPTIONS)
 def measure_perplexity(
     model: StrPath,

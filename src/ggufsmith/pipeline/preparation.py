@@ -11,7 +11,7 @@ from ggufsmith.base.outputs import check_output
 from ggufsmith.base.progress import log
 from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.data.files import text_files
-from ggufsmith.data.texts import dataset_names
+from ggufsmith.data.text_names import dataset_names
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.blocks import Q8_0
 from ggufsmith.formats.gguf_writer import ALIGNMENT, aligned

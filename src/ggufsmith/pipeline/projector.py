@@ -85,7 +85,7 @@ class Projector:
             plan = within_range(self.source, self.plan, threads)
         except InputError as error:
             hint = f"{error.hint} Or leave the projector out, with --no-mmproj."
-            raise InputError(str(error), hint) from error
+            raise InputError(error.message, hint) from error
         if widened := [name for name, choice in plan.tensors.items() if choice != self.plan.tensors[name]]:
             log.info(f"the projector keeps {listing(widened)} in {BF16}, for values past the range of {F16}")
         self.plan = plan

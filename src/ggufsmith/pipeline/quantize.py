@@ -1,4 +1,4 @@
-"""The `quantize` command."""
+"""Runs the stages of `quantize` for one file."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -131,7 +131,7 @@ def _checked_needs(
     except (OptionError, OutputError) as error:
         if not dry_run:
             raise
-        log.warning(f"a real run would be refused: {error}. {error.hint}")
+        log.warning(f"a real run would be refused: {error.message}. {error.hint}")
     return replace(needs, disk=sum(claim.size for claim in claims))
 
 
@@ -150,23 +150,8 @@ def _make_drafter(source: WeightSource, target: WeightSource, options: QuantizeO
 
 
 @taking(OPTIONS)
-def quantize_model(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
-    """Calibrates a model, writes it as a quantized GGUF, and measures that file against the original.
-
-    Its types come from one of `preset`, `recipe`, and the budgets `size`, `bpw` and `fit`. With `types` of
-    "measured", a preset gives only its size and name, and so does Q4_K_M by default. `effort` is "balanced",
-    or "fast" where there is an `imatrix` or no calibration. A file that misses `max_kld`,
-    `min_expected` or `max_changed` is kept, and the result's `passed` is False. With `rotate`, the file is
-    closer to the original, and needs the llama.cpp that the result `requires`.
-
-    `calibration` is one or more texts, or "none" to round without data. Where it or `text` is absent,
-    a built-in text serves. `chunks`, a number or "all", replaces both defaults, 32 to calibrate and 8 to
-    validate, and `validation_chunks` the second. `tensor_types` holds REGEX=TYPE rules, and `metadata`
-    KEY=VALUE ones.
-
-    With `mtp_only`, or for a drafter that `drafts_for` a model, the result has an `acceptance` in place of a
-    `validation`. A model with MTP layers has both.
-    """
+def quantize_file(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
+    """Makes one file, with the options of `quantize`."""
     options = QuantizeOptions({"model": model, "output": output, **with_local_texts(given)})
     options.check()
     source, target = options.open_with_target()

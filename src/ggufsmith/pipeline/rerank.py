@@ -11,10 +11,13 @@ from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
 from ggufsmith.base.options import take, taking
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table
 from ggufsmith.data.chunks import Ids
 from ggufsmith.data.sentences import check_lengths, gather_texts
 from ggufsmith.evaluate.score import Ordering
 from ggufsmith.formats.source import WeightSource
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference
 from ggufsmith.tokenizer.encoder import Tokenizer
 from ggufsmith.tokenizer.pairs import encode_pair
@@ -30,14 +33,22 @@ class RankedPassage:
     text: str
 
 
-@dataclass(frozen=True)
-class Ranking:
+@dataclass(frozen=True, repr=False)
+class Ranking(Result):
     """The best of the `passages` comes first. `ordering` needs a reference."""
 
     passages: tuple[RankedPassage, ...]
     activations: str
     device: str
     ordering: Ordering | None = None
+
+    _main_fields = ("passages", "ordering")
+
+    def _sections(self) -> Sections:
+        rows = [(f"{each.score:10.6f}", str(each.index + 1), each.text[:80]) for each in self.passages]
+        yield Table(rows, (f"{'score':>10}", "passage", "text"))
+        if self.ordering:
+            yield Table(self.ordering.rows())
 
 
 def _pairs(source: WeightSource, query: str, passages: Sequence[str], context: int | None) -> list[Ids]:
@@ -54,6 +65,7 @@ def _pairs(source: WeightSource, query: str, passages: Sequence[str], context: i
     return pairs
 
 
+@taking_objects(data=["file"], strings={"passages": "file"})
 @taking(RUN_OPTIONS)
 def rerank_passages(
     model: StrPath,
@@ -82,7 +94,9 @@ def rerank_passages(
     with open_backend(resources) as backend:
         found, *exact = (
             rank(backend.model(each.as_original()), ids, title)
-            for each, ids, title in zip(sources, pairs, ("Scoring", "Running reference"), strict=False)
+            for each, ids, title in zip(
+                sources, pairs, ("Ranking the passages", "Running the original model"), strict=False
+            )
         )
     where = backend.activations, backend.ops.name
     order = np.argsort(-found, kind="stable").tolist()

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ggufsmith.base.errors import OptionError
-from ggufsmith.base.options import as_paths
 from ggufsmith.base.progress import log
 from ggufsmith.base.records import key_of
 from ggufsmith.base.unfinished_run import Fingerprint
 from ggufsmith.cache.snapshot import Pace
 from ggufsmith.data.datasets import Datasets
-from ggufsmith.data.texts import Texts, dataset_names, public_name
+from ggufsmith.data.text_names import public_name
+from ggufsmith.data.texts import Texts
 from ggufsmith.evaluate.gate import Gate, lost_model
+from ggufsmith.evaluate.scorers import find_scorer
 from ggufsmith.export.writer import Destination, Provenance, file_layout
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.imatrix import COMPUTED, Imatrix
@@ -265,7 +266,8 @@ class Validate(Stage):
             return None
         if self.gate.counts_replies and not datasets.exchanges:
             raise OptionError(f"{self.gate.flags[-1]} counts replies, and --text has none", "Give chats.")
-        reference = space.reference(datasets, thorough=self.gate.counts_replies)
+        scorer = find_scorer(self.options.scorer)
+        reference = space.reference(datasets, thorough=self.gate.counts_replies, scorer=scorer)
         _ = reference.follower
         return reference
 
@@ -277,7 +279,7 @@ class Validate(Stage):
         metrics = reference.evaluate(read_gguf(file.path))
         if self.gate.flags:
             file = replace(file, passed=not self.gate.miss(metrics))
-        [text] = dataset_names(as_paths(self.options.text))
+        text = ", ".join(datasets.validation_names)
         if warning := lost_model(metrics):
             log.warning(warning)
         return replace(

@@ -5,6 +5,7 @@ import os
 from ggufsmith.base.inputs import StrPath, as_path, reading
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.tokenizer.encoder import Tokenizer
 
 
@@ -16,6 +17,7 @@ def _metadata(model: StrPath, revision: str | None) -> Metadata:
     return open_tokenizer(model, revision)
 
 
+@taking_objects()
 def tokenize_file(
     model: StrPath, text: StrPath, *, special: bool = True, revision: str | None = None
 ) -> list[int]:

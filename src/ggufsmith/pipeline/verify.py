@@ -1,9 +1,11 @@
 """The `verify` command."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 
 from ggufsmith.arch.parts.compressed import stacked_by_group
 from ggufsmith.arch.projectors.registry import is_projector
@@ -11,11 +13,14 @@ from ggufsmith.base.errors import InputError, OptionError, listing
 from ggufsmith.base.inputs import StrPath, as_path
 from ggufsmith.base.machine import thread_count
 from ggufsmith.base.progress import progress
+from ggufsmith.base.results import Result, Sections
+from ggufsmith.base.tables import Table
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.formats.blocks import F32, MINIFLOATS, NVFP4
 from ggufsmith.formats.plan import TYPES_KEY
 from ggufsmith.formats.source import LazyTensor, WeightSource, not_finite
 from ggufsmith.pipeline.files import open_gguf
+from ggufsmith.pipeline.in_memory import taking_objects
 from ggufsmith.pipeline.running import open_models
 from ggufsmith.verify import agreement
 from ggufsmith.verify.deviation import TileErrors, measure_tile, relative, rounded_type, with_rounded_types
@@ -39,13 +44,42 @@ class TensorDeviation:
     ok: bool
 
 
-@dataclass(frozen=True)
-class Verification:
+_MOST_FINDINGS = 12  # of one check, in the printed table
+
+
+@dataclass(frozen=True, repr=False)
+class Verification(Result):
     """`ok` is whether no check failed. There are `tensors` only with a reference."""
 
     ok: bool
     checks: tuple[Finding, ...]
     tensors: tuple[TensorDeviation, ...]
+
+    _main_fields = ("ok", "checks")
+
+    def _check_rows(self) -> Iterator[tuple[str, str, str]]:
+        """The first findings of each check."""
+        for check, findings in groupby(self.checks, lambda finding: finding.check):
+            rows = [(check, str(finding.status), finding.detail or "") for finding in findings]
+            yield from rows[:_MOST_FINDINGS]
+            if rest := rows[_MOST_FINDINGS:]:
+                yield check, "", f"and {len(rest)} more, which --json lists"
+
+    def _worst_tensor_rows(self) -> Iterator[tuple[str, ...]]:
+        """The tensor of each type that has the largest error."""
+        by_type: dict[str, list[TensorDeviation]] = defaultdict(list)
+        for tensor in self.tensors:
+            by_type[tensor.type].append(tensor)
+        for type, tensors in by_type.items():
+            worst = max(tensors, key=lambda tensor: tensor.error)
+            yield type, f"{len(tensors):7}", f"{worst.error:13.2%}", f"{worst.expected:14.2%}", worst.name
+
+    def _sections(self) -> Sections:
+        yield Table(self._check_rows())
+        if self.tensors:
+            yield Table(
+                self._worst_tensor_rows(), ("type", "tensors", "largest error", "plain rounding", "in")
+            )
 
 
 def _measure(source: WeightSource, reference: WeightSource | None, threads: int) -> Measured:
@@ -53,7 +87,7 @@ def _measure(source: WeightSource, reference: WeightSource | None, threads: int)
     measured = {}
     pool = ThreadPoolExecutor(threads)
     try:
-        with progress("Reading weights", sum(tensor.weights for tensor, _ in pairs.values())) as advance:
+        with progress("Checking the weights", sum(tensor.weights for tensor, _ in pairs.values())) as advance:
             for name, (tensor, original) in pairs.items():
                 tiles = [pool.submit(measure_tile, tensor, original, *rows) for rows in tensor.tiles()]
                 measured[name] = tensor, original, [tile.result() for tile in tiles]
@@ -114,6 +148,7 @@ def _tensor_errors(measured: Measured) -> Faults:
         yield status, detail
 
 
+@taking_objects()
 def verify_model(
     model: StrPath,
     *,

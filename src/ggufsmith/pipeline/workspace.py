@@ -14,6 +14,7 @@ from ggufsmith.data.datasets import Datasets, load_datasets
 from ggufsmith.data.images import Images
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.data.texts import Texts
+from ggufsmith.evaluate.scorers import Scorer
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.kernels.codec import Encoder
 from ggufsmith.runtime.needs import Estimator
@@ -65,10 +66,12 @@ class Workspace(ExitStack):
         device = self.backend.ops.name if opened else self._resources.named_kind
         return Estimator(self.source, self.threads, self._resources.working_memory, device)
 
-    def reference(self, datasets: Datasets, *, thorough: bool = False) -> "Reference":
+    def reference(
+        self, datasets: Datasets, *, thorough: bool = False, scorer: Scorer | None = None
+    ) -> "Reference":
         from ggufsmith.evaluate.validation import Reference
 
-        return Reference(self.backend, self.model.source, datasets, thorough=thorough)
+        return Reference(self.backend, self.model.source, datasets, thorough=thorough, scorer=scorer)
 
     def load(self, texts: Texts, purposes: Collection[str]) -> Datasets:
         """Loads the texts for those purposes. Before any long work, it refuses a model that cannot be run."""
@@ -80,5 +83,5 @@ class Workspace(ExitStack):
                 stated_pooling(self.source.metadata, encoder=True)
         except UnsupportedError as error:
             hint = "To quantize it anyway, give --imatrix or `--calibration none`, and --no-validate."
-            raise UnsupportedError(str(error), hint) from error
+            raise UnsupportedError(error.message, hint) from error
         return load_datasets(model, replace(encoder, images=self._images), texts, purposes)

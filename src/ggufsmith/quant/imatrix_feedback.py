@@ -98,7 +98,7 @@ def round_rotated(model: Model, plan: Plan, importance: Importance, quantized: Q
     names = [name for name in plan.tensors if plan.rotates(name) and name not in quantized]
     quantizer = GroupQuantizer(model, [Recipient(plan, quantized.write, set())], 0, Table())
     pace = Pace()
-    with progress("Rounding", sum(plan.tensors[name].weights for name in names)) as advance:
+    with progress("Quantizing the layers", sum(plan.tensors[name].weights for name in names)) as advance:
         for name in names:
             quantizer.quantize(
                 _ImatrixGroup(model.ops.algebra, name, importance[name], plan.rotation.block_size)

@@ -103,7 +103,7 @@ class QuantizedModel(Mapping[str, LazyTensor]):
         for path, temporary in self.temporaries.items():
             if not temporary.is_file() or temporary.stat().st_size != self._sizes[path]:
                 return False
-        with progress("Checking written", len(record["tensors"])) as advance:
+        with progress("Checking the stopped run's work", len(record["tensors"])) as advance:
             for name, (tile_rows, value) in record["tensors"].items():
                 self._checksums[name] = self._checksum_on_disk(name, tile_rows)
                 if self._checksums[name].value != value:

@@ -30,7 +30,7 @@ def round_tensors(
     importance: Importance,
     encoder: Encoder,
     done: Container[str] = (),
-    title: str | None = "Writing",
+    title: str | None = "Writing the tensors",
 ) -> Generator[TensorRows, None, None]:
     """The rows of all tensors that are not `done`, in the plan's types. Each weight is checked on the way.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ggufsmith.arch.registry import carried_tensors
 from ggufsmith.base.errors import InputError, OptionError, listing, nearest, require_at_least
@@ -44,25 +45,30 @@ def refuse_requantizing(source: WeightSource, hint: str) -> None:
 class TargetOptions:
     """The options that choose a file's types, unchecked. At most one of the first five may be given."""
 
+    title: ClassVar[str] = "Size and tensor types"
+
     preset: str | None = option(
         None,
-        f"As in llama-quantize. Default: the size of {DEFAULT_PRESET}, with measured types.",
+        f"A preset, such as Q5_K_M. Default: the size of {DEFAULT_PRESET}, with measured types.",
         "PRESET",
         flag="-t --type --preset",
         scope="target",
     )
     size: int | str | None = option(
-        None, "Make the best file of at most this size, such as 4.5GB.", "SIZE", scope="target"
+        None, "Make the closest file of at most this size, such as 4.5GB.", "SIZE", scope="target"
     )
-    bpw: float | None = option(None, "The same, in bits per weight.", "BITS", scope="target")
+    bpw: float | None = option(
+        None, "Make the closest file of at most this many bits per weight.", "BITS", scope="target"
+    )
     fit: int | str | None = option(
         None,
-        "The same, for this much memory with the KV cache: 8GiB, 4x24GiB, 24GiB,12GiB or `auto`.",
+        "Make the closest file that fits this memory with its KV cache: "
+        "8GiB, 4x24GiB, 24GiB,12GiB or `auto`.",
         "SIZE",
         scope="target",
     )
     recipe: StrPath | None = option(
-        None, "Take the types from a recipe, or from another GGUF file.", "FILE", scope="target"
+        None, "Take each tensor's type from a recipe, or from another GGUF file.", "FILE", scope="target"
     )
     types: str | None = option(
         None,
@@ -70,26 +76,44 @@ class TargetOptions:
         choices=[MEASURED, PRESET],
         scope="file",
     )
-    context: int | None = option(None, "The tokens of KV cache for --fit. Default: 4096.", "N", scope="file")
+    context: int | None = option(
+        None, "The context in tokens that --fit leaves room for. Default: 4096.", "N", scope="file"
+    )
     cache_type: str | None = option(
-        None, "The type of that cache. Default: f16.", choices=[*_CACHE_TYPES], scope="file"
+        None,
+        "The type of the KV cache that --fit leaves room for. Default: f16.",
+        choices=[*_CACHE_TYPES],
+        scope="file",
     )
     ram: int | str | None = option(
-        None, "With --fit for the GPU, the host's memory for the rest, or `auto`.", "SIZE", scope="file"
+        None,
+        "RAM for the part of the model that does not fit the GPU of --fit, or `auto`.",
+        "SIZE",
+        scope="file",
     )
     unified: bool = option(
-        False, "--fit is a Mac's whole memory, of which its GPU gets a part.", scope="file"
+        False, "Take --fit as a Mac's unified memory, of which the GPU may use only a part.", scope="file"
     )
     tensor_types: Sequence[str] = option(
-        (), "The first match wins.", "REGEX=TYPE", flag="--tensor-type", scope="file"
+        (),
+        "Give this type to the tensors whose names match. The first rule that matches wins.",
+        "REGEX=TYPE",
+        flag="--tensor-type",
+        scope="file",
     )
     output_tensor_type: str | None = option(None, "The type of the output head.", "TYPE", scope="file")
     token_embedding_type: str | None = option(None, "The type of the embeddings.", "TYPE", scope="file")
-    leave_output_tensor: bool = option(False, "Keep output.weight as it is.", scope="file")
+    leave_output_tensor: bool = option(False, "Do not quantize output.weight.", scope="file")
     pure: bool = option(False, "Give every matrix the preset's base type.", scope="file")
-    strict: bool = option(False, "Refuse a width that its type cannot hold.", scope="file")
+    strict: bool = option(
+        False,
+        "Fail, and do not fall back to another type, where a type does not fit a tensor's width.",
+        scope="file",
+    )
     rotate: bool = option(
-        False, "Rotate the matrices that gain by it. Only the newest llama.cpp loads the file.", scope="file"
+        False,
+        "Apply Hadamard rotations that lower the error. Only the newest llama.cpp loads the file.",
+        scope="file",
     )
     allow_requantize: bool = option(False, "Accept an input that is already quantized.")
 

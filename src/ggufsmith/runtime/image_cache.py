@@ -43,7 +43,7 @@ class ImageEmbeddingCache:
         if not new:
             return
         tower = VisionTower(self._views.projector, self._ops)
-        with progress("Embedding images", len(new)) as advance:
+        with progress("Embedding the images", len(new)) as advance:
             for view in new:
                 self._embedded[view] = self._scratch.spill(tower(self._views.pixels(view)))
                 advance(1)

@@ -51,6 +51,15 @@ class Chat:
         return replace(self, messages=self.messages[:count], plain="")
 
     @property
+    def ends_in_a_reply(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+
+    @property
+    def prompt(self) -> "Chat":
+        """The chat without the reply that it ends in, if it ends in one."""
+        return self.up_to(len(self.messages) - 1) if self.ends_in_a_reply else self
+
+    @property
     def images(self) -> list[ImageSource]:
         return [path for message in self.messages for path in message.get(IMAGES, ())]
 
@@ -125,7 +134,9 @@ def _render(vocabulary: Vocabulary, chat: Chat, prompt_reply: bool) -> str:
         if parsed != variables["messages"]:
             return _render(vocabulary, replace(chat, messages=parsed), prompt_reply)
         if chat.place:
-            raise InputError(f"{chat.place}: {error}", "Correct that chat, or leave it out.") from error
+            raise InputError(
+                f"{chat.place}: {error.message}", "Correct that chat, or leave it out."
+            ) from error
         raise
 
 

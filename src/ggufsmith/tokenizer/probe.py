@@ -50,7 +50,7 @@ def _difference(text: str, expected: list[int], tokenizer: Tokenizer) -> str | N
     try:
         found = tokenizer.encode(text, parse_control=True)
     except InputError as error:
-        return f"in {text[:40]!r}, {error}"
+        return f"in {text[:40]!r}, {error.message}"
     for at, (theirs, ours) in enumerate(zip_longest(expected, found)):
         if theirs != ours:
             return (

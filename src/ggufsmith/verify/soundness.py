@@ -62,9 +62,9 @@ def run_check(check: str, faults: Faults) -> list[Finding]:
         for status, detail in faults:
             found.append(Finding(check, status, detail))
     except InputError as error:
-        found.append(Finding(check, "failed", str(error)))
+        found.append(Finding(check, "failed", error.message))
     except UnsupportedError as error:
-        found.append(Finding(check, "skipped", str(error)))
+        found.append(Finding(check, "skipped", error.message))
     return found or [Finding(check, "ok")]
 
 

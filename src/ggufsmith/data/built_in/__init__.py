@@ -51,7 +51,7 @@ def _can_chat(tokenizer: Tokenizer) -> bool:
         return bool(encode_chat(tokenizer, Chat.asking("Hello"), prompt_reply=True))
     except InputError as error:
         if tokenizer.vocabulary.templates:
-            log.warning(f"{error}; the built-in chats are read as plain text")
+            log.warning(f"{error.message}; the built-in chats are read as plain text")
         return False
 
 

@@ -112,5 +112,5 @@ class Draft:
             probs=tuple(self._probs),
             prompt_tokens=self.prompt_tokens,
             ended_by=self.ended_by,
-            error=str(self.error) if self.error else None,
+            error=self.error.message if self.error else None,
         )

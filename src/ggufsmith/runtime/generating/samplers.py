@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,20 +36,25 @@ class Sampling:
     the four in the middle. A temperature of 0 takes the likeliest token.
     """
 
+    title: ClassVar[str] = "Sampling"
+
     temperature: float | None = option(
-        None, "Default: 0, or 1 with a sampler.", "T", flag="--temperature --temp"
+        None,
+        "The temperature. Default: 0, which is greedy, or 1 if a sampler is given.",
+        "T",
+        flag="--temperature --temp",
     )
-    top_k: int = option(0, "Keep the likeliest few tokens.")
-    top_p: float = option(1, "Keep the likeliest, up to this probability.")
-    min_p: float = option(0, "Keep those this likely, relative to the first.")
-    typical: float = option(1, "Keep the most typical, up to this probability.")
-    mirostat: int = option(0, "Its version, 1 or 2.")
-    mirostat_entropy: float = option(5, "Its target, in bits.")
-    mirostat_rate: float = option(0.1, "How fast it steers.")
-    repeat_penalty: float = option(1, "A factor for recent tokens.")
-    frequency_penalty: float = option(0, "An amount for each recent use.")
-    presence_penalty: float = option(0, "An amount for any recent use.")
-    repeat_window: int = option(64, "How many tokens are recent.")
+    top_k: int = option(0, "Sample from this many of the likeliest tokens. 0 keeps all.")
+    top_p: float = option(1, "Sample from the likeliest tokens, up to this total probability.")
+    min_p: float = option(0, "Drop tokens whose probability is under this share of the top token's.")
+    typical: float = option(1, "Sample from the most typical tokens, up to this total probability.")
+    mirostat: int = option(0, "Sample with Mirostat, version 1 or 2.")
+    mirostat_entropy: float = option(5, "Mirostat's target entropy, in bits.")
+    mirostat_rate: float = option(0.1, "Mirostat's learning rate.")
+    repeat_penalty: float = option(1, "Penalize the logits of recent tokens by this factor.")
+    frequency_penalty: float = option(0, "Subtract this from a token's logit for each recent use.")
+    presence_penalty: float = option(0, "Subtract this from the logit of each recent token.")
+    repeat_window: int = option(64, "How many of the last tokens the penalties count as recent.")
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
