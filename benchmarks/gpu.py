@@ -1,4 +1,4 @@
-"""The GPU kernels beside torch, on this machine's GPU. docs/reference/gpu.md has the method."""
+"""The GPU kernels beside torch, on this machine's GPU. docs/internals/gpu-kernels.md has the method."""
 
 import argparse
 import sys

@@ -1,5 +1,5 @@
 """Times the default command, `perplexity` and `generate` on a whole model of the 8B shape, with random
-weights. docs/reference/gpu.md has the method."""
+weights. docs/internals/gpu-kernels.md has the method."""
 
 import argparse
 import os

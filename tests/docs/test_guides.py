@@ -85,6 +85,26 @@ def check_result_rows(reader):
         assert re.search(rf"(?m)^{row}  ", calibrated)
 
 
+def write_task(folder):
+    orders = [
+        chat(f"Send {count} lamps.", json.dumps({"item": "lamp", "count": count})) for count in range(60)
+    ]
+    json_lines(folder / "chats.jsonl", orders[5:])
+    json_lines(folder / "test.jsonl", orders[:5])
+    (folder / "prompts.txt").write_text("Why is the sky blue?\nName a bakery.\n")
+
+
+def check_judged(reader):
+    quantized, exact, scored, open_ended, gated = reader.printed
+    assert "tokens of the held-out part of chats.jsonl" in quantized
+    assert re.search(r"(?m)^replies  ", quantized)
+    for row in ("changes", "likelihood", "departure", "cut short"):
+        assert re.search(rf"(?m)^{row}  ", open_ended)
+    assert "chance" in exact.splitlines()[0]
+    assert "0 worse, 0 better" in scored
+    assert "of 5 replies" in gated
+
+
 def check_published(reader):
     ladder = reader.folder / "quants/SmolLM2-1.7B-Instruct"
     assert [path.name for path in ladder.glob("*.gguf")] == ["SmolLM2-1.7B-Instruct.imatrix.gguf"]
@@ -116,6 +136,7 @@ GUIDES = [
         replacements={"680MB": "750kB"},
         check=check_result_rows,
     ),
+    Guide("fine-tunes.md", local_models={"my-finetune": "llama"}, inputs=write_task, check=check_judged),
     Guide(
         "publishing.md",
         hub_model=("HuggingFaceTB/SmolLM2-1.7B-Instruct", "llama"),
@@ -206,6 +227,27 @@ def test_a_guides_commands_run_and_make_the_files_that_it_names(guide, reader):
         assert not missing_files(section, reader.folder), section.partition("\n")[0]
     assert reader.printed
     guide.check(reader)
+
+
+@pytest.mark.full
+def test_the_notebook_runs_in_a_kernel_and_shows_tables(checkpoint, tmp_path):
+    import nbclient
+    import nbformat
+
+    text = (FOLDER / "notebook.ipynb").read_text(encoding="utf-8")
+    text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", checkpoint("llama").as_posix())
+    notebook = nbformat.reads(text, as_version=4)
+    nbformat.validate(notebook)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    results = [output.data for output in outputs if output.output_type == "execute_result"]
+    assert [result["text/plain"].partition("(")[0] for result in results] == [
+        "ModelFile",
+        "Replies",
+        "Generation",
+    ]
+    assert all("<table" in result["text/html"] and len(result["text/plain"]) < 300 for result in results)
+    assert (tmp_path / "orders.gguf").is_file()
 
 
 def test_every_guide_is_followed():

@@ -74,7 +74,7 @@ def _file_prompts(path: Path) -> Iterator[Chat]:
 
 
 def read_prompts(path: Path) -> list[Chat]:
-    """The prompts of a file or folder in which no chat ends in a reply."""
+    """The chats of a file or folder, with each text as a chat that asks it."""
     return [prompt for file in text_files(path) for prompt in _file_prompts(file)]
 
 
@@ -85,9 +85,10 @@ def read_exchanges(encoder: TextEncoder, path: Path, *, has_reference: bool) -> 
     """
     if not encoder.tokenizer.vocabulary.templates:
         raise InputError("the model has no chat template", _OTHER_TEXTS)
-    chats = [record for record in encoder.fitted(read_records(path)) if isinstance(record, Chat)]
+    records = read_prompts(path) if has_reference else read_records(path)
+    chats = [record for record in encoder.fitted(records) if isinstance(record, Chat)]
     if has_reference and not any(chat.ends_in_a_reply for chat in chats):
-        exchanges = chats or read_prompts(path)
+        exchanges = chats
         log.info(f"{path} has no replies, so it is read as {len(exchanges):,} prompts")
     else:
         exchanges = [chat.up_to(i + 1) for chat in chats for i in chat.replies if chat.is_answer(i)]

@@ -4,14 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from ggufsmith.base.digests import file_digest
 from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import Count
+from ggufsmith.base.progress import without_notes
 from ggufsmith.data.files import text_files
-from ggufsmith.data.records import first_chats
+from ggufsmith.data.records import first_chats, read_records
 from ggufsmith.data.text_names import dataset_names, public_name
+from ggufsmith.tokenizer.chat import Chat
 
 CONTEXT = 512
 CALIBRATION_CHUNKS = 32
@@ -66,8 +69,11 @@ class Texts:
     @cached_property
     def validates_on_prompts(self) -> bool:
         """Whether the validation's chats all end in a prompt, and so have no reply to score."""
-        chats = [chat for path in self.validation for chat in first_chats(path)]
-        return bool(chats) and not any(chat.ends_in_a_reply for chat in chats)
+        if not any(map(first_chats, self.validation)):
+            return False
+        records = chain.from_iterable(map(read_records, self.validation))
+        with without_notes():  # the reading that follows gives them
+            return all(isinstance(record, Chat) and not record.ends_in_a_reply for record in records)
 
     def paths(self, purpose: str) -> Sequence[Path]:
         return self.calibration if purpose == "calibration" else self.validation
