@@ -97,7 +97,8 @@ def _lines(title: str, total: float) -> Iterator[Advance]:
         nonlocal due, done
         done += amount
         now = time.monotonic()
-        if now >= due and 0 < done < total:
+        can_estimate = done >= total / 100 or now >= start + _SECONDS_BETWEEN_LINES
+        if now >= due and 0 < done < total and can_estimate:
             left = timedelta(seconds=round((now - start) * (total - done) / done))
             print(f"{title}: {done / total:.0%}, {left} left", file=sys.stderr)
             due = now + _SECONDS_BETWEEN_LINES
