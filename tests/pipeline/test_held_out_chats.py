@@ -6,6 +6,7 @@ from support.jobs import write_job
 from support.texts import PROSE
 
 import ggufsmith
+from ggufsmith.evaluate import replies
 
 QUICK = {"preset": "Q4_0", "effort": "fast"}
 QUESTIONS = [" ".join(PROSE[at : at + 200].split()) for at in range(0, 10_000, 200)]
@@ -60,3 +61,19 @@ def test_a_job_holds_out_the_same_chats(gguf_of, tmp_path, out):
     assert made.path.read_bytes() == out.read_bytes()
     assert made.validation.kld == file.validation.kld
     assert "tokens of user-supplied text" in (made.path.parent / "README.md").read_text()
+
+
+def test_held_out_replies_are_short_unless_a_gate_counts_them(gguf_of, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("ggufsmith.evaluate.replies._LEAST_LIMIT", 40)
+    limits = []
+    complete = replies.greedy_completions
+
+    def noting(model, tokenizer, guesses, title):
+        limits.append({guess.limit for guess in guesses})
+        return complete(model, tokenizer, guesses, title)
+
+    monkeypatch.setattr(replies, "greedy_completions", noting)
+    options = {"calibration": chats(tmp_path, QUESTIONS[:15]), "preset": "Q8_0", "force": True}
+    for gate, limit in (({}, 32), ({"max_worse": 9}, 40)):
+        ggufsmith.quantize_model(gguf_of("llama"), out, **options, **gate)
+        assert limits[-1] == {limit}

@@ -217,3 +217,10 @@ def test_an_exceptions_text_includes_its_hint():
         == f"{error.message}\nHint: {error.hint}"
         == "kind cannot be 'preset'\nHint: Did you mean presets?"
     )
+
+
+def test_a_trainers_checkpoint_is_not_named_after_the_temporary_folder(checkpoint, tokenizer, out):
+    model = load(checkpoint("llama"))
+    model.name_or_path = "out/checkpoint-26"
+    file = ggufsmith.convert_model(model, out, tokenizer=tokenizer)
+    assert ggufsmith.inspect_model(file).metadata["general.name"] == "llama-finetune"

@@ -201,7 +201,7 @@ class Inventory:
             return key_of(self._weights_key, files, settings, texts.overlap)
         may_have_chats = any(is_table(file) for path in texts.validation for file in text_files(path))
         return key_of(
-            (self.source_key, self._scorer_key) if may_have_chats else self._weights_key,
+            (self.source_key, self._scorer_key, texts.is_implied) if may_have_chats else self._weights_key,
             files,
             settings,
             self._calibration_key if files and texts.calibration else None,

@@ -37,7 +37,7 @@ class Datasets:
     reranker's sentences are pairs: equally many passages for each of so many `queries`. The replies among
     the passages are also `exchanges`, for an `encoder` to read. If validation took only a part of a given
     text, `sample` says how much. `validation_names` are those of the texts that the passages or sentences are
-    from."""
+    from. `is_held_out` says that validation had no text of its own, and took chats of the calibration."""
 
     name: str = ""
     chunks: Chunks = field(default_factory=list)
@@ -50,6 +50,7 @@ class Datasets:
     encoder: TextEncoder | None = None
     sample: Sample | None = None
     validation_names: tuple[str, ...] = (BUILT_IN,)
+    is_held_out: bool = False
 
 
 def _with_text(chunks: Chunks, tokenizer: Tokenizer, context: int, seed: int) -> Chunks:
@@ -141,6 +142,7 @@ def _add_given_passages(
     found.encoder = encoder
     if not texts.is_implied:
         return sample
+    found.is_held_out = True
     found.validation_names = (f"the held-out part of {', '.join(found.validation_names)}",)
     took_all = count is None or sum(len(each.tokens) for each in found.passages) < count * context
     return None if took_all else sample

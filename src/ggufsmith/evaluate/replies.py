@@ -15,6 +15,7 @@ from ggufsmith.runtime.model import Model
 from ggufsmith.tokenizer.chat import Chat
 
 _LEAST_LIMIT = 256  # tokens, or twice as many as are expected
+_LEAST_CLIPPED_LIMIT = 32
 _SHORT = 128  # tokens that are expected
 
 Completions = list[Written | None]  # None for a reply that was not written
@@ -25,11 +26,16 @@ class Writing:
     """The limits on decoding replies.
 
     `tokens` limits each reply. If it is `brief`, only short replies are written, and only by a model that
-    stays in memory.
+    stays in memory. If it is `clipped`, a reply that is expected to be short gets a lower limit.
     """
 
     tokens: int | None = None
     brief: bool = False
+    clipped: bool = False
+
+    def limit(self, expected_tokens: int) -> int:
+        least = min(_LEAST_LIMIT, _LEAST_CLIPPED_LIMIT) if self.clipped else _LEAST_LIMIT
+        return self.tokens or max(least, 2 * expected_tokens)
 
 
 class Asked:
@@ -58,7 +64,7 @@ class Asked:
         longest = max(len(question.prompt) for question in self.questions) + _LEAST_LIMIT
         fits = stays_in_memory(model, longest)
         for question, reply in zip(self.questions, likely, strict=True):
-            limit = writing.tokens or max(_LEAST_LIMIT, 2 * len(question.reply))
+            limit = writing.limit(len(question.reply))
             limit = int(min(limit, model.longest - len(question.prompt)))
             may_write = not writing.brief or (fits and len(question.reply) <= _SHORT)
             guess = reply.ids if reply else question.reply

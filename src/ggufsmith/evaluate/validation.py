@@ -41,7 +41,9 @@ class Reference:
         thorough: bool,
         scorer: Scorer | None,
     ) -> None:
-        self._writing = Writing(brief=not (thorough or scorer))
+        brief = not (thorough or scorer)
+        # The user did not ask for the held-out chats' replies, so those must not slow the run much.
+        self._writing = Writing(brief=brief, clipped=brief and datasets.is_held_out)
         self._scorer = scorer
         self._backend = backend
         self._model = backend.model(source.as_original())

@@ -47,7 +47,8 @@ class _Copies(ExitStack):
         from ggufsmith.convert.in_memory import save_model
 
         if id(value) not in self._models:
-            parent = self._folder / str(len(self._models))
+            # A checkpoint-N is named after its parent folder, unless that has a generic name such as this.
+            parent = self._folder / str(len(self._models)) / "model"
             self._models[id(value)] = save_model(value, self._tokenizer, parent)
         return self._models[id(value)]
 
