@@ -28,8 +28,8 @@ def cell(text):
 def python_note(option):
     if option.name in BENCHMARK_FLAGS:
         return f'In Python: `evaluate_tasks(kind="{option.name.replace("_", "-")}")`.'
-    keywords = {flag.lstrip("-").replace("-", "_") for flag in option.opts}
-    return "" if option.name in keywords else f"In Python: `{option.name}`."
+    keywords = {flag[2:].replace("-", "_") for flag in option.opts if flag.startswith("--")}
+    return "" if keywords == {option.name} else f"In Python: `{option.name}`."
 
 
 def row(option, context):

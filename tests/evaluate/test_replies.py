@@ -1,6 +1,7 @@
 """`evaluate` on chats, and the counts that a validation gives."""
 
 import json
+import re
 from dataclasses import astuple, replace
 
 import pytest
@@ -303,6 +304,7 @@ def test_a_job_follows_its_scorers_file_and_does_not_publish_its_name(models, ch
         assert [file.status for file in ggufsmith.run_batch(job).files] == [status]
     published = b"".join(contents(tmp_path / "quants/original").values())
     assert b"scorer.py:is_right" in published
+    assert b"not published: held-out.jsonl, scorer.py." in published
     assert b"secret" not in published
 
 
@@ -318,3 +320,19 @@ def test_a_gate_and_a_job_take_prompts_alone(models, tmp_path):
     card = (tmp_path / "job/quants/original/README.md").read_text()
     assert "tokens of built-in text (model-written)" in card
     assert "worse / better" in card
+
+
+def test_a_scorer_that_matches_nothing_does_not_hide_worse_replies(models, caplog):
+    options = {"file": QUESTIONS, "reference": models[0], "tokens": LIMIT, "max_worse": 0}
+    ruined = {"model": models[1], "override_kv": ["llama.attention.layer_norm_rms_epsilon=float:1e-2"]}
+    without = ggufsmith.evaluate_replies(**ruined, **options)
+    found = ggufsmith.evaluate_replies(**ruined, scorer="regex:^never$", **options)
+    assert found.worse == without.worse > 0
+    assert "finds no reply of either model right" in caplog.text
+    assert re.search(r"(?m)^gate +missed$", str(found))
+
+
+def test_a_gate_on_a_text_of_prompts_says_how_to_give_them(models, tmp_path, out):
+    (tmp_path / "prompts.txt").write_text("Why?\n")
+    with pytest.raises(ggufsmith.OptionError, match='"prompt": '):
+        ggufsmith.quantize_model(models[0], out, preset="Q8_0", text=tmp_path / "prompts.txt", max_worse=0)

@@ -52,7 +52,8 @@ def test_the_same_rules_hold_for_both_replies(worse, better, reason):
     ours, theirs = judge(worse, better, only_scorer=False), judge(better, worse, only_scorer=False)
     assert (ours.name, ours.reason) == ("worse", f"this file's reply {reason}")
     assert (theirs.name, theirs.reason) == ("better", f"the original's reply {reason}")
-    assert judge(worse, better, only_scorer=True).name == ("worse" if better.is_right else "different")
+    is_gross = reason in ("is not as expected", "is far less likely")
+    assert judge(worse, better, only_scorer=True).name == ("worse" if is_gross else "different")
 
 
 def test_a_near_tie_is_only_different():

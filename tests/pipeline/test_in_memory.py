@@ -77,7 +77,9 @@ def test_a_peft_model_is_merged_with_its_base_in_memory_and_stays_unchanged(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("form", ["loaded by transformers", "second adapter", "inner model", "merged"])
+@pytest.mark.parametrize(
+    "form", ["loaded by transformers", "second adapter", "inner model", "merged", "emptied"]
+)
 def test_other_ways_to_hold_an_adapter(checkpoint, tokenizer, tmp_path, out, form):
     model = adapters.train(checkpoint("llama"), tmp_path / "adapter")
     if form == "loaded by transformers":
@@ -85,6 +87,8 @@ def test_other_ways_to_hold_an_adapter(checkpoint, tokenizer, tmp_path, out, for
     elif form == "second adapter":
         model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
         model.set_adapter("other")
+    elif form == "emptied":
+        model.merge_and_unload()
     else:
         model = model.get_base_model() if form == "inner model" else model.merge_and_unload()
     assert_is_the_model(
@@ -224,3 +228,16 @@ def test_a_trainers_checkpoint_is_not_named_after_the_temporary_folder(checkpoin
     model.name_or_path = "out/checkpoint-26"
     file = ggufsmith.convert_model(model, out, tokenizer=tokenizer)
     assert ggufsmith.inspect_model(file).metadata["general.name"] == "llama-finetune"
+
+
+def test_a_slice_of_a_dataset_is_its_records(gguf_of):
+    columns = {"messages": CHATS[:3], "id": [1, 2, 3]}
+    assert ggufsmith.evaluate_replies(gguf_of("llama"), columns, tokens=1).replies == 3
+
+
+@pytest.mark.parametrize(
+    ("keyword", "hint"), [("type", "keyword is preset"), ("chunk", "Did you mean chunks")]
+)
+def test_a_wrong_keyword_gets_a_suggestion(keyword, hint):
+    with pytest.raises(TypeError, match=hint):
+        ggufsmith.quantize_model("model", **{keyword: 1})

@@ -108,6 +108,7 @@ def taking(options: Mapping[str, Option]) -> Callable[[Function], Function]:
             return function(**whole.bind(*args, **given).arguments)
 
         vars(checked)["__signature__"] = whole
+        vars(checked)["options"] = options
         return cast(Function, checked)
 
     return decorate

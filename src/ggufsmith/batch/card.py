@@ -208,6 +208,8 @@ def _reproducing(report: Report) -> Iterator[str]:
     yield _fenced(shlex.join(["ggufsmith", "batch", report["job"]]), "sh")
     if not report["commit"]:
         yield f"The job expects the source beside it, as {_plain(report['source'])}."
+    if names := report.get("job_inputs"):
+        yield f"The job also needs these inputs, which are not published: {_plain(', '.join(names))}."
     if imatrix := report["imatrix"]:
         yield f"{_link('The imatrix', imatrix)} serves llama-quantize too."
     yield (

@@ -13,7 +13,7 @@ from ggufsmith.base.progress import log
 from ggufsmith.batch.card import Report
 from ggufsmith.batch.inventory import Item
 from ggufsmith.batch.planning import ModelPlan
-from ggufsmith.batch.reproducing import command, job_text
+from ggufsmith.batch.reproducing import command, job_text, unpublished_inputs
 from ggufsmith.batch.tags import tag_of
 from ggufsmith.convert.hub import HubModel, hub_commit
 from ggufsmith.evaluate.gate import lost_model
@@ -176,6 +176,7 @@ def make_report(plan: ModelPlan, ready: list[Item], licenses: Mapping[str, Path]
     files = [_entry(plan, item, _source(plan), ready) for item in ready]
     return description(plan) | {
         "by_memory": _by_memory(plan, files),
+        "job_inputs": sorted({name for item in ready for name in unpublished_inputs(item.arguments)}),
         "license_files": [*licenses],
         "projector": _side_file(plan.projector) if plan.projector and plan.projector.files else None,
         **({"mtp": _side_file(plan.mtp)} if plan.mtp and plan.mtp.files else {}),

@@ -35,6 +35,12 @@ def _stand_ins(arguments: Options, filename: str, imatrix: str) -> dict[str, str
     return {path: name for path, name in found.items() if Path(path).is_absolute()}
 
 
+def unpublished_inputs(arguments: Options) -> list[str]:
+    """The stand-in names of the local inputs that a folder does not hold."""
+    private = without(arguments, "recipe", "imatrix")
+    return [name.partition(":")[0] for name in _stand_ins(private, "", "").values()]
+
+
 def command(arguments: Options, source: str, filename: str, imatrix: str) -> str:
     """The `quantize` command for a file. `imatrix` is the name of the one that is published."""
     words = ["ggufsmith", "quantize", source, "-o", filename]

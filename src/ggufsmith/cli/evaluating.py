@@ -10,12 +10,21 @@ from ggufsmith.cli.measuring import cache_type
 from ggufsmith.cli.options import MissedGate, command, flag, mmproj, model, show
 from ggufsmith.data.tasks import FORMATS
 from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.reply_results import Replies
 from ggufsmith.evaluate.score import Metrics
 from ggufsmith.pipeline.acceptance import measure_acceptance
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
 _OF_REPLIES = "min_expected", "max_changed", "max_worse", "scorer", "tokens", "mmproj"
+
+
+def _remedy(found: Replies, options: dict[str, Any]) -> str:
+    if found.is_open_ended and options["max_worse"] is None:
+        return "Open-ended replies rarely match word for word, so gate them with --max-worse."
+    if found.cut_short and options["tokens"] is not None:
+        return "Some replies were cut short, so raise -n. Otherwise try a larger file."
+    return "Try a larger file, or calibrate on chats like these."
 
 
 @command(evaluate_replies, *GROUPS)
@@ -54,7 +63,7 @@ def evaluate(as_json: bool, tasks: int | None, **options: Any) -> None:
     show(found, as_json)
     if found.passed is False:
         miss = take(Gate, options).miss(Metrics(replies=found)) or ""
-        raise MissedGate(miss, "Try a larger file, or calibrate on chats like these.")
+        raise MissedGate(miss, _remedy(found, options))
 
 
 @command(measure_acceptance, *GROUPS)

@@ -7,7 +7,7 @@ EXAMPLES = {
             "quantize Qwen/Qwen3-8B",
         ),
         (
-            "Make the closest file that fits this machine, calibrated on your chats",
+            "Make the most accurate file that fits this machine, calibrated on your chats",
             "quantize my-finetune/ --fit auto --calibration chats.jsonl",
         ),
         (
@@ -18,7 +18,7 @@ EXAMPLES = {
     "quantize": (
         ("Make a file of the size of Q4_K_M, and measure what was lost", "quantize Qwen/Qwen3-8B"),
         (
-            "Make the closest file that fits 8 GiB of memory, calibrated on your chats",
+            "Make the most accurate file that fits 8 GiB of memory, calibrated on your chats",
             "quantize my-finetune/ --fit 8GiB --calibration chats.jsonl",
         ),
         (

@@ -78,7 +78,7 @@ def quantize(as_json: bool, **options: Any) -> None:
 @choice(
     "--type",
     [*CONVERT_TYPES],
-    "The tensors' type. auto keeps the checkpoint's precision. The last two keep its packed codes.",
+    "The tensors' type. auto keeps the precision. nvfp4 and f8_e4m3 need a checkpoint of that type.",
 )
 @flag("--adapter-only", "Write a LoRA adapter for llama.cpp's --lora, and do not merge it.")
 def convert(as_json: bool, **options: Any) -> None:

@@ -95,14 +95,14 @@ def save_model(model: Any, tokenizer: Any, parent: Path) -> Path:
     name = _name_of(model)
     folder = parent / name
     log.info(f"saving a temporary copy of {name} in {parent}")
+    transformer = model.get_base_model() if hasattr(model, "get_base_model") else model
     with writing(folder):
-        if not _has_adapter_layers(model):
-            model.save_pretrained(folder)
+        if not _has_adapter_layers(model):  # as in a PEFT model after `merge_and_unload`
+            transformer.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
             return folder
         adapter = _active_adapter(model)
         base_folder = parent / f"{name}-base" / name
-        transformer = model.get_base_model() if hasattr(model, "get_base_model") else model
         _without_adapter(transformer).save_pretrained(base_folder)
         tokenizer.save_pretrained(base_folder)
         _save_adapter(model, adapter, base_folder, folder)

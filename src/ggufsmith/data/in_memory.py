@@ -8,6 +8,7 @@ from typing import Any
 
 from ggufsmith.base.errors import OptionError, listing, writing
 from ggufsmith.data.files import is_data_name
+from ggufsmith.data.shapes import COLUMNS
 
 _ACCEPTED = "Give a path, a list of chats or texts, a datasets.Dataset or a pandas DataFrame."
 
@@ -39,6 +40,8 @@ def _as_json(value: Any) -> Any:
 
 def write_records(data: Any, stem: Path) -> Path:
     """Writes the data under a name that starts with `stem`, and returns its path."""
+    if isinstance(data, Mapping) and not COLUMNS.isdisjoint(data):
+        data = [dict(data)]  # one record, or the columns that a slice of a Dataset gives
     if isinstance(data, Mapping):
         raise OptionError(
             f"`{stem.name}` is a {type(data).__name__} with the keys {listing([*map(repr, data)])}",

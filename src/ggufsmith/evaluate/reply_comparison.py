@@ -152,7 +152,7 @@ def compare_with_original(
 ) -> Replies:
     """Counts both models' replies that are as expected, and judges each reply that has changed.
 
-    A `given` scorer decides alone which reply is better. Without one, faults and likelihood count too.
+    A `given` scorer decides which reply is better. Without one, faults and likelihood count too.
     """
     scorer = given or Scorer()
     written = original.write_cached("Writing the original's replies")
@@ -182,7 +182,10 @@ def compare_with_original(
             )
     if only_one_written:
         return replace(counts, identical=len(chats) - len(pairs) - only_one_written)
-    changed = _worst_first(pairs, original, only_scorer=given is not None)
+    by_scorer = given is not None and any(right + their_right)
+    if given and not by_scorer:
+        log.warning("the scorer finds no reply of either model right, so the replies are judged without it")
+    changed = _worst_first(pairs, original, only_scorer=by_scorer)
     is_open_ended = prompts_alone or 2 * sum(their_right) < len(chats)
     counts = replace(counts, cut_short=_count_cut_short(ours))
-    return _with_verdicts(counts, changed, by_likelihood=is_open_ended and given is None)
+    return _with_verdicts(counts, changed, by_likelihood=is_open_ended and not by_scorer)

@@ -165,6 +165,8 @@ class Replies(Result):
             yield "departure", f"at token {self.shared_tokens + 1} (the median of the changed replies)"
         if self.cut_short:
             yield "cut short", f"{self.cut_short} of this file's replies reached their limit of tokens"
+        if self.passed is not None:
+            yield "gate", "met" if self.passed else "missed"
 
     def rows(self) -> Rows:
         """The result as rows of a validation's table."""

@@ -29,11 +29,13 @@ def _reason_against(one: Assessment, other: Assessment, *, only_scorer: bool) ->
     """Why one reply is worse than the other, with the weight of that reason."""
     if other.is_right and not one.is_right:
         return 4, "is not as expected"
-    if only_scorer or one.is_right:
+    if one.is_right:
         return None
     shortfall = other.log_prob - one.log_prob
     if not shortfall <= _NONSENSE_SHIFT:
         return 3, "is far less likely"
+    if only_scorer:
+        return None
     if len(one.faults) > len(other.faults):
         return 2, " and ".join(fault for fault in one.faults if fault not in other.faults)
     if shortfall > _NOTABLE_SHIFT:
@@ -51,7 +53,10 @@ class Verdict:
 
 
 def judge(reply: Assessment, original: Assessment, *, only_scorer: bool) -> Verdict:
-    """The same rules hold for both replies, so that by chance a change is as often better as worse."""
+    """The same rules hold for both replies, so that by chance a change is as often better as worse.
+
+    With `only_scorer`, two wrong replies are only different, unless one of them is nonsense.
+    """
     our_weight, our_reason = _reason_against(reply, original, only_scorer=only_scorer) or (0, "")
     their_weight, their_reason = _reason_against(original, reply, only_scorer=only_scorer) or (0, "")
     if our_weight > their_weight:

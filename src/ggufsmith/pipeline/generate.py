@@ -43,6 +43,9 @@ GENERATION_CONTEXT = 4096
 KEPT_TOKENS = 4
 
 
+_ENDINGS = {"length": "the limit of tokens", "token": "a stop token", "text": "a stop text"}
+
+
 @dataclass(frozen=True, repr=False)
 class Generation(Result):
     """A continuation for each prompt, in the order of the prompts."""
@@ -53,7 +56,7 @@ class Generation(Result):
 
     def _sections(self) -> Sections:
         rows = [
-            (str(number), each.error or each.ended_by, each.text)
+            (str(number), each.error or _ENDINGS[each.ended_by], each.text)
             for number, each in enumerate(self.sequences, 1)
         ]
         yield Table(rows, ("prompt", "ended by", "text"))

@@ -12,7 +12,7 @@ from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ggufsmith.base.errors import GgufsmithError, OptionError
+from ggufsmith.base.errors import GgufsmithError, OptionError, nearest
 
 Returned = TypeVar("Returned")
 
@@ -97,6 +97,16 @@ def _move_records(arguments: dict[str, Any], strings: str, file: str) -> None:
     arguments[file] = arguments.pop(strings)
 
 
+def _refuse_unknown(function: Callable[..., object], known: Collection[str], given: Iterable[str]) -> None:
+    """Python's own error would not suggest a keyword, such as `preset` for the flag --type."""
+    options = getattr(function, "options", {}).values()
+    by_flag = {flag.lstrip("-").replace("-", "_"): each.name for each in options for flag in each.flags}
+    for name in given:
+        if name not in known:
+            hint = f"That option's keyword is {by_flag[name]}." if name in by_flag else nearest(name, known)
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}. {hint}")
+
+
 def taking_objects(
     *, data: Collection[str] = (), lists: Collection[str] = (), strings: Mapping[str, str] | None = None
 ) -> Callable[[Callable[..., Returned]], Callable[..., Returned]]:
@@ -123,6 +133,7 @@ def taking_objects(
 
         @wraps(function)
         def with_objects(*args: Any, tokenizer: object = None, **keywords: Any) -> Any:
+            _refuse_unknown(function, declared.parameters, keywords)
             arguments = declared.bind(*args, **keywords).arguments
             for name, file in (strings or {}).items():
                 _move_records(arguments, name, file)

@@ -123,6 +123,8 @@ class ModelFile(Result):
                 yield from figures.rows(text)
         if self.replies:
             yield from self.replies.rows()
+        if self.passed is not None:
+            yield "gate", "met" if self.passed else "missed"
         if self.sample:
             yield "sample", f"{self.sample}; --validation-chunks all takes the whole text"
 

@@ -21,6 +21,7 @@ from ggufsmith.base.options import (
 )
 from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_adapters
+from ggufsmith.data.files import is_table
 from ggufsmith.data.texts import Texts, chunk_count, with_chats_to_hold_out
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.evaluate.scorers import ScorerSpec, find_scorer
@@ -79,7 +80,7 @@ class ValidationOptions:
     validate: bool = option(True, "Measure the file against the original.")
     text: StrPath | None = option(
         None,
-        "Text, chats or prompts to validate on. "
+        "Text, chats or records of prompts to validate on. "
         "Default: a fifth of the calibration's chats, or the built-in text.",
         "FILE",
     )
@@ -91,7 +92,7 @@ class ValidationOptions:
     scorer: ScorerSpec | None = option(
         None,
         "What makes a reply right: json, exact, number, contains, regex:PATTERN or FILE.py:FUNCTION. "
-        "Default: json, and other changes are judged by their likelihood and their faults.",
+        "Default: replies are compared as by json, and also judged by their likelihood and faults.",
         "SCORER",
     )
 
@@ -275,6 +276,11 @@ class QuantizeOptions:
             raise OptionError(
                 f"{flag} needs the original to write replies, which a streamed model cannot",
                 "Drop --stream, or gate with --max-kld.",
+            )
+        if flag and all(path.is_file() and not is_table(path) for path in texts.validation):
+            raise OptionError(
+                f"{flag} counts replies, and --text has none",
+                'Give chats, or a .jsonl file with {"prompt": "..."} on each line.',
             )
 
     def _check_rotation(self) -> None:

@@ -174,7 +174,10 @@ def quantize_file(model: StrPath, output: StrPath | None = None, **given: Any) -
                 space.enter_context(keeping_freed_memory(resources.memory_budget, needs.memory))
             return quantize(space, stages, projector)
         if options.target.is_default and stages.make_plan.allocator and not stages.write_gguf.recipe:
-            log.info("a real run measures its types, within the size of these; `--types measured` shows them")
+            log.info(
+                "a real run measures its types. This plan has the preset's types, which give the size; "
+                "add `--types measured` to see the measured ones"
+            )
             file = stages.write_gguf.report(space, stages.make_plan.draft, written=False)
         else:
             file = plan_only(space, stages)

@@ -112,7 +112,8 @@ class _Pool:
             raise _too_small(budget, plan, smallest)
         if recent:
             log.warning(
-                f"only {Q2_0} meets this budget, and llama.cpp is known to load it since {OCTOBER_2026}"
+                f"only {Q2_0} meets this budget. It loses much, and a llama.cpp from before {OCTOBER_2026} "
+                "may not load the file; a larger budget avoids it"
             )
         self.budget = budget
         self.room = budget.limit - fixed

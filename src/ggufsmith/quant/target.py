@@ -55,14 +55,14 @@ class TargetOptions:
         scope="target",
     )
     size: int | str | None = option(
-        None, "Make the closest file of at most this size, such as 4.5GB.", "SIZE", scope="target"
+        None, "Make the most accurate file of at most this size, such as 4.5GB.", "SIZE", scope="target"
     )
     bpw: float | None = option(
-        None, "Make the closest file of at most this many bits per weight.", "BITS", scope="target"
+        None, "Make the most accurate file of at most this many bits per weight.", "BITS", scope="target"
     )
     fit: int | str | None = option(
         None,
-        "Make the closest file that fits this memory with its KV cache: "
+        "Make the most accurate file that fits this memory with its KV cache: "
         "8GiB, 4x24GiB, 24GiB,12GiB or `auto`.",
         "SIZE",
         scope="target",
