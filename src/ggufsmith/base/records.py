@@ -10,7 +10,7 @@ from ggufsmith.base.errors import InputError
 from ggufsmith.base.inputs import read_json
 from ggufsmith.base.outputs import write_atomically
 
-_METHOD = 12  # raise it with any change to what is computed, so that older results are not used
+_METHOD = 13  # raise it with any change to what is computed, so that older results are not used
 
 
 def key_of(*parts: object) -> str:
