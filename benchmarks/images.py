@@ -57,7 +57,8 @@ def main():
         held_out = write_chats(model, photos[1::2], 12, work / "held-out")
         heading("Held-out chats about images", "calibration", "KL divergence", "same top token")
         for label, calibration in (("built-in text", None), ("chats with images", seen)):
-            options = {"calibration": calibration, "validate": False, "force": True}
+            # With a text to validate on, no chat is held out of the calibration.
+            options = {"calibration": calibration, "text": held_out, "validation_chunks": 1, "force": True}
             file = ggufsmith.quantize_model(model, work, **options)
             score = ggufsmith.measure_perplexity(file.path, held_out, reference=model)
             figures = f"{score.kld:.4f} ± {score.kld_error:.4f}", f"{score.same_top:.1%} of {score.tokens}"
