@@ -8,18 +8,10 @@ from ggufsmith.base.options import options_of, take
 from ggufsmith.base.progress import log
 from ggufsmith.batch.settings import TARGETS, VALIDATION, Options, Table, without
 from ggufsmith.convert.hub_gguf import gguf_on_the_hub
+from ggufsmith.pipeline.opening import CHECKPOINT_OPTIONS
 from ggufsmith.pipeline.options import TEXT_OPTIONS, CalibrationOptions, QuantizeOptions, ValidationOptions
 from ggufsmith.quant.target import TargetOptions
 
-_OF_CHECKPOINTS = (
-    "answer_tokens",
-    "rerank_prompt",
-    "split_rule",
-    "pad_embeddings",
-    "accept_differences",
-    "mmproj",
-    "mmproj_type",
-)
 _ABOUT_TEXTS = {"model", *options_of(CalibrationOptions), *VALIDATION, *TEXT_OPTIONS}
 
 
@@ -37,7 +29,7 @@ def _unused_for_the_source(arguments: Options) -> dict[str, str]:
         causes["revision"] = "the source is not on the Hub"
     is_file = is_local(source) and os.path.isfile(source)  # noqa: PTH113 (Path's own raises for a long name)
     if is_file or gguf_on_the_hub(source):
-        causes |= dict.fromkeys(_OF_CHECKPOINTS, "the source is a GGUF, and so is converted already")
+        causes |= dict.fromkeys(CHECKPOINT_OPTIONS, "the source is a GGUF, and so is converted already")
     return {key: cause for key, cause in causes.items() if key in arguments}
 
 

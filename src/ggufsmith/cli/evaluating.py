@@ -9,14 +9,14 @@ from ggufsmith.base.options import take
 from ggufsmith.cli.measuring import cache_type
 from ggufsmith.cli.options import MissedGate, command, flag, mmproj, model, show
 from ggufsmith.data.tasks import FORMATS
-from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.gate import REPLY_GATES, Gate
 from ggufsmith.evaluate.reply_results import Replies
 from ggufsmith.evaluate.score import Metrics
 from ggufsmith.pipeline.acceptance import measure_acceptance
 from ggufsmith.pipeline.evaluate import evaluate_replies, evaluate_tasks
 from ggufsmith.pipeline.options import GROUPS
 
-_OF_REPLIES = "min_expected", "max_changed", "max_worse", "scorer", "tokens", "mmproj"
+_OF_REPLIES = *REPLY_GATES, "scorer", "tokens", "mmproj"
 
 
 def _remedy(found: Replies, options: dict[str, Any]) -> str:

@@ -152,7 +152,7 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
     """Given texts are read and checked first. Where there are none, the built-in ones serve."""
     tokenizer = encoder.tokenizer
     seed = texts.seed
-    embeds = is_encoder(model.source) or is_reranker(model.source)
+    embeds = is_encoder(model.source)
     context = int(min(texts.context, model.longest))
     longest = max(context, model.settings.context)
     if texts.is_implied and (embeds or not tokenizer.vocabulary.templates):
@@ -165,14 +165,15 @@ def load_datasets(model: "Model", encoder: TextEncoder, texts: Texts, purposes: 
         found.chunks = _with_text(given.chunks, tokenizer, context, seed)
         found.coverage = given.coverage
     sample = None
-    if "validation" in purposes and embeds:
-        sample = _add_sentences(found, model, encoder, texts, context, given)
-    elif "validation" in purposes and texts.validates_on_prompts and tokenizer.vocabulary.templates:
-        sample = _add_prompts(found, encoder, texts, context)
-    elif "validation" in purposes and texts.validation:
-        sample = _add_given_passages(found, encoder, texts, context, longest, given)
-    elif "validation" in purposes:
-        _add_built_in_passages(found, encoder, texts, context)
+    if "validation" in purposes:
+        if embeds:
+            sample = _add_sentences(found, model, encoder, texts, context, given)
+        elif texts.validates_on_prompts and tokenizer.vocabulary.templates:
+            sample = _add_prompts(found, encoder, texts, context)
+        elif texts.validation:
+            sample = _add_given_passages(found, encoder, texts, context, longest, given)
+        else:
+            _add_built_in_passages(found, encoder, texts, context)
     if "calibration" in purposes and not texts.calibration:
         found.chunks = built_in_chunks(
             tokenizer, "calibration", texts.count("calibration") or 0, context, seed

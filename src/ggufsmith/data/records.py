@@ -103,14 +103,19 @@ def image_files(path: Path) -> list[Path]:
     return [image for image in images if isinstance(image, Path)]
 
 
-def first_chats(path: Path) -> list[Chat]:
-    """The chats among the first records of each table of a file or folder, to tell what kind of data it is.
+def _first_chats(path: Path) -> Iterator[Chat]:
+    """The chats among the first records of each table. A pipe can be read only once, so it is left out."""
+    tables = (file for file in text_files(path) if is_table(file) and file.is_file())
+    for table in islice(tables, _LOOKED_AT):
+        yield from (record for record in islice(read_table(table), _LOOKED_AT) if isinstance(record, Chat))
 
-    A pipe can be read only once, so it is not looked at. A fault is left to the reading that follows.
+
+def starts_with_chats(path: Path, count: int = 1, *, answered: bool = False) -> bool:
+    """Whether a file or folder has so many chats among its first records, which end in a reply if `answered`.
+
+    It reads only until it has found them. A fault is left to the reading that follows.
     """
-    chats: list[Chat] = []
     with suppress(InputError), without_notes():
-        tables = (file for file in text_files(path) if is_table(file) and file.is_file())
-        for table in islice(tables, _LOOKED_AT):
-            chats += (record for record in islice(read_table(table), _LOOKED_AT) if isinstance(record, Chat))
-    return chats
+        chats = (chat for chat in _first_chats(path) if chat.ends_in_a_reply or not answered)
+        return len([*islice(chats, count)]) == count
+    return False

@@ -12,7 +12,7 @@ from ggufsmith.base.errors import OptionError, require_at_least
 from ggufsmith.base.options import Count
 from ggufsmith.base.progress import without_notes
 from ggufsmith.data.files import text_files
-from ggufsmith.data.records import first_chats, read_records
+from ggufsmith.data.records import read_records, starts_with_chats
 from ggufsmith.data.text_names import dataset_names, public_name
 from ggufsmith.tokenizer.chat import Chat
 
@@ -33,11 +33,15 @@ def chunk_count(chunks: Count) -> int | None:
     return int(chunks)
 
 
+def require_text_for_all(chunks: Count, paths: Sequence[Path]) -> None:
+    """Refuses `all` chunks of the built-in text."""
+    if chunks is not None and chunk_count(chunks) is None and not paths:
+        raise OptionError("`all` chunks are those of a text, and none is given", "Give one, or a number.")
+
+
 def with_chats_to_hold_out(paths: Sequence[Path]) -> list[Path]:
     """Those of the calibration's texts that have enough chats for a fifth to validate on."""
-    return [
-        path for path in paths if sum(chat.ends_in_a_reply for chat in first_chats(path)) >= _FEWEST_CHATS
-    ]
+    return [path for path in paths if starts_with_chats(path, _FEWEST_CHATS, answered=True)]
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Texts:
     @cached_property
     def validates_on_prompts(self) -> bool:
         """Whether the validation's chats all end in a prompt, and so have no reply to score."""
-        if not any(map(first_chats, self.validation)):
+        if not any(map(starts_with_chats, self.validation)):
             return False
         records = chain.from_iterable(map(read_records, self.validation))
         with without_notes():  # the reading that follows gives them

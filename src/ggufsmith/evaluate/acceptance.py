@@ -1,6 +1,5 @@
 """Measures how often a target accepts a drafter's token."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from ggufsmith.data.passages import Passage
 from ggufsmith.evaluate.drafts import Acceptance
 from ggufsmith.evaluate.last_states import scored_batches
+from ggufsmith.evaluate.score import mean_and_error
 from ggufsmith.evaluate.softmax import Softmax, head_rows
 from ggufsmith.formats.source import WeightSource
 from ggufsmith.runtime.drafters import draft_states, load_drafter, run_target, select_rows
@@ -23,11 +23,7 @@ def _top_tokens(target: Model, states: Iterable[Tensor], tiles: Iterable[tuple[i
     for start, head in tiles:
         for x, softmax in zip(kept, softmaxes, strict=True):
             softmax.add(start, head(x))
-    return torch.cat([softmax.top_token for softmax in softmaxes])
-
-
-def _standard_error(values: Tensor) -> float:
-    return float(values.std(correction=0)) / math.sqrt(max(1, len(values) - 1))
+    return torch.cat([softmax.top_token for softmax in softmaxes]).cpu()
 
 
 def acceptance(
@@ -58,14 +54,15 @@ def acceptance(
         for drafter in drafters
     ]
 
-    accepted = (drafts[0] == wanted).double()
-    found = Acceptance(len(wanted), float(accepted.mean()), _standard_error(accepted))
+    accepted = (drafts[0] == wanted).double().numpy()
+    found = Acceptance(len(wanted), *mean_and_error(accepted))
     if not original:
         return found
-    by_original = (drafts[1] == wanted).double()
+    by_original = (drafts[1] == wanted).double().numpy()
+    _, difference_error = mean_and_error(accepted - by_original)
     return replace(
         found,
         reference_rate=float(by_original.mean()),
-        difference_error=_standard_error(accepted - by_original),
+        difference_error=difference_error,
         same_draft=float((drafts[0] == drafts[1]).double().mean()),
     )

@@ -12,6 +12,8 @@ _LOST_KLD = 1.5
 _LOST_COSINE = 0.8
 _LOST_ORDER = 0.65  # chance gives 0.5
 
+REPLY_GATES = "min_expected", "max_changed", "max_worse"
+
 
 def lost_model(metrics: Metrics) -> str | None:
     """A warning for a file that is far from its original, whatever its gate. None for any other."""
@@ -62,7 +64,7 @@ class Gate:
 
     @property
     def counts_replies(self) -> bool:
-        return any(limit is not None for limit in (self.min_expected, self.max_changed, self.max_worse))
+        return any(getattr(self, name) is not None for name in REPLY_GATES)
 
     def miss(self, metrics: Metrics) -> str | None:
         """How the metrics fall short, if they do."""

@@ -9,7 +9,6 @@ from ggufsmith.base.progress import log
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.datasets import Datasets
-from ggufsmith.data.questions import ask
 from ggufsmith.data.sentences import stated_pooling
 from ggufsmith.evaluate.embedding import embed, similarity
 from ggufsmith.evaluate.last_states import OriginalStates
@@ -48,12 +47,19 @@ class Reference:
         self._backend = backend
         self._model = backend.model(source.as_original())
         self._datasets = datasets
-        if scorer and not (datasets.exchanges and datasets.encoder):
-            raise OptionError(
-                "--scorer judges replies, and the text has none", "Give chats, or drop --scorer."
-            )
-        if scorer and datasets.encoder:
-            check_expected(datasets.exchanges, ask(datasets.encoder, datasets.exchanges), scorer)
+        if scorer:
+            if not (datasets.exchanges and datasets.encoder):
+                raise OptionError(
+                    "--scorer judges replies, and the text has none", "Give chats, or drop --scorer."
+                )
+            check_expected(datasets.exchanges, self._asked.questions, scorer)
+
+    @cached_property
+    def _asked(self) -> Asked:
+        """The original with its questions, which are tokenized once for all copies."""
+        datasets = self._datasets
+        assert datasets.encoder
+        return Asked(self._model, datasets.encoder, datasets.exchanges, self._writing)
 
     @cached_property
     def _pooling(self) -> str:
@@ -94,8 +100,7 @@ class Reference:
             return None
         own = replace(TextEncoder.of(copy.source), images=encoder.images)
         asked_copy = Asked(copy, own, exchanges, self._writing)
-        asked_original = Asked(self._model, encoder, exchanges, self._writing)
-        replies = compare_with_original(exchanges, asked_copy, asked_original, self._scorer)
+        replies = compare_with_original(exchanges, asked_copy, self._asked, self._scorer)
         return replace(replies, changed=None)
 
     def evaluate(self, source: WeightSource) -> Metrics:

@@ -19,6 +19,7 @@ from ggufsmith.export.ollama import modelfile_text, require_plain_name, require_
 from ggufsmith.formats.gguf_writer import GgufLayout, TensorRows, file_sizes, shards_writer
 from ggufsmith.formats.keys import HADAMARD
 from ggufsmith.formats.metadata import Metadata
+from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.plan import TYPES_KEY, Plan
 from ggufsmith.formats.shards import Splitting, as_one_file
 from ggufsmith.formats.source import WeightSource
@@ -71,6 +72,11 @@ def relabelled(source: Metadata, old: Metadata) -> Metadata:
     metadata = _kept_from(source)
     metadata.update({key: value for key, value in old.items() if key.startswith(_OF_THE_FILE)})
     return metadata
+
+
+def refuse_modelfile_for_drafter(source: WeightSource, modelfile: bool) -> None:
+    if modelfile and is_drafter(source):
+        raise OptionError(f"{as_drafter(source)}, which Ollama cannot run", "Drop --modelfile.")
 
 
 def require_modelfile(system: str | None, modelfile: bool) -> None:

@@ -11,7 +11,7 @@ from ggufsmith.base.options import Count, as_paths, options_of, take, taking
 from ggufsmith.convert.checkpoint import Repairs
 from ggufsmith.convert.widening import widened_model
 from ggufsmith.data.datasets import Datasets
-from ggufsmith.data.texts import Texts, chunk_count
+from ggufsmith.data.texts import Texts, require_text_for_all
 from ggufsmith.evaluate.drafts import Acceptance
 from ggufsmith.formats.gguf_reader import read_gguf
 from ggufsmith.formats.mtp import as_drafter, is_drafter, mtp_tensors
@@ -61,9 +61,9 @@ def measure_acceptance(
     `reference` is the original drafter, which is measured on the same states of the model. Without a `text`,
     the built-in one serves.
     """
-    if chunks is not None and chunk_count(chunks) is None and text is None:
-        raise OptionError("`all` chunks are those of a text, and none is given", "Give one, or a number.")
-    texts = Texts([], as_paths(text), None, chunks)
+    paths = as_paths(text)
+    require_text_for_all(chunks, paths)
+    texts = Texts([], paths, None, chunks)
     target = open_model(model)
     if is_drafter(target):
         raise OptionError(as_drafter(target), "Give the model first, and its drafter with --drafter.")

@@ -14,9 +14,8 @@ from ggufsmith.base.options import choose, options_of, take, taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.unfinished_run import Fingerprint, UnfinishedRun
 from ggufsmith.export.edits import FILE_EDITS, Edits
-from ggufsmith.export.writer import Destination, file_layout
+from ggufsmith.export.writer import Destination, file_layout, refuse_modelfile_for_drafter
 from ggufsmith.formats.blocks import F8_E4M3, NVFP4, BlockType
-from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.plan import Choice, Plan
 from ggufsmith.formats.roles import model_order
 from ggufsmith.formats.shards import Splitting
@@ -109,8 +108,7 @@ def convert_model(
         plan = _adapter_plan(source, type)
     else:
         source, _ = opening.with_target(opening.open(model, wide=type not in ("auto", *_PACKED)))
-        if modelfile and is_drafter(source):
-            raise OptionError(f"{as_drafter(source)}, which Ollama cannot run", "Drop --modelfile.")
+        refuse_modelfile_for_drafter(source, modelfile)
         if type in _PACKED:
             source, plan = _with_its_codes(source, _PACKED[type])
         else:

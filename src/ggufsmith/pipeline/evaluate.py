@@ -11,7 +11,7 @@ from ggufsmith.data.chunks import TextEncoder
 from ggufsmith.data.images import Images
 from ggufsmith.data.questions import read_exchanges
 from ggufsmith.data.tasks import FORMATS, read_tasks
-from ggufsmith.evaluate.gate import Gate
+from ggufsmith.evaluate.gate import REPLY_GATES, Gate
 from ggufsmith.evaluate.reply_results import Replies
 from ggufsmith.evaluate.score import Accuracy, Metrics, mean_and_error
 from ggufsmith.evaluate.scorers import ScorerSpec, find_scorer
@@ -20,7 +20,7 @@ from ggufsmith.pipeline.running import RUN_OPTIONS, open_with_reference, require
 
 
 @taking_objects(data=["file"])
-@taking(RUN_OPTIONS | options_of(Gate, only=("min_expected", "max_changed", "max_worse")))
+@taking(RUN_OPTIONS | options_of(Gate, only=REPLY_GATES))
 def evaluate_replies(
     model: StrPath,
     file: StrPath,

@@ -47,6 +47,7 @@ _OF_CONVERSION = (
     "accept_differences",
     "mmproj_type",
 )
+CHECKPOINT_OPTIONS = *_OF_CONVERSION, "mmproj"  # which have no effect on a GGUF
 _OF_DRAFTING = "mtp", "mtp_from", "mtp_only", "drafts_for"
 _GIVE_BASE = "Give the folder or Hub id of its base, with --base."
 _TYPE_SUFFIX = re.compile(rf"[-._]({'|'.join(NAMES)}|fp16|fp32)$", re.IGNORECASE)
@@ -231,7 +232,7 @@ class ModelOptions:
         place = locate(model, self.revision)
         _refuse_local_revision(model, self.revision)
         if _gguf_file(place):
-            self.refuse_unused(f"{place} is already converted", *_OF_CONVERSION, "mmproj")
+            self.refuse_unused(f"{place} is already converted", *CHECKPOINT_OPTIONS)
         repairs = replace(self._repairs, rerank=RerankOptions.of(self.answer_tokens, self.rerank_prompt))
         source = open_model(
             model, self.revision, repairs, base=self.base, wide=wide, stream=self.stream, target=self._target

@@ -22,11 +22,11 @@ from ggufsmith.base.options import (
 from ggufsmith.base.progress import log
 from ggufsmith.convert.lora.merging import merge_adapters
 from ggufsmith.data.files import is_table
-from ggufsmith.data.texts import Texts, chunk_count, with_chats_to_hold_out
+from ggufsmith.data.texts import Texts, require_text_for_all, with_chats_to_hold_out
 from ggufsmith.evaluate.gate import Gate
 from ggufsmith.evaluate.scorers import ScorerSpec, find_scorer
 from ggufsmith.export.edits import Edits
-from ggufsmith.export.writer import require_modelfile
+from ggufsmith.export.writer import refuse_modelfile_for_drafter, require_modelfile
 from ggufsmith.formats.mtp import as_drafter, is_drafter
 from ggufsmith.formats.shards import Splitting
 from ggufsmith.formats.source import WeightSource
@@ -255,14 +255,8 @@ class QuantizeOptions:
         _ = self.effort  # which refuses what contradicts it
         if self.target.rotate:
             self._check_rotation()
-        for count, paths in (
-            (self.calibration.chunks, [*self.calibration.paths, *texts.validation]),
-            (self.validation.validation_chunks, texts.validation),
-        ):
-            if count is not None and chunk_count(count) is None and not paths:
-                raise OptionError(
-                    "`all` chunks are those of a text, and none is given", "Give one, or a number."
-                )
+        require_text_for_all(self.calibration.chunks, [*self.calibration.paths, *texts.validation])
+        require_text_for_all(self.validation.validation_chunks, texts.validation)
         flags = self.gate.flags
         if flags and not self.validation.validate:
             raise OptionError(f"{flags[0]} needs the validation that --no-validate turns off", "Drop one.")
@@ -325,8 +319,7 @@ class QuantizeOptions:
         if not self.target.allow_requantize:
             refuse_requantizing(opened, "Or pass --allow-requantize.")
         source, target = opening.with_target(merge_adapters(opened))
-        if is_drafter(source) and self.output.modelfile:
-            raise OptionError(f"{as_drafter(source)}, which Ollama cannot run", "Drop --modelfile.")
+        refuse_modelfile_for_drafter(source, self.output.modelfile)
         if target:
             self._fit_a_drafter()
         elif is_drafter(source):

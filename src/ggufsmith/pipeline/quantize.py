@@ -10,7 +10,6 @@ from ggufsmith.base.disks import require_room
 from ggufsmith.base.errors import OptionError, OutputError
 from ggufsmith.base.inputs import StrPath
 from ggufsmith.base.machine import Resources
-from ggufsmith.base.options import taking
 from ggufsmith.base.outputs import claimed
 from ggufsmith.base.progress import log
 from ggufsmith.base.system.allocator import keeping_freed_memory
@@ -23,7 +22,7 @@ from ggufsmith.pipeline.drafter import calibrated_stages, with_acceptance
 from ggufsmith.pipeline.hub_texts import with_local_texts
 from ggufsmith.pipeline.model_file import ModelFile
 from ggufsmith.pipeline.opening import model_name
-from ggufsmith.pipeline.options import OPTIONS, QuantizeOptions
+from ggufsmith.pipeline.options import QuantizeOptions
 from ggufsmith.pipeline.output_paths import output_folder
 from ggufsmith.pipeline.partial_file import PartialFile
 from ggufsmith.pipeline.preparation import prepare_stages
@@ -149,7 +148,6 @@ def _make_drafter(source: WeightSource, target: WeightSource, options: QuantizeO
         return quantize_drafter(space, running, stages)
 
 
-@taking(OPTIONS)
 def quantize_file(model: StrPath, output: StrPath | None = None, **given: Any) -> ModelFile:
     """Makes one file, with the options of `quantize`."""
     options = QuantizeOptions({"model": model, "output": output, **with_local_texts(given)})
